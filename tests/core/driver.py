@@ -2,17 +2,21 @@
 
 import itertools
 from collections import Counter
+from unittest import mock
 
+import msgpack
 import pytest
 
-from schedload._core import explain
+from schedload._core import explain, listings, records, views
 from schedload._core.farm import Farm
 from schedload._core.fleet import Report
 from schedload._core.holds import WIRE_HOLD
 from schedload._core.outcomes import Result
 from schedload._core.policy import Policy
+from schedload._core.recovery import reconcile, restore
 from schedload._core.request import Caller, Request, build_part, check_request
 from schedload._model import keywords
+from schedload._model.errors import NoMatchError
 
 NEVER = 1e9
 
@@ -23,6 +27,19 @@ class Driver:
         self.now = 0.0
         self._numbers = itertools.count()
 
+    @staticmethod
+    def with_small_views(uses_before_view):
+        """A context in which views are built after this many uses, and keep only two hosts."""
+        return mock.patch.multiple(views, USES_BEFORE_VIEW=uses_before_view, _TOP=2)
+
+    @staticmethod
+    def with_most_records(count):
+        """A context in which only this many track records are kept."""
+        return mock.patch.object(records, "MAX_RECORDS", count)
+
+    def set_policy(self, **policy):
+        self.farm.set_policy(Policy(**policy), self.now)
+
     def add(self, name, cpus=4, *, stored=None, dynamic=None, interval=NEVER, topology=(), **const):
         report = Report({"hostname": name, "cpus": cpus, **const}, stored, dynamic)
         return self.farm.join(report, self.now, interval=interval, topology=topology)
@@ -32,6 +49,15 @@ class Driver:
 
     def report(self, name, *, stored=None, jobs=None, **dynamic):
         self.farm.report(self.host(name), Report(None, stored, dynamic, jobs), self.now)
+
+    def leave(self, name):
+        self.farm.leave(self.host(name), self.now)
+
+    def set_drain(self, name, **fields):
+        self.farm.set_drain(name, fields, self.now)
+
+    def resolve(self, name):
+        return self.farm.table.resolve(name)
 
     def request(self, *parts, user="user", **given):
         """A request that lasts, and has a key, unless it says otherwise."""
@@ -70,6 +96,42 @@ class Driver:
         answered, self.farm.effects.answered = self.farm.effects.answered, []
         return answered
 
+    def holds(self):
+        return list(self.farm.ledger)
+
+    def waiters(self):
+        return list(self.farm.queue)
+
+    def withdraw(self, waiter):
+        self.farm.withdraw(waiter, self.now)
+
+    def place_of(self, waiter):
+        return self.farm.queue.place_of(waiter)
+
+    def waiter_notes(self, waiter):
+        return explain.waiter_notes(self.farm, waiter)
+
+    def renew(self, hold, hold_time=None):
+        self.farm.renew(hold, hold_time, self.now)
+
+    def attach(self, hold, pid):
+        """Attach a process to the first slot, and return the name that reports give the job."""
+        self.farm.attach(hold, 0, pid, None, self.now)
+        return hold.job_name(0)
+
+    def claim(self, *holds, serial=10, pending=()):
+        """Say what the owner "s" believes that it holds, and return the keys that are lost."""
+        given = {"holds": list(holds), "pending": list(pending), "serial": serial}
+        return reconcile(self.farm, Caller("user"), "s", given, "this store", self.now)[0]
+
+    def release_key(self, key, session=None):
+        return self.farm.release("user", key, self.now, None, session)
+
+    def job_results(self, job, **outcomes):
+        """Give the outcome of each host's replica."""
+        results = {host: Result(outcome) for host, outcome in outcomes.items()}
+        self.farm.outcomes.of_job("user", job, results, replicas=True, now=self.now)
+
     def release(self, hold, outcome=None, elapsed=None):
         result = outcome and Result(outcome, elapsed)
         return self.farm.release(hold.user, hold.key, self.now, result)
@@ -79,6 +141,57 @@ class Driver:
         while self.now < end:
             self.now = min(end, self.now + (step or seconds))
             self.farm.tick(self.now)
+
+    def stall(self, seconds):
+        """Let time pass in which the chooser itself does not run."""
+        self.now += seconds
+        self.farm.excuse(seconds, self.now)
+
+    def step_clock(self, seconds):
+        """Set the time of day forwards or back, as the chooser does before a tick."""
+        self.farm.effects.wall_offset += seconds
+        self.farm.tick(self.now)
+
+    def is_durable(self):
+        """Whether a change since this was last asked must be synced before it is acknowledged."""
+        durable, self.farm.effects.durable = self.farm.effects.durable, False
+        return durable
+
+    def restore_from(self, old, down_for=0):
+        """Start from the store that `old` leaves when it is stopped cleanly."""
+        effects = old.farm.effects
+        effects.save_due(old.now, everything=True)
+        saved = {key: value for key, value in effects.changes.items() if value is not None}
+        self.farm.epoch = "new"
+        self.farm.effects.wall_offset = old.now + effects.wall_offset + down_for
+        restore(self.farm, msgpack.unpackb(msgpack.packb(saved)), self.now)
+
+    def capacity(self, **given):
+        request = self.request(**given | {"allow_none": True})
+        return listings.capacity(self.farm, request, self.now)["jobs"]
+
+    def is_impossible(self, *parts, **given):
+        try:
+            self.farm.waiting.check_possible(self.request(*parts, **given), self.now)
+        except NoMatchError:
+            return True
+        return False
+
+    def health_rows(self, troubled_only=False):
+        return list(listings.health_rows(self.farm, troubled_only=troubled_only))
+
+    def share_rows(self):
+        return listings.share_rows(self.farm)
+
+    def usage_rows(self):
+        return list(self.farm.usage.listing(self.now))
+
+    def apps(self):
+        """Each app's track records, by host."""
+        return {name: app.records for name, app in self.farm.records.apps.items()}
+
+    def notes(self):
+        return list(self.farm.effects.notes)
 
     def explain(self, *parts, **given):
         work = explain.explain(self.farm, self.request(*parts, **given), self.now)
@@ -110,7 +223,7 @@ class Driver:
 
 
 class Served:
-    line = error = None
+    error = None
 
     def __init__(self, hold):
         self.hold = hold

@@ -1,12 +1,10 @@
 """The incremental scheduler against a plain scan that shares no code with it."""
 
 import math
-from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from schedload._core import views
 from tests.core.driver import Driver
 
 NAMES = ["a", "b", "c", "d", "e"]
@@ -117,7 +115,7 @@ events = st.one_of(
 )
 def test_views_and_a_full_scan_always_agree(first, kinds, history, uses_before_view):
     core, present, holds = Driver(), {}, []
-    with mock.patch.multiple(views, USES_BEFORE_VIEW=uses_before_view, _TOP=2):
+    with core.with_small_views(uses_before_view):
         for kind, host, detail in [
             ("join", *pair) for pair in zip(NAMES, first, strict=False)
         ] + history:
@@ -137,7 +135,7 @@ def test_views_and_a_full_scan_always_agree(first, kinds, history, uses_before_v
             elif kind == "forget":
                 core.advance(700)
             elif kind == "leave" and present.pop(host, None):
-                core.farm.leave(core.host(host), core.now)
+                core.leave(host)
             elif kind in ("report", "store") and host in present:
                 present[host] |= detail
                 core.report(host, **{"stored": detail} if kind == "store" else detail)

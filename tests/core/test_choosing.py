@@ -7,14 +7,6 @@ from schedload._model.errors import NoMatchError, RefusedError, UsageError
 from schedload._model.units import GB
 
 
-def is_impossible(core, **request):
-    try:
-        core.farm.waiting.check_possible(core.request(**request), core.now)
-    except NoMatchError:
-        return True
-    return False
-
-
 def test_picks_between_two_reports_spread_evenly(core):
     for name in "abcd":
         core.add(name)
@@ -58,7 +50,7 @@ def test_renewing_extends_a_hold_in_place(core):
     host = core.add("a")
     hold = core.pick(hold_time=20)
     core.advance(15)
-    core.farm.renew(hold, None, core.now)
+    core.renew(hold)
     core.advance(15)
     assert host.adj_load == 1
     core.advance(5)
@@ -88,33 +80,30 @@ def test_a_silent_host_is_slow_until_it_speaks(core):
 def test_the_choosers_own_stall_is_nobodys_silence(core):
     host = core.add("a", interval=1)
     hold = core.pick(session="s", hold_time=None)
-    core.now += 100
-    core.farm.excuse(100, core.now)
+    core.stall(100)
     core.advance(1)
     assert not host.slow
-    assert list(core.farm.ledger) == [hold]
+    assert core.holds() == [hold]
 
 
 def test_an_owned_hold_lapses_after_30_s_of_silence_but_not_while_its_job_is_seen(core):
     core.add("a")
     bare, attached = (core.pick(session="s", serial=n, hold_time=None) for n in (1, 2))
-    core.farm.attach(attached, 0, 123, None, core.now)
-    core.report("a", jobs={attached.job_name(0): (1, 0)})
+    core.report("a", jobs={core.attach(attached, 123): (1, 0)})
     core.advance(29.9)
-    assert list(core.farm.ledger) == [bare, attached]
+    assert core.holds() == [bare, attached]
     core.advance(100, step=1)
-    assert list(core.farm.ledger) == [attached]
+    assert core.holds() == [attached]
     core.report("a", jobs={})
     core.advance(0.5)
-    assert not list(core.farm.ledger)
+    assert not core.holds()
 
 
 @pytest.mark.parametrize(("burning", "charged"), [(0, 2), (2, 2), (3, 3)])
 def test_an_attached_job_is_charged_the_larger_of_held_and_used(core, burning, charged):
     host = core.add("a", 8, mem_total=16 * GB)
     hold = core.pick(session="s", cpus=2, mem=2 * GB)
-    core.farm.attach(hold, 0, 123, None, core.now)
-    jobs = {hold.job_name(0): (burning, burning * GB)}
+    jobs = {core.attach(hold, 123): (burning, burning * GB)}
     core.report("a", report_load=1 + burning, mem_free=(15 - burning) * GB, jobs=jobs)
     assert (host.adj_load, host.free_mem) == (1 + charged, (15 - charged) * GB)
     core.release(hold)
@@ -155,16 +144,17 @@ def test_only_lasting_facts_make_a_request_impossible(core, request_, impossible
     stored = {"reserved": "mine", "drained": "disk", "class_denied": 0}
     dynamic = {"report_load": 6, "mem_free": GB, "class_sensed": 0}
     core.add("a", mem_total=16 * GB, load_limit=6, class_denied=1, stored=stored, dynamic=dynamic)
-    assert is_impossible(core, **request_) == impossible
+    assert core.is_impossible(**request_) == impossible
 
 
 def test_an_empty_farm_and_a_host_just_gone_are_not_now(core):
-    assert not is_impossible(core, classes="sim")
+    assert not core.is_impossible(classes="sim")
     core.add("plain")
-    core.farm.leave(core.add("sim", class_sim=1), core.now)
+    core.add("sim", class_sim=1)
+    core.leave("sim")
     waiter = core.queue(classes="sim")
     core.advance(GONE_SECONDS - 1, step=5)
-    assert waiter.line
+    assert core.waiters() == [waiter]
     core.advance(15, step=5)
     assert isinstance(waiter.error, NoMatchError)
 
@@ -204,18 +194,18 @@ def test_a_misspelt_field_or_class_gets_a_suggestion(core):
 
 def test_names_match_without_case_and_a_short_one_finds_its_long_one(core):
     core.add("Sim7.lab.example")
-    resolve = core.farm.table.resolve
-    assert resolve("sim7") == resolve("SIM7.LAB.EXAMPLE") == "sim7.lab.example"
+    assert core.resolve("sim7") == core.resolve("SIM7.LAB.EXAMPLE") == "sim7.lab.example"
     with pytest.raises(RefusedError, match="unknown host"):
-        resolve("sim7.other.example")
+        core.resolve("sim7.other.example")
     core.add("sim7.hq.example")
     with pytest.raises(UsageError, match=r"sim7\.hq\.example and Sim7\.lab\.example"):
-        resolve("sim7")
+        core.resolve("sim7")
 
 
 def test_a_host_drained_while_down_comes_back_drained_until_that_expires(core):
-    core.farm.leave(core.add("a"), core.now)
-    core.farm.set_drain("a", {"drained": "disk", "drained_until": 5000}, core.now)
+    core.add("a")
+    core.leave("a")
+    core.set_drain("a", drained="disk", drained_until=5000)
     core.advance(1000)
     core.add("a")
     assert core.best() is None

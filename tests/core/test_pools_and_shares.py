@@ -3,7 +3,6 @@ from collections import Counter
 
 import pytest
 
-from schedload._core import explain, listings
 from schedload._core.policy import Account, Pool
 from schedload._core.shares import deserved_shares
 from schedload._model.errors import NoMatchError, RefusedError, UsageError
@@ -20,8 +19,7 @@ def add_quanta(core, quanta, pool=None):
 
 
 def capacities(core):
-    requests = (core.request(mem=order * QUANTUM - GB, allow_none=True) for order in (1, 2, 3, 4))
-    return [listings.capacity(core.farm, request, core.now)["jobs"] for request in requests]
+    return [core.capacity(mem=order * QUANTUM - GB) for order in (1, 2, 3, 4)]
 
 
 def test_capacity_by_order_before_and_after_packing(make):
@@ -63,7 +61,7 @@ def test_a_pool_uses_its_own_hosts_and_then_its_childs(make, order, expected):
 def test_spill_over_goes_down_in_order_and_never_up_across_or_into_a_pool_that_refuses(make):
     pools = {"top": Pool(), "z": Pool("top"), "shut": Pool("top", lend=False), "y": Pool("top")}
     core = make(pools=pools | {"below_z": Pool("z")})
-    for name in core.farm.policy.pools:
+    for name in [*pools, "below_z"]:
         core.add(name, 1, pool=name)
     assert [core.best(pool="y", allow_none=True) for _ in range(2)] == ["y", None]
     assert [core.best(pool="top", allow_none=True) for _ in range(4)] == [
@@ -103,13 +101,13 @@ def test_holdings_settle_at_the_weights(make, first_wants, expected, starvation_
             core.queue(account=name, user=name, **asks[name])
     for step in range(600):
         core.advance(1)
-        hold = chance.choice(list(core.farm.ledger))
+        hold = chance.choice(core.holds())
         core.release(hold)
         core.queue(account=hold.user, user=hold.user, **asks[hold.user])
-        held = Counter(hold.user for hold in core.farm.ledger)
+        held = Counter(hold.user for hold in core.holds())
         assert held.total() == 21
         assert step < 200 or all(abs(held[name] - expected[name]) <= 1 for name in expected)
-    rows = listings.share_rows(core.farm)
+    rows = core.share_rows()
     assert {row["account"]: row["deserved"] for row in rows} == expected
 
 
@@ -119,8 +117,8 @@ def test_a_thousand_queued_jobs_do_not_delay_another_users_first(make):
     flood = [core.queue(user="flood") for _ in range(1000)]
     core.advance(1000, step=10)
     newcomer = core.queue(user="newcomer")
-    assert "that user holds less" in explain.waiter_notes(core.farm, flood[4])[-1]
-    assert core.farm.queue.place_of(newcomer) == 1
+    assert "that user holds less" in core.waiter_notes(flood[4])[-1]
+    assert core.place_of(newcomer) == 1
     core.release(flood[0].hold)
     assert core.served() == [newcomer]
 

@@ -55,7 +55,7 @@ def test_a_waiter_that_replaces_a_hold_counts_the_room_that_it_gives_back(core):
 
 def stream_past(core, large, small, seconds):
     """Keep small jobs coming, one ending each second, and return when `large` was served."""
-    running = deque(hold for hold in core.farm.ledger)
+    running = deque(core.holds())
     for _ in range(seconds):
         core.queue(**small)
         core.advance(1)
@@ -113,7 +113,7 @@ def test_a_host_is_no_longer_set_aside_once_its_waiter_leaves(make):
     core.advance(11)
     small = core.queue()
     assert not small.hold
-    core.farm.withdraw(large, core.now)
+    core.withdraw(large)
     assert small.hold
 
 

@@ -1,23 +1,16 @@
-import msgpack
 import pytest
 
-from schedload._core import listings
-from schedload._core.recovery import reconcile, restore
-from schedload._core.request import Caller
 from schedload._model.errors import NoMatchError
 
 
 def restarted(make, old, *, down_for=0, **policy):
-    old.farm.effects.save_due(old.now, everything=True)
-    saved = {key: value for key, value in old.farm.effects.changes.items() if value is not None}
     new = make(**policy)
-    new.farm.epoch, new.farm.effects.wall_offset = "new", old.now + down_for
-    restore(new.farm, msgpack.unpackb(msgpack.packb(saved)), new.now)
+    new.restore_from(old, down_for)
     return new
 
 
 def keys(core):
-    return sorted(hold.key for hold in core.farm.ledger)
+    return sorted(hold.key for hold in core.holds())
 
 
 def test_keyed_and_exclusive_holds_are_stored_and_others_are_not(make):
@@ -56,12 +49,12 @@ def test_records_usage_groups_and_drains_survive(make):
     hold = old.pick(app="sim", host="a")
     old.advance(10)
     old.release(hold, "failed")
-    old.farm.set_drain("b", {"drained": "disk"}, old.now)
+    old.set_drain("b", drained="disk")
     new = restarted(make, old)
     new.add("a", archname="one")
     new.add("b", archname="two")
-    assert list(listings.health_rows(new.farm)) == list(listings.health_rows(old.farm))
-    assert list(new.farm.usage.listing(new.now)) == list(old.farm.usage.listing(old.now))
+    assert new.health_rows() == old.health_rows()
+    assert new.usage_rows() == old.usage_rows()
     assert (new.best(), new.best(group="g")) == ("a", None)
 
 
@@ -72,14 +65,9 @@ def test_after_a_restart_no_waiter_is_failed_for_30_s(make):
     new.add("a")
     waiter = new.queue(classes="sim")
     new.advance(29, step=1)
-    assert waiter.line
+    assert new.waiters() == [waiter]
     new.advance(12, step=1)
     assert isinstance(waiter.error, NoMatchError)
-
-
-def claim(core, *holds, serial=10, pending=()):
-    given = {"holds": list(holds), "pending": list(pending), "serial": serial}
-    return reconcile(core.farm, Caller("user"), "s", given, "this store", core.now)[0]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +84,7 @@ def claim(core, *holds, serial=10, pending=()):
 def test_an_owners_hold_is_taken_in_unless_it_lapsed_here_or_clashes(core, details, lost):
     host = core.add("a", gpus=2)
     core.pick(gpus=1, user="other")
-    assert claim(core, {"hold_key": "k", "slots": [{"host": "a"}]} | details) == lost
+    assert core.claim({"hold_key": "k", "slots": [{"host": "a"}]} | details) == lost
     assert host.adj_load == 2 - len(lost)
 
 
@@ -104,7 +92,7 @@ def test_holds_that_an_owner_no_longer_claims_end_unless_they_overtook_its_claim
     core.add("a")
     for serial, key in enumerate(["released", "pending", "newer"], 1):
         core.pick(session="s", serial=serial, hold_key=key)
-    claim(core, serial=2, pending=["pending"])
+    core.claim(serial=2, pending=["pending"])
     assert keys(core) == ["newer", "pending"]
 
 

@@ -2,7 +2,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from schedload._core import listings
 from schedload._core.binding import choose_cpus
 from schedload._core.policy import Account
 from schedload._model.errors import NoMatchError, UsageError
@@ -188,9 +187,7 @@ def test_capacity_is_what_placement_then_grants(described, earlier, asked, quant
     core = farm_of(described, memory_quantum=quantum, user_limit=limit)
     for request in earlier:
         core.pick(**request)
-    promised = listings.capacity(core.farm, core.request(allow_none=True, **asked), core.now)[
-        "jobs"
-    ]
+    promised = core.capacity(**asked)
     granted = 0
     while core.pick(allow_none=True, rating=rating, **asked):
         granted += 1

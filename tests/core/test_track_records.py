@@ -6,11 +6,9 @@ from statistics import mean
 
 import pytest
 
-from schedload._core import listings, records
 from schedload._core.apps import CEILING
 from schedload._core.average import Average
 from schedload._core.groups import queue_shares
-from schedload._core.outcomes import Result
 from schedload._core.usage import HALF_LIFE
 from schedload._model.errors import NoMatchError, RefusedError
 from schedload._model.units import DAY
@@ -38,7 +36,7 @@ def test_the_queue_is_split_by_throughput():
 
 
 def allowances(core, app="sim"):
-    return {host: record.allowance for host, record in core.farm.records.apps[app].records.items()}
+    return {host: record.allowance for host, record in core.apps()[app].items()}
 
 
 def finish(core, host, outcome, elapsed=None, app="sim", **request):
@@ -78,7 +76,7 @@ def test_a_host_that_fails_everything_gets_few_jobs_and_returns_once_mended(core
     landed = run_jobs(core, 500, at_once, lambda host: "failed" if host == "bad" else "ok")
     assert 5 <= landed["bad"] <= 25
     assert allowances(core)["bad"] == 1
-    assert any("bad fails at app sim" in note for note in core.farm.effects.notes)
+    assert any("bad fails at app sim" in note for note in core.notes())
     assert "bad ranks last" in core.explain(app="sim")["text"]
     assert run_jobs(core, 300, at_once, lambda host: "ok")["bad"] >= 20
     assert allowances(core)["bad"] == CEILING
@@ -121,7 +119,7 @@ def test_with_no_app_a_failure_counts_only_if_the_same_job_succeeds_elsewhere(co
     core.add("b")
     finish(core, "a", "failed", app=None, job="compile-error")
     finish(core, "b", "ok", app=None, job="another")
-    assert not list(listings.health_rows(core.farm))
+    assert not core.health_rows()
     finish(core, "b", "ok", app=None, job="compile-error")
     assert allowances(core, "-")["a"] == CEILING // 2
 
@@ -155,19 +153,19 @@ def test_an_outcome_counts_once_and_a_bad_run_time_poisons_nothing(core):
     for elapsed in (-1, math.nan, math.inf, 1e30):
         finish(core, "a", "ok", elapsed)
     finish(core, "a", "ok", 1e6)
-    (row,) = listings.health_rows(core.farm)
+    (row,) = core.health_rows()
     assert (row["ok"], row["run_time"]) == (6, 55)
 
 
-def test_records_are_bounded(core, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORDS", 5)
+def test_records_are_bounded(core):
     core.add("a")
-    running = core.pick(app="long")
-    for number in range(20):
-        finish(core, "a", "ok", app=f"app{number}")
-    core.release(running, "ok")
-    assert len(core.farm.records.apps) == 5
-    assert all(row["running"] == 0 for row in listings.health_rows(core.farm))
+    with core.with_most_records(5):
+        running = core.pick(app="long")
+        for number in range(20):
+            finish(core, "a", "ok", app=f"app{number}")
+        core.release(running, "ok")
+    assert len(core.apps()) == 5
+    assert all(row["running"] == 0 for row in core.health_rows())
 
 
 def mean_run_time(core, rating, sizes=(1,), load=0.3):
@@ -199,9 +197,7 @@ def test_fastest_learns_true_speeds_and_cuts_the_mean_run_time(make):
     assert mean_run_time(core, "fastest")[0] <= 0.7 * mean_run_time(make(), None)[0]
     told = core.explain(app="sim", rating="fastest", hold_load=0)
     assert told["winner"]["estimated_seconds"] == pytest.approx(25, rel=0.3)
-    assert all(
-        record.run_time.count > 10 for record in core.farm.records.apps["sim"].records.values()
-    )
+    assert all(record.run_time.count > 10 for record in core.apps()["sim"].values())
 
 
 def test_large_jobs_go_to_fast_hosts(core):
@@ -249,7 +245,7 @@ def test_a_bounded_queue_keeps_places_for_committed_groups(make):
 
 
 def usage(core, column="total"):
-    return {row["name"]: row[column] for row in core.farm.usage.listing(core.now)}
+    return {row["name"]: row[column] for row in core.usage_rows()}
 
 
 def test_usage_is_cpu_time_scaled_by_speed_with_a_recent_figure_that_halves(core):
@@ -268,12 +264,8 @@ def test_agreeing_replicas_are_credited_equally_and_the_odd_one_is_marked(core):
     hold = core.pick(count=3, distinct=True, app="sim", job="j")
     core.advance(10)
     core.release(hold)
-    results = {"a": Result("ok"), "b": Result("ok"), "c": Result("wrong")}
     for _ in range(2):
-        core.farm.outcomes.of_job("user", "j", results, replicas=True, now=core.now)
+        core.job_results("j", a="ok", b="ok", c="wrong")
     assert [usage(core)[name] for name in "abc"] == [15, 15, 0]
-    marked = [
-        (row["hostname"], row["wrong"])
-        for row in listings.health_rows(core.farm, troubled_only=True)
-    ]
+    marked = [(row["hostname"], row["wrong"]) for row in core.health_rows(troubled_only=True)]
     assert marked == [("c", 1)]

@@ -28,6 +28,6 @@ def test_every_rating_and_choice_is_reproduced(core, recorded):
         assert host.fields["rating_text"] == expected["rating_text"]
     for step in recorded["steps"]:
         if "release" in step:
-            core.farm.release("user", step["release"], core.now)
+            core.release_key(step["release"])
         else:
             assert core.best(**step["best"]) == step["expect"], step
