@@ -47,9 +47,12 @@ class Driver:
         self.fields = None
         self._nursery = nursery
         monkeypatch.setattr(_gpus, "POLL_SECONDS", 0.01)
+        monkeypatch.setattr(pynvml, "nvmlErrorString", lambda code: f"error {code}")
+        # A copy for each test: a thread that an earlier test abandoned may still make calls.
+        self.nvml = SimpleNamespace(**vars(pynvml))
+        monkeypatch.setitem(sys.modules, "pynvml", self.nvml)
         for name, stand_in in {
             "Init": lambda: None,
-            "ErrorString": lambda code: f"error {code}",
             "DeviceGetCount": lambda: len(self.gpus),
             "DeviceGetHandleByIndex": lambda index: self.gpus[index].handle(),
             "DeviceGetName": lambda gpu: gpu.name,
@@ -59,7 +62,7 @@ class Driver:
             "DeviceGetComputeRunningProcesses": lambda gpu: gpu.answer("compute", gpu.compute),
             "DeviceGetGraphicsRunningProcesses": lambda gpu: gpu.graphics,
         }.items():
-            monkeypatch.setattr(pynvml, f"nvml{name}", stand_in)
+            setattr(self.nvml, f"nvml{name}", stand_in)
 
     async def start(self):
         self._nursery.start_soon(_gpus.report_gpus, self._publish)
@@ -158,10 +161,10 @@ async def test_a_driver_that_is_loaded_later_is_found(driver, monkeypatch):
     def no_driver():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
-    monkeypatch.setattr(pynvml, "nvmlInit", no_driver)
+    driver.nvml.nvmlInit = no_driver
     monkeypatch.setattr(_gpus, "DRIVER_RETRY_SECONDS", 0.01)
     assert await driver.start() == {}
-    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    driver.nvml.nvmlInit = lambda: None
     await until(lambda: driver.fields.get("gpus") == 4)
 
 
