@@ -5,6 +5,9 @@ python -m benchmarks.fleet PORT HOSTS [--seconds N] [--tls-ca FILE]
 It connects to loopback only, prints `ready` once every host is in, and ends with its stdin or its
 time. The first line on stdin is the token, and each later one sets the reports a second. Hosts
 reconnect with a jittered back-off of up to 2 s, as slreportd does.
+
+A line `RATE COUNT` sends only COUNT reports, and prints `answered` once the chooser has read the
+last. Such reports are numbered from 1 in the field `report_number`.
 """
 
 import argparse
@@ -18,6 +21,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from queue import SimpleQueue
 
 import msgpack
@@ -25,6 +29,7 @@ import msgpack
 GB = 2**30
 INTERVAL = 60
 CLASSES = ("sim", "build", "ci", "gpu")
+POOLS = {"all": {}, "east": {"parent": "all"}, "west": {"parent": "all"}}
 OTHER_FIELDS = [
     *("swap_used", "total_rss", "total_size", "load_avg", "fixed_load"),
     *(f"fs_root_{what}" for what in ("size", "free", "pct")),
@@ -58,6 +63,7 @@ def const_fields(number):
         "fake": 0,
         "class_" + CLASSES[number % 4]: 1,
         "rack": number % 1000,
+        "pool": list(POOLS)[number % 3],
     }
 
 
@@ -107,6 +113,7 @@ class Simulation:
         self.retries = [(0, number, 0.1) for number in range(count)]
         self.dialler, self.dialled = ThreadPoolExecutor(16), SimpleQueue()
         self.rate, self.owed, self.turn = 0, 0, 0
+        self.numbered, self.last_number = 0, 0
 
     def dial(self, number, back_off):
         try:
@@ -140,16 +147,41 @@ class Simulation:
             else:
                 self.retry(number, back_off)
 
+    def next_report(self):
+        """The host whose turn it is, and its frame."""
+        if self.numbered == self.last_number:
+            host = self.turn = (self.turn + 1) % len(self.consts)
+            dynamic = load_fields(self.consts[host], self.chance) if self.rate else {}
+            return host, {"op": "report", "dynamic": dynamic}
+        self.numbered += 1
+        host = self.numbered % len(self.consts)
+        dynamic = load_fields(self.consts[host], self.chance) | {"report_number": self.numbered}
+        if self.numbered < self.last_number:
+            return host, {"op": "report", "dynamic": dynamic}
+        self.rate = self.owed = 0
+        return host, {"op": "report", "dynamic": dynamic, "ping": True}
+
     def report(self, seconds):
         self.owed = min(100, self.owed + seconds * max(self.rate, len(self.consts) / INTERVAL))
         while self.owed >= 1:
-            self.owed, self.turn = self.owed - 1, (self.turn + 1) % len(self.consts)
-            if self.turn in self.sockets:
-                dynamic = load_fields(self.consts[self.turn], self.chance) if self.rate else {}
+            self.owed -= 1
+            host, report = self.next_report()
+            if host in self.sockets:
                 try:
-                    self.sockets[self.turn].sendall(framed({"op": "report", "dynamic": dynamic}))
+                    self.sockets[host].sendall(framed(report))
                 except OSError:
-                    self.lose(self.turn)
+                    self.lose(host)
+
+    def hear(self, number):
+        """After the welcome, the only news is a pong or a hang-up."""
+        with suppress(OSError):
+            if b"pong" in self.sockets[number].recv(4096):
+                print("answered", flush=True)
+                return
+        self.lose(number)
+
+    def obey(self, rate, count=0):
+        self.rate, self.last_number = float(rate), self.numbered + int(count)
 
     def run(self, seconds):
         self.selector.register(sys.stdin, selectors.EVENT_READ)
@@ -163,9 +195,9 @@ class Simulation:
             was_ready = is_ready
             for key, _ in self.selector.select(0.001 if self.rate else 0.05):
                 if key.data is not None:
-                    self.lose(key.data)  # After the welcome, the only news is a hang-up.
+                    self.hear(key.data)
                 elif line := sys.stdin.readline():
-                    self.rate = float(line)
+                    self.obey(*line.split())
                 else:
                     return
             now = time.monotonic()
@@ -183,6 +215,7 @@ class Fleet:
         self._process = subprocess.Popen(
             argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
+        self.pid, self.numbered = self._process.pid, 0
         self._say(settings.get("token", ""))
         self.await_ready()
 
@@ -194,6 +227,12 @@ class Fleet:
 
     def set_rate(self, reports_a_second):
         self._say(reports_a_second)
+
+    def send_reports(self, count, reports_a_second):
+        """Return once the chooser has read the last of them."""
+        self._say(f"{reports_a_second} {count}")
+        assert self._process.stdout.readline() == "answered\n"
+        self.numbered += count
 
     def close(self):
         self._process.kill()
