@@ -1,4 +1,7 @@
-"""Run the benchmarks: python -m benchmarks [NAME ...]. Plots are written to build/."""
+"""Run the benchmarks: python -m benchmarks [NAME ...]. Plots are written to build/.
+
+queues, shapes and stalls also take some of their cases alone: NAME:CASE[,CASE ...].
+"""
 
 import shutil
 import sys
@@ -10,12 +13,30 @@ sys.path.append(sys.path.pop(0))
 
 import yaml
 
-from benchmarks import core, failover, jobs, live_view, picks, placement, plots, reporter_cost, soak
+from benchmarks import (
+    core,
+    failover,
+    jobs,
+    live_view,
+    picks,
+    placement,
+    plots,
+    queues,
+    reporter_cost,
+    shapes,
+    soak,
+    stalls,
+)
 
 BENCHMARKS = {
+    "cycle": picks.on_one_cpu,
+    "cycle-tls": partial(picks.on_one_cpu, tls=True),
     "largest": partial(picks.largest_farm, tls=False),
     "largest-tls": partial(picks.largest_farm, tls=True),
     "sizes": picks.by_farm_size,
+    "shapes": shapes.measure,
+    "queues": queues.measure,
+    "stalls": stalls.measure,
     "rtop": live_view.responsiveness,
     "queue": core.serving_the_next,
     "reporter": partial(reporter_cost.measure, 40),
@@ -31,11 +52,11 @@ PLOTS = {
     "placement": (plots.slowdown_by_policy, "slowdown.png"),
 }
 
-names = sys.argv[1:] or list(BENCHMARKS)
-if unknown := set(names) - set(BENCHMARKS):
+asked = [word.replace(":", ",").split(",") for word in sys.argv[1:] or BENCHMARKS]
+if unknown := {name for name, *_ in asked} - set(BENCHMARKS):
     sys.exit(f"unknown benchmark {', '.join(unknown)}; they are {', '.join(BENCHMARKS)}")
-for name in names:
-    found = BENCHMARKS[name]()
+for name, *cases in asked:
+    found = BENCHMARKS[name](*cases)
     print(yaml.safe_dump({name: found}, sort_keys=False, default_flow_style=None), flush=True)
     if name in PLOTS:
         draw, filename = PLOTS[name]

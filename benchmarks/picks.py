@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -200,14 +201,24 @@ def largest_farm(*, tls):
         return {step.__name__: step(rig) for step in steps}
 
 
+def on_one_cpu(hosts=LARGEST, *, tls=False):
+    """Client, chooser and bare server share a CPU, so the kernel's choice of cores adds no noise.
+
+    The fleet has the other CPUs, if there are any.
+    """
+    cpus = os.sched_getaffinity(0)
+    one = {min(cpus)}
+    with Rig(hosts, tls=tls) as rig:
+        os.sched_setaffinity(rig.fleet.pid, cpus - one or one)
+        for thread in psutil.Process(rig.chooser.pid).threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, one)
+        os.sched_setaffinity(0, one)  # The bare server inherits this.
+        try:
+            return by_request(rig)
+        finally:
+            os.sched_setaffinity(0, cpus)
+
+
 def by_farm_size():
-    """All on one CPU: where the kernel puts client and server otherwise hides the trend."""
-    found, cpus = {}, os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cpus)})
-    try:
-        for hosts in (10, 100, 1000, 5000, LARGEST):
-            with Rig(hosts) as rig:
-                found[hosts] = by_request(rig)
-    finally:
-        os.sched_setaffinity(0, cpus)
-    return found
+    return {hosts: on_one_cpu(hosts) for hosts in (10, 100, 1000, 5000, LARGEST)}
