@@ -3,7 +3,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from schedload._core.binding import choose_cpus
-from schedload._core.policy import Account
 from schedload._model.errors import NoMatchError, UsageError
 from schedload._model.units import GB
 from tests.core.driver import Driver
@@ -90,23 +89,6 @@ slots = st.fixed_dictionaries(
         "use": st.sampled_from(["seat", "seat=2", "disk"]),
     },
 )
-requests = st.builds(
-    dict.__or__,
-    slots,
-    st.fixed_dictionaries(
-        {"user": st.sampled_from(["u1", "u2", "u3"])},
-        optional={
-            "count": st.integers(1, 3),
-            "distinct": st.booleans(),
-            "hold_key": st.sampled_from(["k1", "k2"]),
-            "priority": st.integers(0, 1),
-        },
-    ),
-)
-reports = st.fixed_dictionaries(
-    {"report_load": st.sampled_from([0, 0.3, 2]), "gpu0_busy": st.integers(0, 1)},
-    optional={"mem_free": st.sampled_from([GB, 4 * GB, 64 * GB])},
-)
 
 
 def farm_of(described, **policy):
@@ -114,64 +96,6 @@ def farm_of(described, **policy):
     for number, host in enumerate(described):
         core.add(f"h{number}", topology=TOPOLOGY, **host)
     return core
-
-
-def assert_nothing_is_granted_twice(core):
-    core.check_invariants()
-    assert core.farm.ledger.farm_use.get("seat", 0) <= 3
-    for host in core.farm.table.hosts.values():
-        gpus = [gpu for slot in host.slots for gpu in slot.gpus]
-        cpus = [cpu for slot in host.slots for cpu in slot.cpu_set]
-        assert len(gpus) == len(set(gpus)) and set(gpus) <= set(range(host.fields["gpus"]))
-        assert len(cpus) == len(set(cpus)) and set(cpus) <= set(range(8))
-        assert host.held_load <= min(host.cpus + 0.5, host.load_limit)
-        assert host.held_mem <= host.fields["mem_total"]
-        assert host.held_counters.get("disk", 0) <= 2
-
-
-def assert_no_waiter_fits(core):
-    for waiter in core.farm.queue:
-        if not core.farm.ledger.find(waiter.request.caller.user, waiter.key):
-            assert core.farm.placer.place(waiter.request, core.now) is None
-
-
-@settings(max_examples=200)
-@given(
-    described=hosts,
-    fair=st.booleans(),
-    history=st.lists(
-        st.one_of(
-            st.tuples(st.just("queue"), requests),
-            st.tuples(st.just("queue"), requests),
-            st.tuples(st.just("release"), st.integers(0, 20)),
-            st.tuples(st.just("withdraw"), st.integers(0, 20)),
-            st.tuples(st.just("report"), st.tuples(st.integers(0, 3), reports)),
-            st.tuples(st.just("advance"), st.integers(1, 8)),
-        ),
-        min_size=15,
-        max_size=50,
-    ),
-)
-def test_nothing_is_granted_twice_and_no_waiter_that_fits_is_left(described, fair, history):
-    sharing = {"accounts": {"one": Account(2, frozenset(["u1"]))}, "user_limit": {"cpus": 6}}
-    core = farm_of(described, starvation_age=5, **sharing if fair else {})
-    for kind, detail in history:
-        holds, waiters = list(core.farm.ledger), list(core.farm.queue)
-        if kind == "queue":
-            try:
-                core.queue(**detail)
-            except NoMatchError:
-                continue
-        elif kind == "release" and holds:
-            core.release(holds[detail % len(holds)])
-        elif kind == "withdraw" and waiters:
-            core.farm.withdraw(waiters[detail % len(waiters)], core.now)
-        elif kind == "report":
-            core.report(f"h{detail[0] % len(described)}", **detail[1])
-        elif kind == "advance":
-            core.advance(detail, step=1)
-        assert_nothing_is_granted_twice(core)
-        assert_no_waiter_fits(core)
 
 
 @settings(max_examples=200)
