@@ -4,7 +4,10 @@ import pytest
 
 from schedload._core.fleet import GONE_SECONDS
 from schedload._model.errors import NoMatchError, RefusedError, UsageError
-from schedload._model.units import GB
+from schedload._model.fields import MAX_CPUS, check_fields
+from schedload._model.units import GB, MAX_NUMBER
+
+TINY = 5e-324
 
 
 def test_picks_between_two_reports_spread_evenly(core):
@@ -211,3 +214,77 @@ def test_a_host_drained_while_down_comes_back_drained_until_that_expires(core):
     assert core.best() is None
     core.advance(4000)
     assert core.best() == "a"
+
+
+@pytest.mark.parametrize(
+    ("key", "seconds"),
+    [
+        pytest.param(None, 10, marks=pytest.mark.xfail(strict=True, reason="it gets 70 s")),
+        ("k", 70),
+    ],
+)
+def test_a_renewed_hold_gets_the_default_time_of_its_kind(core, key, seconds):
+    core.add("a")
+    hold = core.pick(hold_key=key, hold_time=None)
+    core.advance(5)
+    core.renew(hold)
+    core.advance(seconds - 0.5)
+    assert core.holds() == [hold]
+    core.advance(1)
+    assert not core.holds()
+
+
+@pytest.mark.xfail(strict=True, reason="explain ignores the hold that its key would replace")
+def test_explain_counts_the_room_of_the_hold_that_its_key_would_replace(core):
+    host = core.add("a")
+    hold = core.pick(hold_key="k", cpus=4)
+    assert core.explain(hold_key="k", cpus=4, user="other")["hostnames"] == []
+    told = core.explain(hold_key="k", cpus=4)
+    assert (told["hostnames"], told["remaining"]) == (["a"], 1)
+    assert (core.holds(), host.adj_load) == ([hold], 4)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"cpus": 0.001, "max_clock": 1},
+        {"cpus": MAX_CPUS, "max_clock": MAX_NUMBER},
+        {"max_clock": 0},
+        *(
+            {name: value}
+            for name in ("rating_mult", "report_load", "total_pctcpu", "load_limit")
+            for value in (0, TINY, MAX_NUMBER)
+        ),
+        *({"rating_adder": value} for value in (-MAX_NUMBER, TINY, MAX_NUMBER)),
+        *({name: value} for name in ("mem_total", "mem_free") for value in (0, 1, MAX_NUMBER)),
+        {"cpus": MAX_CPUS, "max_clock": MAX_NUMBER, "rating_mult": TINY},
+        {"cpus": 0.001, "max_clock": 1, "rating_mult": MAX_NUMBER, "report_load": MAX_NUMBER},
+    ],
+    ids=str,
+)
+def test_a_host_with_extreme_fields_stops_no_request_or_timer(make, fields):
+    core = make(starvation_age=1)
+    core.add("good", 4, mem_total=4 * GB)
+    core.add("odd", interval=1, **check_fields(fields))
+    core.pick(host="good")
+    core.queue(cpus=4)
+    for asked in ({}, {"mem": 1, "rating": "pack"}, {"app": "sim", "rating": "fastest"}):
+        told = core.explain(**asked)
+        hold = core.pick(**asked)
+        assert told["hostnames"] == hold.hostnames
+        core.release(hold, "ok", 1)
+    core.advance(10, step=1)
+    core.report("odd")
+    core.leave("odd")
+    core.advance(GONE_SECONDS + 20, step=10)
+    assert core.best() == "good"
+
+
+@pytest.mark.parametrize("load", [TINY, 1e-9, 0.001])
+def test_a_waiter_with_a_tiny_load_is_served_and_stops_no_timer(make, load):
+    core = make(starvation_age=1)
+    core.add("odd", 1, load_limit=2)
+    core.pick(hold_time=5)
+    waiter = core.queue(hold_load=load, count=2)
+    core.advance(10, step=1)
+    assert waiter.hold.hostnames == ["odd", "odd"]

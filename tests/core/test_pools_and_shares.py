@@ -148,3 +148,52 @@ def test_a_limit_holds_one_back_without_idling_the_slot_and_says_so(make, policy
         core.queue(user="busy", cpus=3)
     core.release(first.hold)
     assert limited.hold
+
+
+def test_a_grant_elsewhere_moves_its_user_back_in_fair_order(make):
+    core = make(accounts={"default": Account()})
+    core.add("a", 1)
+    core.add("b", 1)
+    hold = core.pick(host="a", user="third")
+    core.queue(host="a", user="early")
+    late = core.queue(host="a", user="late")
+    assert core.pick(host="b", user="early")
+    core.release(hold)
+    assert core.served() == [late]
+
+
+def test_fair_order_follows_each_grant_when_room_for_several_appears_at_once(make):
+    core = make(accounts={"default": Account()})
+    core.add("a", 2)
+    hold = core.pick(cpus=2, user="third")
+    first = core.queue(user="early")
+    core.queue(cpus=1, user="early")
+    late = core.queue(match="cpus > 1", user="late")
+    core.release(hold)
+    assert core.served() == [first, late]
+
+
+@pytest.mark.xfail(strict=True, reason="capacity ignores the gates")
+@pytest.mark.parametrize(
+    ("gate", "jobs"),
+    [
+        ({"keep_idle_cpus": 8}, 0),
+        ({"keep_idle_cpus": 3}, 2),
+        ({"max_jobs": 3, "jobs_running": 1}, 2),
+        ({"max_jobs": -0.25}, 1),
+    ],
+)
+def test_capacity_stops_at_a_gate(core, gate, jobs):
+    core.add("a", 4)
+    assert core.capacity(**gate) == jobs
+
+
+def test_capacity_leaves_out_a_host_that_is_set_aside(make):
+    core = make(starvation_age=10)
+    core.add("a", 4)
+    core.add("b", 2)
+    core.pick(host="a")
+    core.queue(cpus=4)
+    assert core.capacity() == 5
+    core.advance(15, step=1)
+    assert core.capacity() == 2

@@ -2,7 +2,7 @@ from collections import deque
 
 import pytest
 
-from schedload._model.errors import RefusedError
+from schedload._model.errors import NoMatchError, RefusedError
 
 
 def test_waiters_are_served_by_priority_then_age_as_room_appears(core):
@@ -153,3 +153,109 @@ def test_a_users_holds_and_waiters_are_bounded(make):
     assert not waiter.hold
     core.release(first)
     assert waiter.hold
+
+
+@pytest.mark.xfail(strict=True, reason="a line rests when its first waiter is at the limit")
+def test_a_waiter_whose_user_has_the_most_holds_lets_other_users_pass(make):
+    core = make(max_holds_per_user=1)
+    core.add("a", 1, class_sim=1)
+    core.add("b", 1)
+    hold = core.pick(classes="sim", user="third")
+    full, other = core.queue(classes="sim"), core.queue(classes="sim", user="other")
+    assert core.best(host="b") == "b"
+    core.release(hold)
+    assert (core.served(), core.waiters()) == ([other], [full])
+
+
+def test_only_an_older_request_may_take_a_host_that_is_set_aside(make):
+    core = make(starvation_age=10)
+    core.add("a", 4, dynamic={"temp": 60})
+    core.pick()
+    older, large = core.queue(match="temp < 50"), core.queue(cpus=4)
+    core.advance(15, step=1)
+    younger = core.queue()
+    core.report("a", temp=40)
+    assert core.served() == [older]
+    assert core.waiters() == [large, younger]
+
+
+@pytest.mark.parametrize(
+    ("large", "small"),
+    [
+        ({"mem": "16G"}, {"mem": "1G"}),
+        ({"gpus": 4}, {"gpus": 1}),
+        ({"use": "disk=4"}, {"use": "disk"}),
+    ],
+)
+def test_a_request_that_is_smaller_in_one_resource_may_not_take_a_set_aside_host(
+    make, large, small
+):
+    core = make(starvation_age=10)
+    core.add("a", 8, mem_total=16 << 30, gpus=4, counter_disk=4)
+    hold, waiter = core.pick(**small), core.queue(**large)
+    core.advance(15, step=1)
+    assert core.pick(**small) is None
+    core.release(hold)
+    assert waiter.hold
+
+
+@pytest.mark.xfail(strict=True, reason="one host is set aside for both parts")
+@pytest.mark.parametrize(
+    ("part", "small"),
+    [({"cpus": 4}, {}), ({"mem": "4G"}, {"mem": "1G"}), ({"gpus": 4}, {"gpus": 1})],
+)
+def test_parts_that_each_need_a_whole_host_are_not_starved(make, part, small):
+    core = make(starvation_age=60)
+    for name in "ab":
+        core.add(name, 64 if small else 4, mem_total=4 << 30, gpus=4)
+    for _ in range(8):
+        core.pick(**small)
+    large = core.queue(part, part)
+    assert stream_past(core, large, small, 100)
+    assert sorted(large.hold.hostnames) == ["a", "b"]
+
+
+@pytest.mark.xfail(strict=True, reason="each part is judged as if it had the farm to itself")
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [{"cpus": 4}] * 2,
+        [{"cpus": 3}, {"cpus": 2}],
+        [{"mem": "5G"}, {"mem": "4G"}],
+        [{"gpus": 2}, {"gpus": 1}],
+        [{"use": "disk"}] * 2,
+    ],
+)
+def test_parts_that_together_need_more_than_the_farm_has_are_impossible_at_once(core, parts):
+    core.add("a", 4, mem_total=8 << 30, gpus=2, counter_disk=1)
+    with pytest.raises(NoMatchError):
+        core.queue(*parts)
+    assert not core.waiters()
+
+
+@pytest.mark.xfail(strict=True, reason="parts are placed greedily")
+@pytest.mark.parametrize(
+    ("keyword", "field"), [("cpus", "cpus"), ("mem", "mem_total"), ("gpus", "gpus")]
+)
+def test_parts_that_fit_in_only_one_way_are_placed(core, keyword, field):
+    core.add("a", **{"cpus": 8, field: 6})
+    core.add("b", **{"cpus": 8, field: 4})
+    assert core.best({keyword: 4}, {keyword: 3, "count": 2}) == "b a a"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "asked"),
+    [
+        ({"counters": {"seat": 1}}, {"counters": {"seat": 2}}, {"use": "seat"}),
+        ({"host_counters": {"disk": 1}}, {"host_counters": {"disk": 2}}, {"use": "disk"}),
+        ({"user_limit": {"jobs": 1}}, {}, {}),
+    ],
+)
+def test_a_reload_serves_the_waiters_that_it_makes_room_for(make, before, after, asked):
+    core = make(**before)
+    core.add("a")
+    core.pick(**asked)
+    waiter = core.queue(**asked)
+    assert not waiter.hold
+    core.set_policy(**after)
+    assert core.served() == [waiter] and waiter.hold

@@ -269,3 +269,21 @@ def test_agreeing_replicas_are_credited_equally_and_the_odd_one_is_marked(core):
     assert [usage(core)[name] for name in "abc"] == [15, 15, 0]
     marked = [(row["hostname"], row["wrong"]) for row in core.health_rows(troubled_only=True)]
     assert marked == [("c", 1)]
+
+
+@pytest.mark.xfail(strict=True, reason="eviction resets records that are running")
+@pytest.mark.parametrize(("most", "running"), [(1100, 1000), (5, 10)])
+def test_eviction_skips_the_records_of_running_jobs(core, most, running):
+    core.add("a")
+    with core.with_most_records(most):
+        finish(core, "a", "ok", app="long0")
+        holds = [core.pick(app=f"long{number}") for number in range(running)]
+        for number in range(200):
+            finish(core, "a", "ok", app=f"short{number}")
+        rows = {row["app"]: row for row in core.health_rows()}
+        assert all(rows[f"long{number}"]["running"] == 1 for number in range(running))
+        assert rows["long0"]["ok"] == 1
+        assert len(rows) <= max(most, running + 1)
+        for hold in holds:
+            core.release(hold, "ok")
+        assert not any(row["running"] for row in core.health_rows())
