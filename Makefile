@@ -1,14 +1,21 @@
 PYTHON ?= python3
 VENV := .venv
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
+# The release that today's code must work with, and where `make compat` installs it.
+OLD_RELEASE := d8bc604
+OLD := build/compat
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test lint bench
+.PHONY: demo test compat lint bench
 
 demo: $(VENV)/.has-package
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/pytest --numprocesses 3 --quiet
+
+compat: $(OLD)/.has-$(OLD_RELEASE)
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --quiet tests/compat
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
@@ -29,4 +36,19 @@ $(VENV)/.has-package: pyproject.toml
 
 $(VENV)/.has-%: $(VENV)/.has-package
 	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+# today.pth lends it today's dependencies. Python reads no .pth file in a folder added that way,
+# so today's editable schedload stays out of reach.
+$(OLD)/.has-$(OLD_RELEASE): $(VENV)/.has-test
+	@git cat-file -e '$(OLD_RELEASE)^{commit}' 2>/dev/null || { \
+	  echo "make compat needs commit $(OLD_RELEASE) from the git history;" \
+	    "in a shallow clone, run: git fetch --unshallow" >&2; exit 1; }
+	rm -rf $(OLD)
+	mkdir -p $(OLD)/source
+	git archive --output $(OLD)/source.tar $(OLD_RELEASE)
+	tar -xf $(OLD)/source.tar -C $(OLD)/source
+	$(VENV)/bin/python -m venv --without-pip $(OLD)/venv
+	$(VENV)/bin/python $(SITE_PACKAGES) > "$$($(OLD)/venv/bin/python $(SITE_PACKAGES))/today.pth"
+	$(OLD)/venv/bin/python -m pip install --quiet --disable-pip-version-check $(OLD)/source
 	touch $@

@@ -160,6 +160,8 @@ class Cluster:
         # Keys of client.yaml and reporter.yaml, such as a token.
         self.client_settings = {}
         self.reporter_settings = {}
+        # Where the programs come from. A test may point these at another release.
+        self.chooser_bin = self.reporter_bin = self.command_bin = BIN
         self._daemons, self._closeables, self._commands = [], [], []
         self._numbers = itertools.count()
 
@@ -190,7 +192,8 @@ class Cluster:
     def start_chooser(self, settings="", **options):
         port, config = self.ports[len(self.choosers)], self._write("chooser", settings)
         state = self.folder / f"state-{port}"
-        argv = [BIN / "slchoosed", "--port", port, "--state-dir", state, "--config", config]
+        argv = [self.chooser_bin / "slchoosed", "--port", port]
+        argv += ["--state-dir", state, "--config", config]
         self.choosers.append(self.start_daemon(argv, port=port, config=config, **options))
         return self.choosers[-1]
 
@@ -198,7 +201,7 @@ class Cluster:
         """A real slreportd. With fake=False it measures this machine under the given name."""
         config = self._write("reporter", self.reporter_settings | (settings or {}))
         stored = self.folder / f"stored-{hostname}.json"
-        argv = [BIN / "slreportd", "--dhost", self.dhost, "--config", config]
+        argv = [self.reporter_bin / "slreportd", "--dhost", self.dhost, "--config", config]
         argv += ["--stored_filename", stored, *["--fake"] * fake, f"hostname={hostname}", *words]
         reporter = self.start_daemon(argv, config=config)
         if wait:
@@ -228,13 +231,13 @@ class Cluster:
     def environment(self, **more):
         names = {"token": "SCHEDLOAD_TOKEN", "tls_ca": "SCHEDLOAD_TLS_CA"}
         chosen = {names[key]: str(value) for key, value in self.client_settings.items()}
-        path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+        path = f"{self.command_bin}{os.pathsep}{os.environ['PATH']}"
         return os.environ | {"SLCHOOSED_HOST": self.dhost, "PATH": path} | chosen | more
 
     def run(self, *words, program="rschedule", status=0, env=None, **options):
         """Run a command to its end, and check its exit status unless that is None."""
         done = subprocess.run(
-            [BIN / program, *map(str, words)],
+            [self.command_bin / program, *map(str, words)],
             env=self.environment(**env or {}),
             **{"capture_output": True, "text": True, "timeout": 120} | options,
         )
@@ -248,7 +251,7 @@ class Cluster:
     def spawn(self, *words, program="rschedule", env=None, **options):
         """Start a command, and leave it running."""
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        argv = [BIN / program, *map(str, words)]
+        argv = [self.command_bin / program, *map(str, words)]
         process = subprocess.Popen(argv, env=self.environment(**env or {}), **piped | options)
         self._commands.append(process)
         return process
