@@ -7,7 +7,7 @@ import http.client
 import itertools
 import multiprocessing
 import time
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from statistics import median
 
@@ -149,9 +149,21 @@ def _match_by_function(rig):
     assert rig.client.best(match=lambda host: True, hold_time=0)
 
 
-def _place_holds(wire, numbers, options):
-    for number in numbers:
-        _answer(wire, _pick({}, hold_key=f"held{number}", **options(number)))
+def _ask_all(rig, frames):
+    """On many connections at once, so that the store writes many holds together."""
+    frames = iter(frames)
+    with ExitStack() as stack:
+        wires = [stack.enter_context(closing(rig.wire())) for _ in range(25)]
+        while wave := list(zip(wires, frames, strict=False)):
+            for wire, frame in wave:
+                wire.send(frame)
+            for wire, _ in wave:
+                answer = wire.receive()
+                assert answer["op"] == "ok", answer
+
+
+def _place_holds(rig, count, options=lambda number: {}):
+    _ask_all(rig, (_pick({}, hold_key=f"held{n}", **options(n)) for n in range(count)))
 
 
 def _are_holds_left(wire):
@@ -172,9 +184,9 @@ def _expiring(rig):
     """A hold for each host, all with one deadline. A sample says how far off that must be."""
     with closing(rig.wire()) as wire:
         start = time.monotonic()
-        _place_holds(wire, range(rig.hosts // 10), lambda number: {})
-        end = time.monotonic() + 1 + 20 * (time.monotonic() - start)
-        _place_holds(wire, range(rig.hosts), lambda number: {"hold_time": end - time.monotonic()})
+        _place_holds(rig, rig.hosts // 10)
+        end = time.monotonic() + 3 + 20 * (time.monotonic() - start)
+        _place_holds(rig, rig.hosts, lambda number: {"hold_time": end - time.monotonic()})
         assert len(rig.client.holds()) == rig.hosts
         time.sleep(end - time.monotonic() - 0.1)
         yield partial(_await_no_holds, wire)
@@ -186,7 +198,7 @@ def _owner_dying(rig):
     count, owned = rig.hosts // 2, {"session": f"owner{next(_fresh)}"}
     with closing(rig.wire()) as wire, closing(rig.wire()) as lifeline:
         _answer(lifeline, {"op": "beat"} | owned)
-        _place_holds(wire, range(count), lambda number: owned | {"serial": number + 1})
+        _place_holds(rig, count, lambda number: owned | {"serial": number + 1})
         assert lifeline.ask({"op": "beat"} | owned)["holds"] == count
         yield lambda: lifeline.close() or _await_no_holds(wire)
 
@@ -209,12 +221,10 @@ def _scrape(rig):
 
 @contextmanager
 def _with_holds(rig):
-    with closing(rig.wire()) as wire:
-        _place_holds(wire, range(rig.hosts), lambda number: {})
-        yield
-        assert len(rig.client.holds()) == rig.hosts
-        for number in range(rig.hosts):
-            _answer(wire, RELEASE | {"key": f"held{number}"})
+    _place_holds(rig, rig.hosts)
+    yield
+    assert len(rig.client.holds()) == rig.hosts
+    _ask_all(rig, (RELEASE | {"key": f"held{number}"} for number in range(rig.hosts)))
 
 
 def _with_waiters(rig):
