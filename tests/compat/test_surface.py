@@ -7,6 +7,8 @@ import pytest
 from tests.compat.releases import ALL_NEW, ALL_OLD, Python
 from tests.compat.surface import flags_in, read_surface
 
+NOT_CALLED_BY_USERS = (".__exit__", "Hold.__init__", "Host.__init__")
+
 
 @pytest.fixture
 def old(cluster):
@@ -63,7 +65,7 @@ def test_every_library_name_has_its_old_bases_and_parameters(old, new):
     for name, was in before.items():
         lost = set(was.get("bases", ())) - set(now[name].get("bases", ()))
         faults += [f"{name} is not a {base}" for base in lost]
-        if "parameters" in was and not name.endswith(".__exit__"):
+        if "parameters" in was and not name.endswith(NOT_CALLED_BY_USERS):
             broken = broken_calls(was["parameters"], now[name].get("parameters", []))
             faults += [f"{name} {fault}" for fault in broken]
     assert faults == []
