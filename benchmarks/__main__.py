@@ -20,7 +20,6 @@ from benchmarks import (
     live_view,
     picks,
     placement,
-    plots,
     queues,
     reporter_cost,
     shapes,
@@ -48,8 +47,8 @@ BENCHMARKS = {
     "soak": soak.measure,
 }
 PLOTS = {
-    "sizes": (plots.cost_against_hosts, "cost.png"),
-    "placement": (plots.slowdown_by_policy, "slowdown.png"),
+    "sizes": ("cost_against_hosts", "cost.png"),
+    "placement": ("slowdown_by_policy", "slowdown.png"),
 }
 
 asked = [word.replace(":", ",").split(",") for word in sys.argv[1:] or BENCHMARKS]
@@ -59,6 +58,8 @@ for name, *cases in asked:
     found = BENCHMARKS[name](*cases)
     print(yaml.safe_dump({name: found}, sort_keys=False, default_flow_style=None), flush=True)
     if name in PLOTS:
-        draw, filename = PLOTS[name]
+        from benchmarks import plots  # Only these need matplotlib.
+
+        drawer, filename = PLOTS[name]
         Path("build").mkdir(exist_ok=True)
-        draw(found, Path("build", filename))
+        getattr(plots, drawer)(found, Path("build", filename))
