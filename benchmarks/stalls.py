@@ -183,9 +183,10 @@ def _await_no_holds(wire):
 def _expiring(rig):
     """A hold for each host, all with one deadline. A sample says how far off that must be."""
     with closing(rig.wire()) as wire:
+        _place_holds(rig, 1)  # The first pick of a kind may be slow.
         start = time.monotonic()
         _place_holds(rig, rig.hosts // 10)
-        end = time.monotonic() + 3 + 20 * (time.monotonic() - start)
+        end = time.monotonic() + 5 + 15 * (time.monotonic() - start)
         _place_holds(rig, rig.hosts, lambda number: {"hold_time": end - time.monotonic()})
         assert len(rig.client.holds()) == rig.hosts
         time.sleep(end - time.monotonic() - 0.1)
