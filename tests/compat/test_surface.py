@@ -7,6 +7,7 @@ import pytest
 from tests.compat.releases import ALL_NEW, ALL_OLD, Python
 from tests.compat.surface import flags_in, read_surface
 
+LISTED_BUT_REFUSED_BY_BATCH = ("--count 2", "--distinct", "--hold-key k", "--jobs-running 1")
 NOT_CALLED_BY_USERS = (".__exit__", "Hold.__init__", "Host.__init__")
 
 
@@ -33,6 +34,10 @@ def offered(helps):
 def test_every_program_command_and_flag_is_in_the_help(old, new):
     before, now = offered(read_surface(old)), offered(read_surface(new))
     assert {"rschedule run -t", "slrsh --no-prefix", "rtop --pool VALUE", "slcreds add"} < before
+    for flag, *value in map(str.split, LISTED_BUT_REFUSED_BY_BATCH):
+        done = old("command('rschedule', 'batch', os.devnull, *words)", words=[flag, *value])
+        assert done["status"] == 2 and flag in done["stderr"]
+        before.remove(f"rschedule batch {flag}{' VALUE' * len(value)}")
     assert sorted(before - now) == []
 
 

@@ -127,7 +127,7 @@ def test_jobs_run_and_their_outcomes_are_recorded(remote, sshd):
 RUN_CALLS = [
     "['cat'], input='é', encoding='utf-8', errors='strict', capture_output=True",
     "['cat'], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, rank=0, ssh='false'",
-    "'echo $A; pwd >&2', shell=True, env={'A': '1'}, cwd='/', stdout=-1, stderr=-2, text=True",
+    "'echo $A $PWD >&2', shell=True, env={'A': '1'}, cwd='/', stdout=-1, stderr=-2, text=True",
     "argv=['true'], check=True, timeout=300",
 ]
 
