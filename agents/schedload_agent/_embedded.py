@@ -8,7 +8,7 @@ from pathlib import Path
 
 import trio
 
-from schedload_agent._filesystems import Filesystem
+from schedload_agent._collectors.filesystems import Filesystem
 from schedload_agent._reporter import Reporter
 from schedload_agent._settings import DEFAULT_INTERVAL, DEFAULT_PROCESS_INTERVAL, Settings
 from schedload_agent._stored import StoredFile

@@ -13,11 +13,11 @@ import trio
 from schedload._model.errors import Error, UsageError
 from schedload._system import daemon
 from schedload._version import __version__
-from schedload_agent._filesystems import report_filesystem
-from schedload_agent._gpus import report_gpus
-from schedload_agent._machine import Machine
+from schedload_agent._collectors.filesystems import report_filesystem
+from schedload_agent._collectors.gpus import report_gpus
+from schedload_agent._collectors.machine import Machine
+from schedload_agent._collectors.sensors import report_sensor
 from schedload_agent._requests import Requests
-from schedload_agent._sensors import report_sensor
 from schedload_agent._settings import Settings
 from schedload_agent._state import HostState, Rank, Source
 from schedload_agent._stored import StoredFields, StoredFile

@@ -10,12 +10,12 @@ from schedload._model.errors import AuthError, Error, RefusedError, UsageError, 
 from schedload._model.fields import MAX_CPUS, check_fields, check_settable
 from schedload._model.text import MAX_NAME, parse_text
 from schedload._model.units import brief, parse_count, parse_number
-from schedload_agent._machine import Machine
-from schedload_agent._procfs import Process
+from schedload_agent._collectors.machine import Machine
+from schedload_agent._collectors.procfs import Process
+from schedload_agent._collectors.trees import EVERY_CPU, FixedLoad
+from schedload_agent._collectors.users import UserNames
 from schedload_agent._state import HostState, Rank, Source
 from schedload_agent._stored import StoredFields
-from schedload_agent._trees import EVERY_CPU, FixedLoad
-from schedload_agent._users import UserNames
 
 if TYPE_CHECKING:
     from schedload._wire import Message

@@ -22,8 +22,8 @@ from schedload._model.fields import (
 from schedload._model.text import parse_text
 from schedload._model.units import DAY, brief, parse_duration, parse_switch
 from schedload._system.tls import client_context
-from schedload_agent._filesystems import Filesystem
-from schedload_agent._sensors import Sensor
+from schedload_agent._collectors.filesystems import Filesystem
+from schedload_agent._collectors.sensors import Sensor
 from schedload_agent._uplink import Chooser
 
 if TYPE_CHECKING:

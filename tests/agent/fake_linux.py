@@ -5,9 +5,9 @@ import shutil
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from schedload_agent import _load, _process_list
-from schedload_agent._procfs import PAGE_BYTES, TICKS_PER_SECOND, ProcessTable
-from schedload_agent._scope import LinuxScope
+from schedload_agent._collectors import load, process_list
+from schedload_agent._collectors.procfs import PAGE_BYTES, TICKS_PER_SECOND, ProcessTable
+from schedload_agent._collectors.scope import LinuxScope
 
 GB = 1024**3
 # Above any real PID, so that none is mistaken for the process that runs the tests.
@@ -42,8 +42,8 @@ class FakeLinux:
         self._busy_seconds = {}
         self._own_seconds = 0
         clock = SimpleNamespace(process_time=lambda: self._own_seconds, monotonic=lambda: self.now)
-        monkeypatch.setattr(_load, "time", clock)
-        monkeypatch.setattr(_process_list, "time", clock)
+        monkeypatch.setattr(load, "time", clock)
+        monkeypatch.setattr(process_list, "time", clock)
         monkeypatch.setattr(
             os, "sched_getaffinity", lambda _: self.affinity or set(range(self.cpus)), raising=False
         )

@@ -10,13 +10,13 @@ import psutil
 import pytest
 import trio
 
-from schedload_agent import _activity, _filesystems
-from schedload_agent._facts import cpu_model, machine_facts
-from schedload_agent._filesystems import Filesystem, report_filesystem
-from schedload_agent._machine import Machine
-from schedload_agent._rounding import steady, steady_load
+from schedload_agent._collectors import activity, filesystems
+from schedload_agent._collectors.facts import cpu_model, machine_facts
+from schedload_agent._collectors.filesystems import Filesystem, report_filesystem
+from schedload_agent._collectors.machine import Machine
+from schedload_agent._collectors.rounding import steady, steady_load
+from schedload_agent._collectors.trees import FixedLoad
 from schedload_agent._state import HostState
-from schedload_agent._trees import FixedLoad
 from tests.agent.waiting import PATIENCE, until
 
 
@@ -66,13 +66,13 @@ def test_cpu_model(cpuinfo, model):
 )
 def test_a_broken_counter_gives_no_negative_or_huge_rate(later, rate):
     readings = iter([{"a": (5000,), "b": (5000,)}, later])
-    assert _activity.Rates({"rate": 1}, lambda: next(readings), 0).sample(2) == {"rate": rate}
+    assert activity.Rates({"rate": 1}, lambda: next(readings), 0).sample(2) == {"rate": rate}
 
 
 def test_layered_devices_are_not_counted_twice(tmp_path):
     (tmp_path / "sda/device").mkdir(parents=True)
-    assert _activity._hardware({"sda": (1,), "sda1": (1,), "md0": (1,)}, tmp_path) == {"sda": (1,)}
-    assert _activity._hardware({"veth0": (1,)}, tmp_path) == {"veth0": (1,)}
+    assert activity._hardware({"sda": (1,), "sda1": (1,), "md0": (1,)}, tmp_path) == {"sda": (1,)}
+    assert activity._hardware({"veth0": (1,)}, tmp_path) == {"veth0": (1,)}
 
 
 def test_noise_does_not_change_a_figure():
@@ -93,8 +93,8 @@ async def test_a_hung_mount_loses_only_its_own_fields(monkeypatch, nursery, capl
         return SimpleNamespace(total=2**40, free=2**30, percent=75.2)
 
     monkeypatch.setattr(psutil, "disk_usage", disk_usage)
-    monkeypatch.setattr(_filesystems, "POLL_SECONDS", 0.001)
-    monkeypatch.setattr(_filesystems, "ANSWER_SECONDS", 0.02)
+    monkeypatch.setattr(filesystems, "POLL_SECONDS", 0.001)
+    monkeypatch.setattr(filesystems, "ANSWER_SECONDS", 0.02)
     state = HostState()
     answering.set()
     for name in ("root", "nfs"):
@@ -125,8 +125,10 @@ def test_everything_imports_without_linuxs_own_functions():
 
 
 async def test_other_systems_are_measured_through_psutil(monkeypatch, nursery, spawn):
-    for module in ("_machine", "_exits"):
-        monkeypatch.setattr(f"schedload_agent.{module}.sys", SimpleNamespace(platform="darwin"))
+    for module in ("machine", "exits"):
+        monkeypatch.setattr(
+            f"schedload_agent._collectors.{module}.sys", SimpleNamespace(platform="darwin")
+        )
     state = HostState()
     machine = Machine(state)
     machine.configure(interval=1, process_interval=10)

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from schedload._model.fields import check_fields
-from schedload_agent import _gpus
+from schedload_agent._collectors import gpus
 from tests.agent.waiting import PATIENCE, until
 
 MIB, GIB = 1024**2, 1024**3
@@ -46,7 +46,7 @@ class Driver:
         self.gpus = [Gpu(index) for index in range(4)]
         self.fields = None
         self._nursery = nursery
-        monkeypatch.setattr(_gpus, "POLL_SECONDS", 0.01)
+        monkeypatch.setattr(gpus, "POLL_SECONDS", 0.01)
         monkeypatch.setattr(pynvml, "nvmlErrorString", lambda code: f"error {code}")
         # A copy for each test: a thread that an earlier test abandoned may still make calls.
         self.nvml = SimpleNamespace(**vars(pynvml))
@@ -65,7 +65,7 @@ class Driver:
             setattr(self.nvml, f"nvml{name}", stand_in)
 
     async def start(self):
-        self._nursery.start_soon(_gpus.report_gpus, self._publish)
+        self._nursery.start_soon(gpus.report_gpus, self._publish)
         await until(lambda: self.fields is not None)
         return self.fields
 
@@ -145,7 +145,7 @@ async def test_one_failed_gpu_of_four_leaves_three_on_offer(driver, call, caplog
 
 
 async def test_a_hung_gpu_holds_up_no_other_and_gathers_no_threads(driver, monkeypatch):
-    monkeypatch.setattr(_gpus, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(gpus, "ANSWER_SECONDS", 0.05)
     driver.gpus[0].answering.clear()
     await driver.start()
     driver.gpus[3].util = 100
@@ -162,7 +162,7 @@ async def test_a_driver_that_is_loaded_later_is_found(driver, monkeypatch):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
     driver.nvml.nvmlInit = no_driver
-    monkeypatch.setattr(_gpus, "DRIVER_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(gpus, "DRIVER_RETRY_SECONDS", 0.01)
     assert await driver.start() == {}
     driver.nvml.nvmlInit = lambda: None
     await until(lambda: driver.fields.get("gpus") == 4)
@@ -176,5 +176,11 @@ async def test_without_pynvml_there_are_no_gpu_fields(driver, monkeypatch):
 def test_the_file_runs_alone(tmp_path):
     (tmp_path / "pynvml.py").write_text("raise ImportError")
     (tmp_path / "schedload.py").write_text("raise ImportError")
-    argv = [sys.executable, _gpus.__file__, "0.1"]
+    argv = [sys.executable, gpus.__file__, "0.1"]
     assert subprocess.check_output(argv, env={"PYTHONPATH": str(tmp_path)}) == b"{}\n"
+
+
+def test_the_manuals_command_prints_what_would_be_reported(tmp_path):
+    (tmp_path / "pynvml.py").write_text("def nvmlInit(): pass\ndef nvmlDeviceGetCount(): return 0")
+    argv = [sys.executable, "-m", "schedload_agent._gpus", "60"]
+    assert subprocess.check_output(argv, cwd=tmp_path) == b"{'gpus': 0}\n"

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from schedload_agent._load import LoadMeter
-from schedload_agent._procfs import ProcessTable
-from schedload_agent._trees import FixedLoad
+from schedload_agent._collectors.load import LoadMeter
+from schedload_agent._collectors.procfs import ProcessTable
+from schedload_agent._collectors.trees import FixedLoad
 from tests.agent.fake_linux import GB
 
 

@@ -3,8 +3,8 @@ import time
 import msgpack
 import pytest
 
-from schedload_agent._process_list import MAX_ROWS, ProcessLister
-from schedload_agent._trees import FixedLoad
+from schedload_agent._collectors.process_list import MAX_ROWS, ProcessLister
+from schedload_agent._collectors.trees import FixedLoad
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import threading
 import pytest
 
 from schedload._model.errors import RefusedError
-from schedload_agent import _machine
-from schedload_agent._machine import Machine
-from schedload_agent._procfs import ProcessTable
+from schedload_agent._collectors import machine as machine_module
+from schedload_agent._collectors.machine import Machine
+from schedload_agent._collectors.procfs import ProcessTable
 from schedload_agent._state import HostState
 from tests.agent.waiting import until
 
@@ -88,8 +88,8 @@ def test_fixed_loads_and_comments_follow_their_process(slreportd, chooser, spawn
 @pytest.fixture
 async def machine(nursery, monkeypatch):
     """One that takes no sample after its first, so only a pidfd can tell it of an exit."""
-    monkeypatch.setattr(_machine, "FIRST_SAMPLE_SECONDS", 0.01)
-    monkeypatch.setattr(_machine, "SAMPLE_SECONDS", 1000)
+    monkeypatch.setattr(machine_module, "FIRST_SAMPLE_SECONDS", 0.01)
+    monkeypatch.setattr(machine_module, "SAMPLE_SECONDS", 1000)
     state = HostState()
     machine = Machine(state)
     machine.configure(interval=1, process_interval=10)
@@ -116,7 +116,7 @@ async def test_short_jobs_end_at_once_and_leave_nothing_open(machine, spawn):
 
 
 async def test_watches_are_bounded(machine, spawn, monkeypatch):
-    monkeypatch.setattr(_machine, "MAX_MARKS", 2)
+    monkeypatch.setattr(machine_module, "MAX_MARKS", 2)
     process = machine.table.process(spawn("sleep", "60").pid)
     for job in ("a", "b", "b"):
         machine.watch(job, process)

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from schedload_agent._load import LoadMeter
-from schedload_agent._scope import read_topology
+from schedload_agent._collectors.load import LoadMeter
+from schedload_agent._collectors.scope import read_topology
 from tests.agent.fake_linux import GB
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from schedload_agent._sensors import Sensor, parse_output, report_sensor
+from schedload_agent._collectors.sensors import Sensor, parse_output, report_sensor
 from schedload_agent._state import HostState, Rank, Source
 from tests.agent.waiting import has_ended, until
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from schedload._model.errors import UsageError
-from schedload_agent._filesystems import Filesystem
+from schedload_agent._collectors.filesystems import Filesystem
+from schedload_agent._collectors.sensors import Sensor
 from schedload_agent._main import argument_parser, main
-from schedload_agent._sensors import Sensor
 from schedload_agent._settings import read_settings
 
 EXAMPLE = Path(__file__).parents[2] / "conf/reporter.yaml"

@@ -7,8 +7,8 @@ import time
 
 import psutil
 
-from schedload_agent._procfs import TICKS_PER_SECOND, Process, ProcessTable
-from schedload_agent._scope import Scope
+from schedload_agent._collectors.procfs import TICKS_PER_SECOND, Process, ProcessTable
+from schedload_agent._collectors.scope import Scope
 
 _STATES = {
     psutil.STATUS_RUNNING: "run",

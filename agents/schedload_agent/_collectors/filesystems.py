@@ -8,8 +8,8 @@ import psutil
 import trio
 
 from schedload._model.units import MB
-from schedload_agent._probe import Probe, Trouble
-from schedload_agent._rounding import steady
+from schedload_agent._collectors.probe import Probe, Trouble
+from schedload_agent._collectors.rounding import steady
 from schedload_agent._state import HostState, Rank, Source
 
 POLL_SECONDS = 10

@@ -11,18 +11,18 @@ import trio
 
 from schedload._model.errors import RefusedError
 from schedload._model.units import MAX_NUMBER, MB
-from schedload_agent import _activity
-from schedload_agent._exits import allow_descriptors, wait_for_exit
-from schedload_agent._facts import machine_facts
-from schedload_agent._load import LoadMeter
-from schedload_agent._portable import PortableProcessTable, PortableScope
-from schedload_agent._probe import Probe, Trouble
-from schedload_agent._process_list import SHORTEST_SPAN_SECONDS, ProcessLister
-from schedload_agent._procfs import Process, ProcessKey, ProcessTable
-from schedload_agent._rounding import steady
-from schedload_agent._scope import LinuxScope, Scope
+from schedload_agent._collectors import activity
+from schedload_agent._collectors.exits import allow_descriptors, wait_for_exit
+from schedload_agent._collectors.facts import machine_facts
+from schedload_agent._collectors.load import LoadMeter
+from schedload_agent._collectors.portable import PortableProcessTable, PortableScope
+from schedload_agent._collectors.probe import Probe, Trouble
+from schedload_agent._collectors.process_list import SHORTEST_SPAN_SECONDS, ProcessLister
+from schedload_agent._collectors.procfs import Process, ProcessKey, ProcessTable
+from schedload_agent._collectors.rounding import steady
+from schedload_agent._collectors.scope import LinuxScope, Scope
+from schedload_agent._collectors.trees import FixedLoad, Tree
 from schedload_agent._state import HostState, Rank, Source
-from schedload_agent._trees import FixedLoad, Tree
 
 # Two samples make a change believed, and every second sample is reported: 1.5 s at worst.
 SAMPLE_SECONDS = 0.5
@@ -68,8 +68,8 @@ class Machine:
         now = trio.current_time()
         self._meter = LoadMeter(self._scope, self.table, now)
         self._rates = [
-            _activity.Rates(_activity.DISK_FIELDS, _activity.disk_counters, now),
-            _activity.Rates(_activity.NETWORK_FIELDS, _activity.network_counters, now),
+            activity.Rates(activity.DISK_FIELDS, activity.disk_counters, now),
+            activity.Rates(activity.NETWORK_FIELDS, activity.network_counters, now),
         ]
         async with trio.open_nursery() as self._nursery:
             self._nursery.start_soon(self._keep_scanning)

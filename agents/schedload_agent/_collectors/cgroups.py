@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from schedload_agent._procfs import read_file
+from schedload_agent._collectors.procfs import read_file
 
 _SYSTEMD_UNIT = re.compile(r".*\.(service|scope|slice)")
 _CONTAINER_UNIT = re.compile(r"(docker|libpod|cri|crio|nerdctl|machine|lxc)-.*\.scope")

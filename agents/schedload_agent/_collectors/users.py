@@ -6,7 +6,7 @@ import pwd
 
 from schedload._model.errors import RefusedError
 from schedload._model.text import encodable
-from schedload_agent._probe import Probe
+from schedload_agent._collectors.probe import Probe
 
 LOOK_UP_SECONDS = 3
 

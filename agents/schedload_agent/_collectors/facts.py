@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import psutil
 
 from schedload._model.fields import check_fields
-from schedload_agent._procfs import read_file
-from schedload_agent._scope import Scope
+from schedload_agent._collectors.procfs import read_file
+from schedload_agent._collectors.scope import Scope
 from schedload_agent._state import without_nil
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import psutil
 
 from schedload._model.units import KB
-from schedload_agent._rounding import steady
+from schedload_agent._collectors.rounding import steady
 
 Counters = Mapping[str, tuple[int, ...]]
 

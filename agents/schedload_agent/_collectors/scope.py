@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from pathlib import Path
 
-from schedload_agent._cgroups import Cgroups, Group
-from schedload_agent._procfs import TICKS_PER_SECOND, ProcessTable, read_file
+from schedload_agent._collectors.cgroups import Cgroups, Group
+from schedload_agent._collectors.procfs import TICKS_PER_SECOND, ProcessTable, read_file
 
 Topology = list[list[list[int]]]
 

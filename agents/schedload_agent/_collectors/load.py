@@ -11,10 +11,10 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from schedload._model.units import MB
-from schedload_agent._procfs import Process, ProcessTable
-from schedload_agent._rounding import steady, steady_load
-from schedload_agent._scope import Scope
-from schedload_agent._trees import EVERY_CPU, Forest, Tree
+from schedload_agent._collectors.procfs import Process, ProcessTable
+from schedload_agent._collectors.rounding import steady, steady_load
+from schedload_agent._collectors.scope import Scope
+from schedload_agent._collectors.trees import EVERY_CPU, Forest, Tree
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields

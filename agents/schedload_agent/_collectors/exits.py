@@ -8,7 +8,7 @@ import sys
 
 import trio
 
-from schedload_agent._procfs import ProcessKey, ProcessTable
+from schedload_agent._collectors.procfs import ProcessKey, ProcessTable
 
 
 def allow_descriptors(count: int) -> None:

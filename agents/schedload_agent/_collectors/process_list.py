@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from schedload_agent._procfs import Process, ProcessKey, ProcessTable
-from schedload_agent._trees import FixedLoad
-from schedload_agent._users import user_name
+from schedload_agent._collectors.procfs import Process, ProcessKey, ProcessTable
+from schedload_agent._collectors.trees import FixedLoad
+from schedload_agent._collectors.users import user_name
 
 NOTABLE_PCTCPU = 3
 MAX_ROWS = 200

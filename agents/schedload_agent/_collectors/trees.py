@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from schedload_agent._procfs import ChildFinder, Process, ProcessKey, ProcessTable
+from schedload_agent._collectors.procfs import ChildFinder, Process, ProcessKey, ProcessTable
 
 EVERY_CPU = -1
 

@@ -15,7 +15,7 @@ import trio
 
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.fields import CLOSURE_FIELDS, parse_assignment
-from schedload_agent._probe import Probe, Trouble
+from schedload_agent._collectors.probe import Probe, Trouble
 from schedload_agent._state import HostState, Rank, Source
 
 if TYPE_CHECKING:
