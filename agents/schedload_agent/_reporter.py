@@ -125,7 +125,7 @@ class Reporter:
             nursery.start_soon(_run_within, self._tasks[key], wanted[key])
 
     async def _report_once_measured(self, uplink: Uplink) -> None:
-        await self._measured.wait()  # Or a busy host would join looking idle.
+        await self._measured.wait()  # Otherwise a busy host would first be reported as idle.
         await uplink.run()
 
 

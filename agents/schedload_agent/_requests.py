@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 MAX_PID = 2**31 - 1
 MAX_HOST_NAME = 255
-# A name and a rank. A hello must have room for as many of these as can be watched.
+# A hold key and a rank. Bounded, so that the names of all watched jobs fit in a hello.
 MAX_JOB_NAME = MAX_NAME + 12
 
 _SET_CONST = Source("const", Rank.REQUESTED, "set_const")
@@ -103,7 +103,7 @@ class Requests:
         return self._real_machine
 
     async def _process(self, request: Message) -> Process:
-        """The living process that a request names, if its `owner` may speak for it."""
+        """The running process that a request names. It must belong to `owner`, if that is given."""
         pid = parse_count(request.get("pid"), "pid", minimum=1, maximum=MAX_PID)
         table, host = self._machine.table, self._state.field("hostname")
         process, uid = table.process(pid), table.uid(pid)

@@ -1,4 +1,4 @@
-"""All that the reporter has to say about its host, gathered from the collectors."""
+"""The host's fields, processes and jobs, merged from the collectors and the settings."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ LAYERS: tuple[Layer, ...] = ("const", "stored", "dynamic")
 
 # With the jobs, the fields must fit in a hello, or no chooser would take this host again.
 MAX_FIELD_BYTES = 64 * 1024
-# Kept free for measured fields, which come and go without asking.
+# Kept free for measured fields, which are published without `check_room`.
 SPARE_FIELDS = 50
 
 
@@ -80,7 +80,7 @@ class HostState:
             )
 
     def publish(self, source: Source, fields: Fields) -> None:
-        """Replace all that `source` said before. None hides a lower rank's field."""
+        """Replace all the fields of `source`. None hides a lower rank's field."""
         if fields == self.fields_of(source):
             return
         if fields:
@@ -90,17 +90,17 @@ class HostState:
         self.layers[source.layer] = self._merged(source.layer)
         if self._fake:
             self.layers["dynamic"] = self._idle_fields() | self._merged("dynamic")
-        self._announce()
+        self._notify_changed()
 
     def publish_processes(self, processes: list[dict[str, Any]]) -> None:
         if processes != self.processes:
             self.processes = processes
-            self._announce()
+            self._notify_changed()
 
     def publish_jobs(self, jobs: dict[str, dict[str, float]]) -> None:
         if jobs != self.jobs:
             self.jobs = jobs
-            self._announce()
+            self._notify_changed()
 
     def _merged(self, layer: Layer) -> Fields:
         merged: Fields = {}
@@ -115,6 +115,6 @@ class HostState:
         idle = {name: given.get(name, 0) for name in LOAD_FIELDS}
         return without_nil(idle | {"mem_free": given.get("mem_free", given.get("mem_total"))})
 
-    def _announce(self) -> None:
+    def _notify_changed(self) -> None:
         self.changed.set()
         self.changed = trio.Event()

@@ -105,12 +105,12 @@ def _without_expired(fields: Fields, now: float) -> Fields:
 
 
 class StoredFields:
-    """The stored layer. A change is on disk before anyone hears of it."""
+    """The stored layer. A change is on disk before it is published."""
 
     def __init__(self, file: StoredFile, state: HostState) -> None:
         self._file = file
         self._state = state
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._changed = trio.Event()
         state.publish(_SOURCE, _without_expired(file.fields_at_start, time.time()))
 
@@ -119,13 +119,13 @@ class StoredFields:
         return self._state.fields_of(_SOURCE)
 
     async def change(self, changes: Fields, expect: Fields) -> None:
-        async with self._turn:
+        async with self._lock:
             for name, expected in expect.items():
                 if (actual := self._fields.get(name)) != expected:
                     raise RefusedError(f"{name} has changed meanwhile, to {brief(actual)}")
             fields = _OPEN | without_nil(self._fields | changes)
             self._state.check_room(_SOURCE, fields)
-            # Once begun this is not cancelled, so memory and disk cannot part ways.
+            # Once begun this is not cancelled, so memory and disk always agree.
             await trio.to_thread.run_sync(self._file.write, fields)
             self._state.publish(_SOURCE, fields)
             self._changed.set()
@@ -133,7 +133,7 @@ class StoredFields:
     async def expire_when_due(self) -> None:
         while True:
             self._changed = trio.Event()
-            async with self._turn:
+            async with self._lock:
                 await self._expire()
             ends = [self._fields.get(name) for name in ("reserved_until", "drained_until")]
             waits = [min(end - time.time(), CLOCK_CHECK_SECONDS) for end in ends if end]

@@ -58,19 +58,19 @@ def difference(old: Fields, new: Fields) -> Fields:
     return changed | dict.fromkeys(old.keys() - new.keys())
 
 
-class _Conversation:
+class _Connection:
     """One connection, from its hello to its end."""
 
     def __init__(self, link: Link, chooser: Chooser, state: HostState) -> None:
         self._link = link
         self._chooser = chooser
         self._state = state
-        self._turn = trio.StrictFIFOLock()
+        self._send_lock = trio.StrictFIFOLock()
         self._sent_layers = dict(state.layers)
         self._sent_lists: Message = {"jobs": state.jobs, "processes": []}
         self._sent_at = self._pinged_at = trio.current_time()
 
-    async def greet(self, identity: Message) -> None:
+    async def handshake(self, identity: Message) -> None:
         hello: Message = {
             "op": "hello",
             "version": PROTOCOL_VERSION,
@@ -89,7 +89,7 @@ class _Conversation:
         if (await self._receive())["op"] != "welcome":
             raise ProtocolError("the answer to our hello was not a welcome")
 
-    async def converse(self, answer: Callable[[Message], Awaitable[Message]]) -> None:
+    async def run(self, answer: Callable[[Message], Awaitable[Message]]) -> None:
         """Report and answer until the connection fails, and raise the reason."""
         inbox, requests = trio.open_memory_channel["Message"](MAX_QUEUED_REQUESTS)
 
@@ -103,7 +103,7 @@ class _Conversation:
                 nursery.start_soon(answer_in_order)
                 await self._listen(inbox)
         except ExceptionGroup as group:
-            # The chooser's own words say more than the broken pipe that follows them.
+            # Prefer the chooser's error message to the broken pipe that follows it.
             error = min(group.exceptions, key=lambda error: isinstance(error, LinkClosed))
             raise error from error.__cause__
 
@@ -114,18 +114,18 @@ class _Conversation:
         return message
 
     async def _listen(self, inbox: trio.MemorySendChannel[Message]) -> None:
-        # A ping rides on the first frame after it is due, which may be a whole interval later.
-        patience = PING_SECONDS + self._chooser.interval + PONG_SECONDS
+        # A ping is sent with the first frame after it is due, which may be a whole interval later.
+        silence_limit = PING_SECONDS + self._chooser.interval + PONG_SECONDS
         while True:
-            with trio.move_on_after(patience) as silence:
+            with trio.move_on_after(silence_limit) as silence:
                 message = await self._receive()
                 if message["op"] == "ping" and "id" in message:
-                    # Ahead of the queue: a slow answer would give our name to a duplicate.
+                    # Skip the queue: without a prompt answer, a second reporter may take our name.
                     await self._send_changes(then={"op": "done", "id": message["id"]})
                 elif "id" in message:
                     await inbox.send(message)
             if silence.cancelled_caught:
-                raise UnavailableError(f"it has been silent for {patience:g} s")
+                raise UnavailableError(f"it has been silent for {silence_limit:g} s")
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -135,7 +135,7 @@ class _Conversation:
                 await changed.wait()
 
     async def _send_changes(self, then: Message | None = None) -> None:
-        async with self._turn:
+        async with self._send_lock:
             report = self._take_changes()
             now = trio.current_time()
             if report or now >= self._sent_at + self._chooser.interval:
@@ -170,7 +170,7 @@ async def open_stream(chooser: Chooser) -> trio.abc.Stream:
 
 
 def _reason(error: BaseException) -> str:
-    """The words of the innermost cause, since trio wraps the useful ones."""
+    """The message of the innermost cause, since trio wraps the useful ones."""
     while not isinstance(error, Error | trio.TooSlowError):
         if isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
@@ -196,7 +196,7 @@ class Uplink:
         self._identity = identity
         self._answer = answer
         self._name = format_address(chooser.address)
-        self._complaint = ""
+        self._last_failure = ""
 
     async def run(self) -> None:
         """Stay connected until cancelled."""
@@ -205,7 +205,7 @@ class Uplink:
             began = trio.current_time()
             longest = LONGEST_RETRY_SECONDS
             try:
-                await self._connect_and_converse()
+                await self._connect_and_report()
             except (
                 OSError,
                 UnicodeError,  # From a host name that cannot be looked up, such as `a..b`.
@@ -213,28 +213,28 @@ class Uplink:
                 trio.TooSlowError,
                 UnavailableError,
             ) as error:
-                self._complain(f"no link to chooser {self._name}: {_reason(error)}")
+                self._log_failure(f"no link to chooser {self._name}: {_reason(error)}")
             except Error as error:
-                self._complain(f"chooser {self._name} refused this host: {error}")
+                self._log_failure(f"chooser {self._name} refused this host: {error}")
                 longest = LONGEST_REFUSED_RETRY_SECONDS
             if trio.current_time() - began > LONGEST_RETRY_SECONDS:
                 delay = FIRST_RETRY_SECONDS
             delay = min(2 * delay, longest)
             await trio.sleep(delay * random.uniform(0.5, 1))
 
-    async def _connect_and_converse(self) -> None:
+    async def _connect_and_report(self) -> None:
         stream = await open_stream(self._chooser)
         try:
-            conversation = _Conversation(Link(stream), self._chooser, self._state)
+            connection = _Connection(Link(stream), self._chooser, self._state)
             with trio.fail_after(HANDSHAKE_SECONDS):
-                await conversation.greet(self._identity)
+                await connection.handshake(self._identity)
             log.info("reporting to chooser %s", self._name)
-            self._complaint = ""
-            await conversation.converse(self._answer)
+            self._last_failure = ""
+            await connection.run(self._answer)
         finally:
             await trio.aclose_forcefully(stream)
 
-    def _complain(self, complaint: str) -> None:
-        level = logging.DEBUG if complaint == self._complaint else logging.WARNING
-        log.log(level, "%s; trying again", complaint)
-        self._complaint = complaint
+    def _log_failure(self, failure: str) -> None:
+        level = logging.DEBUG if failure == self._last_failure else logging.WARNING
+        log.log(level, "%s; trying again", failure)
+        self._last_failure = failure

@@ -54,11 +54,11 @@ def detach() -> Callable[[], None]:
     os.setsid()
 
     def started_up() -> None:
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        # A log file stays; a terminal or a pipe would keep the caller waiting.
+        devnull = os.open(os.devnull, os.O_RDWR)
+        # Keep stderr only if it is a file: an open terminal or pipe would keep the caller waiting.
         for descriptor in (0, 1) if sys.stderr.seekable() else (0, 1, 2):
-            os.dup2(nowhere, descriptor)
-        os.close(nowhere)
+            os.dup2(devnull, descriptor)
+        os.close(devnull)
         os.write(ready_write, b"1")
         os.close(ready_write)
 

@@ -12,7 +12,7 @@ from schedload_agent._collectors.rounding import steady
 
 Counters = Mapping[str, tuple[int, ...]]
 
-# Each field with its step. The reporter's own frames are less than a step, and so are not news.
+# Each field's rounding step. The reporter's own traffic is below a step, so it causes no report.
 DISK_FIELDS = {
     "disk_rd_num": 5,
     "disk_wr_num": 5,
@@ -25,9 +25,9 @@ NETWORK_FIELDS = {
     "network_rx_packets": 20,
     "network_tx_packets": 20,
 }
-# A rate is news when it has moved by this much of itself.
+# A rate is reported again once it has changed by this fraction.
 NOTABLE_CHANGE = 0.1
-# No device counts this much a second: such a leap is a reset to some other start.
+# No device reaches this rate, so a larger jump means that the counter was reset.
 IMPOSSIBLE_RATE = 2**40
 
 

@@ -52,7 +52,7 @@ class Group:
         return _number(self.folder / ("memory.max" if self.unified else "memory.limit_in_bytes"))
 
     def memory_use(self) -> tuple[int, int]:
-        """Bytes in use, less the file cache that would make way for a job; and bytes in swap."""
+        """Bytes in use, without the reclaimable file cache; and bytes in swap."""
         stat = _table(self.folder / "memory.stat")
         if self.unified:
             used, prefix = _number(self.folder / "memory.current"), ""
@@ -65,7 +65,7 @@ class Group:
 
 
 class Cgroups:
-    """The groups around this process, in the file tree under `root`."""
+    """The groups that contain this process, in the file tree under `root`."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -78,8 +78,8 @@ class Cgroups:
     def in_service(self) -> bool:
         return any(name.suffix == ".service" for name in self._own.values())
 
-    def around_host(self, controller: str) -> list[Group]:
-        """The groups that bind jobs as they bind us, innermost first.
+    def limiting_groups(self, controller: str) -> list[Group]:
+        """The groups whose limits apply to jobs as well as to the reporter, innermost first.
 
         Jobs do not run in the reporter's own systemd unit or its slices, so those are left out.
         """

@@ -1,4 +1,4 @@
-"""Hearing at once that a process has ended."""
+"""Waiting for a process to end, without polling."""
 
 from __future__ import annotations
 

@@ -23,8 +23,8 @@ DRIVER_RETRY_SECONDS = 60
 MIB = 1024 * 1024
 MEMORY_STEP = 16 * MIB
 UTILISATION_STEP = 5
-# Where processes are hidden, as in a container, use shows only in these. An idle device stays
-# under them, and a bare CUDA context takes more memory.
+# A container hides other processes, so a device also counts as busy from these thresholds up.
+# An idle device stays under both, and even an empty CUDA context takes more memory.
 BUSY_MEMORY = 256 * MIB
 BUSY_UTILISATION = 20
 
@@ -32,10 +32,10 @@ Fields = dict[str, Any]
 Result = TypeVar("Result")
 
 
-async def _off_loop(function: Callable[[], Result], turn: trio.CapacityLimiter) -> Result:
-    """A call that hangs keeps its `turn`, so no more threads pile up behind it."""
+async def _in_thread(function: Callable[[], Result], limiter: trio.CapacityLimiter) -> Result:
+    """A call that hangs goes on holding `limiter`, so later calls start no more threads."""
     with trio.fail_after(ANSWER_SECONDS):
-        return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=turn)
+        return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
 
 
 class _Device:
@@ -48,21 +48,21 @@ class _Device:
 
     async def poll(self, changed: Callable[[], None]) -> None:
         """Each device has its own task and thread, so one that hangs holds up no other."""
-        turn = trio.CapacityLimiter(1)
+        limiter = trio.CapacityLimiter(1)
         while True:
             try:
-                self.facts, self.use = await _off_loop(self._read, turn)
+                self.facts, self.use = await _in_thread(self._read, limiter)
             except (self._nvml.NVMLError, trio.TooSlowError) as error:
                 if not self.use["failed"] or not self.tried:
                     log.warning("GPU %d is not offered: %s", self._index, str(error) or "it hangs")
                 self.use = {"failed": 1}
             self.tried = True
             changed()
-            # On the same beat as the other devices, so that their changes share frames.
+            # Poll at the same instants as the other devices, so their changes go in one frame.
             await trio.sleep(POLL_SECONDS - trio.current_time() % POLL_SECONDS)
 
     def _optional(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """None for what a healthy device or an old driver cannot tell, such as use under MIG."""
+        """None if a healthy device or an old driver does not support the query, as under MIG."""
         nvml = self._nvml
         try:
             return function(*arguments)
@@ -115,7 +115,7 @@ def _fields(devices: list[_Device]) -> tuple[Fields, Fields]:
 
 
 async def report_gpus(publish: Callable[[Fields, Fields], None]) -> None:
-    """Call `publish(const, dynamic)` after each look, with empty maps while there are no GPUs."""
+    """Call `publish(const, dynamic)` after each poll, with empty maps while there are no GPUs."""
     try:
         import pynvml as nvml
     except ImportError:

@@ -1,7 +1,7 @@
-"""Load, as busy threads, split between the trees and everyone else.
+"""Load, as busy threads, split between the process trees of trees.py and all other processes.
 
 Each share is smoothed alone and the totals are their sum. So a job that starts or ends moves the
-total by exactly its own load, and what is left for other people stays still.
+total by exactly its own load, and the share of all other processes does not change.
 """
 
 from __future__ import annotations
@@ -21,18 +21,18 @@ if TYPE_CHECKING:
 
 # The median of three ignores one odd sample, and follows a real change in full at the second.
 SAMPLES_KEPT = 3
-# A CPU, or a whole container, that is in use this much of the time may have a queue.
+# A CPU, or a whole container, that is in use this much of the time may have threads waiting.
 SATURATED = 0.8
-# Runnable threads must outnumber the CPUs in use by about one before we believe in a queue.
+# Threads count as waiting only if runnable ones outnumber the CPUs in use by this much.
 QUEUE_MARGIN = 0.75
-# Threads that get less CPU than this between them are an error of counting, not a queue.
+# If threads use less CPU than this in total, their count is taken to be a sampling error.
 LEAST_CPU_OF_A_QUEUE = 0.05
 # Interrupts and rounded clock ticks leave this much of the trees' CPU time outside the trees.
 UNATTRIBUTED_FRACTION = 0.005
 
 
 class Share:
-    """The recent use of one tree, or of everyone else."""
+    """The recent use of one tree, or of all other processes."""
 
     def __init__(self, cpu_seconds: float = 0) -> None:
         self.cpu_seconds = cpu_seconds
@@ -53,16 +53,16 @@ class Share:
         self._cpus.append(cpus)
         self._threads.append(threads)
 
-    def assume(self, cpus: float, threads: float) -> None:
-        """Take these figures at once, as if they had held for a while."""
+    def reset_to(self, cpus: float, threads: float) -> None:
+        """Replace all the kept samples, so that the medians change at once."""
         for _ in range(SAMPLES_KEPT):
             self.record(max(0, cpus), max(0, threads))
 
-    def hand_over(self, threads: float, receiver: Share) -> None:
+    def transfer(self, threads: float, receiver: Share) -> None:
         threads = min(threads, self.threads)
         cpus = self.cpus * threads / self.threads if threads else 0
-        self.assume(self.cpus - cpus, self.threads - threads)
-        receiver.assume(receiver.cpus + cpus, receiver.threads + threads)
+        self.reset_to(self.cpus - cpus, self.threads - threads)
+        receiver.reset_to(receiver.cpus + cpus, receiver.threads + threads)
 
 
 class LoadMeter:
@@ -71,8 +71,8 @@ class LoadMeter:
         self._others = Share()
         self._shares: dict[Tree, Share] = {}
         self._first_sample = True
-        # A tree came or went since the last sample, so some of its CPU time looks like others'.
-        self._blurred = False
+        # After a tree is added or removed, the next sample counts some of its CPU time as others'.
+        self._trees_changed = False
         self._pctcpu: float | None = None
         self.use_scope(scope, now)
 
@@ -82,23 +82,23 @@ class LoadMeter:
         self._sampled_at = now
 
     def add(self, root: Process, *, already_running: bool) -> Tree:
-        """Count a tree apart. If it has been `already_running`, its load moves over at once."""
-        tree, use = self.forest.plant(root)
+        """Measure a tree separately. If `already_running`, move its load to it at once."""
+        tree, use = self.forest.add(root)
         share = self._shares[tree] = Share(use.cpu_seconds)
         share.memory = steady(None, use.memory, MB)
         if already_running:
-            self._share_around(tree).hand_over(use.runnable, share)
-        self._blurred = True
+            self._enclosing_share(tree).transfer(use.runnable, share)
+        self._trees_changed = True
         return tree
 
     def remove(self, tree: Tree, *, still_running: bool) -> None:
         share = self._shares.pop(tree)
         if still_running:
-            share.hand_over(share.threads, self._share_around(tree))
-        self.forest.fell(tree)
-        self._blurred = True
+            share.transfer(share.threads, self._enclosing_share(tree))
+        self.forest.remove(tree)
+        self._trees_changed = True
 
-    def _share_around(self, tree: Tree) -> Share:
+    def _enclosing_share(self, tree: Tree) -> Share:
         return self._shares[tree.enclosing] if tree.enclosing else self._others
 
     def sample(self, now: float) -> list[Tree]:
@@ -107,11 +107,11 @@ class LoadMeter:
         cpu_seconds = scope.cpu_seconds() - time.process_time()
         used = min(max(0, cpu_seconds - self._cpu_seconds) / seconds, scope.cpus)
         self._cpu_seconds, self._sampled_at = cpu_seconds, now
-        uses = self.forest.survey()
+        uses = self.forest.measure()
         ended = [tree for tree, use in uses.items() if not use.root_alive]
-        blurred, self._blurred = self._blurred or bool(ended), False
-        runnable = scope.runnable(needed=blurred or used >= SATURATED * scope.cpus)
-        # Without a queue CPU time says it all, and says it with less noise than a head count.
+        split_unsure, self._trees_changed = self._trees_changed or bool(ended), False
+        runnable = scope.runnable(needed=split_unsure or used >= SATURATED * scope.cpus)
+        # When no threads wait, load equals CPU use, which is less noisy than counting threads.
         queue = (
             runnable is not None
             and runnable >= used + QUEUE_MARGIN
@@ -121,8 +121,8 @@ class LoadMeter:
         for tree, use in uses.items():
             share = self._shares[tree]
             cpus = min((use.cpu_seconds - share.cpu_seconds) / seconds, scope.cpus)
-            if cpus < 0:  # A member left and took its past CPU time along.
-                cpus, blurred = min(use.runnable, used), True
+            if cpus < 0:  # A process left the tree, so its CPU time dropped out of the total.
+                cpus, split_unsure = min(use.runnable, used), True
             share.cpu_seconds = use.cpu_seconds
             share.memory = steady(share.memory, use.memory, MB, fraction=0.01)
             share.record(cpus, max(cpus, use.runnable) if queue else cpus)
@@ -131,13 +131,13 @@ class LoadMeter:
         threads = self._others.threads
         if runnable is not None:
             threads = max(0, runnable - sum(use.runnable for use in uses.values()))
-        self._record_others(min(cpus, threads) if blurred else cpus, threads if queue else 0)
+        self._record_others(min(cpus, threads) if split_unsure else cpus, threads if queue else 0)
         return ended
 
     def _record_others(self, cpus: float, waiting_or_running: float) -> None:
         threads = max(cpus, waiting_or_running) if cpus >= LEAST_CPU_OF_A_QUEUE else cpus
         if self._first_sample:
-            self._others.assume(cpus, threads)
+            self._others.reset_to(cpus, threads)
             self._first_sample = False
         self._others.record(cpus, threads)
 
@@ -156,7 +156,7 @@ class LoadMeter:
                 load = host_cpus if tree.fixed.load == EVERY_CPU else tree.fixed.load
                 fixed_load += load
             report_load += load
-            if job := _job_around(tree):
+            if job := _enclosing_job(tree):
                 jobs[job]["load"] = round(jobs[job]["load"] + load, 3)
                 jobs[job]["mem"] += share.memory
         pctcpu = min(100, 100 * sum(share.cpus for share in shares) / self.scope.cpus)
@@ -170,8 +170,8 @@ class LoadMeter:
         return fields, jobs
 
 
-def _job_around(tree: Tree | None) -> str | None:
-    """The one job that is charged for a tree: the chooser must not take a load out twice."""
+def _enclosing_job(tree: Tree | None) -> str | None:
+    """The one job that is charged for a tree: the chooser must not subtract a load twice."""
     while tree and not tree.jobs:
         tree = tree.enclosing
     return tree.jobs[0] if tree else None

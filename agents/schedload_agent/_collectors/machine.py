@@ -1,4 +1,7 @@
-"""A real machine: when each thing is measured, and the marks that users put on its processes."""
+"""Measuring a real machine on a schedule, and keeping the marks on its processes.
+
+A mark is a watched job, a fixed load or a comment.
+"""
 
 from __future__ import annotations
 
@@ -14,24 +17,25 @@ from schedload._model.units import MAX_NUMBER, MB
 from schedload_agent._collectors import activity
 from schedload_agent._collectors.exits import allow_descriptors, wait_for_exit
 from schedload_agent._collectors.facts import machine_facts
+from schedload_agent._collectors.fault_log import FaultLog
 from schedload_agent._collectors.load import LoadMeter
 from schedload_agent._collectors.portable import PortableProcessTable, PortableScope
-from schedload_agent._collectors.probe import Probe, Trouble
 from schedload_agent._collectors.process_list import SHORTEST_SPAN_SECONDS, ProcessLister
 from schedload_agent._collectors.procfs import Process, ProcessKey, ProcessTable
 from schedload_agent._collectors.rounding import steady
 from schedload_agent._collectors.scope import LinuxScope, Scope
 from schedload_agent._collectors.trees import FixedLoad, Tree
+from schedload_agent._collectors.worker_thread import WorkerThread
 from schedload_agent._state import HostState, Rank, Source
 
-# Two samples make a change believed, and every second sample is reported: 1.5 s at worst.
+# A change needs two samples to pass the median, and every second is reported: 1.5 s at worst.
 SAMPLE_SECONDS = 0.5
 SAMPLES_PER_REPORT = 2
 FIRST_SAMPLE_SECONDS = 0.25
 # Jobs with many thousands of threads are sampled less often, to stay within this much of a CPU.
 SAMPLING_CPU_BUDGET = 0.05
 SCAN_SECONDS = 3
-# Of each of watches, fixed loads and comments: several for each CPU of the largest machines.
+# The limit for each kind of mark: several for each CPU of the largest machines.
 MAX_MARKS = 1024
 MEMORY_STEP = 16 * MB
 
@@ -48,14 +52,14 @@ class Machine:
         self._state = state
         self.table = ProcessTable() if sys.platform == "linux" else PortableProcessTable()
         self._lister = ProcessLister(self.table)
-        self._scanner, self._scan_trouble = Probe(), Trouble("the process table")
+        self._scanner, self._scan_faults = WorkerThread(), FaultLog("the process table")
         self._rows: dict[ProcessKey, dict[str, Any]] = {}
         self._jobs: dict[str, Tree] = {}
         self._comments: dict[ProcessKey, str] = {}
         self._exit_waits: dict[Tree, trio.CancelScope] = {}
 
     def configure(self, interval: float, process_interval: float) -> None:
-        """Also looks at the machine afresh, since a container's limits can be changed."""
+        """Also reads the machine's facts again, since a container's limits can be changed."""
         self._interval = interval
         self._process_interval = process_interval
         self._scope: Scope = LinuxScope(self.table) if sys.platform == "linux" else PortableScope()
@@ -85,7 +89,7 @@ class Machine:
         cost = 0.0
         while True:
             for _ in range(SAMPLES_PER_REPORT):
-                # After a stall, do not catch up with samples too short to mean anything.
+                # After a stall, skip the missed samples: very short ones would be mostly noise.
                 earliest = trio.current_time() + max(SAMPLE_SECONDS / 2, cost / SAMPLING_CPU_BUDGET)
                 due = max(due + SAMPLE_SECONDS, earliest)
                 await trio.sleep_until(due)
@@ -93,7 +97,7 @@ class Machine:
                 self._sample()
                 cost = time.thread_time() - began
             self._publish_load()
-            # These decide no pick, so they wait for the frame that `interval` asks for anyway.
+            # Activity is not urgent, so publish it once an `interval`, when a frame is due anyway.
             if due - activity_at > self._interval - SAMPLE_SECONDS:
                 activity_at = due
                 self._publish_activity()
@@ -143,11 +147,11 @@ class Machine:
                 lambda: self._lister.scan(fixed, comments), SCAN_SECONDS
             )
         except TimeoutError as error:
-            self._scan_trouble.note(str(error))
+            self._scan_faults.note(str(error))
             self._publish_rows({})
             self._state.publish(_TABLE, {})
             return
-        self._scan_trouble.note("")
+        self._scan_faults.note("")
         ended_meanwhile = fixed.keys() - self._fixed_loads().keys()
         self._publish_rows({k: row for k, row in listing.rows.items() if k not in ended_meanwhile})
         old = self._state.fields_of(_TABLE)

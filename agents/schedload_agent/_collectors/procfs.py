@@ -24,7 +24,7 @@ _STATES = {
 
 class Process(NamedTuple):
     pid: int
-    # Clock ticks from boot to its start. With the PID this names it, whatever the wall clock does.
+    # Clock ticks from boot to its start. With the PID it is unique, even if the clock is stepped.
     born: int
     parent: int
     name: bytes
@@ -43,7 +43,7 @@ class Process(NamedTuple):
 
     @property
     def ended(self) -> bool:
-        # A process whose first thread has left shows as a zombie while the others run on.
+        # A process whose first thread has exited shows as a zombie while the others run on.
         return self.state == "zombie" and self.threads <= 1
 
 
@@ -114,7 +114,7 @@ class ProcessTable:
         return [process for pid in self.pids() if (process := self.process(pid))]
 
     def find(self, key: ProcessKey) -> Process | None:
-        """That very process, and not a later one with its PID."""
+        """The process with this key, or None if it has ended or its PID has been reused."""
         process = self.process(key[0])
         return process if process and process.key == key else None
 
@@ -123,7 +123,7 @@ class ProcessTable:
         return uptime - process.born / TICKS_PER_SECOND
 
     def uid(self, pid: int) -> int | None:
-        """The real user. None also for a thread's id, which /proc would pass off as a process."""
+        """The real user. None also for a thread's id, which /proc also answers for."""
         lines = read_file(f"{self._proc}/{pid}/status").split(b"\n")
         status = {name: value for name, _, value in (line.partition(b":") for line in lines)}
         if int(status.get(b"Tgid", 0)) != pid:
@@ -148,7 +148,10 @@ class ProcessTable:
         return [thread for thread in threads if thread and thread.state == "run"]
 
     def child_finder(self) -> ChildFinder:
-        """A way to list children, good for one walk. Only some kernels spare us a full scan."""
+        """A function that lists children, valid for one walk.
+
+        Unless the kernel has `children` files, making it scans every process.
+        """
         if self._lists_children:
             return self._listed_children
         children: dict[int, list[int]] = {}

@@ -1,10 +1,10 @@
-"""Rounding figures so that noise is not news."""
+"""Rounding with hysteresis, so that noise in a figure does not cause a report."""
 
 from __future__ import annotations
 
 # A figure must move this many steps, so that one which sits between two does not flip.
 _HYSTERESIS = 0.75
-# Within this of a whole number of threads, the rest is noise. A `load_limit` needs whole room.
+# A load this near a whole number is rounded to it, or noise would cost a slot under `load_limit`.
 _WHOLE_LOAD_MARGIN = 0.15
 
 

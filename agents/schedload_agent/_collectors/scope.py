@@ -25,7 +25,7 @@ class Scope(ABC):
 
     @abstractmethod
     def runnable(self, *, needed: bool) -> int | None:
-        """Threads on a CPU or waiting for one, ours apart.
+        """Threads on a CPU or waiting for one, not counting the reporter's.
 
         None where they cannot be counted, or where that takes a scan and is not `needed`.
         """
@@ -46,7 +46,7 @@ def _cpu_ticks(root: Path) -> dict[int, bytes]:
 
 
 def _busy_ticks(ticks: bytes) -> int:
-    # Guest time, further on, is already in `user`. Stolen time is time that a thread wanted.
+    # Guest time is already in `user`. Steal counts as busy, since a thread was ready to run.
     user, nice, system, _idle, _iowait, irq, softirq, steal = map(int, ticks.split()[:8])
     return user + nice + system + irq + softirq + steal
 
@@ -68,7 +68,7 @@ def read_topology(root: Path, cpus: Collection[int]) -> Topology:
 
 
 def _job_affinity(cgroups: Cgroups) -> set[int]:
-    """The CPUs that a job would start with. Our own unit's CPUAffinity= does not bind jobs."""
+    """The CPUs that a job would start with. Our own unit's CPUAffinity= does not apply to them."""
     own_unit = os.getppid() == 1 or os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid())
     return os.sched_getaffinity(1 if own_unit and cgroups.in_service else 0)
 
@@ -86,8 +86,8 @@ class LinuxScope(Scope):
         self._counted_cpus = affinity if affinity < online else None
         self.cpus = min(len(affinity), len(online))
         self._cpu_group: Group | None = None
-        accounts = {group.name: group for group in cgroups.around_host("cpuacct")}
-        for group in cgroups.around_host("cpu"):
+        accounts = {group.name: group for group in cgroups.limiting_groups("cpuacct")}
+        for group in cgroups.limiting_groups("cpu"):
             if (limit := group.cpu_limit()) and limit < self.cpus:
                 self.cpus = int(limit) if limit.is_integer() else round(limit, 3)
                 self._cpu_group = accounts.get(group.name)
@@ -95,7 +95,7 @@ class LinuxScope(Scope):
         self.physical_cpus = min(self.cpus, sum(map(len, topology)))
 
         (machine_memory,) = _meminfo(root, b"MemTotal")
-        limits = ((group.memory_limit(), group) for group in cgroups.around_host("memory"))
+        limits = ((group.memory_limit(), group) for group in cgroups.limiting_groups("memory"))
         self._memory_limits = [(n, group) for n, group in limits if n and n < machine_memory]
         self.mem_total = min((limit for limit, _ in self._memory_limits), default=machine_memory)
 

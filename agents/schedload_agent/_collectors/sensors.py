@@ -15,15 +15,16 @@ import trio
 
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.fields import CLOSURE_FIELDS, parse_assignment
-from schedload_agent._collectors.probe import Probe, Trouble
+from schedload_agent._collectors.fault_log import FaultLog
+from schedload_agent._collectors.worker_thread import WorkerThread
 from schedload_agent._state import HostState, Rank, Source
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
 
-# As much as all the fields of a host may take.
+# The same as the limit on the size of all of a host's fields.
 MAX_OUTPUT_BYTES = 64 * 1024
-# How long past its time-out we wait for a killed sensor, which a dead mount can hold for ever.
+# How long past its time-out we wait for a killed sensor, which may be stuck on a dead mount.
 KILL_SECONDS = 1
 
 _FORBIDDEN_FIELDS = CLOSURE_FIELDS | {"hostname", "address", "fake"}
@@ -110,16 +111,16 @@ class _Runner:
 async def report_sensor(sensor: Sensor, state: HostState) -> None:
     """Keep one sensor's fields up to date. They are missing while it fails."""
     source = Source("dynamic", Rank.SENSED, sensor)
-    runner, probe, trouble = _Runner(sensor), Probe(), Trouble(f"sensor {sensor.name}")
+    runner, worker, fault_log = _Runner(sensor), WorkerThread(), FaultLog(f"sensor {sensor.name}")
     try:
         while True:
             try:
-                output = await probe.call(runner.run, sensor.timeout + KILL_SECONDS)
+                output = await worker.call(runner.run, sensor.timeout + KILL_SECONDS)
                 fields, faults = parse_output(output)
                 state.check_room(source, fields)
             except (Error, OSError) as error:
                 fields, faults = {}, [str(error)]
-            trouble.note("; ".join(faults[:3]))
+            fault_log.note("; ".join(faults[:3]))
             state.publish(source, fields)
             await trio.sleep(sensor.interval)
     finally:

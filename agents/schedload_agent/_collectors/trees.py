@@ -1,4 +1,4 @@
-"""Process trees that are counted apart: watched jobs and fixed loads."""
+"""Process trees that are measured separately: watched jobs and fixed loads."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class FixedLoad(NamedTuple):
 
 
 class TreeUse(NamedTuple):
-    """What a tree's processes amount to at one moment."""
+    """The totals of a tree's processes at one moment."""
 
     cpu_seconds: float
     runnable: int
@@ -25,7 +25,7 @@ class TreeUse(NamedTuple):
 
 
 class Tree:
-    """A root and its descendants, less those that have a nearer root of their own."""
+    """A root and its descendants, without those that are in a nested tree."""
 
     def __init__(self, root: ProcessKey) -> None:
         self.root = root
@@ -43,28 +43,28 @@ class Forest:
         self._table = table
         self.trees: dict[ProcessKey, Tree] = {}
 
-    def plant(self, root: Process) -> tuple[Tree, TreeUse]:
+    def add(self, root: Process) -> tuple[Tree, TreeUse]:
         tree = self.trees[root.key] = Tree(root.key)
-        use = self._survey(tree, self._table.child_finder())
+        use = self._measure(tree, self._table.child_finder())
         for other in self.trees.values():
             if other is not tree and not other.members.isdisjoint(tree.members):
                 other.members -= tree.members
                 tree.enclosing = other
         return tree, use
 
-    def fell(self, tree: Tree) -> None:
+    def remove(self, tree: Tree) -> None:
         del self.trees[tree.root]
         for other in self.trees.values():
             if other.enclosing is tree:
                 other.enclosing = tree.enclosing
 
-    def survey(self) -> dict[Tree, TreeUse]:
+    def measure(self) -> dict[Tree, TreeUse]:
         if not self.trees:
             return {}
         children_of = self._table.child_finder()
-        return {tree: self._survey(tree, children_of) for tree in self.trees.values()}
+        return {tree: self._measure(tree, children_of) for tree in self.trees.values()}
 
-    def _survey(self, tree: Tree, children_of: ChildFinder) -> TreeUse:
+    def _measure(self, tree: Tree, children_of: ChildFinder) -> TreeUse:
         table = self._table
         # Oldest first: a child that is reaped meanwhile is then missed once, not counted twice.
         known = sorted(tree.members, key=lambda key: key[1])
@@ -82,7 +82,7 @@ class Forest:
         tree.members = {process.key for process in members}
         counted = [process for process in members if process.pid != os.getpid()]
         return TreeUse(
-            # Children too short-lived to be seen still leave their time with their parent.
+            # A child that ends between samples is still counted, in its parent's reaped time.
             cpu_seconds=sum(one.cpu_seconds + one.reaped_cpu_seconds for one in counted),
             runnable=sum(len(table.runnable_threads(one)) for one in counted),
             memory=sum(map(table.private_memory, counted)),

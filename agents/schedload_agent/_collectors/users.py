@@ -6,7 +6,7 @@ import pwd
 
 from schedload._model.errors import RefusedError
 from schedload._model.text import encodable
-from schedload_agent._collectors.probe import Probe
+from schedload_agent._collectors.worker_thread import WorkerThread
 
 LOOK_UP_SECONDS = 3
 
@@ -24,13 +24,13 @@ class UserNames:
 
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
-        self._probe = Probe()
+        self._worker = WorkerThread()
 
     async def look_up(self, uid: int) -> str:
         if uid in self._names:
             return self._names[uid]
         try:
-            name = await self._probe.call(lambda: user_name(uid), LOOK_UP_SECONDS)
+            name = await self._worker.call(lambda: user_name(uid), LOOK_UP_SECONDS)
         except TimeoutError as error:
             raise RefusedError(f"cannot look up user {uid}: {error}") from None
         if name != str(uid):
