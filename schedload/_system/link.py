@@ -1,7 +1,12 @@
-"""Messages over a trio stream."""
+"""Messages over a trio stream.
+
+A plain socket is read and written directly. That saves a failed `recv` and a pass of trio's
+scheduler for each request, which is about a sixth of what a pick costs the chooser.
+"""
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 import trio
@@ -15,7 +20,8 @@ if TYPE_CHECKING:
 # A frame that has begun must end: a stalled peer should not keep its buffer for ever.
 FRAME_SECONDS = 30
 
-_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
+_READ_BYTES = 65536
+_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, OSError)
 
 
 class LinkClosed(Exception):
@@ -25,11 +31,14 @@ class LinkClosed(Exception):
 class Link:
     """One task may receive and one may send at a time. The caller closes `stream`."""
 
-    __slots__ = ("decoder", "stream")
+    __slots__ = ("decoder", "stream", "_is_sending", "_is_reply")
 
     def __init__(self, stream: trio.abc.Stream, limit: int = MAX_FRAME) -> None:
         self.stream = stream
         self.decoder = Decoder(limit)
+        self._is_sending = False
+        # Whether the next frame to be sent is the first since a read.
+        self._is_reply = False
 
     async def receive(self) -> Message:
         """Return the next message. Cancelling this loses nothing."""
@@ -38,26 +47,56 @@ class Link:
             if decoder.has_bytes:
                 await trio.lowlevel.checkpoint()  # A peer that sends in bulk still takes turns.
             else:
-                self._feed(await self.stream.receive_some())
+                await self._read()
             message = decoder.next_message()
             if message is not None:
                 return message
             with trio.move_on_after(FRAME_SECONDS):
                 while (message := decoder.next_message()) is None:
-                    self._feed(await self.stream.receive_some())
+                    await self._read()
                 return message
         except _BROKEN as error:
             raise LinkClosed from error
         raise ProtocolError(f"half a frame arrived, and no more in {FRAME_SECONDS} s")
 
-    def _feed(self, data: bytes | bytearray) -> None:
+    async def _read(self) -> None:
+        stream = self.stream
+        if type(stream) is trio.SocketStream and (descriptor := stream.socket.fileno()) >= 0:
+            # Wait first: the next frame has seldom arrived yet.
+            await trio.lowlevel.wait_readable(descriptor)
+            try:
+                # Ask for the descriptor again, since it may have been closed and reused meanwhile.
+                data: bytes | bytearray = os.read(stream.socket.fileno(), _READ_BYTES)
+            except BlockingIOError:
+                data = await stream.receive_some()
+        else:
+            data = await stream.receive_some()
         if not data:
             raise LinkClosed
         self.decoder.feed(data)
+        self._is_reply = True
 
     async def send(self, message: Message) -> None:
-        """Send a message. After cancelling this, close the stream: part may have gone out."""
+        """Send a message. After cancelling this, close the stream: part may have gone out.
+
+        The first send after a read may return without letting other tasks run, since the read
+        did. Later ones always let them, so a long answer still takes turns.
+        """
+        data, stream = encode(message, MAX_ANSWER), self.stream
+        if self._is_sending:
+            raise trio.BusyResourceError("another task is sending on this link")
+        self._is_sending = True
+        is_reply, self._is_reply = self._is_reply, False
         try:
-            await self.stream.send_all(encode(message, MAX_ANSWER))
+            if is_reply and type(stream) is trio.SocketStream:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                try:
+                    data = data[os.write(stream.socket.fileno(), data) :]
+                except BlockingIOError:
+                    pass
+            if data:
+                await stream.send_all(data)
         except _BROKEN as error:
             raise LinkClosed from error
+        finally:
+            self._is_sending = False
