@@ -18,7 +18,7 @@ PROTOCOL_VERSION = 1
 MAX_FRAME = 2 * 1024 * 1024
 # What a peer may make us buffer before it has shown a token. A real hello is under 20 KiB.
 MAX_HELLO = 256 * 1024
-# A chooser's answers are bounded by the farm, not by a stranger.
+# The limit on a chooser's answers, which grow with the farm and come from a trusted peer.
 MAX_ANSWER = 64 * 1024 * 1024
 
 _HEADER = 4

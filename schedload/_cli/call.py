@@ -40,7 +40,7 @@ class Call:
         return chosen
 
     def _similar(self) -> str:
-        """A site may have renamed this machine's platform, so its reporter's word comes first."""
+        """Prefer this machine's reported fields to uname, since a site may have changed them."""
         system, here = os.uname(), self.client.get_host(self.client._here)
         archname = here.get("archname") if here else system.machine
         osvers = here.get("osvers") if here else system.release
@@ -73,11 +73,13 @@ class WaitLine:
     def __enter__(self) -> Callable[[Message], None] | None:
         return self._show if sys.stderr.isatty() else None
 
-    def _show(self, news: Message) -> None:
-        if news.get("place"):
+    def _show(self, progress: Message) -> None:
+        if progress.get("place"):
             width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
             self._write(
-                printable(f"waiting, number {news['place']} in line: {news['reason']}")[: width - 1]
+                printable(f"waiting, number {progress['place']} in line: {progress['reason']}")[
+                    : width - 1
+                ]
             )
             self._is_shown = True
 

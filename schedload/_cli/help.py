@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from schedload._cli.commands import COMMANDS
-from schedload._cli.option import Option
-from schedload._cli.options import GENERAL
+from schedload._cli.options import GENERAL, Option
 from schedload._cli.parse import flag
 
 _FOOTER = """\

@@ -14,8 +14,8 @@ from schedload._chooser.server import Server
 from schedload._chooser.service import Service
 from schedload._chooser.store import NoStore
 from schedload._chooser.tokens import Tokens, mint
-from schedload._client.choosers import user_name
 from schedload._client.client import Client
+from schedload._client.failover import user_name
 from schedload._model.errors import UnavailableError
 from schedload_agent._embedded import report_this_machine
 
@@ -25,7 +25,7 @@ Started = tuple[Client, Callable[[], None]]
 
 
 async def _serve(started: Future[Started], folder: str) -> None:
-    # The port is open to this machine's other users too.
+    # This machine's other users can reach the port, so require a token.
     secret, token = mint(user_name(), "admin")
     (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
     address = listener.socket.getsockname()

@@ -53,7 +53,9 @@ def _run_chain(program: str, line: CommandLine) -> int:
     try:
         for name, argument in line.chain:
             module, _, function = COMMANDS[name].runner.partition(":")
-            runner = getattr(__import__("schedload." + module, fromlist=[function]), function)
+            runner = getattr(
+                __import__("schedload._cli.commands." + module, fromlist=[function]), function
+            )
             began = monotonic()
             status: int | None = runner(Call(farm.connect, line.values, argument))
             sys.stdout.flush()

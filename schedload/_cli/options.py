@@ -2,13 +2,38 @@
 
 from __future__ import annotations
 
-from schedload._cli.option import Option
+import os
+
 from schedload._model import keywords
 from schedload._model.addresses import parse_port
 from schedload._model.errors import UsageError
 from schedload._model.fields import class_field
 from schedload._model.text import parse_name, parse_text
-from schedload._model.units import brief, parse_count, parse_duration
+from schedload._model.units import brief, parse_count, parse_duration, parse_time_limit
+
+
+class Option:
+    """With no `metavar` it is a switch, and `--no-NAME` turns it off.
+
+    Its value is found under `keyword`, or else its own name; a list, if it `repeats`.
+    """
+
+    __slots__ = ("metavar", "parse", "help", "keyword", "repeats")
+
+    def __init__(
+        self,
+        metavar: str | None,
+        parse: keywords.Parser | None,
+        help: str,
+        *,
+        keyword: str | None = None,
+        repeats: bool = False,
+    ) -> None:
+        self.metavar = metavar
+        self.parse = parse
+        self.help = help
+        self.keyword = keyword
+        self.repeats = repeats
 
 
 def _request(keyword: str, metavar: str | None, help: str) -> Option:
@@ -54,6 +79,13 @@ def parse_signal(value: object, what: str) -> str:
     if "SIG" + name in signal.Signals.__members__ or (name.isascii() and name.isdigit()):
         return name
     raise UsageError(f"{what} must be a signal such as TERM or 9, not {brief(value)}")
+
+
+def _output_file(value: object, what: str) -> str:
+    name = os.path.normpath(str(value))
+    if name.split("/")[0] in ("", ".", ".."):
+        raise UsageError(f"{what} must name a file in the output directory, not {brief(value)}")
+    return name
 
 
 GENERAL = {
@@ -138,5 +170,29 @@ KILL = {
 }
 VERBOSE = {"verbose": Option(None, None, "break the number down by pool")}
 RESET = {"reset": Option(None, None, "forget the records of --host (administrators only)")}
+_replicas = keywords.bounded(1, keywords.MAX_SLOTS)
+_JOB = {
+    "ssh": Option("COMMAND", None, "how to reach another host (default ssh)"),
+    "env": Option("NAME[=VALUE]", None, "pass this variable to the job", repeats=True),
+    "timeout": Option("TIME", parse_time_limit, "end a job that runs for longer"),
+}
+RUN = {
+    **_JOB,
+    "t": Option(None, None, "give the job a terminal"),
+    "quorum": Option("N", _replicas, "accept a result when this many hosts agree"),
+    "max_replicas": Option("N", _replicas, "the most to run (default twice --quorum)"),
+    "compare": Option(
+        "FILE", _output_file, "compare this file in $SCHEDLOAD_OUTPUT_DIR, not stdout", repeats=True
+    ),
+}
+BATCH = {
+    **_JOB,
+    "retries": Option("N", parse_count, "run a failed job this many times more, elsewhere"),
+    "max_failures": Option(
+        "N", keywords.bounded(1, 2**31), "start no more once this many jobs have failed"
+    ),
+    "output_dir": Option("DIR", None, "where outputs and the job log go (default FILE.out)"),
+    "resume": Option(None, None, "skip the jobs that the job log shows as finished"),
+}
 
 ALIASES = {"hold_load": "load", "classes": "class", "h": "help", "duration": "for"}

@@ -7,7 +7,7 @@ import socket
 from _thread import allocate_lock
 
 from schedload._client import requests
-from schedload._client.choosers import DEFAULT_TIMEOUT, Choosers
+from schedload._client.failover import DEFAULT_TIMEOUT, Choosers
 from schedload._client.hold import REPORTER_SECONDS, Hold
 from schedload._client.host import Host
 from schedload._client.requests import PUBLIC_KEYWORDS, ResourceReq, check_names
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping
     from typing import Any
 
-    from schedload._client.keeper import Keeper
+    from schedload._client.heartbeat import Heartbeat
     from schedload._model.addresses import Address
     from schedload._wire import Message
 
@@ -54,8 +54,8 @@ class Client:
 
     def _set_up(self, connection: Connection, timeout: float) -> None:
         self._choosers = Choosers(connection, timeout)
-        self._keeper: Keeper | None = None
-        self._keeper_lock = allocate_lock()
+        self._heartbeat: Heartbeat | None = None
+        self._heartbeat_lock = allocate_lock()
         self._here = socket.gethostname()
 
     @classmethod
@@ -76,12 +76,12 @@ class Client:
     def close(self) -> None:
         """Release this client's owned holds and hang up. Calls in other threads then raise."""
         try:
-            for hold in self._keeper.holds() if self._keeper else ():
+            for hold in self._heartbeat.holds() if self._heartbeat else ():
                 hold.release()
         finally:
             self._choosers.close()
-            if self._keeper:
-                self._keeper.close()
+            if self._heartbeat:
+                self._heartbeat.close()
 
     def _call(self, op: str, **arguments: Any) -> Message:
         return self._choosers.call({"op": op, **arguments})
@@ -148,31 +148,31 @@ class Client:
         frame = self._pick_frame("pick", parts, options)
         if "hold_time" in options and not parse_duration(options["hold_time"], "hold_time"):
             raise UsageError("an owned hold needs a hold_time above 0, or none")
-        keeper = self._keeper or self._start_keeper()
-        key, serial = keeper.begin(options.get("hold_key"))
-        owner = {"hold_key": key, "session": keeper.session, "serial": serial}
+        heartbeat = self._heartbeat or self._start_heartbeat()
+        key, serial = heartbeat.begin(options.get("hold_key"))
+        owner = {"hold_key": key, "session": heartbeat.session, "serial": serial}
         hold = None
         try:
             grant = self._choosers.call(
                 frame | owner | {"progress": bool(on_waiting)}, on_waiting=on_waiting
             )
-            hold = Hold(self, keeper, options | owner, grant)
+            hold = Hold(self, heartbeat, options | owner, grant)
         finally:
-            keeper.settle(serial, hold)
+            heartbeat.settle(serial, hold)
         return hold
 
-    def _start_keeper(self) -> Keeper:
-        from schedload._client.keeper import Keeper
+    def _start_heartbeat(self) -> Heartbeat:
+        from schedload._client.heartbeat import Heartbeat
 
-        with self._keeper_lock:
-            self._keeper = self._keeper or Keeper(self._choosers)
-            return self._keeper
+        with self._heartbeat_lock:
+            self._heartbeat = self._heartbeat or Heartbeat(self._choosers)
+            return self._heartbeat
 
     def hold_release(
         self, key: str, outcome: str | None = None, elapsed: float | None = None
     ) -> None:
         """End one of this user's holds, or a wait for one. An unknown key is not an error."""
-        if self._keeper and (hold := self._keeper.find(key)):
+        if self._heartbeat and (hold := self._heartbeat.find(key)):
             hold.release(outcome, elapsed)
         else:
             outcome = outcome and keywords.one_of(keywords.OUTCOMES)(outcome, "outcome")
@@ -183,7 +183,7 @@ class Client:
     def hold_renew(self, key: str, hold_time: float | str | None = None) -> None:
         """Let a hold last `hold_time` from now; by default, as long as it was first given."""
         self._call("hold_renew", key=key, hold_time=hold_time)
-        if self._keeper and (hold := self._keeper.find(key)):
+        if self._heartbeat and (hold := self._heartbeat.find(key)):
             hold._renewed(hold_time)
 
     def _job_results(self, job: str, results: list[Message], *, replicas: bool) -> None:

@@ -1,6 +1,7 @@
-"""A fixed load on a fake host: a small detached process holds it while the caller's one lives.
+"""A fixed load on a fake host: a detached process keeps a hold there until a given process ends.
 
-No reporter runs where the caller may be, and an owned hold already outlives a chooser.
+The caller's machine may have no reporter to watch that process, and an owned hold survives a
+restart of the chooser with no further code.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ def follow(client: Client, request: dict[str, Any]) -> None:
     """Return once the load is in force."""
     connection = client._choosers.connection
     tls_ca = connection.tls_ca
-    orders = {
+    handover = {
         "addresses": connection.addresses,
         "tls_ca": os.path.abspath(tls_ca) if tls_ca and tls_ca != "system" else tls_ca,
         "token": connection.token,
@@ -34,7 +35,7 @@ def follow(client: Client, request: dict[str, Any]) -> None:
     # The token goes by stdin, since anyone can read a process's arguments.
     started = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
-        input=msgpack.packb(orders),
+        input=msgpack.packb(handover),
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
@@ -59,13 +60,13 @@ def _answer(frame: dict[str, Any]) -> None:
 
 
 def _main() -> None:
-    orders = msgpack.unpackb(sys.stdin.buffer.read())
+    handover = msgpack.unpackb(sys.stdin.buffer.read())
     if os.fork():
         return
     os.chdir("/")
-    request = orders["request"]
-    addresses = [(host, port) for host, port in orders["addresses"]]
-    with Client._direct(addresses, orders["token"], orders["tls_ca"]) as client:
+    request = handover["request"]
+    addresses = [(host, port) for host, port in handover["addresses"]]
+    with Client._direct(addresses, handover["token"], handover["tls_ca"]) as client:
         try:
             process = psutil.Process(request["fixed_pid"])
             hold = client._hold(request | {"comment": process.name()[:MAX_TEXT]})

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from schedload._client.client import Client
-    from schedload._client.keeper import Keeper
+    from schedload._client.heartbeat import Heartbeat
     from schedload._wire import Message
 
 # Longer than the chooser itself waits for a reporter.
@@ -30,14 +30,16 @@ class Hold:
     """
 
     __slots__ = (
-        "key", "_client", "_keeper", "_options", "_slots", "_is_exclusive", "_granted_at",
+        "key", "_client", "_heartbeat", "_options", "_slots", "_is_exclusive", "_granted_at",
         "_renewed_at", "_granted_by", "_is_lost", "_is_released",
     )  # fmt: skip
 
-    def __init__(self, client: Client, keeper: Keeper, options: Message, grant: Message) -> None:
+    def __init__(
+        self, client: Client, heartbeat: Heartbeat, options: Message, grant: Message
+    ) -> None:
         self.key: str = grant["key"]
         self._client = client
-        self._keeper = keeper
+        self._heartbeat = heartbeat
         self._options = options
         self._slots: list[Message] = grant["slots"]
         self._is_exclusive = grant["exclusive"]
@@ -80,7 +82,7 @@ class Hold:
     def lost(self) -> bool:
         """Whether it ended other than by `release`. While no chooser answers, it has not."""
         if not self._is_lost and not self._is_released:
-            self._keeper.await_news()
+            self._heartbeat.await_confirmation()
         return self._is_lost
 
     def attach(self, pid: int, *, rank: int = 0) -> None:
@@ -97,7 +99,7 @@ class Hold:
         born = None
         try:
             extra_time = REPORTER_SECONDS if confirm else 0
-            born = self._client._choosers.call(request, extra_time=extra_time, persist=confirm)[
+            born = self._client._choosers.call(request, extra_time=extra_time, retry=confirm)[
                 "born"
             ]
         except (UnavailableError, RefusedError):
@@ -121,15 +123,15 @@ class Hold:
 
     def _release(self, outcome: str | None, elapsed: float | None) -> None:
         was_released, self._is_released = self._is_released, True
-        if not self._keeper.forget(self) and (was_released or not outcome):
+        if not self._heartbeat.forget(self) and (was_released or not outcome):
             return
         request = {"op": "hold_release", "key": self.key, "session": self._options["session"]}
         if outcome:
             request |= {"outcome": outcome, "elapsed": elapsed}
         try:
-            self._client._choosers.call(request, persist=False)
+            self._client._choosers.call(request, retry=False)
         except UnavailableError:
-            pass  # The keeper no longer claims it, so it ends when a chooser next hears from us.
+            pass  # The heartbeat no longer claims it, so it ends when a chooser next hears from us.
 
     def _renewed(self, hold_time: float | str | None) -> None:
         if hold_time is not None:

@@ -28,8 +28,8 @@ class StartError(RefusedError):
         self.is_hosts_fault = is_hosts_fault
 
 
-class LinkError(RefusedError):
-    """The link broke after the go, so nobody knows how far the job got."""
+class ConnectionLostError(RefusedError):
+    """The connection broke after the job was started, so its result is unknown."""
 
 
 class Job:
@@ -59,7 +59,7 @@ class Job:
         self.timeout = timeout
         # The size of its terminal, if it is to have one.
         self.window: os.terminal_size | None = None
-        # A file in which the host notes the job's end, in case we are not there to hear of it.
+        # A file to which the wrapper writes the job's ending, in case this process has died.
         self.receipt: str | None = None
         self.has_output_dir = False
 
@@ -69,8 +69,8 @@ class Ending:
 
     __slots__ = ("returncode", "elapsed", "timed_out", "was_stopped")
 
-    def __init__(self, told: bytes) -> None:
-        returncode, elapsed, how = told.split()
+    def __init__(self, report: bytes) -> None:
+        returncode, elapsed, how = report.split()
         self.returncode = int(returncode)
         self.elapsed = float(elapsed)
         self.timed_out = how == b"timeout"
@@ -98,7 +98,7 @@ def ssh_command(client: Client, flag: str | None) -> list[str]:
 
 
 def current_directory() -> str:
-    """By the name that the user came by: what a link or an automounter leads to may be local."""
+    """Prefer $PWD: the path behind a symlink or an automount may not exist on other hosts."""
     try:
         real = os.getcwd()
     except FileNotFoundError:

@@ -7,8 +7,8 @@ import threading
 from queue import SimpleQueue
 
 from schedload._cli.call import WaitLine
-from schedload._jobs.job import Ending, LinkError, StartError
-from schedload._jobs.link import Link
+from schedload._jobs.job import ConnectionLostError, Ending, StartError
+from schedload._jobs.remote_process import RemoteProcess
 from schedload._model.errors import Error, NoMatchError, RefusedError
 from schedload._model.text import encodable
 from schedload._model.units import FOREVER
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 
     from schedload._client.client import Client
     from schedload._client.hold import Hold
-    from schedload._jobs.connection import Spares
     from schedload._jobs.job import Job
+    from schedload._jobs.ssh_transport import IdleConnections
     from schedload._jobs.streams import Streams
     from schedload._wire import Message
 
     Result = TypeVar("Result")
 
-# After this many hosts the fault is hardly theirs.
-MAX_FALSE_STARTS = 10
+# If a job fails to start on this many hosts, the cause is probably not the hosts.
+MAX_FAILED_STARTS = 10
 _COMMENT_LENGTH = 200
 
 
@@ -43,7 +43,7 @@ def job_request(given: dict[str, Any], command: str) -> dict[str, Any]:
     return defaults | given | {"real": True, "job": os.urandom(8).hex()}
 
 
-def _side_by_side(
+def _in_parallel(
     task: Callable[[int], Result], count: int, expected: type[Error]
 ) -> list[Result | Error]:
     """Each rank's result or expected error. Any other error is raised as soon as it happens."""
@@ -70,9 +70,9 @@ def _side_by_side(
 class Copies:
     """A job in each slot of a hold. Closing ends them all, and then the hold."""
 
-    def __init__(self, job: Job, hold: Hold, spares: Spares | None = None) -> None:
+    def __init__(self, job: Job, hold: Hold, idle: IdleConnections | None = None) -> None:
         self.hold = hold
-        self.links = [Link(job, hold, rank, spares) for rank in range(len(hold._slots))]
+        self.processes = [RemoteProcess(job, hold, rank, idle) for rank in range(len(hold._slots))]
         self._has_warned = False
 
     def __enter__(self) -> Copies:
@@ -82,35 +82,35 @@ class Copies:
         self.close()
 
     def close(self) -> None:
-        for link in self.links:
-            link.hang_up()
-        for link in self.links:
-            link.close()
+        for process in self.processes:
+            process.hang_up()
+        for process in self.processes:
+            process.close()
         self.hold.release()
 
     def prepare(self) -> dict[str, StartError]:
         """The hosts that are not ready, and why."""
-        links = self.links
-        results = _side_by_side(lambda rank: links[rank].prepare(), len(links), StartError)
+        processes = self.processes
+        results = _in_parallel(lambda rank: processes[rank].prepare(), len(processes), StartError)
         return {
-            link.host: result
-            for link, result in zip(links, results, strict=True)
+            process.host: result
+            for process, result in zip(processes, results, strict=True)
             if isinstance(result, StartError)
         }
 
     def go(self) -> None:
-        for link in self.links:
-            link.go()
+        for process in self.processes:
+            process.go()
 
     def signal(self, number: int) -> None:
-        for link in self.links:
-            link.signal(number)
+        for process in self.processes:
+            process.signal(number)
 
     def relay(self, streams: Sequence[Streams]) -> list[Ending | Error]:
         def relay_one(rank: int) -> Ending:
-            return self.links[rank].relay(streams[rank], self._check_hold)
+            return self.processes[rank].relay(streams[rank], self._check_hold)
 
-        return _side_by_side(relay_one, len(self.links), LinkError)
+        return _in_parallel(relay_one, len(self.processes), ConnectionLostError)
 
     def _check_hold(self) -> None:
         if self.hold._is_lost and not self._has_warned:
@@ -125,19 +125,19 @@ def result_of(host: str, ending: Ending | Error) -> Message:
 
 
 class Launcher:
-    """One job's way through its holds. Outcomes gather in `results` until `report`."""
+    """Takes holds for one job until it can start. Outcomes gather in `results` until `report`."""
 
     def __init__(self, client: Client, job: Job, request: dict[str, Any]) -> None:
         self._client = client
         self._job = job
         self._request = request
-        self._false_starts: list[str] = []
+        self._unstarted_on: list[str] = []
         self.results: list[Message] = []
 
     def ready(self, *, avoid: Iterable[str] = (), **more: Any) -> Copies:
         """Wait for room, and try other hosts until every copy waits for its go."""
-        for _ in range(MAX_FALSE_STARTS):
-            copies = Copies(self._job, self._hold(more | {"avoid": [*avoid, *self._false_starts]}))
+        for _ in range(MAX_FAILED_STARTS):
+            copies = Copies(self._job, self._hold(more | {"avoid": [*avoid, *self._unstarted_on]}))
             try:
                 problems = copies.prepare()
             except BaseException:
@@ -148,22 +148,22 @@ class Launcher:
             copies.close()
             for host, problem in problems.items():
                 warn(problem)
-                self._false_starts.append(host)
+                self._unstarted_on.append(host)
                 if problem.is_hosts_fault:
                     self.results.append({"host": host, "outcome": "unstarted"})
-            # A failure frees a group from its platform, to which a tie-breaker must keep.
+            # Reporting a failure unpins the group's platform, which a quorum's extra replica needs.
             if not avoid:
                 self.report()
-        raise RefusedError(f"gave up after {MAX_FALSE_STARTS} tries; the job has not started")
+        raise RefusedError(f"gave up after {MAX_FAILED_STARTS} tries; the job has not started")
 
     def _hold(self, more: dict[str, Any]) -> Hold:
         try:
             with WaitLine() as on_waiting:
                 return self._client._hold(self._request | more, on_waiting)
         except NoMatchError:
-            if not self._false_starts:
+            if not self._unstarted_on:
                 raise
-            tried = ", ".join(self._false_starts)
+            tried = ", ".join(self._unstarted_on)
             raise NoMatchError(
                 f"the job could not start on {tried}, and no other will do"
             ) from None

@@ -11,7 +11,7 @@ from contextlib import closing
 from typing import IO, TYPE_CHECKING, Any
 
 from schedload._jobs.job import Job, current_directory, ssh_command
-from schedload._jobs.link import Link
+from schedload._jobs.remote_process import RemoteProcess
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._jobs.wrapper import CHUNK
 from schedload._model.errors import RefusedError, UsageError
@@ -104,10 +104,10 @@ def run_on_hold(
     to_stdout = _sink(stdout, 1, output)
     to_stderr = to_stdout if stderr == subprocess.STDOUT else _sink(stderr, 2, complaints)
     streams = Streams(_source(stdin, input), to_stdout, to_stderr)
-    with closing(Link(job, hold, _rank_to_run_in(hold, rank))) as link:
-        link.prepare()
-        link.go()
-        ending = link.relay(streams)
+    with closing(RemoteProcess(job, hold, _rank_to_run_in(hold, rank))) as process:
+        process.prepare()
+        process.go()
+        ending = process.relay(streams)
 
     def captured(target: Redirection, data: bytearray) -> Any:
         if target != subprocess.PIPE:

@@ -133,18 +133,20 @@ class _Vote:
         self._folder = folder
         self.replicas: list[_Replica] = []
 
-    def _largest_party(self) -> list[_Replica]:
-        parties: dict[Hashable, list[_Replica]] = {}
+    def _largest_agreement(self) -> list[_Replica]:
+        by_answer: dict[Hashable, list[_Replica]] = {}
         for replica in self.replicas:
             if replica.answer is not None:
-                parties.setdefault(replica.answer, []).append(replica)
-        return max(parties.values(), key=len, default=[])
+                by_answer.setdefault(replica.answer, []).append(replica)
+        return max(by_answer.values(), key=len, default=[])
 
     def _add_replicas(self, count: int, stdin: _SharedInput) -> int | None:
         """Run them to their end. Returns the signal, if the user stopped them."""
         used = [replica.host for replica in self.replicas]
         with self._launcher.ready(count=count, avoid=used) as copies:
-            added = [_Replica(link.host, self._folder / link.host) for link in copies.links]
+            added = [
+                _Replica(process.host, self._folder / process.host) for process in copies.processes
+            ]
             streams = [replica.streams(stdin.from_the_start()) for replica in added]
             with Forwarding(copies.signal) as signals:
                 copies.go()
@@ -161,15 +163,15 @@ class _Vote:
     def decide(self, stdin: _SharedInput) -> int:
         stopped_by = self._add_replicas(self._quorum, stdin)
         while not stopped_by:
-            party = self._largest_party()
-            if len(party) >= self._quorum:
-                return self._accept(party)
+            agreeing = self._largest_agreement()
+            if len(agreeing) >= self._quorum:
+                return self._accept(agreeing)
             endings = [replica.ending for replica in self.replicas]
             if sum(isinstance(end, Ending) and end.timed_out for end in endings) >= self._quorum:
                 return TIMED_OUT
             hosts = ", ".join(replica.host for replica in self.replicas)
             failure = f"no {self._quorum} of the replicas on {hosts} agree"
-            if len(party) + self._most - len(self.replicas) < self._quorum:
+            if len(agreeing) + self._most - len(self.replicas) < self._quorum:
                 raise RefusedError(f"{failure}, and the limit is {counted(self._most, 'replica')}")
             try:
                 stopped_by = self._add_replicas(1, stdin)
@@ -180,19 +182,19 @@ class _Vote:
                 ) from None
         return 128 + stopped_by
 
-    def _accept(self, party: list[_Replica]) -> int:
-        winner = party[0]
+    def _accept(self, agreeing: list[_Replica]) -> int:
+        winner = agreeing[0]
         assert isinstance(winner.ending, Ending)
         for name in self._compared:
             if not winner.ending.status and not (winner.files / name).is_file():
                 raise RefusedError(f"the job did not write $SCHEDLOAD_OUTPUT_DIR/{printable(name)}")
         for replica in self.replicas:
-            if replica in party:
+            if replica in agreeing:
                 self._launcher.results.append(result_of(replica.host, replica.ending))
             elif replica.answer is not None:
                 self._launcher.results.append({"host": replica.host, "outcome": "wrong"})
-                agreeing = ", ".join(one.host for one in party)
-                warn(f"{replica.host} gave a different answer from {agreeing}, and is marked")
+                others = ", ".join(one.host for one in agreeing)
+                warn(f"{replica.host} gave a different answer from {others}, and is marked")
         winner.emit()
         return winner.ending.status
 

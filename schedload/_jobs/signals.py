@@ -52,7 +52,7 @@ def window_size() -> os.terminal_size:
 
 
 @contextmanager
-def lent_terminal(resize: Callable[[os.terminal_size], None]) -> Iterator[None]:
+def raw_terminal(resize: Callable[[os.terminal_size], None]) -> Iterator[None]:
     """Leave echo, editing and Ctrl-C to the job's terminal, and keep that one the size of ours."""
     import termios
     import tty

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     Source = Callable[[], bytes | None]
     Sink = Callable[[bytes], object]
 
-# A source never blocks for longer, so that nothing is taken from it once its job has ended.
-_GLANCE_SECONDS = 0.05
+# A source blocks for at most this long, so that it stops consuming input when its job ends.
+_POLL_SECONDS = 0.05
 
 
 class Streams:
@@ -43,7 +43,7 @@ class Streams:
 def reader(descriptor: int) -> Source:
     def read() -> bytes | None:
         try:
-            if not select.select([descriptor], [], [], _GLANCE_SECONDS)[0]:
+            if not select.select([descriptor], [], [], _POLL_SECONDS)[0]:
                 return None
             return os.read(descriptor, CHUNK)
         except BlockingIOError:
@@ -51,7 +51,7 @@ def reader(descriptor: int) -> Source:
         except OSError as error:
             if error.errno != errno.EIO or not os.isatty(descriptor):
                 return b""
-            sleep(_GLANCE_SECONDS)  # We are in the background, and the typing is not for us.
+            sleep(_POLL_SECONDS)  # A background process cannot read its terminal.
             return None
 
     return read

@@ -1,9 +1,9 @@
-"""The far end of a job's link. Its source is sent to the host, where any Python 3.6 can run it.
+"""Runs a job on its host. This file's source is sent there, and needs only Python 3.6.
 
 It reads frames on stdin and writes frames on stdout: a kind, a 4-byte length and that many bytes.
-It starts the job only when told to go, and ends the job's process group when the link closes.
+It starts the job only when told to go, and ends the job's process group when the connection closes.
 Once a job has ended it can serve another.
-Every job pays for its imports, so they are few.
+Imports delay the start of every job, so there are few.
 """
 
 import os
@@ -12,7 +12,7 @@ import signal
 import sys
 from time import monotonic, sleep
 
-# Whatever comes before this is the login shell's chatter.
+# Whatever comes before this is output of the login shell, and is skipped.
 GREETING = b"\0schedload wrapper\0"
 
 # To the wrapper, before the job starts. The settings may come in any order.
@@ -24,7 +24,7 @@ WINDOW, INPUT, SIGNAL, CLOSE = range(10, 14)
 READY, UNFIT, STDOUT, STDERR, INPUT_TAKEN, ALIVE, FILE, FILE_DATA, EXIT = range(14, 23)
 
 CHUNK = 65536
-# Writing is also how this end learns of a link that was cut without a word.
+# Sending ALIVE this often also detects a connection that was dropped without being closed.
 ALIVE_SECONDS = 5
 # From TERM to KILL; and how long a job's leftover processes may go on writing.
 GRACE_SECONDS = 2
@@ -47,11 +47,13 @@ def take_frame(buffer: bytearray) -> "tuple[int, bytes] | None":
     return taken
 
 
-class LinkClosed(Exception):
+class Disconnected(Exception):
     pass
 
 
-class Link:
+class Submitter:
+    """The process that sent this source, at the other end of stdin and stdout."""
+
     def __init__(self) -> None:
         self.incoming = bytearray()
         self.outgoing = bytearray(GREETING)
@@ -65,10 +67,10 @@ class Link:
         os.set_blocking(1, False)
 
     def _fill(self) -> None:
-        # The stream that read this source may have read ahead, so it serves to the end.
+        # Keep to the buffered stream that read this source: it may have read ahead.
         data = self._stream.read1(CHUNK)  # type: ignore[union-attr]
         if not data:
-            raise LinkClosed
+            raise Disconnected
         self.incoming += data
 
     def receive(self) -> "tuple[int, bytes]":
@@ -87,19 +89,19 @@ class Link:
         except BlockingIOError:
             pass
         except OSError:
-            raise LinkClosed from None
+            raise Disconnected from None
 
     def flush(self) -> None:
         while self.outgoing:
             self.wait([], [], None)
 
     def wait(self, sources: "list[int]", sinks: "list[int]", seconds: "float | None") -> "set[int]":
-        """Tend the link until something happens, and return the descriptors that are ready."""
+        """Wait once for I/O, do the submitter's, and return the descriptors that are ready."""
         readable, writable, _ = select.select(
             [0, self._woken, *sources], [1] * bool(self.outgoing) + sinks, [], seconds
         )
         if self._woken in readable and set(os.read(self._woken, CHUNK)) & set(_ENDING_SIGNALS):
-            raise LinkClosed
+            raise Disconnected
         if 0 in readable:
             self._fill()
         if 1 in writable:
@@ -107,9 +109,9 @@ class Link:
         return {*readable, *writable}
 
 
-class Job:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+class JobRunner:
+    def __init__(self, submitter: Submitter) -> None:
+        self._submitter = submitter
         self._argv: list[bytes] = []
         self._settings: dict[int, bytes] = {}
         self._environment = dict(os.environb)
@@ -125,7 +127,7 @@ class Job:
         self._timed_out = self._was_stopped = False
 
     def read_settings(self) -> None:
-        for kind, body in iter(self._link.receive, (PREPARE, b"")):
+        for kind, body in iter(self._submitter.receive, (PREPARE, b"")):
             if kind == ARGUMENT:
                 self._argv.append(body)
             elif kind == VARIABLE:
@@ -135,7 +137,7 @@ class Job:
                 self._settings[kind] = body
 
     def prepare(self) -> "str | None":
-        """Do all that can fail for reasons of this host's, and say what did."""
+        """Do the steps that may fail on this host only. Return what failed, if any did."""
         settings = self._settings
         step = "enter " + os.fsdecode(settings[DIRECTORY])
         try:
@@ -213,7 +215,7 @@ class Job:
             return False
         return True
 
-    def _obey(self, kind: int, body: bytes) -> None:
+    def _handle_frame(self, kind: int, body: bytes) -> None:
         if kind == INPUT and self._stdin >= 0:
             self._input.append(body)
         elif kind == SIGNAL:
@@ -236,14 +238,14 @@ class Job:
                 self._input[0] = data[os.write(self._stdin, data) :]
                 if not self._input[0]:
                     del self._input[0]
-                    self._link.send(INPUT_TAKEN)
+                    self._submitter.send(INPUT_TAKEN)
                 return
             if self._terminal >= 0:
                 os.write(self._stdin, b"\4\4")  # The first may only end an unfinished line.
         except BlockingIOError:
             return
         except OSError:
-            pass  # The job wants no more.
+            pass  # The job has closed its stdin.
         os.close(self._stdin)
         self._stdin, self._input = -1, []
 
@@ -256,10 +258,10 @@ class Job:
             data = os.read(descriptor, size)
         except BlockingIOError:
             return False
-        except OSError:  # A terminal's way of ending.
+        except OSError:  # A terminal gives EIO instead of an end of file.
             data = b""
         if data:
-            self._link.send(self._outputs[descriptor], data)
+            self._submitter.send(self._outputs[descriptor], data)
         else:
             self._close_output(descriptor)
         return bool(data)
@@ -280,28 +282,28 @@ class Job:
                 with open(self._settings[RECEIPT], "wb") as receipt:
                     receipt.write(self._ending)
             except OSError:
-                pass  # This host does not share the folder; the link still tells.
+                pass  # This host does not share the folder; EXIT still has the status.
 
     def _supervise(self) -> None:
-        link = self._link
-        speak_at = monotonic() + ALIVE_SECONDS
+        submitter = self._submitter
+        alive_at = monotonic() + ALIVE_SECONDS
         while True:
             self._reap()
-            for kind, body in iter(lambda: take_frame(link.incoming), None):
-                self._obey(kind, body)
+            for kind, body in iter(lambda: take_frame(submitter.incoming), None):
+                self._handle_frame(kind, body)
             now = monotonic()
             if now >= self._leave_at or (self._ending and not self._outputs):
                 return
             if now >= self._deadline:
                 self._signal(signal.SIGKILL if self._timed_out else signal.SIGTERM)
                 self._timed_out, self._deadline = True, now + GRACE_SECONDS
-            if now >= speak_at:
-                link.send(ALIVE)
-                speak_at = now + ALIVE_SECONDS
-            ready = link.wait(
-                list(self._outputs) if len(link.outgoing) < _BACKLOG else [],
+            if now >= alive_at:
+                submitter.send(ALIVE)
+                alive_at = now + ALIVE_SECONDS
+            ready = submitter.wait(
+                list(self._outputs) if len(submitter.outgoing) < _BACKLOG else [],
                 [self._stdin] if self._input else [],
-                min(speak_at, self._deadline, self._leave_at) - now,
+                min(alive_at, self._deadline, self._leave_at) - now,
             )
             for descriptor in self._outputs.keys() & ready:
                 self._relay(descriptor, CHUNK)
@@ -319,24 +321,24 @@ class Job:
         self._signal(signal.SIGKILL)
 
     def _report(self) -> None:
-        link = self._link
+        submitter = self._submitter
         for descriptor in list(self._outputs):
             # Bounded, since a process that has left the group could write for ever.
-            limit = len(link.outgoing) + 2 * _LARGEST_PIPE
-            while self._relay(descriptor, _LARGEST_PIPE) and len(link.outgoing) < limit:
+            limit = len(submitter.outgoing) + 2 * _LARGEST_PIPE
+            while self._relay(descriptor, _LARGEST_PIPE) and len(submitter.outgoing) < limit:
                 pass
         for folder, _, names in os.walk(self._output_dir) if self._output_dir else ():
             for path in filter(os.path.isfile, (os.path.join(folder, name) for name in names)):
                 self._send_file(path)
-        link.send(EXIT, self._ending)
+        submitter.send(EXIT, self._ending)
 
     def _send_file(self, path: bytes) -> None:
         with open(path, "rb") as file:
             mode = os.fstat(file.fileno()).st_mode & 0o777
-            self._link.send(FILE, b"%o %s" % (mode, os.path.relpath(path, self._output_dir)))
+            self._submitter.send(FILE, b"%o %s" % (mode, os.path.relpath(path, self._output_dir)))
             for data in iter(lambda: file.read(CHUNK), b""):
-                self._link.send(FILE_DATA, data)
-                self._link.flush()
+                self._submitter.send(FILE_DATA, data)
+                self._submitter.flush()
 
     def run(self) -> None:
         self._start()
@@ -358,27 +360,27 @@ class Job:
             os.close(descriptor)
 
 
-def serve_one(link: Link) -> None:
-    job = Job(link)
+def serve_one(submitter: Submitter) -> None:
+    job = JobRunner(submitter)
     try:
         job.read_settings()
         problem = job.prepare()
-        link.send(UNFIT if problem else READY, os.fsencode(problem or str(os.getpid())))
-        link.flush()
-        if problem or link.receive()[0] != GO:
-            raise LinkClosed
+        submitter.send(UNFIT if problem else READY, os.fsencode(problem or str(os.getpid())))
+        submitter.flush()
+        if problem or submitter.receive()[0] != GO:
+            raise Disconnected
         job.run()
     finally:
         job.clean_up()
-    link.flush()
+    submitter.flush()
 
 
 def main() -> None:
     try:
-        link = Link()
+        submitter = Submitter()
         while True:
-            serve_one(link)
-    except LinkClosed:
+            serve_one(submitter)
+    except Disconnected:
         pass
 
 

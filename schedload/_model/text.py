@@ -1,4 +1,4 @@
-"""Keeping other people's text harmless."""
+"""Checking text from users and hosts, and escaping it for terminals and spreadsheets."""
 
 from __future__ import annotations
 

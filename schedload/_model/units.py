@@ -81,6 +81,10 @@ def parse_duration(value: object, what: str) -> float:
     return seconds
 
 
+def parse_time_limit(value: object, what: str) -> float:
+    return parse_positive(parse_duration(value, what), what)
+
+
 def parse_wait(value: object, what: str) -> float:
     """A duration that may also be endless."""
     if value is True or value in (FOREVER, "forever", "inf"):

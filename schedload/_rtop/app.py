@@ -18,7 +18,7 @@ from schedload._model.errors import Error, UsageError
 from schedload._model.units import format_duration
 from schedload._rtop import summary
 from schedload._rtop.cells import plain
-from schedload._rtop.feed import MOST_ROWS, Feed, Wish
+from schedload._rtop.feed import MOST_ROWS, Feed, Subscription
 from schedload._rtop.listing import Listing
 from schedload._rtop.panes import PANES, pool_tree
 from schedload._rtop.screens import KEYS, HostSheet, Prompt, Sheet
@@ -39,7 +39,7 @@ _QUESTIONS = {
 }
 
 
-class News(Message):
+class Update(Message):
     def __init__(self, topic: str, answer: Any) -> None:
         super().__init__()
         self.topic, self.answer = topic, answer
@@ -100,8 +100,8 @@ class Rtop(App[None]):
         }
         self._feed = Feed(
             client,
-            Wish(selection, frozenset({"hosts"})),
-            lambda topic, answer: self.post_message(News(topic, answer)),
+            Subscription(selection, frozenset({"hosts"})),
+            lambda topic, answer: self.post_message(Update(topic, answer)),
         )
 
     def compose(self) -> ComposeResult:
@@ -131,7 +131,9 @@ class Rtop(App[None]):
         self._panes.set_class(shown == _OVERVIEW, "overview")
         for name, listing in self._listings.items():
             listing.display = name in shown
-        self._feed.want(Wish(self._selection, shown, self._sheet.heading if self._sheet else None))
+        self._feed.subscribe(
+            Subscription(self._selection, shown, self._sheet.heading if self._sheet else None)
+        )
         self._draw("tabs", summary.tabs(self._available, self._pane))
         self._draw_totals()
         self._draw_status()
@@ -163,8 +165,8 @@ class Rtop(App[None]):
 
     # Answers
 
-    def on_news(self, news: News) -> None:
-        topic, answer = news.topic, news.answer
+    def on_update(self, update: Update) -> None:
+        topic, answer = update.topic, update.answer
         if topic == "error" and not isinstance(answer, Error):
             raise answer
         if topic == "error":

@@ -74,7 +74,7 @@ class Tracker:
         self._sampled_at = -math.inf
 
     def start_over(self) -> None:
-        """The selection has changed, so the totals' past is that of other hosts."""
+        """After the selection changes, fetch every host again and drop the totals' history."""
         self.position, self._farm_history = {}, ""
 
     def note_troubles(self, records: list[Row]) -> None:
@@ -111,7 +111,7 @@ class Tracker:
             self._histories[key] = _extended(before, host["adj_load"], host["cpus"])
         if host["adj_load"] >= IDLE_LOAD:
             self._busy_at[key] = now
-        # Nothing measures the use of a fake host, and a slow one's load is old news.
+        # Nothing measures the use of a fake host, and a slow one's load is out of date.
         host["idle"] = (
             bool(host.get("reserved"))
             and not (host.get("fake") or host["slow"])

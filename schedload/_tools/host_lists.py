@@ -59,7 +59,7 @@ class Roster:
         for group in (word, f"CLASS_{word.upper()}", word.upper()):
             if group in self.groups:
                 return self.groups[group]
-        # A slip in a name to leave out would run the command on the very host to be spared.
+        # Refuse an unknown name even after a `-`: a typo would run the command on that host.
         if not _named(word, (row["hostname"] for row in self._client._call("status")["rows"])):
             known = [*self._names, *(name.lower().removeprefix("class_") for name in self.groups)]
             raise UsageError(f"no host or class is called {word}{suggestion(word, known)}")

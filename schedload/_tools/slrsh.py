@@ -119,14 +119,14 @@ class _Shell:
                     print(f"  {printable(group)}:", *real)
         print("Hosts:", *self._hosts)
 
-    def _obey(self, line: str) -> int:
+    def _run_line(self, line: str) -> int:
         first, *rest = line.split()
         if first != "hosts":
             return self.run(line)
         self._change_hosts(rest)
         return 0
 
-    def converse(self) -> int:
+    def prompt(self) -> int:
         is_terminal, status = sys.stdin.isatty(), 0
         if is_terminal:
             import readline  # noqa: F401 - importing it gives `input` line editing and history
@@ -138,7 +138,7 @@ class _Shell:
                 line = input(f"{PROGRAM}> " if is_terminal else "").strip()
                 if line in _EXITS:
                     return status
-                status |= self._obey(line) if line else 0
+                status |= self._run_line(line) if line else 0
             except EOFError:
                 print(end="\n" * is_terminal)
                 return status
@@ -156,7 +156,7 @@ class _Shell:
 def _run(flags: argparse.Namespace) -> int:
     with Client(flags.dhost, flags.port, config=flags.config) as client:
         shell = _Shell(client, flags)
-        return shell.run(flags.command) if flags.command else shell.converse()
+        return shell.run(flags.command) if flags.command else shell.prompt()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -153,7 +153,10 @@ def test_a_standby_serves_with_the_owners_holds_until_the_first_returns(cluster,
     getattr(first, recover)()
     eventually(lambda: "waiter" not in keys(standby) and keys(primary) == ["owned", "waiter"])
     eventually(
-        lambda: client._keeper._lifeline and client._keeper._lifeline.address[1] == first.port
+        lambda: (
+            client._heartbeat._heartbeat_channel
+            and client._heartbeat._heartbeat_channel.address[1] == first.port
+        )
     )
     assert not hold.lost
     hold.release()

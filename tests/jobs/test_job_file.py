@@ -1,7 +1,7 @@
 import pytest
 
-from schedload._jobs.job_file import Line, read_job_file
-from schedload._jobs.lineup import IN_ORDER, MOST_WAITING, Lineup, Task
+from schedload._jobs.batch.backlog import IN_ORDER, MOST_WAITING, Backlog, Task
+from schedload._jobs.batch.job_file import Line, read_job_file
 from schedload._model.errors import UsageError
 
 CLEAN = "# tests\necho é -- b\n\n--cpus 2 --mem=1G --priority 3 -- ls -- x\necho é -- b\n"
@@ -51,20 +51,20 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
 
 
 def lined_up(requests):
-    lineup = Lineup()
+    backlog = Backlog()
     for number, request in enumerate(requests):
-        lineup.add(Task(Line(number, "true", number, {}), request))
-    return lineup
+        backlog.add(Task(Line(number, "true", number, {}), request))
+    return backlog
 
 
 def test_few_wait_but_a_small_job_far_down_the_file_is_among_them():
-    lineup = lined_up([{"cpus": 8}] * 500 + [{"cpus": 1}] * 2 + [{"cpus": 8, "priority": -1}])
-    waiting = list(iter(lineup.take, None))
+    backlog = lined_up([{"cpus": 8}] * 500 + [{"cpus": 1}] * 2 + [{"cpus": 8, "priority": -1}])
+    waiting = list(iter(backlog.take, None))
     assert [task.line.number for task in waiting] == [502, *range(IN_ORDER - 1), 500]
-    lineup.left_the_queue(waiting[-1])
-    assert [task.line.number for task in iter(lineup.take, None)] == [501]
+    backlog.left_the_queue(waiting[-1])
+    assert [task.line.number for task in iter(backlog.take, None)] == [501]
 
 
 def test_waiters_are_bounded_when_every_job_differs():
-    lineup = lined_up([{"mem": size} for size in range(500)])
-    assert len(list(iter(lineup.take, None))) == MOST_WAITING
+    backlog = lined_up([{"mem": size} for size in range(500)])
+    assert len(list(iter(backlog.take, None))) == MOST_WAITING

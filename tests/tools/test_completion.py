@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from schedload._cli.commands import COMMANDS, OPTIONS
-from schedload._cli.completion import _CHOICES
+from schedload._cli.commands.completion import _CHOICES
 
 # Ctrl-T prints the line being edited, and empties it.
 START_UP = {

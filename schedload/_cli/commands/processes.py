@@ -52,7 +52,7 @@ def _description(row: Row) -> str:
 
 
 def _kill_line(row: Row, signal: str) -> str | None:
-    """These lines get piped to a shell, so all that a stranger wrote is after the `#`."""
+    """These lines get piped to a shell, so text from other users goes only after the `#`."""
     try:
         where = row["req_host"] if row.get("remote") else row["address"] or row["hostname"]
         words = ["ssh", parse_address(where, "host"), "kill", *([f"-{signal}"] if signal else [])]

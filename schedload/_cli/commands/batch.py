@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from schedload._cli.call import Call
-from schedload._jobs.dispatch import Dispatcher, Limits, Tally
+from schedload._jobs.batch.backlog import Task
+from schedload._jobs.batch.dispatch import Dispatcher, Limits, Tally
+from schedload._jobs.batch.job_file import Line, read_job_file
+from schedload._jobs.batch.job_log import JobLog
 from schedload._jobs.job import Job, current_directory, passed_variables, ssh_command
-from schedload._jobs.job_file import Line, read_job_file
-from schedload._jobs.job_log import JobLog
 from schedload._jobs.launch import job_request, warn
-from schedload._jobs.lineup import Task
 from schedload._model.errors import NoMatchError, UsageError
 from schedload._model.text import counted
 from schedload._model.units import FOREVER
@@ -41,11 +41,11 @@ def _check_possible(call: Call, tasks: list[Task]) -> None:
         where = f"{call.argument}, line {task.line.number}"
         frame = client._best_frame("explain", task.request | {"wait": None})
         try:
-            told = client._choosers.call(frame)["explanation"]
+            explanation = client._choosers.call(frame)["explanation"]
         except UsageError as error:
             raise type(error)(f"{where}: {error}") from None
-        if told["outcome"] == "impossible":
-            raise NoMatchError(f"{where}: {told['text']}")
+        if explanation["outcome"] == "impossible":
+            raise NoMatchError(f"{where}: {explanation['text']}")
 
 
 def _most_at_once(call: Call) -> int:
@@ -111,7 +111,7 @@ def batch(call: Call) -> int:
         return Job(["/bin/sh", "-c", command], ssh, env=env, cwd=cwd, timeout=timeout)
 
     shared = call.request()
-    shared.pop("max_jobs", None)  # We count our own jobs; a waiter's count would go stale.
+    shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
     tasks = [_task(line, shared) for line in lines]
     limits = Limits(get("retries", 0), get("max_failures", FOREVER), _most_at_once(call))
     _check_possible(call, tasks)

@@ -8,8 +8,7 @@ from shlex import join, quote
 
 from schedload._cli.call import Call
 from schedload._cli.commands import COMMANDS, OPTIONS
-from schedload._cli.option import Option
-from schedload._cli.options import GENERAL
+from schedload._cli.options import GENERAL, Option
 from schedload._cli.parse import flag
 from schedload._model.keywords import OUTCOMES, PLATFORM_LEVELS
 

@@ -1,4 +1,4 @@
-"""Finding a chooser that answers, staying with it, and going back to a better one."""
+"""Choosing which chooser to call: failing over to the next, and back to an earlier one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import socket
 from time import monotonic, sleep
 
-from schedload._client.channel import Channel, Trouble
+from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.addresses import format_address
 from schedload._model.errors import AuthError, UnavailableError, UsageError, error_from_frame
 from schedload._wire import PROTOCOL_VERSION
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from schedload._wire import Message
 
 DEFAULT_TIMEOUT = 10
-# With another chooser to turn to, this much silence counts as death.
+# If there are several choosers, fail over after this long without an answer.
 _STANDBY_TIMEOUT = 3
 _RETRY_SECONDS = 0.1
-# On a standby, look for a better chooser this often, and for this long: the caller is waiting.
-_LOOK_BACK_SECONDS = 1
-_GLANCE_SECONDS = 0.3
+# On a standby, try the earlier choosers this often. The timeout is short, as it delays a call.
+_FAIL_BACK_SECONDS = 1
+_FAIL_BACK_TIMEOUT = 0.3
 # A chooser that timed out is tried last for this long.
-_SHUN_SECONDS = 4
+_DEMOTE_SECONDS = 4
 _MAX_IDLE = 8
 
 
@@ -43,8 +43,8 @@ def user_name() -> str:
         return str(os.getuid())
 
 
-class _Moved(Exception):
-    """A better chooser is back, so a waiter should stand in its line instead."""
+class _FailedBack(Exception):
+    """An earlier chooser answers again, so a waiting request must be sent there instead."""
 
 
 class Choosers:
@@ -54,7 +54,9 @@ class Choosers:
         self.connection = connection
         self.timeout = timeout
         self._addresses = connection.addresses
-        self.patience = min(timeout, _STANDBY_TIMEOUT) if len(self._addresses) > 1 else timeout
+        self.answer_timeout = (
+            min(timeout, _STANDBY_TIMEOUT) if len(self._addresses) > 1 else timeout
+        )
         self._tls: ssl.SSLContext | None = None
         if connection.tls_ca:
             from schedload._system.tls import client_context
@@ -62,10 +64,10 @@ class Choosers:
             self._tls = client_context(connection.tls_ca)
         # The chooser in use, or None while none is known to answer.
         self.current: Address | None = None
-        # Counts calls whose fate is not known, since they may have left a hold behind.
-        self.troubles = 0
-        self._look_back_at: float | None = None
-        self._shunned_until: dict[Address, float] = {}
+        # Counts calls that got no answer. Each may have placed a hold that we do not know of.
+        self.failed_calls = 0
+        self._fail_back_at: float | None = None
+        self._demoted_until: dict[Address, float] = {}
         self._idle: list[Channel] = []
         self._busy: set[Channel] = set()
         self._pid = os.getpid()
@@ -83,59 +85,59 @@ class Choosers:
         }
         try:
             channel = Channel(address, hello, self._tls, timeout)
-        except Trouble as trouble:
-            self.note(address, trouble)
+        except ChooserUnreachable as failure:
+            self.note_failure(address, failure)
             raise
         self.current = address
-        self._shunned_until.pop(address, None)
+        self._demoted_until.pop(address, None)
         is_best = address == self._addresses[0] or channel.welcome.get("replicated")
-        self._look_back_at = None if is_best else monotonic() + _LOOK_BACK_SECONDS
+        self._fail_back_at = None if is_best else monotonic() + _FAIL_BACK_SECONDS
         return channel
 
-    def note(self, address: Address, trouble: Trouble) -> None:
-        if trouble.is_silent:
-            self._shunned_until[address] = monotonic() + _SHUN_SECONDS
+    def note_failure(self, address: Address, failure: ChooserUnreachable) -> None:
+        if failure.timed_out:
+            self._demoted_until[address] = monotonic() + _DEMOTE_SECONDS
 
-    def _is_shunned(self, address: Address) -> bool:
-        return self._shunned_until.get(address, 0) > monotonic()
+    def _is_demoted(self, address: Address) -> bool:
+        return self._demoted_until.get(address, 0) > monotonic()
 
     def connect(self) -> Channel:
         """A new connection to the first chooser that answers."""
-        problems, is_passing, refusal = [], False, None
+        problems, is_transient, refusal = [], False, None
         order = sorted(
-            self._addresses, key=lambda one: (self._is_shunned(one), one != self.current)
+            self._addresses, key=lambda one: (self._is_demoted(one), one != self.current)
         )
         for address in order:
             try:
-                return self._open(address, self.patience)
-            except Trouble as trouble:
-                problems.append(f"{format_address(address)}: {trouble}")
-                is_passing |= trouble.is_passing
+                return self._open(address, self.answer_timeout)
+            except ChooserUnreachable as failure:
+                problems.append(f"{format_address(address)}: {failure}")
+                is_transient |= failure.is_transient
             except AuthError as error:
                 refusal = refusal or error
-        raise refusal or Trouble("; ".join(problems), is_passing=is_passing)
+        raise refusal or ChooserUnreachable("; ".join(problems), is_transient=is_transient)
 
-    def look_back(self) -> None:
+    def fail_back(self) -> None:
         """On a standby, now and then see whether an earlier choice answers again."""
-        if self._look_back_at is None or monotonic() < self._look_back_at or not self.current:
+        if self._fail_back_at is None or monotonic() < self._fail_back_at or not self.current:
             return
-        self._look_back_at = monotonic() + _LOOK_BACK_SECONDS
+        self._fail_back_at = monotonic() + _FAIL_BACK_SECONDS
         for address in self._addresses[: self._addresses.index(self.current)]:
-            if not self._is_shunned(address):
+            if not self._is_demoted(address):
                 try:
-                    self._idle.append(self._open(address, _GLANCE_SECONDS))
+                    self._idle.append(self._open(address, _FAIL_BACK_TIMEOUT))
                     return
-                except (Trouble, AuthError):
+                except (ChooserUnreachable, AuthError):
                     pass
 
     def _borrow(self) -> Channel:
         if self.is_closed:
             raise UsageError("this Client is closed")
-        if self._pid != os.getpid():  # A forked child must not speak on its parent's connections.
+        if self._pid != os.getpid():  # A forked child must not use its parent's connections.
             self._pid = os.getpid()
             self._close_idle()
-        if self._look_back_at is not None:
-            self.look_back()
+        if self._fail_back_at is not None:
+            self.fail_back()
         while True:
             try:
                 channel = self._idle.pop()
@@ -155,13 +157,15 @@ class Choosers:
                 answer = channel.ask(request, timeout)
             else:
                 answer = channel.ask(
-                    request, timeout, lambda news: self._heed(channel, news, on_waiting)
+                    request,
+                    timeout,
+                    lambda progress: self._on_waiting(channel, progress, on_waiting),
                 )
         except BaseException as error:
-            self.troubles += 1
+            self.failed_calls += 1
             channel.close()
-            if isinstance(error, Trouble):
-                self.note(channel.address, error)
+            if isinstance(error, ChooserUnreachable):
+                self.note_failure(channel.address, error)
                 self._close_idle()
             raise
         finally:
@@ -175,11 +179,13 @@ class Choosers:
         answer["welcome"] = channel.welcome
         return answer
 
-    def _heed(self, channel: Channel, news: Message, on_waiting: Callable[[Message], None]) -> None:
-        on_waiting(news)
-        self.look_back()
+    def _on_waiting(
+        self, channel: Channel, progress: Message, on_waiting: Callable[[Message], None]
+    ) -> None:
+        on_waiting(progress)
+        self.fail_back()
         if channel.address != self.current:
-            raise _Moved
+            raise _FailedBack
 
     def call(
         self,
@@ -187,36 +193,38 @@ class Choosers:
         *,
         extra_time: float = 0,
         on_waiting: Callable[[Message], None] | None = None,
-        persist: bool = True,
+        retry: bool = True,
     ) -> Message:
         """Send a request, again if need be; every request is safe to repeat.
 
-        A chooser that has answered before is given `timeout` to come back, and a waiter's whole
-        wait. With none known to answer, each is tried once.
+        If a chooser has answered before, keep trying for `timeout`, or until a waiting request's
+        `wait` ends. Otherwise, or without `retry`, try each chooser once.
         """
         began = monotonic()
         give_up_at = began + self.timeout
         wait = request.get("wait") or 0
         was_answering = self.current is not None
 
-        def heard(news: Message) -> None:
+        def extend_deadline(progress: Message) -> None:
             nonlocal give_up_at, was_answering
             give_up_at, was_answering = max(monotonic() + self.timeout, began + wait), True
             if on_waiting:
-                on_waiting(news)
+                on_waiting(progress)
 
         while True:
             try:
-                return self._attempt(request, self.patience + extra_time, heard if wait else None)
-            except _Moved:
+                return self._attempt(
+                    request, self.answer_timeout + extra_time, extend_deadline if wait else None
+                )
+            except _FailedBack:
                 pass
-            except Trouble as trouble:
-                may_return = (was_answering or trouble.is_passing or self.current) and persist
+            except ChooserUnreachable as failure:
+                may_return = (was_answering or failure.is_transient or self.current) and retry
                 if not may_return or monotonic() >= give_up_at:
-                    if persist:
+                    if retry:
                         self.current = None
                     raise UnavailableError(
-                        f"no chooser answered ({trouble}); check dhost, and that slchoosed runs"
+                        f"no chooser answered ({failure}); check dhost, and that slchoosed runs"
                     ) from None
                 sleep(_RETRY_SECONDS)
             if wait:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from schedload._cli import job_options, options
+from schedload._cli import options
 from schedload._cli.options import CLOSING, COMMENT, HOST, LOAD, PICK, SELECTION, USER
 from schedload._model import keywords
 from schedload._model.fields import check_settable, class_field, parse_assignment
@@ -11,11 +11,11 @@ from schedload._model.units import parse_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from schedload._cli.option import Option
+    from schedload._cli.options import Option
 
 
 class Command:
-    """`runner` is `module:function` below schedload. The function takes a Call."""
+    """`runner` is `module:function` in this package. The function takes a Call."""
 
     __slots__ = ("runner", "summary", "example", "options", "argument", "parse")
 
@@ -53,100 +53,100 @@ _pid = keywords.bounded(1, 2**31)
 # fmt: off
 COMMANDS = {
     "best": Command(
-        "_cli.picks:best", "print the best host, and count a job there for a few seconds",
+        "picks:best", "print the best host, and count a job there for a few seconds",
         'host=$(rschedule best --class sim) && ssh "$host" make', PICK),
     "best_or_none": Command(
-        "_cli.picks:best_or_none", "the same, but only a host with a free CPU",
+        "picks:best_or_none", "the same, but only a host with a free CPU",
         'host=$(rschedule best_or_none) || host=localhost', PICK),
     "explain": Command(
-        "_cli.picks:explain", "say what best would do, and why",
+        "picks:explain", "say what best would do, and why",
         "rschedule explain --match 'mem_free > 8*GB'", PICK),
     "hold": Command(
-        "_cli.picks:hold", "like best, with a key to release; prints HOST KEY",
+        "picks:hold", "like best, with a key to release; prints HOST KEY",
         "rschedule hold --class sim --hold-time 1h", PICK),
     "hold_renew": Command(
-        "_cli.picks:hold_renew", "extend a hold", "rschedule hold_renew nightly --hold-time 1h",
+        "picks:hold_renew", "extend a hold", "rschedule hold_renew nightly --hold-time 1h",
         options.HOLD_TIME | USER, "KEY", parse_name),
     "hold_release": Command(
-        "_cli.picks:hold_release", "end a hold", "rschedule hold_release nightly --outcome ok",
+        "picks:hold_release", "end a hold", "rschedule hold_release nightly --outcome ok",
         options.OUTCOME | USER, "KEY", parse_name),
     "run": Command(
-        "_jobs.run_command:run", "wait for room, and run a command there",
-        "rschedule run --cpus 8 --mem 16G -- make -j8", PICK | job_options.RUN, "-- CMD ..."),
+        "run:run", "wait for room, and run a command there",
+        "rschedule run --cpus 8 --mem 16G -- make -j8", PICK | options.RUN, "-- CMD ..."),
     "batch": Command(
-        "_jobs.batch_command:batch", "run each line of a file as a job",
-        "rschedule batch tests.txt --retries 1", PICK | job_options.BATCH, "FILE"),
+        "batch:batch", "run each line of a file as a job",
+        "rschedule batch tests.txt --retries 1", PICK | options.BATCH, "FILE"),
     "capacity": Command(
-        "_cli.reports:capacity", "print how many such jobs fit now",
+        "reports:capacity", "print how many such jobs fit now",
         "rschedule capacity --mem 24G --verbose", SELECTION | options.RESOURCES | options.VERBOSE),
     "jobs": Command(
-        "_cli.listings:jobs", "print the number of free slots",
+        "listings:jobs", "print the number of free slots",
         'n=$(rschedule jobs --min 1 --max 32) && make -j"$n"', SELECTION | options.BOUNDS),
     "hosts": Command(
-        "_cli.listings:hosts", "show each host's load and rating",
+        "listings:hosts", "show each host's load and rating",
         "rschedule hosts --fields cpus,mem_free --sort -mem_free", SELECTION | options.COLUMNS),
     "hostnames": Command(
-        "_cli.listings:hostnames", "print the hosts' names",
+        "listings:hostnames", "print the hosts' names",
         "rschedule hostnames --class build --format parallel", SELECTION | options.FORMAT),
     "idle_host_names": Command(
-        "_cli.listings:idle_host_names", "print a host's name for each free slot",
+        "listings:idle_host_names", "print a host's name for each free slot",
         "rschedule idle_host_names --class sim", SELECTION),
     "classes": Command(
-        "_cli.listings:classes", "show which hosts are in which classes",
+        "listings:classes", "show which hosts are in which classes",
         "rschedule classes", SELECTION),
     "top": Command(
-        "_cli.processes:top", "show busy processes", "rschedule top --host sim7", SELECTION),
+        "processes:top", "show busy processes", "rschedule top --host sim7", SELECTION),
     "loads": Command(
-        "_cli.processes:loads", "show busy processes with their comments and fixed loads",
+        "processes:loads", "show busy processes with their comments and fixed loads",
         "rschedule loads --kill TERM", SELECTION | options.KILL),
     "holds": Command(
-        "_cli.listings:holds", "show holds and waiters", "rschedule holds", SELECTION),
+        "listings:holds", "show holds and waiters", "rschedule holds", SELECTION),
     "status": Command(
-        "_cli.reports:status", "show the chooser, its reporters and recent events",
+        "reports:status", "show the chooser, its reporters and recent events",
         "rschedule status", {}),
     "shares": Command(
-        "_cli.reports:shares", "show what each account holds and deserves", "rschedule shares", {}),
+        "reports:shares", "show what each account holds and deserves", "rschedule shares", {}),
     "health": Command(
-        "_cli.reports:health", "show each host's track record for each app",
+        "reports:health", "show each host's track record for each app",
         "rschedule health --reset --host sim7 --app vcs", HOST | options.APP | options.RESET),
     "usage": Command(
-        "_cli.reports:usage", "show CPU time by user, account and host", "rschedule usage", {}),
+        "reports:usage", "show CPU time by user, account and host", "rschedule usage", {}),
     "reserve": Command(
-        "_cli.changes:reserve", "keep picks off a host",
+        "changes:reserve", "keep picks off a host",
         "rschedule reserve --host sim7 --for 2h --comment benchmarking", CLOSING),
     "release": Command(
-        "_cli.changes:release", "end a reservation", "rschedule release --host sim7", HOST),
+        "changes:release", "end a reservation", "rschedule release --host sim7", HOST),
     "drain": Command(
-        "_cli.changes:drain", "close a host to new work",
+        "changes:drain", "close a host to new work",
         "rschedule drain --host sim7 --comment 'new disk'", CLOSING),
     "undrain": Command(
-        "_cli.changes:undrain", "open a drained host", "rschedule undrain --host sim7", HOST),
+        "changes:undrain", "open a drained host", "rschedule undrain --host sim7", HOST),
     "allow_class": Command(
-        "_cli.changes:allow_class", "put a host in a class",
+        "changes:allow_class", "put a host in a class",
         "rschedule allow_class sim --host sim7", HOST, "CLASS", _class),
     "deny_class": Command(
-        "_cli.changes:deny_class", "take a host out of a class",
+        "changes:deny_class", "take a host out of a class",
         "rschedule deny_class sim --host sim7", HOST, "CLASS", _class),
     "set_stored": Command(
-        "_cli.changes:set_stored", "set a field that lasts across reboots",
+        "changes:set_stored", "set a field that lasts across reboots",
         "rschedule set_stored load_limit=8", HOST, "FIELD=VALUE", _assignment),
     "unset_stored": Command(
-        "_cli.changes:set_stored", "remove a stored field", "rschedule unset_stored load_limit",
+        "changes:set_stored", "remove a stored field", "rschedule unset_stored load_limit",
         HOST, "FIELD", _unset),
     "set_const": Command(
-        "_cli.changes:set_const", "set a field until the reporter restarts",
+        "changes:set_const", "set a field until the reporter restarts",
         "rschedule set_const rating_mult=2", HOST, "FIELD=VALUE", _assignment),
     "fixed_load": Command(
-        "_cli.changes:fixed_load", "count a process and its descendants as a fixed load",
+        "changes:fixed_load", "count a process and its descendants as a fixed load",
         "rschedule fixed_load $$ --load 4", HOST | LOAD, "PID", _pid),
     "cmnd_comment": Command(
-        "_cli.changes:cmnd_comment", "label a process and its descendants",
+        "changes:cmnd_comment", "label a process and its descendants",
         "rschedule cmnd_comment $$ --comment 'nightly build'", HOST | COMMENT, "PID", _pid),
     "sleep": Command(
-        "_cli.changes:sleep", "pause between chained commands", "rschedule hosts sleep 5 hosts",
+        "changes:sleep", "pause between chained commands", "rschedule hosts sleep 5 hosts",
         {}, "TIME", parse_duration),
     "completion": Command(
-        "_cli.completion:completion", "print a completion script",
+        "completion:completion", "print a completion script",
         'eval "$(rschedule completion bash)"', {}, "SHELL", keywords.one_of(("bash", "zsh"))),
 }
 # fmt: on

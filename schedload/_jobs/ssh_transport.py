@@ -14,17 +14,17 @@ from schedload._jobs import wrapper
 from schedload._model.text import printable
 
 _CLOSING_SECONDS = wrapper.GRACE_SECONDS + 2
-_SPARE_SECONDS = 10
-_KEPT_CHATTER = 4096
+_IDLE_SECONDS = 10
+_STDERR_TAIL_BYTES = 4096
 # ssh stays in the foreground, where it can ask for a password, but Ctrl-C is meant for the job.
-_DEAF_TO_THE_KEYBOARD = ("/bin/sh", "-c", 'trap "" INT QUIT; exec "$@"', "sh")
+_IGNORING_INTERRUPTS = ("/bin/sh", "-c", 'trap "" INT QUIT; exec "$@"', "sh")
 
 
-class Broken(Exception):
+class ConnectionBroken(Exception):
     pass
 
 
-class Connection:
+class WrapperConnection:
     """An `address` of None is this machine. One thread receives; any may send. Close it."""
 
     def __init__(self, ssh: list[str], address: str | None) -> None:
@@ -34,7 +34,7 @@ class Connection:
         boot = f"import sys;exec(sys.stdin.buffer.read({len(source)}))"
         argv = [sys.executable, "-ISc", boot]
         if address:
-            argv = [*_DEAF_TO_THE_KEYBOARD, *ssh, address, f"exec python3 -ISc '{boot}'"]
+            argv = [*_IGNORING_INTERRUPTS, *ssh, address, f"exec python3 -ISc '{boot}'"]
         pipe = subprocess.PIPE
         self._process = process = subprocess.Popen(
             argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=not address
@@ -45,8 +45,8 @@ class Connection:
         self._poll.register(self._stdout, select.POLLIN)
         self._poll.register(self._stderr, select.POLLIN)
         self._incoming = bytearray()
-        self._chatter = b""
-        # A queue, since a signal handler may put to it, and nobody then blocks on a dead link.
+        self._stderr_tail = b""
+        # A thread does the writing, so `send` never blocks and is safe in a signal handler.
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
         self._outgoing.put(source)
         threading.Thread(target=self._write, daemon=True).start()
@@ -58,40 +58,40 @@ class Connection:
                     while data:
                         data = data[self._stdin.write(data) :]
         except OSError:
-            pass  # The reading side sees the link end, and says why.
+            pass  # The reading side sees the connection end, and says why.
 
     def send(self, frames: bytes) -> None:
         self._outgoing.put(frames)
 
     def _fill(self, seconds: int) -> None:
-        # Seconds are counted, not read from a clock: time that we spend stopped is not silence.
+        # Count polls instead of reading a clock, so that time spent stopped causes no time-out.
         while seconds:
             events = dict(self._poll.poll(1000))
             seconds -= not events
             try:
                 if self._stderr.fileno() in events:
                     said = self._stderr.read(wrapper.CHUNK)
-                    self._chatter = (self._chatter + said)[-_KEPT_CHATTER:]
+                    self._stderr_tail = (self._stderr_tail + said)[-_STDERR_TAIL_BYTES:]
                     if not said:
                         self._poll.unregister(self._stderr)
                 if self._stdout.fileno() not in events:
                     continue
                 data = self._stdout.read(4 * wrapper.CHUNK)
             except ValueError:
-                raise Broken("it was closed") from None
+                raise ConnectionBroken("it was closed") from None
             if not data:
-                raise Broken(self._last_words())
+                raise ConnectionBroken(self._failure_reason())
             self._incoming += data
             return
-        raise Broken("it does not answer")
+        raise ConnectionBroken("it does not answer")
 
-    def _last_words(self) -> str:
+    def _failure_reason(self) -> str:
         self.hang_up()
         status = self._wait()
         if not self._stderr.closed:
             os.set_blocking(self._stderr.fileno(), False)
-            self._chatter += self._stderr.read(wrapper.CHUNK) or b""
-        lines = self._chatter.decode(errors="replace").strip().splitlines()
+            self._stderr_tail += self._stderr.read(wrapper.CHUNK) or b""
+        lines = self._stderr_tail.decode(errors="replace").strip().splitlines()
         return printable("; ".join(lines[-2:])) or f"it ended with status {status}"
 
     def await_greeting(self, seconds: int) -> None:
@@ -99,7 +99,7 @@ class Connection:
             del self._incoming[: -len(wrapper.GREETING)]
             self._fill(seconds)
         del self._incoming[: at + len(wrapper.GREETING)]
-        self._chatter = b""
+        self._stderr_tail = b""
 
     def receive(self, seconds: int) -> tuple[int, bytes]:
         while not (taken := wrapper.take_frame(self._incoming)):
@@ -126,18 +126,18 @@ class Connection:
         self._stderr.close()
 
 
-class Spares:
-    """Connections whose jobs have ended, kept a little while: a login can outlast a short job."""
+class IdleConnections:
+    """Connections whose jobs have ended, kept for reuse: logging in takes longer than some jobs."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._kept: dict[Connection, tuple[str, float]] = {}
+        self._kept: dict[WrapperConnection, tuple[str, float]] = {}
 
-    def keep(self, host: str, connection: Connection) -> None:
+    def keep(self, host: str, connection: WrapperConnection) -> None:
         with self._lock:
             self._kept[connection] = host, monotonic()
 
-    def take(self, host: str) -> Connection | None:
+    def take(self, host: str) -> WrapperConnection | None:
         with self._lock:
             for connection, (its_host, _) in reversed(self._kept.items()):
                 if its_host == host:
@@ -145,7 +145,7 @@ class Spares:
                     return connection
         return None
 
-    def close_stale(self, seconds: float = _SPARE_SECONDS) -> None:
+    def close_stale(self, seconds: float = _IDLE_SECONDS) -> None:
         with self._lock:
             stale = [one for one, (_, at) in self._kept.items() if monotonic() - at >= seconds]
             for connection in stale:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 
 from schedload._jobs.job import Ending, Job, current_directory, passed_variables, ssh_command
 from schedload._jobs.launch import Copies, Launcher, job_request, result_of, warn
-from schedload._jobs.signals import Forwarding, lent_terminal, window_size
+from schedload._jobs.signals import Forwarding, raw_terminal, window_size
 from schedload._jobs.streams import Streams, WholeLines, reader, writer
 from schedload._model.errors import Error, RefusedError, UsageError
 
@@ -42,9 +42,9 @@ def _job(call: Call) -> Job:
 
 
 def _relay(copies: Copies) -> list[Ending | Error]:
-    if len(copies.links) == 1:
+    if len(copies.processes) == 1:
         return copies.relay([Streams(reader(0), writer(1), writer(2))])
-    outputs = [(WholeLines(writer(1)), WholeLines(writer(2))) for _ in copies.links]
+    outputs = [(WholeLines(writer(1)), WholeLines(writer(2))) for _ in copies.processes]
     endings = copies.relay(
         [Streams(None if rank else reader(0), *pair) for rank, pair in enumerate(outputs)]
     )
@@ -56,12 +56,14 @@ def _relay(copies: Copies) -> list[Ending | Error]:
 
 
 def _record(launcher: Launcher, copies: Copies, endings: list[Ending | Error]) -> None:
-    results = [result_of(link.host, end) for link, end in zip(copies.links, endings, strict=True)]
+    results = [
+        result_of(process.host, end) for process, end in zip(copies.processes, endings, strict=True)
+    ]
     if len(results) == 1:
         copies.hold.release(results[0]["outcome"], results[0].get("elapsed"))
         return
     copies.hold.release()
-    # A host's last result is the one that counts, and that should be its worst.
+    # The chooser keeps only the last result for each host, so put failures last.
     launcher.results += sorted(results, key=lambda result: result["outcome"] != "ok")
     launcher.report()
 
@@ -72,18 +74,18 @@ def _run_copies(launcher: Launcher, job: Job) -> int:
             signals = stack.enter_context(Forwarding(copies.signal))
             copies.go()
             if job.window and os.isatty(0):
-                stack.enter_context(lent_terminal(copies.links[0].resize))
+                stack.enter_context(raw_terminal(copies.processes[0].resize))
             endings = _relay(copies)
-        if not signals.ended_by:  # A job that its user stopped says nothing of its host.
+        if not signals.ended_by:  # A job that its user stopped is not the host's failure.
             _record(launcher, copies, endings)
     statuses = []
-    for link, ending in zip(copies.links, endings, strict=True):
+    for process, ending in zip(copies.processes, endings, strict=True):
         if isinstance(ending, Error) and signals.ended_by:  # The signal reached ssh too.
             return 128 + signals.ended_by
         if isinstance(ending, Error):
             raise ending
         if ending.timed_out:
-            warn(f"the job on {link.host} was ended at its time limit of {job.timeout:g} s")
+            warn(f"the job on {process.host} was ended at its time limit of {job.timeout:g} s")
         statuses.append(ending.status)
     return next(filter(None, statuses), 0)
 

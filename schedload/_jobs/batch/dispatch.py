@@ -10,14 +10,14 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 
 from schedload._client.client import Client
-from schedload._jobs.attempt import Attempt, Step
-from schedload._jobs.connection import Spares
+from schedload._jobs.batch.attempt import Attempt, Step
+from schedload._jobs.batch.backlog import Backlog, Task
+from schedload._jobs.batch.job_file import Line
+from schedload._jobs.batch.job_log import JobLog
 from schedload._jobs.job import Ending, Job, StartError
-from schedload._jobs.job_file import Line
-from schedload._jobs.job_log import JobLog
-from schedload._jobs.launch import MAX_FALSE_STARTS, warn
-from schedload._jobs.lineup import Lineup, Task
+from schedload._jobs.launch import MAX_FAILED_STARTS, warn
 from schedload._jobs.signals import Forwarding
+from schedload._jobs.ssh_transport import IdleConnections
 from schedload._model.errors import Error, NoMatchError, RefusedError, UnavailableError
 from schedload._model.units import FOREVER
 
@@ -56,9 +56,9 @@ class Dispatcher:
         self._log = log
         self._job_for = job_for
         self._limits = limits
-        self._lineup = Lineup()
-        self._spares = Spares()
-        self._news: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._backlog = Backlog()
+        self._idle = IdleConnections()
+        self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._waiting: set[Attempt] = set()
         self._holding: set[Attempt] = set()
         # Requests go one at a time, so that the chooser sees them in order.
@@ -67,7 +67,7 @@ class Dispatcher:
         self._new_failures = 0
         self._is_stopping = False
         self._said: set[str] = set()
-        self._signals = Forwarding(lambda number: self._news.put(partial(self._signal, number)))
+        self._signals = Forwarding(lambda number: self._events.put(partial(self._signal, number)))
         self.tally = Tally(len(tasks))
         # What stopped the batch early.
         self.error: Exception | None = None
@@ -83,23 +83,23 @@ class Dispatcher:
         elif task.failures > self._limits.retries:
             self.tally.failed += 1
         else:
-            self._lineup.add(task)
+            self._backlog.add(task)
 
     def run(self, show: Callable[[Tally], None]) -> int | None:
         """Returns the signal that stopped the batch, if one did."""
         try:
             with self._signals:
-                while self._holding or (not self._is_stopping and (self._lineup or self._waiting)):
+                while self._holding or (not self._is_stopping and (self._backlog or self._waiting)):
                     self._ask_for_room()
-                    self._spares.close_stale()
+                    self._idle.close_stale()
                     show(self.tally)
                     with suppress(Empty):
-                        self._news.get(timeout=_PAUSE_SECONDS)()
+                        self._events.get(timeout=_PAUSE_SECONDS)()
         finally:
             for attempt in self._holding:
                 if attempt.copies:
-                    attempt.copies.links[0].hang_up()
-            self._spares.close()
+                    attempt.copies.processes[0].hang_up()
+            self._idle.close()
         return self._signals.ended_by
 
     def _ask_for_room(self) -> None:
@@ -107,22 +107,22 @@ class Dispatcher:
             return
         if len(self._waiting) + len(self._holding) >= self._limits.at_once:
             return
-        if task := self._lineup.take():
+        if task := self._backlog.take():
             job, output = self._job_for(task.line), self._log.new_output(task.line)
             job.receipt = str(self._log.receipt(output).absolute())
-            self._asking = Attempt(task, job, self._log.folder / output, self._tell)
+            self._asking = Attempt(task, job, self._log.folder / output, self._notify)
             self._waiting.add(self._asking)
-            self._asking.begin(self._client, self._spares)
+            self._asking.begin(self._client, self._idle)
 
-    def _tell(self, attempt: Attempt, step: Step) -> None:
-        self._news.put(partial(self._hear, attempt, step))
+    def _notify(self, attempt: Attempt, step: Step) -> None:
+        self._events.put(partial(self._on_step, attempt, step))
 
-    def _hear(self, attempt: Attempt, step: Step) -> None:
+    def _on_step(self, attempt: Attempt, step: Step) -> None:
         if attempt is self._asking:
             self._asking = None
         if step is not Step.QUEUED and attempt in self._waiting:
             self._waiting.remove(attempt)
-            self._lineup.left_the_queue(attempt.task)
+            self._backlog.left_the_queue(attempt.task)
         if step is Step.GRANTED:
             self._holding.add(attempt)
             self._paused_until = 0
@@ -132,26 +132,26 @@ class Dispatcher:
             self._record(attempt)
         elif step is Step.CLOSED:
             self._holding.discard(attempt)
-            self.tally.running -= bool(attempt.start_record)
+            self.tally.running -= bool(attempt.start_entry)
             self._follow_up(attempt)
 
     def _start(self, attempt: Attempt) -> None:
         go = not self._is_stopping and not self._signals.ended_by
         if go:
             line, output = attempt.task.line, attempt.output.name
-            attempt.start_record = self._log.started(line, attempt.host, output)
+            attempt.start_entry = self._log.started(line, attempt.host, output)
             self.tally.running += 1
         attempt.answer(go=go)
 
     def _record(self, attempt: Attempt) -> None:
-        task, ending, start = attempt.task, attempt.ending, attempt.start_record
+        task, ending, start = attempt.task, attempt.ending, attempt.start_entry
         assert start
         if isinstance(ending, Ending):
             outcome = "interrupted" if ending.was_stopped else ending.outcome
             self._log.ended(start, outcome, ending)
             how = "timed out" if ending.timed_out else f"failed with status {ending.status}"
             why = f"{how} on {attempt.host}; see {attempt.output}.err"
-        elif self._signals.ended_by:  # The signal reached ssh too. A resumed batch will look.
+        elif self._signals.ended_by:  # The signal reached ssh too. --resume reads the receipt.
             return
         else:
             outcome, why = "failed", str(ending)
@@ -177,32 +177,32 @@ class Dispatcher:
 
     def _follow_up(self, attempt: Attempt) -> None:
         problem, task = attempt.problem, attempt.task
-        if self._is_stopping and not attempt.start_record:
+        if self._is_stopping and not attempt.start_entry:
             return
         if problem is None:
             if attempt.is_to_be_retried:
-                self._lineup.add(task)
+                self._backlog.add(task)
         elif isinstance(problem, StartError):
             self._warn_once(problem)
             task.unstarted_on.append(attempt.host)
-            if len(task.unstarted_on) < MAX_FALSE_STARTS:
-                self._lineup.add(task)
+            if len(task.unstarted_on) < MAX_FAILED_STARTS:
+                self._backlog.add(task)
             else:
                 self._give_up(task, f"it could not start on {', '.join(task.unstarted_on)}")
         elif isinstance(problem, NoMatchError) and task.failed_on:
-            del task.failed_on[0]  # With no fresh host left, go back to the longest ago.
-            self._lineup.add(task)
+            del task.failed_on[0]  # No untried host is left, so allow the oldest failure again.
+            self._backlog.add(task)
         elif isinstance(problem, NoMatchError):
             tried = ", ".join(task.unstarted_on)
             self._give_up(task, f"it could not start on {tried}" if tried else problem.args[0])
-        elif not attempt.copies and self._will_pass(problem, task):
+        elif not attempt.copies and self._is_transient(problem, task):
             self._paused_until = monotonic() + _PAUSE_SECONDS
-            self._lineup.add(task)
+            self._backlog.add(task)
         else:
             self.error = self.error or problem
             self._stop()
 
-    def _will_pass(self, problem: Exception, task: Task) -> bool:
+    def _is_transient(self, problem: Exception, task: Task) -> bool:
         if isinstance(problem, UnavailableError) and task.request["wait"] == FOREVER:
             self._warn_once(f"{problem}; the batch waits for one")
             return True
@@ -216,7 +216,7 @@ class Dispatcher:
 
     def _signal(self, number: int) -> None:
         for attempt in self._holding:
-            if attempt.copies and attempt.start_record:
+            if attempt.copies and attempt.start_entry:
                 attempt.copies.signal(number)
         if self._signals.ended_by and not self._is_stopping:
             self._stop()
@@ -227,4 +227,4 @@ class Dispatcher:
         with suppress(Error):
             for attempt in self._waiting:
                 request = {"op": "hold_release", "key": attempt.key}
-                self._client._choosers.call(request, persist=False)
+                self._client._choosers.call(request, retry=False)

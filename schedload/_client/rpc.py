@@ -17,20 +17,20 @@ if TYPE_CHECKING:
     from schedload._wire import Message
 
 
-class Trouble(Exception):
+class ChooserUnreachable(Exception):
     """This chooser did not answer. Another may, or this one later."""
 
-    def __init__(self, reason: str, *, is_silent: bool = False, is_passing: bool = False) -> None:
+    def __init__(self, reason: str, *, timed_out: bool = False, is_transient: bool = False) -> None:
         super().__init__(reason)
-        # It timed out, so asking again soon would be slow; or it is known to be brief.
-        self.is_silent = is_silent
-        self.is_passing = is_passing
+        self.timed_out = timed_out
+        # Whether the cause is expected to end soon, as an election does.
+        self.is_transient = is_transient
 
 
-def _trouble(error: OSError | ProtocolError) -> Trouble:
+def _unreachable(error: OSError | ProtocolError) -> ChooserUnreachable:
     if isinstance(error, TimeoutError):
-        return Trouble("it did not answer in time", is_silent=True)
-    return Trouble(getattr(error, "strerror", None) or str(error))
+        return ChooserUnreachable("it did not answer in time", timed_out=True)
+    return ChooserUnreachable(getattr(error, "strerror", None) or str(error))
 
 
 def _secured(plain: socket.socket, tls: ssl.SSLContext, host: str) -> socket.socket:
@@ -51,7 +51,7 @@ def _secured(plain: socket.socket, tls: ssl.SSLContext, host: str) -> socket.soc
 
 
 class Channel:
-    """One thread uses it at a time. After Trouble, or any interruption, close it."""
+    """One thread uses it at a time. Close it if a call raises or is interrupted."""
 
     __slots__ = ("address", "welcome", "_socket", "_decoder", "_timeout")
 
@@ -63,10 +63,10 @@ class Channel:
         self._timeout = timeout
         host, port = address
         try:
-            # As bytes, the name spares the import of the idna codec.
+            # Passing the name as bytes avoids importing the idna codec.
             self._socket = socket.create_connection((host.encode(), port), timeout)  # type: ignore[arg-type]
         except OSError as error:
-            raise _trouble(error) from None
+            raise _unreachable(error) from None
         try:
             self._greet(hello, tls)
         except BaseException:
@@ -79,12 +79,12 @@ class Channel:
             if tls:
                 self._socket = _secured(self._socket, tls, self.address[0])
         except OSError as error:
-            raise _trouble(error) from None
+            raise _unreachable(error) from None
         self.welcome = self.ask(hello, self._timeout)
         if self.welcome.get("code") in ("auth", "usage"):
             raise error_from_frame(self.welcome)
         if self.welcome["op"] != "welcome":
-            raise Trouble(str(self.welcome.get("message", "it is not a chooser")))
+            raise ChooserUnreachable(str(self.welcome.get("message", "it is not a chooser")))
 
     def _set_timeout(self, seconds: float) -> None:
         if seconds != self._timeout:
@@ -103,7 +103,7 @@ class Channel:
             while True:
                 received = self._socket.recv(65536)
                 if not received:
-                    raise Trouble("it closed the connection")
+                    raise ChooserUnreachable("it closed the connection")
                 decoder.feed(received)
                 while (frame := decoder.next_message()) is not None:
                     op = frame["op"]
@@ -114,23 +114,25 @@ class Channel:
                         if on_waiting:
                             on_waiting(frame)
                     elif op == "error" and frame["code"] in ("not_leader", "protocol"):
-                        raise Trouble(frame["message"], is_passing=frame["code"] == "not_leader")
+                        raise ChooserUnreachable(
+                            frame["message"], is_transient=frame["code"] == "not_leader"
+                        )
                     else:
                         frame["rows"] = rows
                         return frame
         except (OSError, ProtocolError) as error:
-            raise _trouble(error) from None
+            raise _unreachable(error) from None
 
-    def rest(self, seconds: float) -> None:
-        """Wait, but raise Trouble at once if the chooser hangs up."""
+    def wait_idle(self, seconds: float) -> None:
+        """Wait, but raise ChooserUnreachable at once if the chooser hangs up."""
         try:
             self._set_timeout(seconds)
             self._socket.recv(1)
         except TimeoutError:
             return
         except OSError as error:
-            raise _trouble(error) from None
-        raise Trouble("it closed the connection")
+            raise _unreachable(error) from None
+        raise ChooserUnreachable("it closed the connection")
 
     def send_last(self, message: Message) -> None:
         """Send something that needs no answer, if that can be done at once, and close."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from sortedcontainers import SortedList
 
-from schedload._jobs.job_file import Line
+from schedload._jobs.batch.job_file import Line
 
 IN_ORDER = 32
 MOST_WAITING = 128
@@ -29,7 +29,7 @@ class Task:
     line: Line
     request: dict[str, Any]
     failures: int = 0
-    # Hosts to keep away from: for as long as there are others, and for good.
+    # Hosts to avoid. One in `failed_on` is used again if no other is left.
     failed_on: list[str] = field(default_factory=list)
     unstarted_on: list[str] = field(default_factory=list)
 
@@ -53,7 +53,7 @@ class Task:
         return self.place < other.place
 
 
-class Lineup:
+class Backlog:
     """A task must not change between `add` and `left_the_queue`."""
 
     def __init__(self) -> None:

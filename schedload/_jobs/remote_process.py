@@ -7,8 +7,8 @@ import signal
 import threading
 
 from schedload._jobs import wrapper
-from schedload._jobs.connection import Broken, Connection, Spares
-from schedload._jobs.job import Ending, LinkError, StartError, slot_variables
+from schedload._jobs.job import ConnectionLostError, Ending, StartError, slot_variables
+from schedload._jobs.ssh_transport import ConnectionBroken, IdleConnections, WrapperConnection
 from schedload._model.errors import UsageError
 from schedload._model.text import printable
 
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from schedload._jobs.job import Job
     from schedload._jobs.streams import Sink, Source, Streams
 
-# Time to type a password; and for a host that swaps to get a word in.
+# Long enough to type a password, and for a host that is swapping to answer.
 READY_SECONDS = 60
 SILENCE_SECONDS = 120
 # By default sshd starts to drop connections when ten are logging in at once.
 _LOGINS_AT_ONCE = 8
-# The wrapper must hear a signal while its job reads nothing, so it is sent only what it can keep.
+# The wrapper reads every frame at once, so that signals get through. This bounds its buffer.
 _CHUNKS_IN_FLIGHT = 8
 
 _logins: dict[str, threading.Semaphore] = {}
@@ -35,18 +35,20 @@ def _window_size(window: os.terminal_size) -> bytes:
     return b"%d %d" % (window.columns, window.lines)
 
 
-class Link:
+class RemoteProcess:
     """Call `prepare`, `go` and `relay` in turn, and always `close`. Any thread may signal."""
 
-    def __init__(self, job: Job, hold: Hold, rank: int, spares: Spares | None = None) -> None:
+    def __init__(
+        self, job: Job, hold: Hold, rank: int, idle: IdleConnections | None = None
+    ) -> None:
         self._job = job
         self._hold = hold
         self._rank = rank
         self._slot = hold._slots[rank]
         self.host: str = self._slot["host"]
         self._room_for_input = threading.Semaphore(_CHUNKS_IN_FLIGHT)
-        self._spares = spares
-        self._connection: Connection | None = None
+        self._idle = idle
+        self._connection: WrapperConnection | None = None
         self._has_job = self._is_over = False
 
     def _settings(self) -> Iterator[tuple[int, str | bytes]]:
@@ -71,25 +73,25 @@ class Link:
         if connection := self._connection:
             connection.send(wrapper.frame(kind, body))
 
-    def _propose(self, connection: Connection) -> None:
+    def _send_settings(self, connection: WrapperConnection) -> None:
         self._connection = connection
         frames = (wrapper.frame(kind, os.fsencode(body)) for kind, body in self._settings())
         connection.send(b"".join(frames))
 
     def _ask_to_prepare(self) -> tuple[int, bytes]:
-        if spare := self._spares and self._spares.take(self.host):
+        if reused := self._idle and self._idle.take(self.host):
             try:
-                self._propose(spare)
-                return spare.receive(READY_SECONDS)
-            except Broken:  # It may have died of old age, which is nothing against the host.
-                spare.close()
+                self._send_settings(reused)
+                return reused.receive(READY_SECONDS)
+            except ConnectionBroken:  # It may have closed while idle, so try a new one.
+                reused.close()
         is_here = self.host.lower() == self._hold._client._here.lower()
         address = self._slot.get("address") or (None if is_here else self.host)
         with _logins.setdefault(self.host, threading.Semaphore(_LOGINS_AT_ONCE)):
             if self._is_over:
                 raise StartError("the job was called off", is_hosts_fault=False)
-            connection = Connection(self._job.ssh, address)
-            self._propose(connection)
+            connection = WrapperConnection(self._job.ssh, address)
+            self._send_settings(connection)
             connection.await_greeting(READY_SECONDS)
         return connection.receive(READY_SECONDS)
 
@@ -97,12 +99,12 @@ class Link:
         """Return once the host is ready, and the job attached to the hold. Raises StartError."""
         try:
             kind, body = self._ask_to_prepare()
-        except Broken as broken:
+        except ConnectionBroken as broken:
             self._check_ssh_exists()
             message = f"cannot start a job on {self.host}: {broken}"
             raise StartError(message, is_hosts_fault=True) from None
         if kind != wrapper.READY:
-            # One user's missing directory must not turn others away from the host.
+            # One user's missing directory must not count against the host.
             raise StartError(f"{self.host} {printable(os.fsdecode(body))}", is_hosts_fault=False)
         self._hold._attach(int(body), self._rank, confirm=False)
 
@@ -134,8 +136,8 @@ class Link:
             if (data := source()) is not None:
                 self._send(wrapper.INPUT, data)
 
-    def relay(self, streams: Streams, on_news: Callable[[], None] | None = None) -> Ending:
-        """Carry input and output until the job ends. `on_news` is called every few seconds."""
+    def relay(self, streams: Streams, on_frame: Callable[[], None] | None = None) -> Ending:
+        """Carry input and output until the job ends. `on_frame` is called every few seconds."""
         connection = self._connection
         assert connection
         if streams.stdin:
@@ -146,13 +148,13 @@ class Link:
         try:
             while True:
                 kind, body = connection.receive(SILENCE_SECONDS)
-                if on_news:
-                    on_news()
+                if on_frame:
+                    on_frame()
                 if kind == wrapper.EXIT:
                     self._has_job = False
-                    if self._spares:
+                    if self._idle:
                         self._connection = None
-                        self._spares.keep(self.host, connection)
+                        self._idle.keep(self.host, connection)
                     return Ending(body)
                 if kind == wrapper.INPUT_TAKEN:
                     self._room_for_input.release()
@@ -165,8 +167,10 @@ class Link:
                     except BrokenPipeError:  # The job should meet it too, as in a local pipeline.
                         del sinks[kind]
                         self._send(wrapper.CLOSE, bytes([kind]))
-        except Broken as broken:
-            raise LinkError(f"lost the link to {self.host} while the job ran: {broken}") from None
+        except ConnectionBroken as broken:
+            raise ConnectionLostError(
+                f"lost the link to {self.host} while the job ran: {broken}"
+            ) from None
         finally:
             self.hang_up()
 

@@ -11,15 +11,15 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from schedload._jobs.batch.job_file import Line
 from schedload._jobs.job import Ending
-from schedload._jobs.job_file import Line
 from schedload._model.errors import RefusedError, UsageError
 
 LOG_NAME = "joblog.jsonl"
 _HEADER = {"format": "schedload-joblog", "version": 1}
 _REMEMBERED = ("outcome", "host")
 
-Record = dict[str, Any]
+LogEntry = dict[str, Any]
 
 
 class JobLog:
@@ -28,7 +28,7 @@ class JobLog:
     def __init__(self, folder: Path, *, resume: bool) -> None:
         self.folder = folder
         self.path = folder / LOG_NAME
-        self._ends: dict[tuple[str, int], list[Record]] = defaultdict(list)
+        self._ends: dict[tuple[str, int], list[LogEntry]] = defaultdict(list)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = open(self.path, "a+b")  # noqa: SIM115
@@ -37,7 +37,7 @@ class JobLog:
                 f"cannot write {self.path}: {error.strerror}; name another --output-dir"
             ) from None
         try:
-            self._take_over(resume=resume)
+            self._lock_and_load(resume=resume)
         except BaseException:
             self._file.close()
             raise
@@ -45,7 +45,7 @@ class JobLog:
     def close(self) -> None:
         self._file.close()
 
-    def _take_over(self, *, resume: bool) -> None:
+    def _lock_and_load(self, *, resume: bool) -> None:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -62,21 +62,21 @@ class JobLog:
         if not rows:
             self._append(_HEADER)
         for start in unended:
-            self._redeem_receipt(start)
+            self._end_from_receipt(start)
 
-    def _replay(self, rows: list[bytes]) -> list[Record]:
-        """Note how tries ended, and return the starts of those that were not heard of again."""
-        unended: dict[str, Record] = {}
+    def _replay(self, rows: list[bytes]) -> list[LogEntry]:
+        """Note how tries ended, and return the start entries that have no end."""
+        unended: dict[str, LogEntry] = {}
         for number, row in enumerate(rows, 1):
             try:
-                record = json.loads(row)
+                entry = json.loads(row)
                 if number == 1:
-                    written_as = {name: record[name] for name in _HEADER}
-                elif record["event"] == "start":
-                    unended[record["output"]] = record
-                elif record["event"] == "end":
-                    unended.pop(record["output"], None)
-                    self._note(record)
+                    written_as = {name: entry[name] for name in _HEADER}
+                elif entry["event"] == "start":
+                    unended[entry["output"]] = entry
+                elif entry["event"] == "end":
+                    unended.pop(entry["output"], None)
+                    self._note(entry)
             except (ValueError, KeyError, TypeError):
                 raise UsageError(
                     f"{self.path}, line {number}: damaged; mend or delete that line"
@@ -85,10 +85,10 @@ class JobLog:
                 raise UsageError(f"{self.path} is in a format that needs a newer schedload")
         return list(unended.values())
 
-    def _note(self, end: Record) -> None:
+    def _note(self, end: LogEntry) -> None:
         self._ends[end["command"], end["copy"]].append({key: end[key] for key in _REMEMBERED})
 
-    def _redeem_receipt(self, start: Record) -> None:
+    def _end_from_receipt(self, start: LogEntry) -> None:
         try:
             ending = Ending(self.receipt(start["output"]).read_bytes())
         except (OSError, ValueError):
@@ -96,11 +96,11 @@ class JobLog:
         else:
             self.ended(start, ending.outcome, ending)
 
-    def _append(self, record: Record) -> None:
-        self._file.write(json.dumps(record).encode() + b"\n")
+    def _append(self, entry: LogEntry) -> None:
+        self._file.write(json.dumps(entry).encode() + b"\n")
         self._file.flush()
 
-    def earlier_ends(self, line: Line) -> list[Record]:
+    def earlier_ends(self, line: Line) -> list[LogEntry]:
         return self._ends.get((line.command, line.copy), [])
 
     def receipt(self, output: str) -> Path:
@@ -111,21 +111,21 @@ class JobLog:
         names = (f"{line.number}.{attempt}" for attempt in itertools.count(1))
         return next(name for name in names if not (self.folder / f"{name}.out").exists())
 
-    def started(self, line: Line, host: str, output: str) -> Record:
-        record = {"event": "start", "time": round(time.time(), 3), "line": line.number}
-        record |= {"command": line.command, "copy": line.copy, "host": host, "output": output}
-        self._append(record)
-        return record
+    def started(self, line: Line, host: str, output: str) -> LogEntry:
+        entry = {"event": "start", "time": round(time.time(), 3), "line": line.number}
+        entry |= {"command": line.command, "copy": line.copy, "host": host, "output": output}
+        self._append(entry)
+        return entry
 
-    def ended(self, start: Record, outcome: str, ending: Ending | None = None) -> None:
-        record = start | {
+    def ended(self, start: LogEntry, outcome: str, ending: Ending | None = None) -> None:
+        entry = start | {
             "event": "end",
             "time": round(time.time(), 3),
             "outcome": outcome,
             "status": ending and ending.status,
             "elapsed": ending and round(ending.elapsed, 3),
         }
-        self._append(record)
+        self._append(entry)
         os.fsync(self._file.fileno())
-        self._note(record)
+        self._note(entry)
         self.receipt(start["output"]).unlink(missing_ok=True)

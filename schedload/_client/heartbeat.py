@@ -1,6 +1,7 @@
 """Keeping a client's owned holds alive, at whichever chooser is serving.
 
-The chooser takes the end of the keeper's connection, the lifeline, as the owner's death.
+Beats go over a connection of their own, the heartbeat channel. When it closes without an `away`
+frame, the chooser concludes that this process has died, and ends its holds.
 """
 
 from __future__ import annotations
@@ -10,43 +11,44 @@ import threading
 import weakref
 from time import monotonic, sleep
 
-from schedload._client.channel import Channel, Trouble
+from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.errors import Error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from schedload._client.choosers import Choosers
+    from schedload._client.failover import Choosers
     from schedload._client.hold import Hold
     from schedload._wire import Message
 
 _RETRY_SECONDS = 0.1
 # The thread and its connection end after this long with nothing held.
 _LINGER_SECONDS = 10
-_NEWS_SECONDS = 3
+_CONFIRM_SECONDS = 3
 
-_keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
+_heartbeats: weakref.WeakSet[Heartbeat] = weakref.WeakSet()
 
 
 def _forget_in_child() -> None:
-    for keeper in _keepers:
-        keeper.start_afresh()
+    for heartbeat in _heartbeats:
+        heartbeat.reset()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-class Keeper:
+class Heartbeat:
     def __init__(self, choosers: Choosers) -> None:
         self._choosers = choosers
-        self._lifeline: Channel | None = None
-        self.start_afresh()
-        _keepers.add(self)
+        self._heartbeat_channel: Channel | None = None
+        self.reset()
+        _heartbeats.add(self)
 
-    def start_afresh(self) -> None:
-        """A forked child that kept the lifeline open would hide its parent's death."""
-        if self._lifeline:
-            self._lifeline.close()
-        self._lifeline = None
+    def reset(self) -> None:
+        """Forget every hold. A forked child closes its copy of the channel, or the chooser would
+        not see the parent die."""
+        if self._heartbeat_channel:
+            self._heartbeat_channel.close()
+        self._heartbeat_channel = None
         self.session = os.urandom(8).hex()
         self._lock = threading.Lock()
         self._tried = threading.Condition()
@@ -54,9 +56,8 @@ class Keeper:
         self._pending: dict[int, str] = {}
         self._serial = self._changes = 0
         self._is_running = False
-        # What the chooser and this client had counted when they last compared their lists.
+        # The chooser's count of lapses and ours of failed calls, at the last `_compare_lists`.
         self._agreed: tuple[object, ...] = ()
-        self._lapses = 0
         self._pause = 1.0
         self._confirmed_until = self._needed_at = 0.0
 
@@ -71,9 +72,10 @@ class Keeper:
             must_start, self._is_running = not self._is_running, True
         if must_start:
             try:
-                self._try_beat()  # The lifeline comes first, so that no death goes unnoticed.
+                # Connect before the first pick, so that the chooser sees us die at any moment.
+                self._try_beat()
             finally:
-                threading.Thread(target=self._run, name="schedload keeper", daemon=True).start()
+                threading.Thread(target=self._run, name="schedload heartbeat", daemon=True).start()
         return key, serial
 
     def settle(self, serial: int, hold: Hold | None) -> None:
@@ -85,8 +87,8 @@ class Keeper:
                     replaced._is_lost = True
                 self._holds[key] = hold
                 if (
-                    self._lifeline is None
-                    or self._lifeline.welcome["epoch"] != hold._granted_by["epoch"]
+                    self._heartbeat_channel is None
+                    or self._heartbeat_channel.welcome["epoch"] != hold._granted_by["epoch"]
                 ):
                     self._agreed = ()
 
@@ -103,15 +105,15 @@ class Keeper:
         with self._lock:
             return list(self._holds.values())
 
-    def await_news(self) -> None:
+    def await_confirmation(self) -> None:
         """If the holds may have lapsed unnoticed, as while this process was stopped, find out."""
         if monotonic() > self._confirmed_until and self._is_running:
             with self._tried:
-                self._tried.wait(_NEWS_SECONDS)
+                self._tried.wait(_CONFIRM_SECONDS)
 
     def close(self) -> None:
-        if lifeline := self._lifeline:
-            lifeline.interrupt()
+        if channel := self._heartbeat_channel:
+            channel.interrupt()
 
     def _is_needed(self) -> bool:
         with self._lock:
@@ -122,21 +124,21 @@ class Keeper:
                 self._is_running = False
             return self._is_running
 
-    def _hang_up(self, last_words: Message | None = None) -> None:
-        lifeline, self._lifeline = self._lifeline, None
-        if lifeline and last_words:
-            lifeline.send_last(last_words)
-        elif lifeline:
-            lifeline.close()
+    def _hang_up(self, last_frame: Message | None = None) -> None:
+        channel, self._heartbeat_channel = self._heartbeat_channel, None
+        if channel and last_frame:
+            channel.send_last(last_frame)
+        elif channel:
+            channel.close()
 
     def _run(self) -> None:
         while self._is_needed():
             try:
-                if self._lifeline:
-                    self._lifeline.rest(self._pause)
+                if self._heartbeat_channel:
+                    self._heartbeat_channel.wait_idle(self._pause)
                 else:
                     sleep(_RETRY_SECONDS)
-            except Trouble:
+            except ChooserUnreachable:
                 self._hang_up()
             if not self._choosers.is_closed:
                 self._try_beat()
@@ -144,47 +146,47 @@ class Keeper:
     def _try_beat(self) -> None:
         choosers = self._choosers
         try:
-            choosers.look_back()
-            if self._lifeline and self._lifeline.address != choosers.current:
+            choosers.fail_back()
+            if self._heartbeat_channel and self._heartbeat_channel.address != choosers.current:
                 self._hang_up({"op": "away"})
-            if self._lifeline is None:
-                self._lifeline, self._agreed = choosers.connect(), ()
-            self._beat(self._lifeline)
-        except (Trouble, Error) as error:
-            if self._lifeline and isinstance(error, Trouble):
-                choosers.note(self._lifeline.address, error)
+            if self._heartbeat_channel is None:
+                self._heartbeat_channel, self._agreed = choosers.connect(), ()
+            self._beat(self._heartbeat_channel)
+        except (ChooserUnreachable, Error) as error:
+            if self._heartbeat_channel and isinstance(error, ChooserUnreachable):
+                choosers.note_failure(self._heartbeat_channel.address, error)
             self._hang_up({"op": "away"})
         with self._tried:
             self._tried.notify_all()
 
-    def _ask(self, lifeline: Channel, details: Message) -> Message:
+    def _ask(self, channel: Channel, details: Message) -> Message:
         request = {"op": "beat", "session": self.session, **details}
-        answer = lifeline.ask(request, self._choosers.patience)
+        answer = channel.ask(request, self._choosers.answer_timeout)
         if answer["op"] == "error":
-            raise Trouble(answer["message"])
+            raise ChooserUnreachable(answer["message"])
         return answer
 
-    def _beat(self, lifeline: Channel) -> None:
+    def _beat(self, channel: Channel) -> None:
         sent_at = monotonic()
         with self._lock:
             changes, held, pending = self._changes, len(self._holds), len(self._pending)
-        answer = self._ask(lifeline, {})
+        answer = self._ask(channel, {})
         miscounted = changes == self._changes and not held <= answer["holds"] <= held + pending
-        if miscounted or self._agreed != (answer["lapses"], self._choosers.troubles):
-            self._compare_lists(lifeline, answer["lapses"])
+        if miscounted or self._agreed != (answer["lapses"], self._choosers.failed_calls):
+            self._compare_lists(channel, answer["lapses"])
         self._pause = answer["next"]
         self._confirmed_until = sent_at + answer["silence"]
 
-    def _compare_lists(self, lifeline: Channel, lapses: int) -> None:
+    def _compare_lists(self, channel: Channel, lapses: int) -> None:
         with self._lock:
-            self._agreed = (lapses, self._choosers.troubles)
+            self._agreed = (lapses, self._choosers.failed_calls)
             holds, pending = dict(self._holds), list(self._pending.values())
             serial = self._serial
         claims = [hold._claim() for hold in holds.values()]
-        answer = self._ask(lifeline, {"holds": claims, "pending": pending, "serial": serial})
+        answer = self._ask(channel, {"holds": claims, "pending": pending, "serial": serial})
         for key in answer["lost"]:
             hold = holds.pop(key)
             if self.forget(hold):
                 hold._is_lost = True
         for hold in holds.values():
-            hold._granted_by = lifeline.welcome
+            hold._granted_by = channel.welcome
