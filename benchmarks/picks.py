@@ -52,7 +52,7 @@ def against_small_and_idle(rig):
             busy.client.best(hold_key=f"held{number}", hold_time="1h")
         for number in range(1000):
             _add_waiter(busy, number)
-        eventually(lambda: busy.client._call("holds", limit=0)["waiting"] == 1000)
+        eventually(lambda: busy.client._api.holds({}, limit=0)["waiting"] == 1000)
         rigs = {"100 hosts": small, "10,000 hosts": rig, "with holds and waiters": busy}
         times = interleaved({name: cycle(one.client) for name, one in rigs.items()})
     return {
@@ -65,7 +65,7 @@ def against_small_and_idle(rig):
 
 def _add_waiter(rig, number):
     """Fifty users wait for whole large hosts, which are never idle, in twenty different ways."""
-    wire = Wire(rig.cluster.ports[0], rig.client._choosers._tls)
+    wire = Wire(rig.cluster.ports[0], rig.client._api.choosers._tls)
     rig.callback(wire.close)
     token = rig.cluster.client_settings.get("token")
     wire.ask(

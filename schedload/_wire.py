@@ -8,8 +8,10 @@ from schedload._model.errors import ProtocolError, UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any
 
+    # A frame of any shape. `_model.messages` has the known ones.
     Message = dict[str, Any]
 
 PROTOCOL_VERSION = 1
@@ -25,7 +27,7 @@ _HEADER = 4
 _TLS_RECORD_STARTS = (b"\x16\x03", b"\x15\x03")
 
 
-def encode(message: Message, limit: int = MAX_FRAME) -> bytes:
+def encode(message: Mapping[str, object], limit: int = MAX_FRAME) -> bytes:
     try:
         body: bytes = msgpack.packb(message, unicode_errors="replace")
     except (TypeError, ValueError, OverflowError) as error:

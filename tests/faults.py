@@ -81,7 +81,7 @@ class Trial:
 
     def leader(self):
         eventually(self.client.ping)
-        return self.cluster.ports.index(self.client._choosers.current[1])
+        return self.cluster.ports.index(self.client._api.choosers.current[1])
 
     def reserve(self, comment):
         def attempt():

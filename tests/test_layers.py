@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,6 @@ import pytest
 ROOT = Path(__file__).parents[1]
 BASE = {"_model", "_expr", "_wire", "_version"}
 PLUMBING = BASE | {"_config", "_system"}
-COMMANDS = PLUMBING | {"_client", "_cli", "_jobs"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
     "_core": BASE,
@@ -17,12 +17,13 @@ MAY_IMPORT = {
     "_chooser": PLUMBING | {"_core"},
     "_client": PLUMBING,
     "schedload_agent": PLUMBING,
-    **dict.fromkeys(("_cli", "_jobs", "_rtop", "_tools"), COMMANDS),
+    "_jobs": PLUMBING | {"_client"},
+    **dict.fromkeys(("_cli", "_rtop", "_tools"), PLUMBING | {"_client", "_jobs", "_cli"}),
 }
 EXCEPTIONS = {
-    "_cli/local.py": {"_chooser", "schedload_agent"},
-    "_cli/slcreds.py": {"_chooser"},
-    "_client/hold.py": {"_jobs"},
+    "schedload._cli.local": {"_chooser", "schedload_agent"},
+    "schedload._cli.slcreds": {"_chooser"},
+    "schedload._client.hold": {"_jobs"},
 }
 NO_INPUT_OR_CLOCK = {
     "os",
@@ -37,23 +38,72 @@ NO_INPUT_OR_CLOCK = {
 }
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def module_name(path, top):
+    return ".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {
+    module_name(path, package.parent): path
+    for package in (ROOT / "schedload", ROOT / "agents" / "schedload_agent")
+    for path in package.rglob("*.py")
+}
+
+
+def imports(source):
+    """Every module that it names in an import, also in a function or under TYPE_CHECKING."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module.split(".")
+            assert not node.level, "write absolute imports"
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if submodule in MODULES else node.module
+
+
+def layer_of(module):
+    return module.removeprefix("schedload.").partition(".")[0]
+
+
+def test_imports_are_found_wherever_they_stand():
+    source = """
+if TYPE_CHECKING:
+    from schedload._wire import Message
+def later():
+    from schedload._model import units
+    import schedload._version
+"""
+    assert set(imports(source)) == {
+        "schedload._wire",
+        "schedload._model.units",
+        "schedload._version",
+    }
+
+
+def test_every_module_is_in_a_layer():
+    assert {layer_of(module) for module in MODULES} == {*MAY_IMPORT, "schedload"}
 
 
 @pytest.mark.parametrize("layer", sorted(MAY_IMPORT))
 def test_a_layer_imports_only_what_is_below_it(layer):
-    top = ROOT / ("agents" if layer == "schedload_agent" else "schedload")
-    paths = [*top.glob(f"{layer}.py"), *top.glob(f"{layer}/**/*.py")]
-    assert paths
-    for path in paths:
-        allowed = MAY_IMPORT[layer] | {layer} | EXCEPTIONS.get(str(path.relative_to(top)), set())
-        for package, *rest in imports(path):
-            if package.startswith("schedload"):
-                assert (rest[0] if package == "schedload" else package) in allowed, path
+    for module, path in MODULES.items():
+        if layer_of(module) != layer:
+            continue
+        allowed = MAY_IMPORT[layer] | {layer} | EXCEPTIONS.get(module, set())
+        for imported in imports(path.read_text()):
+            if imported.startswith("schedload"):
+                assert layer_of(imported) in allowed, f"{module} imports {imported}"
             if layer in BASE | {"_core"}:
-                assert package not in NO_INPUT_OR_CLOCK, path
+                assert layer_of(imported) not in NO_INPUT_OR_CLOCK, f"{module} imports {imported}"
+
+
+def test_no_modules_import_each_other():
+    graph = {module: set(imports(path.read_text())) for module, path in MODULES.items()}
+    # TEMPORARY: delete this loop once these layers have no cycles.
+    for module in MODULES:
+        if layer_of(module) in ("_core", "_chooser", "schedload_agent"):
+            del graph[module]
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from schedload._client.client import Client
+from schedload._client.client import Client, api_of
 from schedload._model import keywords
 from schedload._model.text import printable
 
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-    from schedload._wire import Message
+    from schedload._client.api import ChooserApi
+    from schedload._client.rpc import OnWaiting
+    from schedload._model.messages import Waiting
 
 
 class Call:
@@ -29,6 +31,10 @@ class Call:
     def client(self) -> Client:
         return self._connect()
 
+    @property
+    def api(self) -> ChooserApi:
+        return api_of(self.client)
+
     def _keywords(self, names: Iterable[str]) -> dict[str, Any]:
         values = self.values
         chosen = {name: values[name] for name in names if name in values}
@@ -41,7 +47,7 @@ class Call:
 
     def _similar(self) -> str:
         """Prefer this machine's reported fields to uname, since a site may have changed them."""
-        system, here = os.uname(), self.client.get_host(self.client._here)
+        system, here = os.uname(), self.api.host(self.api.here)
         archname = here.get("archname") if here else system.machine
         osvers = here.get("osvers") if here else system.release
         return f"archname == {archname!r} and osvers == {osvers!r}"
@@ -70,10 +76,10 @@ class WaitLine:
     def __init__(self) -> None:
         self._is_shown = False
 
-    def __enter__(self) -> Callable[[Message], None] | None:
+    def __enter__(self) -> OnWaiting | None:
         return self._show if sys.stderr.isatty() else None
 
-    def _show(self, progress: Message) -> None:
+    def _show(self, progress: Waiting) -> None:
         if progress.get("place"):
             width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
             self._write(
@@ -89,3 +95,4 @@ class WaitLine:
     def __exit__(self, *exception: object) -> None:
         if self._is_shown:
             self._write("")
+            self._is_shown = False

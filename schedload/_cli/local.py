@@ -14,8 +14,10 @@ from schedload._chooser.server import Server
 from schedload._chooser.service import Service
 from schedload._chooser.store import NoStore
 from schedload._chooser.tokens import Tokens, mint
-from schedload._client.client import Client
+from schedload._client.api import ChooserApi
+from schedload._client.client import Client, client_of
 from schedload._client.failover import user_name
+from schedload._config.settings import Connection
 from schedload._model.errors import UnavailableError
 from schedload_agent._embedded import report_this_machine
 
@@ -40,7 +42,7 @@ async def _serve(started: Future[Started], folder: str) -> None:
         with trio.fail_after(_START_SECONDS):
             while not service.reporters:
                 await trio.sleep(0.005)
-        client = Client._direct([address], secret, None)
+        client = client_of(ChooserApi(Connection.exactly([address], secret, None)))
         started.set_result((client, lambda: loop.run_sync_soon(nursery.cancel_scope.cancel)))
 
 

@@ -8,7 +8,7 @@ from time import monotonic
 from schedload._cli.call import Call
 from schedload._cli.commands import COMMANDS
 from schedload._cli.parse import CommandLine
-from schedload._client.client import Client
+from schedload._client.client import Client, api_of
 from schedload._model.addresses import format_address
 from schedload._model.errors import Error
 from schedload._system.program import complain, exit_status
@@ -62,7 +62,7 @@ def _run_chain(program: str, line: CommandLine) -> int:
             if (
                 line.values.get("debug")
                 and farm.client
-                and (where := farm.client._choosers.current)
+                and (where := api_of(farm.client).choosers.current)
             ):
                 took = f"{1000 * (monotonic() - began):.1f} ms"
                 complain(program, f"{name} took {took}, at the chooser {format_address(where)}")

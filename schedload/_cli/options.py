@@ -147,7 +147,7 @@ PICK = {
 CLOSING = {**HOST, **COMMENT, "for": Option("TIME", parse_duration, "end it after this long")}
 USER = {"user": Option("NAME", parse_name, "whose hold it is (administrators only)")}
 OUTCOME = {
-    "outcome": Option("RESULT", keywords.one_of(keywords.OUTCOMES), "ok, failed or timeout"),
+    "outcome": Option("RESULT", keywords.parse_outcome, "ok, failed or timeout"),
     "elapsed": Option("TIME", _elapsed, "the job's run time"),
 }
 COLUMNS = {

@@ -6,10 +6,11 @@ import os
 import sys
 
 from schedload._model.text import printable
+from schedload._model.units import format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection, Iterable, Sequence
+    from collections.abc import Collection, Iterable, Mapping, Sequence
 
 
 def cell(value: object) -> str:
@@ -17,6 +18,13 @@ def cell(value: object) -> str:
     if value is None or value == "":
         return "-"
     return f"{value:.10g}" if isinstance(value, float) else printable(value)
+
+
+def format_limit(limit: Mapping[str, float]) -> str:
+    """An account's limits, as in `cpus=8,mem=1T`."""
+    return ",".join(
+        f"{kind}={format_size(most) if kind == 'mem' else most}" for kind, most in limit.items()
+    )
 
 
 def print_table(

@@ -14,10 +14,12 @@ from schedload._wire import PROTOCOL_VERSION
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import ssl
-    from collections.abc import Callable
+    from typing import Any
 
+    from schedload._client.rpc import OnWaiting
     from schedload._config.settings import Connection
     from schedload._model.addresses import Address
+    from schedload._model.messages import Hello, Waiting
     from schedload._wire import Message
 
 DEFAULT_TIMEOUT = 10
@@ -74,7 +76,7 @@ class Choosers:
         self.is_closed = False
 
     def _open(self, address: Address, timeout: float) -> Channel:
-        hello = {
+        hello: Hello = {
             "op": "hello",
             "version": PROTOCOL_VERSION,
             "role": "client",
@@ -147,9 +149,7 @@ class Choosers:
                 return channel
             channel.close()
 
-    def _attempt(
-        self, request: Message, timeout: float, on_waiting: Callable[[Message], None] | None
-    ) -> Message:
+    def _attempt(self, request: Message, timeout: float, on_waiting: OnWaiting | None) -> Any:
         channel = self._borrow()
         self._busy.add(channel)
         try:
@@ -179,9 +179,7 @@ class Choosers:
         answer["welcome"] = channel.welcome
         return answer
 
-    def _on_waiting(
-        self, channel: Channel, progress: Message, on_waiting: Callable[[Message], None]
-    ) -> None:
+    def _on_waiting(self, channel: Channel, progress: Waiting, on_waiting: OnWaiting) -> None:
         on_waiting(progress)
         self.fail_back()
         if channel.address != self.current:
@@ -192,9 +190,9 @@ class Choosers:
         request: Message,
         *,
         extra_time: float = 0,
-        on_waiting: Callable[[Message], None] | None = None,
+        on_waiting: OnWaiting | None = None,
         retry: bool = True,
-    ) -> Message:
+    ) -> Any:
         """Send a request, again if need be; every request is safe to repeat.
 
         If a chooser has answered before, keep trying for `timeout`, or until a waiting request's
@@ -205,7 +203,7 @@ class Choosers:
         wait = request.get("wait") or 0
         was_answering = self.current is not None
 
-        def extend_deadline(progress: Message) -> None:
+        def extend_deadline(progress: Waiting) -> None:
             nonlocal give_up_at, was_answering
             give_up_at, was_answering = max(monotonic() + self.timeout, began + wait), True
             if on_waiting:

@@ -10,21 +10,22 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 from typing import Any
 
 import msgpack
 import psutil
 
-from schedload._client.client import Client
+from schedload._client.api import ChooserApi
+from schedload._config.settings import Connection
 from schedload._model.errors import Error, RefusedError, error_frame, error_from_frame
 from schedload._model.text import MAX_TEXT
 
 _POLL_SECONDS = 0.25
 
 
-def follow(client: Client, request: dict[str, Any]) -> None:
+def follow(connection: Connection, request: dict[str, Any]) -> None:
     """Return once the load is in force."""
-    connection = client._choosers.connection
     tls_ca = connection.tls_ca
     handover = {
         "addresses": connection.addresses,
@@ -66,17 +67,18 @@ def _main() -> None:
     os.chdir("/")
     request = handover["request"]
     addresses = [(host, port) for host, port in handover["addresses"]]
-    with Client._direct(addresses, handover["token"], handover["tls_ca"]) as client:
+    connection = Connection.exactly(addresses, handover["token"], handover["tls_ca"])
+    with closing(ChooserApi(connection)) as api:
         try:
             process = psutil.Process(request["fixed_pid"])
-            hold = client._hold(request | {"comment": process.name()[:MAX_TEXT]})
+            hold = api.hold(request | {"comment": process.name()[:MAX_TEXT]})
         except psutil.Error:
             _answer(error_frame(RefusedError(f"there is no process {request['fixed_pid']} here")))
         except Error as error:
             _answer(error_frame(error))
         else:
             _answer({"op": "ok"})
-            while _is_alive(process) and not hold.lost:
+            while _is_alive(process) and not api.is_lost(hold):
                 time.sleep(_POLL_SECONDS)
 
 

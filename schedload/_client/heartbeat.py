@@ -17,7 +17,8 @@ from schedload._model.errors import Error
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from schedload._client.failover import Choosers
-    from schedload._client.hold import Hold
+    from schedload._client.owned_hold import OwnedHold
+    from schedload._model.messages import Beat, BeatAnswer
     from schedload._wire import Message
 
 _RETRY_SECONDS = 0.1
@@ -52,7 +53,7 @@ class Heartbeat:
         self.session = os.urandom(8).hex()
         self._lock = threading.Lock()
         self._tried = threading.Condition()
-        self._holds: dict[str, Hold] = {}
+        self._holds: dict[str, OwnedHold] = {}
         self._pending: dict[int, str] = {}
         self._serial = self._changes = 0
         self._is_running = False
@@ -78,30 +79,30 @@ class Heartbeat:
                 threading.Thread(target=self._run, name="schedload heartbeat", daemon=True).start()
         return key, serial
 
-    def settle(self, serial: int, hold: Hold | None) -> None:
+    def settle(self, serial: int, hold: OwnedHold | None) -> None:
         with self._lock:
             key = self._pending.pop(serial)
             self._changes += 1
             if hold:
                 if replaced := self._holds.get(key):
-                    replaced._is_lost = True
+                    replaced.is_lost = True
                 self._holds[key] = hold
                 if (
                     self._heartbeat_channel is None
-                    or self._heartbeat_channel.welcome["epoch"] != hold._granted_by["epoch"]
+                    or self._heartbeat_channel.welcome["epoch"] != hold.confirmed_by["epoch"]
                 ):
                     self._agreed = ()
 
-    def forget(self, hold: Hold) -> bool:
+    def forget(self, hold: OwnedHold) -> bool:
         """Stop keeping a hold, and say whether this process was keeping it."""
         with self._lock:
             self._changes += 1
             return self._holds.get(hold.key) is hold and bool(self._holds.pop(hold.key))
 
-    def find(self, key: str) -> Hold | None:
+    def find(self, key: str) -> OwnedHold | None:
         return self._holds.get(key)
 
-    def holds(self) -> list[Hold]:
+    def holds(self) -> list[OwnedHold]:
         with self._lock:
             return list(self._holds.values())
 
@@ -159,12 +160,13 @@ class Heartbeat:
         with self._tried:
             self._tried.notify_all()
 
-    def _ask(self, channel: Channel, details: Message) -> Message:
-        request = {"op": "beat", "session": self.session, **details}
+    def _ask(self, channel: Channel, beat: Beat) -> BeatAnswer:
+        request = {"op": "beat", "session": self.session, **beat}
         answer = channel.ask(request, self._choosers.answer_timeout)
         if answer["op"] == "error":
             raise ChooserUnreachable(answer["message"])
-        return answer
+        accepted: BeatAnswer = answer
+        return accepted
 
     def _beat(self, channel: Channel) -> None:
         sent_at = monotonic()
@@ -182,11 +184,11 @@ class Heartbeat:
             self._agreed = (lapses, self._choosers.failed_calls)
             holds, pending = dict(self._holds), list(self._pending.values())
             serial = self._serial
-        claims = [hold._claim() for hold in holds.values()]
+        claims = [hold.claim() for hold in holds.values()]
         answer = self._ask(channel, {"holds": claims, "pending": pending, "serial": serial})
         for key in answer["lost"]:
             hold = holds.pop(key)
             if self.forget(hold):
-                hold._is_lost = True
+                hold.is_lost = True
         for hold in holds.values():
-            hold._granted_by = channel.welcome
+            hold.confirmed_by = channel.welcome

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
 
-    from schedload._wire import Message
+    from schedload._model.messages import Fields, LayersRow
 
 
 def cpus_slash(fields: Mapping[str, Any]) -> str:
@@ -20,7 +20,7 @@ def cpus_slash(fields: Mapping[str, Any]) -> str:
     return f"{logical:g}" if physical == logical else f"{physical:g}/{logical:g}"
 
 
-def _without_nil(fields: Message) -> Message:
+def _without_nil(fields: Fields) -> Fields:
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -29,11 +29,11 @@ class Host:
 
     __slots__ = ("const", "stored", "dynamic", "holds", "_fields", "_processes")
 
-    def __init__(self, row: Message) -> None:
+    def __init__(self, row: LayersRow) -> None:
         self.const: dict[str, Any] = row["const"]
         self.stored: dict[str, Any] = _without_nil(row["stored"])
         self.dynamic: dict[str, Any] = row["dynamic"]
-        self.holds: list[dict[str, Any]] = row["holds"]
+        self.holds: list[dict[str, Any]] = [dict(hold) for hold in row["holds"]]
         self._processes: bytes = row["processes"]
         self._fields = (
             dict.fromkeys(LOAD_FIELDS, 0) | self.const | self.stored | self.dynamic | row["derived"]

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from typing import Any
 
     from schedload._client.host import Host
-    from schedload._wire import Message
+
+    # Values by keyword, as a caller gave them. The chooser checks them.
+    Keywords = dict[str, Any]
 
 PUBLIC_KEYWORDS = frozenset({*keywords.PART, *keywords.HOLD})
 
@@ -37,10 +39,10 @@ class ResourceReq:
         return f"ResourceReq({given})"
 
 
-def split(request: Mapping[str, Any]) -> tuple[Message, Message]:
+def split(request: Mapping[str, Any]) -> tuple[Keywords, Keywords]:
     """Sort keywords into those of a part and those of the hold as a whole."""
-    part: Message = {}
-    options: Message = {}
+    part: Keywords = {}
+    options: Keywords = {}
     for name, value in request.items():
         if name in keywords.WIRE_PART:
             part[name] = sorted(value) if isinstance(value, set | frozenset) else value
@@ -49,7 +51,9 @@ def split(request: Mapping[str, Any]) -> tuple[Message, Message]:
     return part, options
 
 
-def with_candidates(part: Message, options: Message, hosts: Callable[..., list[Host]]) -> Message:
+def with_candidates(
+    part: Keywords, options: Keywords, hosts: Callable[[Keywords], list[Host]]
+) -> Keywords:
     """Run a part's `match` and `rating` here, if they are functions, and list what they accept."""
     match, rating = part.get("match"), part.get("rating")
     if not callable(match) and not callable(rating):
@@ -58,7 +62,7 @@ def with_candidates(part: Message, options: Message, hosts: Callable[..., list[H
         raise UsageError("a match or rating that is a function cannot wait; write an expression")
     part = {name: value for name, value in part.items() if not callable(value)}
     selection = {name: part[name] for name in keywords.SELECTION if part.get(name) is not None}
-    found = hosts(**{"allow_reserved": False} | selection)
+    found = hosts({"allow_reserved": False} | selection)
     part.pop("host", None)
     found = [
         host

@@ -10,11 +10,14 @@ from schedload._wire import MAX_ANSWER, Decoder, encode
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import ssl
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
     from typing import Any
 
     from schedload._model.addresses import Address
+    from schedload._model.messages import Hello, Waiting, Welcome
     from schedload._wire import Message
+
+    OnWaiting = Callable[[Waiting], None]
 
 
 class ChooserUnreachable(Exception):
@@ -56,7 +59,7 @@ class Channel:
     __slots__ = ("address", "welcome", "_socket", "_decoder", "_timeout")
 
     def __init__(
-        self, address: Address, hello: Message, tls: ssl.SSLContext | None, timeout: float
+        self, address: Address, hello: Hello, tls: ssl.SSLContext | None, timeout: float
     ) -> None:
         self.address = address
         self._decoder = Decoder(MAX_ANSWER)
@@ -73,18 +76,19 @@ class Channel:
             self.close()
             raise
 
-    def _greet(self, hello: Message, tls: ssl.SSLContext | None) -> None:
+    def _greet(self, hello: Hello, tls: ssl.SSLContext | None) -> None:
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls:
                 self._socket = _secured(self._socket, tls, self.address[0])
         except OSError as error:
             raise _unreachable(error) from None
-        self.welcome = self.ask(hello, self._timeout)
-        if self.welcome.get("code") in ("auth", "usage"):
-            raise error_from_frame(self.welcome)
-        if self.welcome["op"] != "welcome":
-            raise ChooserUnreachable(str(self.welcome.get("message", "it is not a chooser")))
+        answer = self.ask(hello, self._timeout)
+        if answer.get("code") in ("auth", "usage"):
+            raise error_from_frame(answer)
+        if answer["op"] != "welcome":
+            raise ChooserUnreachable(str(answer.get("message", "it is not a chooser")))
+        self.welcome: Welcome = answer
 
     def _set_timeout(self, seconds: float) -> None:
         if seconds != self._timeout:
@@ -92,8 +96,8 @@ class Channel:
             self._socket.settimeout(seconds)
 
     def ask(
-        self, request: Message, timeout: float, on_waiting: Callable[[Message], None] | None = None
-    ) -> Message:
+        self, request: Mapping[str, object], timeout: float, on_waiting: OnWaiting | None = None
+    ) -> Any:
         """Return the answer, which may be an error frame, with any listing under `rows`."""
         data, decoder = encode(request), self._decoder
         rows: list[Any] = []
@@ -112,7 +116,7 @@ class Channel:
                     elif op == "waiting":
                         self._set_timeout(timeout + frame["next"])
                         if on_waiting:
-                            on_waiting(frame)
+                            on_waiting(frame)  # type: ignore[arg-type]
                     elif op == "error" and frame["code"] in ("not_leader", "protocol"):
                         raise ChooserUnreachable(
                             frame["message"], is_transient=frame["code"] == "not_leader"

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
 
+    from schedload._model.addresses import Address
+
 SYSTEM_CONFIG_DIR = "/etc/schedload"
 
 
@@ -91,3 +93,10 @@ class Connection:
             for host, _ in self.addresses:
                 if not is_loopback(host):
                     raise UsageError(f"a token is not sent to {host} in the clear; set tls_ca")
+
+    @classmethod
+    def exactly(cls, addresses: list[Address], token: str | None, tls_ca: str | None) -> Connection:
+        """These settings, with nothing taken from the environment or a file."""
+        connection = object.__new__(cls)
+        connection.addresses, connection.token, connection.tls_ca = addresses, token, tls_ca
+        return connection

@@ -13,8 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping, Sequence
 
-    from schedload._client.client import Client
-    from schedload._client.hold import Hold
+    from schedload._client.api import ChooserApi
+    from schedload._client.owned_hold import OwnedHold
 
 # As timeout(1) exits.
 TIMED_OUT = 124
@@ -88,8 +88,8 @@ class Ending:
         return "timeout" if self.timed_out else "failed" if self.returncode else "ok"
 
 
-def ssh_command(client: Client, flag: str | None) -> list[str]:
-    text = flag or os.environ.get("SCHEDLOAD_SSH") or client._config.get("ssh") or "ssh"
+def ssh_command(api: ChooserApi, flag: str | None) -> list[str]:
+    text = flag or os.environ.get("SCHEDLOAD_SSH") or api.configured_ssh or "ssh"
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -118,12 +118,12 @@ def passed_variables(words: Iterable[str]) -> dict[str, str]:
     return variables
 
 
-def slot_variables(hold: Hold, rank: int) -> dict[str, str]:
-    slot = hold._slots[rank]
+def slot_variables(hold: OwnedHold, rank: int) -> dict[str, str]:
+    slot = hold.slots[rank]
     variables = {
         "SCHEDLOAD_HOST": slot["host"],
         "SCHEDLOAD_HOLD_KEY": hold.key,
-        "SCHEDLOAD_COUNT": str(len(hold._slots)),
+        "SCHEDLOAD_COUNT": str(len(hold.slots)),
         "SCHEDLOAD_RANK": str(rank),
         "SCHEDLOAD_HOST_RANK": str(hold.hostnames[:rank].count(slot["host"])),
         "SCHEDLOAD_CPUS": str(max(1, math.ceil(slot["load"]))),

@@ -6,7 +6,6 @@ import os
 import threading
 from queue import SimpleQueue
 
-from schedload._cli.call import WaitLine
 from schedload._jobs.job import ConnectionLostError, Ending, StartError
 from schedload._jobs.remote_process import RemoteProcess
 from schedload._model.errors import Error, NoMatchError, RefusedError
@@ -17,14 +16,16 @@ from schedload._system.program import complain
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Sequence
+    from contextlib import AbstractContextManager
     from typing import Any, TypeVar
 
-    from schedload._client.client import Client
-    from schedload._client.hold import Hold
+    from schedload._client.api import ChooserApi
+    from schedload._client.owned_hold import OwnedHold
+    from schedload._client.rpc import OnWaiting
     from schedload._jobs.job import Job
     from schedload._jobs.ssh_transport import IdleConnections
     from schedload._jobs.streams import Streams
-    from schedload._wire import Message
+    from schedload._model.messages import JobResult
 
     Result = TypeVar("Result")
 
@@ -70,9 +71,14 @@ def _in_parallel(
 class Copies:
     """A job in each slot of a hold. Closing ends them all, and then the hold."""
 
-    def __init__(self, job: Job, hold: Hold, idle: IdleConnections | None = None) -> None:
+    def __init__(
+        self, api: ChooserApi, job: Job, hold: OwnedHold, idle: IdleConnections | None = None
+    ) -> None:
+        self._api = api
         self.hold = hold
-        self.processes = [RemoteProcess(job, hold, rank, idle) for rank in range(len(hold._slots))]
+        self.processes = [
+            RemoteProcess(api, job, hold, rank, idle) for rank in range(len(hold.slots))
+        ]
         self._has_warned = False
 
     def __enter__(self) -> Copies:
@@ -86,7 +92,12 @@ class Copies:
             process.hang_up()
         for process in self.processes:
             process.close()
-        self.hold.release()
+        self.release()
+
+    def release(self, result: JobResult | None = None) -> None:
+        """End the hold. The `result` of a single copy goes into its host's track record."""
+        outcome, elapsed = (result["outcome"], result.get("elapsed")) if result else (None, None)
+        self._api.release(self.hold, outcome, elapsed)
 
     def prepare(self) -> dict[str, StartError]:
         """The hosts that are not ready, and why."""
@@ -113,31 +124,42 @@ class Copies:
         return _in_parallel(relay_one, len(self.processes), ConnectionLostError)
 
     def _check_hold(self) -> None:
-        if self.hold._is_lost and not self._has_warned:
+        if self.hold.is_lost and not self._has_warned:
             self._has_warned = True
             warn(f"the hold {self.hold.key} has ended; the job goes on without it")
 
 
-def result_of(host: str, ending: Ending | Error) -> Message:
+def result_of(host: str, ending: Ending | Error) -> JobResult:
     if isinstance(ending, Ending):
         return {"host": host, "outcome": ending.outcome, "elapsed": ending.elapsed}
     return {"host": host, "outcome": "failed"}
 
 
 class Launcher:
-    """Takes holds for one job until it can start. Outcomes gather in `results` until `report`."""
+    """Takes holds for one job until it can start. Outcomes gather in `results` until `report`.
 
-    def __init__(self, client: Client, job: Job, request: dict[str, Any]) -> None:
-        self._client = client
+    Each wait for room is inside `with wait_display as on_waiting`.
+    """
+
+    def __init__(
+        self,
+        api: ChooserApi,
+        job: Job,
+        request: dict[str, Any],
+        wait_display: AbstractContextManager[OnWaiting | None],
+    ) -> None:
+        self._api = api
         self._job = job
         self._request = request
+        self._wait_display = wait_display
         self._unstarted_on: list[str] = []
-        self.results: list[Message] = []
+        self.results: list[JobResult] = []
 
     def ready(self, *, avoid: Iterable[str] = (), **more: Any) -> Copies:
         """Wait for room, and try other hosts until every copy waits for its go."""
         for _ in range(MAX_FAILED_STARTS):
-            copies = Copies(self._job, self._hold(more | {"avoid": [*avoid, *self._unstarted_on]}))
+            hold = self._hold(more | {"avoid": [*avoid, *self._unstarted_on]})
+            copies = Copies(self._api, self._job, hold)
             try:
                 problems = copies.prepare()
             except BaseException:
@@ -156,10 +178,10 @@ class Launcher:
                 self.report()
         raise RefusedError(f"gave up after {MAX_FAILED_STARTS} tries; the job has not started")
 
-    def _hold(self, more: dict[str, Any]) -> Hold:
+    def _hold(self, more: dict[str, Any]) -> OwnedHold:
         try:
-            with WaitLine() as on_waiting:
-                return self._client._hold(self._request | more, on_waiting)
+            with self._wait_display as on_waiting:
+                return self._api.hold(self._request | more, on_waiting)
         except NoMatchError:
             if not self._unstarted_on:
                 raise
@@ -172,6 +194,6 @@ class Launcher:
         results, self.results = self.results, []
         try:
             if results:
-                self._client._job_results(self._request["job"], results, replicas=replicas)
+                self._api.job_results(self._request["job"], results, replicas=replicas)
         except Error as error:
             warn(f"the job's outcome is not on record: {error}")

@@ -18,21 +18,22 @@ from schedload._model.errors import RefusedError, UsageError
 from schedload._model.units import parse_count, parse_duration
 
 if TYPE_CHECKING:
-    from schedload._client.hold import Hold
+    from schedload._client.api import ChooserApi
+    from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.streams import Sink, Source
 
 Word = str | bytes | os.PathLike[str]
 Redirection = int | IO[Any] | None
 
 
-def _rank_to_run_in(hold: Hold, rank: int | None) -> int:
-    if hold._is_released or hold.lost:
+def _rank_to_run_in(api: ChooserApi, hold: OwnedHold, rank: int | None) -> int:
+    if hold.is_released or api.is_lost(hold):
         raise RefusedError(f"the hold {hold.key} has ended; take another")
-    ranks: Sequence[int] = range(len(hold._slots))
+    ranks: Sequence[int] = range(len(hold.slots))
     if rank is not None:
         ranks = [parse_count(rank, "rank", maximum=ranks[-1])]
     for one in ranks:
-        if not hold._slots[one].get("fake"):
+        if not hold.slots[one].get("fake"):
             return one
     names = ", ".join(hold.hostnames[one] for one in ranks)
     raise RefusedError(f"nothing can run on a fake host ({names}); hold a real one too")
@@ -60,7 +61,8 @@ def _sink(target: Redirection, inherited: int, captured: bytearray) -> Sink:
 
 
 def run_on_hold(
-    hold: Hold,
+    api: ChooserApi,
+    hold: OwnedHold,
     argv: Word | Sequence[Word],
     *,
     stdin: Redirection = None,
@@ -95,7 +97,7 @@ def run_on_hold(
         directory = os.path.join(current_directory(), directory).rstrip("/") or "/"
     job = Job(
         ["/bin/sh", "-c"] * shell + [os.fsdecode(word) for word in words],
-        ssh_command(hold._client, ssh),
+        ssh_command(api, ssh),
         env={os.fsdecode(name): os.fsdecode(value) for name, value in (env or {}).items()},
         cwd=directory,
         timeout=None if timeout is None else parse_duration(timeout, "timeout"),
@@ -104,7 +106,7 @@ def run_on_hold(
     to_stdout = _sink(stdout, 1, output)
     to_stderr = to_stdout if stderr == subprocess.STDOUT else _sink(stderr, 2, complaints)
     streams = Streams(_source(stdin, input), to_stdout, to_stderr)
-    with closing(RemoteProcess(job, hold, _rank_to_run_in(hold, rank))) as process:
+    with closing(RemoteProcess(api, job, hold, _rank_to_run_in(api, hold, rank))) as process:
         process.prepare()
         process.go()
         ending = process.relay(streams)

@@ -9,19 +9,26 @@ import tempfile
 import threading
 from collections.abc import Hashable
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from schedload._jobs.job import TIMED_OUT, Ending, Job
+from schedload._jobs.job import TIMED_OUT, Ending
 from schedload._jobs.launch import Launcher, result_of, warn
 from schedload._jobs.signals import Forwarding
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._jobs.wrapper import CHUNK
-from schedload._model.errors import Error, NoHostError, RefusedError, UsageError
+from schedload._model.errors import Error, NoHostError, RefusedError
 from schedload._model.text import counted, printable
 
 if TYPE_CHECKING:
-    from schedload._cli.call import Call
     from schedload._jobs.streams import Sink, Source
+
+
+class Quorum(NamedTuple):
+    # How many replicas must agree.
+    size: int
+    max_replicas: int
+    # Files in the job's output directory. With none, stdout is compared.
+    compared: list[str]
 
 
 class _SharedInput:
@@ -125,11 +132,9 @@ class _Replica:
 
 
 class _Vote:
-    def __init__(self, launcher: Launcher, values: dict[str, Any], folder: Path) -> None:
+    def __init__(self, launcher: Launcher, quorum: Quorum, folder: Path) -> None:
         self._launcher = launcher
-        self._quorum: int = values["quorum"]
-        self._most: int = values.get("max_replicas", 2 * self._quorum)
-        self._compared: list[str] = values.get("compare", [])
+        self._quorum, self._most, self._compared = quorum
         self._folder = folder
         self.replicas: list[_Replica] = []
 
@@ -205,15 +210,16 @@ class _Vote:
         self._launcher.report(replicas=True)
 
 
-def run_quorum(call: Call, job: Job, request: dict[str, Any]) -> int:
-    values = call.values
-    if values.get("max_replicas", values["quorum"]) < values["quorum"]:
-        raise UsageError("--max-replicas is below --quorum")
-    job.has_output_dir = True
-    request = {"group": "quorum-" + request["job"]} | request | {"distinct": True}
+def replica_request(request: dict[str, Any]) -> dict[str, Any]:
+    """Replicas go on different hosts of one platform."""
+    return {"group": "quorum-" + request["job"]} | request | {"distinct": True}
+
+
+def run_quorum(launcher: Launcher, quorum: Quorum) -> int:
+    """Return the exit status. `launcher` needs a `replica_request` and `job.has_output_dir`."""
     stdin = _SharedInput(tempfile.TemporaryFile())  # noqa: SIM115
     folder = Path(tempfile.mkdtemp(prefix="schedload-quorum-"))
-    vote = _Vote(Launcher(call.client, job, request), values, folder)
+    vote = _Vote(launcher, quorum, folder)
     is_kept = False
     try:
         return vote.decide(stdin)

@@ -16,7 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from schedload._client.hold import Hold
+    from schedload._client.api import ChooserApi
+    from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.job import Job
     from schedload._jobs.streams import Sink, Source, Streams
 
@@ -39,13 +40,19 @@ class RemoteProcess:
     """Call `prepare`, `go` and `relay` in turn, and always `close`. Any thread may signal."""
 
     def __init__(
-        self, job: Job, hold: Hold, rank: int, idle: IdleConnections | None = None
+        self,
+        api: ChooserApi,
+        job: Job,
+        hold: OwnedHold,
+        rank: int,
+        idle: IdleConnections | None = None,
     ) -> None:
+        self._api = api
         self._job = job
         self._hold = hold
         self._rank = rank
-        self._slot = hold._slots[rank]
-        self.host: str = self._slot["host"]
+        self._slot = hold.slots[rank]
+        self.host = self._slot["host"]
         self._room_for_input = threading.Semaphore(_CHUNKS_IN_FLIGHT)
         self._idle = idle
         self._connection: WrapperConnection | None = None
@@ -85,7 +92,7 @@ class RemoteProcess:
                 return reused.receive(READY_SECONDS)
             except ConnectionBroken:  # It may have closed while idle, so try a new one.
                 reused.close()
-        is_here = self.host.lower() == self._hold._client._here.lower()
+        is_here = self.host.lower() == self._api.here.lower()
         address = self._slot.get("address") or (None if is_here else self.host)
         with _logins.setdefault(self.host, threading.Semaphore(_LOGINS_AT_ONCE)):
             if self._is_over:
@@ -106,7 +113,7 @@ class RemoteProcess:
         if kind != wrapper.READY:
             # One user's missing directory must not count against the host.
             raise StartError(f"{self.host} {printable(os.fsdecode(body))}", is_hosts_fault=False)
-        self._hold._attach(int(body), self._rank, confirm=False)
+        self._api.attach(self._hold, int(body), self._rank, confirm=False)
 
     def _check_ssh_exists(self) -> None:
         import shutil

@@ -107,6 +107,9 @@ def one_of(choices: tuple[str, ...]) -> Parser:
     return parse
 
 
+parse_outcome = one_of(OUTCOMES)
+
+
 def bounded(minimum: int, maximum: int) -> Parser:
     return lambda value, what: parse_count(value, what, minimum=minimum, maximum=maximum)
 

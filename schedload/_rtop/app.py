@@ -12,7 +12,7 @@ from textual.containers import Horizontal
 from textual.message import Message
 from textual.widgets import Footer, Static
 
-from schedload._client.client import Client
+from schedload._client.client import Client, api_of
 from schedload._model.addresses import format_address
 from schedload._model.errors import Error, UsageError
 from schedload._model.units import format_duration
@@ -83,7 +83,7 @@ class Rtop(App[None]):
 
     def __init__(self, client: Client, selection: Selection, *, show_costs: bool = False) -> None:
         super().__init__()
-        self._client, self._selection, self._show_costs = client, selection, show_costs
+        self._api, self._selection, self._show_costs = api_of(client), selection, show_costs
         self._find = ""
         self._pane = "hosts"
         self._available = {name for name, pane in PANES.items() if not pane.optional}
@@ -99,7 +99,7 @@ class Rtop(App[None]):
             name: Static(id=name) for name in ("totals", "tabs", "chooser", "filters", "problem")
         }
         self._feed = Feed(
-            client,
+            self._api,
             Subscription(selection, frozenset({"hosts"})),
             lambda topic, answer: self.post_message(Update(topic, answer)),
         )
@@ -154,7 +154,7 @@ class Rtop(App[None]):
             problem = f" Not updated for {format_duration(now - self._updated_at)}: {reason}"
         self._draw("problem", plain(problem))
 
-        where = self._client._choosers.current
+        where = self._api.choosers.current
         remarks = [format_address(where)] if where and self.size.width >= _ADDRESS_WIDTH else []
         if self._pane in ("processes", "holds", "waiters"):
             is_cut = self._listings[self._pane].fetched >= MOST_ROWS

@@ -6,11 +6,14 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from schedload._client.client import Client
+from schedload._client.api import ChooserApi
 from schedload._rtop.selection import Selection
 from schedload._rtop.tracker import FIELDS, Row, Tracker
+
+if TYPE_CHECKING:
+    from schedload._model.messages import HealthRow, HoldRow, Shares
 
 # The most processes, holds or waiters that are fetched.
 MOST_ROWS = 500
@@ -40,9 +43,9 @@ class Feed:
     """Calls `deliver(topic, answer)` from its thread. The topic `error` carries an exception."""
 
     def __init__(
-        self, client: Client, subscription: Subscription, deliver: Callable[[str, Any], object]
+        self, api: ChooserApi, subscription: Subscription, deliver: Callable[[str, Any], object]
     ) -> None:
-        self._client = client
+        self._api = api
         self._subscription = subscription
         self._deliver = deliver
         self._tracker = Tracker()
@@ -120,54 +123,48 @@ class Feed:
             self._tracked = subscription.selection
             self._tracker.start_over()
         before = self._tracker.position
-        answer = self._client._list(
-            "hosts", subscription.selection.keywords(), fields=FIELDS, **before
-        )
-        if before and before["epoch"] != answer["epoch"]:
+        answer = self._api.host_changes(subscription.selection.keywords(), FIELDS, before)
+        if before and before[0] != answer["epoch"]:
             self._answered.clear()  # A new chooser may have other pools and accounts.
         known = self._tracker.classes
         self._has_new_hosts |= any(row["hostname"] not in known for row in answer["rows"])
         return self._tracker.update(answer, monotonic())
 
     def _classes(self, subscription: Subscription) -> list[str]:
-        rows = self._client._list("hosts", {}, form="classes")["rows"]
+        rows = self._api.host_classes({})
         self._tracker.classes = {row["hostname"]: " ".join(row["classes"]) for row in rows}
         self._has_new_hosts = False
         return sorted({name for row in rows for name in row["classes"]})
 
-    def _health(self, subscription: Subscription) -> list[Row]:
-        rows: list[Row] = self._client._call("health", troubled=True)["rows"]
+    def _health(self, subscription: Subscription) -> list[HealthRow]:
+        rows = self._api.health(troubled=True)["rows"]
         self._tracker.note_troubles(rows)
         return rows
 
-    def _shares(self, subscription: Subscription) -> Row:
-        return self._client._call("shares")
+    def _shares(self, subscription: Subscription) -> Shares:
+        return self._api.shares()
 
     def _queue(self, subscription: Subscription) -> Row:
         """The farm's counts, and its waiters, which are on no host that could be selected."""
-        answer = self._client._call(
-            "holds", limit=MOST_ROWS if "waiters" in subscription.panes else 1
-        )
+        answer = self._api.holds({}, limit=MOST_ROWS if "waiters" in subscription.panes else 1)
         waiters = (row for row in answer["rows"] if row["state"] == "waiting")
-        return answer | {"rows": [row | {"place": place} for place, row in enumerate(waiters, 1)]}
+        return {**answer, "rows": [{**row, "place": place} for place, row in enumerate(waiters, 1)]}
 
-    def _holds(self, subscription: Subscription) -> list[Row]:
-        rows = self._client._list("holds", subscription.selection.keywords(), limit=MOST_ROWS)[
-            "rows"
-        ]
+    def _holds(self, subscription: Subscription) -> list[HoldRow]:
+        rows = self._api.holds(subscription.selection.keywords(), limit=MOST_ROWS)["rows"]
         return [row for row in rows if row["state"] == "held"]
 
     def _processes(self, subscription: Subscription) -> object:
-        return self._client._list("processes", subscription.selection.keywords(), limit=MOST_ROWS)[
-            "rows"
-        ]
+        return self._api.processes(subscription.selection.keywords(), limit=MOST_ROWS)
 
     def _host(self, subscription: Subscription) -> Row:
         details: Row = {
             "name": subscription.host,
-            "host": self._client.get_host(str(subscription.host)),
+            "host": self._api.host(str(subscription.host)),
         }
         if details["host"]:
-            details["explanation"] = self._client.explain(host=subscription.host, favor_host=None)
-            details["records"] = self._client._call("health", host=subscription.host)["rows"]
+            details["explanation"] = self._api.explain(
+                {"host": subscription.host, "favor_host": None}
+            )
+            details["records"] = self._api.health(subscription.host)["rows"]
         return details

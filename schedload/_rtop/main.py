@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from schedload._cli.main import rschedule
-from schedload._client.client import Client
+from schedload._client.client import Client, api_of
 from schedload._rtop.selection import Selection
 from schedload._system import program
 
@@ -62,7 +62,7 @@ def _watch(flags: argparse.Namespace) -> int:
             client = Client(flags.dhost, flags.port, config=flags.config)
         stack.enter_context(client)
         # A wrong address, token or pool is an error now. Later, trouble is only shown.
-        client._list("holds", selection.keywords(), limit=1)
+        api_of(client).holds(selection.keywords(), limit=1)
 
         from schedload._rtop.app import Rtop
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from schedload._cli.commands.reports import _limit as format_limit
+from schedload._cli.table import format_limit
 from schedload._model.units import format_duration, format_size
 from schedload._rtop import cells
 from schedload._rtop.columns import Column, number_column, text_column

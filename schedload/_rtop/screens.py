@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from rich.columns import Columns
 from rich.console import Group, RenderableType
@@ -22,6 +23,9 @@ from schedload._model.units import MB, format_duration, format_size
 from schedload._rtop import cells
 from schedload._rtop.cells import plain
 from schedload._rtop.tracker import Row
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Explanation
 
 _BYTE_SUFFIXES = ("_free", "_size", "_bytes", "_rss", "_used", "mem_total")
 _TIME_FIELDS = ("reserved_at", "reserved_until", "drained_at", "drained_until")
@@ -63,7 +67,7 @@ def _fields(fields: Row) -> list[RenderableType]:
     return [*grid, *(text for text in texts if len(text) > _LONG_FIELD)]
 
 
-def _rating(host: Host, explanation: Row) -> Iterator[RenderableType]:
+def _rating(host: Host, explanation: Explanation) -> Iterator[RenderableType]:
     if winner := explanation["winner"]:
         yield Text(f"{winner['rating']:.2f}; lower is better, and it can be picked now", "green")
         yield from _fields(winner["terms"])

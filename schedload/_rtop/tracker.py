@@ -5,8 +5,12 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from schedload._model.messages import HealthRow, HostListing
+
+# A row of any pane: columns read rows by key, and rtop adds keys to what the chooser sent.
 Row = dict[str, Any]
 
 FIELDS = (
@@ -63,11 +67,11 @@ def _extended(history: str, load: float, cpus: float) -> str:
 
 class Tracker:
     def __init__(self) -> None:
-        # What to send with the next `hosts` request, to be told only of changes.
-        self.position: Row = {}
+        # The epoch and version of the last listing, with which to ask only for changes.
+        self.position: tuple[str, int] | None = None
         self.classes: dict[str, str] = {}
         self._hosts: dict[str, Row] = {}
-        self._troubles: dict[str, list[Row]] = {}
+        self._troubles: dict[str, list[HealthRow]] = {}
         self._histories: dict[str, str] = {}
         self._busy_at: dict[str, float] = {}
         self._farm_history = ""
@@ -75,22 +79,22 @@ class Tracker:
 
     def start_over(self) -> None:
         """After the selection changes, fetch every host again and drop the totals' history."""
-        self.position, self._farm_history = {}, ""
+        self.position, self._farm_history = None, ""
 
-    def note_troubles(self, records: list[Row]) -> None:
+    def note_troubles(self, records: list[HealthRow]) -> None:
         self._troubles = defaultdict(list)
         for record in records:
             if record["state"] != "good":
                 self._troubles[record["hostname"]].append(record)
 
-    def update(self, answer: Row, now: float) -> tuple[list[Row], Totals]:
+    def update(self, answer: HostListing, now: float) -> tuple[list[Row], Totals]:
         """Take in an answer to `hosts`. Each row gains history, idle, troubles and classes."""
         if not answer["update"]:
             self._hosts = {}
         for name in answer["gone"]:
             self._hosts.pop(name.lower(), None)
         self._hosts.update((row["hostname"].lower(), row) for row in answer["rows"])
-        self.position = {"since": answer["version"], "epoch": answer["epoch"]}
+        self.position = answer["epoch"], answer["version"]
 
         is_sample = now - self._sampled_at >= SAMPLE_SECONDS
         if is_sample:

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from schedload._client.client import Client
+from schedload._client.client import Client, api_of
 from schedload._model.errors import NoHostError, UsageError, suggestion
 
 
@@ -14,8 +14,8 @@ class Roster:
     """The hosts that are reporting now, and the groups that they are in."""
 
     def __init__(self, client: Client) -> None:
-        self._client = client
-        rows = client._rows("hosts", {}, fields=["address", "fake", "archname", "osvers"])
+        self._api = api = api_of(client)
+        rows = api.host_fields({}, ["address", "fake", "archname", "osvers"])
         self._names = {row["hostname"].lower(): row["hostname"] for row in rows}
         # Of the real hosts only.
         self.addresses: dict[str, str] = {
@@ -24,9 +24,9 @@ class Roster:
             if not row.get("fake")
         }
         self.groups: dict[str, list[str]] = defaultdict(list, ALL=list(self._names.values()))
-        for row in client._rows("hosts", {}, form="classes"):
-            for name in row["classes"]:
-                self.groups[f"CLASS_{name.upper()}"].append(row["hostname"])
+        for host in api.host_classes({}):
+            for name in host["classes"]:
+                self.groups[f"CLASS_{name.upper()}"].append(host["hostname"])
         for row in rows:
             for platform in filter(None, (row.get("archname"), row.get("osvers"))):
                 self.groups[platform.upper()].append(row["hostname"])
@@ -60,7 +60,7 @@ class Roster:
             if group in self.groups:
                 return self.groups[group]
         # Refuse an unknown name even after a `-`: a typo would run the command on that host.
-        if not _named(word, (row["hostname"] for row in self._client._call("status")["rows"])):
+        if not _named(word, (row["hostname"] for row in self._api.status()["rows"])):
             known = [*self._names, *(name.lower().removeprefix("class_") for name in self.groups)]
             raise UsageError(f"no host or class is called {word}{suggestion(word, known)}")
         if not is_removal:

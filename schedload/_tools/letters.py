@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from email.message import EmailMessage
 from email.policy import default
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._model.errors import RefusedError
 from schedload._model.text import printable
 from schedload._model.units import brief, format_duration, format_size
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Fields, ProcessRow
 
 # A user's name comes from the network, and sendmail gives meaning to `-`, `|`, `/`, `,` and more.
 _RECIPIENT = r"\w[\w.+-]{0,63}(@[\w.-]{1,253})?"
@@ -44,7 +47,7 @@ class Finding(NamedTuple):
     detail: str
 
 
-def about_process(topic: Topic, process: Mapping[str, Any]) -> Finding:
+def about_process(topic: Topic, process: ProcessRow) -> Finding:
     detail = (
         f"pid {process['pid']}, {format_duration(process['cpu_time'])} of CPU,"
         f" now {process['pctcpu']:.0f}% and {format_size(process['mem'])}: {process['command']}"
@@ -54,7 +57,7 @@ def about_process(topic: Topic, process: Mapping[str, Any]) -> Finding:
     return Finding(process["user"], topic, process["hostname"], detail)
 
 
-def about_reservation(host: Mapping[str, Any], age: float) -> Finding:
+def about_reservation(host: Fields, age: float) -> Finding:
     detail = f"for {format_duration(age)}: {host['reserved']}"
     return Finding(str(host.get("reserved_by", "")), RESERVED, host["hostname"], detail)
 

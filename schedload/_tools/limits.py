@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._model.errors import UsageError
 from schedload._model.units import MINUTE, brief, parse_number
+
+if TYPE_CHECKING:
+    from schedload._model.messages import ProcessRow
 
 
 class Exemption(NamedTuple):
@@ -27,7 +30,7 @@ def parse_exemption(word: str) -> Exemption:
     return Exemption(pattern, parse_number(minutes, f"the minutes of {brief(text)}", minimum=0))
 
 
-def is_past(process: Mapping[str, Any], minutes: float, exemptions: Sequence[Exemption]) -> bool:
+def is_past(process: ProcessRow, minutes: float, exemptions: Sequence[Exemption]) -> bool:
     """The last exemption that fits the program's name or the user wins. A limit of 0 is none."""
     if not minutes:
         return False

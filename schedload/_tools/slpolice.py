@@ -9,9 +9,9 @@ import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from schedload._client.client import Client
+from schedload._client.client import Client, api_of
 from schedload._jobs.job import ssh_command
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import printable
@@ -20,6 +20,9 @@ from schedload._system import program
 from schedload._tools import letters
 from schedload._tools.letters import Finding
 from schedload._tools.limits import is_past, parse_exemption
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Fields, ProcessRow
 
 PROGRAM = "slpolice"
 
@@ -35,8 +38,6 @@ _LIMITS = {
     "renice_min": f"renice those with this many to {_NICEST}, by ssh",
     "reserved_min": "tell of hosts reserved for this many minutes",
 }
-
-Row = dict[str, Any]
 
 
 def argument_parser() -> argparse.ArgumentParser:
@@ -90,15 +91,15 @@ class _Patrol:
         self._exemptions = list(map(parse_exemption, flags.exemptions))
         if not any(limits):
             raise UsageError("give at least one of --cpu-min, --renice-min and --reserved-min")
-        self._client = client
+        self._api = api_of(client)
         self._only_print = flags.dry_run or flags.debug
         self._sendmail = flags.sendmail
-        self._ssh = ssh_command(client, flags.ssh)
+        self._ssh = ssh_command(self._api, flags.ssh)
         self._status = 0
 
     def run(self) -> int:
         fields = ["fake", "reserved", "reserved_by", "reserved_at"]
-        hosts = self._client._rows("hosts", {}, fields=fields)
+        hosts = self._api.host_fields({}, fields)
         by_user: dict[str, list[Finding]] = defaultdict(list)
         for finding in (*self._hogs(hosts), *self._old_reservations(hosts)):
             by_user[finding.user].append(finding)
@@ -113,9 +114,9 @@ class _Patrol:
         program.complain(PROGRAM, message)
         self._status = 1
 
-    def _hogs(self, hosts: list[Row]) -> Iterator[Finding]:
+    def _hogs(self, hosts: list[Fields]) -> Iterator[Finding]:
         real = {host["hostname"] for host in hosts if not host.get("fake")}
-        for process in self._client._rows("processes", {}):
+        for process in self._api.processes({}):
             if process["hostname"] not in real:
                 continue
             if is_past(process, self._cpu_min, self._exemptions):
@@ -130,14 +131,14 @@ class _Patrol:
                 else:
                     yield letters.about_process(letters.RENICED, process)
 
-    def _needs_renice(self, process: Row) -> bool:
+    def _needs_renice(self, process: ProcessRow) -> bool:
         is_system = process["user"] == "root" or process["pid"] <= 1
         is_settled = process["nice"] >= _NICEST or process["nice"] in _CHOSEN_NICE
         return not (is_system or is_settled) and is_past(
             process, self._renice_min, self._exemptions
         )
 
-    def _renice(self, process: Row) -> None:
+    def _renice(self, process: ProcessRow) -> None:
         # On Linux each thread has a priority of its own.
         pid = int(process["pid"])
         script = f"renice {_NICEST} -p {pid} $(ls /proc/{pid}/task 2>/dev/null)"
@@ -147,7 +148,7 @@ class _Patrol:
         else:
             _call(argv)
 
-    def _old_reservations(self, hosts: list[Row]) -> Iterator[Finding]:
+    def _old_reservations(self, hosts: list[Fields]) -> Iterator[Finding]:
         now = time.time()
         for host in hosts:
             age = now - host.get("reserved_at", now)

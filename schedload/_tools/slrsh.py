@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 
-from schedload._client.client import Client
+from schedload._client.client import Client, api_of
 from schedload._jobs.job import ssh_command
 from schedload._model.errors import Error
 from schedload._model.text import counted, printable
@@ -83,7 +83,7 @@ class _Shell:
             pass_input=bool(flags.command) or sys.stdin.isatty(),
         )
         self._client, self._debug = client, flags.debug
-        self._ssh = ssh_command(client, flags.ssh)
+        self._ssh = ssh_command(api_of(client), flags.ssh)
         self._roster = Roster(client)
         self._hosts = self._roster.choose(flags.hosts or ["ALL"])
 

@@ -27,7 +27,7 @@ def test_the_examples_load_and_state_the_true_defaults():
     assert settings.policy.pools_in_order("engineering") == ["engineering", "sim"]
     for name in ("starvation_age", "owner_silence", "max_holds_per_user", "max_waiters_per_user"):
         assert getattr(settings.policy, name) == getattr(Policy(), name)
-    assert schedload.Client(config=ROOT / "conf" / "client.yaml")._choosers.timeout == 10
+    assert schedload.Client(config=ROOT / "conf" / "client.yaml")._api.choosers.timeout == 10
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

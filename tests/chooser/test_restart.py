@@ -154,8 +154,8 @@ def test_a_standby_serves_with_the_owners_holds_until_the_first_returns(cluster,
     eventually(lambda: "waiter" not in keys(standby) and keys(primary) == ["owned", "waiter"])
     eventually(
         lambda: (
-            client._heartbeat._heartbeat_channel
-            and client._heartbeat._heartbeat_channel.address[1] == first.port
+            client._api._heartbeat._heartbeat_channel
+            and client._api._heartbeat._heartbeat_channel.address[1] == first.port
         )
     )
     assert not hold.lost

@@ -235,7 +235,7 @@ def test_the_hold_is_attached_to_the_jobs_parent(remote):
     remote.add_host("a", 4)
     hold = remote.client().hold()
     parent = int(hold.run("echo $PPID", shell=True, capture_output=True).stdout)
-    assert hold._slots[0]["pid"] == parent
+    assert hold._owned.slots[0]["pid"] == parent
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def read_until(terminal, wanted):
 
 def records(farm):
     """Track records, by host and app."""
-    rows = farm.client()._call("health")["rows"]
+    rows = farm.client()._api.health()["rows"]
     return {(row["hostname"], row["app"]): row for row in rows}
 
 

@@ -36,12 +36,10 @@ def _task(line: Line, shared: dict[str, Any]) -> Task:
 
 
 def _check_possible(call: Call, tasks: list[Task]) -> None:
-    client = call.client
     for task in {task.needs: task for task in reversed(tasks)}.values():
         where = f"{call.argument}, line {task.line.number}"
-        frame = client._best_frame("explain", task.request | {"wait": None})
         try:
-            explanation = client._choosers.call(frame)["explanation"]
+            explanation = call.api.explain(task.request | {"wait": None})
         except UsageError as error:
             raise type(error)(f"{where}: {error}") from None
         if explanation["outcome"] == "impossible":
@@ -102,7 +100,7 @@ def batch(call: Call) -> int:
             raise UsageError(f"--{name.replace('_', '-')} means nothing to batch")
     lines = read_job_file(call.argument)
     env, cwd = passed_variables(get("env", ())), current_directory()
-    ssh = ssh_command(call.client, get("ssh"))
+    ssh = ssh_command(call.api, get("ssh"))
 
     def job_for(line: Line) -> Job:
         timeout = line.options.get("timeout", get("timeout"))
@@ -117,7 +115,7 @@ def batch(call: Call) -> int:
     _check_possible(call, tasks)
     folder = Path(get("output_dir") or f"{call.argument}.out")
     with closing(JobLog(folder, resume=bool(get("resume")))) as log:
-        dispatcher = Dispatcher(call.client, log, job_for, limits, tasks)
+        dispatcher = Dispatcher(call.api, log, job_for, limits, tasks)
         with _progress_bar() as show:
             stopped_by = dispatcher.run(show)
     tally = dispatcher.tally

@@ -16,7 +16,7 @@ def reserve(call: Call) -> None:
 def release(call: Call) -> None:
     host = call.values.get("host")
     if not call.client.release(host):
-        complain("rschedule", f"note: {host or call.client._here} was not reserved")
+        complain("rschedule", f"note: {host or call.api.here} was not reserved")
 
 
 def drain(call: Call) -> None:
@@ -29,7 +29,7 @@ def undrain(call: Call) -> None:
 
 
 def _set(call: Call, op: str, fields: dict[str, object]) -> None:
-    call.client._change(op, call.values.get("host"), fields=fields)
+    call.api.change_host(op, call.values.get("host"), fields=fields)
 
 
 def allow_class(call: Call) -> None:

@@ -10,9 +10,7 @@ from schedload._model.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
-    Row = dict[str, Any]
+    from schedload._model.messages import Fields
 
 _TABLE_FIELDS = (
     "cpus", "physical_cpus", "max_clock", "total_pctcpu", "adj_load", "rating_text", "reservable",
@@ -25,13 +23,13 @@ _SLOT_FORMATS = {
 }
 
 
-def _limit_letters(host: Row) -> str:
+def _limit_letters(host: Fields) -> str:
     limit = host.get("load_limit")
     shown = "" if limit is None else "*" if limit > 9 else f"{limit:g}"
     return ("R" if host.get("reservable") else "") + shown
 
 
-def _host_line(host: Row) -> list[object]:
+def _host_line(host: Fields) -> list[object]:
     system = "-".join(str(host[name]) for name in ("archname", "osname", "osvers") if name in host)
     notes = [f"{name.title()}: {host[name]}" for name in ("drained", "reserved") if host.get(name)]
     return [
@@ -46,7 +44,7 @@ def _host_line(host: Row) -> list[object]:
     ]
 
 
-def _sorted_by(rows: list[Row], field: str) -> list[Row]:
+def _sorted_by(rows: list[Fields], field: str) -> list[Fields]:
     """Numbers come before text, and hosts without the field come last either way."""
     name = field.removeprefix("-")
     having = [row for row in rows if name in row]
@@ -54,10 +52,10 @@ def _sorted_by(rows: list[Row], field: str) -> list[Row]:
     return having + [row for row in rows if name not in row]
 
 
-def _check_known(call: Call, rows: list[Row], names: list[str]) -> None:
+def _check_known(call: Call, rows: list[Fields], names: list[str]) -> None:
     for name in names:
         if rows and not any(name in row for row in rows):
-            known = {field for row in call.client._list("hosts", {})["rows"] for field in row}
+            known = {field for row in call.api.host_fields({}) for field in row}
             if name not in known:
                 raise UsageError(f"no host has a field {name}{suggestion(name, known)}")
 
@@ -70,7 +68,7 @@ def hosts(call: Call) -> None:
         if call.values.get("json") and not columns
         else [*named, *(() if columns else _TABLE_FIELDS)]
     )
-    rows = call.client._rows("hosts", call.selection(), fields=wanted)
+    rows = call.api.host_fields(call.selection(), wanted)
     _check_known(call, rows, named)
     if order:
         rows = _sorted_by(rows, order)
@@ -97,7 +95,7 @@ def hostnames(call: Call) -> None:
         return
     entries = [
         _SLOT_FORMATS[tool].format(host=row["address"] or row["hostname"], slots=row["slots"])
-        for row in call.client._rows("slots", call.selection())
+        for row in call.api.slots(call.selection())
         if row["slots"] and not row["fake"]
     ]
     if not entries:  # Given an empty list, these tools would run everything on this machine.
@@ -116,7 +114,7 @@ def jobs(call: Call) -> None:
 
 
 def classes(call: Call) -> None:
-    rows = call.client._rows("hosts", call.selection(), form="classes")
+    rows = call.api.host_classes(call.selection())
     if not call.print_json(rows):
         names = sorted({name for row in rows for name in row["classes"]})
         grid = (
@@ -126,14 +124,14 @@ def classes(call: Call) -> None:
 
 
 def holds(call: Call) -> None:
-    rows = call.client.holds(**call.selection())
+    rows = call.api.holds(call.selection())["rows"]
     if call.print_json(rows):
         return
     print_table(
         ["USER", "UHOST", "UPID", "PRI", "L", "S", "WAIT", "ON_HOST", "COMMENT", "KEY"],
         (
             [
-                *(row[name] for name in ("user", "user_host", "user_pid", "priority", "load")),
+                *map(row.get, ("user", "user_host", "user_pid", "priority", "load")),
                 "A" if row["state"] == "held" else "P",
                 format_duration(row["age"]),
                 ",".join(dict.fromkeys(row["hostnames"])),

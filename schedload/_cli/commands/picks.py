@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def _pick(call: Call, request: dict[str, Any], *, with_key: bool = False) -> None:
     with WaitLine() as on_waiting:
-        grant = call.client._pick(request, on_waiting)
+        grant = call.api.pick(request, on_waiting)
     slots = grant["slots"]
     names = [slot["host"] for slot in slots]
     details = {
@@ -43,16 +43,16 @@ def hold(call: Call) -> None:
 
 
 def explain(call: Call) -> None:
-    explanation = call.client.explain(**call.request())
+    explanation = call.api.explain(call.request())
     if not call.print_json(explanation):
         print(printable_lines(explanation["text"]))
 
 
 def hold_renew(call: Call) -> None:
     get = call.values.get
-    call.client._call("hold_renew", key=call.argument, hold_time=get("hold_time"), user=get("user"))
+    call.api.renew(call.argument, get("hold_time"), user=get("user"))
 
 
 def hold_release(call: Call) -> None:
-    details = {name: call.values.get(name) for name in ("user", "outcome", "elapsed")}
-    call.client._call("hold_release", key=call.argument, **details)
+    get = call.values.get
+    call.api.release_key(call.argument, get("outcome"), get("elapsed"), user=get("user"))

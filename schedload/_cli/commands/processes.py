@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-from typing import Any
 
 from schedload._cli.call import Call
 from schedload._cli.table import print_table
@@ -12,17 +11,19 @@ from schedload._model.fields import parse_address
 from schedload._model.text import printable
 from schedload._model.units import format_duration, format_size
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from schedload._model.messages import ProcessRow
+
 BUSY_PCTCPU = 3
 
-Row = dict[str, Any]
 
-
-def _processes(call: Call) -> list[Row]:
-    rows = call.client._list("processes", call.selection())["rows"]
+def _processes(call: Call) -> list[ProcessRow]:
+    rows = call.api.processes(call.selection())
     return sorted(rows, key=lambda row: (row["hostname"].lower(), -row["pctcpu"], row["pid"]))
 
 
-def _cpu_cells(row: Row) -> list[str]:
+def _cpu_cells(row: ProcessRow) -> list[str]:
     return [format_duration(row["cpu_time"]), f"{row['pctcpu']:.1f}%"]
 
 
@@ -34,7 +35,7 @@ def top(call: Call) -> None:
         ["HOST", "PID", "USER", "NICE", "MEM", "STATE", "RUNTM", "CPU%", "COMMAND"],
         (
             [
-                *(row[name] for name in ("hostname", "pid", "user", "nice")),
+                *map(row.get, ("hostname", "pid", "user", "nice")),
                 format_size(row["mem"]),
                 row["state"],
                 *_cpu_cells(row),
@@ -46,12 +47,12 @@ def top(call: Call) -> None:
     )
 
 
-def _description(row: Row) -> str:
-    text: str = row.get("comment") or row["command"]
+def _description(row: ProcessRow) -> str:
+    text = row.get("comment") or row["command"]
     return f"{text} (fixed load {row['fixed_load']:g})" if "fixed_load" in row else text
 
 
-def _kill_line(row: Row, signal: str) -> str | None:
+def _kill_line(row: ProcessRow, signal: str) -> str | None:
     """These lines get piped to a shell, so text from other users goes only after the `#`."""
     try:
         where = row["req_host"] if row.get("remote") else row["address"] or row["hostname"]

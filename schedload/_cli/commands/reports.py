@@ -6,11 +6,13 @@ import time
 from typing import Any
 
 from schedload._cli.call import Call
-from schedload._cli.table import print_table
+from schedload._cli.table import format_limit, print_table
 from schedload._model.text import counted, printable
 from schedload._model.units import GB, HOUR, format_duration, format_size
 
-Row = dict[str, Any]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from schedload._model.messages import Capacity, HealthRow
 
 _EVENTS_SHOWN = 20
 _TABLE_MEMORY = [2**power * GB for power in range(11)]
@@ -25,20 +27,21 @@ def _duration(seconds: float | None) -> str | None:
 
 
 def status(call: Call) -> None:
-    answer = call.client._call("status")
+    answer = call.api.status()
     chooser, events = answer["chooser"], answer["events"]
     hosts = sorted(answer["rows"], key=lambda row: row["hostname"].lower())
     if call.print_json({"chooser": chooser, "hosts": hosts, "events": events}):
         return
-    counts = ", ".join(counted(chooser[noun + "s"], noun) for noun in ("host", "hold", "waiter"))
+    numbers = {"host": chooser["hosts"], "hold": chooser["holds"], "waiter": chooser["waiters"]}
+    counts = ", ".join(counted(number, noun) for noun, number in numbers.items())
     where = printable(f"slchoosed {chooser['version']} on {chooser['hostname']}")
     print(f"{where}, up {format_duration(chooser['age'])}, store {chooser['store']}: {counts}\n")
     print_table(
         ["HOST", "STATE", "VERSION", "AGE", "SILENT", "NOTES"],
         (
             [
-                *(row[name] for name in ("hostname", "state", "version")),
-                *(row[name] and format_duration(row[name]) for name in ("age", "silence")),
+                *map(row.get, ("hostname", "state", "version")),
+                *(seconds and format_duration(seconds) for seconds in (row["age"], row["silence"])),
                 "; ".join(row["problems"]),
             ]
             for row in hosts
@@ -50,7 +53,7 @@ def status(call: Call) -> None:
         print(f"  {when} {printable(event['text'])}")
 
 
-def _capacity_by_size(call: Call, request: Row) -> None:
+def _capacity_by_size(call: Call, request: dict[str, Any]) -> None:
     """A row for each amount of memory, and then of CPUs, up to the first that fits nowhere."""
     rows = []
     for sizes in (
@@ -69,7 +72,7 @@ def _capacity_by_size(call: Call, request: Row) -> None:
         print_table(["CPUS", "MEM", "JOBS"], lines, right=("CPUS", "MEM", "JOBS"))
 
 
-def _explain_capacity(found: Row, request: Row) -> None:
+def _explain_capacity(found: Capacity, request: dict[str, Any]) -> None:
     pools, jobs = found["pools"], found["jobs"]
     headings = [
         "POOL",
@@ -105,7 +108,7 @@ def capacity(call: Call) -> None:
     if not request.keys() & {"cpus", "mem", "gpus", "use", "hold_load", "bind"}:
         _capacity_by_size(call, request)
         return
-    found = call.client._capacity(request)
+    found = call.api.capacity(request)
     if not call.values.get("verbose"):
         print(found["jobs"])
     elif not call.print_json(found):
@@ -113,28 +116,22 @@ def capacity(call: Call) -> None:
 
 
 def shares(call: Call) -> None:
-    rows = call.client._call("shares")["accounts"]
+    rows = call.api.shares()["accounts"]
     if call.print_json(rows):
         return
     columns = ("account", "weight", "held", "deserved", "waiting")
     headings = [*(name.upper() for name in columns), "LIMIT"]
-    lines = ([*map(row.get, columns), _limit(row["limit"])] for row in rows)
+    lines = ([*map(row.get, columns), format_limit(row["limit"])] for row in rows)
     print_table(headings, lines, right=headings[1:5])
 
 
-def _limit(limit: Row) -> str:
-    return ",".join(
-        f"{kind}={format_size(most) if kind == 'mem' else most}" for kind, most in limit.items()
-    )
-
-
-def _health_line(row: Row) -> list[object]:
+def _health_line(row: HealthRow) -> list[object]:
     return [
         row["hostname"],
         _APP_NAMES.get(row["app"], row["app"]),
         row["state"],
         row["allowance"] or "full",
-        *(row[name] for name in ("running", "streak", "ok", "failed", "wrong")),
+        *map(row.get, ("running", "streak", "ok", "failed", "wrong")),
         _duration(row["run_time"]),
         _duration(row["turnaround"]),
         row["speed"] and f"{row['speed']:.2f}",
@@ -144,9 +141,9 @@ def _health_line(row: Row) -> list[object]:
 def health(call: Call) -> None:
     host, app = call.values.get("host"), call.values.get("app")
     if call.values.get("reset"):
-        call.client._call("health_reset", host=host, app=app)
+        call.api.reset_health(call.values["host"], app)
         return
-    answer = call.client._call("health", host=host, app=app)
+    answer = call.api.health(host, app)
     rows = sorted(answer["rows"], key=lambda row: (row["app"], row["hostname"].lower()))
     if call.print_json({"records": rows, "apps": answer["apps"]}):
         return
@@ -176,7 +173,7 @@ def health(call: Call) -> None:
 
 def usage(call: Call) -> None:
     kinds = ("user", "account", "host")
-    rows = call.client._call("usage")["rows"]
+    rows = call.api.usage()
     rows.sort(key=lambda row: (kinds.index(row["kind"]), -row["total"], row["name"]))
     if not call.print_json(rows):
         lines = (

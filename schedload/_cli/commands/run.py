@@ -6,6 +6,7 @@ import os
 import shlex
 from contextlib import ExitStack, suppress
 
+from schedload._cli.call import Call, WaitLine
 from schedload._jobs.job import Ending, Job, current_directory, passed_variables, ssh_command
 from schedload._jobs.launch import Copies, Launcher, job_request, result_of, warn
 from schedload._jobs.signals import Forwarding, raw_terminal, window_size
@@ -15,8 +16,6 @@ from schedload._model.errors import Error, RefusedError, UsageError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from schedload._cli.call import Call
 
 
 def _check_options(values: dict[str, Any]) -> None:
@@ -35,7 +34,7 @@ def _job(call: Call) -> Job:
     env = passed_variables(get("env", ()))
     if get("t") and "TERM" in os.environ:
         env.setdefault("TERM", os.environ["TERM"])
-    ssh = ssh_command(call.client, get("ssh"))
+    ssh = ssh_command(call.api, get("ssh"))
     job = Job(call.argument, ssh, env=env, cwd=current_directory(), timeout=get("timeout"))
     job.window = window_size() if get("t") else None
     return job
@@ -60,9 +59,9 @@ def _record(launcher: Launcher, copies: Copies, endings: list[Ending | Error]) -
         result_of(process.host, end) for process, end in zip(copies.processes, endings, strict=True)
     ]
     if len(results) == 1:
-        copies.hold.release(results[0]["outcome"], results[0].get("elapsed"))
+        copies.release(results[0])
         return
-    copies.hold.release()
+    copies.release()
     # The chooser keeps only the last result for each host, so put failures last.
     launcher.results += sorted(results, key=lambda result: result["outcome"] != "ok")
     launcher.report()
@@ -90,16 +89,25 @@ def _run_copies(launcher: Launcher, job: Job) -> int:
     return next(filter(None, statuses), 0)
 
 
+def _run_replicas(call: Call, job: Job, request: dict[str, Any]) -> int:
+    from schedload._jobs.quorum import Quorum, replica_request, run_quorum
+
+    size, get = call.values["quorum"], call.values.get
+    quorum = Quorum(size, get("max_replicas", 2 * size), get("compare", []))
+    if quorum.max_replicas < size:
+        raise UsageError("--max-replicas is below --quorum")
+    job.has_output_dir = True
+    return run_quorum(Launcher(call.api, job, replica_request(request), WaitLine()), quorum)
+
+
 def run(call: Call) -> int:
     _check_options(call.values)
     job = _job(call)
     request = job_request(call.request(), shlex.join(job.argv))
     try:
         if "quorum" in call.values:
-            from schedload._jobs.quorum import run_quorum
-
-            return run_quorum(call, job, request)
-        return _run_copies(Launcher(call.client, job, request), job)
+            return _run_replicas(call, job, request)
+        return _run_copies(Launcher(call.api, job, request, WaitLine()), job)
     except BrokenPipeError:
         raise
     except OSError as error:  # Left alone it would exit 1, which could be the job's own status.

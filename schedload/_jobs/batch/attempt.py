@@ -9,9 +9,9 @@ from enum import Enum, auto
 from pathlib import Path
 from queue import SimpleQueue
 
-from schedload._client.client import Client
+from schedload._client.api import ChooserApi
 from schedload._jobs.batch.backlog import Task
-from schedload._jobs.batch.job_log import LogEntry
+from schedload._jobs.batch.job_log import StartEntry
 from schedload._jobs.job import Ending, Job
 from schedload._jobs.launch import Copies, result_of
 from schedload._jobs.ssh_transport import IdleConnections
@@ -42,7 +42,7 @@ class Attempt:
         # The exception that ended the attempt early.
         self.problem: Exception | None = None
         self.ending: Ending | Error | None = None
-        self.start_entry: LogEntry | None = None
+        self.start_entry: StartEntry | None = None
         self.is_to_be_retried = False
         self._job = job
         self._notify = notify
@@ -51,21 +51,21 @@ class Attempt:
     @property
     def host(self) -> str:
         assert self.copies
-        return self.copies.hold.hostname
+        return self.copies.processes[0].host
 
-    def begin(self, client: Client, idle: IdleConnections) -> None:
-        threading.Thread(target=self._run, args=(client, idle), daemon=True).start()
+    def begin(self, api: ChooserApi, idle: IdleConnections) -> None:
+        threading.Thread(target=self._run, args=(api, idle), daemon=True).start()
 
     def answer(self, *, go: bool) -> None:
         if go and self.copies:
             self.copies.go()
         self._answer.put(go)
 
-    def _run(self, client: Client, idle: IdleConnections) -> None:
+    def _run(self, api: ChooserApi, idle: IdleConnections) -> None:
         request = self.task.request | {"hold_key": self.key, "avoid": self.task.avoid}
         try:
-            hold = client._hold(request, lambda progress: self._notify(self, Step.QUEUED))
-            with Copies(self._job, hold, idle) as self.copies:
+            hold = api.hold(request, lambda progress: self._notify(self, Step.QUEUED))
+            with Copies(api, self._job, hold, idle) as self.copies:
                 self._notify(self, Step.GRANTED)
                 self._run_job(self.copies)
         except Exception as error:
@@ -75,7 +75,8 @@ class Attempt:
 
     def _run_job(self, copies: Copies) -> None:
         for problem in copies.prepare().values():
-            copies.hold._release("unstarted" if problem.is_hosts_fault else None, None)
+            if problem.is_hosts_fault:
+                copies.release({"host": self.host, "outcome": "unstarted"})
             raise problem
         paths = Path(f"{self.output}.out"), Path(f"{self.output}.err")
         with open(paths[0], "wb") as stdout, open(paths[1], "wb") as stderr:
@@ -90,5 +91,4 @@ class Attempt:
         self.ending = ending
         self._notify(self, Step.ENDED)
         if not (isinstance(ending, Ending) and ending.was_stopped):
-            result = result_of(self.host, ending)
-            copies.hold.release(result["outcome"], result.get("elapsed"))
+            copies.release(result_of(self.host, ending))

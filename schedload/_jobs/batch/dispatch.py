@@ -9,7 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
 
-from schedload._client.client import Client
+from schedload._client.api import ChooserApi
 from schedload._jobs.batch.attempt import Attempt, Step
 from schedload._jobs.batch.backlog import Backlog, Task
 from schedload._jobs.batch.job_file import Line
@@ -46,13 +46,13 @@ class Limits:
 class Dispatcher:
     def __init__(
         self,
-        client: Client,
+        api: ChooserApi,
         log: JobLog,
         job_for: Callable[[Line], Job],
         limits: Limits,
         tasks: list[Task],
     ) -> None:
-        self._client = client
+        self._api = api
         self._log = log
         self._job_for = job_for
         self._limits = limits
@@ -76,9 +76,9 @@ class Dispatcher:
 
     def _admit(self, task: Task) -> None:
         ends = self._log.earlier_ends(task.line)
-        task.failed_on = [end["host"] for end in ends if end["outcome"] in ("failed", "timeout")]
+        task.failed_on = [end.host for end in ends if end.outcome in ("failed", "timeout")]
         task.failures = len(task.failed_on)
-        if any(end["outcome"] == "ok" for end in ends):
+        if any(end.outcome == "ok" for end in ends):
             self.tally.ok += 1
         elif task.failures > self._limits.retries:
             self.tally.failed += 1
@@ -112,7 +112,7 @@ class Dispatcher:
             job.receipt = str(self._log.receipt(output).absolute())
             self._asking = Attempt(task, job, self._log.folder / output, self._notify)
             self._waiting.add(self._asking)
-            self._asking.begin(self._client, self._idle)
+            self._asking.begin(self._api, self._idle)
 
     def _notify(self, attempt: Attempt, step: Step) -> None:
         self._events.put(partial(self._on_step, attempt, step))
@@ -226,5 +226,4 @@ class Dispatcher:
         self._is_stopping = True
         with suppress(Error):
             for attempt in self._waiting:
-                request = {"op": "hold_release", "key": attempt.key}
-                self._client._choosers.call(request, retry=False)
+                self._api.release_key(attempt.key, retry=False)

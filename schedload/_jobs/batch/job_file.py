@@ -6,10 +6,15 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from schedload._cli.commands import OPTIONS
+from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
+from schedload._model.units import parse_time_limit
 
-_LINE_OPTIONS = ("cpus", "mem", "gpus", "use", "priority", "timeout", "app", "size")
+_LINE_OPTIONS: dict[str, keywords.Parser] = {
+    **{name: keywords.PART[name] for name in ("cpus", "mem", "gpus", "use")},
+    **{name: keywords.HOLD[name] for name in ("priority", "app", "size")},
+    "timeout": parse_time_limit,
+}
 _EXAMPLE = "--cpus 4 --mem 8G -- make -j4"
 _PROBLEMS_SHOWN = 10
 # Linux passes no longer argument to a shell.
@@ -38,9 +43,7 @@ def _read_options(text: str) -> dict[str, Any]:
             raise UsageError(f"{typed} is given twice")
         if not equals and not (value := next(words, "")):
             raise UsageError(f"{typed} needs a value")
-        parse = OPTIONS[name].parse
-        assert parse
-        options[name] = parse(value, typed)
+        options[name] = _LINE_OPTIONS[name](value, typed)
     return options
 
 

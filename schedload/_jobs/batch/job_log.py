@@ -8,8 +8,9 @@ import json
 import os
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 from schedload._jobs.batch.job_file import Line
 from schedload._jobs.job import Ending
@@ -17,9 +18,23 @@ from schedload._model.errors import RefusedError, UsageError
 
 LOG_NAME = "joblog.jsonl"
 _HEADER = {"format": "schedload-joblog", "version": 1}
-_REMEMBERED = ("outcome", "host")
 
-LogEntry = dict[str, Any]
+
+class StartEntry(TypedDict):
+    """A line of the log. An `end` entry repeats it, and adds `outcome`, `status` and `elapsed`."""
+
+    event: str
+    time: float
+    line: int
+    command: str
+    copy: int
+    host: str
+    output: str
+
+
+class EarlierTry(NamedTuple):
+    outcome: str
+    host: str
 
 
 class JobLog:
@@ -28,7 +43,7 @@ class JobLog:
     def __init__(self, folder: Path, *, resume: bool) -> None:
         self.folder = folder
         self.path = folder / LOG_NAME
-        self._ends: dict[tuple[str, int], list[LogEntry]] = defaultdict(list)
+        self._ends: dict[tuple[str, int], list[EarlierTry]] = defaultdict(list)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = open(self.path, "a+b")  # noqa: SIM115
@@ -64,9 +79,9 @@ class JobLog:
         for start in unended:
             self._end_from_receipt(start)
 
-    def _replay(self, rows: list[bytes]) -> list[LogEntry]:
+    def _replay(self, rows: list[bytes]) -> list[StartEntry]:
         """Note how tries ended, and return the start entries that have no end."""
-        unended: dict[str, LogEntry] = {}
+        unended: dict[str, StartEntry] = {}
         for number, row in enumerate(rows, 1):
             try:
                 entry = json.loads(row)
@@ -76,7 +91,7 @@ class JobLog:
                     unended[entry["output"]] = entry
                 elif entry["event"] == "end":
                     unended.pop(entry["output"], None)
-                    self._note(entry)
+                    self._note(entry, entry["outcome"])
             except (ValueError, KeyError, TypeError):
                 raise UsageError(
                     f"{self.path}, line {number}: damaged; mend or delete that line"
@@ -85,10 +100,10 @@ class JobLog:
                 raise UsageError(f"{self.path} is in a format that needs a newer schedload")
         return list(unended.values())
 
-    def _note(self, end: LogEntry) -> None:
-        self._ends[end["command"], end["copy"]].append({key: end[key] for key in _REMEMBERED})
+    def _note(self, start: StartEntry, outcome: str) -> None:
+        self._ends[start["command"], start["copy"]].append(EarlierTry(outcome, start["host"]))
 
-    def _end_from_receipt(self, start: LogEntry) -> None:
+    def _end_from_receipt(self, start: StartEntry) -> None:
         try:
             ending = Ending(self.receipt(start["output"]).read_bytes())
         except (OSError, ValueError):
@@ -96,11 +111,11 @@ class JobLog:
         else:
             self.ended(start, ending.outcome, ending)
 
-    def _append(self, entry: LogEntry) -> None:
+    def _append(self, entry: Mapping[str, object]) -> None:
         self._file.write(json.dumps(entry).encode() + b"\n")
         self._file.flush()
 
-    def earlier_ends(self, line: Line) -> list[LogEntry]:
+    def earlier_ends(self, line: Line) -> list[EarlierTry]:
         return self._ends.get((line.command, line.copy), [])
 
     def receipt(self, output: str) -> Path:
@@ -111,14 +126,22 @@ class JobLog:
         names = (f"{line.number}.{attempt}" for attempt in itertools.count(1))
         return next(name for name in names if not (self.folder / f"{name}.out").exists())
 
-    def started(self, line: Line, host: str, output: str) -> LogEntry:
-        entry = {"event": "start", "time": round(time.time(), 3), "line": line.number}
-        entry |= {"command": line.command, "copy": line.copy, "host": host, "output": output}
+    def started(self, line: Line, host: str, output: str) -> StartEntry:
+        entry = StartEntry(
+            event="start",
+            time=round(time.time(), 3),
+            line=line.number,
+            command=line.command,
+            copy=line.copy,
+            host=host,
+            output=output,
+        )
         self._append(entry)
         return entry
 
-    def ended(self, start: LogEntry, outcome: str, ending: Ending | None = None) -> None:
-        entry = start | {
+    def ended(self, start: StartEntry, outcome: str, ending: Ending | None = None) -> None:
+        entry = {
+            **start,
             "event": "end",
             "time": round(time.time(), 3),
             "outcome": outcome,
@@ -127,5 +150,5 @@ class JobLog:
         }
         self._append(entry)
         os.fsync(self._file.fileno())
-        self._note(entry)
+        self._note(start, outcome)
         self.receipt(start["output"]).unlink(missing_ok=True)

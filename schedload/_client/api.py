@@ -1,0 +1,264 @@
+"""A chooser's operations, as typed methods. `Client`, `Hold` and the commands are built on them."""
+
+# Frames arrive untyped, and each method's annotation says which message its answer is.
+# mypy: disable-error-code="no-any-return"
+
+from __future__ import annotations
+
+import socket
+from _thread import allocate_lock
+
+from schedload._client import requests
+from schedload._client.failover import DEFAULT_TIMEOUT, Choosers
+from schedload._client.host import Host
+from schedload._client.owned_hold import OwnedHold
+from schedload._model import keywords
+from schedload._model.errors import RefusedError, UnavailableError, UsageError
+from schedload._model.units import parse_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from typing import Any
+
+    from schedload._client.heartbeat import Heartbeat
+    from schedload._client.requests import Keywords
+    from schedload._client.rpc import OnWaiting
+    from schedload._config.settings import Connection
+    from schedload._model import messages
+    from schedload._wire import Message
+
+# Longer than the chooser itself waits for a reporter.
+_REPORTER_SECONDS = 6
+
+
+def _by_hostname(rows: list[Any]) -> list[Any]:
+    return sorted(rows, key=lambda row: row["hostname"].lower())
+
+
+class ChooserApi:
+    """Safe to share between threads. Unlike `Client`, it lets wire-only keywords through."""
+
+    def __init__(
+        self, connection: Connection, timeout: float = DEFAULT_TIMEOUT, ssh: str | None = None
+    ) -> None:
+        self.choosers = Choosers(connection, timeout)
+        self.here = socket.gethostname()
+        # The `ssh` of the configuration file.
+        self.configured_ssh = ssh
+        self._heartbeat: Heartbeat | None = None
+        self._heartbeat_lock = allocate_lock()
+
+    def close(self) -> None:
+        """Release the owned holds and hang up. Calls in other threads then raise."""
+        try:
+            for hold in self._heartbeat.holds() if self._heartbeat else ():
+                self.release(hold)
+        finally:
+            self.choosers.close()
+            if self._heartbeat:
+                self._heartbeat.close()
+
+    def _call(self, op: str, **arguments: Any) -> Any:
+        return self.choosers.call({"op": op, **arguments})
+
+    def ping(self) -> None:
+        self._call("ping")
+
+    # Picking
+
+    def _request_frame(self, op: str, parts: list[Keywords], options: Keywords) -> Message:
+        parts = [requests.with_candidates(part, options, self.hosts) for part in parts]
+        return {"op": op, "parts": parts, **options}
+
+    def _best_frame(self, op: str, request: Mapping[str, Any]) -> Message:
+        part, options = requests.split(request)
+        if "favor_host" not in part:
+            part["here"] = self.here
+        return self._request_frame(op, [part], options)
+
+    def pick(
+        self, request: Mapping[str, Any], on_waiting: OnWaiting | None = None
+    ) -> messages.Grant:
+        """Place a timed hold."""
+        frame = self._best_frame("pick", request)
+        if on_waiting:
+            frame["progress"] = True
+        return self.choosers.call(frame, on_waiting=on_waiting)
+
+    def explain(self, request: Mapping[str, Any]) -> messages.Explanation:
+        return self.choosers.call(self._best_frame("explain", request))["explanation"]
+
+    def capacity(self, request: Mapping[str, Any]) -> messages.Capacity:
+        part, options = requests.split(request)
+        return self.choosers.call(self._request_frame("capacity", [part], options))["capacity"]
+
+    # Owned holds
+
+    def hold(self, request: Mapping[str, Any], on_waiting: OnWaiting | None = None) -> OwnedHold:
+        part, options = requests.split(request)
+        return self.schedule([part], options, on_waiting)
+
+    def schedule(
+        self, parts: list[Keywords], options: Keywords, on_waiting: OnWaiting | None = None
+    ) -> OwnedHold:
+        frame = self._request_frame("pick", parts, options)
+        if "hold_time" in options and not parse_duration(options["hold_time"], "hold_time"):
+            raise UsageError("an owned hold needs a hold_time above 0, or none")
+        heartbeat = self._heartbeat or self._start_heartbeat()
+        key, serial = heartbeat.begin(options.get("hold_key"))
+        owner = {"hold_key": key, "session": heartbeat.session, "serial": serial}
+        hold = None
+        try:
+            grant = self.choosers.call(
+                frame | owner | {"progress": bool(on_waiting)}, on_waiting=on_waiting
+            )
+            hold = OwnedHold(options | owner, grant)
+        finally:
+            heartbeat.settle(serial, hold)
+        return hold
+
+    def _start_heartbeat(self) -> Heartbeat:
+        from schedload._client.heartbeat import Heartbeat
+
+        with self._heartbeat_lock:
+            self._heartbeat = self._heartbeat or Heartbeat(self.choosers)
+            return self._heartbeat
+
+    def find_owned(self, key: str) -> OwnedHold | None:
+        return self._heartbeat.find(key) if self._heartbeat else None
+
+    def is_lost(self, hold: OwnedHold) -> bool:
+        """`hold.is_lost`, after waiting for a beat if the last one is too old to rely on."""
+        if self._heartbeat and not hold.is_lost and not hold.is_released:
+            self._heartbeat.await_confirmation()
+        return hold.is_lost
+
+    def attach(self, hold: OwnedHold, pid: int, rank: int, *, confirm: bool) -> None:
+        """Without `confirm`, wait for no reporter, and carry on if no chooser answers."""
+        request = {"op": "attach", "key": hold.key, "pid": pid, "rank": rank, "confirm": confirm}
+        born = None
+        try:
+            extra_time = _REPORTER_SECONDS if confirm else 0
+            born = self.choosers.call(request, extra_time=extra_time, retry=confirm)["born"]
+        except (UnavailableError, RefusedError):
+            if confirm:
+                raise
+        hold.slots[rank].update({"pid": pid, "born": born})
+
+    def release(
+        self, hold: OwnedHold, outcome: str | None = None, elapsed: float | None = None
+    ) -> None:
+        """A second call does nothing, and no chooser need be answering."""
+        assert self._heartbeat
+        was_released, hold.is_released = hold.is_released, True
+        if not self._heartbeat.forget(hold) and (was_released or not outcome):
+            return
+        request = {"op": "hold_release", "key": hold.key, "session": hold.options["session"]}
+        if outcome:
+            request |= {"outcome": outcome, "elapsed": elapsed}
+        try:
+            self.choosers.call(request, retry=False)
+        except UnavailableError:
+            pass  # The heartbeat no longer claims it, so it ends at the next beat.
+
+    # Holds by key. Only an administrator may name another `user`.
+
+    def release_key(
+        self,
+        key: str,
+        outcome: str | None = None,
+        elapsed: float | None = None,
+        *,
+        user: str | None = None,
+        retry: bool = True,
+    ) -> None:
+        details = {"key": key, "outcome": outcome, "elapsed": elapsed, "user": user}
+        self.choosers.call({"op": "hold_release", **details}, retry=retry)
+
+    def renew(self, key: str, hold_time: float | str | None, *, user: str | None = None) -> None:
+        self._call("hold_renew", key=key, hold_time=hold_time, user=user)
+
+    def job_results(self, job: str, results: list[messages.JobResult], *, replicas: bool) -> None:
+        """Give each host's outcome for a job whose holds have been released without one."""
+        self._call("job_results", job=job, results=results, replicas=replicas)
+
+    # Listings of selected hosts. A plain list is in order of host name.
+
+    def _list(self, op: str, selection: Mapping[str, Any], **details: Any) -> Any:
+        requests.check_names(selection, keywords.SELECTION)
+        chosen = requests.split(selection)[0]
+        if not callable(chosen.get("match")):
+            return self._call(op, **chosen, **details)
+        names = {host["hostname"] for host in self.hosts(chosen)}
+        answer = self._call(op, **chosen | {"match": None}, **details)
+        answer["rows"] = [
+            row
+            for row in answer["rows"]
+            if names.intersection(row.get("hostnames") or [row.get("hostname")])
+        ]
+        return answer
+
+    def hosts(self, selection: Mapping[str, Any]) -> list[Host]:
+        if callable(match := selection.get("match")):
+            return list(filter(match, self.hosts({**selection, "match": None})))
+        return _by_hostname(list(map(Host, self._list("hosts", selection, form="layers")["rows"])))
+
+    def host(self, name: str) -> Host | None:
+        rows = self._call("hosts", host=name, form="layers", if_known=True)["rows"]
+        return Host(rows[0]) if rows else None
+
+    def host_fields(
+        self, selection: Mapping[str, Any], fields: Sequence[str] | None = None
+    ) -> list[messages.Fields]:
+        """Each host's `hostname` and `slow`, and those of `fields` that it has; by default all."""
+        return _by_hostname(self._list("hosts", selection, fields=fields)["rows"])
+
+    def host_changes(
+        self, selection: Mapping[str, Any], fields: Sequence[str], since: tuple[str, int] | None
+    ) -> messages.HostListing:
+        """`since` is the epoch and version of an earlier answer."""
+        epoch, version = since or (None, None)
+        return self._list("hosts", selection, fields=fields, epoch=epoch, since=version)
+
+    def host_classes(self, selection: Mapping[str, Any]) -> list[messages.ClassesRow]:
+        return _by_hostname(self._list("hosts", selection, form="classes")["rows"])
+
+    def slots(self, selection: Mapping[str, Any]) -> list[messages.SlotsRow]:
+        return _by_hostname(self._list("slots", selection)["rows"])
+
+    def processes(
+        self, selection: Mapping[str, Any], limit: int | None = None
+    ) -> list[messages.ProcessRow]:
+        """With `limit`, only that many of the busiest."""
+        return _by_hostname(self._list("processes", selection, limit=limit)["rows"])
+
+    def holds(self, selection: Mapping[str, Any], limit: int | None = None) -> messages.HoldListing:
+        """With `limit`, that many holds and that many waiters."""
+        return self._list("holds", selection, limit=limit)
+
+    # Reports on the whole farm
+
+    def status(self) -> messages.Status:
+        return self._call("status")
+
+    def shares(self) -> messages.Shares:
+        return self._call("shares")
+
+    def usage(self) -> list[messages.UsageRow]:
+        return self._call("usage")["rows"]
+
+    def health(
+        self, host: str | None = None, app: str | None = None, *, troubled: bool = False
+    ) -> messages.Health:
+        return self._call("health", host=host, app=app, troubled=troubled)
+
+    # Changes
+
+    def reset_health(self, host: str, app: str | None) -> None:
+        self._call("health_reset", host=host, app=app)
+
+    def change_host(self, op: str, host: str | None, **arguments: object) -> Message:
+        """Send an operation that the host's reporter carries out. None is this machine."""
+        request = {"op": op, "host": self.here if host is None else host, **arguments}
+        return self.choosers.call(request, extra_time=_REPORTER_SECONDS)

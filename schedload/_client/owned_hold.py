@@ -1,0 +1,49 @@
+"""What this process knows about one of its owned holds. No I/O: `ChooserApi` acts on it."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from schedload._model.messages import Claim, Grant
+
+
+class OwnedHold:
+    __slots__ = (
+        "key", "slots", "options", "confirmed_by", "is_lost", "is_released", "_is_exclusive",
+        "_granted_at", "_renewed_at",
+    )  # fmt: skip
+
+    def __init__(self, options: dict[str, Any], grant: Grant) -> None:
+        self.key = grant["key"]
+        self.slots = grant["slots"]
+        # The keywords of the hold as a whole, as they were sent.
+        self.options = options
+        self.confirmed_by = grant["welcome"]
+        self.is_lost = self.is_released = False
+        self._is_exclusive = grant["exclusive"]
+        self._granted_at = self._renewed_at = monotonic()
+
+    @property
+    def hostnames(self) -> list[str]:
+        return [slot["host"] for slot in self.slots]
+
+    def note_renewal(self, hold_time: float | str | None) -> None:
+        if hold_time is not None:
+            self.options["hold_time"] = hold_time
+        self._renewed_at = monotonic()
+
+    def claim(self) -> Claim:
+        keywords: Any = self.options
+        return {
+            **keywords,
+            "slots": self.slots,
+            "exclusive": self._is_exclusive,
+            "age": monotonic() - self._granted_at,
+            "renewed": monotonic() - self._renewed_at,
+            "epoch": self.confirmed_by["epoch"],
+            "store": self.confirmed_by["store"],
+        }
