@@ -86,6 +86,7 @@ async def serve_client(
             "epoch": service.farm.epoch,
             "store": service.store_id,
             "replicated": service.settings.etcd is not None,
+            "keywords": keywords.ADDED,
         }
         while True:
             await link.send(answer)

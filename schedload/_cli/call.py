@@ -38,8 +38,8 @@ class Call:
     def _keywords(self, names: Iterable[str]) -> dict[str, Any]:
         values = self.values
         chosen = {name: values[name] for name in names if name in values}
-        if "class" in values:
-            chosen["classes"] = [name for several in values["class"] for name in several]
+        if "classes" in chosen:
+            chosen["classes"] = [name for several in chosen["classes"] for name in several]
         if values.get("similar"):
             similar = self._similar()
             chosen["match"] = f"({chosen['match']}) and {similar}" if "match" in chosen else similar
@@ -56,7 +56,7 @@ class Call:
         return self._keywords(keywords.SELECTION)
 
     def request(self) -> dict[str, Any]:
-        request = self._keywords((*keywords.PART, *keywords.HOLD))
+        request = self._keywords(keywords.PUBLIC)
         if self.values.get("no_favor"):
             request["favor_host"] = None
         return request

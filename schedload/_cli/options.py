@@ -36,12 +36,6 @@ class Option:
         self.repeats = repeats
 
 
-def _request(keyword: str, metavar: str | None, help: str) -> Option:
-    return Option(
-        metavar, keywords.PART.get(keyword) or keywords.HOLD[keyword], help, keyword=keyword
-    )
-
-
 def _expression(value: object, what: str) -> str:
     text = str(value)
     if what != "--rating" or text not in ("pack", "fastest"):
@@ -88,6 +82,20 @@ def _output_file(value: object, what: str) -> str:
     return name
 
 
+# These flags take text in a form of their own, or check more than the keyword's parser does.
+_FLAG_PARSERS = {"classes": _class, "match": _expression, "rating": _expression, "use": _use}
+_REQUEST = {
+    name: Option(
+        row.metavar, _FLAG_PARSERS.get(name, row.parse), row.help, keyword=name, repeats=row.repeats
+    )
+    for name, row in keywords.PUBLIC.items()
+}
+
+
+def _flags(*names: str) -> dict[str, Option]:
+    return {keywords.PUBLIC[name].flag: _REQUEST[name] for name in names}
+
+
 GENERAL = {
     "dhost": Option("HOST", parse_text, "the choosers, first choice first", repeats=True),
     "port": Option("N", parse_port, "the chooser's port (default 1752)"),
@@ -98,52 +106,26 @@ GENERAL = {
     "help": Option(None, None, "explain the commands"),
     "version": Option(None, None, "print the version"),
 }
-HOST = {"host": _request("host", "HOST", "this host only; for a change, by default this machine")}
+HOST = _flags("host")
+LOAD = _flags("hold_load")
+COMMENT = _flags("comment")
+APP = _flags("app")
+HOLD_TIME = _flags("hold_time")
 SELECTION = {
-    "class": Option(
-        "CLASS", _class, "hosts in this class; repeat for any of several", repeats=True
-    ),
-    "match": Option("EXPR", _expression, "hosts for which the expression is true"),
-    "allow_reserved": _request("allow_reserved", None, "include reserved hosts"),
+    **_flags(*keywords.SELECTION),
     "similar": Option(None, None, "hosts with this machine's archname and osvers"),
-    "pool": _request("pool", "POOL", "hosts in this pool and those below it"),
-    **HOST,
-}
-LOAD = {"load": _request("hold_load", "N", "the load to count; -1 is every CPU (default 1)")}
-COMMENT = {"comment": _request("comment", "TEXT", "a note for others to read")}
-APP = {"app": _request("app", "NAME", "the program, for track records")}
-HOLD_TIME = {"hold_time": _request("hold_time", "TIME", "how long the hold lasts; 0 places none")}
-RESOURCES = {
-    "cpus": _request("cpus", "N", "free CPUs that each slot needs"),
-    "mem": _request("mem", "SIZE", "free memory that each slot needs"),
-    "gpus": _request("gpus", "N", "GPUs that each slot needs"),
-    "use": Option("NAME=N", _use, "units of a counter, such as a licence", repeats=True),
-    "bind": _request("bind", None, "give each slot CPUs of its own"),
-    "count": _request("count", "N", "this many slots, all or nothing"),
-    "distinct": _request("distinct", None, "each slot on a different host"),
-    "account": _request("account", "NAME", "the account to charge"),
-    **LOAD,
-    **APP,
 }
 PICK = {
     **SELECTION,
-    **RESOURCES,
-    **COMMENT,
-    **HOLD_TIME,
-    "rating": Option("EXPR", _expression, "rank by this, lowest first; or pack, or fastest"),
-    "wait": _request("wait", "TIME", "wait this long for room, or forever"),
-    "priority": _request("priority", "N", "the place among waiters; lower goes first"),
-    "hold_key": _request("hold_key", "KEY", "name the hold, or replace the one with this key"),
-    "allow_none": _request("allow_none", None, "take only a host with a free CPU"),
-    "favor_host": _request("favor_host", "HOST", "prefer this host if it has a free CPU"),
+    **_flags(*keywords.PUBLIC),
     "no_favor": Option(None, None, "do not prefer this machine"),
-    "max_jobs": _request("max_jobs", "N", "the most jobs to run; -0.5 is half the CPUs"),
-    "jobs_running": _request("jobs_running", "N", "how many of those run already"),
-    "keep_idle_cpus": _request("keep_idle_cpus", "N", "leave this many CPUs free"),
-    "size": _request("size", "N", "how large the job is, beside others of its app"),
-    "group": _request("group", "NAME", "keep to the platform of this group's first host"),
-    "platform": _request("platform", "LEVEL", "how alike a group's hosts are: coarse or fine"),
 }
+CAPACITY = {
+    **SELECTION,
+    **_flags(*(row.name for row in keywords.TABLE if row.capacity)),
+    "verbose": Option(None, None, "break the number down by pool"),
+}
+NOT_FOR_BATCH = _flags(*(row.name for row in keywords.TABLE if not row.batch))
 CLOSING = {**HOST, **COMMENT, "for": Option("TIME", parse_duration, "end it after this long")}
 USER = {"user": Option("NAME", parse_name, "whose hold it is (administrators only)")}
 OUTCOME = {
@@ -168,7 +150,6 @@ FORMAT = {
 KILL = {
     "kill": Option("[SIGNAL]", parse_signal, "print commands that would kill them; run nothing")
 }
-VERBOSE = {"verbose": Option(None, None, "break the number down by pool")}
 RESET = {"reset": Option(None, None, "forget the records of --host (administrators only)")}
 _replicas = keywords.bounded(1, keywords.MAX_SLOTS)
 _JOB = {
@@ -177,6 +158,7 @@ _JOB = {
     "timeout": Option("TIME", parse_time_limit, "end a job that runs for longer"),
 }
 RUN = {
+    **PICK,
     **_JOB,
     "t": Option(None, None, "give the job a terminal"),
     "quorum": Option("N", _replicas, "accept a result when this many hosts agree"),
@@ -186,6 +168,7 @@ RUN = {
     ),
 }
 BATCH = {
+    **{name: option for name, option in PICK.items() if name not in NOT_FOR_BATCH},
     **_JOB,
     "retries": Option("N", parse_count, "run a failed job this many times more, elsewhere"),
     "max_failures": Option(
@@ -195,4 +178,4 @@ BATCH = {
     "resume": Option(None, None, "skip the jobs that the job log shows as finished"),
 }
 
-ALIASES = {"hold_load": "load", "classes": "class", "h": "help", "duration": "for"}
+ALIASES = {"h": "help", "duration": "for"} | {row.name: row.flag for row in keywords.TABLE}

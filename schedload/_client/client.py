@@ -7,7 +7,7 @@ import os
 from schedload._client.api import ChooserApi
 from schedload._client.failover import DEFAULT_TIMEOUT
 from schedload._client.hold import Hold
-from schedload._client.requests import PUBLIC_KEYWORDS, ResourceReq, check_names, split
+from schedload._client.requests import ResourceReq, check_names, split
 from schedload._config.settings import Connection, read_client_config
 from schedload._model import keywords
 from schedload._model.errors import NoHostError, UsageError
@@ -59,12 +59,12 @@ class Client:
 
     def best(self, **request: Any) -> str:
         """The best host's name, under a timed hold. Raises NoHostError if there is none."""
-        check_names(request, PUBLIC_KEYWORDS)
+        check_names(request, keywords.PUBLIC)
         return self._api.pick(request)["slots"][0]["host"]
 
     def best_or_none(self, **request: Any) -> str | None:
         """Like `best`, but only a host with a free CPU will do, and None is the answer if not."""
-        check_names(request, PUBLIC_KEYWORDS)
+        check_names(request, keywords.PUBLIC)
         try:
             grant = self._api.pick(request | {"allow_none": True, "explain": False})
         except NoHostError:
@@ -73,12 +73,12 @@ class Client:
 
     def explain(self, **request: Any) -> dict[str, Any]:
         """What `best` would do, and why, placing no hold. The key `text` has it in words."""
-        check_names(request, PUBLIC_KEYWORDS)
+        check_names(request, keywords.PUBLIC)
         return dict(self._api.explain(request))
 
     def hold(self, **request: Any) -> Hold:
         """Take an owned hold. It ends when it is released, or soon after this process does."""
-        check_names(request, PUBLIC_KEYWORDS)
+        check_names(request, keywords.PUBLIC)
         return Hold(self._api, self._api.hold(request))
 
     def schedule(self, resources: Iterable[ResourceReq], **hold_options: Any) -> Hold:
@@ -146,7 +146,7 @@ class Client:
 
     def capacity(self, **request: Any) -> int:
         """How many such jobs fit now. Each takes one CPU unless `cpus` says otherwise."""
-        check_names(request, PUBLIC_KEYWORDS)
+        check_names(request, keywords.PUBLIC)
         return self._api.capacity(request)["jobs"]
 
     def ping(self) -> bool:

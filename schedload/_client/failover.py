@@ -132,7 +132,7 @@ class Choosers:
                 except (ChooserUnreachable, AuthError):
                     pass
 
-    def _borrow(self) -> Channel:
+    def _borrow(self, request: Message) -> Channel:
         if self.is_closed:
             raise UsageError("this Client is closed")
         if self._pid != os.getpid():  # A forked child must not use its parent's connections.
@@ -144,13 +144,22 @@ class Choosers:
             try:
                 channel = self._idle.pop()
             except IndexError:
-                return self.connect()
-            if channel.address == self.current:
+                break
+            # An idle channel's welcome may be from before an upgrade, so only a new one can refuse.
+            if channel.address == self.current and not channel.ignored_keyword(request):
                 return channel
             channel.close()
+        channel = self.connect()
+        if name := channel.ignored_keyword(request):
+            channel.close()
+            raise UsageError(
+                f"the chooser at {format_address(channel.address)} needs upgrading:"
+                f" it does not know the keyword {name}, and would ignore it"
+            )
+        return channel
 
     def _attempt(self, request: Message, timeout: float, on_waiting: OnWaiting | None) -> Any:
-        channel = self._borrow()
+        channel = self._borrow(request)
         self._busy.add(channel)
         try:
             if on_waiting is None:

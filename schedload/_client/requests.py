@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     # Values by keyword, as a caller gave them. The chooser checks them.
     Keywords = dict[str, Any]
 
-PUBLIC_KEYWORDS = frozenset({*keywords.PART, *keywords.HOLD})
-
 
 def check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
     for name in given:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 
+from schedload._model import keywords
 from schedload._model.errors import AuthError, ProtocolError, error_from_frame
 from schedload._wire import MAX_ANSWER, Decoder, encode
 
@@ -56,7 +57,7 @@ def _secured(plain: socket.socket, tls: ssl.SSLContext, host: str) -> socket.soc
 class Channel:
     """One thread uses it at a time. Close it if a call raises or is interrupted."""
 
-    __slots__ = ("address", "welcome", "_socket", "_decoder", "_timeout")
+    __slots__ = ("address", "welcome", "_unknown_keywords", "_socket", "_decoder", "_timeout")
 
     def __init__(
         self, address: Address, hello: Hello, tls: ssl.SSLContext | None, timeout: float
@@ -89,6 +90,16 @@ class Channel:
         if answer["op"] != "welcome":
             raise ChooserUnreachable(str(answer.get("message", "it is not a chooser")))
         self.welcome: Welcome = answer
+        self._unknown_keywords = set(keywords.ADDED).difference(self.welcome.get("keywords", ()))
+
+    def ignored_keyword(self, request: Message) -> str | None:
+        """A keyword in the request that this chooser is too old to know, if there is one."""
+        if self._unknown_keywords:
+            for given in (request, *request.get("parts", ())):
+                for name in self._unknown_keywords:
+                    if given.get(name) is not None:
+                        return name
+        return None
 
     def _set_timeout(self, seconds: float) -> None:
         if seconds != self._timeout:

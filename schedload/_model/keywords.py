@@ -1,4 +1,9 @@
-"""The keywords of a request and how each is read. Flags, the library and frames share them."""
+"""The keywords of a request: one table, and the parsers of their values.
+
+From the table come the flags with their help and completion, the keys that a chooser reads and
+stores, and the options of a job file. To add a keyword, add a row with `added=True`, and its type
+to `_client/keyword_types.py`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ from schedload._model.units import (
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
-    from typing import Any
+    from typing import Any, Literal
 
     Parser = Callable[[object, str], Any]
 
@@ -98,13 +103,20 @@ def parse_use(value: object, what: str) -> tuple[tuple[str, int], ...]:
     return tuple(sorted(pair for pair in amounts.items() if pair[1]))
 
 
-def one_of(choices: tuple[str, ...]) -> Parser:
-    def parse(value: object, what: str) -> object:
-        if value not in choices:
-            raise UsageError(f"{what} must be one of {', '.join(choices)}, not {brief(value)}")
-        return value
+class Choice:
+    """A parser of fixed words. Shell completion offers its `choices`."""
 
-    return parse
+    def __init__(self, choices: tuple[str, ...]) -> None:
+        self.choices = choices
+
+    def __call__(self, value: object, what: str) -> str:
+        if value not in self.choices:
+            raise UsageError(f"{what} must be one of {', '.join(self.choices)}, not {brief(value)}")
+        return str(value)
+
+
+def one_of(choices: tuple[str, ...]) -> Parser:
+    return Choice(choices)
 
 
 parse_outcome = one_of(OUTCOMES)
@@ -114,56 +126,135 @@ def bounded(minimum: int, maximum: int) -> Parser:
     return lambda value, what: parse_count(value, what, minimum=minimum, maximum=maximum)
 
 
-SELECTION: dict[str, Parser] = {
-    "classes": _classes,
-    "match": _expression,
-    "allow_reserved": parse_switch,
-    "pool": parse_name,
-    "host": parse_host,
-}
-RESOURCES: dict[str, Parser] = {
-    "hold_load": parse_load,
-    "cpus": bounded(1, MAX_CPUS),
-    "mem": parse_size,
-    "gpus": bounded(0, MAX_GPUS),
-    "use": parse_use,
-    "bind": parse_switch,
-}
-# What one ResourceReq can say.
-PART: dict[str, Parser] = {
-    **SELECTION,
-    **RESOURCES,
-    "rating": _expression,
-    "favor_host": parse_host,
-    "max_jobs": parse_number,
-    "jobs_running": lambda value, what: parse_number(value, what, minimum=0),
-    "keep_idle_cpus": parse_number,
-    "count": bounded(1, MAX_SLOTS),
-    "distinct": parse_switch,
-}
-# What the library and the commands add to a part, on the wire only.
-WIRE_PART: dict[str, Parser] = {
-    **PART,
-    "here": parse_host,
-    "among": parse_hosts,
-    "ranked": parse_switch,
-    "avoid": parse_hosts,
-    "real": parse_switch,
-}
-# What applies to a hold as a whole.
-HOLD: dict[str, Parser] = {
-    "allow_none": parse_switch,
-    "hold_key": parse_name,
-    "hold_time": parse_duration,
-    "priority": bounded(-1_000_000, 1_000_000),
-    "comment": parse_text,
-    "wait": parse_wait,
-    "account": parse_name,
-    "app": parse_name,
-    "size": parse_positive,
-    "group": parse_name,
-    "platform": one_of(PLATFORM_LEVELS),
-}
+def _not_negative(value: object, what: str) -> float:
+    return parse_number(value, what, minimum=0)
+
+
+class Keyword:
+    """A row of the table.
+
+    scope: "selection" says which hosts are meant, and listings take it too. "part" is anything
+        else that one ResourceReq can say. "hold" applies to the hold as a whole.
+    metavar, help: for its flag. With no metavar, the flag is a switch.
+    flag: the flag's name, if that is not the keyword's. With `repeats`, its values form a list.
+    public: False if only schedload's own code sends it. It then has no flag.
+    stored: the chooser saves it with the hold.
+    capacity, batch: that command takes its flag. `capacity` takes every selection anyway.
+    job_file: a line of a job file may set it.
+    shapes: for those, how it decides whether a job fits. A job with less of an "amount" fits
+        wherever one with more does. Jobs of different "kind" cannot be compared.
+    added: it is newer than release 1.0.0, whose choosers would ignore it. A client sends it only
+        to a chooser whose welcome lists it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        scope: Literal["selection", "part", "hold"],
+        parse: Parser,
+        metavar: str | None,
+        help: str,
+        *,
+        flag: str | None = None,
+        repeats: bool = False,
+        public: bool = True,
+        stored: bool = False,
+        capacity: bool = False,
+        batch: bool = True,
+        job_file: bool = False,
+        shapes: Literal["amount", "kind"] | None = None,
+        added: bool = False,
+    ) -> None:
+        self.name, self.scope, self.parse = name, scope, parse
+        self.metavar, self.help, self.flag, self.repeats = metavar, help, flag or name, repeats
+        self.public, self.stored, self.added = public, stored, added
+        self.capacity, self.batch = capacity or scope == "selection", batch
+        self.job_file, self.shapes = job_file, shapes
+
+
+# In the order of `--help`.
+# fmt: off
+TABLE = (
+    Keyword("classes", "selection", _classes, "CLASS",
+            "hosts in this class; repeat for any of several", flag="class", repeats=True),
+    Keyword("match", "selection", _expression, "EXPR", "hosts for which the expression is true"),
+    Keyword("allow_reserved", "selection", parse_switch, None, "include reserved hosts"),
+    Keyword("pool", "selection", parse_name, "POOL", "hosts in this pool and those below it"),
+    Keyword("host", "selection", parse_host, "HOST",
+            "this host only; for a change, by default this machine"),
+
+    Keyword("cpus", "part", bounded(1, MAX_CPUS), "N", "free CPUs that each slot needs",
+            capacity=True, job_file=True, shapes="amount"),
+    Keyword("mem", "part", parse_size, "SIZE", "free memory that each slot needs",
+            capacity=True, job_file=True, shapes="amount"),
+    Keyword("gpus", "part", bounded(0, MAX_GPUS), "N", "GPUs that each slot needs",
+            capacity=True, job_file=True, shapes="amount"),
+    Keyword("use", "part", parse_use, "NAME=N", "units of a counter, such as a licence",
+            repeats=True, capacity=True, job_file=True, shapes="amount"),
+    Keyword("bind", "part", parse_switch, None, "give each slot CPUs of its own", capacity=True),
+    Keyword("count", "part", bounded(1, MAX_SLOTS), "N", "this many slots, all or nothing",
+            capacity=True, batch=False),
+    Keyword("distinct", "part", parse_switch, None, "each slot on a different host",
+            capacity=True, batch=False),
+    Keyword("hold_load", "part", parse_load, "N", "the load to count; -1 is every CPU (default 1)",
+            flag="load", capacity=True),
+    Keyword("rating", "part", _expression, "EXPR",
+            "rank by this, lowest first; or pack, or fastest"),
+    Keyword("favor_host", "part", parse_host, "HOST", "prefer this host if it has a free CPU"),
+    Keyword("max_jobs", "part", parse_number, "N", "the most jobs to run; -0.5 is half the CPUs"),
+    Keyword("jobs_running", "part", _not_negative, "N", "how many of those run already",
+            batch=False),
+    Keyword("keep_idle_cpus", "part", parse_number, "N", "leave this many CPUs free"),
+
+    Keyword("allow_none", "hold", parse_switch, None, "take only a host with a free CPU"),
+    Keyword("wait", "hold", parse_wait, "TIME", "wait this long for room, or forever"),
+    Keyword("priority", "hold", bounded(-1_000_000, 1_000_000), "N",
+            "the place among waiters; lower goes first", stored=True, job_file=True),
+    Keyword("hold_key", "hold", parse_name, "KEY",
+            "name the hold, or replace the one with this key", stored=True, batch=False),
+    Keyword("hold_time", "hold", parse_duration, "TIME", "how long the hold lasts; 0 places none",
+            stored=True),
+    Keyword("comment", "hold", parse_text, "TEXT", "a note for others to read", stored=True),
+    Keyword("account", "hold", parse_name, "NAME", "the account to charge",
+            stored=True, capacity=True),
+    Keyword("app", "hold", parse_name, "NAME", "the program, for track records",
+            stored=True, capacity=True, job_file=True, shapes="kind"),
+    Keyword("size", "hold", parse_positive, "N", "how large the job is, beside others of its app",
+            stored=True, job_file=True),
+    Keyword("group", "hold", parse_name, "NAME", "keep to the platform of this group's first host",
+            stored=True),
+    Keyword("platform", "hold", one_of(PLATFORM_LEVELS), "LEVEL",
+            "how alike a group's hosts are: coarse or fine"),
+
+    Keyword("here", "part", parse_host, None,
+            "the caller's machine, favoured under the default rating", public=False),
+    Keyword("among", "part", parse_hosts, None,
+            "only these hosts, which the caller's functions accepted", public=False),
+    Keyword("ranked", "part", parse_switch, None, "`among` is in order of preference",
+            public=False),
+    Keyword("avoid", "part", parse_hosts, None, "not these hosts", public=False),
+    Keyword("real", "part", parse_switch, None, "no fake host", public=False),
+    Keyword("job", "hold", parse_name, None, "names a job through its retries and replicas",
+            public=False, stored=True),
+    Keyword("session", "hold", parse_name, None, "names the owner of an owned hold",
+            public=False, stored=True),
+    Keyword("serial", "hold", parse_count, None, "counts that owner's requests",
+            public=False, stored=True),
+    Keyword("waited", "hold", parse_duration, None, "the time spent waiting before it was re-sent",
+            public=False),
+    Keyword("fixed_pid", "hold", parse_count, None, "the process whose fixed load this hold is",
+            public=False, stored=True),
+)
+# fmt: on
+
+PUBLIC = {row.name: row for row in TABLE if row.public}
+SELECTION = {row.name: row.parse for row in PUBLIC.values() if row.scope == "selection"}
+PART = {row.name: row.parse for row in PUBLIC.values() if row.scope != "hold"}
+HOLD = {row.name: row.parse for row in PUBLIC.values() if row.scope == "hold"}
+WIRE_PART = {row.name: row.parse for row in TABLE if row.scope != "hold"}
+WIRE_HOLD = {row.name: row.parse for row in TABLE if row.scope == "hold"}
+STORED = [row.name for row in TABLE if row.stored]
+ADDED = [row.name for row in TABLE if row.added]
 
 
 def read_keywords(given: object, parsers: Mapping[str, Parser]) -> dict[str, Any]:

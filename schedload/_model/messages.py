@@ -61,6 +61,8 @@ class Welcome(TypedDict):
     epoch: str
     store: str
     replicated: bool
+    # The keywords that it knows and release 1.0.0 did not.
+    keywords: NotRequired[list[str]]
 
 
 class Waiting(TypedDict):

@@ -2,9 +2,6 @@ import shutil
 
 import pytest
 
-from schedload._cli.commands import COMMANDS, OPTIONS
-from schedload._cli.commands.completion import _CHOICES
-
 # Ctrl-T prints the line being edited, and empties it.
 START_UP = {
     "bash": """
@@ -71,10 +68,3 @@ def test_tab_completes_commands_options_and_values(complete, farm):
     here = f"rschedule --dhost {farm.dhost} --host"
     assert complete(f"{here} si") == f"{here} sim7"
     assert complete("rschedule --dhost=, --host si") == "rschedule --dhost=, --host si"
-
-
-def test_every_value_that_is_offered_is_accepted():
-    parsers = {option.metavar: option.parse for option in OPTIONS.values()}
-    parsers |= {command.argument: command.parse for command in COMMANDS.values()}
-    for metavar, values in _CHOICES.items():
-        assert [parsers[metavar](value, metavar) for value in values] == list(values)

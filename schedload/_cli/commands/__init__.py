@@ -72,13 +72,13 @@ COMMANDS = {
         options.OUTCOME | USER, "KEY", parse_name),
     "run": Command(
         "run:run", "wait for room, and run a command there",
-        "rschedule run --cpus 8 --mem 16G -- make -j8", PICK | options.RUN, "-- CMD ..."),
+        "rschedule run --cpus 8 --mem 16G -- make -j8", options.RUN, "-- CMD ..."),
     "batch": Command(
         "batch:batch", "run each line of a file as a job",
-        "rschedule batch tests.txt --retries 1", PICK | options.BATCH, "FILE"),
+        "rschedule batch tests.txt --retries 1", options.BATCH, "FILE"),
     "capacity": Command(
         "reports:capacity", "print how many such jobs fit now",
-        "rschedule capacity --mem 24G --verbose", SELECTION | options.RESOURCES | options.VERBOSE),
+        "rschedule capacity --mem 24G --verbose", options.CAPACITY),
     "jobs": Command(
         "listings:jobs", "print the number of free slots",
         'n=$(rschedule jobs --min 1 --max 32) && make -j"$n"', SELECTION | options.BOUNDS),

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from schedload._cli.call import Call
+from schedload._cli.options import NOT_FOR_BATCH
+from schedload._cli.parse import flag
 from schedload._jobs.batch.backlog import Task
 from schedload._jobs.batch.dispatch import Dispatcher, Limits, Tally
 from schedload._jobs.batch.job_file import Line, read_job_file
@@ -21,7 +23,6 @@ from schedload._model.errors import NoMatchError, UsageError
 from schedload._model.text import counted
 from schedload._model.units import FOREVER
 
-_NOT_FOR_A_BATCH = ("count", "distinct", "hold_key", "jobs_running")
 # A job costs three pipes, two files and at times a connection.
 _DESCRIPTORS_A_JOB = 8
 _MOST_DESCRIPTORS = 65536
@@ -95,9 +96,9 @@ def _summarise(call: Call, tally: Tally, log: JobLog) -> None:
 
 def batch(call: Call) -> int:
     get = call.values.get
-    for name in _NOT_FOR_A_BATCH:
-        if name in call.values:
-            raise UsageError(f"--{name.replace('_', '-')} means nothing to batch")
+    for name, option in NOT_FOR_BATCH.items():  # Another command of the chain may have taken it.
+        if option.keyword in call.values:
+            raise UsageError(f"{flag(name)} means nothing to batch")
     lines = read_job_file(call.argument)
     env, cwd = passed_variables(get("env", ())), current_directory()
     ssh = ssh_command(call.api, get("ssh"))

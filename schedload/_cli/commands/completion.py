@@ -10,15 +10,9 @@ from schedload._cli.call import Call
 from schedload._cli.commands import COMMANDS, OPTIONS
 from schedload._cli.options import GENERAL, Option
 from schedload._cli.parse import flag
-from schedload._model.keywords import OUTCOMES, PLATFORM_LEVELS
+from schedload._model import keywords
 
-# The values that can follow a word, by its metavar.
-_CHOICES = {
-    "SHELL": ("bash", "zsh"),
-    "TOOL": ("parallel", "distcc", "mpi"),
-    "RESULT": OUTCOMES,
-    "LEVEL": PLATFORM_LEVELS,
-}
+# Where the values that can follow a word come from, by its metavar.
 _SOURCES = {"HOST": "hosts", "CLASS": "classes", "FILE": "files", "DIR": "files"}
 
 # Both shells run this over the words before the cursor. It leaves what the next word is in
@@ -105,9 +99,9 @@ compdef _rschedule rschedule rhosts rloads
 [[ ${{funcstack[1]}} != _rschedule ]] || _rschedule "$@\""""
 
 
-def _expected_after(metavar: str) -> str:
-    if metavar in _CHOICES:
-        return "choice:" + " ".join(_CHOICES[metavar])
+def _expected_after(metavar: str, parse: keywords.Parser | None) -> str:
+    if isinstance(parse, keywords.Choice):
+        return "choice:" + " ".join(parse.choices)
     return _SOURCES.get(metavar, "text")
 
 
@@ -115,11 +109,12 @@ def _read_words() -> str:
     takers: dict[str, list[str]] = defaultdict(list)
     for name, option in OPTIONS.items():
         if option.metavar and not option.metavar.startswith("["):
-            kind = "text" if name == "dhost" else _expected_after(option.metavar)
+            kind = "text" if name == "dhost" else _expected_after(option.metavar, option.parse)
             takers[kind].append(flag(name))
     for name, command in COMMANDS.items():
         if command.argument and not command.argument.startswith("--"):
-            takers[_expected_after(command.argument)].append(name.replace("_", "-"))
+            kind = _expected_after(command.argument, command.parse)
+            takers[kind].append(name.replace("_", "-"))
     return _READ_WORDS.format(
         expectations="\n".join(
             f"      {'|'.join(words)}) expected={quote(kind)} ;;" for kind, words in takers.items()

@@ -15,11 +15,11 @@ from typing import Any
 from sortedcontainers import SortedList
 
 from schedload._jobs.batch.job_file import Line
+from schedload._model import keywords
 
 IN_ORDER = 32
 MOST_WAITING = 128
-# The keywords in which lines can differ, and which decide whether a job fits.
-_SHAPING = ("cpus", "mem", "gpus", "use", "app")
+_SHAPING = [row.name for row in keywords.TABLE if row.shapes]
 
 
 @dataclass(eq=False)

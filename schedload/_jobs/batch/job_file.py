@@ -10,10 +10,9 @@ from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.units import parse_time_limit
 
-_LINE_OPTIONS: dict[str, keywords.Parser] = {
-    **{name: keywords.PART[name] for name in ("cpus", "mem", "gpus", "use")},
-    **{name: keywords.HOLD[name] for name in ("priority", "app", "size")},
-    "timeout": parse_time_limit,
+# By flag: the key that its value goes under, and its parser.
+_LINE_OPTIONS = {row.flag: (row.name, row.parse) for row in keywords.TABLE if row.job_file} | {
+    "timeout": ("timeout", parse_time_limit)
 }
 _EXAMPLE = "--cpus 4 --mem 8G -- make -j4"
 _PROBLEMS_SHOWN = 10
@@ -34,16 +33,17 @@ def _read_options(text: str) -> dict[str, Any]:
     words = iter(text.split())
     for word in words:
         typed, equals, value = word.partition("=")
-        name = typed.removeprefix("--")
-        if name == typed or name not in _LINE_OPTIONS:
-            known = ["--" + one for one in _LINE_OPTIONS]
+        flag = typed.removeprefix("--").replace("-", "_")
+        if not typed.startswith("--") or flag not in _LINE_OPTIONS:
+            known = ["--" + one.replace("_", "-") for one in _LINE_OPTIONS]
             hint = suggestion(typed, known) or f"; a line can set {' '.join(known)}"
             raise UsageError(f"unknown option {typed}{hint}")
+        name, parse = _LINE_OPTIONS[flag]
         if name in options:
             raise UsageError(f"{typed} is given twice")
         if not equals and not (value := next(words, "")):
             raise UsageError(f"{typed} needs a value")
-        options[name] = _LINE_OPTIONS[name](value, typed)
+        options[name] = parse(value, typed)
     return options
 
 
