@@ -15,10 +15,17 @@ from schedload._model.units import parse_time_limit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-    from typing import Any
+    from collections.abc import Iterable
+    from typing import Any, Unpack
 
     from schedload._client.host import Host
+    from schedload._client.keyword_types import (
+        HoldKeywords,
+        PathOrText,
+        RequestKeywords,
+        SelectionKeywords,
+        StandaloneKeywords,
+    )
 
 
 class Client:
@@ -34,13 +41,13 @@ class Client:
         dhost: str | Iterable[str] | None = None,
         port: int | None = None,
         *,
-        config: str | os.PathLike[str] | None = None,
+        config: PathOrText | None = None,
         token: str | None = None,
-        tls_ca: str | os.PathLike[str] | None = None,
+        tls_ca: PathOrText | None = None,
         timeout: float | str | None = None,
     ) -> None:
-        file = read_client_config(os.fspath(config) if config else None)
-        authority = os.fspath(tls_ca) if tls_ca else None
+        file = read_client_config(os.fsdecode(config) if config else None)
+        authority = os.fsdecode(tls_ca) if tls_ca else None
         connection = Connection(file, dhost=dhost, port=port, token=token, tls_ca=authority)
         seconds = file.get("timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
         self._api = ChooserApi(connection, parse_time_limit(seconds, "timeout"), file.get("ssh"))
@@ -57,31 +64,33 @@ class Client:
 
     # Picking
 
-    def best(self, **request: Any) -> str:
+    def best(self, **request: Unpack[RequestKeywords]) -> str:
         """The best host's name, under a timed hold. Raises NoHostError if there is none."""
         check_names(request, keywords.PUBLIC)
         return self._api.pick(request)["slots"][0]["host"]
 
-    def best_or_none(self, **request: Any) -> str | None:
+    def best_or_none(self, **request: Unpack[RequestKeywords]) -> str | None:
         """Like `best`, but only a host with a free CPU will do, and None is the answer if not."""
         check_names(request, keywords.PUBLIC)
         try:
-            grant = self._api.pick(request | {"allow_none": True, "explain": False})
+            grant = self._api.pick({**request, "allow_none": True, "explain": False})
         except NoHostError:
             return None
         return grant["slots"][0]["host"]
 
-    def explain(self, **request: Any) -> dict[str, Any]:
+    def explain(self, **request: Unpack[RequestKeywords]) -> dict[str, Any]:
         """What `best` would do, and why, placing no hold. The key `text` has it in words."""
         check_names(request, keywords.PUBLIC)
         return dict(self._api.explain(request))
 
-    def hold(self, **request: Any) -> Hold:
+    def hold(self, **request: Unpack[RequestKeywords]) -> Hold:
         """Take an owned hold. It ends when it is released, or soon after this process does."""
         check_names(request, keywords.PUBLIC)
         return Hold(self._api, self._api.hold(request))
 
-    def schedule(self, resources: Iterable[ResourceReq], **hold_options: Any) -> Hold:
+    def schedule(
+        self, resources: Iterable[ResourceReq], **hold_options: Unpack[HoldKeywords]
+    ) -> Hold:
         """Take one owned hold on a host for each request, all or nothing."""
         check_names(hold_options, {*keywords.HOLD, "hold_load"})
         shared, options = split(hold_options)
@@ -111,7 +120,7 @@ class Client:
 
     # Listing
 
-    def hosts(self, **selection: Any) -> list[Host]:
+    def hosts(self, **selection: Unpack[SelectionKeywords]) -> list[Host]:
         """The selected hosts by name, reserved ones included unless `allow_reserved=False`."""
         return self._api.hosts(selection)
 
@@ -119,32 +128,32 @@ class Client:
         """The host of that name, or None if no such host is reporting."""
         return self._api.host(name)
 
-    def hostnames(self, **selection: Any) -> list[str]:
+    def hostnames(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
         """The names of the hosts that `hosts` lists."""
         return [row["hostname"] for row in self._api.host_fields(selection, [])]
 
-    def idle_host_names(self, **selection: Any) -> list[str]:
+    def idle_host_names(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
         """A host's name once for each of its free slots."""
         return [row["hostname"] for row in self._api.slots(selection) for _ in range(row["slots"])]
 
-    def jobs(self, **selection: Any) -> int:
+    def jobs(self, **selection: Unpack[SelectionKeywords]) -> int:
         """The number of free slots."""
         return sum(row["slots"] for row in self._api.slots(selection))
 
-    def cpus(self, **selection: Any) -> float:
+    def cpus(self, **selection: Unpack[SelectionKeywords]) -> float:
         """The CPUs of the hosts that a pick could choose from, busy or not."""
         return sum(row["cpus"] for row in self._api.slots(selection))
 
-    def classes(self, **selection: Any) -> list[str]:
+    def classes(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
         """The classes that any selected host is in."""
         rows = self._api.host_classes(selection)
         return sorted({name for row in rows for name in row["classes"]})
 
-    def holds(self, **selection: Any) -> list[dict[str, Any]]:
+    def holds(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
         """Everyone's holds, then the waiters; with a selection, the holds on those hosts."""
         return [dict(row) for row in self._api.holds(selection)["rows"]]
 
-    def capacity(self, **request: Any) -> int:
+    def capacity(self, **request: Unpack[RequestKeywords]) -> int:
         """How many such jobs fit now. Each takes one CPU unless `cpus` says otherwise."""
         check_names(request, keywords.PUBLIC)
         return self._api.capacity(request)["jobs"]
@@ -179,6 +188,7 @@ class Client:
         self._api.change_host("drain", host, comment=comment, duration=duration)
 
     def undrain(self, host: str | None = None) -> None:
+        """Open a drained host to new work."""
         self._api.change_host("undrain", host)
 
     def set_stored(self, host: str | None = None, **fields: Any) -> None:
@@ -231,18 +241,13 @@ def client_of(api: ChooserApi) -> Client:
     return client
 
 
-def _once(method: Callable[..., Any], request: dict[str, Any]) -> Any:
-    with Client(request.pop("dhost", None), request.pop("port", None)) as client:
-        return method(client, **request)
-
-
-def best(**request: Any) -> str:
+def best(**request: Unpack[StandaloneKeywords]) -> str:
     """`Client.best` on a connection of its own. It also takes `dhost` and `port`."""
-    name: str = _once(Client.best, request)
-    return name
+    with Client(request.pop("dhost", None), request.pop("port", None)) as client:
+        return client.best(**request)  # type: ignore[misc]
 
 
-def best_or_none(**request: Any) -> str | None:
+def best_or_none(**request: Unpack[StandaloneKeywords]) -> str | None:
     """`Client.best_or_none` on a connection of its own. It also takes `dhost` and `port`."""
-    name: str | None = _once(Client.best_or_none, request)
-    return name
+    with Client(request.pop("dhost", None), request.pop("port", None)) as client:
+        return client.best_or_none(**request)  # type: ignore[misc]

@@ -8,9 +8,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import subprocess
     from collections.abc import Sequence
-    from typing import Any
+    from typing import Any, Unpack
 
     from schedload._client.api import ChooserApi
+    from schedload._client.keyword_types import PathOrText, RunKeywords
     from schedload._client.owned_hold import OwnedHold
 
 
@@ -69,8 +70,14 @@ class Hold:
         """
         self._api.attach(self._owned, pid, rank, confirm=True)
 
-    def run(self, argv: Sequence[str], **options: Any) -> subprocess.CompletedProcess[Any]:
-        """Run a command on the held host, in the manner of `subprocess.run`."""
+    def run(
+        self, argv: PathOrText | Sequence[PathOrText], **options: Unpack[RunKeywords]
+    ) -> subprocess.CompletedProcess[Any]:
+        """Run a command on the held host, in the manner of `subprocess.run`.
+
+        RefusedError means that the hold has ended, the host could not start the job, or the
+        connection to it was lost. The hold stays, and no outcome is recorded until `release`.
+        """
         from schedload._jobs.library import run_on_hold
 
         return run_on_hold(self._api, self._owned, argv, **options)

@@ -9,9 +9,10 @@ from schedload._model.units import parse_wait
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Mapping
-    from typing import Any
+    from typing import Any, Unpack
 
     from schedload._client.host import Host
+    from schedload._client.keyword_types import PartKeywords
 
     # Values by keyword, as a caller gave them. The chooser checks them.
     Keywords = dict[str, Any]
@@ -28,7 +29,7 @@ class ResourceReq:
 
     __slots__ = ("_keywords",)
 
-    def __init__(self, **request: Any) -> None:
+    def __init__(self, **request: Unpack[PartKeywords]) -> None:
         check_names(request, keywords.PART)
         self._keywords = request
 

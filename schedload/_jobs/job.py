@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping, Sequence
 
     from schedload._client.api import ChooserApi
+    from schedload._client.keyword_types import PathOrText
     from schedload._client.owned_hold import OwnedHold
 
 # As timeout(1) exits.
@@ -88,8 +89,13 @@ class Ending:
         return "timeout" if self.timed_out else "failed" if self.returncode else "ok"
 
 
-def ssh_command(api: ChooserApi, flag: str | None) -> list[str]:
-    text = flag or os.environ.get("SCHEDLOAD_SSH") or api.configured_ssh or "ssh"
+def ssh_command(api: ChooserApi, given: PathOrText | None) -> list[str]:
+    """Text is split as a shell would split it. A path object names one program."""
+    if isinstance(given, os.PathLike):
+        return [os.fsdecode(given)]
+    text = (
+        os.fsdecode(given or "") or os.environ.get("SCHEDLOAD_SSH") or api.configured_ssh or "ssh"
+    )
     try:
         words = shlex.split(text)
     except ValueError as error:

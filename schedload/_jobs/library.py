@@ -6,7 +6,7 @@ import io
 import locale
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from typing import IO, TYPE_CHECKING, Any
 
@@ -19,11 +19,9 @@ from schedload._model.units import parse_count, parse_duration
 
 if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
+    from schedload._client.keyword_types import Environment, PathOrText, Redirection
     from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.streams import Sink, Source
-
-Word = str | bytes | os.PathLike[str]
-Redirection = int | IO[Any] | None
 
 
 def _rank_to_run_in(api: ChooserApi, hold: OwnedHold, rank: int | None) -> int:
@@ -63,7 +61,7 @@ def _sink(target: Redirection, inherited: int, captured: bytearray) -> Sink:
 def run_on_hold(
     api: ChooserApi,
     hold: OwnedHold,
-    argv: Word | Sequence[Word],
+    argv: PathOrText | Sequence[PathOrText],
     *,
     stdin: Redirection = None,
     input: str | bytes | None = None,
@@ -71,15 +69,15 @@ def run_on_hold(
     stderr: Redirection = None,
     capture_output: bool = False,
     shell: bool = False,
-    cwd: Word | None = None,
-    env: Mapping[str, str] | None = None,
+    cwd: PathOrText | None = None,
+    env: Environment | None = None,
     timeout: float | str | None = None,
     check: bool = False,
     text: bool = False,
     encoding: str | None = None,
     errors: str | None = None,
     rank: int | None = None,
-    ssh: str | None = None,
+    ssh: PathOrText | None = None,
 ) -> subprocess.CompletedProcess[Any]:
     if input is not None and stdin is not None:
         raise UsageError("give only one of stdin and input")

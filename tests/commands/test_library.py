@@ -1,12 +1,16 @@
+import os
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from subprocess import PIPE
 
 import pytest
 
 import schedload
 from schedload import ResourceReq
+from schedload._model import keywords
 from tests.daemons import eventually
 
 OWNER = """
@@ -54,6 +58,24 @@ def test_picks_and_errors(farm, monkeypatch):
         with pytest.raises(error):
             client.hold(**request)
     assert client.ping() and len(client.holds()) == 1
+
+
+@pytest.mark.parametrize("form", [str, Path, os.fsencode])
+def test_files_may_be_named_by_any_form_of_path(farm, tmp_path, form):
+    (tmp_path / "farm.yaml").write_text(f"dhost: {farm.dhost}")
+    with schedload.Client(config=form(tmp_path / "farm.yaml")) as client:
+        assert client.ping()
+    with pytest.raises(schedload.UsageError, match=f" {tmp_path}/missing.crt"):
+        schedload.Client(tls_ca=form(tmp_path / "missing.crt"))
+
+
+def test_none_is_like_no_keyword_except_for_favor_host(farm):
+    farm.add_host("a", 64)
+    farm.add_host(socket.gethostname(), 2, dynamic={"report_load": 0.5, "total_pctcpu": 25})
+    client = farm.client()
+    nothing = dict.fromkeys(keywords.PUBLIC.keys() - {"favor_host"})
+    assert client.explain(**nothing)["hostname"] == socket.gethostname()
+    assert client.best(**nothing, favor_host=None) == client.hold(**nothing).hostname == "a"
 
 
 def test_functions_run_in_the_caller(farm):

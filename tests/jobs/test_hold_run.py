@@ -1,4 +1,6 @@
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +30,20 @@ def test_it_behaves_like_subprocess_run(hold, work, capfd):
         options = {"stdin": stdin, "stdout": stdout, "stderr": subprocess.STDOUT}
         hold.run("cat; pwd >&2", shell=True, cwd="below", **options)
     assert set((work / "out").read_text().splitlines()) == {"from a file", f"{work}/below"}
+
+
+@pytest.mark.parametrize("form", [Path, os.fsencode])
+def test_paths_are_taken_wherever_subprocess_takes_them(hold, work, form):
+    job = script(work / "job", 'echo "$PWD" "$WORD" "$@"')
+    options = {"cwd": form("/"), "env": {"WORD": form("w")}, "capture_output": True}
+    assert hold.run([form(job), form("a b")], **options).stdout == b"/ w a b\n"
+    assert hold.run(form(job), **options).stdout == b"/ w\n"
+
+
+def test_ssh_as_a_path_is_one_program_and_as_bytes_is_a_command(hold, work):
+    ssh = script(work / "my ssh", 'VIA=path exec /bin/sh -c "$2"')
+    for form in (ssh, b"'./my ssh'"):
+        assert hold.run(["printenv", "VIA"], ssh=form, capture_output=True).stdout == b"path\n"
 
 
 def test_a_time_limit_raises_and_leaves_the_hold(hold, remote):

@@ -1,0 +1,137 @@
+"""The library's keywords, for type checkers and editors, which show the text under each.
+
+Import this only under TYPE_CHECKING. A test keeps it in step with `_model.keywords.TABLE`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import IO, Any, Literal, TypedDict
+
+from schedload._client.host import Host
+
+PathOrText = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+# Names are text or bytes. With a union of two mappings, mypy rejects a literal of mixed values.
+Environment = Mapping[Any, PathOrText]
+Redirection = int | IO[Any] | None
+
+
+class SelectionKeywords(TypedDict, total=False):
+    classes: str | Sequence[str] | Set[str] | None
+    """Hosts in any of these classes."""
+    match: str | Callable[[Host], object] | None
+    """Hosts for which this is true: an expression such as `"mem_free > 8*GB"`, or a function."""
+    allow_reserved: bool | None
+    """Include reserved hosts. By default listings do; picks and counts of free slots do not."""
+    pool: str | None
+    """Hosts in this pool and those below it."""
+    host: str | None
+    """This host only."""
+
+
+class _LoadKeyword(TypedDict, total=False):
+    hold_load: float | None
+    """The load that the hold counts on each host: 1 by default, and -1 for every CPU."""
+
+
+class PartKeywords(SelectionKeywords, _LoadKeyword, total=False):
+    cpus: int | None
+    """Free CPUs that each slot needs. This is also its load, so leave out `hold_load`."""
+    mem: float | str | None
+    """Free memory that each slot needs: bytes, or text such as `"8G"`."""
+    gpus: int | None
+    """GPUs that each slot needs. No other hold gets them."""
+    use: dict[str, int] | str | Sequence[str | tuple[str, int]] | Set[str] | None
+    """Units of counters, such as licences, for each slot: `{"vcs": 1}` or `"vcs=1"`."""
+    bind: bool | None
+    """Give each slot CPUs of its own."""
+    count: int | None
+    """This many slots, all or nothing."""
+    distinct: bool | None
+    """Put each of the `count` slots on a different host."""
+    rating: str | Callable[[Host], float | None] | None
+    """Rank hosts by this, lowest first: an expression, a function, `"pack"` or `"fastest"`."""
+    favor_host: str | None
+    """Prefer this host if it has a free CPU. `best` prefers this machine unless this is None."""
+    max_jobs: float | None
+    """With `allow_none` or `wait`, grant nothing unless `jobs_running` is below this.
+
+    -0.5 is half of the matching hosts' CPUs.
+    """
+    jobs_running: float | None
+    """How many of `max_jobs` run already."""
+    keep_idle_cpus: float | None
+    """With `allow_none` or `wait`, grant nothing unless this many CPUs are free.
+
+    -0.5 is half of the matching hosts' CPUs.
+    """
+
+
+class HoldKeywords(_LoadKeyword, total=False):
+    allow_none: bool | None
+    """Take only a host with a free CPU."""
+    wait: float | str | bool | None
+    """Wait this long for room: seconds, text such as `"10m"`, or True or `"forever"`."""
+    priority: int | None
+    """The place among waiters; lower goes first. Below 0 is for administrators."""
+    hold_key: str | None
+    """Name the hold, or replace your hold with this key."""
+    hold_time: float | str | None
+    """How long the hold lasts: seconds, or text such as `"1h"`. With `best`, 0 places none."""
+    comment: str | None
+    """A note for others to read in listings."""
+    account: str | None
+    """The account to charge."""
+    app: str | None
+    """The program, for track records. Hosts on which it has been failing go last."""
+    size: float | None
+    """How large the job is, beside others of its `app`."""
+    group: str | None
+    """Keep to the platform of this group's first host."""
+    platform: Literal["coarse", "fine"] | None
+    """How alike the hosts of a `group` are: `"coarse"`, the default, or `"fine"`."""
+
+
+class RequestKeywords(PartKeywords, HoldKeywords):
+    pass
+
+
+class StandaloneKeywords(RequestKeywords, total=False):
+    dhost: str | Iterable[str] | None
+    """The choosers, first choice first. By default, from SLCHOOSED_HOST or client.yaml."""
+    port: int | None
+    """The choosers' port. By default, from SLCHOOSED_PORT or client.yaml, or else 1752."""
+
+
+class RunKeywords(TypedDict, total=False):
+    stdin: Redirection
+    """A file, a descriptor or `subprocess.DEVNULL`. By default, this process's stdin."""
+    input: str | bytes | None
+    """Send this to the job's stdin."""
+    stdout: Redirection
+    """A file, a descriptor, `subprocess.PIPE` or `DEVNULL`. By default, this process's stdout."""
+    stderr: Redirection
+    """Like `stdout`; or `subprocess.STDOUT`, to merge the two."""
+    capture_output: bool
+    """Keep stdout and stderr in the result."""
+    shell: bool
+    """Run the command by `/bin/sh -c`."""
+    cwd: PathOrText | None
+    """The job's directory on its host. By default, the current one."""
+    env: Environment | None
+    """Variables to add to the job's environment. Unlike in `subprocess`, the rest stay."""
+    timeout: float | str | None
+    """End the job after this long, and raise `subprocess.TimeoutExpired`."""
+    check: bool
+    """Raise `subprocess.CalledProcessError` if the job's status is not 0."""
+    text: bool
+    """Decode the output that is kept."""
+    encoding: str | None
+    """The encoding of input and output text. It implies `text`."""
+    errors: str | None
+    """How to handle encoding errors, as in `bytes.decode`. It implies `text`."""
+    rank: int | None
+    """The slot to run in. By default, the first on a real host."""
+    ssh: PathOrText | None
+    """How to reach the host: a command with its options, or the path of a program."""
