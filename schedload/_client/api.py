@@ -86,8 +86,12 @@ class ChooserApi:
             frame["progress"] = True
         return self.choosers.call(frame, on_waiting=on_waiting)
 
-    def explain(self, request: Mapping[str, Any]) -> messages.Explanation:
-        return self.choosers.call(self._best_frame("explain", request))["explanation"]
+    def explain(self, request: Mapping[str, Any], *, brief: bool = False) -> messages.Explanation:
+        """With `brief`, rely only on `outcome`, and on `text` if that is "impossible"."""
+        frame = self._best_frame("explain", request)
+        if brief:
+            frame["brief"] = True
+        return self.choosers.call(frame)["explanation"]
 
     def capacity(self, request: Mapping[str, Any]) -> messages.Capacity:
         part, options = requests.split(request)

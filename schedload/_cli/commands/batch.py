@@ -17,9 +17,10 @@ from schedload._jobs.batch.backlog import Task
 from schedload._jobs.batch.dispatch import Dispatcher, Limits, Tally
 from schedload._jobs.batch.job_file import Line, read_job_file
 from schedload._jobs.batch.job_log import JobLog
+from schedload._jobs.batch.precheck import check_possible
 from schedload._jobs.job import Job, current_directory, passed_variables, ssh_command
 from schedload._jobs.launch import job_request, warn
-from schedload._model.errors import NoMatchError, UsageError
+from schedload._model.errors import UsageError
 from schedload._model.text import counted
 from schedload._model.units import FOREVER
 
@@ -34,17 +35,6 @@ def _task(line: Line, shared: dict[str, Any]) -> Task:
     if "cpus" in line.options:
         request.pop("hold_load", None)
     return Task(line, job_request(request, line.command))
-
-
-def _check_possible(call: Call, tasks: list[Task]) -> None:
-    for task in {task.needs: task for task in reversed(tasks)}.values():
-        where = f"{call.argument}, line {task.line.number}"
-        try:
-            explanation = call.api.explain(task.request | {"wait": None})
-        except UsageError as error:
-            raise type(error)(f"{where}: {error}") from None
-        if explanation["outcome"] == "impossible":
-            raise NoMatchError(f"{where}: {explanation['text']}")
 
 
 def _most_at_once(call: Call) -> int:
@@ -113,7 +103,7 @@ def batch(call: Call) -> int:
     shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
     tasks = [_task(line, shared) for line in lines]
     limits = Limits(get("retries", 0), get("max_failures", FOREVER), _most_at_once(call))
-    _check_possible(call, tasks)
+    check_possible(call.api, tasks, call.argument)
     folder = Path(get("output_dir") or f"{call.argument}.out")
     with closing(JobLog(folder, resume=bool(get("resume")))) as log:
         dispatcher = Dispatcher(call.api, log, job_for, limits, tasks)

@@ -10,7 +10,8 @@ import heapq
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from sortedcontainers import SortedList
 
@@ -19,7 +20,32 @@ from schedload._model import keywords
 
 IN_ORDER = 32
 MOST_WAITING = 128
-_SHAPING = [row.name for row in keywords.TABLE if row.shapes]
+_SHAPING = [row for row in keywords.TABLE if row.shapes]
+
+
+class Needs(NamedTuple):
+    """The keywords in which lines can differ, and which decide whether a job fits."""
+
+    # What the amounts are of, and the keywords that are not amounts.
+    kind: tuple[Hashable, ...]
+    amounts: tuple[float, ...]
+
+
+def _needs(request: dict[str, Any]) -> Needs:
+    kind: list[Hashable] = []
+    amounts: list[float] = []
+    for row in _SHAPING:
+        if request.get(row.name) is None:
+            continue
+        value = row.parse(request[row.name], row.name)
+        if row.shapes == "kind":
+            kind.append((row.name, value))
+            continue
+        # `use` has an amount for each of its counters.
+        for name, amount in value if isinstance(value, tuple) else [("", value)]:
+            kind.append((row.name, name))
+            amounts.append(amount)
+    return Needs(tuple(kind), tuple(amounts))
 
 
 @dataclass(eq=False)
@@ -37,9 +63,9 @@ class Task:
     def avoid(self) -> list[str]:
         return self.failed_on + self.unstarted_on
 
-    @property
-    def needs(self) -> Hashable:
-        return tuple(str(self.request.get(name)) for name in _SHAPING)
+    @cached_property
+    def needs(self) -> Needs:
+        return _needs(self.request)
 
     @property
     def shape(self) -> Hashable:

@@ -1,0 +1,57 @@
+"""Finding, before a batch starts, the first line that could never run, in few requests.
+
+A job that needs no more of anything than a possible job is possible too. So the chooser is asked
+only about the largest jobs, and if one of those fails, bisection finds the first line that does.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import le
+
+from schedload._client.api import ChooserApi
+from schedload._jobs.batch.backlog import Needs, Task
+from schedload._model.errors import Error, NoMatchError, UsageError
+
+
+def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str) -> None:
+    """Raise NoMatchError or UsageError for the first task that the chooser would never grant."""
+
+    def problem_of(task: Task) -> Error | None:
+        try:
+            explanation = api.explain(task.request | {"wait": None}, brief=True)
+        except UsageError as error:
+            return error
+        return NoMatchError(explanation["text"]) if explanation["outcome"] == "impossible" else None
+
+    if found := first_problem(tasks, problem_of):
+        task, error = found
+        raise type(error)(f"{filename}, line {task.line.number}: {error}")
+
+
+def first_problem(
+    tasks: Sequence[Task], problem_of: Callable[[Task], Error | None]
+) -> tuple[Task, Error] | None:
+    problems: dict[Needs, Error] = {}
+    possible: dict[object, list[tuple[float, ...]]] = defaultdict(list)
+
+    def is_possible(task: Task) -> bool:
+        needs = task.needs
+        if any(all(map(le, needs.amounts, larger)) for larger in possible[needs.kind]):
+            return True
+        if problem := problems.get(needs) or problem_of(task):
+            problems[needs] = problem
+            return False
+        possible[needs.kind].append(needs.amounts)
+        return True
+
+    def are_possible(some: Sequence[Task]) -> bool:
+        return all(map(is_possible, sorted(some, key=lambda one: one.needs.amounts, reverse=True)))
+
+    if are_possible(tasks):
+        return None
+    while len(tasks) > 1:
+        middle = len(tasks) // 2
+        tasks = tasks[middle:] if are_possible(tasks[:middle]) else tasks[:middle]
+    return None if is_possible(tasks[0]) else (tasks[0], problems[tasks[0].needs])
