@@ -27,14 +27,36 @@ _HEADER = 4
 _TLS_RECORD_STARTS = (b"\x16\x03", b"\x15\x03")
 
 
+# Making a Packer allocates a large buffer, so they are reused. A thread takes one to use it.
+_idle_packers: list[msgpack.Packer] = []
+
+
 def encode(message: Mapping[str, object], limit: int = MAX_FRAME) -> bytes:
     try:
-        body: bytes = msgpack.packb(message, unicode_errors="replace")
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(unicode_errors="replace")
+    try:
+        body: bytes = packer.pack(message)
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"a value cannot be sent: {error}") from None
-    if len(body) > limit:
-        raise UsageError(f"a frame of {len(body)} bytes is too large; the limit is {limit}")
-    return len(body).to_bytes(_HEADER) + body
+    length = len(body)
+    if length > limit:
+        raise UsageError(f"a frame of {length} bytes is too large; the limit is {limit}")
+    if length <= MAX_FRAME:  # A Packer's buffer never shrinks.
+        _idle_packers.append(packer)
+    return length.to_bytes(_HEADER) + body
+
+
+def _message(body: bytes | bytearray) -> Message:
+    try:
+        message = msgpack.unpackb(body)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        detail = str(error)[:100] or type(error).__name__
+        raise ProtocolError(f"a frame is not msgpack with text keys: {detail}") from None
+    if type(message) is not dict or type(message.get("op")) is not str:
+        raise ProtocolError('a frame must be a map with an "op"')
+    return message
 
 
 class Decoder:
@@ -66,12 +88,14 @@ class Decoder:
         end = _HEADER + length
         if len(buffer) < end:
             return None
-        try:
-            message = msgpack.unpackb(buffer[_HEADER:end])
-        except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-            detail = str(error)[:100] or type(error).__name__
-            raise ProtocolError(f"a frame is not msgpack with text keys: {detail}") from None
+        body = buffer[_HEADER:end]
         del buffer[:end]
-        if type(message) is not dict or type(message.get("op")) is not str:
-            raise ProtocolError('a frame must be a map with an "op"')
-        return message
+        return _message(body)
+
+    def first_message(self, data: bytes) -> Message | None:
+        """`feed` and then `next_message`, but quicker if `data` is exactly one frame."""
+        length = len(data) - _HEADER
+        if self._buffer or int.from_bytes(data[:_HEADER]) != length or length > self.limit:
+            self._buffer += data
+            return self.next_message()
+        return _message(data[_HEADER:])

@@ -122,6 +122,25 @@ def test_frames_survive_any_split():
     assert found == messages
 
 
+def test_the_quick_way_to_read_a_frame_agrees_with_the_plain_one():
+    # The second holds bytes that look like a whole frame when they arrive alone.
+    messages = [{"op": "ok"}, {"op": "rows", "rows": encode({"op": "ok"})}]
+    data = b"".join(map(encode, messages))
+    for cut in range(1, len(data)):
+        decoder, found = Decoder(), []
+        for piece in (data[:cut], data[cut:]):
+            found += filter(None, [decoder.first_message(piece), decoder.next_message()])
+        assert found == messages
+    with pytest.raises(ProtocolError, match="past the limit"):
+        Decoder(limit=3).first_message(encode({"op": "ok"}))
+
+
+def test_a_value_that_cannot_be_sent_leaves_nothing_in_the_next_frame():
+    with pytest.raises(UsageError, match="cannot be sent"):
+        encode({"op": "pick", "mem": object()})
+    assert Decoder().first_message(encode({"op": "ok"})) == {"op": "ok"}
+
+
 def test_fuzzed_frames_give_a_message_or_a_protocol_error():
     chance, seen = random.Random(3), set()
     good = msgpack.packb({"op": "hello", "const": {"cpus": 4, "x": [1.5, None, b"y"]}, "n": -1})

@@ -11,7 +11,6 @@ from _thread import allocate_lock
 from schedload._client import requests
 from schedload._client.failover import DEFAULT_TIMEOUT, Choosers
 from schedload._client.host import Host
-from schedload._client.owned_hold import OwnedHold
 from schedload._model import keywords
 from schedload._model.errors import RefusedError, UnavailableError, UsageError
 from schedload._model.units import parse_duration
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from schedload._client.heartbeat import Heartbeat
+    from schedload._client.owned_hold import OwnedHold
     from schedload._client.requests import Keywords
     from schedload._client.rpc import OnWaiting
     from schedload._config.settings import Connection
@@ -68,7 +68,9 @@ class ChooserApi:
     # Picking
 
     def _request_frame(self, op: str, parts: list[Keywords], options: Keywords) -> Message:
-        parts = [requests.with_candidates(part, options, self.hosts) for part in parts]
+        for index, part in enumerate(parts):
+            if "match" in part or "rating" in part:
+                parts[index] = requests.with_candidates(part, options, self.hosts)
         return {"op": op, "parts": parts, **options}
 
     def _best_frame(self, op: str, request: Mapping[str, Any]) -> Message:
@@ -111,16 +113,16 @@ class ChooserApi:
             raise UsageError("an owned hold needs a hold_time above 0, or none")
         heartbeat = self._heartbeat or self._start_heartbeat()
         key, serial = heartbeat.begin(options.get("hold_key"))
-        owner = {"hold_key": key, "session": heartbeat.session, "serial": serial}
-        hold = None
+        options = {**options, "hold_key": key, "session": heartbeat.session, "serial": serial}
+        frame.update(options)
+        if on_waiting:
+            frame["progress"] = True
         try:
-            grant = self.choosers.call(
-                frame | owner | {"progress": bool(on_waiting)}, on_waiting=on_waiting
-            )
-            hold = OwnedHold(options | owner, grant)
-        finally:
-            heartbeat.settle(serial, hold)
-        return hold
+            grant = self.choosers.call(frame, on_waiting=on_waiting)
+        except BaseException:
+            heartbeat.abandon(serial)
+            raise
+        return heartbeat.keep(serial, options, grant)
 
     def _start_heartbeat(self) -> Heartbeat:
         from schedload._client.heartbeat import Heartbeat

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from functools import partial
 from time import monotonic, sleep
 
 from schedload._client.rpc import Channel, ChooserUnreachable
@@ -47,6 +48,16 @@ def user_name() -> str:
 
 class _FailedBack(Exception):
     """An earlier chooser answers again, so a waiting request must be sent there instead."""
+
+
+class _Waiter:
+    """A request with `wait`, through all the times that it is sent."""
+
+    def __init__(self, seconds: float, on_waiting: OnWaiting | None) -> None:
+        self.seconds = seconds
+        self.on_waiting = on_waiting
+        # When a chooser last said that it is in the queue.
+        self.queued_at: float | None = None
 
 
 class Choosers:
@@ -158,18 +169,13 @@ class Choosers:
             )
         return channel
 
-    def _attempt(self, request: Message, timeout: float, on_waiting: OnWaiting | None) -> Any:
+    def _attempt(self, request: Message, timeout: float, waiter: _Waiter | None) -> Any:
         channel = self._borrow(request)
         self._busy.add(channel)
         try:
-            if on_waiting is None:
-                answer = channel.ask(request, timeout)
-            else:
-                answer = channel.ask(
-                    request,
-                    timeout,
-                    lambda progress: self._on_waiting(channel, progress, on_waiting),
-                )
+            answer = channel.ask(
+                request, timeout, partial(self._on_waiting, channel, waiter) if waiter else None
+            )
         except BaseException as error:
             self.failed_calls += 1
             channel.close()
@@ -188,8 +194,10 @@ class Choosers:
         answer["welcome"] = channel.welcome
         return answer
 
-    def _on_waiting(self, channel: Channel, progress: Waiting, on_waiting: OnWaiting) -> None:
-        on_waiting(progress)
+    def _on_waiting(self, channel: Channel, waiter: _Waiter, progress: Waiting) -> None:
+        waiter.queued_at = monotonic()
+        if waiter.on_waiting:
+            waiter.on_waiting(progress)
         self.fail_back()
         if channel.address != self.current:
             raise _FailedBack
@@ -208,24 +216,18 @@ class Choosers:
         `wait` ends. Otherwise, or without `retry`, try each chooser once.
         """
         began = monotonic()
-        give_up_at = began + self.timeout
-        wait = request.get("wait") or 0
         was_answering = self.current is not None
-
-        def extend_deadline(progress: Waiting) -> None:
-            nonlocal give_up_at, was_answering
-            give_up_at, was_answering = max(monotonic() + self.timeout, began + wait), True
-            if on_waiting:
-                on_waiting(progress)
-
+        waiter = _Waiter(wait, on_waiting) if (wait := request.get("wait")) else None
         while True:
             try:
-                return self._attempt(
-                    request, self.answer_timeout + extra_time, extend_deadline if wait else None
-                )
+                return self._attempt(request, self.answer_timeout + extra_time, waiter)
             except _FailedBack:
                 pass
             except ChooserUnreachable as failure:
+                give_up_at = began + self.timeout
+                if waiter and waiter.queued_at is not None:
+                    give_up_at = max(waiter.queued_at + self.timeout, began + waiter.seconds)
+                    was_answering = True
                 may_return = (was_answering or failure.is_transient or self.current) and retry
                 if not may_return or monotonic() >= give_up_at:
                     if retry:
@@ -234,9 +236,9 @@ class Choosers:
                         f"no chooser answered ({failure}); check dhost, and that slchoosed runs"
                     ) from None
                 sleep(_RETRY_SECONDS)
-            if wait:
+            if waiter:
                 waited = monotonic() - began
-                request = request | {"wait": max(0.001, wait - waited), "waited": waited}
+                request = request | {"wait": max(0.001, waiter.seconds - waited), "waited": waited}
 
     def _close_idle(self) -> None:
         idle, self._idle = self._idle, []

@@ -11,14 +11,15 @@ import threading
 import weakref
 from time import monotonic, sleep
 
+from schedload._client.owned_hold import OwnedHold
 from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.errors import Error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from schedload._client.failover import Choosers
-    from schedload._client.owned_hold import OwnedHold
-    from schedload._model.messages import Beat, BeatAnswer
+    from schedload._client.requests import Keywords
+    from schedload._model.messages import Beat, BeatAnswer, Grant
     from schedload._wire import Message
 
 _RETRY_SECONDS = 0.1
@@ -63,7 +64,7 @@ class Heartbeat:
         self._confirmed_until = self._needed_at = 0.0
 
     def begin(self, key: str | None) -> tuple[str, int]:
-        """Announce a request, and return its key and serial number. Call `settle` afterwards."""
+        """Note a request, and return its key and serial number. Then call `keep` or `abandon`."""
         with self._lock:
             self._serial += 1
             self._changes += 1
@@ -79,19 +80,23 @@ class Heartbeat:
                 threading.Thread(target=self._run, name="schedload heartbeat", daemon=True).start()
         return key, serial
 
-    def settle(self, serial: int, hold: OwnedHold | None) -> None:
+    def abandon(self, serial: int) -> None:
+        with self._lock:
+            del self._pending[serial]
+            self._changes += 1
+
+    def keep(self, serial: int, options: Keywords, grant: Grant) -> OwnedHold:
+        hold = OwnedHold(options, grant)
         with self._lock:
             key = self._pending.pop(serial)
             self._changes += 1
-            if hold:
-                if replaced := self._holds.get(key):
-                    replaced.is_lost = True
-                self._holds[key] = hold
-                if (
-                    self._heartbeat_channel is None
-                    or self._heartbeat_channel.welcome["epoch"] != hold.confirmed_by["epoch"]
-                ):
-                    self._agreed = ()
+            if replaced := self._holds.get(key):
+                replaced.is_lost = True
+            self._holds[key] = hold
+            channel = self._heartbeat_channel
+            if channel is None or channel.welcome["epoch"] != hold.confirmed_by["epoch"]:
+                self._agreed = ()
+        return hold
 
     def forget(self, hold: OwnedHold) -> bool:
         """Stop keeping a hold, and say whether this process was keeping it."""

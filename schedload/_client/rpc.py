@@ -119,8 +119,8 @@ class Channel:
                 received = self._socket.recv(65536)
                 if not received:
                     raise ChooserUnreachable("it closed the connection")
-                decoder.feed(received)
-                while (frame := decoder.next_message()) is not None:
+                frame = decoder.first_message(received)
+                while frame is not None:
                     op = frame["op"]
                     if op == "rows":
                         rows += frame["rows"]
@@ -135,6 +135,7 @@ class Channel:
                     else:
                         frame["rows"] = rows
                         return frame
+                    frame = decoder.next_message()
         except (OSError, ProtocolError) as error:
             raise _unreachable(error) from None
 

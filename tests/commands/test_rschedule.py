@@ -110,28 +110,12 @@ def test_every_program_takes_the_common_flags(cluster, program):
 def test_best_imports_nothing_slow(farm):
     farm.add_host("a")
     script = "import sys, schedload._cli.main as m; m.rschedule(['best']); print(*sys.modules)"
-    baseline = "import sys, socket, msgpack; print(*sys.modules)"
-    ours, theirs = (
-        set(
-            subprocess.check_output(
-                [sys.executable, "-c", code], env=farm.environment(), text=True
-            ).split()
-        )
-        for code in (script, baseline)
-    )
-    slow = {
-        "trio",
-        "psutil",
-        "yaml",
-        "ssl",
-        "rich",
-        "json",
-        "logging",
-        "dataclasses",
-        "ast",
-        "threading",
-    }
-    assert "a" in ours and not (ours - theirs) & slow
+    # Without `site`, since an editable install imports some of the slow modules itself.
+    env = farm.environment(PYTHONPATH=os.pathsep.join(sys.path))
+    printed = subprocess.check_output([sys.executable, "-Sc", script], env=env, text=True).split()
+    slow = """trio psutil yaml ssl rich json logging dataclasses ast threading typing pathlib
+        contextlib"""
+    assert "a" in printed and not set(printed) & set(slow.split())
 
 
 def test_twenty_parallel_picks_on_four_equal_hosts_give_five_each(farm):
