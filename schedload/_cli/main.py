@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from time import monotonic
 
@@ -94,6 +95,8 @@ def _main(program: str, words: list[str]) -> int:
 
 
 def _entry(program: str, implied: list[str], argv: Sequence[str] | None) -> int:
+    if argv is None:
+        gc.freeze()  # Exiting then skips collecting the modules, which takes longer than a pick.
     words = [*implied, *(sys.argv[1:] if argv is None else argv)]
     return exit_status(program, lambda: _main(program, words))
 
