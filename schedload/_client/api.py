@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from schedload._client.rpc import OnWaiting
     from schedload._config.settings import Connection
     from schedload._model import messages
+    from schedload._model.fields import Fields
     from schedload._wire import Message
 
 # Longer than the chooser itself waits for a reporter.
@@ -216,7 +217,7 @@ class ChooserApi:
 
     def host_fields(
         self, selection: Mapping[str, Any], fields: Sequence[str] | None = None
-    ) -> list[messages.Fields]:
+    ) -> list[Fields]:
         """Each host's `hostname` and `slow`, and those of `fields` that it has; by default all."""
         return _by_hostname(self._list("hosts", selection, fields=fields)["rows"])
 

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
 
-    from schedload._model.messages import Fields, LayersRow
+    from schedload._model.fields import Fields
+    from schedload._model.messages import LayersRow
 
 
 def cpus_slash(fields: Mapping[str, Any]) -> str:

@@ -6,10 +6,10 @@ Every frame also has an `op`. The keywords of a request are in `keywords`.
 
 from __future__ import annotations
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
 
-# A host's fields by name. Sites add their own, so there is no fixed shape.
-Fields = dict[str, Any]
+if TYPE_CHECKING:
+    from schedload._model.fields import Fields
 
 
 # From a client to a chooser

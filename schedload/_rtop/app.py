@@ -39,7 +39,7 @@ _QUESTIONS = {
 }
 
 
-class Update(Message):
+class FeedAnswer(Message):
     def __init__(self, topic: str, answer: Any) -> None:
         super().__init__()
         self.topic, self.answer = topic, answer
@@ -101,7 +101,7 @@ class Rtop(App[None]):
         self._feed = Feed(
             self._api,
             Subscription(selection, frozenset({"hosts"})),
-            lambda topic, answer: self.post_message(Update(topic, answer)),
+            lambda topic, answer: self.post_message(FeedAnswer(topic, answer)),
         )
 
     def compose(self) -> ComposeResult:
@@ -165,8 +165,8 @@ class Rtop(App[None]):
 
     # Answers
 
-    def on_update(self, update: Update) -> None:
-        topic, answer = update.topic, update.answer
+    def on_feed_answer(self, message: FeedAnswer) -> None:
+        topic, answer = message.topic, message.answer
         if topic == "error" and not isinstance(answer, Error):
             raise answer
         if topic == "error":

@@ -14,7 +14,8 @@ from schedload._model.text import printable
 from schedload._model.units import brief, format_duration, format_size
 
 if TYPE_CHECKING:
-    from schedload._model.messages import Fields, ProcessRow
+    from schedload._model.fields import Fields
+    from schedload._model.messages import ProcessRow
 
 # A user's name comes from the network, and sendmail gives meaning to `-`, `|`, `/`, `,` and more.
 _RECIPIENT = r"\w[\w.+-]{0,63}(@[\w.-]{1,253})?"

@@ -22,7 +22,8 @@ from schedload._tools.letters import Finding
 from schedload._tools.limits import is_past, parse_exemption
 
 if TYPE_CHECKING:
-    from schedload._model.messages import Fields, ProcessRow
+    from schedload._model.fields import Fields
+    from schedload._model.messages import ProcessRow
 
 PROGRAM = "slpolice"
 

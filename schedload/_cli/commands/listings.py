@@ -10,7 +10,7 @@ from schedload._model.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from schedload._model.messages import Fields
+    from schedload._model.fields import Fields
 
 _TABLE_FIELDS = (
     "cpus", "physical_cpus", "max_clock", "total_pctcpu", "adj_load", "rating_text", "reservable",
