@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from schedload._chooser import changing, holding, picking, showing
+from schedload._chooser.auth.tokens import Token
+from schedload._chooser.ops import holds, hosts, listings, pick
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
-from schedload._chooser.tokens import Token
 from schedload._core.request import Caller
 from schedload._model import keywords
 from schedload._model.errors import Error, NotLeaderError, ProtocolError, UsageError, error_frame
@@ -24,33 +24,33 @@ if TYPE_CHECKING:
     from schedload._wire import Message
 
 OPERATIONS: dict[str, Callable[[Session, Message, float], Awaitable[Message]]] = {
-    "pick": picking.pick,
-    "explain": picking.explain_request,
-    "hold_release": holding.hold_release,
-    "hold_renew": holding.hold_renew,
-    "attach": holding.attach,
-    "job_results": holding.job_results,
-    "beat": holding.beat,
-    "away": holding.away,
-    "reserve": changing.reserve,
-    "release": changing.release,
-    "drain": changing.drain,
-    "undrain": changing.undrain,
-    "set_stored": changing.set_fields,
-    "set_const": changing.set_fields,
-    "fixed_load": changing.annotate,
-    "cmnd_comment": changing.annotate,
-    "health_reset": changing.health_reset,
-    "hosts": showing.hosts,
-    "slots": showing.slots,
-    "processes": showing.processes,
-    "holds": showing.holds,
-    "capacity": showing.capacity,
-    "shares": showing.shares,
-    "health": showing.health,
-    "usage": showing.usage,
-    "status": showing.status,
-    "ping": showing.ping,
+    "pick": pick.pick,
+    "explain": pick.explain_request,
+    "hold_release": holds.hold_release,
+    "hold_renew": holds.hold_renew,
+    "attach": holds.attach,
+    "job_results": holds.job_results,
+    "beat": holds.beat,
+    "away": holds.away,
+    "reserve": hosts.reserve,
+    "release": hosts.release,
+    "drain": hosts.drain,
+    "undrain": hosts.undrain,
+    "set_stored": hosts.set_fields,
+    "set_const": hosts.set_fields,
+    "fixed_load": hosts.annotate,
+    "cmnd_comment": hosts.annotate,
+    "health_reset": hosts.health_reset,
+    "hosts": listings.hosts,
+    "slots": listings.slots,
+    "processes": listings.processes,
+    "holds": listings.holds,
+    "capacity": listings.capacity,
+    "shares": listings.shares,
+    "health": listings.health,
+    "usage": listings.usage,
+    "status": listings.status,
+    "ping": listings.ping,
 }
 
 _HELLO: dict[str, keywords.Parser] = {
@@ -105,4 +105,4 @@ async def serve_client(
                 answer = error_frame(error)
     finally:
         service.sessions.discard(session)
-        holding.lifeline_closed(session)
+        holds.heartbeat_closed(session)

@@ -12,12 +12,12 @@ from functools import partial
 
 import trio
 
+from schedload._chooser.auth.tokens import Tokens, read_tokens
 from schedload._chooser.config import Settings, read_settings
 from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.server import Server, open_listeners, raise_descriptor_limit
 from schedload._chooser.service import Service
-from schedload._chooser.store import SqliteStore
-from schedload._chooser.tokens import Tokens, read_tokens
+from schedload._chooser.storage.sqlite import SqliteStore
 from schedload._model.errors import Error, UsageError
 from schedload._system import daemon, program, tls
 from schedload._version import __version__
@@ -80,7 +80,7 @@ async def _retry_writes(store: SqliteStore) -> None:
 def _start_store(service: Service, cleanups: ExitStack) -> None:
     settings = service.settings
     if settings.etcd:
-        from schedload._chooser.leadership import Candidate
+        from schedload._chooser.storage.leadership import Candidate
 
         address = f"{socket.gethostname()}:{settings.port}"
         service.nursery.start_soon(Candidate(service, settings.etcd, address).run)

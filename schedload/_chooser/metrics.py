@@ -19,8 +19,8 @@ from prometheus_client.registry import Collector
 
 from schedload._chooser.config import MetricsSettings
 from schedload._chooser.service import Service
-from schedload._core import listings
-from schedload._core.host import HostState
+from schedload._core.hosts.state import HostState
+from schedload._core.reports import listings
 from schedload._model.errors import UsageError
 
 _PICK_BUCKETS = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0025, 0.01, 0.025, 0.1, 1)

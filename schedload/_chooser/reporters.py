@@ -12,11 +12,11 @@ import msgpack
 import trio
 
 from schedload._chooser import reports
+from schedload._chooser.auth.tokens import Token
 from schedload._chooser.service import Service
-from schedload._chooser.tokens import Token
-from schedload._core.fleet import Report
-from schedload._core.holds import Hold
-from schedload._core.host import HostState
+from schedload._core.holds.hold import Hold
+from schedload._core.hosts.membership import Report
+from schedload._core.hosts.state import HostState
 from schedload._model import keywords
 from schedload._model.errors import (
     AuthError,
@@ -154,7 +154,7 @@ class Reporter:
             self._awaited.popitem()[1](failure)
         if service.reporters.get(self.host.key) is self:
             del service.reporters[self.host.key]
-            # When the chooser itself is stopping, its successor should expect this host back.
+            # Horizon the chooser itself is stopping, its successor should expect this host back.
             if not service.nursery.cancel_scope.cancel_called:
                 service.farm.leave(self.host, trio.current_time())
                 service.note(f"{self.host.name} is gone: its reporter disconnected")
@@ -254,9 +254,9 @@ class Reporter:
     async def hand_over_drain(self) -> None:
         """Have the reporter store a drain that the chooser keeps, so that every chooser sees it."""
         service, key = self._service, self.host.key
-        if fields := service.farm.fleet.drains.get(key):
+        if fields := service.farm.membership.drains.get(key):
             with suppress(Error):
                 await self.ask({"op": "set_stored", "fields": fields})
-                if service.farm.fleet.drains.get(key) is fields:
+                if service.farm.membership.drains.get(key) is fields:
                     service.farm.set_drain(key, None, trio.current_time())
                     service.flush()

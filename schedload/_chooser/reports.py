@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgpack
 
-from schedload._core.fleet import Report
-from schedload._core.host import Topology
+from schedload._core.hosts.membership import Report
+from schedload._core.hosts.state import Topology
 from schedload._model import keywords
 from schedload._model.errors import UsageError
 from schedload._model.fields import MAX_CPUS, check_fields

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from schedload._chooser.auth.tokens import Token
 from schedload._chooser.clients import serve_client
 from schedload._chooser.reporters import Reporter
 from schedload._chooser.service import Service
-from schedload._chooser.tokens import Token
 from schedload._model.errors import (
     AuthError,
     Error,

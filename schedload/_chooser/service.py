@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING
 import trio
 
 from schedload._chooser.config import Settings
-from schedload._chooser.store import ABOUT, Changes, NoStore, Store, new_about
+from schedload._chooser.storage.sqlite import ABOUT, Changes, NoStore, Store, new_about
 from schedload._core.farm import Farm
 from schedload._core.recovery import restore
 from schedload._core.request import Part
 from schedload._model.errors import NotLeaderError
 
 if TYPE_CHECKING:
+    from schedload._chooser.auth.tokens import Tokens
     from schedload._chooser.metrics import Metrics
     from schedload._chooser.reporters import Reporter
     from schedload._chooser.resource_log import ResourceLog
     from schedload._chooser.session import Session
-    from schedload._chooser.tokens import Tokens
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +148,7 @@ class Service:
             now, farm = trio.current_time(), self.farm
             if now - last > _STALL_SECONDS:
                 self.note(f"this chooser stalled for {now - last:.1f} s", logging.WARNING)
-                farm.excuse(now - last, now)
+                farm.discount_stall(now - last, now)
             last = now
             farm.effects.wall_offset = time.time() - now
             farm.tick(now)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgpack
 import trio
 
+from schedload._chooser.auth.tokens import Token
 from schedload._chooser.service import Service
-from schedload._chooser.tokens import Token
-from schedload._core.holds import WIRE_HOLD
+from schedload._core.holds.hold import WIRE_HOLD
 from schedload._core.request import Caller, Part, Request, build_part
 from schedload._model import keywords
 from schedload._model.errors import AuthError, NoMatchError, RefusedError, UsageError
@@ -29,7 +29,7 @@ _MAX_KNOWN_BYTES = 1024
 
 
 class Session:
-    __slots__ = ("service", "link", "caller", "token", "lifeline_of", "_scope")
+    __slots__ = ("service", "link", "caller", "token", "heartbeat_of", "_scope")
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Session:
         self.caller = caller
         self.token = token
         # The owner whose death this connection's end would mean.
-        self.lifeline_of: str | None = None
+        self.heartbeat_of: str | None = None
         self._scope = scope
 
     def drop(self) -> None:

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 
 import trio
 
+from schedload._chooser.auth.tokens import Tokens, mint
 from schedload._chooser.config import Settings
 from schedload._chooser.server import Server
 from schedload._chooser.service import Service
-from schedload._chooser.store import NoStore
-from schedload._chooser.tokens import Tokens, mint
+from schedload._chooser.storage.sqlite import NoStore
 from schedload._client.api import ChooserApi
 from schedload._client.client import Client, client_of
 from schedload._client.failover import user_name

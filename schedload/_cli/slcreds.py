@@ -14,9 +14,9 @@ from typing import Any
 
 import yaml
 
-from schedload._chooser.certificates import make_certificate
+from schedload._chooser.auth.certificates import make_certificate
+from schedload._chooser.auth.tokens import ROLES, Token, mint, read_tokens, write_tokens
 from schedload._chooser.config import read_settings
-from schedload._chooser.tokens import ROLES, Token, mint, read_tokens, write_tokens
 from schedload._cli.table import print_table
 from schedload._config.settings import resolve_port
 from schedload._model.addresses import format_address, parse_choosers

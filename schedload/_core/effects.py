@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from schedload._core.host import HostState
-    from schedload._core.lines import Waiter
+    from schedload._core.hosts.state import HostState
+    from schedload._core.queue.buckets import Waiter
 
 # Figures that change with every job are saved this late, and this many at a time.
 _SAVE_DELAY = 3

@@ -5,25 +5,25 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from schedload._core.asides import Asides
 from schedload._core.effects import Effects
-from schedload._core.fleet import Fields, Fleet, Report
-from schedload._core.groups import Groups
-from schedload._core.holds import KEYED_SECONDS, UNKEYED_SECONDS, Hold, Slot
-from schedload._core.host import HostState, Topology
-from schedload._core.ledger import Ledger
-from schedload._core.lines import Waiter
-from schedload._core.outcomes import Outcomes, Result
-from schedload._core.owners import Owners
-from schedload._core.placement import Placer
+from schedload._core.features.platform_groups import Groups
+from schedload._core.features.shares import Shares
+from schedload._core.features.track_records.outcomes import Outcomes, Result
+from schedload._core.features.track_records.records import Records
+from schedload._core.features.usage import Usage
+from schedload._core.holds.hold import KEYED_SECONDS, UNKEYED_SECONDS, Hold, Slot
+from schedload._core.holds.ledger import Ledger
+from schedload._core.holds.owners import Owners
+from schedload._core.hosts.membership import Fields, Membership, Report
+from schedload._core.hosts.state import HostState, Topology
+from schedload._core.hosts.table import HostTable
+from schedload._core.index.ranked_views import Views
+from schedload._core.placement.place import Placer
 from schedload._core.policy import Policy
-from schedload._core.records import Records
+from schedload._core.queue.buckets import Waiter
+from schedload._core.queue.service import Waiting
+from schedload._core.queue.starvation import StarvationGuard
 from schedload._core.request import Request
-from schedload._core.shares import Shares
-from schedload._core.table import HostTable
-from schedload._core.usage import Usage
-from schedload._core.views import Views
-from schedload._core.waiting import Waiting
 from schedload._model.errors import RefusedError
 
 
@@ -34,7 +34,7 @@ class Farm:
         self.epoch = epoch
         self.effects = Effects(wall_offset=wall_offset)
         self.table = HostTable()
-        self.fleet = Fleet(self.table, self.effects)
+        self.membership = Membership(self.table, self.effects)
         self.ledger = Ledger(self.table, self.effects)
         self.owners = Owners()
         self.shares = Shares(policy)
@@ -44,7 +44,7 @@ class Farm:
         self.outcomes = Outcomes(self.table, self.records, self.usage, self.groups)
         self.views = Views(self.table, policy, self.records.unit_time_for)
         self.placer = Placer(self)
-        self.asides = Asides(self)
+        self.starvation = StarvationGuard(self)
         self.waiting = Waiting(self)
         self.queue = self.waiting.queue
         self._key_numbers = itertools.count(1)
@@ -60,20 +60,20 @@ class Farm:
     def join(
         self, report: Report, now: float, *, interval: float = 1, topology: Topology = ()
     ) -> HostState:
-        host = self.fleet.join(report, interval=interval, topology=topology, now=now)
+        host = self.membership.join(report, interval=interval, topology=topology, now=now)
         self.waiting.serve(now)
         return host
 
     def report(self, host: HostState, report: Report, now: float) -> None:
-        self.fleet.report(host, report, now)
+        self.membership.report(host, report, now)
         self.waiting.serve(now)
 
     def leave(self, host: HostState, now: float) -> None:
-        self.fleet.leave(host, now)
+        self.membership.leave(host, now)
         self.waiting.serve(now, obstacles_moved=True)
 
     def set_drain(self, key: str, fields: Fields | None, now: float) -> None:
-        self.fleet.set_drain(key, fields)
+        self.membership.set_drain(key, fields)
         self.waiting.serve(now)
 
     # Holds
@@ -103,17 +103,17 @@ class Farm:
         """Place a request, in place of any hold with its key. It serves no waiters."""
         old = self.ledger.find(request.caller.user, request.key)
         if old:
-            self._set_down(old)
+            self._uncharge(old)
         elif self._has_most_holds(request.caller.user):
             self.placer.obstructed = True
             return None
         slots = self._fixed_slots(request) if request.fixed_pid else self.placer.place(request, now)
         if slots is None:
             if old:
-                self._take_up(old, old.slots)
+                self._charge(old, old.slots)
             return None
         if old:
-            self._strike_out(old, "release", now, is_loss=old.request.session != request.session)
+            self._remove_hold(old, "release", now, is_loss=old.request.session != request.session)
         hold = Hold(key or self.new_key(), request, slots, now)
         seconds = request.hold_time
         if seconds is None and not request.session:
@@ -122,7 +122,7 @@ class Farm:
             self.placer.undo(slots)
             return hold
         hold.expires = None if seconds is None else now + seconds
-        self._take_up(hold, ())
+        self._charge(hold, ())
         self.enter(hold, now, is_new=True)
         return hold
 
@@ -134,13 +134,13 @@ class Farm:
             raise RefusedError("only a fake host takes a fixed load from another machine")
         return [self.placer.take(host, query.needs)]
 
-    def _take_up(self, hold: Hold, uncharged: Iterable[Slot]) -> None:
+    def _charge(self, hold: Hold, uncharged: Iterable[Slot]) -> None:
         for slot in uncharged:
             self.ledger.charge(slot)
         self.shares.count(hold.request, hold.slots, +1)
         self.queue.holdings_changed(hold.request)
 
-    def _set_down(self, hold: Hold) -> None:
+    def _uncharge(self, hold: Hold) -> None:
         self.placer.undo(hold.slots)
         self.shares.count(hold.request, hold.slots, -1)
         self.queue.holdings_changed(hold.request)
@@ -160,11 +160,11 @@ class Farm:
                 self.placer.undo(hold.slots[:index])
                 return False
             self.ledger.charge(slot)
-        self._take_up(hold, ())
+        self._charge(hold, ())
         self.enter(hold, now, is_new=False)
         return True
 
-    def _strike_out(self, hold: Hold, event: str, now: float, *, is_loss: bool) -> None:
+    def _remove_hold(self, hold: Hold, event: str, now: float, *, is_loss: bool) -> None:
         self.ledger.remove(hold, event)
         self.outcomes.ended(hold, now)
         if owner := self.owners.find(hold.user, hold.request.session):
@@ -173,8 +173,8 @@ class Farm:
 
     def end(self, hold: Hold, now: float, *, event: str = "release", is_loss: bool = False) -> None:
         """End a hold. It serves no waiters."""
-        self._set_down(hold)
-        self._strike_out(hold, event, now, is_loss=is_loss)
+        self._uncharge(hold)
+        self._remove_hold(hold, event, now, is_loss=is_loss)
 
     def release(
         self,
@@ -224,13 +224,13 @@ class Farm:
 
     # Time
 
-    def excuse(self, stall: float, now: float) -> None:
+    def discount_stall(self, stall: float, now: float) -> None:
         """The chooser itself was not listening for `stall` seconds: that is nobody's silence."""
-        self.fleet.excuse(stall, now)
-        self.owners.excuse(stall, now)
+        self.membership.discount_stall(stall, now)
+        self.owners.discount_stall(stall, now)
 
     def tick(self, now: float) -> None:
-        self.fleet.tick(now)
+        self.membership.tick(now)
         ended = False
         for hold in self.ledger.expiries.due(now):
             self.end(hold, now, event="expire", is_loss=True)

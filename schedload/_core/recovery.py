@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from schedload._core.farm import Farm
-from schedload._core.holds import WIRE_HOLD, Hold, Record, read_slots
+from schedload._core.holds.hold import WIRE_HOLD, Hold, Record, read_slots
 from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.request import Caller, Request
 from schedload._model.errors import Error, UsageError
@@ -20,9 +20,9 @@ def restore(farm: Farm, saved: Mapping[str, Any], now: float) -> None:
     for key, record in saved.items():
         kind, _, name = key.partition("/")
         if kind == "host":
-            farm.fleet.restore_host(record)
+            farm.membership.restore_host(record)
         elif kind == "drain":
-            farm.fleet.drains[name] = record
+            farm.membership.drains[name] = record
         elif kind == "record":
             farm.records.restore_record(name, record)
         elif kind == "app":
@@ -33,7 +33,9 @@ def restore(farm: Farm, saved: Mapping[str, Any], now: float) -> None:
             farm.usage.rows[key] = record
         elif kind == "hold":
             holds.append(record)
-    farm.fleet.left_at = dict(sorted(farm.fleet.left_at.items(), key=lambda pair: pair[1]))
+    farm.membership.left_at = dict(
+        sorted(farm.membership.left_at.items(), key=lambda pair: pair[1])
+    )
     for record in holds:
         _restore_hold(farm, record, now)
     farm.effects.changes.clear()
@@ -47,7 +49,9 @@ def _restore_hold(farm: Farm, record: Record, now: float) -> None:
     request = Request((), Caller(*record["caller"]), account, options, now)
     hold = Hold(record["key"], request, [], min(now, record["granted_at"] - offset))
     request.since = hold.granted_at
-    read_slots(hold, record["slots"], lambda name: farm.fleet.absent_entry(name, now), farm.policy)
+    read_slots(
+        hold, record["slots"], lambda name: farm.membership.absent_entry(name, now), farm.policy
+    )
     hold.exclusive = record["exclusive"]
     if record["expires"] is not None:
         # However the wall clock has jumped, a hold gets no more than it was given.
@@ -107,7 +111,7 @@ def _adopt(
     request = Request((), caller, account, options, now - age)
     hold = Hold(key, request, [], now - age)
     read_slots(
-        hold, claim.get("slots"), lambda name: farm.fleet.absent_entry(name, now), farm.policy
+        hold, claim.get("slots"), lambda name: farm.membership.absent_entry(name, now), farm.policy
     )
     hold.exclusive = hold.exclusive or bool(claim.get("exclusive"))
     if request.hold_time is not None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from schedload._core.placement.rating import FASTEST, PACK
 from schedload._core.policy import Policy
-from schedload._core.rating import FASTEST, PACK
 from schedload._expr.expression import compile_expression
 from schedload._model import keywords
 from schedload._model.errors import AuthError, UsageError
 from schedload._model.keywords import EVERY_CPU
 
 if TYPE_CHECKING:
-    from schedload._core.host import HostState
+    from schedload._core.hosts.state import HostState
 
 # Jobs of `run` and `batch` that name no app share this record.
 UNNAMED_APP = "-"

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import schedload
-from schedload._chooser.certificates import make_certificate
+from schedload._chooser.auth.certificates import make_certificate
 from schedload._chooser.clients import OPERATIONS
 from tests.daemons import eventually, hello
 

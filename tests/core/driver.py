@@ -7,13 +7,16 @@ from unittest import mock
 import msgpack
 import pytest
 
-from schedload._core import explain, listings, records, views
 from schedload._core.farm import Farm
-from schedload._core.fleet import Report
-from schedload._core.holds import WIRE_HOLD
-from schedload._core.outcomes import Result
+from schedload._core.features.track_records import records
+from schedload._core.features.track_records.outcomes import Result
+from schedload._core.holds.hold import WIRE_HOLD
+from schedload._core.hosts.membership import Report
+from schedload._core.index import ranked_views as views
+from schedload._core.placement import explain
 from schedload._core.policy import Policy
 from schedload._core.recovery import reconcile, restore
+from schedload._core.reports import listings
 from schedload._core.request import Caller, Request, build_part, check_request
 from schedload._model import keywords
 from schedload._model.errors import NoMatchError
@@ -145,7 +148,7 @@ class Driver:
     def stall(self, seconds):
         """Let time pass in which the chooser itself does not run."""
         self.now += seconds
-        self.farm.excuse(seconds, self.now)
+        self.farm.discount_stall(seconds, self.now)
 
     def step_clock(self, seconds):
         """Set the time of day forwards or back, as the chooser does before a tick."""
@@ -219,7 +222,7 @@ class Driver:
         waiters = list(farm.queue)
         assert len(waiters) == farm.queue.length
         assert len(waiters) == sum(len(line.by_age) for line in farm.queue.lines.values())
-        assert all(starved in waiters for starved in farm.asides.hosts.values())
+        assert all(starved in waiters for starved in farm.starvation.hosts.values())
 
 
 class Served:

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from schedload._core.fleet import GONE_SECONDS
+from schedload._core.hosts.membership import GONE_SECONDS
 from schedload._model.errors import NoMatchError, RefusedError, UsageError
 from schedload._model.fields import MAX_CPUS, check_fields
 from schedload._model.units import GB, MAX_NUMBER

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
+from schedload._core.features.shares import deserved_shares
 from schedload._core.policy import Account, Pool
-from schedload._core.shares import deserved_shares
 from schedload._model.errors import NoMatchError, RefusedError, UsageError
 from schedload._model.units import GB
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from schedload._core.binding import choose_cpus
+from schedload._core.holds.cpu_binding import choose_cpus
 from schedload._model.errors import NoMatchError, UsageError
 from schedload._model.units import GB
 from tests.core.driver import Driver

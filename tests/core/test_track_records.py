@@ -6,10 +6,10 @@ from statistics import mean
 
 import pytest
 
-from schedload._core.apps import CEILING
-from schedload._core.average import Average
-from schedload._core.groups import queue_shares
-from schedload._core.usage import HALF_LIFE
+from schedload._core.features.platform_groups import queue_shares
+from schedload._core.features.track_records.apps import CEILING
+from schedload._core.features.track_records.average import Average
+from schedload._core.features.usage import HALF_LIFE
 from schedload._model.errors import NoMatchError, RefusedError
 from schedload._model.units import DAY
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from schedload._core.records import ANY_APP
+from schedload._core.features.track_records.records import ANY_APP
 from schedload._jobs import wrapper
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.watching import FAMILY, have_ended, pids_of, read_until, records, script

@@ -1,0 +1,179 @@
+"""The operations on holds that exist: releasing, renewing, attaching, and their owners' beats."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import trio
+
+from schedload._chooser.session import Session, arguments
+from schedload._core.features.track_records.outcomes import UNSTARTED, WRONG, Result
+from schedload._core.holds.hold import Hold, parse_born
+from schedload._core.holds.owners import DEATH_SECONDS
+from schedload._core.recovery import reconcile
+from schedload._model import keywords
+from schedload._model.errors import RefusedError, UsageError
+from schedload._model.text import parse_name
+from schedload._model.units import parse_count, parse_duration, parse_switch
+
+if TYPE_CHECKING:
+    from schedload._wire import Message
+
+# Owners beat each second, or less often when there are thousands of them.
+_BEATS_A_SECOND = 1000
+
+_RELEASE: dict[str, keywords.Parser] = {
+    **dict.fromkeys(("key", "user", "session"), parse_name),
+    "outcome": keywords.one_of((*keywords.OUTCOMES, UNSTARTED)),
+}
+_ATTACH: dict[str, keywords.Parser] = {
+    "key": parse_name,
+    "rank": parse_count,
+    "pid": keywords.bounded(1, 2**31),
+    "confirm": parse_switch,
+}
+
+
+def _elapsed(value: object) -> float | None:
+    """A run time that is not a number is left out; the outcome still counts."""
+    if value is None:
+        return None
+    return value if isinstance(value, int | float) else -1
+
+
+def _whose(session: Session, given: Message) -> str:
+    user: str = given.get("user", session.caller.user)
+    if user != session.caller.user:
+        session.need_admin("act on another user's hold")
+    return user
+
+
+def _own_hold(session: Session, given: Message) -> Hold:
+    hold = session.service.farm.ledger.find(_whose(session, given), given["key"])
+    if hold is None:
+        raise RefusedError(f"there is no hold {given['key']} of yours; it may have expired")
+    return hold
+
+
+async def hold_release(session: Session, frame: Message, now: float) -> Message:
+    service, farm = session.service, session.service.farm
+    given = arguments(frame, _RELEASE, "key")
+    user, key, result = _whose(session, given), given["key"], None
+    if "outcome" in given:
+        result = Result(given["outcome"], _elapsed(frame.get("elapsed")))
+        mine = user == session.caller.user and (
+            farm.ledger.find(user, key) or farm.outcomes.remembers(user, key)
+        )
+        if not mine and any(key in holds for holds in farm.ledger.by_user.values()):
+            raise RefusedError(f"hold {key} is someone else's; only its user can give its outcome")
+    released = farm.release(user, key, now, result, given.get("session"))
+    if released and user != session.caller.user:
+        session.audit(f"released the hold {key} of {user}")
+    if service.flush():
+        with suppress(RefusedError):  # It is released, and the store is mended when it can be.
+            await service.store.settled()
+    return {"op": "ok", "released": released}
+
+
+async def hold_renew(session: Session, frame: Message, now: float) -> Message:
+    given = arguments(frame, _RELEASE | {"hold_time": parse_duration}, "key")
+    session.service.farm.renew(_own_hold(session, given), given.get("hold_time"), now)
+    await session.service.commit()
+    return {"op": "ok"}
+
+
+async def attach(session: Session, frame: Message, now: float) -> Message:
+    service, given = session.service, arguments(frame, _ATTACH, "key", "pid")
+    hold, rank, pid = _own_hold(session, given), given.get("rank", 0), given["pid"]
+    if not hold.request.session:
+        raise RefusedError("a process can be attached only to an owned hold")
+    if rank >= len(hold.slots):
+        raise UsageError(f"rank must be below {len(hold.slots)}, the number of the hold's slots")
+    host, born = hold.slots[rank].host, None
+    reporter = service.reporters.get(host.key)
+    owner = None if session.caller.admin else session.caller.user
+    watch = {"op": "watch", "job": hold.job_name(rank), "pid": pid, "owner": owner}
+    if reporter and host.real and reporter.can_administer:
+        if given.get("confirm", True):
+            born = parse_born((await reporter.ask(watch)).get("born"), "born")
+        else:
+            reporter.tell(watch)
+    if service.farm.ledger.find(hold.user, hold.key) is hold:
+        service.farm.attach(hold, rank, pid, born, trio.current_time())
+        service.flush()
+    elif reporter:
+        reporter.tell({"op": "unwatch", "job": watch["job"]})
+    return {"op": "ok", "born": born}
+
+
+async def job_results(session: Session, frame: Message, now: float) -> Message:
+    given = arguments(frame, {"job": parse_name, "replicas": parse_switch}, "job")
+    readers = {
+        "host": keywords.parse_host,
+        "outcome": keywords.one_of((*keywords.OUTCOMES, UNSTARTED, WRONG)),
+    }
+    results = {}
+    for entry in _list(frame, "results"):
+        one = arguments({"op": "a result"} | entry, readers, "host", "outcome")
+        results[one["host"].lower()] = Result(one["outcome"], _elapsed(entry.get("elapsed")))
+    farm, replicas = session.service.farm, given.get("replicas", False)
+    farm.outcomes.of_job(session.caller.user, given["job"], results, replicas=replicas, now=now)
+    farm.waiting.serve(now, obstacles_moved=True)
+    await session.service.commit()
+    return {"op": "ok"}
+
+
+def _list(frame: Message, name: str) -> list[Message]:
+    entries = frame.get(name, [])
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise UsageError(f"{name} must be a list of maps")
+    return entries
+
+
+async def beat(session: Session, frame: Message, now: float) -> Message:
+    """An owner's sign of life. With `holds`, it also says what it believes that it holds."""
+    service, farm = session.service, session.service.farm
+    given = arguments(frame, {"session": parse_name, "serial": parse_count}, "session")
+    name, silence = given["session"], farm.policy.owner_silence
+    session.heartbeat_of = name
+    owner = farm.owners.heard(session.caller.user, name, now, silence)
+    owner.heartbeat_channel = session
+    lost: list[str] = []
+    if "holds" in frame:
+        pending = frame.get("pending", [])
+        if not isinstance(pending, list) or not all(isinstance(key, str) for key in pending):
+            raise UsageError("pending must be a list of keys")
+        claim = {
+            "holds": _list(frame, "holds"),
+            "pending": pending,
+            "serial": given.get("serial", 0),
+        }
+        lost, adopted = reconcile(farm, session.caller, name, claim, service.store_id, now)
+        for hold in adopted:
+            for host in {slot.host for slot in hold.slots if slot.job}:
+                if reporter := service.reporters.get(host.key):
+                    reporter.watch_again(hold)
+        await service.commit()
+    return {
+        "op": "ok",
+        "lost": lost,
+        "holds": len(owner.holds),
+        "lapses": owner.lapses,
+        "silence": silence,
+        "next": min(silence / 6, max(1, len(farm.owners) / _BEATS_A_SECOND)),
+    }
+
+
+async def away(session: Session, frame: Message, now: float) -> Message:
+    """The owner is about to hang up and look for a chooser that answers. It is not dead."""
+    session.heartbeat_of = None
+    return {"op": "ok"}
+
+
+def heartbeat_closed(session: Session) -> None:
+    owners, user = session.service.farm.owners, session.caller.user
+    owner = owners.find(user, session.heartbeat_of)
+    if owner and owner.heartbeat_channel is session:
+        owner.heartbeat_channel = None
+        owners.heard(*owner.identity, trio.current_time(), DEATH_SECONDS)

@@ -1,0 +1,162 @@
+"""The operations that change a host. Each returns once the change is durable and visible."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import trio
+
+from schedload._chooser.reporters import Reporter
+from schedload._chooser.session import Session, arguments
+from schedload._core.hosts.membership import UNDRAINED, Fields
+from schedload._model import keywords
+from schedload._model.errors import AuthError, RefusedError
+from schedload._model.fields import DRAIN_FIELDS, RESERVATION_FIELDS, check_settable
+from schedload._model.text import MAX_TEXT, parse_name, parse_text
+from schedload._model.units import parse_duration, parse_positive
+
+if TYPE_CHECKING:
+    from schedload._wire import Message
+
+_ARGUMENTS: dict[str, keywords.Parser] = {
+    "host": keywords.parse_host,
+    "comment": parse_text,
+    "duration": lambda value, what: parse_positive(parse_duration(value, what), what),
+    "fields": lambda value, _: check_settable(value),
+    "pid": keywords.bounded(1, 2**31),
+    "load": keywords.parse_load,
+    "app": parse_name,
+}
+_DONE = {"op": "ok"}
+# The drain is in force already; this is only the wait for the reporter to store it too.
+_HAND_OVER_SECONDS = 2
+
+
+def _reporter(session: Session, name: str) -> Reporter:
+    table = session.service.farm.table
+    key = table.resolve(name)
+    if key not in session.service.reporters:
+        raise RefusedError(f"the reporter of {table.names[key]} is not connected; start it first")
+    return session.service.reporters[key]
+
+
+def _closure(session: Session, names: tuple[str, ...], given: Message) -> Fields:
+    """The fields of a reservation or a drain: why, who, when and until when."""
+    user, now, comment = session.caller.user, time.time(), given.get("comment", "")
+    text = f"{user} at {time.strftime('%d-%b %H:%M')}"
+    if comment.startswith("-"):
+        text = comment[1:].strip() or text
+    elif comment:
+        text += " " + comment
+    until = round(now + given["duration"], 3) if "duration" in given else None
+    return dict(zip(names, (text[:MAX_TEXT], user, int(now), until), strict=True))
+
+
+async def _set_reservation(reporter: Reporter, fields: Fields) -> None:
+    # The reporter checks that nobody has got in between, perhaps through another chooser.
+    expect = {"reserved_by": reporter.host.stored.get("reserved_by")}
+    await reporter.ask({"op": "set_stored", "fields": fields, "expect": expect})
+
+
+async def reserve(session: Session, frame: Message, now: float) -> Message:
+    given = arguments(frame, _ARGUMENTS, "host")
+    reporter = _reporter(session, given["host"])
+    host = reporter.host
+    if not host.fields.get("reservable"):
+        raise RefusedError(f"{host.name} is not reservable; give its reporter reservable=1")
+    if not host.unreserved and host.fields.get("reserved_by") != session.caller.user:
+        raise RefusedError(f"{host.name} is already reserved: {host.fields['reserved']}")
+    fields = _closure(session, RESERVATION_FIELDS, given)
+    await _set_reservation(reporter, fields)
+    session.audit(f"reserved {host.name}: {fields['reserved']}")
+    return _DONE
+
+
+async def release(session: Session, frame: Message, now: float) -> Message:
+    reporter = _reporter(session, arguments(frame, _ARGUMENTS, "host")["host"])
+    host = reporter.host
+    if host.unreserved:
+        return {"op": "ok", "released": False}
+    holder = host.fields.get("reserved_by")
+    if holder != session.caller.user and not session.caller.admin:
+        raise AuthError(f"{host.name} is reserved by {holder}; ask them or an administrator")
+    await _set_reservation(reporter, {**dict.fromkeys(RESERVATION_FIELDS), "reserved": 0})
+    session.audit(f"released {host.name}, which {holder} had reserved")
+    return {"op": "ok", "released": True}
+
+
+async def _set_drain(session: Session, name: str, fields: Fields, verb: str) -> Message:
+    service = session.service
+    key = service.farm.table.resolve(name)
+    service.farm.set_drain(key, fields, trio.current_time())
+    await service.commit()
+    session.audit(f"{verb} {service.farm.table.names[key]}: {fields['drained'] or 'it is open'}")
+    reporter = service.reporters.get(key)
+    if reporter and reporter.can_administer:
+        with trio.move_on_after(_HAND_OVER_SECONDS):
+            await reporter.hand_over_drain()
+    return _DONE
+
+
+async def drain(session: Session, frame: Message, now: float) -> Message:
+    session.need_admin("drain a host")
+    given = arguments(frame, _ARGUMENTS, "host")
+    return await _set_drain(
+        session, given["host"], _closure(session, DRAIN_FIELDS, given), "drained"
+    )
+
+
+async def undrain(session: Session, frame: Message, now: float) -> Message:
+    session.need_admin("undrain a host")
+    name = arguments(frame, _ARGUMENTS, "host")["host"]
+    return await _set_drain(session, name, dict(UNDRAINED), "undrained")
+
+
+async def set_fields(session: Session, frame: Message, now: float) -> Message:
+    session.need_admin("change a host's fields")
+    given = arguments(frame, _ARGUMENTS, "host", "fields")
+    reporter = _reporter(session, given["host"])
+    await reporter.ask({"op": frame["op"], "fields": given["fields"]})
+    changes = ", ".join(
+        f"unset {name}" if value is None else f"{name}={value}"
+        for name, value in given["fields"].items()
+    )
+    session.audit(f"did {frame['op']} on {reporter.host.name}: {changes}")
+    return _DONE
+
+
+async def annotate(session: Session, frame: Message, now: float) -> Message:
+    op, caller = frame["op"], session.caller
+    what = "load" if op == "fixed_load" else "comment"
+    given = arguments(frame, _ARGUMENTS, "host", "pid", what)
+    reporter = _reporter(session, given["host"])
+    if op == "fixed_load" and not reporter.host.real:
+        return {"op": "ok", "fake": reporter.host.name}  # The caller follows its own process.
+    owner = None if caller.admin else caller.user
+    await reporter.ask(
+        {"op": op, "pid": given["pid"], what: given[what], "req_host": caller.host, "owner": owner}
+    )
+    session.audit(
+        f"set the {what} of process {given['pid']} on {reporter.host.name}: {given[what]}"
+    )
+    return _DONE
+
+
+async def health_reset(session: Session, frame: Message, now: float) -> Message:
+    session.need_admin("reset a track record")
+    given, farm = arguments(frame, _ARGUMENTS, "host"), session.service.farm
+    key = farm.table.resolve(given["host"])
+    apps = [
+        name
+        for name, app in farm.records.apps.items()
+        if key in app.records and given.get("app", name) == name
+    ]
+    if "app" in given and not apps:
+        raise RefusedError(f"{farm.table.names[key]} has no record for app {given['app']}")
+    for name in apps:
+        farm.records.reset(name, key)
+    farm.waiting.serve(now, obstacles_moved=True)
+    await session.service.commit()
+    session.audit(f"reset the records of {farm.table.names[key]} for {', '.join(apps) or 'no app'}")
+    return _DONE

@@ -1,0 +1,1 @@
+"""The chooser's store, in SQLite or etcd."""

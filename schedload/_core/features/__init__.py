@@ -1,0 +1,1 @@
+"""Optional features. A plain pick uses none of them."""

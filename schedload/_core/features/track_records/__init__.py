@@ -1,0 +1,1 @@
+"""What the outcomes of jobs say about each host."""

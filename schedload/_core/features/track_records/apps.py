@@ -1,0 +1,194 @@
+"""One app's record on each host: who is to blame for a failure, and how fast each host is."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+from schedload._core.features.track_records.average import Average
+from schedload._core.hosts.state import HostState
+from schedload._core.placement.rating import DEFAULT_CLOCK
+
+# An allowance at this ceiling restricts nothing. Six failures bring it down to one.
+CEILING = 64
+# A host that has failed this many jobs in a row gets only probes while another host will do.
+FAILURES_TO_BENCH = 3
+# A host's own timings replace its clock once there are more than this many.
+SPEED_SAMPLES = 10
+SPEED_RANGE = 10
+# Whether an app does well is judged by its last result on this many hosts.
+_WITNESSES = 16
+
+
+class Record:
+    _SAVED = (
+        "allowance", "streak", "failures", "unblamed", "total_ok", "total_failed", "total_wrong",
+        "day", "today",
+    )  # fmt: skip
+    __slots__ = (*_SAVED, "run_time", "turnaround", "running", "last_job", "last_tried")
+
+    def __init__(self) -> None:
+        self.allowance = CEILING
+        self.streak = 0
+        # Failures in a row, and how many of them await evidence that the app itself works.
+        self.failures = 0
+        self.unblamed = 0
+        self.total_ok = self.total_failed = self.total_wrong = 0
+        self.day = self.today = 0
+        self.run_time = Average()
+        self.turnaround = Average()
+        self.running = 0
+        self.last_job = 0
+        self.last_tried = 0.0
+
+    def saved(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._SAVED} | {
+            "run_time": self.run_time.record(),
+            "turnaround": self.turnaround.record(),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        for name in self._SAVED:
+            setattr(self, name, saved[name])
+        self.run_time = Average(*saved["run_time"])
+        self.turnaround = Average(*saved["turnaround"])
+
+
+class App:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.records: dict[str, Record] = {}
+        self.jobs = 0
+        self.last_probe = 0
+        self.busy: set[str] = set()
+        # Hosts whose last job failed.
+        self.suspects: set[str] = set()
+        # Whether it fails on most hosts, which clears them of blame.
+        self.failing = False
+        self._latest: OrderedDict[str, bool] = OrderedDict()
+        # Allowances as they were before the failures since the app's last success.
+        self._refunds: dict[str, int] = {}
+
+        self.sizes = Average()
+        # Seconds for a job of size 1 on a host with the default clock.
+        self.base_time = Average()
+        # Rankings use a copy that moves in steps, so that each job does not outdate them all.
+        self.ranking_time = 0.0
+        self.version = 0
+
+    def saved(self) -> dict[str, Any]:
+        return {
+            "latest": list(self._latest.items()),
+            "failing": self.failing,
+            "sizes": self.sizes.record(),
+            "base_time": self.base_time.record(),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._latest = OrderedDict(saved["latest"])
+        self.failing = saved["failing"]
+        self.sizes, self.base_time = Average(*saved["sizes"]), Average(*saved["base_time"])
+        self.ranking_time = self.base_time.mean
+
+    def forget(self, host: str) -> None:
+        del self.records[host]
+        self.suspects.discard(host)
+        self._latest.pop(host, None)
+        self._refunds.pop(host, None)
+
+    def is_benched(self, record: Record) -> bool:
+        if record.failures and record.allowance == 1:
+            return True
+        return record.failures >= FAILURES_TO_BENCH and not self.failing
+
+    def _note_result(self, host: str, *, ok: bool) -> int:
+        """Note a result, and return on how many hosts the last one was a failure."""
+        self._latest[host] = ok
+        self._latest.move_to_end(host)
+        if len(self._latest) > _WITNESSES:
+            self._latest.popitem(last=False)
+        good = sum(self._latest.values())
+        bad = len(self._latest) - good
+        # A job that is still running has at least not failed at once.
+        self.failing = bad > good and bad > good + len(
+            self.busy.difference(self.suspects, self._latest)
+        )
+        return bad
+
+    def _does_well_apart_from(self, host: str) -> bool:
+        others = [ok for other, ok in self._latest.items() if other != host]
+        return 2 * sum(others) > len(others)
+
+    def blame(self, host: str, times: int = 1) -> None:
+        record = self.records[host]
+        record.allowance = max(1, record.allowance >> times)
+        record.unblamed = max(0, record.unblamed - times)
+
+    def note_failure(self, host: str) -> None:
+        record = self.records[host]
+        record.streak = 0
+        record.failures += 1
+        record.unblamed += 1
+        record.total_failed += 1
+        self.suspects.add(host)
+
+    def failed(self, host: str) -> set[str]:
+        """Weigh a failure, and return the hosts whose records changed."""
+        self.note_failure(host)
+        bad_hosts = self._note_result(host, ok=False)
+        if self.failing and bad_hosts > 1:
+            changed = {host, *self._refunds}
+            for other, allowance in self._refunds.items():
+                self.records[other].allowance = allowance
+            self._refunds.clear()
+            for other in self.suspects:
+                self.records[other].unblamed = 0
+            return changed
+        if self._does_well_apart_from(host):
+            self._refunds.setdefault(host, self.records[host].allowance)
+            self.blame(host)
+        return {host}
+
+    def succeeded(self, host: str) -> set[str]:
+        """Weigh a success, and return the hosts whose records changed."""
+        record = self.records[host]
+        changed = {host}
+        if self.failing and record.failures:
+            # It failed here as everywhere, and now it works: the app was mended, not the host.
+            changed |= {one for one in self.suspects if self.records[one].allowance == CEILING}
+        for cleared in changed:
+            self.records[cleared].failures = self.records[cleared].unblamed = 0
+            self._latest.pop(cleared, None)
+        self.suspects -= changed
+        record.allowance = min(CEILING, 2 * record.allowance)
+        record.streak += 1
+        record.total_ok += 1
+        self._refunds.clear()
+        self._note_result(host, ok=True)
+        for other in self.suspects:
+            unblamed = self.records[other].unblamed
+            if unblamed and self._does_well_apart_from(other):
+                self.blame(other, unblamed)
+                changed.add(other)
+        return changed
+
+    def timed(self, host: HostState, elapsed: float, size: float, weight: float) -> None:
+        unit_time = elapsed / size
+        self.records[host.key].run_time.add(unit_time, weight)
+        self.sizes.add(size, weight)
+        self.base_time.add(unit_time * host.clock / DEFAULT_CLOCK, weight)
+        if abs(self.base_time.mean - self.ranking_time) > 0.1 * self.ranking_time:
+            self.ranking_time = self.base_time.mean
+            self.version += 1
+
+    def speed(self, host: HostState) -> float:
+        """1 is a host with the default clock. It is measured once the host has run enough."""
+        record = self.records.get(host.key)
+        if record is None or record.run_time.count <= SPEED_SAMPLES or not self.ranking_time:
+            return host.clock / DEFAULT_CLOCK
+        measured = self.ranking_time / (record.run_time.mean or 1e-9)
+        return min(SPEED_RANGE, max(1 / SPEED_RANGE, measured))
+
+    def samples(self, host: HostState) -> int:
+        record = self.records.get(host.key)
+        return record.run_time.count + record.running if record else 0

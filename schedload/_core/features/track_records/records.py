@@ -1,0 +1,213 @@
+"""Track records: what jobs' outcomes say about each host, and what follows for the next job."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from schedload._core.effects import Effects
+from schedload._core.features.track_records.apps import CEILING, App, Record
+from schedload._core.hosts.state import HostState
+from schedload._core.placement.rating import DEFAULT_CLOCK
+from schedload._core.policy import Policy
+from schedload._core.request import UNNAMED_APP
+from schedload._model.units import DAY
+
+# The record of whether a host can start a job at all, which bears on every app.
+ANY_APP = "*"
+# About 25 MB. The records that were used longest ago make way.
+MAX_RECORDS = 50_000
+# A host whose last job failed gets one more after this many of the app's jobs.
+PROBE_JOBS = 49
+# Where jobs are long, that could take days; so a waiter may try a benched host after this long.
+REST_SECONDS = 600
+# With many bad hosts, probes must not become most of the work.
+_JOBS_BETWEEN_PROBES = 4
+
+
+class Standing(enum.IntEnum):
+    GOOD = enum.auto()
+    # Its last job failed: it ranks behind the others.
+    SUSPECT = enum.auto()
+    # It keeps failing: a job would rather wait for another host.
+    BENCHED = enum.auto()
+    # It has all that its allowance or the daily quota permits.
+    FULL = enum.auto()
+
+
+class Records:
+    def __init__(self, policy: Policy, effects: Effects) -> None:
+        self.policy = policy
+        self._effects = effects
+        self.apps: dict[str, App] = {}
+        self._by_recency: OrderedDict[tuple[str, str], None] = OrderedDict()
+
+    def app(self, name: str) -> App:
+        if name not in self.apps:
+            self.apps[name] = App(name)
+        return self.apps[name]
+
+    def record(self, name: str, host: str) -> Record:
+        records = self.app(name).records
+        if host not in records:
+            records[host] = Record()
+        self._by_recency[name, host] = None
+        self._by_recency.move_to_end((name, host))
+        if len(self._by_recency) > MAX_RECORDS:
+            self.reset(*next(iter(self._by_recency)))
+        return records[host]
+
+    def restore_record(self, key: str, saved: dict[str, Any]) -> None:
+        host, _, name = key.partition("/")
+        self.record(name, host).restore(saved)
+        if saved["failures"]:
+            self.apps[name].suspects.add(host)
+
+    def _read(self, key: str) -> dict[str, Any] | None:
+        _, host, name = key.split("/", 2)
+        app = self.apps.get(name)
+        return app.records[host].saved() if app and host in app.records else None
+
+    def _save(self, app: App, hosts: Iterable[str]) -> None:
+        self._effects.changes["app/" + app.name] = app.saved()
+        for host in hosts:
+            self._effects.changes[f"record/{host}/{app.name}"] = app.records[host].saved()
+
+    def reset(self, name: str, host: str) -> None:
+        app = self.apps[name]
+        running = app.records[host].running
+        app.forget(host)
+        app.version += 1
+        del self._by_recency[name, host]
+        self._effects.changes[f"record/{host}/{name}"] = None
+        if running:
+            self.record(name, host).running = running
+        elif not app.records:
+            del self.apps[name]
+            self._effects.changes["app/" + name] = None
+
+    def _names(self, name: str) -> list[str]:
+        return [name, ANY_APP] if ANY_APP in self.apps and name != ANY_APP else [name]
+
+    def _today(self, now: float) -> int:
+        return int((now + self._effects.wall_offset) // DAY)
+
+    def started(self, name: str, host: str, now: float, *, is_new: bool) -> None:
+        for each in self._names(name):
+            record, app = self.record(each, host), self.apps[each]
+            app.jobs += 1
+            record.last_job, record.last_tried = app.jobs, now
+            if record.failures:
+                app.last_probe = app.jobs
+        record = self.record(name, host)
+        record.running += 1
+        self.apps[name].busy.add(host)
+        if is_new:
+            today = self._today(now)
+            record.day, record.today = today, 1 + (record.today if record.day == today else 0)
+            self._effects.save_later(f"record/{host}/{name}", self._read, now)
+
+    def ended(self, name: str, host: str) -> None:
+        record = self.record(name, host)
+        record.running -= 1
+        if not record.running:
+            self.apps[name].busy.discard(host)
+
+    def _weigh(self, name: str, host: str, judge: Callable[[App], Iterable[str]]) -> None:
+        """Apply a result, then save and announce whatever it changed."""
+        self.record(name, host)
+        app = self.apps[name]
+        before = {one: app.records[one].allowance for one in (host, *app.suspects)}
+        changed = list(judge(app))
+        self._save(app, changed)
+        what = {ANY_APP: "starting jobs", UNNAMED_APP: "jobs with no app"}.get(name, f"app {name}")
+        for one in changed:
+            allowance = app.records[one].allowance
+            if allowance < before.get(one, CEILING):
+                self._effects.notes.append(
+                    f"{one} fails at {what}: its allowance is now {allowance}"
+                )
+            elif allowance == CEILING > before.get(one, CEILING):
+                self._effects.notes.append(f"{one} is back in full use for {what}")
+
+    def succeeded(self, name: str, host: str) -> None:
+        self._weigh(name, host, lambda app: app.succeeded(host))
+
+    def failed(self, name: str, host: str) -> None:
+        self._weigh(name, host, lambda app: app.failed(host))
+
+    def convict(self, name: str, host: str, *, is_noted: bool, is_wrong: bool = False) -> None:
+        """Blame a host for a job that another host got right."""
+
+        def judge(app: App) -> list[str]:
+            if not is_noted:
+                app.note_failure(host)
+            if app.records[host].unblamed:
+                app.blame(host)
+            app.records[host].total_wrong += is_wrong
+            return [host]
+
+        self._weigh(name, host, judge)
+
+    def standing(self, name: str, host: HostState, now: float) -> Standing:
+        if self.free_allowance(name, host, now) <= 0:
+            return Standing.FULL
+        if not any(record.failures for _, record in self._records_of(name, host)):
+            return Standing.GOOD
+        return Standing.BENCHED if self.is_benched(name, host) else Standing.SUSPECT
+
+    def is_benched(self, name: str, host: HostState) -> bool:
+        return any(app.is_benched(record) for app, record in self._records_of(name, host))
+
+    def _records_of(self, name: str, host: HostState) -> Iterator[tuple[App, Record]]:
+        for each in self._names(name):
+            if (app := self.apps.get(each)) and (record := app.records.get(host.key)):
+                yield app, record
+
+    def free_allowance(self, name: str, host: HostState, now: float) -> float:
+        """How many more jobs of an app the host may take."""
+        record = self.apps[name].records.get(host.key) if name in self.apps else None
+        free = math.inf
+        if record and record.allowance < CEILING:
+            free = record.allowance - record.running
+        if self.policy.daily_quota is not None and name != UNNAMED_APP:
+            used = record.today if record and record.day == self._today(now) else 0
+            free = min(free, self.policy.daily_quota - used)
+        return free
+
+    def due_for_probe(self, name: str) -> list[str]:
+        due = []
+        for each in self._names(name):
+            app = self.apps.get(each)
+            if app and app.suspects and app.jobs - app.last_probe >= _JOBS_BETWEEN_PROBES:
+                last_jobs = ((app.records[host].last_job, host) for host in app.suspects)
+                due += [pair for pair in last_jobs if app.jobs - pair[0] >= PROBE_JOBS]
+        return [host for _, host in sorted(due)]
+
+    def is_rested(self, name: str, host: HostState, now: float) -> bool:
+        records = self._records_of(name, host)
+        return all(now - one.last_tried >= REST_SECONDS for _, one in records if one.failures)
+
+    def speed(self, name: str | None, host: HostState) -> float:
+        app = self.apps.get(name) if name else None
+        return app.speed(host) if app else host.clock / DEFAULT_CLOCK
+
+    def unit_time_for(self, name: str) -> Callable[[HostState], float]:
+        return lambda host: 1 / self.speed(name, host)
+
+    def describe(self, name: str, host: HostState, now: float) -> str:
+        """Why a host's standing is not good."""
+        if self.free_allowance(name, host, now) <= 0:
+            record = self.apps[name].records.get(host.key) if name in self.apps else None
+            if record and record.running >= record.allowance < CEILING:
+                return f"it holds its allowance of {record.allowance}"
+            return f"it has had its daily quota of {self.policy.daily_quota}"
+        return "; ".join(
+            f"{'could not start' if app.name == ANY_APP else 'failed'} its last"
+            f" {record.failures} of these jobs"
+            for app, record in self._records_of(name, host)
+            if record.failures
+        )

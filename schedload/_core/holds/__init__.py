@@ -1,0 +1,1 @@
+"""Holds, their slots and their owners."""

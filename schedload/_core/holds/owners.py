@@ -1,0 +1,66 @@
+"""The clients that own holds, and whether they are still there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from schedload._core.holds.hold import Hold
+from schedload._core.timers import Timers
+
+# After its connection closes, an owner that is in fact alive has this long to come back.
+DEATH_SECONDS = 1.0
+_RECHECK_SECONDS = 0.2
+
+
+class Owner:
+    __slots__ = ("identity", "holds", "heard_at", "patience", "lapses", "heartbeat_channel")
+
+    def __init__(self, identity: tuple[str, str]) -> None:
+        self.identity = identity
+        self.holds: dict[str, Hold] = {}
+        self.heard_at = 0.0
+        self.patience = 0.0
+        # How many holds it has lost. A change tells it to ask which.
+        self.lapses = 0
+        # For the driver: the connection on which it last spoke.
+        self.heartbeat_channel: object = None
+
+
+class Owners:
+    def __init__(self) -> None:
+        self._owners: dict[tuple[str, str], Owner] = {}
+        self._timers: Timers[Owner] = Timers()
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def find(self, user: str, session: str | None) -> Owner | None:
+        return self._owners.get((user, session)) if session else None
+
+    def heard(self, user: str, session: str, now: float, patience: float) -> Owner:
+        """Note a sign of life, after which the owner may be silent for `patience`."""
+        owner = self._owners.get((user, session))
+        if owner is None:
+            owner = self._owners[user, session] = Owner((user, session))
+        if patience != owner.patience:
+            self._timers.set(owner, now + patience)
+        owner.heard_at, owner.patience = now, patience
+        return owner
+
+    def discount_stall(self, stall: float, now: float) -> None:
+        for owner in self._owners.values():
+            owner.heard_at = min(now, owner.heard_at + stall)
+
+    def lapsed(self, now: float) -> Iterator[Hold]:
+        """Holds whose owner is gone, unless a reporter still sees their job. End each one."""
+        for owner in self._timers.due(now):
+            if owner.heard_at + owner.patience > now:
+                self._timers.set(owner, owner.heard_at + owner.patience)
+                continue
+            for hold in list(owner.holds.values()):
+                if not any(slot.job and slot.host.runs_job(slot.job) for slot in hold.slots):
+                    yield hold
+            if owner.holds:
+                self._timers.set(owner, now + _RECHECK_SECONDS)
+            else:
+                del self._owners[owner.identity]

@@ -1,0 +1,1 @@
+"""What the chooser knows of each host."""

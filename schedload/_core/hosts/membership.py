@@ -1,0 +1,210 @@
+"""Hosts arriving, reporting, falling silent and leaving."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from schedload._core.effects import Effects
+from schedload._core.hosts.state import HostState, Topology
+from schedload._core.hosts.table import HostTable
+from schedload._core.timers import Timers
+from schedload._model.errors import RefusedError, UsageError
+from schedload._model.fields import DRAIN_FIELDS, LOAD_FIELDS, MAX_FIELDS
+
+# A host that has gone may be rebooting, so requests that only it can serve wait this long.
+GONE_SECONDS = 600
+# How long the name of a host that is down can still be drained, and shows in `status`.
+REMEMBERED_SECONDS = 90 * 86400
+MAX_REMEMBERED = 50_000
+
+UNDRAINED = {**dict.fromkeys(DRAIN_FIELDS), "drained": 0}
+
+# Fields that `HostState.read_facts` copies; a report without them can skip that step.
+_FACTS = frozenset(
+    {"hostname", "cpus", "max_clock", "load_limit", "drained", "reserved", "by_request", "fake"}
+)
+
+Fields = dict[str, Any]
+
+
+class Report(NamedTuple):
+    """Checked fields from a reporter: all of them in a hello, then the changes."""
+
+    const: Fields | None = None
+    stored: Fields | None = None
+    dynamic: Fields | None = None
+    jobs: dict[str, tuple[float, int]] | None = None
+
+
+def _updated(layer: Fields, changes: Fields | None) -> Fields:
+    merged = layer | (changes or {})
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+class Membership:
+    def __init__(self, table: HostTable, effects: Effects) -> None:
+        self._table = table
+        self._effects = effects
+        self._timers: Timers[HostState] = Timers()
+        # Horizon, by the wall clock, each absent host left; oldest first.
+        self.left_at: dict[str, float] = {}
+        # Hosts that were here when the last chooser stopped, and are not back yet.
+        self.awaited: set[str] = set()
+        # Drains, and undrains, that a reporter has not stored yet.
+        self.drains: dict[str, Fields] = {}
+
+    def restore_host(self, record: Fields) -> None:
+        self._table.remember_name(record["name"])
+        if record["left_at"] is None:
+            self.awaited.add(record["name"].lower())
+        else:
+            self.left_at[record["name"].lower()] = record["left_at"]
+
+    def absent_entry(self, name: str, now: float) -> HostState:
+        """A host for a hold to stand on, whether or not its reporter is here."""
+        is_new = name.lower() not in self._table.hosts
+        host = self._table.entry(name)
+        if is_new:
+            host.gone_at = now
+            self._timers.set(host, now + GONE_SECONDS)
+        return host
+
+    def join(self, report: Report, *, interval: float, topology: Topology, now: float) -> HostState:
+        const, stored, dynamic = (_updated({}, layer) for layer in report[:3])
+        _check_layers(const, stored, dynamic)
+        host = self._table.entry(const["hostname"])
+        if host.joined:
+            self._table.fields_removed()
+        if host.key not in self.awaited and not host.present:
+            self._effects.changes["host/" + host.key] = {"name": const["hostname"], "left_at": None}
+        self.awaited.discard(host.key)
+        self.left_at.pop(host.key, None)
+        self._table.present_count += not host.present
+        host.name = const["hostname"]
+        host.const, host.stored, host.dynamic = const, stored, dynamic
+        host.overlay = self.drains.get(host.key)
+        host.jobs, host.ended_jobs = report.jobs or {}, ()
+        host.interval, host.topology = interval, topology
+        host.present, host.joined, host.slow = True, True, False
+        host.heard_at = host.joined_at = now
+        self._timers.set(host, host.slow_after)
+        self._merge(host)
+        self._effects.log_resources(host, "join")
+        return host
+
+    def _merge(self, host: HostState) -> None:
+        host.merge_layers()
+        self._table.fields_added(host)
+        self._table.changed(host)
+
+    def report(self, host: HostState, report: Report, now: float) -> None:
+        const, stored, dynamic, jobs = report
+        host.heard_at = now
+        was_slow, host.slow = host.slow, False
+        if was_slow:
+            self._timers.set(host, host.slow_after)
+            self._effects.notes.append(f"{host.name} is answering again")
+        if jobs is not None:
+            host.jobs = jobs
+            host.ended_jobs = tuple(job for job in host.ended_jobs if job in jobs)
+        if const or stored or (dynamic and not _only_new_values(host, dynamic)):
+            self._change_layers(host, report)
+        elif dynamic or was_slow or jobs is not None:
+            host.dynamic.update(dynamic or ())
+            host.fields.update(dynamic or ())
+            self._table.changed(host)
+
+    def _change_layers(self, host: HostState, report: Report) -> None:
+        const = _updated(host.const, report.const) | {"hostname": host.name}
+        layers = const, _updated(host.stored, report.stored), _updated(host.dynamic, report.dynamic)
+        _check_layers(*layers)
+        host.const, host.stored, host.dynamic = layers
+        if any(None in changes.values() for changes in report[:3] if changes):
+            self._table.fields_removed()
+        self._merge(host)
+
+    def leave(self, host: HostState, now: float) -> None:
+        host.present = False
+        host.gone_at = now
+        self._table.present_count -= 1
+        self._table.changed(host)
+        self._timers.set(host, now + GONE_SECONDS)
+        self._note_absence(host.key, now)
+
+    def _note_absence(self, key: str, now: float) -> None:
+        left_at = self.left_at[key] = now + self._effects.wall_offset
+        self._effects.changes["host/" + key] = {"name": self._table.names[key], "left_at": left_at}
+
+    def stop_awaiting(self, now: float) -> None:
+        while self.awaited:
+            self._note_absence(self.awaited.pop(), now)
+
+    def set_drain(self, key: str, fields: Fields | None) -> None:
+        """Keep a drain or undrain for a host; None once its reporter has stored it."""
+        if fields is None:
+            self.drains.pop(key, None)
+        else:
+            self.drains[key] = fields
+        self._effects.changes["drain/" + key] = fields
+        self._effects.durable = True
+        if host := self._table.hosts.get(key):
+            host.overlay = fields
+            self._merge(host)
+
+    def discount_stall(self, stall: float, now: float) -> None:
+        for host in self._table.hosts.values():
+            host.heard_at = min(now, host.heard_at + stall)
+
+    def tick(self, now: float) -> None:
+        for host in self._timers.due(now):
+            if not host.present:
+                self._drop(host, now)
+            elif host.slow_after > now:
+                self._timers.set(host, host.slow_after)
+            else:
+                host.slow = True
+                self._table.changed(host)
+                self._effects.notes.append(f"{host.name} is slow: it has stopped reporting")
+        wall = now + self._effects.wall_offset
+        for key, fields in list(self.drains.items()):
+            if 0 < (fields.get("drained_until") or 0) <= wall:
+                self.set_drain(key, UNDRAINED)
+        self._forget_oldest(wall)
+
+    def _drop(self, host: HostState, now: float) -> None:
+        if host.slots:
+            self._timers.set(host, now + GONE_SECONDS)
+            return
+        self._table.remove(host)
+        if host.key not in self.left_at and host.key not in self.awaited:
+            self._note_absence(host.key, now)
+
+    def _forget_oldest(self, wall: float) -> None:
+        while self.left_at:
+            key, left_at = next(iter(self.left_at.items()))
+            has_room = len(self.left_at) <= MAX_REMEMBERED
+            if key in self._table.hosts or (has_room and left_at + REMEMBERED_SECONDS > wall):
+                return
+            del self.left_at[key]
+            self._table.forget_name(key)
+            self._effects.changes["host/" + key] = None
+            if key in self.drains:
+                self.set_drain(key, None)
+
+
+def _only_new_values(host: HostState, dynamic: Fields) -> bool:
+    """The usual report: no field appears, vanishes or is one that a host keeps a copy of."""
+    return (
+        dynamic.keys() <= host.dynamic.keys()
+        and None not in dynamic.values()
+        and _FACTS.isdisjoint(dynamic)
+        and not host.overlay
+    )
+
+
+def _check_layers(const: Fields, stored: Fields, dynamic: Fields) -> None:
+    for name in ("hostname", "cpus"):
+        if name not in const:
+            raise UsageError(f"a host needs the const field {name}")
+    if len(const.keys() | stored.keys() | dynamic.keys() | set(LOAD_FIELDS)) > MAX_FIELDS:
+        raise RefusedError(f"a host may have {MAX_FIELDS} fields")

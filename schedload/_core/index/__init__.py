@@ -1,0 +1,1 @@
+"""Speed only: nothing here changes which host is chosen."""

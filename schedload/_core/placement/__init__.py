@@ -1,0 +1,1 @@
+"""Choosing the hosts for a request."""

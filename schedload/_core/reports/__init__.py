@@ -1,0 +1,1 @@
+"""The farm as rows and text."""
