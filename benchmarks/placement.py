@@ -132,7 +132,7 @@ class Held(Best):
     def __init__(self, machines, chance):
         super().__init__(machines, chance)
         self.serials = itertools.count()
-        self.core.farm.owners.heard("user", "s", 0, math.inf)
+        self.core.set_policy(owner_silence=math.inf)
 
     def sample(self, machine):
         return super().sample(machine) | {

@@ -99,11 +99,18 @@ def test_a_layer_imports_only_what_is_below_it(layer):
 
 def test_no_modules_import_each_other():
     graph = {module: set(imports(path.read_text())) for module, path in MODULES.items()}
-    # TEMPORARY: delete this loop once these layers have no cycles.
-    for module in MODULES:
-        if layer_of(module) in ("_core", "_chooser", "schedload_agent"):
-            del graph[module]
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_placement_imports_no_feature():
+    inner = [
+        one
+        for one in MODULES
+        if one.startswith(("schedload._core.placement", "schedload._core.index"))
+    ]
+    imported = {name for module in inner for name in imports(MODULES[module].read_text())}
+    assert "schedload._core.hosts.state" in imported
+    assert not [name for name in imported if ".features" in name or ".queue" in name]

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from schedload._config import keys, schema, settings
-from schedload._core.placement.rating import FASTEST, PACK
 from schedload._core.policy import Account, Policy, Pool
+from schedload._core.request import FASTEST, PACK
 from schedload._expr.expression import compile_expression
 from schedload._model.addresses import DEFAULT_PORT, is_loopback, parse_port
 from schedload._model.errors import UsageError, suggestion

@@ -7,7 +7,7 @@ import gc
 import logging
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 import trio
@@ -114,8 +114,8 @@ async def _serve(
             service.note(f"slchoosed {__version__} is listening on {where}, port {settings.port}")
             await daemon.run_until_stopped(partial(_reload, service, server, flags), started)
             service.save_everything()
-            with trio.move_on_after(1):
-                await service.commit()
+            with trio.move_on_after(1), suppress(Error):  # The store has logged why.
+                await service.store.settled()
             nursery.cancel_scope.cancel()
 
 

@@ -20,7 +20,8 @@ from prometheus_client.registry import Collector
 from schedload._chooser.config import MetricsSettings
 from schedload._chooser.service import Service
 from schedload._core.hosts.state import HostState
-from schedload._core.reports import listings
+from schedload._core.request import Selection
+from schedload._core.work import Work, chunks, collect
 from schedload._model.errors import UsageError
 
 _PICK_BUCKETS = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0025, 0.01, 0.025, 0.1, 1)
@@ -49,15 +50,15 @@ class Metrics(Collector):
         self._service = service
         self._loop = trio.lowlevel.current_trio_token()
         registry = CollectorRegistry()
-        self.pick_seconds = Histogram(
+        self._pick_seconds = Histogram(
             "schedload_pick_seconds",
             "Time to decide a pick, without any wait in line",
             buckets=_PICK_BUCKETS,
             registry=registry,
         )
-        self.picks = Counter("schedload_picks", "Picks by outcome", ["outcome"], registry=registry)
+        self._picks = Counter("schedload_picks", "Picks by outcome", ["outcome"], registry=registry)
         for outcome in ("granted", "no_host", "no_match", "refused"):
-            self.picks.labels(outcome)
+            self._picks.labels(outcome)
         ProcessCollector(registry=registry)
         registry.register(self)
         try:
@@ -71,26 +72,39 @@ class Metrics(Collector):
         self._server.shutdown()
         self._server.server_close()
 
-    def _read_farm(self) -> dict[str, Any]:
-        service, farm = self._service, self._service.farm
-        hosts = [host for host in farm.table.hosts.values() if host.present]
-        states = Tally(map(_state, hosts))
-        states["gone"] = len(farm.table.names) - len(hosts)
+    def decided(self, seconds: float) -> None:
+        self._pick_seconds.observe(seconds)
+
+    def answered(self, outcome: str) -> None:
+        self._picks.labels(outcome).inc()
+
+    def _read_farm(self) -> Work[dict[str, Any]]:
+        farm, now = self._service.farm, trio.current_time()
+        listings, load, cpus = farm.listings, {}, {}
+        states = dict.fromkeys(_HOST_STATES, 0)
+        for some in chunks(listings.considered(Selection()), 5):
+            for host in some:
+                if host.present:
+                    states[_state(host)] += 1
+                    load[host.name], cpus[host.name] = host.adj_load, host.cpus
+            yield
+        states["gone"] = len(listings.names) - len(load)
+        health = yield from collect(listings.health_rows(troubled_only=True), 5)
         return {
-            "leader": trio.current_time() < service.leads_until,
-            "holds": len(farm.ledger),
-            "waiters": farm.queue.length,
-            "states": {state: states[state] for state in _HOST_STATES},
-            "load": {host.name: host.adj_load for host in hosts},
-            "cpus": {host.name: host.cpus for host in hosts},
-            "used": {name: farm.ledger.farm_use.get(name, 0) for name in farm.policy.counters},
-            "pools": listings.pool_rows(farm),
-            "accounts": listings.share_rows(farm) if farm.policy.accounts else [],
-            "troubled": Tally(row["app"] for row in listings.health_rows(farm, troubled_only=True)),
+            "leader": now < self._service.leads_until,
+            "holds": listings.hold_count,
+            "waiters": listings.waiter_count,
+            "states": states,
+            "load": load,
+            "cpus": cpus,
+            "used": listings.counters_used(),
+            "pools": (yield from listings.pool_rows()),
+            "accounts": (yield from listings.share_rows(now)) if farm.policy.accounts else [],
+            "troubled": Tally(row["app"] for row in health if row),
         }
 
     def collect(self) -> Iterator[Metric]:
-        farm = trio.from_thread.run_sync(self._read_farm, trio_token=self._loop)
+        farm = trio.from_thread.run(self._service.run, self._read_farm(), trio_token=self._loop)
         yield GaugeMetricFamily("schedload_leader", "1 while it serves clients", farm["leader"])
         yield GaugeMetricFamily("schedload_holds", "Holds in force", farm["holds"])
         yield GaugeMetricFamily("schedload_waiters", "Requests in the queue", farm["waiters"])

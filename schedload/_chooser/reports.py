@@ -9,9 +9,10 @@ import msgpack
 
 from schedload._core.hosts.membership import Report
 from schedload._core.hosts.state import Topology
+from schedload._core.work import Work, collect
 from schedload._model import keywords
 from schedload._model.errors import UsageError
-from schedload._model.fields import MAX_CPUS, check_fields
+from schedload._model.fields import MAX_BOUND_CPUS, MAX_CPUS, check_fields
 from schedload._model.text import parse_text
 from schedload._model.units import parse_count, parse_number
 
@@ -26,28 +27,31 @@ _PROCESS: dict[str, keywords.Parser] = {
     **dict.fromkeys(("nice", "cpu_time", "pctcpu", "fixed_load"), parse_number),
     **dict.fromkeys(("user", "state", "command", "comment", "req_host"), parse_text),
 }
+_JOB: dict[str, keywords.Parser] = {"load": keywords.parse_load, "mem": parse_count}
 _BLANK_PROCESS = {
     **dict.fromkeys(("pid", "mem", "nice", "cpu_time", "pctcpu"), 0),
     **dict.fromkeys(("user", "state", "command"), ""),
 }
 
 
-def _read_jobs(jobs: object) -> dict[str, tuple[float, int]]:
+def _read_jobs(jobs: object) -> Work[dict[str, tuple[float, int]]]:
     if not isinstance(jobs, dict) or len(jobs) > MAX_JOBS:
         raise UsageError(f"jobs must be a map of at most {MAX_JOBS} jobs")
-    readers: dict[str, keywords.Parser] = {"load": keywords.parse_load, "mem": parse_count}
-    uses = {job: keywords.read_keywords(use, readers) for job, use in jobs.items()}
-    return {job: (max(0, use.get("load", 0)), use.get("mem", 0)) for job, use in uses.items()}
+    uses = yield from collect((keywords.read_keywords(use, _JOB) for use in jobs.values()), 15)
+    return {
+        job: (max(0, use.get("load", 0)), use.get("mem", 0))
+        for job, use in zip(jobs, uses, strict=True)
+    }
 
 
-def read_report(frame: Message) -> Report:
+def read_report(frame: Message) -> Work[Report]:
     get = frame.get
     const, stored, dynamic, jobs = get("const"), get("stored"), get("dynamic"), get("jobs")
     return Report(
         None if const is None else check_fields(const, "const"),
         None if stored is None else check_fields(stored, "stored"),
         None if dynamic is None else check_fields(dynamic, "dynamic"),
-        None if jobs is None else _read_jobs(jobs),
+        None if jobs is None else (yield from _read_jobs(jobs)),
     )
 
 
@@ -61,6 +65,8 @@ def packed_processes(processes: object) -> bytes:
 
 def read_topology(sockets: Any) -> Topology:
     try:
+        if sum(len(core) or 1 for cores in sockets or () for core in cores) > MAX_BOUND_CPUS:
+            raise UsageError(f"topology may name {MAX_BOUND_CPUS} CPUs")
         topology = tuple(
             tuple(
                 tuple(parse_count(cpu, "topology", maximum=MAX_CPUS) for cpu in core)

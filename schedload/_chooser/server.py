@@ -14,7 +14,7 @@ import trio
 
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.clients import serve_client
-from schedload._chooser.reporters import Reporter
+from schedload._chooser.reporters import serve_reporter
 from schedload._chooser.service import Service
 from schedload._model.errors import (
     AuthError,
@@ -127,10 +127,8 @@ class Server:
         if hello is None:
             raise ProtocolError(f"no hello arrived in {seconds:g} s")
         token = self._identify(hello)
-        if hello["role"] == "reporter":
-            await Reporter(service, link, token, scope).serve(hello)
-        else:
-            await serve_client(service, link, hello, token, scope)
+        serve = serve_reporter if hello["role"] == "reporter" else serve_client
+        await serve(service, link, hello, token, scope)
 
     async def _handshake(
         self, plain: trio.SocketStream, link: Link, seconds: float

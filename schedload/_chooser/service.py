@@ -7,30 +7,47 @@ import math
 import os
 import time
 from collections import deque
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import Protocol, TypeVar
 
 import trio
 
+from schedload._chooser.auth.tokens import Token, Tokens
 from schedload._chooser.config import Settings
-from schedload._chooser.storage.sqlite import ABOUT, Changes, NoStore, Store, new_about
+from schedload._chooser.reporter import Reporter
+from schedload._chooser.resource_log import ResourceLog
+from schedload._chooser.storage.sqlite import ABOUT, NoStore, Store, Writes, new_about
 from schedload._core.farm import Farm
-from schedload._core.recovery import restore
+from schedload._core.hosts.membership import Report
 from schedload._core.request import Part
-from schedload._model.errors import NotLeaderError
-
-if TYPE_CHECKING:
-    from schedload._chooser.auth.tokens import Tokens
-    from schedload._chooser.metrics import Metrics
-    from schedload._chooser.reporters import Reporter
-    from schedload._chooser.resource_log import ResourceLog
-    from schedload._chooser.session import Session
+from schedload._core.work import Work, finish
+from schedload._model.errors import Error, NotLeaderError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 TICK_SECONDS = 0.05
+# Long work lets other clients in this often.
+SLICE_SECONDS = 0.001
 # A gap between ticks this long means that the chooser itself was stopped or starved.
 _STALL_SECONDS = 1
 _RECENT_EVENTS = 100
+_LOG_ROWS_A_STEP = 100
+
+
+class Peer(Protocol):
+    """A connected client or reporter."""
+
+    token: Token | None
+
+    def drop(self) -> None: ...
+
+
+class PickMeter(Protocol):
+    def decided(self, seconds: float) -> None: ...
+
+    def answered(self, outcome: str) -> None: ...
 
 
 class Service:
@@ -38,16 +55,20 @@ class Service:
         self.settings = settings
         self.nursery = nursery
         self.tokens: Tokens | None = None
-        self.metrics: Metrics | None = None
+        self.metrics: PickMeter | None = None
         self.resource_log: ResourceLog | None = None
         self.reporters: dict[str, Reporter] = {}
-        self.sessions: set[Session] = set()
+        self.sessions: set[Peer] = set()
         self.events: deque[tuple[float, str]] = deque(maxlen=_RECENT_EVENTS)
         self.started_at = trio.current_time()
         # Requests that were read before, by their bytes.
         self.known_parts: dict[bytes, tuple[Part, ...]] = {}
         self.why_not_leader = "it is starting"
         self._term: trio.CancelScope | None = None
+        self._long_work = trio.Lock()
+        self._is_serving_queue = self._is_ticking = False
+        # Explaining waits to terminals may begin again at this time.
+        self.explains_waits_at = 0.0
         self.store: Store = NoStore()
         self.store_id = ""
         self.farm = self._new_farm()
@@ -56,17 +77,21 @@ class Service:
         offset = time.time() - trio.current_time()
         return Farm(self.settings.policy, epoch=os.urandom(4).hex(), wall_offset=offset)
 
-    def _replace_farm(self, saved: Changes) -> None:
+    def _replace_farm(self, saved: Writes) -> None:
         """Start afresh from a store. Reporters stay connected, so their hosts carry over."""
         self.farm, now = self._new_farm(), trio.current_time()
-        restore(self.farm, saved, now)
+        self.farm.restore(saved, now)
         for reporter in self.reporters.values():
-            reporter.rejoin(now)
+            old = reporter.host
+            report = Report(old.const, old.stored, old.dynamic, old.jobs)
+            reporter.host = self.farm.join(
+                report, old.heard_at, interval=old.interval, topology=old.topology
+            )
         self.known_parts.clear()
         self.set_resource_log(self.resource_log)
 
     def take_charge(
-        self, store: Store, saved: Changes, term: trio.CancelScope | None = None
+        self, store: Store, saved: Writes, term: trio.CancelScope | None = None
     ) -> None:
         """Begin serving clients, until the deadline of `term`, if there is one."""
         about = saved.get(ABOUT) or new_about()
@@ -76,7 +101,7 @@ class Service:
         self.farm.effects.changes[ABOUT] = about
         self.flush()
         for reporter in self.reporters.values():
-            reporter.catch_up()
+            self.bring_up_to_date(reporter)
 
     def step_down(self) -> None:
         if self._term is not None:
@@ -99,21 +124,60 @@ class Service:
         if self.resource_log and self.resource_log is not resource_log:
             self.resource_log.close()
         self.resource_log = resource_log
-        self.farm.effects.resource_events = [] if resource_log and self._term else None
+        self.farm.effects.resource_events = deque() if resource_log and self._term else None
 
     def note(self, text: str, level: int = logging.INFO) -> None:
         """Log an event, and keep it for `status`."""
         self.events.append((time.time(), text))
         log.log(level, "%s", text)
 
+    @property
+    def is_stopping(self) -> bool:
+        return self.nursery.cancel_scope.cancel_called
+
+    async def run(self, work: Work[T]) -> T:
+        """Do the scheduler's work in slices. Only the chooser's own stopping cuts it short."""
+        try:
+            next(work)
+            ends_at = time.perf_counter() + SLICE_SECONDS
+            while True:
+                next(work)
+                if time.perf_counter() > ends_at:
+                    await self.pause()
+                    ends_at = time.perf_counter() + SLICE_SECONDS
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+
+    async def pause(self) -> None:
+        """End a slice. However much long work there is, one slice runs between others' turns."""
+        self.flush()
+        with trio.CancelScope(shield=not self.is_stopping):
+            async with self._long_work:
+                await trio.lowlevel.checkpoint()
+
+    async def _serve_queue(self) -> None:
+        def steps() -> Work[None]:
+            while self.farm.is_busy:
+                self.farm.step(trio.current_time())
+                yield
+
+        try:
+            await self.run(steps())
+        except Exception:
+            log.exception("serving the queue met an internal error")
+            await trio.sleep(TICK_SECONDS)
+        self._is_serving_queue = False
+        self.flush()
+
     def flush(self) -> bool:
         """Carry out the scheduler's effects, and say whether any went to the store."""
         effects = self.farm.effects
-        if effects.answered:
-            answered, effects.answered = effects.answered, []
-            for waiter in answered:
-                if waiter.wake:
-                    waiter.wake()
+        if not self._is_serving_queue and self.farm.is_busy and not self.is_stopping:
+            self._is_serving_queue = True
+            self.nursery.start_soon(self._serve_queue)
+        while effects.errors:
+            log.error("a waiter met an internal error", exc_info=effects.errors.popleft())
         while effects.unwatched:
             host, job = effects.unwatched.pop()
             if reporter := self.reporters.get(host.key):
@@ -132,7 +196,7 @@ class Service:
             await self.store.settled()
 
     def drop_revoked(self) -> None:
-        peers: list[Session | Reporter] = [*self.sessions, *self.reporters.values()]
+        peers: list[Peer] = [*self.sessions, *self.reporters.values()]
         for peer in peers:
             if self.tokens and not self.tokens.is_valid(peer.token):
                 peer.drop()
@@ -141,28 +205,62 @@ class Service:
         if self.tokens and self.tokens.refresh():
             self.drop_revoked()
 
+    def bring_up_to_date(self, reporter: Reporter) -> None:
+        """Tell a reporter what happened while it was away."""
+        if reporter.host.attached:
+            for hold in self.farm.listings.holds_on(reporter.host):
+                reporter.watch_again(hold, checks_owners=bool(self.tokens))
+        if reporter.host.overlay and reporter.can_administer:
+            self.nursery.start_soon(self.hand_over_drain, reporter)
+
+    async def hand_over_drain(self, reporter: Reporter) -> None:
+        """Have a reporter store a drain that the chooser keeps, so that every chooser sees it."""
+        key = reporter.host.key
+        if fields := self.farm.listings.pending_drain(key):
+            with suppress(Error):
+                await reporter.ask({"op": "set_stored", "fields": fields})
+                if self.farm.listings.pending_drain(key) is fields:
+                    self.farm.set_drain(key, None, trio.current_time())
+                    self.flush()
+
     async def keep_time(self) -> None:
         last = trio.current_time()
         while True:
             await trio.sleep(TICK_SECONDS)
-            now, farm = trio.current_time(), self.farm
+            now = trio.current_time()
             if now - last > _STALL_SECONDS:
                 self.note(f"this chooser stalled for {now - last:.1f} s", logging.WARNING)
-                farm.discount_stall(now - last, now)
+                self.farm.discount_stall(now - last, now)
             last = now
-            farm.effects.wall_offset = time.time() - now
-            farm.tick(now)
-            self.flush()
+            if not self._is_ticking:
+                self._is_ticking = True
+                self.nursery.start_soon(self._run_tick, now)
             self.refresh_tokens()
-            self._write_resource_log()
 
-    def _write_resource_log(self) -> None:
+    async def _run_tick(self, now: float) -> None:
+        try:
+            await self.run(self._tick(now))
+        except Exception:  # Holds must go on expiring, whatever one host or hold has caused.
+            log.exception("a tick met an internal error")
+        self._is_ticking = False
+        self.flush()
+
+    def _tick(self, now: float) -> Work[None]:
+        farm = self.farm
+        yield from farm.set_wall_offset(time.time() - trio.current_time())
+        yield from farm.tick(now)
+        yield from self._write_resource_log()
+
+    def _write_resource_log(self) -> Work[None]:
         events = self.farm.effects.resource_events
-        if events and self.resource_log:
-            self.resource_log.write(events)
-            events.clear()
+        while events and self.resource_log:
+            rows = [events.popleft() for _ in range(min(len(events), _LOG_ROWS_A_STEP))]
+            self.resource_log.write(rows)
+            yield
 
     def save_everything(self) -> None:
-        self.farm.effects.save_due(trio.current_time(), everything=True)
+        now = trio.current_time()
+        finish(self.farm.set_wall_offset(time.time() - now))
+        self.farm.effects.save_due(now, everything=True)
         self.flush()
-        self._write_resource_log()
+        finish(self._write_resource_log())

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping
-from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 import trio
 
 from schedload._chooser.auth.tokens import Token
-from schedload._chooser.service import Service
-from schedload._core.holds.hold import WIRE_HOLD
+from schedload._chooser.service import SLICE_SECONDS, Service
 from schedload._core.request import Caller, Part, Request, build_part
+from schedload._core.work import Work
 from schedload._model import keywords
 from schedload._model.errors import AuthError, NoMatchError, RefusedError, UsageError
 from schedload._system.link import Link
@@ -20,9 +20,7 @@ from schedload._system.link import Link
 if TYPE_CHECKING:
     from schedload._wire import Message
 
-Result = TypeVar("Result")
-
-# A slice of a listing takes about as long as a pick, so no pick waits much for one.
+# A frame of this many rows takes about as long as a pick.
 _ROWS_A_FRAME = 25
 _MAX_KNOWN_PARTS = 2048
 _MAX_KNOWN_BYTES = 1024
@@ -43,7 +41,7 @@ class Session:
         self.link = link
         self.caller = caller
         self.token = token
-        # The owner whose death this connection's end would mean.
+        # The owner that sends its heartbeats here. If this connection ends, that owner is dead.
         self.heartbeat_of: str | None = None
         self._scope = scope
 
@@ -59,53 +57,62 @@ class Session:
         by_token = f" (token {token.name})" if token else ""
         self.service.note(f"{caller.user}@{caller.host}{by_token} {what}")
 
-    def _read_parts(self, given: object, allow_none: bool) -> tuple[Part, ...]:
+    def _read_parts(self, given: list[object], allow_none: bool) -> Work[tuple[Part, ...]]:
+        farm, parts = self.service.farm, []
+        for part in given:
+            typed = keywords.read_keywords(part, keywords.WIRE_PART)
+            if "host" in typed:
+                try:
+                    typed["host"] = farm.listings.resolve(typed["host"])
+                except RefusedError as error:
+                    raise NoMatchError(error.args[0]) from None
+            yield
+            parts.append(build_part(typed, farm.policy, allow_none=allow_none))
+            yield
+        return tuple(parts)
+
+    async def read_request(
+        self, frame: Message, now: float, *, allow_none: bool = False
+    ) -> Request:
+        service, given = self.service, frame.get("parts", [{}])
+        options = keywords.read_keywords(frame, keywords.WIRE_HOLD)
+        allow_none = bool(allow_none or options.get("allow_none") or options.get("wait"))
         if not isinstance(given, list) or not 1 <= len(given) <= keywords.MAX_PARTS:
             raise UsageError(f"a request has 1 to {keywords.MAX_PARTS} parts")
-        farm, known = self.service.farm, self.service.known_parts
         fingerprint = msgpack.packb((given, allow_none))
-        if parts := known.get(fingerprint):
-            return parts
-        typed = [keywords.read_keywords(part, keywords.WIRE_PART) for part in given]
-        named = [part for part in typed if "host" in part]
-        for part in named:
-            try:
-                part["host"] = farm.table.resolve(part["host"])
-            except RefusedError as error:
-                raise NoMatchError(error.args[0]) from None
-        parts = tuple(build_part(part, farm.policy, allow_none=allow_none) for part in typed)
-        # What a name means can change as hosts come and go.
-        if not named and len(fingerprint) <= _MAX_KNOWN_BYTES:
-            if len(known) >= _MAX_KNOWN_PARTS:
-                known.clear()
-            known[fingerprint] = parts
-        return parts
-
-    def read_request(self, frame: Message, now: float, *, allow_none: bool = False) -> Request:
-        options = keywords.read_keywords(frame, WIRE_HOLD)
-        allow_none = bool(allow_none or options.get("allow_none") or options.get("wait"))
-        parts = self._read_parts(frame.get("parts", [{}]), allow_none)
-        account = self.service.farm.policy.account_for(self.caller.user, options.get("account"))
+        parts = service.known_parts.get(fingerprint)
+        if parts is None:
+            policy = service.farm.policy
+            parts = await service.run(self._read_parts(given, allow_none))
+            # What a host's name means can change as hosts come and go.
+            is_lasting = not any(part.query.selection.named for part in parts)
+            if (
+                is_lasting
+                and len(fingerprint) <= _MAX_KNOWN_BYTES
+                and service.farm.policy is policy
+            ):
+                if len(service.known_parts) >= _MAX_KNOWN_PARTS:
+                    service.known_parts.clear()
+                service.known_parts[fingerprint] = parts
+        account = service.farm.policy.account_for(self.caller.user, options.get("account"))
         return Request(parts, self.caller, account, options, now)
 
     async def send_rows(self, rows: Iterable[Any]) -> None:
         """Send a listing in slices. A None is work that gave no row, and is left out."""
-        rows = iter(rows)
-        while batch := list(islice(rows, _ROWS_A_FRAME)):
-            if found := [row for row in batch if row is not None]:
-                await self.link.send({"op": "rows", "rows": found})
-            else:
-                await trio.lowlevel.checkpoint()
-
-
-async def in_slices(work: Generator[None, None, Result]) -> Result:
-    while True:
-        try:
-            next(work)
-        except StopIteration as finished:
-            result: Result = finished.value
-            return result
-        await trio.lowlevel.checkpoint()
+        batch, ends_at = [], time.perf_counter() + SLICE_SECONDS
+        for row in rows:
+            if row is not None:
+                batch.append(row)
+            is_late = time.perf_counter() > ends_at
+            if batch and (is_late or len(batch) == _ROWS_A_FRAME):
+                await self.link.send({"op": "rows", "rows": batch})
+                batch = []
+            elif not is_late:
+                continue
+            await (self.service.pause() if is_late else trio.lowlevel.checkpoint())
+            ends_at = time.perf_counter() + SLICE_SECONDS
+        if batch:
+            await self.link.send({"op": "rows", "rows": batch})
 
 
 def arguments(

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from schedload._core.hosts.state import HostState
-    from schedload._core.queue.buckets import Waiter
+from schedload._core.hosts.state import HostState
 
 # Figures that change with every job are saved this late, and this many at a time.
 _SAVE_DELAY = 3
@@ -31,11 +29,13 @@ class Effects:
         # Records for the store; None deletes. With `durable`, they must survive a power cut.
         self.changes: dict[str, Any] = {}
         self.durable = False
-        self.answered: list[Waiter] = []
+        # Jobs that their host's reporter should stop watching.
         self.unwatched: list[tuple[HostState, str]] = []
         # None while nobody keeps a resource log.
-        self.resource_events: list[ResourceEvent] | None = None
+        self.resource_events: deque[ResourceEvent] | None = None
         self.notes: deque[str] = deque(maxlen=10_000)
+        # Bugs that were met and contained, for the log.
+        self.errors: deque[Exception] = deque(maxlen=10)
         self._later: OrderedDict[str, tuple[float, Callable[[str], Any]]] = OrderedDict()
 
     def save_later(self, key: str, read: Callable[[str], Any], now: float) -> None:

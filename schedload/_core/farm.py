@@ -2,179 +2,221 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+from schedload._core.changes import Changes
 from schedload._core.effects import Effects
+from schedload._core.features import counters
 from schedload._core.features.platform_groups import Groups
 from schedload._core.features.shares import Shares
 from schedload._core.features.track_records.outcomes import Outcomes, Result
 from schedload._core.features.track_records.records import Records
+from schedload._core.features.track_records.rules import TrackRules
 from schedload._core.features.usage import Usage
-from schedload._core.holds.hold import KEYED_SECONDS, UNKEYED_SECONDS, Hold, Slot
+from schedload._core.holds.claims import Claims, Reconciler
+from schedload._core.holds.grants import HOLD_LIMIT, Grants
+from schedload._core.holds.hold import Hold, lifetime
 from schedload._core.holds.ledger import Ledger
-from schedload._core.holds.owners import Owners
-from schedload._core.hosts.membership import Fields, Membership, Report
+from schedload._core.holds.owners import DEATH_SECONDS, Owner, Owners
+from schedload._core.hosts.membership import Membership, Report
 from schedload._core.hosts.state import HostState, Topology
 from schedload._core.hosts.table import HostTable
-from schedload._core.index.ranked_views import Views
+from schedload._core.placement.feasibility import why_never
 from schedload._core.placement.place import Placer
+from schedload._core.placement.rule import Kind, Refusal
 from schedload._core.policy import Policy
-from schedload._core.queue.buckets import Waiter
-from schedload._core.queue.service import Waiting
-from schedload._core.queue.starvation import StarvationGuard
+from schedload._core.queue.buckets import Queue, Waiter
+from schedload._core.queue.service import QueueService
+from schedload._core.queue.starvation import SetAside, StarvationGuard
+from schedload._core.reports.explanation import Explainer
+from schedload._core.reports.listings import Listings
 from schedload._core.request import Request
-from schedload._model.errors import RefusedError
+from schedload._core.rules import build_pipeline
+from schedload._core.store_format import read_hold
+from schedload._core.work import Pace, Work, finish
+from schedload._model.errors import NoMatchError, RefusedError
+
+if TYPE_CHECKING:
+    from schedload._model.fields import Fields
+
+# After a restart, hosts get this long to return before a request is called impossible.
+_RECOVERY_SECONDS = 30
+# And owners and waiters get this long to say what they held and where they stood.
+_SETTLING_SECONDS = 1
+# A change in the wall clock's offset beyond this is a step, and not drift.
+_CLOCK_STEP_SECONDS = 1
 
 
 class Farm:
+    """`listings` and `explainer` only read."""
+
     def __init__(self, policy: Policy, *, epoch: str = "0", wall_offset: float = 0) -> None:
         self.policy = policy
         # Names this run of the chooser, so that its keys differ from an earlier one's.
         self.epoch = epoch
-        self.effects = Effects(wall_offset=wall_offset)
-        self.table = HostTable()
-        self.membership = Membership(self.table, self.effects)
-        self.ledger = Ledger(self.table, self.effects)
-        self.owners = Owners()
-        self.shares = Shares(policy)
-        self.records = Records(policy, self.effects)
-        self.usage = Usage(self.effects)
-        self.groups = Groups(self.effects)
-        self.outcomes = Outcomes(self.table, self.records, self.usage, self.groups)
-        self.views = Views(self.table, policy, self.records.unit_time_for)
-        self.placer = Placer(self)
-        self.starvation = StarvationGuard(self)
-        self.waiting = Waiting(self)
-        self.queue = self.waiting.queue
-        self._key_numbers = itertools.count(1)
+        effects = self.effects = Effects(wall_offset=wall_offset)
+        changes = self._changes = Changes()
+        table = self._table = HostTable()
+        ledger = self._ledger = Ledger(effects)
+        self._membership = Membership(table, effects)
+        self._owners = Owners()
+        self._restarted_at: float | None = None
+        # The wall clock's offset when the stored holds were last all written.
+        self._stored_offset = wall_offset
+
+        farm_counters = self._counters = counters.Counters(changes)
+        shares = self._shares = Shares(policy, changes)
+        groups = self._groups = Groups(effects, changes)
+        records = self._records = Records(policy, effects)
+        self._usage = Usage(effects)
+        self._outcomes = Outcomes(table, records, self._usage, groups)
+        set_aside = self._set_aside = SetAside(changes)
+
+        placer = self._placer = Placer(
+            table,
+            policy,
+            build_pipeline(ledger, farm_counters, shares, groups, TrackRules(records), set_aside),
+        )
+        grants = self._grants = Grants(
+            table, placer, ledger, self._owners, farm_counters, shares, self._outcomes, effects,
+            changes, epoch,
+        )  # fmt: skip
+        self._reconciler = Reconciler(ledger, grants, self._membership, epoch)
+        queue = self._queue = Queue(shares)
+        guard = StarvationGuard(set_aside, queue, placer, table, ledger, shares, farm_counters)
+        self._service = QueueService(
+            queue, table, placer, ledger, grants, groups, set_aside, guard, changes, effects,
+            self.check_possible,
+        )  # fmt: skip
+        self.listings = Listings(
+            table, self._membership, placer, ledger, queue, farm_counters, shares, records,
+            self._usage,
+        )  # fmt: skip
+        self.explainer = Explainer(
+            table, placer, ledger, queue, set_aside, shares, records, self.check_possible
+        )
 
     def set_policy(self, policy: Policy, now: float) -> None:
-        self.policy = self.records.policy = policy
-        self.shares.set_policy(policy)
-        self.views = Views(self.table, policy, self.records.unit_time_for)
-        self.waiting.requeue_all(now)
+        self.policy = self._records.policy = policy
+        self._shares.set_policy(policy)
+        self._placer.set_policy(policy)
+        self._service.start_over(now)
+
+    def restore(self, saved: Mapping[str, Any], now: float) -> None:
+        """Load a store into a new farm."""
+        membership, holds = self._membership, []
+        for key, record in saved.items():
+            kind, _, name = key.partition("/")
+            if kind == "host":
+                membership.restore_host(record)
+            elif kind == "drain":
+                membership.drains[name] = record
+            elif kind == "record":
+                self._records.restore_record(name, record)
+            elif kind == "app":
+                self._records.app(name).restore(record)
+            elif kind == "group":
+                self._groups.restore(key, record)
+            elif kind == "usage":
+                self._usage.rows[key] = record
+            elif kind == "hold":
+                holds.append(record)
+        membership.left_at = dict(sorted(membership.left_at.items(), key=lambda pair: pair[1]))
+        offset = self.effects.wall_offset
+        for record in holds:
+            hold = read_hold(
+                record, lambda name: membership.absent_entry(name, now), self.policy, offset, now
+            )
+            finish(self._grants.reinstate(hold, now, self.policy, if_free=False))
+        self.effects.changes.clear()
+        if saved:
+            self._restarted_at, self._service.is_paused = now, True
 
     # Hosts
 
     def join(
         self, report: Report, now: float, *, interval: float = 1, topology: Topology = ()
     ) -> HostState:
-        host = self.membership.join(report, interval=interval, topology=topology, now=now)
-        self.waiting.serve(now)
+        host = self._membership.join(report, interval=interval, topology=topology, now=now)
+        self._service.serve(now)
         return host
 
     def report(self, host: HostState, report: Report, now: float) -> None:
-        self.membership.report(host, report, now)
-        self.waiting.serve(now)
+        self._membership.report(host, report, now)
+        self._service.serve(now)
 
     def leave(self, host: HostState, now: float) -> None:
-        self.membership.leave(host, now)
-        self.waiting.serve(now, obstacles_moved=True)
+        self._membership.leave(host, now)
+        self._service.serve(now)
 
     def set_drain(self, key: str, fields: Fields | None, now: float) -> None:
-        self.membership.set_drain(key, fields)
-        self.waiting.serve(now)
+        self._membership.set_drain(key, fields)
+        self._service.serve(now)
+
+    # Picking and waiting
+
+    def pick(self, request: Request, now: float) -> Work[Hold | Refusal]:
+        """Grant a request now, or change nothing. Follow a grant with `confirm` or `revoke`."""
+        user = request.caller.user
+        old = self._ledger.find(user, request.key)
+        if old and request.session and old.request.origin == request.origin:
+            return old  # The owner asked again because it missed the answer.
+        if self._service.is_paused and request.parts[0].query.needs.free_cpu:
+            # Until owners have said what they hold, room that looks free may not be.
+            return Refusal(Kind.BLOCKED, "restart", "the chooser has just restarted")
+        if request.wait:
+            yield from self._service.finish_serving()
+        found = yield from self._grants.grant(request, request.key, now)
+        if isinstance(found, Refusal):
+            if found.rule == HOLD_LIMIT:
+                raise RefusedError(found.reason)
+        elif waiter := self._queue.find(user, request.key):
+            self._service.displace(waiter, now)
+        self._service.serve(now)
+        return found
+
+    def confirm(self, hold: Hold, now: float) -> Work[None]:
+        """A new hold is safely stored, so free the one that it replaced."""
+        yield from self._grants.confirm(hold, now)
+        self._service.serve(now)
+
+    def revoke(self, hold: Hold, now: float) -> Work[None]:
+        """A new hold cannot be stored or handed over, so put back the one that it replaced."""
+        yield from self._grants.revoke(hold, now)
+        self._service.serve(now)
+
+    @property
+    def is_restarting(self) -> bool:
+        """Whether owners or hosts are still coming back, so that a refusal may not last."""
+        return self._service.is_paused or self._awaits_hosts
+
+    @property
+    def _awaits_hosts(self) -> bool:
+        return self._restarted_at is not None and bool(self._membership.awaited)
+
+    def check_possible(self, request: Request, now: float) -> Work[None]:
+        """Raise if waiting could never help. Soon after a restart, nobody can tell."""
+        if self._awaits_hosts or (self._restarted_at is not None and request.wait):
+            return
+        counters.check_names(request, self._table, self.policy)
+        if refusal := (yield from why_never(self._placer, request, now)):
+            raise NoMatchError(refusal.reason)
+
+    def wait(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
+        """Queue a request that `pick` has refused. It may be served before this returns."""
+        waiter = yield from self._service.add(request, refusal, now)
+        self._service.serve(now)
+        return waiter
+
+    def withdraw(self, waiter: Waiter, now: float) -> None:
+        self._service.remove(waiter, now)
+        self._service.serve(now)
 
     # Holds
 
-    def new_key(self) -> str:
-        return f"auto-{self.epoch}-{next(self._key_numbers)}"
-
-    def pick(self, request: Request, now: float) -> Hold | None:
-        """Grant a request now, or return None and leave everything as it was."""
-        user = request.caller.user
-        old = self.ledger.find(user, request.key)
-        if old is None and self._has_most_holds(user):
-            raise RefusedError(f"{user} has {self.policy.max_holds_per_user} holds, the limit")
-        if old and request.session and old.request.origin == request.origin:
-            return old  # The owner asked again because it missed the answer.
-        hold = self.grant(request, request.key, now)
-        if self.queue.length:
-            if hold and (waiter := self.queue.find(user, request.key)):
-                self.waiting.displace(waiter, now)
-            self.waiting.serve(now, obstacles_moved=old is not None)
-        return hold
-
-    def _has_most_holds(self, user: str) -> bool:
-        return len(self.ledger.by_user.get(user, ())) >= self.policy.max_holds_per_user
-
-    def grant(self, request: Request, key: str | None, now: float) -> Hold | None:
-        """Place a request, in place of any hold with its key. It serves no waiters."""
-        old = self.ledger.find(request.caller.user, request.key)
-        if old:
-            self._uncharge(old)
-        elif self._has_most_holds(request.caller.user):
-            self.placer.obstructed = True
-            return None
-        slots = self._fixed_slots(request) if request.fixed_pid else self.placer.place(request, now)
-        if slots is None:
-            if old:
-                self._charge(old, old.slots)
-            return None
-        if old:
-            self._remove_hold(old, "release", now, is_loss=old.request.session != request.session)
-        hold = Hold(key or self.new_key(), request, slots, now)
-        seconds = request.hold_time
-        if seconds is None and not request.session:
-            seconds = KEYED_SECONDS if request.key else UNKEYED_SECONDS
-        if seconds == 0:
-            self.placer.undo(slots)
-            return hold
-        hold.expires = None if seconds is None else now + seconds
-        self._charge(hold, ())
-        self.enter(hold, now, is_new=True)
-        return hold
-
-    def _fixed_slots(self, request: Request) -> list[Slot]:
-        """A fixed load states a fact, so it needs no room."""
-        query = request.parts[0].query
-        host = self.table.hosts.get(next(iter(query.selection.among or ()), ""))
-        if host is None or host.real or query.needs.exclusive:
-            raise RefusedError("only a fake host takes a fixed load from another machine")
-        return [self.placer.take(host, query.needs)]
-
-    def _charge(self, hold: Hold, uncharged: Iterable[Slot]) -> None:
-        for slot in uncharged:
-            self.ledger.charge(slot)
-        self.shares.count(hold.request, hold.slots, +1)
-        self.queue.holdings_changed(hold.request)
-
-    def _uncharge(self, hold: Hold) -> None:
-        self.placer.undo(hold.slots)
-        self.shares.count(hold.request, hold.slots, -1)
-        self.queue.holdings_changed(hold.request)
-
-    def enter(self, hold: Hold, now: float, *, is_new: bool) -> None:
-        self.ledger.add(hold)
-        self.outcomes.started(hold, now, is_new=is_new)
-        if session := hold.request.session:
-            owner = self.owners.find(hold.user, session)
-            owner = owner or self.owners.heard(hold.user, session, now, self.policy.owner_silence)
-            owner.holds[hold.key] = hold
-
-    def reinstate(self, hold: Hold, now: float, *, if_free: bool) -> bool:
-        """Enter a hold that another chooser, or an earlier run of this one, granted."""
-        for index, slot in enumerate(hold.slots):
-            if if_free and not self.ledger.is_free(slot, self.policy):
-                self.placer.undo(hold.slots[:index])
-                return False
-            self.ledger.charge(slot)
-        self._charge(hold, ())
-        self.enter(hold, now, is_new=False)
-        return True
-
-    def _remove_hold(self, hold: Hold, event: str, now: float, *, is_loss: bool) -> None:
-        self.ledger.remove(hold, event)
-        self.outcomes.ended(hold, now)
-        if owner := self.owners.find(hold.user, hold.request.session):
-            del owner.holds[hold.key]
-            owner.lapses += is_loss
-
-    def end(self, hold: Hold, now: float, *, event: str = "release", is_loss: bool = False) -> None:
-        """End a hold. It serves no waiters."""
-        self._uncharge(hold)
-        self._remove_hold(hold, event, now, is_loss=is_loss)
+    def find_hold(self, user: str, key: str) -> Hold | None:
+        return self._ledger.find(user, key)
 
     def release(
         self,
@@ -183,61 +225,132 @@ class Farm:
         now: float,
         result: Result | None = None,
         session: str | None = None,
-    ) -> bool:
+    ) -> Work[bool]:
         """End a user's hold or wait, and say whether there was one. `session` is its owner."""
-        hold = self.ledger.find(user, key)
+        hold = self._ledger.find(user, key)
         if hold and session and hold.request.session != session:
             return False  # Its key has been given to a newer hold.
-        if hold:
-            self.end(hold, now, is_loss=session is None)
-        if result:
-            self.outcomes.of_hold(user, key, result)
-        waiter = None if session else self.queue.find(user, key)
+        waiter = None if session else self._queue.find(user, key)
         if waiter:
-            self.waiting.fail(waiter, RefusedError(f"the wait for hold {key} was cancelled"), now)
-        self.waiting.serve(now, obstacles_moved=True)
+            self._service.fail(waiter, f"the wait for hold {key} was cancelled", now)
+        if hold:
+            yield from self._grants.end(hold, now, is_loss=session is None)
+        if result:
+            yield from self._outcomes.of_hold(user, key, result)
+        self._service.serve(now)
         return bool(hold or waiter)
 
-    def renew(self, hold: Hold, hold_time: float | None, now: float) -> None:
-        request = hold.request
-        if hold_time is not None:
-            request.hold_time = hold_time
-        if request.hold_time is not None or not request.session:
-            hold.expires = now + (KEYED_SECONDS if request.hold_time is None else request.hold_time)
-            self.ledger.amended(hold)
+    def is_anothers_key(self, user: str, key: str, *, own_counts: bool) -> bool:
+        """Whether someone holds this key, other than `user` if `own_counts`."""
+        if own_counts and (self._ledger.find(user, key) or self._outcomes.remembers(user, key)):
+            return False
+        return any(key in holds for holds in self._ledger.by_user.values())
 
-    def attach(self, hold: Hold, rank: int, pid: int, born: object, now: float) -> None:
+    def renew(self, hold: Hold, hold_time: float | None, now: float) -> None:
+        if hold_time is not None:
+            hold.request.hold_time = hold_time
+        if (seconds := lifetime(hold.request)) is not None:
+            hold.expires = now + seconds
+            self._ledger.amended(hold)
+
+    def attach(self, hold: Hold, rank: int, pid: int, born: object, now: float) -> bool:
+        """Name the process that uses a slot. False if the hold has ended."""
+        if hold not in self._ledger:
+            return False
         slot = hold.slots[rank]
         hold.attach(rank, pid, born)
         slot.host.attached[hold.job_name(rank)] = slot
-        self.table.changed(slot.host)
-        self.ledger.amended(hold)
-        self.waiting.serve(now)
+        self._table.changed(slot.host)
+        self._ledger.amended(hold)
+        self._service.serve(now)
+        return True
 
-    def wait(self, request: Request, now: float) -> Waiter:
-        """Put a request that `pick` could not grant in line."""
-        return self.waiting.add(request, now)
+    def job_results(
+        self, user: str, job: str, results: dict[str, Result], now: float, *, replicas: bool
+    ) -> Work[None]:
+        yield from self._outcomes.of_job(user, job, results, replicas=replicas, now=now)
+        self._service.serve(now)
 
-    def withdraw(self, waiter: Waiter, now: float) -> None:
-        self.waiting.remove(waiter, now)
-        self.waiting.serve(now)
+    def reset_records(self, key: str, app: str | None, now: float) -> Work[list[str]]:
+        """Forget a host's track records, for one app or for all. Return the apps."""
+        names = []
+        for name in list(self._records.apps) if app is None else [app]:
+            if name in self._records.apps and key in self._records.apps[name].records:
+                self._records.reset(name, key)
+                names.append(name)
+                yield
+        if host := self._table.hosts.get(key):
+            self._table.changed(host)
+        self._service.serve(now)
+        return names
+
+    # Owners
+
+    @property
+    def owner_count(self) -> int:
+        return len(self._owners)
+
+    def heartbeat(self, user: str, session: str, channel: object, now: float) -> Owner:
+        owner = self._owners.heard(user, session, now, self.policy.owner_silence)
+        owner.heartbeat_channel = channel
+        return owner
+
+    def heartbeat_closed(self, user: str, session: str, channel: object, now: float) -> None:
+        owner = self._owners.find(user, session)
+        if owner and owner.heartbeat_channel is channel:
+            owner.heartbeat_channel = None
+            self._owners.heard(user, session, now, DEATH_SECONDS)
+
+    def reconcile(
+        self, owner: Owner, claims: Claims, store_id: str, now: float
+    ) -> Work[tuple[list[str], list[Hold]]]:
+        """Return the keys that an owner has lost, and the holds that were taken in."""
+        found = yield from self._reconciler.reconcile(owner, claims, store_id, self.policy, now)
+        self._service.serve(now)
+        return found
 
     # Time
 
-    def discount_stall(self, stall: float, now: float) -> None:
-        """The chooser itself was not listening for `stall` seconds: that is nobody's silence."""
-        self.membership.discount_stall(stall, now)
-        self.owners.discount_stall(stall, now)
+    @property
+    def is_busy(self) -> bool:
+        """Whether the queue has work left over, for which `step` should be called soon."""
+        return self._service.is_busy
 
-    def tick(self, now: float) -> None:
-        self.membership.tick(now)
-        ended = False
-        for hold in self.ledger.expiries.due(now):
-            self.end(hold, now, event="expire", is_loss=True)
-            ended = True
-        for hold in self.owners.lapsed(now):
-            self.end(hold, now, event="lapse", is_loss=True)
-            ended = True
-        self.waiting.tick(now, obstacles_moved=ended)
-        self.views.catch_up()
+    def step(self, now: float) -> None:
+        self._service.step(now)
+
+    def discount_stall(self, stall: float, now: float) -> None:
+        """Shift last-heard times, so that our own stall expires no host or owner."""
+        self._membership.discount_stall(stall, now)
+        self._owners.discount_stall(stall, now)
+
+    def set_wall_offset(self, offset: float) -> Work[None]:
+        """Stored holds carry times of day, so they are written again when the clock steps."""
+        self.effects.wall_offset = offset
+        if abs(offset - self._stored_offset) > _CLOCK_STEP_SECONDS:
+            self._stored_offset = offset
+            for hold in [hold for hold in self._ledger if hold.stored]:
+                if hold in self._ledger:
+                    self._ledger.amended(hold)
+                    yield
+
+    def tick(self, now: float) -> Work[None]:
+        self._grants.latest, pace = now, Pace()
+        yield from self._membership.tick(now)
+        for event, holds in (
+            ("expire", self._ledger.expiries.due(now)),
+            ("lapse", self._owners.lapsed(now)),
+        ):
+            for hold in holds:
+                yield from self._grants.end(hold, now, event=event, is_loss=True)
+                if pace.is_due(150):
+                    yield
+        if self._restarted_at is not None:
+            if self._service.is_paused and now >= self._restarted_at + _SETTLING_SECONDS:
+                self._service.is_paused = False
+            if now >= self._restarted_at + _RECOVERY_SECONDS:
+                self._restarted_at = None
+                yield from self._membership.stop_awaiting(now)
+        self._service.tick(now)
+        yield from self._placer.index.catch_up()
         self.effects.save_due(now)

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from schedload._core.placement.rating import FASTEST, PACK
+from schedload._core.hosts.state import Counters, HostState
 from schedload._core.policy import Policy
 from schedload._expr.expression import compile_expression
 from schedload._model import keywords
 from schedload._model.errors import AuthError, UsageError
 from schedload._model.keywords import EVERY_CPU
 
-if TYPE_CHECKING:
-    from schedload._core.hosts.state import HostState
-
 # Jobs of `run` and `batch` that name no app share this record.
 UNNAMED_APP = "-"
 
-Counters = tuple[tuple[str, int], ...]
+PACK, FASTEST = "pack", "fastest"
 
 
 class Selection(NamedTuple):
@@ -89,6 +86,17 @@ class Part(NamedTuple):
     gate: Gate | None = None
     avoid: tuple[str, ...] = ()
     favor_host: str | None = None
+    # The checked keywords that have no field above. Each is read by the rule that it belongs to.
+    keywords: tuple[tuple[str, Any], ...] = ()
+
+    def keyword(self, name: str) -> Any:
+        return dict(self.keywords).get(name) if self.keywords else None
+
+
+_HAVE_FIELDS = frozenset(
+    {*Selection._fields, *Needs._fields, *Query._fields, *Gate._fields, *Part._fields}
+    | {"host", "hold_load", "use", "count", "here"}
+)
 
 
 class Caller(NamedTuple):
@@ -104,6 +112,7 @@ class Request:
     __slots__ = (
         "parts", "caller", "account", "key", "hold_time", "priority", "comment", "wait", "app",
         "size", "group", "platform", "job", "session", "serial", "since", "fixed_pid",
+        "options",
     )  # fmt: skip
 
     def __init__(
@@ -118,6 +127,7 @@ class Request:
         self.parts = parts
         self.caller = caller
         self.account = account
+        self.options = options
         self.key: str | None = get("hold_key")
         self.hold_time: float | None = get("hold_time")
         self.priority: int = get("priority", 0)
@@ -192,6 +202,7 @@ def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Pa
         gate=gate if allow_none and gate != Gate() else None,
         avoid=given.get("avoid", ()),
         favor_host=given.get("favor_host", None if rating else given.get("here")),
+        keywords=tuple(sorted(pair for pair in given.items() if pair[0] not in _HAVE_FIELDS)),
     )
 
 
@@ -211,12 +222,3 @@ def check_request(request: Request) -> None:
             )
     if slots > keywords.MAX_SLOTS:
         raise UsageError(f"a request may take {keywords.MAX_SLOTS} slots, not {slots}")
-
-
-def farm_use(parts: tuple[Part, ...]) -> dict[str, int]:
-    """How much of each farm-wide counter a request takes."""
-    amounts: dict[str, int] = {}
-    for part in parts:
-        for name, amount in part.query.needs.farm_use:
-            amounts[name] = amounts.get(name, 0) + amount * part.slots
-    return amounts

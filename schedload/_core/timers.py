@@ -25,6 +25,15 @@ class Timers(Generic[Item]):
             self._heap = list(self._live.values())
             heapq.heapify(self._heap)
 
+    def advance(self, item: Item, when: float) -> None:
+        """Set an item's time, unless it is due sooner already."""
+        if item not in self._live or when < self._live[item][0]:
+            self.set(item, when)
+
+    def is_due(self, now: float) -> bool:
+        """It may also be true of an entry that has been cancelled."""
+        return bool(self._heap) and self._heap[0][0] <= now
+
     def cancel(self, item: Item) -> None:
         self._live.pop(item, None)
 

@@ -33,6 +33,16 @@ def _field_names(node: ast.AST) -> Iterator[str]:
                 yield from _field_names(child)
 
 
+def _is_glob(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Name) and call.func.id == "glob"
+
+
+def _glob_cost(call: ast.Call) -> int:
+    """A pattern that comes from a field may have to be compiled for each host."""
+    pattern = call.args[1]
+    return 2 + len(str(pattern.value)) // 8 if isinstance(pattern, ast.Constant) else 200
+
+
 class Expression:
     def __init__(self, line: str, tree: ast.expr) -> None:
         self._line = line
@@ -65,6 +75,13 @@ class Expression:
     def names(self) -> tuple[str, ...]:
         """The fields that it reads, in order."""
         return tuple(dict.fromkeys(_field_names(self._tree)))
+
+    @cached_property
+    def cost(self) -> int:
+        """Roughly how long one evaluation takes, in quarters of a microsecond."""
+        nodes = list(ast.walk(self._tree))
+        globs = [node for node in nodes if isinstance(node, ast.Call) and _is_glob(node)]
+        return 1 + len(nodes) // 8 + sum(map(_glob_cost, globs))
 
     @cached_property
     def clauses(self) -> list[Expression]:

@@ -96,6 +96,9 @@ _BY_CODE = {
 }
 
 
+_MOST_COMPARED = 200
+
+
 def error_frame(error: Error) -> dict[str, Any]:
     frame = {"op": "error", "code": error._code, "message": error.args[0]}
     if isinstance(error, NoHostError):
@@ -115,5 +118,11 @@ def suggestion(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str:
     """Return "; did you mean X?" for the known word nearest to `word`, or nothing."""
     import difflib
 
-    nearest = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)
+    word, near = word[:100], list(known)
+    # difflib takes 30 us a word, so thousands are first narrowed by the pieces that they share.
+    for start in range(0, len(word), max(2, len(word) // 8)):
+        if len(near) > _MOST_COMPARED:
+            piece = word[start : start + 3]
+            near = [one for one in near if piece in one] or near
+    nearest = difflib.get_close_matches(word, near[:_MOST_COMPARED], n=1, cutoff=cutoff)
     return f"; did you mean {nearest[0]}?" if nearest else ""

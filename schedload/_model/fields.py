@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 MAX_FIELDS = 1000
 MAX_GPUS = 256
 MAX_CPUS = 1_000_000
+# The most that Linux can be built for.
+MAX_BOUND_CPUS = 8192
 
 DERIVED_FIELDS = frozenset({"adj_load", "free_cpus", "rating", "rating_text"})
 LOAD_FIELDS = ("total_load", "report_load", "fixed_load", "total_pctcpu")
@@ -94,6 +96,14 @@ def _cpus(value: object, what: str) -> float:
     return cpus
 
 
+def _clock(value: object, what: str) -> float:
+    """Ratings divide by it. 0 says that it is not known."""
+    clock = _not_negative(value, what)
+    if 0 < clock < 1:
+        raise UsageError(f"{what} is in MHz, and must be at least 1, not {brief(value)}")
+    return clock
+
+
 def _gpus(value: object, what: str) -> int:
     return parse_count(value, what, maximum=MAX_GPUS)
 
@@ -115,7 +125,8 @@ _CHECKS: dict[str, Callable[[object, str], object]] = {
     "rating_adder": parse_number,
     "mem_total": parse_size,
     "mem_free": parse_size,
-    **dict.fromkeys((*LOAD_FIELDS, "max_clock", "load_limit", "rating_mult"), _not_negative),
+    "max_clock": _clock,
+    **dict.fromkeys((*LOAD_FIELDS, "load_limit", "rating_mult"), _not_negative),
     **dict.fromkeys(
         ("reserved_at", "reserved_until", "drained_at", "drained_until"), _not_negative
     ),

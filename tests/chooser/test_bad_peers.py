@@ -17,9 +17,8 @@ from schedload._chooser.clients import OPERATIONS
 from schedload._chooser.config import Settings
 from schedload._chooser.server import Server
 from schedload._chooser.service import Service
-from schedload._core.holds.hold import WIRE_HOLD
 from schedload._model.errors import ProtocolError
-from schedload._model.keywords import WIRE_PART
+from schedload._model.keywords import WIRE_HOLD, WIRE_PART
 from schedload._system.link import FRAME_SECONDS, Link
 from tests.daemons import eventually, hello
 

@@ -38,14 +38,12 @@ def claimed(key, slot=None, **details):
     return {"hold_key": key, "epoch": "old", "slots": [{"host": "a"} | (slot or {})]} | details
 
 
-@pytest.mark.xfail(strict=True, reason="each part is judged as if it had the farm to itself")
 def test_parts_that_can_never_fit_together_fail_without_waiting(farm):
     farm.add_host("a", 4)
     with pytest.raises(schedload.NoMatchError):
         farm.client().schedule([schedload.ResourceReq(cpus=4)] * 2, wait=1)
 
 
-@pytest.mark.xfail(strict=True, reason="explain ignores the hold that its key would replace")
 def test_explain_with_the_key_of_a_hold_that_fills_the_host_agrees_with_best(farm):
     farm.add_host("a", 4)
     client, request = farm.client(), {"cpus": 4, "hold_key": "k", "hold_time": "1h"}
@@ -55,13 +53,7 @@ def test_explain_with_the_key_of_a_hold_that_fills_the_host_agrees_with_best(far
     assert client.best(**request) == "a"
 
 
-@pytest.mark.parametrize(
-    "user",
-    [
-        "me",
-        pytest.param("other", marks=pytest.mark.xfail(strict=True, reason="it explains a best")),
-    ],
-)
+@pytest.mark.parametrize("user", ["me", "other"])
 def test_explain_with_a_waiters_key_gives_that_waiters_reason(farm, user):
     farm.add_host("a", 4, dynamic={"report_load": 1})
     start_waiter(farm, user, "first", cpus=4)
@@ -82,13 +74,11 @@ def test_the_callers_own_key_goes_before_another_users_waiter(farm):
     assert "in line" not in told and "no waiter has" not in told
 
 
-@pytest.mark.xfail(strict=True, reason="an unknown key is ignored")
 def test_explain_says_when_no_waiter_has_the_key(farm):
     farm.add_host("a")
     assert "no waiter has the key typo" in explain(farm, "--hold-key", "typo")
 
 
-@pytest.mark.xfail(strict=True, reason="the other hosts are listed as near misses")
 def test_explain_for_one_host_names_no_other(farm):
     farm.add_host("wanted", dynamic={"report_load": 4})
     farm.add_host("bystander")
@@ -96,7 +86,6 @@ def test_explain_for_one_host_names_no_other(farm):
     assert "nearest miss: wanted" in told and "bystander" not in told
 
 
-@pytest.mark.xfail(strict=True, reason="max_clock may be as small as a float can be")
 @pytest.mark.parametrize("clock", [5e-324, 0.5])
 def test_a_max_clock_between_0_and_1_is_refused_in_a_hello_and_in_a_report(farm, clock):
     farm.add_host("good")
@@ -107,7 +96,6 @@ def test_a_max_clock_between_0_and_1_is_refused_in_a_hello_and_in_a_report(farm,
     assert farm.client().best() == "good"
 
 
-@pytest.mark.xfail(strict=True, reason="the old hold ends before the new one is stored")
 def test_a_retry_that_a_full_disk_refuses_leaves_the_old_hold(farm):
     farm.add_host("a")
     client = farm.client()
@@ -156,7 +144,6 @@ BAD_CLAIMS = {
 }
 
 
-@pytest.mark.xfail(strict=True, reason="a bad claim is taken in, or fails the whole beat")
 @pytest.mark.parametrize("kind", BAD_CLAIMS)
 def test_an_invalid_claim_is_lost_and_affects_nothing_else(farm, kind):
     farm.add_host("a")
@@ -167,7 +154,6 @@ def test_an_invalid_claim_is_lost_and_affects_nothing_else(farm, kind):
     assert farm.client().capacity() == 2
 
 
-@pytest.mark.xfail(strict=True, reason="a claim enters its host in the table")
 def test_a_claim_on_an_invented_host_changes_nobody_elses_answers(farm):
     farm.add_host("a", 4)
     assert claim(farm, claimed("k", {"host": "invented"}))["op"] == "ok"

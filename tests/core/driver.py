@@ -1,7 +1,7 @@
 """The real scheduler on a virtual clock, for tests and simulations."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from unittest import mock
 
 import msgpack
@@ -10,14 +10,13 @@ import pytest
 from schedload._core.farm import Farm
 from schedload._core.features.track_records import records
 from schedload._core.features.track_records.outcomes import Result
-from schedload._core.holds.hold import WIRE_HOLD
+from schedload._core.holds.claims import Claims
 from schedload._core.hosts.membership import Report
-from schedload._core.index import ranked_views as views
-from schedload._core.placement import explain
+from schedload._core.index import ranked_views
+from schedload._core.placement.rule import Refusal
 from schedload._core.policy import Policy
-from schedload._core.recovery import reconcile, restore
-from schedload._core.reports import listings
 from schedload._core.request import Caller, Request, build_part, check_request
+from schedload._core.work import finish
 from schedload._model import keywords
 from schedload._model.errors import NoMatchError
 
@@ -25,15 +24,34 @@ NEVER = 1e9
 
 
 class Driver:
+    """Each method does what the chooser would, and finishes the queue's work before it returns."""
+
     def __init__(self, **policy):
         self.farm = Farm(Policy(**policy))
         self.now = 0.0
         self._numbers = itertools.count()
+        self._answered = []
+        self._unconfirmed = []
+
+    def run(self, work):
+        result = finish(work)
+        self.settle()
+        return result
+
+    def settle(self):
+        farm = self.farm
+        while farm.is_busy or self._unconfirmed:
+            if self._unconfirmed:
+                finish(farm.confirm(self._unconfirmed.pop(), self.now))
+            else:
+                farm.step(self.now)
+        for error in farm.effects.errors:
+            raise error
 
     @staticmethod
-    def with_small_views(uses_before_view):
-        """A context in which views are built after this many uses, and keep only two hosts."""
-        return mock.patch.multiple(views, USES_BEFORE_VIEW=uses_before_view, _TOP=2)
+    def with_small_views(scans_before_view):
+        """A context in which views are built after this many scans, and show only two hosts."""
+        return mock.patch.multiple(ranked_views, SCANS_BEFORE_VIEW=scans_before_view, _HEAD=2)
 
     @staticmethod
     def with_most_records(count):
@@ -42,30 +60,36 @@ class Driver:
 
     def set_policy(self, **policy):
         self.farm.set_policy(Policy(**policy), self.now)
+        self.settle()
 
     def add(self, name, cpus=4, *, stored=None, dynamic=None, interval=NEVER, topology=(), **const):
         report = Report({"hostname": name, "cpus": cpus, **const}, stored, dynamic)
-        return self.farm.join(report, self.now, interval=interval, topology=topology)
+        host = self.farm.join(report, self.now, interval=interval, topology=topology)
+        self.settle()
+        return host
 
     def host(self, name):
-        return self.farm.table.hosts[name]
+        return self.farm._table.find(name)
 
     def report(self, name, *, stored=None, jobs=None, **dynamic):
         self.farm.report(self.host(name), Report(None, stored, dynamic, jobs), self.now)
+        self.settle()
 
     def leave(self, name):
         self.farm.leave(self.host(name), self.now)
+        self.settle()
 
     def set_drain(self, name, **fields):
         self.farm.set_drain(name, fields, self.now)
+        self.settle()
 
     def resolve(self, name):
-        return self.farm.table.resolve(name)
+        return self.farm.listings.resolve(name)
 
     def request(self, *parts, user="user", **given):
         """A request that lasts, and has a key, unless it says otherwise."""
         given = {"hold_key": f"key{next(self._numbers)}", "hold_time": NEVER} | given
-        options = keywords.read_keywords(given, WIRE_HOLD)
+        options = keywords.read_keywords(given, keywords.WIRE_HOLD)
         allow_none = bool(options.get("allow_none") or options.get("wait"))
         policy = self.farm.policy
         built = tuple(
@@ -79,8 +103,21 @@ class Driver:
         check_request(request)
         return request
 
+    def _pick(self, request):
+        found = finish(self.farm.pick(request, self.now))
+        if not isinstance(found, Refusal):
+            self._unconfirmed.append(found)
+        self.settle()
+        return found
+
     def pick(self, *parts, **given):
-        return self.farm.pick(self.request(*parts, **given), self.now)
+        found = self._pick(self.request(*parts, **given))
+        return None if isinstance(found, Refusal) else found
+
+    def refusal(self, *parts, **given):
+        found = self._pick(self.request(*parts, **given))
+        assert isinstance(found, Refusal)
+        return found
 
     def best(self, *parts, **given):
         hold = self.pick(*parts, **given)
@@ -90,29 +127,41 @@ class Driver:
         """Ask as a waiter does. The result's `hold` is set once it is served."""
         self.now += 1e-6
         request = self.request(*parts, wait=NEVER, **given)
-        if hold := self.farm.pick(request, self.now):
-            return Served(hold)
-        return self.farm.wait(request, self.now)
+        found = self._pick(request)
+        if not isinstance(found, Refusal):
+            return Served(found)
+        waiter = finish(self.farm.wait(request, found, self.now))
+
+        def answered():
+            self._answered.append(waiter)
+            self._unconfirmed += filter(None, [waiter.hold])
+
+        waiter.on_answer = answered
+        if not waiter.lane:
+            answered()
+        self.settle()
+        return waiter
 
     def served(self):
         """The waiters answered since this was last asked."""
-        answered, self.farm.effects.answered = self.farm.effects.answered, []
+        answered, self._answered = self._answered, []
         return answered
 
     def holds(self):
-        return list(self.farm.ledger)
+        return self.farm.listings.holds()
 
     def waiters(self):
-        return list(self.farm.queue)
+        return list(self.farm._queue)
 
     def withdraw(self, waiter):
         self.farm.withdraw(waiter, self.now)
+        self.settle()
 
     def place_of(self, waiter):
-        return self.farm.queue.place_of(waiter)
+        return self.farm.explainer.place_of(waiter)
 
     def waiter_notes(self, waiter):
-        return explain.waiter_notes(self.farm, waiter)
+        return self.farm.explainer.waiter_notes(waiter)
 
     def renew(self, hold, hold_time=None):
         self.farm.renew(hold, hold_time, self.now)
@@ -120,30 +169,32 @@ class Driver:
     def attach(self, hold, pid):
         """Attach a process to the first slot, and return the name that reports give the job."""
         self.farm.attach(hold, 0, pid, None, self.now)
+        self.settle()
         return hold.job_name(0)
 
     def claim(self, *holds, serial=10, pending=()):
         """Say what the owner "s" believes that it holds, and return the keys that are lost."""
-        given = {"holds": list(holds), "pending": list(pending), "serial": serial}
-        return reconcile(self.farm, Caller("user"), "s", given, "this store", self.now)[0]
+        claims = Claims(Caller("user"), "s", list(holds), list(pending), serial)
+        owner = self.farm.heartbeat("user", "s", None, self.now)
+        return self.run(self.farm.reconcile(owner, claims, "this store", self.now))[0]
 
     def release_key(self, key, session=None):
-        return self.farm.release("user", key, self.now, None, session)
+        return self.run(self.farm.release("user", key, self.now, None, session))
 
     def job_results(self, job, **outcomes):
         """Give the outcome of each host's replica."""
         results = {host: Result(outcome) for host, outcome in outcomes.items()}
-        self.farm.outcomes.of_job("user", job, results, replicas=True, now=self.now)
+        self.run(self.farm.job_results("user", job, results, self.now, replicas=True))
 
     def release(self, hold, outcome=None, elapsed=None):
         result = outcome and Result(outcome, elapsed)
-        return self.farm.release(hold.user, hold.key, self.now, result)
+        return self.run(self.farm.release(hold.user, hold.key, self.now, result))
 
     def advance(self, seconds, step=None):
         end = self.now + seconds
         while self.now < end:
             self.now = min(end, self.now + (step or seconds))
-            self.farm.tick(self.now)
+            self.run(self.farm.tick(self.now))
 
     def stall(self, seconds):
         """Let time pass in which the chooser itself does not run."""
@@ -152,8 +203,8 @@ class Driver:
 
     def step_clock(self, seconds):
         """Set the time of day forwards or back, as the chooser does before a tick."""
-        self.farm.effects.wall_offset += seconds
-        self.farm.tick(self.now)
+        finish(self.farm.set_wall_offset(self.farm.effects.wall_offset + seconds))
+        self.run(self.farm.tick(self.now))
 
     def is_durable(self):
         """Whether a change since this was last asked must be synced before it is acknowledged."""
@@ -165,64 +216,77 @@ class Driver:
         effects = old.farm.effects
         effects.save_due(old.now, everything=True)
         saved = {key: value for key, value in effects.changes.items() if value is not None}
-        self.farm.epoch = "new"
-        self.farm.effects.wall_offset = old.now + effects.wall_offset + down_for
-        restore(self.farm, msgpack.unpackb(msgpack.packb(saved)), self.now)
+        offset = old.now + effects.wall_offset + down_for
+        self.farm = Farm(self.farm.policy, epoch="new", wall_offset=offset)
+        self.farm.restore(msgpack.unpackb(msgpack.packb(saved)), self.now)
 
     def capacity(self, **given):
         request = self.request(**given | {"allow_none": True})
-        return listings.capacity(self.farm, request, self.now)["jobs"]
+        return finish(self.farm.listings.capacity(request, self.now))["jobs"]
+
+    def free_slots(self, **selection):
+        """By host, as `jobs` and `idle_host_names` count them."""
+        chosen = self.request(**selection).parts[0].query.selection
+        rows = filter(None, self.farm.listings.slot_rows(chosen, self.now))
+        return {row["hostname"]: row["slots"] for row in rows}
 
     def is_impossible(self, *parts, **given):
         try:
-            self.farm.waiting.check_possible(self.request(*parts, **given), self.now)
+            finish(self.farm.check_possible(self.request(*parts, **given), self.now))
         except NoMatchError:
             return True
         return False
 
     def health_rows(self, troubled_only=False):
-        return list(listings.health_rows(self.farm, troubled_only=troubled_only))
+        return list(filter(None, self.farm.listings.health_rows(troubled_only=troubled_only)))
 
     def share_rows(self):
-        return listings.share_rows(self.farm)
+        return finish(self.farm.listings.share_rows(self.now))
 
     def usage_rows(self):
-        return list(self.farm.usage.listing(self.now))
+        return list(self.farm.listings.usage_rows(self.now))
 
     def apps(self):
         """Each app's track records, by host."""
-        return {name: app.records for name, app in self.farm.records.apps.items()}
+        return {name: app.records for name, app in self.farm._records.apps.items()}
 
     def notes(self):
         return list(self.farm.effects.notes)
 
     def explain(self, *parts, **given):
-        work = explain.explain(self.farm, self.request(*parts, **given), self.now)
-        try:
-            while True:
-                next(work)
-        except StopIteration as finished:
-            return finished.value | {"text": explain.as_text(finished.value)}
+        return finish(self.farm.explainer.explain(self.request(*parts, **given), self.now))
 
     def check_invariants(self):
-        farm = self.farm
-        slots = [slot for hold in farm.ledger for slot in hold.slots]
-        for host in farm.table.hosts.values():
-            mine = [slot for slot in slots if slot.host is host]
-            assert set(host.slots) == set(mine)
+        farm, holds = self.farm, self.holds()
+        table, queue = farm._table, farm._queue
+        slots = [slot for hold in holds for slot in hold.slots]
+        by_host = defaultdict(list)
+        for slot in slots:
+            by_host[slot.host].append(slot)
+            assert table.find(slot.host.key) is slot.host
+        for host in (table.hosts | table.unjoined).values():
+            mine = by_host[host]
+            assert host.slot_count == len(mine)
             assert host.held_load == pytest.approx(sum(slot.load for slot in mine))
             assert host.held_mem == sum(slot.mem for slot in mine)
             assert sorted(host.held_gpus) == sorted(gpu for slot in mine for gpu in slot.gpus)
             assert sorted(host.held_cpus) == sorted(cpu for slot in mine for cpu in slot.cpu_set)
-        assert all(farm.table.hosts[slot.host.key] is slot.host for slot in slots)
+            assert len(set(host.held_gpus)) == len(host.held_gpus)
+            assert {slot for hold in farm.listings.holds_on(host) for slot in hold.slots} >= {*mine}
         used = sum((Counter(dict(slot.farm_use)) for slot in slots), Counter())
-        assert +Counter(farm.ledger.farm_use) == used
-        jobs = Counter(slot.hold.user for slot in slots)
-        assert {user: held.jobs for user, held in farm.shares.by_user.items()} == jobs
-        waiters = list(farm.queue)
-        assert len(waiters) == farm.queue.length
-        assert len(waiters) == sum(len(line.by_age) for line in farm.queue.lines.values())
-        assert all(starved in waiters for starved in farm.starvation.hosts.values())
+        assert +Counter(farm._counters.used) == used
+        jobs = Counter(hold.user for hold in holds for _ in hold.slots)
+        assert {user: held.jobs for user, held in farm._shares.by_user.items()} == jobs
+        known = Counter(name for host in table.hosts.values() for name in host.fields)
+        assert known <= table.known_fields and len(table.known_fields - known) == 8
+
+        waiters = self.waiters()
+        assert len(waiters) == queue.length == sum(len(lane.waiters) for lane in queue.lanes())
+        assert all(starved in waiters for starved in farm._set_aside.by_waiter)
+        wakeups = farm._service._wakeups
+        sleepers = {lane if lane.is_parked else lane.bucket for lane in queue.lanes()}
+        assert all(wakeups.refusal_of(one) or one in wakeups.woken for one in sleepers)
+        assert wakeups._refusals.keys() <= sleepers.union(queue.buckets.values())
 
 
 class Served:

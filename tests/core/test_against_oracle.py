@@ -256,7 +256,6 @@ def test_a_grant_is_valid_and_nothing_else_changes_the_farm(scene):
         pair.assert_same_state()
 
 
-@pytest.mark.xfail(strict=True, reason="parts are placed greedily")
 @settings(max_examples=150)
 @given(scene=scenes())
 @example(scene=Scene(TWO_HOSTS, {}, [TIGHT]))
@@ -267,7 +266,6 @@ def test_a_pick_succeeds_exactly_when_the_oracle_can_place_it(scene):
         assert bool(pair.pick(request)) == fits
 
 
-@pytest.mark.xfail(strict=True, reason="explain ignores a replaced hold and the limit on holds")
 @settings(max_examples=60)
 @given(scene=scenes())
 @example(scene=Scene([{"cpus": 4}], {}, [Request([{"cpus": 4}], key="k")] * 2))
@@ -278,7 +276,6 @@ def test_explain_names_the_hosts_that_a_pick_then_gets(scene):
         assert pair.ask(pair.core.explain, request)["hostnames"] == pair.pick(request)
 
 
-@pytest.mark.xfail(strict=True, reason="each part is judged as if it had the farm to itself")
 @settings(max_examples=70)
 @given(scene=scenes())
 @example(scene=Scene([{"cpus": 4}], {}, [Request([{"cpus": 4}] * 2)]))
@@ -290,7 +287,6 @@ def test_a_request_that_lasting_facts_rule_out_is_impossible(scene):
         pair.pick(request)
 
 
-@pytest.mark.xfail(strict=True, reason="capacity ignores the gates, among other rules")
 @settings(max_examples=100)
 @given(farm=farms, limits=limits, asked=st.lists(parts, min_size=4, max_size=6))
 @example(farm=[{"cpus": 4}], limits={}, asked=[{"keep_idle_cpus": 3}])
@@ -328,7 +324,6 @@ def test_nothing_is_granted_twice_while_hosts_are_set_aside(scene, fair):
         pair.assert_same_state()
 
 
-@pytest.mark.xfail(strict=True, reason="parts are placed greedily")
 @settings(max_examples=70)
 @given(scene=scenes(waiting=True), fair=st.booleans())
 @example(scene=Scene(TWO_HOSTS, {}, [("queue", TIGHT)]), fair=False)

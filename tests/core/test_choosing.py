@@ -216,13 +216,7 @@ def test_a_host_drained_while_down_comes_back_drained_until_that_expires(core):
     assert core.best() == "a"
 
 
-@pytest.mark.parametrize(
-    ("key", "seconds"),
-    [
-        pytest.param(None, 10, marks=pytest.mark.xfail(strict=True, reason="it gets 70 s")),
-        ("k", 70),
-    ],
-)
+@pytest.mark.parametrize(("key", "seconds"), [(None, 10), ("k", 70)])
 def test_a_renewed_hold_gets_the_default_time_of_its_kind(core, key, seconds):
     core.add("a")
     hold = core.pick(hold_key=key, hold_time=None)
@@ -234,7 +228,6 @@ def test_a_renewed_hold_gets_the_default_time_of_its_kind(core, key, seconds):
     assert not core.holds()
 
 
-@pytest.mark.xfail(strict=True, reason="explain ignores the hold that its key would replace")
 def test_explain_counts_the_room_of_the_hold_that_its_key_would_replace(core):
     host = core.add("a")
     hold = core.pick(hold_key="k", cpus=4)

@@ -173,7 +173,6 @@ def test_fair_order_follows_each_grant_when_room_for_several_appears_at_once(mak
     assert core.served() == [first, late]
 
 
-@pytest.mark.xfail(strict=True, reason="capacity ignores the gates")
 @pytest.mark.parametrize(
     ("gate", "jobs"),
     [

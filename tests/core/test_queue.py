@@ -155,7 +155,6 @@ def test_a_users_holds_and_waiters_are_bounded(make):
     assert waiter.hold
 
 
-@pytest.mark.xfail(strict=True, reason="a line rests when its first waiter is at the limit")
 def test_a_waiter_whose_user_has_the_most_holds_lets_other_users_pass(make):
     core = make(max_holds_per_user=1)
     core.add("a", 1, class_sim=1)
@@ -199,7 +198,6 @@ def test_a_request_that_is_smaller_in_one_resource_may_not_take_a_set_aside_host
     assert waiter.hold
 
 
-@pytest.mark.xfail(strict=True, reason="one host is set aside for both parts")
 @pytest.mark.parametrize(
     ("part", "small"),
     [({"cpus": 4}, {}), ({"mem": "4G"}, {"mem": "1G"}), ({"gpus": 4}, {"gpus": 1})],
@@ -215,7 +213,6 @@ def test_parts_that_each_need_a_whole_host_are_not_starved(make, part, small):
     assert sorted(large.hold.hostnames) == ["a", "b"]
 
 
-@pytest.mark.xfail(strict=True, reason="each part is judged as if it had the farm to itself")
 @pytest.mark.parametrize(
     "parts",
     [
@@ -233,7 +230,6 @@ def test_parts_that_together_need_more_than_the_farm_has_are_impossible_at_once(
     assert not core.waiters()
 
 
-@pytest.mark.xfail(strict=True, reason="parts are placed greedily")
 @pytest.mark.parametrize(
     ("keyword", "field"), [("cpus", "cpus"), ("mem", "mem_total"), ("gpus", "gpus")]
 )

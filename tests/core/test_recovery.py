@@ -2,8 +2,6 @@ import pytest
 
 from schedload._model.errors import NoMatchError, RefusedError
 
-STALE_EXPIRY = pytest.mark.xfail(strict=True, reason="the stored expiry is by the old clock")
-
 
 def restarted(make, old, *, down_for=0, **policy):
     new = make(**policy)
@@ -26,9 +24,11 @@ def test_keyed_and_exclusive_holds_are_stored_and_others_are_not(make):
     new = restarted(make, old, down_for=80, counters={"seat": 1})
     assert keys(new) == ["gpu", "keyed"]
     new.add("a", gpus=2)
+    assert new.pick(gpus=1) is None  # Owners have a second in which to say what they hold.
+    new.advance(1)
     assert new.pick(use="seat") is None
     assert new.pick(gpus=1, hold_key="z").slots[0].gpus == (1,)
-    new.advance(21)
+    new.advance(20)
     assert keys(new) == ["gpu", "z"]
     new.advance(10)
     assert keys(new) == ["z"]
@@ -154,7 +154,6 @@ def test_an_owner_cannot_release_a_newer_hold_that_took_its_key(core):
     assert core.release_key("k", session="new")
 
 
-@pytest.mark.xfail(strict=True, reason="a claimed host counts as one that might serve anything")
 def test_a_claim_on_an_unknown_host_leaves_an_impossible_request_impossible(core):
     core.add("a")
     core.claim(claimed("k", host="invented"))
@@ -162,7 +161,6 @@ def test_a_claim_on_an_unknown_host_leaves_an_impossible_request_impossible(core
     assert core.is_impossible(classes="gpu", user="other")
 
 
-@pytest.mark.xfail(strict=True, reason="a claim enters its host's name in the table")
 def test_a_claim_on_an_unknown_host_changes_the_meaning_of_no_name(core):
     core.add("sim7.lab.example")
     core.leave("sim7.lab.example")
@@ -177,14 +175,7 @@ def test_a_claim_that_arrives_before_its_host_counts_once_the_host_joins(core):
     assert core.add("a").adj_load == 3
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        0,
-        pytest.param(7200, marks=STALE_EXPIRY),
-        pytest.param(-7200, marks=STALE_EXPIRY),
-    ],
-)
+@pytest.mark.parametrize("step", [0, 7200, -7200])
 def test_a_hold_keeps_its_time_through_a_step_of_the_clock_and_a_clean_restart(make, step):
     old = make()
     old.add("a")

@@ -271,7 +271,6 @@ def test_agreeing_replicas_are_credited_equally_and_the_odd_one_is_marked(core):
     assert marked == [("c", 1)]
 
 
-@pytest.mark.xfail(strict=True, reason="eviction resets records that are running")
 @pytest.mark.parametrize(("most", "running"), [(1100, 1000), (5, 10)])
 def test_eviction_skips_the_records_of_running_jobs(core, most, running):
     core.add("a")

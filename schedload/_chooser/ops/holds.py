@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from schedload._chooser.service import Service
 from schedload._chooser.session import Session, arguments
 from schedload._core.features.track_records.outcomes import UNSTARTED, WRONG, Result
-from schedload._core.holds.hold import Hold, parse_born
-from schedload._core.holds.owners import DEATH_SECONDS
-from schedload._core.recovery import reconcile
+from schedload._core.holds.claims import Claims
+from schedload._core.holds.hold import Hold
+from schedload._core.store_format import parse_born
+from schedload._core.work import Work, collect
 from schedload._model import keywords
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import parse_name
@@ -50,7 +52,7 @@ def _whose(session: Session, given: Message) -> str:
 
 
 def _own_hold(session: Session, given: Message) -> Hold:
-    hold = session.service.farm.ledger.find(_whose(session, given), given["key"])
+    hold = session.service.farm.find_hold(_whose(session, given), given["key"])
     if hold is None:
         raise RefusedError(f"there is no hold {given['key']} of yours; it may have expired")
     return hold
@@ -62,12 +64,9 @@ async def hold_release(session: Session, frame: Message, now: float) -> Message:
     user, key, result = _whose(session, given), given["key"], None
     if "outcome" in given:
         result = Result(given["outcome"], _elapsed(frame.get("elapsed")))
-        mine = user == session.caller.user and (
-            farm.ledger.find(user, key) or farm.outcomes.remembers(user, key)
-        )
-        if not mine and any(key in holds for holds in farm.ledger.by_user.values()):
+        if farm.is_anothers_key(user, key, own_counts=user == session.caller.user):
             raise RefusedError(f"hold {key} is someone else's; only its user can give its outcome")
-    released = farm.release(user, key, now, result, given.get("session"))
+    released = await service.run(farm.release(user, key, now, result, given.get("session")))
     if released and user != session.caller.user:
         session.audit(f"released the hold {key} of {user}")
     if service.flush():
@@ -99,8 +98,7 @@ async def attach(session: Session, frame: Message, now: float) -> Message:
             born = parse_born((await reporter.ask(watch)).get("born"), "born")
         else:
             reporter.tell(watch)
-    if service.farm.ledger.find(hold.user, hold.key) is hold:
-        service.farm.attach(hold, rank, pid, born, trio.current_time())
+    if service.farm.attach(hold, rank, pid, born, trio.current_time()):
         service.flush()
     elif reporter:
         reporter.tell({"op": "unwatch", "job": watch["job"]})
@@ -113,13 +111,16 @@ async def job_results(session: Session, frame: Message, now: float) -> Message:
         "host": keywords.parse_host,
         "outcome": keywords.one_of((*keywords.OUTCOMES, UNSTARTED, WRONG)),
     }
-    results = {}
-    for entry in _list(frame, "results"):
+
+    def read(entry: Message) -> tuple[str, Result]:
         one = arguments({"op": "a result"} | entry, readers, "host", "outcome")
-        results[one["host"].lower()] = Result(one["outcome"], _elapsed(entry.get("elapsed")))
-    farm, replicas = session.service.farm, given.get("replicas", False)
-    farm.outcomes.of_job(session.caller.user, given["job"], results, replicas=replicas, now=now)
-    farm.waiting.serve(now, obstacles_moved=True)
+        return one["host"].lower(), Result(one["outcome"], _elapsed(entry.get("elapsed")))
+
+    service, replicas = session.service, given.get("replicas", False)
+    results = dict(await service.run(collect(map(read, _list(frame, "results")), 20)))
+    await service.run(
+        service.farm.job_results(session.caller.user, given["job"], results, now, replicas=replicas)
+    )
     await session.service.commit()
     return {"op": "ok"}
 
@@ -137,23 +138,17 @@ async def beat(session: Session, frame: Message, now: float) -> Message:
     given = arguments(frame, {"session": parse_name, "serial": parse_count}, "session")
     name, silence = given["session"], farm.policy.owner_silence
     session.heartbeat_of = name
-    owner = farm.owners.heard(session.caller.user, name, now, silence)
-    owner.heartbeat_channel = session
+    owner = farm.heartbeat(session.caller.user, name, session, now)
     lost: list[str] = []
     if "holds" in frame:
         pending = frame.get("pending", [])
         if not isinstance(pending, list) or not all(isinstance(key, str) for key in pending):
             raise UsageError("pending must be a list of keys")
-        claim = {
-            "holds": _list(frame, "holds"),
-            "pending": pending,
-            "serial": given.get("serial", 0),
-        }
-        lost, adopted = reconcile(farm, session.caller, name, claim, service.store_id, now)
-        for hold in adopted:
-            for host in {slot.host for slot in hold.slots if slot.job}:
-                if reporter := service.reporters.get(host.key):
-                    reporter.watch_again(hold)
+        claims = Claims(
+            session.caller, name, _list(frame, "holds"), pending, given.get("serial", 0)
+        )
+        lost, adopted = await service.run(farm.reconcile(owner, claims, service.store_id, now))
+        await service.run(_watch_again(service, adopted))
         await service.commit()
     return {
         "op": "ok",
@@ -161,8 +156,16 @@ async def beat(session: Session, frame: Message, now: float) -> Message:
         "holds": len(owner.holds),
         "lapses": owner.lapses,
         "silence": silence,
-        "next": min(silence / 6, max(1, len(farm.owners) / _BEATS_A_SECOND)),
+        "next": min(silence / 6, max(1, farm.owner_count / _BEATS_A_SECOND)),
     }
+
+
+def _watch_again(service: Service, holds: list[Hold]) -> Work[None]:
+    for hold in holds:
+        for host in {slot.host for slot in hold.slots if slot.job}:
+            if reporter := service.reporters.get(host.key):
+                reporter.watch_again(hold, checks_owners=bool(service.tokens))
+                yield
 
 
 async def away(session: Session, frame: Message, now: float) -> Message:
@@ -172,8 +175,6 @@ async def away(session: Session, frame: Message, now: float) -> Message:
 
 
 def heartbeat_closed(session: Session) -> None:
-    owners, user = session.service.farm.owners, session.caller.user
-    owner = owners.find(user, session.heartbeat_of)
-    if owner and owner.heartbeat_channel is session:
-        owner.heartbeat_channel = None
-        owners.heard(*owner.identity, trio.current_time(), DEATH_SECONDS)
+    if name := session.heartbeat_of:
+        farm = session.service.farm
+        farm.heartbeat_closed(session.caller.user, name, session, trio.current_time())

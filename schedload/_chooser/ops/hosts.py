@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from schedload._chooser.reporters import Reporter
+from schedload._chooser.reporter import Reporter
 from schedload._chooser.session import Session, arguments
-from schedload._core.hosts.membership import UNDRAINED, Fields
+from schedload._core.hosts.membership import UNDRAINED
 from schedload._model import keywords
 from schedload._model.errors import AuthError, RefusedError
 from schedload._model.fields import DRAIN_FIELDS, RESERVATION_FIELDS, check_settable
@@ -17,6 +17,7 @@ from schedload._model.text import MAX_TEXT, parse_name, parse_text
 from schedload._model.units import parse_duration, parse_positive
 
 if TYPE_CHECKING:
+    from schedload._model.fields import Fields
     from schedload._wire import Message
 
 _ARGUMENTS: dict[str, keywords.Parser] = {
@@ -34,10 +35,12 @@ _HAND_OVER_SECONDS = 2
 
 
 def _reporter(session: Session, name: str) -> Reporter:
-    table = session.service.farm.table
-    key = table.resolve(name)
+    listings = session.service.farm.listings
+    key = listings.resolve(name)
     if key not in session.service.reporters:
-        raise RefusedError(f"the reporter of {table.names[key]} is not connected; start it first")
+        raise RefusedError(
+            f"the reporter of {listings.names[key]} is not connected; start it first"
+        )
     return session.service.reporters[key]
 
 
@@ -88,14 +91,14 @@ async def release(session: Session, frame: Message, now: float) -> Message:
 
 async def _set_drain(session: Session, name: str, fields: Fields, verb: str) -> Message:
     service = session.service
-    key = service.farm.table.resolve(name)
+    key = service.farm.listings.resolve(name)
     service.farm.set_drain(key, fields, trio.current_time())
     await service.commit()
-    session.audit(f"{verb} {service.farm.table.names[key]}: {fields['drained'] or 'it is open'}")
+    session.audit(f"{verb} {service.farm.listings.names[key]}: {fields['drained'] or 'it is open'}")
     reporter = service.reporters.get(key)
     if reporter and reporter.can_administer:
         with trio.move_on_after(_HAND_OVER_SECONDS):
-            await reporter.hand_over_drain()
+            await service.hand_over_drain(reporter)
     return _DONE
 
 
@@ -146,17 +149,12 @@ async def annotate(session: Session, frame: Message, now: float) -> Message:
 async def health_reset(session: Session, frame: Message, now: float) -> Message:
     session.need_admin("reset a track record")
     given, farm = arguments(frame, _ARGUMENTS, "host"), session.service.farm
-    key = farm.table.resolve(given["host"])
-    apps = [
-        name
-        for name, app in farm.records.apps.items()
-        if key in app.records and given.get("app", name) == name
-    ]
+    key = farm.listings.resolve(given["host"])
+    apps = await session.service.run(farm.reset_records(key, given.get("app"), now))
     if "app" in given and not apps:
-        raise RefusedError(f"{farm.table.names[key]} has no record for app {given['app']}")
-    for name in apps:
-        farm.records.reset(name, key)
-    farm.waiting.serve(now, obstacles_moved=True)
+        raise RefusedError(f"{farm.listings.names[key]} has no record for app {given['app']}")
     await session.service.commit()
-    session.audit(f"reset the records of {farm.table.names[key]} for {', '.join(apps) or 'no app'}")
+    session.audit(
+        f"reset the records of {farm.listings.names[key]} for {', '.join(apps) or 'no app'}"
+    )
     return _DONE

@@ -5,8 +5,7 @@ from __future__ import annotations
 import heapq
 import socket
 import time
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -14,20 +13,20 @@ import trio
 
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session, arguments
+from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
-from schedload._core.placement.feasibility import check_counters
 from schedload._core.placement.match import host_classes
-from schedload._core.reports import listings
-from schedload._core.reports.listings import Row
-from schedload._core.request import Query, build_part
+from schedload._core.reports.listings import Listings, hold_row, waiter_row
+from schedload._core.request import Selection, build_part
+from schedload._core.work import STEP, Stream, Work, collect
 from schedload._model import keywords
-from schedload._model.errors import UsageError
 from schedload._model.fields import DERIVED_FIELDS
 from schedload._model.text import parse_name
 from schedload._model.units import parse_count, parse_switch
 from schedload._version import __version__
 
 if TYPE_CHECKING:
+    from schedload._model.fields import Fields
     from schedload._wire import Message
 
 _LISTING: dict[str, keywords.Parser] = {
@@ -41,32 +40,32 @@ _LISTING: dict[str, keywords.Parser] = {
     "app": parse_name,
 }
 _DONE = {"op": "ok"}
-_HOSTS_A_SLICE = 20
 
 
-def _query(session: Session, frame: Message, *, for_work: bool = False) -> Query:
+def _selection(session: Session, frame: Message, *, for_work: bool = False) -> Selection:
     """A listing shows reserved hosts and licences too; a count of free slots does not."""
     farm = session.service.farm
     given = keywords.read_keywords(frame, keywords.SELECTION)
     if "host" in given:
-        given["host"] = farm.table.resolve(given["host"])
-    query = build_part({"allow_reserved": not for_work} | given, farm.policy, allow_none=True).query
-    return Query(query.selection._replace(named=query.selection.named or not for_work), query.needs)
+        given["host"] = farm.listings.resolve(given["host"])
+    part = build_part({"allow_reserved": not for_work} | given, farm.policy, allow_none=True)
+    selection = part.query.selection
+    return selection._replace(named=selection.named or not for_work)
 
 
-def _layers(service: Service, host: HostState) -> Row:
+def _layers(service: Service, host: HostState) -> Fields:
     reporter, now = service.reporters.get(host.key), trio.current_time()
     return {
         "const": host.const,
         "stored": host.stored | (host.overlay or {}),
         "dynamic": host.dynamic,
         "derived": {name: host.fields[name] for name in DERIVED_FIELDS},
-        "holds": [listings.hold_row(hold, now) for hold in listings.holds_on([host])],
+        "holds": [hold_row(hold, now) for hold in service.farm.listings.holds_on(host)],
         "processes": reporter.packed_processes if reporter else b"",
     }
 
 
-def _row_maker(service: Service, given: Message) -> Callable[[HostState], Row]:
+def _row_maker(service: Service, given: Message) -> Callable[[HostState], Fields]:
     if given.get("form") == "layers":
         return lambda host: _layers(service, host)
     if given.get("form") == "classes":
@@ -75,7 +74,7 @@ def _row_maker(service: Service, given: Message) -> Callable[[HostState], Row]:
         return lambda host: host.fields | {"slow": host.slow}
     names = ("hostname", *given["fields"])
 
-    def some_fields(host: HostState) -> Row:
+    def some_fields(host: HostState) -> Fields:
         fields = host.fields
         row = {name: fields[name] for name in names if name in fields}
         row["slow"] = host.slow
@@ -88,16 +87,18 @@ async def hosts(session: Session, frame: Message, now: float) -> Message:
     """With `since`, the `version` of an earlier answer, only what has changed since then."""
     service, farm = session.service, session.service.farm
     given = arguments(frame, _LISTING)
-    if given.get("if_known") and not farm.table.keys_for(given.get("host", "")):
+    listings = farm.listings
+    if given.get("if_known") and not listings.knows(given.get("host", "")):
         return _DONE
-    selection = _query(session, frame).selection
-    table, version, since = farm.table, farm.table.version, given.get("since", -1)
-    is_update = frame.get("epoch") == farm.epoch and table.oldest_version <= since <= version
-    considered = table.changed_since(since) if is_update else listings.considered(farm, selection)
-    is_listed, make_row = listings.is_listed(farm, selection), _row_maker(service, given)
+    selection, version = _selection(session, frame), listings.version
+    is_same_run = frame.get("epoch") == farm.epoch
+    changed = listings.changed_since(given.get("since", -1)) if is_same_run else None
+    is_update = changed is not None
+    considered = listings.considered(selection) if changed is None else changed
+    is_listed, make_row = listings.is_listed(selection), _row_maker(service, given)
     gone: list[str] = []
 
-    def rows() -> Iterator[Row | None]:
+    def rows() -> Stream[Fields]:
         for host in considered:
             listed = is_listed(host)
             if is_update and not listed:
@@ -109,103 +110,101 @@ async def hosts(session: Session, frame: Message, now: float) -> Message:
 
 
 async def slots(session: Session, frame: Message, now: float) -> Message:
-    """Each matching host's CPUs and free slots."""
-    farm = session.service.farm
-    query = _query(session, frame, for_work=True)
-    compiled = farm.views.compiled(query)
-    await session.send_rows(
-        {
-            "hostname": host.name,
-            "address": host.fields.get("address"),
-            "fake": not host.real,
-            "cpus": host.cpus,
-            "slots": int(compiled.slots_on(host)) if compiled.entry(host) else 0,
-        }
-        if compiled.matches(host)
-        else None
-        for host in listings.considered(farm, query.selection)
-    )
+    selection = _selection(session, frame, for_work=True)
+    await session.send_rows(session.service.farm.listings.slot_rows(selection, now))
     return _DONE
 
 
-def _processes_on(service: Service, host: HostState) -> list[Row]:
+def _processes_on(service: Service, host: HostState) -> list[Fields]:
     reporter = service.reporters.get(host.key)
     rows = reporter.processes() if reporter else []
     if not host.real:
-        rows += listings.fixed_load_rows(host)
+        rows += service.farm.listings.fixed_load_rows(host)
     about_host = {"hostname": host.name, "address": host.fields.get("address")}
     return [about_host | row for row in rows]
+
+
+def _process_rows(service: Service, selection: Selection) -> Stream[Fields]:
+    for host in service.farm.listings.selected(selection):
+        yield from _processes_on(service, host) if host else ()
+        yield None
+
+
+def _busiest(rows: Stream[Fields], limit: int) -> Stream[Fields]:
+    busiest: list[Fields] = []
+    for row in rows:
+        busiest += [row] if row else []
+        if len(busiest) > 2 * limit + 100:
+            busiest = heapq.nlargest(limit, busiest, key=itemgetter("pctcpu"))
+        yield None
+    yield from heapq.nlargest(limit, busiest, key=itemgetter("pctcpu"))
 
 
 async def processes(session: Session, frame: Message, now: float) -> Message:
     """With `limit`, only that many of the busiest."""
     service, limit = session.service, arguments(frame, _LISTING).get("limit")
-    chosen = listings.selected(service.farm, _query(session, frame).selection)
-    busiest: list[Row] = []
-    while some := list(islice(chosen, _HOSTS_A_SLICE)):
-        rows = [row for host in some for row in _processes_on(service, host)]
-        if limit is None:
-            await session.send_rows(rows)
-        elif len(busiest := busiest + rows) > 2 * limit:
-            busiest = heapq.nlargest(limit, busiest, key=itemgetter("pctcpu"))
-        await trio.lowlevel.checkpoint()
-    await session.send_rows(heapq.nlargest(limit or 0, busiest, key=itemgetter("pctcpu")))
+    rows = _process_rows(service, _selection(session, frame))
+    await session.send_rows(rows if limit is None else _busiest(rows, limit))
     return _DONE
+
+
+def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
+    found: dict[Hold, None] = {}
+    for host in listings.selected(selection):
+        found |= dict.fromkeys(listings.holds_on(host) if host else ())
+        yield
+    return list(found)
 
 
 async def holds(session: Session, frame: Message, now: float) -> Message:
     """With `limit`, that many holds and that many waiters."""
-    farm, selection = session.service.farm, _query(session, frame).selection
-    limit = arguments(frame, _LISTING).get("limit")
-    if selection == _query(session, {}).selection:
-        held, waiting = list(islice(farm.ledger, limit)), farm.queue.in_order(limit)
+    service, listings = session.service, session.service.farm.listings
+    selection, limit = _selection(session, frame), arguments(frame, _LISTING).get("limit")
+    if selection == _selection(session, {}):
+        held, waiting = listings.holds(limit), await service.run(listings.waiters(limit))
     else:
-        held, waiting = listings.holds_on(listings.selected(farm, selection))[:limit], []
-    await session.send_rows(listings.hold_row(hold, now) for hold in held)
-    await session.send_rows(listings.waiter_row(waiter, now) for waiter in waiting)
-    return {"op": "ok", "held": len(farm.ledger), "waiting": farm.queue.length}
+        held, waiting = (await service.run(_holds_on(listings, selection)))[:limit], []
+    await session.send_rows(hold_row(hold, now) for hold in held)
+    await session.send_rows(waiter_row(waiter, now) for waiter in waiting)
+    return {"op": "ok", "held": listings.hold_count, "waiting": listings.waiter_count}
 
 
 async def capacity(session: Session, frame: Message, now: float) -> Message:
-    farm, request = session.service.farm, session.read_request(frame, now, allow_none=True)
-    if len(request.parts) != 1:
-        raise UsageError("capacity is for one kind of slot")
-    if farm.table.present_count:
-        check_counters(farm, request)
-    return {"op": "ok", "capacity": listings.capacity(farm, request, now)}
+    service, request = session.service, await session.read_request(frame, now, allow_none=True)
+    return {"op": "ok", "capacity": await service.run(service.farm.listings.capacity(request, now))}
 
 
 async def shares(session: Session, frame: Message, now: float) -> Message:
-    farm = session.service.farm
+    service, farm = session.service, session.service.farm
     return {
         "op": "ok",
         "configured": bool(farm.policy.accounts),
-        "accounts": listings.share_rows(farm),
-        "pools": listings.pool_rows(farm),
+        "accounts": await service.run(farm.listings.share_rows(now)),
+        "pools": await service.run(farm.listings.pool_rows()),
     }
 
 
 async def health(session: Session, frame: Message, now: float) -> Message:
-    farm, given = session.service.farm, arguments(frame, _LISTING)
+    listings, given = session.service.farm.listings, arguments(frame, _LISTING)
     troubled, app = given.get("troubled", False), given.get("app")
-    name = farm.table.names[farm.table.resolve(given["host"])] if "host" in given else None
+    name = listings.names[listings.resolve(given["host"])] if "host" in given else None
     await session.send_rows(
-        row if name in (None, row["hostname"]) and app in (None, row["app"]) else None
-        for row in listings.health_rows(farm, troubled_only=troubled)
+        row if row and name in (None, row["hostname"]) and app in (None, row["app"]) else None
+        for row in listings.health_rows(troubled_only=troubled)
     )
-    apps = [] if troubled else listings.app_rows(farm)
+    apps = [] if troubled else await session.service.run(collect(listings.app_rows(), STEP))
     return {"op": "ok", "apps": [row for row in apps if app in (None, row["app"])]}
 
 
 async def usage(session: Session, frame: Message, now: float) -> Message:
-    await session.send_rows(session.service.farm.usage.listing(now))
+    await session.send_rows(session.service.farm.listings.usage_rows(now))
     return _DONE
 
 
-def _status_row(service: Service, key: str, name: str, now: float) -> Row:
+def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
     farm, reporter = service.farm, service.reporters.get(key)
     row: dict[str, Any] = {"hostname": name, "state": "gone", "version": None, "problems": []}
-    drained = farm.membership.drains.get(key, {}).get("drained")
+    drained = (farm.listings.pending_drain(key) or {}).get("drained")
     if reporter:
         host = reporter.host
         drained = host.fields.get("drained")
@@ -215,7 +214,7 @@ def _status_row(service: Service, key: str, name: str, now: float) -> Row:
         if pool is not None and farm.policy.pools and pool not in farm.policy.pools:
             row["problems"].append(f"unknown pool {pool}")
     else:
-        left_at = farm.membership.left_at.get(key)
+        left_at = farm.listings.left_at(key)
         row |= {"age": None, "silence": left_at and max(0, time.time() - left_at)}
     if drained:
         row["problems"].append(f"drained: {drained}")
@@ -224,17 +223,17 @@ def _status_row(service: Service, key: str, name: str, now: float) -> Row:
 
 async def status(session: Session, frame: Message, now: float) -> Message:
     service, farm = session.service, session.service.farm
-    names = list(farm.table.names.items())
+    names = list(farm.listings.names.items())
     await session.send_rows(_status_row(service, key, name, now) for key, name in names)
     chooser = {
         "hostname": socket.gethostname(),
         "version": __version__,
         "age": now - service.started_at,
         "store": "etcd" if service.settings.etcd else "sqlite",
-        "hosts": farm.table.present_count,
+        "hosts": farm.listings.host_count,
         "clients": len(service.sessions),
-        "holds": len(farm.ledger),
-        "waiters": farm.queue.length,
+        "holds": farm.listings.hold_count,
+        "waiters": farm.listings.waiter_count,
     }
     events = [{"time": when, "text": text} for when, text in service.events]
     return {"op": "ok", "chooser": chooser, "events": events}

@@ -12,7 +12,7 @@ import msgpack
 import trio
 
 from schedload._chooser.config import EtcdSettings
-from schedload._chooser.storage.sqlite import Changes
+from schedload._chooser.storage.sqlite import Writes
 from schedload._model.errors import NotLeaderError, UsageError
 
 # etcd's own limits on one transaction are 128 operations and 1.5 MiB.
@@ -73,7 +73,7 @@ class Etcd:
     def key(self, name: str) -> str:
         return encoded(self.prefix + name)
 
-    async def read_records(self) -> Changes:
+    async def read_records(self) -> Writes:
         start = (self.prefix + "records/").encode()
         end, skipped, records = self.key("records0"), len(start), {}
         while True:
@@ -107,7 +107,7 @@ class EtcdStore:
     def fence(self, ahead: int = 0) -> str:
         return encoded(f"{self._term}:{self._transactions + ahead}")
 
-    def submit(self, changes: Changes, *, durable: bool) -> None:
+    def submit(self, changes: Writes, *, durable: bool) -> None:
         for key, value in changes.items():
             self._unwritten[key] = None if value is None else msgpack.packb(value)
         self._submitted += 1

@@ -20,11 +20,11 @@ FILENAME = "chooser.db"
 # The record that holds the format's version, and an id that tells this store from any other.
 ABOUT = "store"
 
-Changes = dict[str, Any]
+Writes = dict[str, Any]
 
 
 class Store(Protocol):
-    def submit(self, changes: Changes, *, durable: bool) -> None:
+    def submit(self, changes: Writes, *, durable: bool) -> None:
         """Begin writing. None deletes a record."""
 
     async def settled(self) -> None:
@@ -35,7 +35,7 @@ def new_about() -> dict[str, Any]:
     return {"version": FORMAT_VERSION, "id": os.urandom(8).hex()}
 
 
-def check_version(saved: Changes, where: object) -> None:
+def check_version(saved: Writes, where: object) -> None:
     version = saved.get(ABOUT, {}).get("version")
     if saved and version != FORMAT_VERSION:
         raise UsageError(
@@ -47,7 +47,7 @@ def check_version(saved: Changes, where: object) -> None:
 class NoStore:
     """For a chooser that lives inside one command."""
 
-    def submit(self, changes: Changes, *, durable: bool) -> None:
+    def submit(self, changes: Writes, *, durable: bool) -> None:
         changes.clear()
 
     async def settled(self) -> None:
@@ -60,7 +60,7 @@ class SqliteStore:
 
     def __init__(self, folder: str) -> None:
         self._path = Path(folder, FILENAME)
-        self._unwritten: Changes = {}
+        self._unwritten: Writes = {}
         self._problem: str | None = None
         self._durable_writes = self._synced_writes = 0
         self._syncing = trio.Lock()
@@ -75,7 +75,7 @@ class SqliteStore:
                 " WITHOUT ROWID;"
             )
             rows = self._db.execute("SELECT key, value FROM records")
-            self.saved: Changes = {key: msgpack.unpackb(value) for key, value in rows}
+            self.saved: Writes = {key: msgpack.unpackb(value) for key, value in rows}
         except OSError as error:
             raise UsageError(
                 f"cannot keep a store in {folder}: {error.strerror}; name another with --state-dir"
@@ -90,7 +90,7 @@ class SqliteStore:
             ) from None
         check_version(self.saved, self._path)
 
-    def submit(self, changes: Changes, *, durable: bool) -> None:
+    def submit(self, changes: Writes, *, durable: bool) -> None:
         self._unwritten.update(changes)
         self._durable_writes += durable
         if self._problem is None:

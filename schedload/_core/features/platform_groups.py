@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from schedload._core.changes import Changes
 from schedload._core.effects import Effects
 from schedload._core.holds.hold import Hold
-from schedload._core.request import Request
+from schedload._core.hosts.state import HostState
+from schedload._core.placement.attempt import Attempt
+from schedload._core.placement.rule import Grouping, Rule, never
+from schedload._core.policy import Policy
+from schedload._core.request import Part, Query, Request
 
 MAX_GROUPS = 20_000
 _THROUGHPUT_HALF_LIFE = 3600
@@ -36,13 +41,34 @@ def queue_shares(size: int, throughputs: Mapping[str, float]) -> tuple[int, dict
     }
 
 
+def platform_of(host: HostState, level: str) -> str:
+    get = host.fields.get
+    facts: list[Any] = [get("osname"), get("archname")]
+    if level == "fine":
+        facts += [get("distro") or get("libc"), get("cpu_model")]
+    return "/".join([str(fact or "unknown") for fact in facts])
+
+
+def on_platform(query: Query, policy: Policy) -> Iterable[Rule]:
+    if query.selection.platform:
+        level, platform = query.selection.platform
+        yield Rule(
+            f"on the group's platform, {platform}",
+            lambda host: platform_of(host, level) == platform,
+            lambda host: f"it is {platform_of(host, level)}",
+            never,
+            cost=6,
+        )
+
+
 def _key(request: Request) -> str:
     user = request.caller.user
     return f"group/{len(user)}/{user}/{request.group}"
 
 
 class Groups:
-    def __init__(self, effects: Effects) -> None:
+    def __init__(self, effects: Effects, changes: Changes) -> None:
+        self._changes = changes
         self._effects = effects
         self._groups: OrderedDict[str, Group] = OrderedDict()
         self._throughputs: dict[str, float] = {}
@@ -59,10 +85,25 @@ class Groups:
     def _drop(self, key: str) -> None:
         del self._groups[key]
         self._effects.changes[key] = None
+        self._changes.announce(("group", key))
 
     def commitment(self, request: Request) -> tuple[str, str] | None:
         group = self._groups.get(_key(request)) if request.group else None
         return (group.level, group.platform) if group else None
+
+    def keep_to_platform(self, attempt: Attempt, query: Query) -> Query:
+        """A group that has a platform uses only that."""
+        if attempt.request.group and (platform := self.commitment(attempt.request)):
+            attempt.topics = (("group", _key(attempt.request)),)
+            return query._replace(selection=query.selection._replace(platform=platform))
+        return query
+
+    def choose_platform(self, attempt: Attempt, part: Part) -> Iterable[Grouping]:
+        """A group that has none yet takes the best one that has room for the whole request."""
+        request = attempt.request
+        if not request.group or self.commitment(request):
+            return ()
+        return [Grouping(lambda host: platform_of(host, request.platform), "of one platform", True)]
 
     def started(self, hold: Hold) -> None:
         key, level = _key(hold.request), hold.request.platform
@@ -71,8 +112,8 @@ class Groups:
             host = next((host for host in hosts if host.general), hosts[0])
             if not host.joined:
                 return
-            self._groups[key] = Group(level, host.platform(level))
-            self._throughputs.setdefault(host.platform(level), 0)
+            self._groups[key] = Group(level, platform_of(host, level))
+            self._throughputs.setdefault(platform_of(host, level), 0)
             self._save(key, self._groups[key])
         self._groups[key].holds += 1
         self._groups.move_to_end(key)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
-from schedload._core.holds.hold import Slot
+from schedload._core.changes import Changes, Topic
+from schedload._core.holds.hold import Hold, Slot
+from schedload._core.placement.attempt import EMPTY, Attempt
+from schedload._core.placement.rule import Quota, Rule
 from schedload._core.policy import Policy
-from schedload._core.request import Part, Request
+from schedload._core.request import Part
+from schedload._model.keywords import EVERY_CPU
 from schedload._model.units import format_size
 
 
@@ -59,8 +64,33 @@ def deserved_shares(
     return shares
 
 
+class _Limit(NamedTuple):
+    topic: Topic
+    kind: str
+    most: float
+    held: float
+    spare: float
+
+    def describe(self, asked: float) -> str:
+        show = format_size if self.kind == "mem" else "{:g}".format
+        return (
+            f"{' '.join(self.topic)} is limited to {self.kind} = {show(self.most)},"
+            f" holds {show(self.held)} and asks for {show(asked)}"
+        )
+
+    def quota(self, asked: float) -> Quota:
+        return Quota(
+            "a limit on the user or account",
+            max(0, int(self.spare / asked)),
+            lambda: self.describe(asked),
+            (self.topic,),
+            is_personal=True,
+        )
+
+
 class Shares:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, changes: Changes) -> None:
+        self._changes = changes
         self.by_account: dict[str, Amounts] = {}
         self.by_user: dict[str, Amounts] = {}
         self.by_member: dict[str, Amounts] = {}
@@ -75,9 +105,13 @@ class Shares:
             or any(account.limit for account in policy.accounts.values())
         )
 
-    def count(self, request: Request, slots: list[Slot], sign: int) -> None:
-        cpus, mem, gpus, jobs = taken_by(slots)
-        user, account = request.caller.user, request.account
+    def count(self, hold: Hold, sign: int) -> None:
+        cpus, mem, gpus, jobs = taken_by(hold.slots)
+        user, account = hold.user, hold.request.account
+        if self.is_fair:
+            self._changes.holdings_changed(account, user)
+        if self.has_limits and sign < 0:
+            self._changes.announce(("account", account))
         for totals, name in (
             (self.by_account, account),
             (self.by_user, user),
@@ -103,37 +137,54 @@ class Shares:
     def member_level(self, account: str, user: str) -> float:
         return self.by_member.get(f"{account}\0{user}", NOTHING).cpus if self.is_fair else 0
 
-    def _limits(self, request: Request) -> Iterable[tuple[str, str, float, float]]:
+    def _limits(self, attempt: Attempt) -> Iterator[_Limit]:
+        request, old = attempt.request, attempt.replacing
+        given_back = taken_by(old.slots) if old else NOTHING
         user, account = request.caller.user, request.account
-        for who, limit, held in (
-            (f"user {user}", self._policy.limit_for(user), self.by_user.get(user, NOTHING)),
+        for topic, limit, held, gets_back in (
+            (("user", user), self._policy.limit_for(user), self.by_user, True),
             (
-                f"account {account}",
+                ("account", account),
                 self._policy.account(account).limit,
-                self.by_account.get(account, NOTHING),
+                self.by_account,
+                old and old.request.account == account,
             ),
         ):
             for kind, most in limit.items():
-                yield who, kind, most, getattr(held, kind)
+                amount = getattr(held.get(topic[1], NOTHING), kind)
+                amount -= getattr(given_back, kind) if gets_back else 0
+                spare = most - (0 if attempt.horizon is EMPTY else amount) + 1e-9
+                yield _Limit(topic, kind, most, amount, spare)
 
-    def past_limit(self, request: Request, extra: Amounts, *, alone: bool = False) -> str | None:
-        """Why a limit forbids `extra`, if one does; `alone` asks it with nothing else held."""
-        for who, kind, most, held in self._limits(request):
-            more = getattr(extra, kind)
-            if more and more + (0 if alone else held) > most + 1e-9:
-                show = format_size if kind == "mem" else "{:g}".format
-                return (
-                    f"{who} is limited to {kind} = {show(most)},"
-                    f" holds {show(held)} and asks for {show(more)}"
-                )
-        return None
+    def quotas(self, attempt: Attempt) -> Iterable[Quota]:
+        if not self.has_limits:
+            return ()
+        asked = asked_for(attempt.request.parts)
+        if attempt.load_taken:
+            asked = asked._replace(cpus=attempt.load_taken)
+        return [
+            limit.quota(getattr(asked, limit.kind))
+            for limit in self._limits(attempt)
+            if getattr(asked, limit.kind)
+        ]
 
-    def times_within_limits(self, request: Request, each: Amounts) -> float:
-        return min(
-            (
-                max(0, int((most - held + 1e-9) / getattr(each, kind)))
-                for _, kind, most, held in self._limits(request)
-                if getattr(each, kind)
-            ),
-            default=float("inf"),
-        )
+    def small_enough_hosts(self, attempt: Attempt, part: Part) -> Iterable[Rule]:
+        """A slot that takes every CPU counts as many against a limit as its host has."""
+        if not self.has_limits or part.query.needs.load != EVERY_CPU:
+            return ()
+        limits = [limit for limit in self._limits(attempt) if limit.kind == "cpus"]
+        if not limits:
+            return ()
+        tightest = min(limits, key=attrgetter("spare"))
+        attempt.most_load = tightest.spare
+        return [
+            Rule(
+                f"few enough CPUs for the limit of {' '.join(tightest.topic)}",
+                lambda host: attempt.load_taken + host.cpus <= tightest.spare,
+                lambda host: tightest.describe(host.cpus),
+                lambda host, table: host.cpus <= tightest.most,
+                is_temporary=True,
+                topics=tuple(limit.topic for limit in limits),
+                is_personal=True,
+            )
+        ]

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, cast
 
 from schedload._core.effects import Effects
 from schedload._model.units import DAY
+
+if TYPE_CHECKING:
+    from schedload._model.messages import UsageRow
 
 HALF_LIFE = 7 * DAY
 MAX_ROWS = 100_000
@@ -36,12 +40,12 @@ class Usage:
                 del self.rows[key]
                 self._effects.changes[key] = None
 
-    def listing(self, now: float) -> Iterator[dict[str, object]]:
+    def listing(self, now: float) -> Iterator[UsageRow]:
         wall = now + self._effects.wall_offset
         for key, row in list(self.rows.items()):
             _, kind, name = key.split("/", 2)
             yield {
-                "kind": kind,
+                "kind": cast('Literal["user", "account", "host"]', kind),
                 "name": name,
                 "total": max(0.0, row[0]),
                 "recent": max(0.0, _decayed(row, wall)),

@@ -20,9 +20,9 @@ class Owner:
         self.holds: dict[str, Hold] = {}
         self.heard_at = 0.0
         self.patience = 0.0
-        # How many holds it has lost. A change tells it to ask which.
+        # How many holds it has lost. When this changes, the owner asks which.
         self.lapses = 0
-        # For the driver: the connection on which it last spoke.
+        # For the driver: the connection on which it last sent a heartbeat.
         self.heartbeat_channel: object = None
 
 
@@ -46,6 +46,10 @@ class Owners:
             self._timers.set(owner, now + patience)
         owner.heard_at, owner.patience = now, patience
         return owner
+
+    def add(self, hold: Hold, session: str, now: float, patience: float) -> None:
+        owner = self._owners.get((hold.user, session))
+        (owner or self.heard(hold.user, session, now, patience)).holds[hold.key] = hold
 
     def discount_stall(self, stall: float, now: float) -> None:
         for owner in self._owners.values():

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._core.effects import Effects
 from schedload._core.hosts.state import HostState, Topology
 from schedload._core.hosts.table import HostTable
 from schedload._core.timers import Timers
+from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import DRAIN_FIELDS, LOAD_FIELDS, MAX_FIELDS
+
+if TYPE_CHECKING:
+    from schedload._model.fields import Fields
 
 # A host that has gone may be rebooting, so requests that only it can serve wait this long.
 GONE_SECONDS = 600
@@ -19,12 +23,10 @@ MAX_REMEMBERED = 50_000
 
 UNDRAINED = {**dict.fromkeys(DRAIN_FIELDS), "drained": 0}
 
-# Fields that `HostState.read_facts` copies; a report without them can skip that step.
+# Fields that `HostState.merge_layers` copies; a report without them can skip that step.
 _FACTS = frozenset(
     {"hostname", "cpus", "max_clock", "load_limit", "drained", "reserved", "by_request", "fake"}
 )
-
-Fields = dict[str, Any]
 
 
 class Report(NamedTuple):
@@ -61,8 +63,8 @@ class Membership:
             self.left_at[record["name"].lower()] = record["left_at"]
 
     def absent_entry(self, name: str, now: float) -> HostState:
-        """A host for a hold to stand on, whether or not its reporter is here."""
-        is_new = name.lower() not in self._table.hosts
+        """The host that a hold names, whether or not its reporter is here."""
+        is_new = self._table.find(name.lower()) is None
         host = self._table.entry(name)
         if is_new:
             host.gone_at = now
@@ -73,29 +75,31 @@ class Membership:
         const, stored, dynamic = (_updated({}, layer) for layer in report[:3])
         _check_layers(const, stored, dynamic)
         host = self._table.entry(const["hostname"])
-        if host.joined:
-            self._table.fields_removed()
+        host.name = const["hostname"]
+        if not host.joined:
+            self._table.admit(host)
         if host.key not in self.awaited and not host.present:
             self._effects.changes["host/" + host.key] = {"name": const["hostname"], "left_at": None}
         self.awaited.discard(host.key)
         self.left_at.pop(host.key, None)
         self._table.present_count += not host.present
-        host.name = const["hostname"]
-        host.const, host.stored, host.dynamic = const, stored, dynamic
         host.overlay = self.drains.get(host.key)
-        host.jobs, host.ended_jobs = report.jobs or {}, ()
+        host.jobs, host.ended_jobs = report.jobs or {}, frozenset()
         host.interval, host.topology = interval, topology
-        host.present, host.joined, host.slow = True, True, False
+        host.bindable_cpus = sum(len(core) for socket in topology for core in socket)
+        host.present, host.slow = True, False
         host.heard_at = host.joined_at = now
         self._timers.set(host, host.slow_after)
-        self._merge(host)
+        self._set_layers(host, const, stored, dynamic)
         self._effects.log_resources(host, "join")
         return host
 
-    def _merge(self, host: HostState) -> None:
+    def _set_layers(self, host: HostState, const: Fields, stored: Fields, dynamic: Fields) -> None:
+        self._table.count_fields(host, -1)
+        host.const, host.stored, host.dynamic = const, stored, dynamic
         host.merge_layers()
-        self._table.fields_added(host)
         self._table.changed(host)
+        self._table.count_fields(host, +1)
 
     def report(self, host: HostState, report: Report, now: float) -> None:
         const, stored, dynamic, jobs = report
@@ -106,7 +110,7 @@ class Membership:
             self._effects.notes.append(f"{host.name} is answering again")
         if jobs is not None:
             host.jobs = jobs
-            host.ended_jobs = tuple(job for job in host.ended_jobs if job in jobs)
+            host.ended_jobs = host.ended_jobs.intersection(jobs)
         if const or stored or (dynamic and not _only_new_values(host, dynamic)):
             self._change_layers(host, report)
         elif dynamic or was_slow or jobs is not None:
@@ -118,10 +122,7 @@ class Membership:
         const = _updated(host.const, report.const) | {"hostname": host.name}
         layers = const, _updated(host.stored, report.stored), _updated(host.dynamic, report.dynamic)
         _check_layers(*layers)
-        host.const, host.stored, host.dynamic = layers
-        if any(None in changes.values() for changes in report[:3] if changes):
-            self._table.fields_removed()
-        self._merge(host)
+        self._set_layers(host, *layers)
 
     def leave(self, host: HostState, now: float) -> None:
         host.present = False
@@ -135,9 +136,10 @@ class Membership:
         left_at = self.left_at[key] = now + self._effects.wall_offset
         self._effects.changes["host/" + key] = {"name": self._table.names[key], "left_at": left_at}
 
-    def stop_awaiting(self, now: float) -> None:
+    def stop_awaiting(self, now: float) -> Work[None]:
         while self.awaited:
             self._note_absence(self.awaited.pop(), now)
+            yield
 
     def set_drain(self, key: str, fields: Fields | None) -> None:
         """Keep a drain or undrain for a host; None once its reporter has stored it."""
@@ -149,13 +151,14 @@ class Membership:
         self._effects.durable = True
         if host := self._table.hosts.get(key):
             host.overlay = fields
-            self._merge(host)
+            self._set_layers(host, host.const, host.stored, host.dynamic)
 
     def discount_stall(self, stall: float, now: float) -> None:
         for host in self._table.hosts.values():
             host.heard_at = min(now, host.heard_at + stall)
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float) -> Work[None]:
+        pace = Pace()
         for host in self._timers.due(now):
             if not host.present:
                 self._drop(host, now)
@@ -165,6 +168,8 @@ class Membership:
                 host.slow = True
                 self._table.changed(host)
                 self._effects.notes.append(f"{host.name} is slow: it has stopped reporting")
+            if pace.is_due(200):
+                yield
         wall = now + self._effects.wall_offset
         for key, fields in list(self.drains.items()):
             if 0 < (fields.get("drained_until") or 0) <= wall:
@@ -172,12 +177,10 @@ class Membership:
         self._forget_oldest(wall)
 
     def _drop(self, host: HostState, now: float) -> None:
-        if host.slots:
+        if host.slot_count:
             self._timers.set(host, now + GONE_SECONDS)
-            return
-        self._table.remove(host)
-        if host.key not in self.left_at and host.key not in self.awaited:
-            self._note_absence(host.key, now)
+        else:
+            self._table.remove(host)
 
     def _forget_oldest(self, wall: float) -> None:
         while self.left_at:

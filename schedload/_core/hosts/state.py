@@ -3,32 +3,50 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from schedload._core.placement.rating import DEFAULT_CLOCK, default_rating
 from schedload._model.fields import LOAD_FIELDS
+from schedload._model.units import MAX_NUMBER
 
 if TYPE_CHECKING:
-    from schedload._core.holds.hold import Slot
     from schedload._model.fields import Fields
 
 # Sockets of cores of CPU numbers.
 Topology = tuple[tuple[tuple[int, ...], ...], ...]
+# Names and amounts.
+Counters = tuple[tuple[str, int], ...]
 
+DEFAULT_CLOCK = 2000
 # A CPU that is up to 30% busy still counts as free. The rest absorbs rounding in sums of loads.
 FREE_CPU_SLACK = 0.7 + 1e-9
 
 _LOAD_DEFAULTS: dict[str, Any] = dict.fromkeys(LOAD_FIELDS, 0)
 
 
+class Charge:
+    """What one slot takes from its host."""
+
+    __slots__ = ("load", "mem", "gpus", "cpu_set", "host_use", "job")
+
+    load: float
+    mem: int
+    gpus: tuple[int, ...]
+    cpu_set: tuple[int, ...]
+    host_use: Counters
+    # Once a process is attached, its name in the reporter's `jobs`.
+    job: str | None
+
+
 class HostState:
-    """After changing anything here, call `HostTable.changed`, which brings the rest up to date."""
+    """After changing a host, call `HostTable.changed`; after changing a draft, `recompute`."""
 
     __slots__ = (
         "name", "key", "const", "stored", "dynamic", "overlay", "fields", "topology", "jobs",
         "interval", "heard_at", "joined_at", "gone_at", "joined", "present", "slow",
-        "slots", "attached", "ended_jobs", "held_load", "held_mem", "held_gpus", "held_cpus",
-        "held_counters", "cpus", "clock", "load_limit", "adj_load", "other_load", "free_cpus",
+        "slot_count", "attached", "ended_jobs", "held_load", "held_mem", "held_gpus", "held_cpus",
+        "held_counters", "cpus", "bindable_cpus", "clock", "load_limit", "adj_load", "free_cpus",
         "free_mem", "rating", "answering", "undrained", "unreserved", "general", "real",
         "under_limit",
     )  # fmt: skip
@@ -42,6 +60,7 @@ class HostState:
         # A drain that the reporter has not stored yet.
         self.overlay: Fields | None = None
         self.topology: Topology = ()
+        self.bindable_cpus = 0
         # The load and memory of each job in the last report.
         self.jobs: dict[str, tuple[float, int]] = {}
 
@@ -52,17 +71,21 @@ class HostState:
         self.present = False
         self.slow = False
 
-        self.slots: dict[Slot, None] = {}
-        self.attached: dict[str, Slot] = {}
         # Released jobs whose use is still in the last report.
-        self.ended_jobs: tuple[str, ...] = ()
-        self.held_load: float = 0
-        self.held_mem = 0
-        self.held_gpus: frozenset[int] = frozenset()
-        self.held_cpus: frozenset[int] = frozenset()
-        self.held_counters: dict[str, int] = {}
+        self.ended_jobs: frozenset[str] = frozenset()
+        self._hold_nothing()
         self.merge_layers()
         self.recompute()
+
+    def _hold_nothing(self) -> None:
+        self.slot_count = 0
+        self.attached: dict[str, Charge] = {}
+        self.held_load: float = 0
+        self.held_mem = 0
+        # A number is here twice while one hold is replacing another on the same device.
+        self.held_gpus: tuple[int, ...] = ()
+        self.held_cpus: tuple[int, ...] = ()
+        self.held_counters: dict[str, int] = {}
 
     def __repr__(self) -> str:
         return f"<host {self.name}>"
@@ -80,11 +103,8 @@ class HostState:
                 if value is None:
                     del fields[name]
         fields["hostname"] = self.name
-        self.read_facts()
-
-    def read_facts(self) -> None:
-        get = self.fields.get
-        self.cpus: float = self.fields["cpus"]
+        get = fields.get
+        self.cpus: float = fields["cpus"]
         self.clock: float = get("max_clock") or DEFAULT_CLOCK
         self.load_limit: float = get("load_limit", math.inf)
         self.undrained = not get("drained")
@@ -93,7 +113,7 @@ class HostState:
         self.real = not get("fake")
 
     def recompute(self) -> None:
-        """Work out the load, the free room and the rating."""
+        """Work out the load, the free room and the default rating."""
         fields = self.fields
         get = fields.get
         mem_total = get("mem_total", math.inf)
@@ -101,20 +121,20 @@ class HostState:
         held_load = self.held_load
         free_mem: Any = get("mem_free", 0 if mem_total == math.inf else mem_total)
         free_mem -= self.held_mem
-        for job, (load, mem) in self.jobs.items():
-            if slot := self.attached.get(job):
-                other_load -= load
-                held_load += max(0, load - slot.load)
-                free_mem += min(mem, slot.mem)
-            elif job in self.ended_jobs:
-                other_load -= load
-                free_mem += mem
-        self.other_load = other_load = other_load if other_load > 0 else 0
+        if self.jobs:
+            for job, (load, mem) in self.jobs.items():
+                if slot := self.attached.get(job):
+                    other_load -= load
+                    held_load += max(0, load - slot.load)
+                    free_mem += min(mem, slot.mem)
+                elif job in self.ended_jobs:
+                    other_load -= load
+                    free_mem += mem
         if free_mem > mem_total - self.held_mem:
             free_mem = mem_total - self.held_mem
         self.free_mem: int = free_mem if free_mem > 0 else 0
 
-        adj_load = other_load + held_load
+        adj_load = other_load + held_load if other_load > 0 else held_load
         if type(adj_load) is float:
             adj_load = (adj_load * 1e6 + 0.5) // 1 / 1e6  # round(), at a fifth of its cost
         spare = self.cpus - adj_load
@@ -122,25 +142,19 @@ class HostState:
         self.free_cpus = int(spare + FREE_CPU_SLACK) if spare > 0 else 0
         self.under_limit = adj_load < self.load_limit
         self.answering = self.present and not self.slow
-        self.rating = rating = (
-            default_rating(
-                cpus=self.cpus,
-                clock=self.clock,
-                pctcpu=fields["total_pctcpu"],
-                adj_load=adj_load,
-                mult=get("rating_mult") or 1,
-                adder=get("rating_adder", 0),
-            )
-            if self.under_limit
-            else 0
-        )
+
+        busy = 0.8 + 0.2 * (fields["total_pctcpu"] + 1) / 100
+        mult = get("rating_mult") or 1
+        cost = 1e9 * busy * (adj_load + 1) * mult / (self.cpus * 0.4 * self.clock)
+        is_usable = self.under_limit and 0 < cost < math.inf
+        self.rating: float = math.log(cost) + get("rating_adder", 0) if is_usable else 0
         fields["adj_load"] = adj_load
         fields["free_cpus"] = self.free_cpus
-        fields["rating"] = rating
-        if rating <= 0 or not self.unreserved:
+        fields["rating"] = self.rating
+        if self.rating <= 0 or not self.unreserved:
             fields["rating_text"] = "inf"
         else:
-            fields["rating_text"] = "slow" if self.slow else f"{rating:.2f}"
+            fields["rating_text"] = "slow" if self.slow else f"{self.rating:.2f}"
 
     def free_gpus(self) -> list[int]:
         get = self.fields.get
@@ -152,41 +166,84 @@ class HostState:
             and not get(f"gpu{index}_failed")
         ]
 
-    def bindable_cpus(self) -> int:
-        return sum(len(core) for socket in self.topology for core in socket)
-
     def runs_job(self, job: str) -> bool:
         return self.answering and job in self.jobs
 
-    def platform(self, level: str) -> str:
-        get = self.fields.get
-        facts: list[Any] = [get("osname"), get("archname")]
-        if level == "fine":
-            facts += [get("distro") or get("libc"), get("cpu_model")]
-        return "/".join(str(fact or "unknown") for fact in facts)
-
-    def charge(self, slot: Slot) -> None:
-        self.slots[slot] = None
+    def charge(self, slot: Charge) -> None:
+        self.slot_count += 1
         self.held_load += slot.load
         self.held_mem += slot.mem
-        if slot.gpus:
-            self.held_gpus = self.held_gpus.union(slot.gpus)
-        if slot.cpu_set:
-            self.held_cpus = self.held_cpus.union(slot.cpu_set)
+        self.held_gpus += slot.gpus
+        self.held_cpus += slot.cpu_set
         for name, amount in slot.host_use:
             self.held_counters[name] = self.held_counters.get(name, 0) + amount
         if slot.job:
             self.attached[slot.job] = slot
 
-    def discharge(self, slot: Slot) -> None:
-        del self.slots[slot]
-        self.held_load = self.held_load - slot.load if self.slots else 0
+    def discharge(self, slot: Charge) -> None:
+        self.slot_count -= 1
+        self.held_load = self.held_load - slot.load if self.slot_count else 0
         self.held_mem -= slot.mem
         if slot.gpus:
-            self.held_gpus = self.held_gpus.difference(slot.gpus)
+            self.held_gpus = _without(self.held_gpus, slot.gpus)
         if slot.cpu_set:
-            self.held_cpus = self.held_cpus.difference(slot.cpu_set)
+            self.held_cpus = _without(self.held_cpus, slot.cpu_set)
         for name, amount in slot.host_use:
             self.held_counters[name] -= amount
         if slot.job and self.attached.pop(slot.job, None) and slot.job in self.jobs:
-            self.ended_jobs += (slot.job,)
+            self.ended_jobs |= {slot.job}
+
+    # Drafts: copies on which placement asks "what if?", leaving the host itself alone.
+
+    def draft(self) -> HostState:
+        draft = HostState.__new__(HostState)
+        for name, value in zip(HostState.__slots__, _all_values(self), strict=True):
+            setattr(draft, name, value)
+        draft.fields = self.fields.copy()
+        draft.attached, draft.held_counters = self.attached.copy(), self.held_counters.copy()
+        return draft
+
+    def without(self, slots: Iterable[Charge]) -> HostState:
+        draft = self.draft()
+        for slot in slots:
+            draft.discharge(slot)
+        draft.recompute()
+        return draft
+
+    def with_holds_ended(self) -> HostState:
+        draft = self.draft()
+        draft.ended_jobs = self.ended_jobs.union(self.attached)
+        for index in self.held_gpus:
+            draft.fields.pop(f"gpu{index}_busy", None)
+        draft._hold_nothing()
+        draft.recompute()
+        return draft
+
+    def emptied(self) -> HostState:
+        """With no holds, no load, all its memory free and all its GPUs working."""
+        draft = self.draft()
+        fields = draft.fields
+        draft._hold_nothing()
+        draft.jobs, fields["report_load"] = {}, 0
+        if "mem_free" in fields:
+            fields["mem_free"] = MAX_NUMBER
+        for index in range(fields.get("gpus", 0)):
+            fields[f"gpu{index}_busy"] = fields[f"gpu{index}_failed"] = 0
+        if "load_limit" in self.dynamic:
+            draft.load_limit = math.inf
+        draft.recompute()
+        return draft
+
+
+_all_values = attrgetter(*HostState.__slots__)
+
+
+def _without(numbers: tuple[int, ...], gone: tuple[int, ...]) -> tuple[int, ...]:
+    """Remove each of `gone` once."""
+    pending, left = set(gone), []
+    for number in numbers:
+        if number in pending:
+            pending.remove(number)
+        else:
+            left.append(number)
+    return tuple(left)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from typing import NamedTuple
+from collections import Counter, OrderedDict
 
 from schedload._core.hosts.state import HostState
 from schedload._model.errors import RefusedError, UsageError, suggestion
@@ -14,16 +13,12 @@ def _short(key: str) -> str:
     return key.partition(".")[0]
 
 
-class FieldNames(NamedTuple):
-    # The fields that any host has, and those of them that come and go by themselves.
-    known: set[str]
-    moving: set[str]
-
-
 class HostTable:
     def __init__(self) -> None:
         # Present hosts, those gone for a short while, and those that still have holds.
         self.hosts: dict[str, HostState] = {}
+        # Hosts known only from a hold that names them. No request sees them until they join.
+        self.unjoined: dict[str, HostState] = {}
         # Every name seen in the last months, so that a host which is down can be named.
         self.names: dict[str, str] = {}
         self._by_short_name: dict[str, set[str]] = {}
@@ -33,13 +28,16 @@ class HostTable:
         # A reader whose version is older than this has missed a removal, and must start again.
         self.oldest_version = 0
         self._log: OrderedDict[HostState, int] = OrderedDict()
-        self._field_names: FieldNames | None = None
+        # How many hosts have each field, and on how many it is dynamic.
+        self.known_fields = Counter(DERIVED_FIELDS.union(LOAD_FIELDS))
+        self.moving_fields = self.known_fields.copy()
 
     def changed(self, host: HostState) -> None:
         host.recompute()
         self.version += 1
-        self._log[host] = self.version
-        self._log.move_to_end(host)
+        if host.joined:
+            self._log[host] = self.version
+            self._log.move_to_end(host)
 
     def changed_since(self, version: int) -> list[HostState]:
         changed = []
@@ -60,18 +58,27 @@ class HostTable:
         if not self._by_short_name[_short(key)]:
             del self._by_short_name[_short(key)]
 
+    def find(self, key: str) -> HostState | None:
+        return self.hosts.get(key) or self.unjoined.get(key)
+
     def entry(self, name: str) -> HostState:
-        """The host of exactly this name, made, as an absent one, if it is not in the table."""
-        host = self.hosts.get(name.lower())
+        """The host of exactly this name. If there is none, an unjoined one is made."""
+        host = self.find(name.lower())
         if host is None:
-            host = self.hosts[name.lower()] = HostState(name)
-            self.remember_name(name)
+            host = self.unjoined[name.lower()] = HostState(name)
         return host
 
+    def admit(self, host: HostState) -> None:
+        self.hosts[host.key] = self.unjoined.pop(host.key)
+        host.joined = True
+        self.remember_name(host.name)
+        self.count_fields(host, +1)
+
     def remove(self, host: HostState) -> None:
-        del self.hosts[host.key]
-        self.oldest_version = max(self.oldest_version, self._log.pop(host, 0))
-        self.fields_removed()
+        del (self.hosts if host.joined else self.unjoined)[host.key]
+        if host.joined:
+            self.oldest_version = max(self.oldest_version, self._log.pop(host, 0))
+            self.count_fields(host, -1)
 
     def keys_for(self, name: str) -> list[str]:
         """The hosts that a name may mean. A short name means its long ones, and the reverse."""
@@ -98,18 +105,17 @@ class HostTable:
             raise UsageError(f"{name} could be {both}; give the full name")
         return keys[0]
 
-    def fields_added(self, host: HostState) -> None:
-        if self._field_names is not None:
-            self._field_names.known.update(host.fields)
-            self._field_names.moving.update(host.dynamic)
+    def count_fields(self, host: HostState, sign: int) -> None:
+        """Call this with -1 before a host's layers change, and with +1 after."""
+        for counts, names in (self.known_fields, host.fields), (self.moving_fields, host.dynamic):
+            for name in names:
+                counts[name] += sign
+                if not counts[name]:
+                    del counts[name]
 
-    def fields_removed(self) -> None:
-        self._field_names = None
-
-    def field_names(self) -> FieldNames:
-        if self._field_names is None:
-            always = DERIVED_FIELDS.union(LOAD_FIELDS)
-            self._field_names = FieldNames(set(always), set(always))
-            for host in self.hosts.values():
-                self.fields_added(host)
-        return self._field_names
+    def may_change(self, host: HostState, name: str) -> bool:
+        """Whether a field of this host could get another value with nobody configuring it."""
+        if name.startswith(("reserved", "drained")):
+            return True
+        is_fact = name not in host.dynamic and (name in host.const or name in host.stored)
+        return not is_fact and name in self.moving_fields

@@ -1,94 +1,127 @@
-"""A query made ready to run: its rules in order, and its rating."""
+"""A query made ready to run: the cacheable rules that apply to it, and its rating."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from schedload._core.hosts.state import HostState
-from schedload._core.placement import fit as room
-from schedload._core.placement import match as rules
-from schedload._core.placement import rating
+from schedload._core.placement.rating import DEFAULT, Rating
+from schedload._core.placement.rule import Rule, Test
 from schedload._core.policy import Policy
-from schedload._core.request import Query
+from schedload._core.request import Needs, Query
+from schedload._expr.expression import compile_expression
+from schedload._model.fields import DERIVED_FIELDS
 
-# Sorts as (rating, name); the host rides along and is never compared.
+# Sorts by rating, then name. The host is never compared.
 Entry = tuple[Any, str, HostState]
+HostRule = Callable[[Query, Policy], Iterable[Rule]]
 
 
-def passing(tests: Iterable[rules.Test], hosts: Iterable[HostState]) -> Iterator[HostState]:
+class HostRules(NamedTuple):
+    """The rules that depend on nothing but a host and a query, so that their result can be kept."""
+
+    # Which hosts are meant. A listing uses only these.
+    selection: Sequence[HostRule]
+    availability: Sequence[HostRule]
+    room: Sequence[HostRule]
+    # The first that gives a rating is used.
+    ratings: Sequence[Callable[[Query, Policy], Rating | None]]
+
+
+def passing(tests: Iterable[Test], hosts: Iterable[HostState]) -> Iterator[HostState]:
     """The hosts that pass every test, lazily. Stacked filters keep the loop out of Python."""
     for test in tests:
         hosts = filter(test, hosts)
     return iter(hosts)
 
 
-def _passes(tests: list[rules.Test], host: HostState) -> bool:
-    for test in tests:  # noqa: SIM110 - all() of a generator takes three times as long.
-        if not test(host):
-            return False
-    return True
+def _passing_all(rules: list[Rule]) -> Callable[[HostState], bool]:
+    tests = [rule.test for rule in rules]
+
+    def passes(host: HostState) -> bool:
+        for test in tests:  # noqa: SIM110 - all() of a generator takes three times as long.
+            if not test(host):
+                return False
+        return True
+
+    return passes
+
+
+def _power_below(number: int) -> int:
+    return 1 << number.bit_length() >> 1
 
 
 class CompiledQuery:
-    def __init__(
-        self, query: Query, policy: Policy, unit_time: Callable[[HostState], float] | None = None
-    ) -> None:
+    def __init__(self, query: Query, policy: Policy, host_rules: HostRules) -> None:
         self.query = query
-        self.policy = policy
-        selection = query.selection
-        self.selection_tests = [rule.test for rule in rules.selection_rules(selection, policy)]
-        self.matching_tests = self.selection_tests + [rule.test for rule in rules.OPEN_RULES]
-        self.limits = room.limits(query.needs, policy)
-        self.room_tests = [limit.test for limit in self.limits]
-        self.tests = self.matching_tests + self.room_tests
+        selection, availability, self.room_rules = (
+            [rule for make in stage for rule in make(query, policy)]
+            for stage in (host_rules.selection, host_rules.availability, host_rules.room)
+        )
+        self.matching_rules = selection + availability
+        rules = self.matching_rules + self.room_rules
+        self.tests = [rule.test for rule in rules]
+        self.is_selected = _passing_all(selection)
+        self.matches = _passing_all(self.matching_rules)
+        self.has_room = _passing_all(self.room_rules)
+        self.passes = _passing_all(rules)
+        self._slot_counts = [rule.slots for rule in self.room_rules if rule.slots]
 
-        pools = policy.pools_in_order(selection.pool) if selection.pool else []
+        self.rating = next(
+            filter(None, (make(query, policy) for make in host_rules.ratings)), DEFAULT
+        )
+        pools = policy.pools_in_order(query.selection.pool) if query.selection.pool else []
         # The place of each pool in the order of spill-over, if there is more than one.
         self.tiers = {name: tier for tier, name in enumerate(pools)} if len(pools) > 1 else None
-        self.rate = self._rater(unit_time)
-        self.in_default_order = self.rate is rating.by_default and not self.tiers
+        self.in_default_order = self.rating is DEFAULT and not self.tiers
+        self.cost = sum(rule.cost for rule in rules) + self.rating.cost
 
-    def _rater(self, unit_time: Callable[[HostState], float] | None) -> rating.Rate:
-        query = self.query
-        if query.ranked:
-            return rating.by_position(query.selection.among or ())
-        if query.rating == rating.PACK:
-            return rating.by_tightest_fit(query.needs, self.policy.memory_quantum)
-        if query.speed and unit_time:
-            return rating.by_run_time(unit_time, query.needs, small=query.speed[2])
-        if query.rates_by_expression:
-            return rating.by_expression(str(query.rating))
-        return rating.by_default
-
-    def tier(self, host: HostState) -> int:
-        return self.tiers[host.fields["pool"]] if self.tiers else 0
-
-    def is_selected(self, host: HostState) -> bool:
-        return _passes(self.selection_tests, host)
-
-    def matches(self, host: HostState) -> bool:
-        return _passes(self.matching_tests, host)
-
-    def has_room(self, host: HostState) -> bool:
-        return _passes(self.room_tests, host)
+    def tier(self, host: HostState) -> tuple[bool, int]:
+        """A full pool spills over before it is overloaded."""
+        return (not host.free_cpus, self.tiers[host.fields["pool"]]) if self.tiers else (False, 0)
 
     def entry(self, host: HostState) -> Entry | None:
         """The host's place in the order, or None if it cannot take a slot."""
-        return self.rated(host) if _passes(self.tests, host) else None
+        return self.rated(host) if self.passes(host) else None
 
     def rated(self, host: HostState) -> Entry | None:
-        value = self.rate(host)
+        value = self.rating.rate(host)
         if value is None:
             return None
-        if self.tiers:
-            # A full pool spills over before it is overloaded.
-            value = (not host.free_cpus, self.tier(host), value)
-        return value, host.key, host
+        return (*self.tier(host), value) if self.tiers else value, host.key, host
 
-    def entries(self, hosts: Iterable[HostState]) -> list[Entry]:
-        return list(filter(None, map(self.rated, passing(self.tests, hosts))))
+    def slots_on(self, host: HostState) -> float:
+        """How many slots a host has room for, one after another."""
+        return min([count(host) for count in self._slot_counts])
 
-    def slots_on(self, host: HostState, when: room.Horizon = room.Horizon.NOW) -> float:
-        """How many slots a matching host could take, one after another."""
-        return min(limit.slots(host, when) for limit in self.limits)
+    @cached_property
+    def reads_holds(self) -> bool:
+        """Whether an expression could give another answer once a slot is on the host."""
+        query = self.query
+        texts = query.selection.match, query.rating if query.rates_by_expression else None
+        return any(
+            DERIVED_FIELDS.intersection(compile_expression(text).names) for text in texts if text
+        )
+
+    @cached_property
+    def wider_queries(self) -> tuple[Query, ...]:
+        """Queries that find all of this one's hosts, in the same order, and that many sizes of
+        request share: with each size rounded down to a power of two, and with each at its least.
+        """
+        return tuple(dict.fromkeys(map(self._resized, (_power_below, lambda size: min(size, 1)))))
+
+    def _resized(self, resize: Callable[[int], int]) -> Query:
+        query, needs = self.query, self.query.needs
+        cpus = resize(needs.cpus)
+        smaller = Needs(
+            load=needs.load if query.speed else cpus,
+            cpus=cpus,
+            mem=resize(needs.mem),
+            gpus=resize(needs.gpus),
+            host_use=tuple((name, resize(amount)) for name, amount in needs.host_use),
+            bind=needs.bind,
+            free_cpu=needs.free_cpu,
+        )
+        return query._replace(needs=smaller)

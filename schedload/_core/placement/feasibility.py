@@ -1,100 +1,69 @@
-"""Telling "not now" from "never"."""
+"""Telling "not now" from "never": the pipeline, asked about an empty farm."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import TYPE_CHECKING
-
-from schedload._core.features.shares import asked_for
 from schedload._core.hosts.membership import GONE_SECONDS
-from schedload._core.placement.fit import Horizon
-from schedload._core.placement.match import selection_rules
-from schedload._core.request import Part, Request, farm_use
+from schedload._core.placement.attempt import EMPTY
+from schedload._core.placement.cover import Cover, Shortfall, cover
+from schedload._core.placement.pipeline import PartRules
+from schedload._core.placement.place import ROOM, Placer
+from schedload._core.placement.rule import Kind, Refusal
+from schedload._core.request import Request
+from schedload._core.work import Work
 from schedload._expr.expression import compile_expression
-from schedload._model.errors import UsageError, suggestion
 from schedload._model.text import counted
 
-if TYPE_CHECKING:
-    from schedload._core.farm import Farm
 
-
-def check_counters(farm: Farm, request: Request) -> None:
-    """Refuse a counter that neither the configuration nor any host has."""
-    for part in request.parts:
-        for name, _ in part.query.needs.host_use:
-            fields = farm.table.field_names().known
-            if name in farm.policy.host_counters or "counter_" + name in fields:
-                continue
-            known = {*farm.policy.counters, *farm.policy.host_counters}
-            known |= {one.removeprefix("counter_") for one in fields if one.startswith("counter_")}
-            listing = f"the counters are {', '.join(sorted(known))}" if known else "there are none"
-            raise UsageError(f"unknown counter {name}; {listing}")
-
-
-def unknown_names(farm: Farm, part: Part) -> list[str]:
-    """A note for each class or field in a part that no host has."""
-    selection, rating = part.query.selection, part.query.rating
-    known = farm.table.field_names().known
-    classes = {name.removeprefix("class_") for name in known if name.startswith("class_")}
-    notes = [
-        f"no host has a class {name}{suggestion(name, classes)}"
-        for name in (field.removeprefix("class_") for field in selection.classes)
-        if name not in classes
-    ]
-    for text in filter(None, (selection.match, rating if part.query.rates_by_expression else None)):
-        notes += [
-            f"no host has a field {name}{suggestion(name, known)}"
-            for name in compile_expression(text).names
-            if name not in known
-        ]
-    return notes
-
-
-def why_impossible(farm: Farm, request: Request, now: float) -> str | None:
-    """Why waiting could never help, if it could not."""
-    for name, amount in farm_use(request.parts).items():
-        total = farm.policy.counters.get(name, 0)
-        if amount > total:
-            return f"counter {name} has {total} in all, and this asks for {amount}"
-    if reason := farm.shares.past_limit(request, asked_for(request.parts), alone=True):
-        return reason
-    for part in request.parts:
-        if reason := _why_part_is_impossible(farm, request, part, now):
-            return reason
+def _missing_from_rating(part: PartRules) -> str | None:
+    query, table = part.compiled.query, part.attempt.table
+    if query.rates_by_expression and table.present_count:
+        rating = compile_expression(str(query.rating))
+        if rating.needs_every_field:
+            return next((name for name in rating.names if name not in table.known_fields), None)
     return None
 
 
-def _why_part_is_impossible(farm: Farm, request: Request, part: Part, now: float) -> str | None:
-    table = farm.table
-    query = farm.placer.query_for(request, part)
-    compiled = farm.views.compiled(query)
-    rules = selection_rules(query.selection, farm.policy, by_clause=True)
-    if query.rates_by_expression:
-        rating = compile_expression(str(query.rating))
-        if table.present_count and rating.needs_every_field:
-            for name in set(rating.names) - table.field_names().known:
-                return f"the rating needs the field {name}, which no host has"
-    slots: dict[str, float] = defaultdict(float)
-    known_hosts = 0
-    for host in table.hosts.values():
-        if not host.present and host.gone_at + GONE_SECONDS <= now:
-            continue
-        if not host.joined:
-            return None
-        known_hosts += 1
-        if host.key not in part.avoid and all(
-            rule.test(host) or rule.could_pass_later(host, table) for rule in rules
-        ):
-            platform = host.platform(request.platform) if request.group else ""
-            most = compiled.slots_on(host, Horizon.EMPTY)
-            slots[platform] += min(most, 1) if part.distinct else most
-            if slots[platform] >= part.slots:
-                return None
-    if not known_hosts:
-        return None
-    most = max(slots.values(), default=0)
-    if not most:
+def _reason(shortfall: Shortfall, parts: list[PartRules]) -> str:
+    if shortfall.part is None:
+        return "the hosts that would do can never take all of this request's slots together"
+    if not shortfall.room:
         return "no host can ever take this request"
-    noun = "different host" if part.distinct else "slot"
-    where = " of one platform" if request.group else ""
-    return f"this needs {counted(part.slots, noun)}{where}, and the farm has only {most:g}"
+    part = parts[shortfall.part]
+    slots = counted(part.part.slots, "different host" if part.part.distinct else "slot")
+    where = "".join(" " + grouping.words for grouping in part.groupings)
+    return f"this needs {slots}{where}, and the farm has only {shortfall.room:g}"
+
+
+def why_never(placer: Placer, request: Request, now: float) -> Work[Refusal | None]:
+    """A refusal if it is certain that waiting could never help."""
+    attempt = placer.attempt(request, now, EMPTY)
+    if refusal := placer.check_quotas(attempt):
+        return refusal._replace(kind=Kind.NEVER)
+    parts = yield from placer.rules_for_all(attempt)
+    hosts = []
+    for index, part in enumerate(parts):
+        if name := _missing_from_rating(part):
+            reason = f"the rating needs the field {name}, which no host has"
+            return Refusal(Kind.NEVER, "a usable rating", reason, index)
+        yield from part.get_ready()
+        hosts.append(placer.index.considered(part.compiled.query.selection))
+
+    table = attempt.table
+    if table.present_count < len(table.hosts):
+        # A host that is still in the table only for its holds does not count.
+        lost = {
+            host
+            for host in table.hosts.values()
+            if not host.present and host.gone_at + GONE_SECONDS <= now
+        }
+        if len(lost) == len(table.hosts):
+            return None
+        for index, its in enumerate(hosts if lost else ()):
+            hosts[index] = [host for host in its if host not in lost]
+            yield
+    if not table.hosts:
+        return None
+    found = yield from cover(parts, hosts)
+    if isinstance(found, Cover) or not found.is_certain:
+        return None
+    return Refusal(Kind.NEVER, ROOM, _reason(found, parts), found.part)

@@ -1,314 +1,280 @@
-"""Choosing the hosts for a request, all or nothing."""
+"""Running the pipeline: a request gets all its slots, or a refusal."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
-from typing import TYPE_CHECKING
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
-from schedload._core.features.shares import asked_for, taken_by
-from schedload._core.features.track_records.apps import SPEED_SAMPLES
-from schedload._core.features.track_records.records import Standing
-from schedload._core.holds.cpu_binding import choose_cpus
-from schedload._core.holds.hold import Slot
+from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
-from schedload._core.placement.fit import Horizon
-from schedload._core.placement.rating import FASTEST
-from schedload._core.queue.starvation import must_yield
-from schedload._core.request import Gate, Needs, Part, Query, Request, farm_use
+from schedload._core.hosts.table import HostTable
+from schedload._core.index.ranked_views import Index
+from schedload._core.placement.attempt import CHARGE_COST, HOLDS_ENDED, NOW, Attempt, Horizon
+from schedload._core.placement.cover import Cover, Shortfall, cover
+from schedload._core.placement.gates import Gates
+from schedload._core.placement.pipeline import Offer, PartRules, Pipeline
+from schedload._core.placement.rule import NORMAL, PREFERRED, Kind, Quota, Refusal, Rule
+from schedload._core.policy import Policy
+from schedload._core.request import Part, Request
+from schedload._core.work import Work
 
-if TYPE_CHECKING:
-    from schedload._core.farm import Farm
-
-# Under `fastest`, one job in this many tries a little-known host from among the first few.
-_EXPLORE_EVERY = 4
-_EXPLORE_AMONG = 200
+ROOM = "room"
 
 
-def gate_problem(gate: Gate, cpus: float, free_cpus: int) -> str | None:
-    max_jobs, keep_idle = (
-        int(-limit * cpus + 1e-9) if limit < 0 else limit
-        for limit in (gate.max_jobs, gate.keep_idle_cpus)
+def refusal_by(quota: Quota, attempt: Attempt, part: int | None = None, cost: int = 1) -> Refusal:
+    return Refusal(
+        Kind.CALLER_BLOCKED if quota.is_personal else Kind.BLOCKED,
+        quota.name,
+        quota.reason(),
+        part,
+        attempt.topics + quota.topics,
+        quota.watch and quota.watch(),
+        cost,
+        version=attempt.version,
     )
-    if max_jobs - gate.jobs_running < 1:
-        return f"jobs_running is {gate.jobs_running:g} and max_jobs allows {max_jobs:g}"
-    if free_cpus < keep_idle:
-        return f"{free_cpus} CPUs are free and keep_idle_cpus keeps {keep_idle:g}"
-    return None
+
+
+def _refusal_for(shortfall: Shortfall, parts: Sequence[PartRules]) -> Refusal:
+    attempt, query = parts[0].attempt, None
+    if shortfall.part is None:
+        reason = "the hosts that would do have no room for all of its slots together"
+    else:
+        parts = [parts[shortfall.part]]
+        slots, words = parts[0].part.slots, [one.words for one in parts[0].groupings]
+        reason = f"there is room for {shortfall.room:g} of the {slots} slots"
+        reason += " ".join([" on hosts", *words]) if words else ""
+        if slots == 1 and not attempt.given_back:
+            query = parts[0].compiled.query
+    blockers = [rule for part in parts for rule in part.blocked_by.values() if rule.is_temporary]
+    if attempt.most_load < math.inf:
+        blockers += [rule for part in parts for rule in part.live if rule.is_personal]
+    for part in parts:
+        # The watch serves everyone who asks for the same, so it uses only the live rules that
+        # this refusal rests on.
+        part.live = list(part.blocked_by.values())
+    kind = Kind.BLOCKED if blockers else Kind.NO_ROOM
+    return Refusal(
+        Kind.CALLER_BLOCKED if any(rule.is_personal for rule in blockers) else kind,
+        blockers[0].condition if blockers else ROOM,
+        reason,
+        shortfall.part,
+        attempt.topics + tuple(topic for rule in blockers for topic in rule.topics),
+        shortfall.watch or (lambda host: any(part.room(host) for part in parts)),
+        sum(part.cost for part in parts),
+        query,
+        is_temporary=bool(blockers),
+        version=attempt.version,
+    )
+
+
+def spread(part: PartRules, offers: list[Offer]) -> Work[list[Slot]]:
+    """Give each slot of a part to the host that is then best, as far as the hosts allow.
+
+    `offers` is a heap, and is left ready for another job.
+    """
+    attempt, needs, wanted = part.attempt, part.part.query.needs, part.part.slots
+    slots: list[Slot] = []
+    used: list[Offer] = []
+    while offers and len(slots) < wanted:
+        offer = heapq.heappop(offers)
+        host = offer[-1]
+        fresh = part.offer(host)
+        if fresh and (offer[0] == PREFERRED or fresh <= offer or not offers):
+            slots.append(attempt.take(host, needs))
+            fresh = part.offer(host)
+            if fresh and part.part.distinct:
+                used.append(fresh)
+                fresh = None
+        if fresh:
+            heapq.heappush(offers, fresh)
+        if attempt.pace.is_due(2 * part.cost + CHARGE_COST + 200 * needs.bind):
+            yield
+    for offer in used:
+        heapq.heappush(offers, offer)
+    return slots
 
 
 class Placer:
-    def __init__(self, farm: Farm) -> None:
-        self._farm = farm
-        # Whether the last attempt met an obstacle that can lift with no host changing.
-        self.obstructed = False
+    def __init__(self, table: HostTable, policy: Policy, pipeline: Pipeline) -> None:
+        self._table = table
+        self._pipeline = pipeline
+        self.set_policy(policy)
 
-    def query_for(
-        self, request: Request, part: Part, platform: tuple[str, str] | None = None
-    ) -> Query:
-        """A part's query, with what its group and its app's timings add."""
-        query = part.query
-        if request.group and (platform := platform or self._farm.groups.commitment(request)):
-            query = query._replace(selection=query.selection._replace(platform=platform))
-        if query.rating == FASTEST:
-            app = self._farm.records.apps.get(request.app or "")
-            small = bool(app and request.size and request.size < 0.9 * app.sizes.mean)
-            query = query._replace(speed=(request.app or "", app.version if app else 0, small))
-        return query
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self.index = Index(self._table, policy, self._pipeline.host_rules)
+        self.gates = Gates(self.index)
 
-    def farm_problem(self, request: Request) -> str | None:
-        """What forbids a request whichever hosts it gets: a farm-wide counter, or a limit."""
-        farm = self._farm
-        for name, amount in farm_use(request.parts).items():
-            total = farm.policy.counters.get(name, 0)
-            free = max(0, total - farm.ledger.farm_use.get(name, 0))
-            if free < amount:
-                return f"counter {name} has {free} of {total} free, and this asks for {amount}"
-            starved = farm.starvation.counters.get(name)
-            if starved and must_yield(request, starved):
-                return f"counter {name} is set aside for a request that has waited long"
-        if farm.shares.has_limits:
-            return farm.shares.past_limit(request, asked_for(request.parts))
-        return None
-
-    def place(self, request: Request, now: float) -> list[Slot] | None:
-        """Choose and charge every slot, or leave all as it was."""
-        farm = self._farm
-        self.obstructed = bool(request.group)
-        if (farm.policy.counters or farm.shares.has_limits) and self.farm_problem(request):
-            self.obstructed = True
-            return None
-        if request.group and not farm.groups.commitment(request):
-            slots = self._on_one_platform(request, now)
-        else:
-            slots = self._in_any_order(request, None, now)
-        if slots and farm.shares.has_limits and farm.shares.past_limit(request, taken_by(slots)):
-            self.obstructed = True
-            self.undo(slots)
-            return None
-        return slots
-
-    def undo(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            self._farm.ledger.discharge(slot)
-
-    def _on_one_platform(self, request: Request, now: float) -> list[Slot] | None:
-        first = request.parts[0]
-        hosts = self.candidates(request, first, self.query_for(request, first), now)
-        for platform in dict.fromkeys(host.platform(request.platform) for host in hosts):
-            if slots := self._in_any_order(request, (request.platform, platform), now):
-                return slots
-        return None
-
-    def _in_any_order(
-        self, request: Request, platform: tuple[str, str] | None, now: float
-    ) -> list[Slot] | None:
-        """Place the parts. One that an earlier part crowded out goes first in the next attempt."""
-        parts = request.parts
-        if len(parts) == 1:
-            return self._place_part(request, parts[0], platform, now)
-        order = list(range(len(parts)))
-        for _ in parts:
-            placed: dict[int, list[Slot]] = {}
-            for index in order:
-                slots = self._place_part(request, parts[index], platform, now)
-                if slots is None:
-                    break
-                placed[index] = slots
-            else:
-                return [slot for index in sorted(placed) for slot in placed[index]]
-            if not placed:
-                break
-            self.undo([slot for slots in placed.values() for slot in slots])
-            order.insert(0, order.pop(len(placed)))
-        return None
-
-    def _place_part(
-        self, request: Request, part: Part, platform: tuple[str, str] | None, now: float
-    ) -> list[Slot] | None:
-        query = self.query_for(request, part, platform)
-        if part.gate and gate_problem(part.gate, *self._farm.views.totals(query)):
-            return None
-        if part.slots == 1:
-            host = self.choose(request, part, query, now)
-            return None if host is None else [self.take(host, query.needs)]
-        if part.distinct:
-            hosts = list(islice(self.candidates(request, part, query, now), part.slots))
-            enough = len(hosts) == part.slots
-            return [self.take(host, query.needs) for host in hosts] if enough else None
-        room = self.room_by_host(request, part, query, now)
-        if not any(total >= part.slots for total in _running_total(room)):
-            return None
-        slots: list[Slot] = []
-        taken: Counter[HostState] = Counter()
-        while len(slots) < part.slots:
-            host = self.choose(request, part, query, now, taken)
-            if host is None:
-                self.undo(slots)
-                return None
-            taken[host] += 1
-            slots.append(self.take(host, query.needs))
-        return slots
-
-    def room_by_host(
-        self, request: Request, part: Part, query: Query, now: float
-    ) -> Iterator[tuple[HostState, float]]:
-        """How many slots of a part each candidate could take."""
-        compiled = self._farm.views.compiled(query)
-        for host in self.candidates(request, part, query, now):
-            slots = 1 if part.distinct else compiled.slots_on(host)
-            if request.app:
-                slots = min(slots, self._farm.records.free_allowance(request.app, host, now))
-            yield host, slots
-
-    def take(self, host: HostState, needs: Needs) -> Slot:
-        slot = Slot(host, needs.load_on(host), needs.mem, needs.host_use, needs.farm_use)
-        if needs.gpus:
-            slot.gpus = tuple(host.free_gpus()[: needs.gpus])
-        if needs.bind:
-            slot.cpu_set = choose_cpus(host.topology, host.held_cpus, needs.cpus)
-        self._farm.ledger.charge(slot)
-        return slot
-
-    def choose(
+    def attempt(
         self,
         request: Request,
-        part: Part,
-        query: Query,
         now: float,
-        taken: Counter[HostState] | None = None,
-    ) -> HostState | None:
-        """The host for one slot. `taken` counts the request's earlier slots."""
-        hosts = self.candidates(request, part, query, now)
-        if taken and (app := request.app):
-            free = self._farm.records.free_allowance
-            hosts = (host for host in hosts if free(app, host, now) > taken[host])
-        best = next(hosts, None)
-        if best is None:
-            return None
-        if part.favor_host and (favoured := self.favoured(request, part, query, best, now)):
-            return best if taken and request.app else favoured
-        if query.speed and not self._is_doubted(request, best, now):
-            return self._to_explore(request, best, hosts, now) or best
-        return best
+        horizon: Horizon = NOW,
+        replacing: Hold | None = None,
+        is_real: bool = False,
+    ) -> Attempt:
+        return Attempt(request, self._table, self.policy, now, horizon, replacing, is_real)
 
-    def favoured(
-        self, request: Request, part: Part, query: Query, best: HostState, now: float
-    ) -> HostState | None:
-        table = self._farm.table
-        keys = table.keys_for(part.favor_host) if part.favor_host else []
-        host = table.hosts.get(keys[0]) if len(keys) == 1 else None
-        if host is None or not host.free_cpus or host.key in part.avoid:
-            return None
-        compiled = self._farm.views.compiled(query)
-        if not compiled.entry(host) or (
-            best.free_cpus and compiled.tier(host) > compiled.tier(best)
-        ):
-            return None
-        is_probe = self._is_doubted(request, best, now)
-        passed_over = self.is_set_aside(request, host) or self._is_doubted(request, host, now)
-        return None if is_probe or passed_over else host
+    def quotas(self, attempt: Attempt) -> list[Quota]:
+        return [quota for rule in self._pipeline.quotas for quota in rule(attempt)]
 
-    def _to_explore(
-        self, request: Request, best: HostState, others: Iterator[HostState], now: float
-    ) -> HostState | None:
-        app = self._farm.records.apps.get(request.app or "")
-        if app is None or app.jobs % _EXPLORE_EVERY or app.samples(best) <= SPEED_SAMPLES:
-            return None
-        if (request.size or 1) > 1.1 * app.sizes.mean:  # Large jobs are not gambled.
-            return None
-        little_known = (
-            host
-            for host in islice(others, _EXPLORE_AMONG)
-            if host.free_cpus
-            and app.samples(host) <= SPEED_SAMPLES
-            and not self._is_doubted(request, host, now)
-        )
-        return max(little_known, key=app.samples, default=None)
-
-    def is_set_aside(self, request: Request, host: HostState) -> bool:
-        starved = self._farm.starvation.hosts.get(host)
-        return starved is not None and must_yield(request, starved)
-
-    def standing(self, request: Request, host: HostState, now: float) -> Standing:
-        return self._farm.records.standing(request.app, host, now) if request.app else Standing.GOOD
-
-    def _is_doubted(self, request: Request, host: HostState, now: float) -> bool:
-        return self.standing(request, host, now) is not Standing.GOOD
-
-    def candidates(
-        self, request: Request, part: Part, query: Query, now: float
-    ) -> Iterator[HostState]:
-        """The hosts that could take a slot, in the order in which they would be given it."""
-        hosts = self._farm.views.in_order(query)
-        if part.avoid or request.app or self._farm.starvation.hosts:
-            return self._reordered(request, part, query, hosts, now)
-        return hosts
-
-    def _reordered(
-        self, request: Request, part: Part, query: Query, hosts: Iterator[HostState], now: float
-    ) -> Iterator[HostState]:
-        probe = self._probe(request, part, query, now)
-        if probe:
-            yield probe
-        suspects: list[HostState] = []
-        benched: list[HostState] = []
-        set_aside: list[HostState] = []
-        for host in hosts:
-            if host is probe or host.key in part.avoid:
-                continue
-            standing = self.standing(request, host, now)
-            if standing is Standing.FULL:
-                self.obstructed = True
-            elif self.is_set_aside(request, host):
-                set_aside.append(host)
-            elif standing is Standing.GOOD:
-                yield host
-            else:
-                (suspects if standing is Standing.SUSPECT else benched).append(host)
-        yield from suspects
-        self.obstructed |= bool(benched or set_aside)
-        if benched and not self.would_rather_wait(request, part, query, now):
-            yield from benched
-        else:
-            is_rested = self._farm.records.is_rested
-            yield from (host for host in benched if is_rested(request.app or "", host, now))
-        if not query.needs.free_cpu:
-            yield from set_aside
-
-    def _probe(self, request: Request, part: Part, query: Query, now: float) -> HostState | None:
-        farm = self._farm
-        for key in farm.records.due_for_probe(request.app) if request.app else ():
-            host = farm.table.hosts.get(key)
-            if (
-                host
-                and key not in part.avoid
-                and farm.views.compiled(query).entry(host)
-                and self.standing(request, host, now) is not Standing.FULL
-                and not self.is_set_aside(request, host)
-            ):
-                return host
+    def check_quotas(self, attempt: Attempt) -> Refusal | None:
+        for rule in self._pipeline.quotas:
+            for quota in rule(attempt):
+                if quota.times < 1:
+                    return refusal_by(quota, attempt)
         return None
 
-    def would_rather_wait(self, request: Request, part: Part, query: Query, now: float) -> bool:
-        """Whether hosts that do not keep failing could serve it, once their holds have ended."""
+    def rules_for(self, attempt: Attempt, part: Part) -> Work[PartRules]:
+        query = part.query
+        for refine in self._pipeline.refiners:
+            query = refine(attempt, query)
+        rules = PartRules(self._pipeline, attempt, part, self.index.compiled(query))
+        if attempt.horizon is NOW:
+            for place, rule in enumerate(rules.live):
+                if rule.is_waivable and not (yield from self._can_wait_for(rule, rules)):
+                    rules.live[place] = rule._replace(test=bool)
+        return rules
+
+    def rules_for_all(self, attempt: Attempt) -> Work[list[PartRules]]:
+        parts: list[PartRules] = []
+        for part in attempt.request.parts:
+            if parts:  # Compiling one may have taken a while.
+                yield
+            parts.append((yield from self.rules_for(attempt, part)))
+        return parts
+
+    def _can_wait_for(self, rule: Rule, part: PartRules) -> Work[bool]:
+        """Whether hosts that pass a rule could take a part, once their holds have ended."""
+        request = part.attempt.request
         if not request.wait:
             return False
-        compiled = self._farm.views.compiled(query)
-        room = (
-            (host, min(slots, 1) if part.distinct else slots)
-            for host in self._farm.table.hosts.values()
-            if compiled.matches(host)
-            and host.key not in part.avoid
-            and not self._farm.records.is_benched(request.app or "", host)
-            and (slots := compiled.slots_on(host, Horizon.HOLDS_ENDED))
-        )
-        return any(total >= part.slots for total in _running_total(room))
+        attempt = self.attempt(request, part.attempt.now, HOLDS_ENDED)
+        later = yield from self.rules_for(attempt, part.part)
+        later.live.append(rule._replace(could_pass_later=lambda host, table: False))
+        hosts = self.index.considered(part.compiled.query.selection)
+        return isinstance((yield from cover([later], [hosts])), Cover)
+
+    def offers(self, part: PartRules, wanted: float) -> Work[list[Offer]]:
+        """The best `wanted` hosts for a part, and perhaps more, best first."""
+        attempt = part.attempt
+        # Hosts that the index may rank too low, or leave out.
+        also: Iterable[HostState] = (part.favoured,) if part.favoured else ()
+        if part.preferences or attempt.given_back:
+            also = chain(also, attempt.given_back, *(one.also for one in part.preferences))
+            wanted = max([wanted, *(one.among_first for one in part.preferences)])
+        found: dict[HostState, Offer | None] = {}
+        for host in also:
+            found[host] = part.offer(host)
+            if attempt.pace.is_due(part.cost):
+                yield
+        for listed in self.index.in_order(part.compiled):
+            if listed is not None and listed not in found:
+                offer = found[listed] = part.offer(listed)
+                if offer and offer[0] == NORMAL and (wanted := wanted - 1) <= 0:
+                    break
+            if listed is None or attempt.pace.is_due(part.cost):
+                yield
+        offers = sorted(filter(None, found.values()))
+        for preference in part.preferences:
+            if chosen := preference.choose([(offer[-1], offer[0]) for offer in offers]):
+                offer = found[chosen]
+                assert offer
+                offers.remove(offer)
+                return [(PREFERRED, *offer[1:]), *offers]
+        return offers
+
+    def place(self, attempt: Attempt) -> Work[list[Slot] | Refusal]:
+        """Take every slot of the attempt's request, in the order of its parts, or take none."""
+        if refusal := self.check_quotas(attempt):
+            return refusal
+        parts = yield from self.rules_for_all(attempt)
+        for index, part in enumerate(parts):
+            if gate := part.part.gate:
+                for quota in (yield from self.gates.quotas(attempt, part.compiled.query, gate)):
+                    if quota.times < 1:
+                        return refusal_by(quota, attempt, index, part.cost)
+
+        if len(parts) == parts[0].part.slots == 1 and not parts[0].groupings:
+            found = yield from self._place_one(parts[0])
+        else:
+            found = yield from self._place_several(parts)
+        if isinstance(found, Shortfall):
+            return _refusal_for(found, parts)
+        # Others may have been granted something between the steps.
+        is_stale = self._table.version != attempt.version + len(found) * attempt.is_real
+        if is_stale and (refusal := self.check_quotas(attempt)):
+            yield from attempt.undo(found)
+            return refusal
+        return found
+
+    def _place_one(self, part: PartRules) -> Work[list[Slot] | Shortfall]:
+        """A single slot needs no cover."""
+        while True:
+            version = self._table.version
+            offers = yield from self.offers(part, 1)
+            if not offers:
+                return Shortfall(0)
+            for offer in offers:
+                if version == self._table.version or part.offer(offer[-1]):
+                    return [part.attempt.take(offer[-1], part.part.query.needs)]
+
+    def _place_several(self, parts: list[PartRules]) -> Work[list[Slot] | Shortfall]:
+        attempt, total = parts[0].attempt, sum(part.part.slots for part in parts)
+        # A host for each slot is enough, and a few more make up for those that fill meanwhile.
+        wanted: float = total + total // 4
+        while True:
+            version, offers = self._table.version, []
+            for part in parts:
+                needs_all = attempt.most_load < math.inf or (part.groupings and total > 1)
+                offers.append((yield from self.offers(part, math.inf if needs_all else wanted)))
+            found = yield from cover(parts, [[offer[-1] for offer in its] for its in offers])
+            is_whole = all(len(its) < wanted for its in offers)
+            if isinstance(found, Cover):
+                if slots := (yield from self._take_cover(parts, offers, found)):
+                    return slots
+                found = Shortfall(is_certain=False)
+            if is_whole or version == self._table.version or wanted == math.inf:
+                return found
+            # Hosts filled up between the steps, and there are others that were not looked at.
+            wanted = math.inf
+
+    def _take_cover(
+        self, parts: list[PartRules], offers: list[list[Offer]], found: Cover
+    ) -> Work[list[Slot]]:
+        """Spread each part by rating. If that crowds another out, follow the cover's own plan."""
+        attempt = parts[0].attempt
+        by_part: list[list[Slot]] = [[] for _ in parts]
+        for index in found.order:
+            part, heap = parts[index], offers[index]
+            if part.groupings:
+                heap = yield from _in_group_of(next(iter(found.rooms[index])), part, heap)
+            by_part[index] = yield from spread(part, heap)
+            if len(by_part[index]) < part.part.slots:
+                break
+        slots = list(chain.from_iterable(by_part))
+        if len(slots) == len(found.takes) and attempt.load_taken <= attempt.most_load:
+            return slots
+        yield from attempt.undo(slots)
+
+        by_part = [[] for _ in parts]
+        for index, host in found.takes:
+            if not parts[index].offer(host):
+                yield from attempt.undo(list(chain.from_iterable(by_part)))
+                return []
+            by_part[index].append(attempt.take(host, parts[index].part.query.needs))
+            if attempt.pace.is_due(parts[index].cost + CHARGE_COST):
+                yield
+        return list(chain.from_iterable(by_part))
 
 
-def _running_total(room: Iterator[tuple[HostState, float]]) -> Iterator[float]:
-    total: float = 0
-    for _, slots in room:
-        total += slots
-        yield total
+def _in_group_of(member: HostState, part: PartRules, offers: list[Offer]) -> Work[list[Offer]]:
+    group, found = part.group_of(member), []
+    for offer in offers:
+        if part.group_of(offer[-1]) == group:
+            found.append(offer)
+        if part.attempt.pace.is_due(8):
+            yield
+    return found

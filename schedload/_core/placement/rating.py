@@ -1,88 +1,91 @@
-"""How good a host is. Lower is better."""
+"""How good a host is. Lower is better.
+
+Each function here gives the rating of a query, or None if the query asks for another.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from schedload._core.hosts.state import HostState
+from schedload._core.placement.match import show_value
+from schedload._core.policy import Policy
+from schedload._core.request import PACK, Query
 from schedload._expr.expression import compile_expression
 
-if TYPE_CHECKING:
-    from schedload._core.hosts.state import HostState
-    from schedload._core.request import Needs
 
-DEFAULT_CLOCK = 2000
-PACK, FASTEST = "pack", "fastest"
-
-# Gives something to sort by, or None for a host that cannot be used.
-Rate = Callable[["HostState"], Any]
-
-
-def default_rating(
-    *, cpus: float, clock: float, pctcpu: float, adj_load: float, mult: float, adder: float
-) -> float:
-    busy = 0.8 + 0.2 * (pctcpu + 1) / 100
-    cost = 1e9 * busy * (adj_load + 1) * mult / (cpus * 0.4 * clock)
-    return math.log(cost) + adder if 0 < cost < math.inf else 0
-
-
-def rating_terms(fields: Mapping[str, Any]) -> dict[str, float]:
-    """The inputs of the default rating, as an explanation shows them."""
-    return {
-        "adj_load": fields["adj_load"],
-        "cpus": fields["cpus"],
-        "total_pctcpu": fields["total_pctcpu"],
-        "max_clock": fields.get("max_clock") or DEFAULT_CLOCK,
-        "rating_mult": fields.get("rating_mult") or 1,
-        "rating_adder": fields.get("rating_adder") or 0,
+def _default_terms(host: HostState) -> tuple[Any, dict[str, Any]]:
+    return host.rating, {
+        "adj_load": host.adj_load,
+        "cpus": host.cpus,
+        "total_pctcpu": host.fields["total_pctcpu"],
+        "max_clock": host.clock,
+        "rating_mult": host.fields.get("rating_mult") or 1,
+        "rating_adder": host.fields.get("rating_adder") or 0,
     }
 
 
-def by_default(host: HostState) -> float | None:
-    return host.rating if host.rating > 0 else None
+class Rating(NamedTuple):
+    # Gives something to sort by, or None for a host that cannot be used.
+    rate: Callable[[HostState], Any]
+    # For explanations: the number to show and what it comes from; why a host has no rating.
+    terms: Callable[[HostState], tuple[Any, dict[str, Any]]] = _default_terms
+    fault: Callable[[HostState], str] = lambda host: f"its rating is {host.rating:.2f}"
+    # If given, a host that rates below this is too small for the slot.
+    floor: Any = None
+    cost: int = 2
 
 
-def by_expression(text: str) -> Rate:
-    rate = compile_expression(text).rate
-    return lambda host: None if (value := rate(host)) == math.inf else value
+DEFAULT = Rating(lambda host: host.rating if host.rating > 0 else None)
 
 
-def by_tightest_fit(needs: Needs, quantum: int) -> Rate:
+def by_position(query: Query, policy: Policy) -> Rating | None:
+    """The order that the caller worked out."""
+    if not query.ranked:
+        return None
+    positions = {name: position for position, name in enumerate(query.selection.among or ())}
+    return Rating(lambda host: positions.get(host.key))
+
+
+def by_tightest_fit(query: Query, policy: Policy) -> Rating | None:
     """Leave the smallest remainder, and an untouched host whole for as long as possible."""
+    if query.rating != PACK:
+        return None
+    mem, quantum = query.needs.mem, policy.memory_quantum or 1
 
     def rate(host: HostState) -> tuple[bool, float, bool] | None:
         if host.rating <= 0:
             return None
         if host.free_cpus < 1:
             return True, host.rating, False
-        room = host.free_mem // (quantum or 1) if needs.mem else host.free_cpus
-        return False, room, not host.slots and host.free_cpus >= host.cpus
+        room = host.free_mem // quantum if mem else host.free_cpus
+        return False, room, not host.slot_count and host.free_cpus >= host.cpus
 
-    return rate
-
-
-def by_position(names: tuple[str, ...]) -> Rate:
-    """The order that the caller worked out."""
-    positions = {name: position for position, name in enumerate(names)}
-    return lambda host: positions.get(host.key)
+    return Rating(
+        rate,
+        lambda host: (host.rating, {"free_cpus": host.free_cpus, "unheld_mem": host.free_mem}),
+        floor=(False, mem // quantum if mem else query.needs.cpus),
+    )
 
 
-def crowding(host: HostState, load: float) -> float:
-    """How many times longer a job would take here than on the same host when idle."""
-    return max(1.0, (host.adj_load + load) / host.cpus)
+def by_expression(query: Query, policy: Policy) -> Rating | None:
+    if not query.rates_by_expression:
+        return None
+    expression = compile_expression(str(query.rating))
+    rate = expression.rate
 
+    def terms(host: HostState) -> tuple[Any, dict[str, Any]]:
+        return expression.evaluate(host), {name: host.fields.get(name) for name in expression.names}
 
-def by_run_time(unit_time: Callable[[HostState], float], needs: Needs, *, small: bool) -> Rate:
-    """Finish soonest. A small job leaves the second half of a fast host to the large ones."""
+    def fault(host: HostState) -> str:
+        values = ", ".join(show_value(name, host.fields.get(name)) for name in expression.names)
+        return f"{expression.fault(host) or 'the rating is not a finite number'}; {values}"
 
-    def rate(host: HostState) -> tuple[int, float, float] | None:
-        if host.rating <= 0:
-            return None
-        load = needs.load_on(host)
-        time = unit_time(host) * crowding(host, load)
-        if not small or host.adj_load + load <= host.cpus / 2:
-            return 0, time, host.rating
-        return (1, -time, host.rating) if host.free_cpus >= 1 else (2, time, host.rating)
-
-    return rate
+    return Rating(
+        lambda host: None if (value := rate(host)) == math.inf else value,
+        terms,
+        fault,
+        cost=1 + expression.cost,
+    )

@@ -1,53 +1,62 @@
-"""Waiters that ask for the same thing stand in one line: if its head does not fit, none does."""
+"""The waiters, and the order in which they are served.
+
+Waiters that ask for the same thing share a bucket: if its first does not fit, none does. Within
+it, one user's waiters of one priority and account share a lane, oldest first.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable
-from operator import attrgetter
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from sortedcontainers import SortedDict, SortedKeyList
 
-from schedload._core.features.shares import Shares, asked_for
+from schedload._core.features.shares import Shares
 from schedload._core.holds.hold import Hold
 from schedload._core.request import Request
+from schedload._core.work import Work, collect
 from schedload._model.errors import Error
 
 # Priority, the account's level, the user's level, age and arrival. Lower is served first.
-Standing = tuple[int, float, float, float, int]
+Turn = tuple[int, float, float, float, int]
 
 _arrivals = itertools.count()
 
 
 class Waiter:
-    """A request in line. It ends with `hold` or `error` set, or is withdrawn."""
+    """A request in the queue. It ends with `hold` or `error` set, or is withdrawn."""
 
-    __slots__ = ("request", "key", "age", "line", "platform", "hold", "error", "wake")
+    __slots__ = ("request", "key", "age", "lane", "platform", "hold", "error", "on_answer")
 
     def __init__(self, request: Request, key: str) -> None:
         self.request = request
         self.key = key
         self.age = (request.since, next(_arrivals))
-        self.line: Bucket | None = None
+        # None once it has left the queue.
+        self.lane: Lane | None = None
         # The platform class whose share of the queue it takes, if its group has one.
         self.platform: str | None = None
         self.hold: Hold | None = None
         self.error: Error | None = None
-        # For the driver's use.
-        self.wake: Callable[[], None] | None = None
+        # Called once `hold` or `error` is set. It must not call the farm.
+        self.on_answer: Callable[[], None] | None = None
 
 
 class Lane:
-    """One user's waiters of one priority and account, in one line; oldest first."""
+    __slots__ = ("bucket", "priority", "member", "waiters", "place", "is_parked")
 
-    __slots__ = ("line", "identity", "waiters", "place")
-
-    def __init__(self, line: Bucket, identity: tuple[int, str, str]) -> None:
-        self.line = line
-        self.identity = identity
+    def __init__(self, bucket: Bucket, priority: int, member: tuple[str, str]) -> None:
+        self.bucket = bucket
+        self.priority = priority
+        # Its account and user.
+        self.member = member
         self.waiters: SortedKeyList[Waiter, Any] = SortedKeyList(key=attrgetter("age"))
         self.place: tuple[float, float, int] | None = None
+        # Whether it is passed over, because a rule refused this caller alone.
+        self.is_parked = False
 
 
 def shape_of(request: Request, replaces: Hold | None) -> Hashable:
@@ -58,39 +67,28 @@ def shape_of(request: Request, replaces: Hold | None) -> Hashable:
 
 
 class Bucket:
-    def __init__(
-        self, shape: Hashable, example: Request, shares: Shares, *, replaces_a_hold: bool
-    ) -> None:
-        self.replaces_a_hold = replaces_a_hold
+    def __init__(self, shape: Hashable, shares: Shares) -> None:
         self.shape = shape
-        self.parts = example.parts
-        self.amounts = asked_for(example.parts)
-        self.by_age: SortedKeyList[Waiter, Any] = SortedKeyList(key=attrgetter("age"))
-        self.was_limited = False
+        self.lanes: dict[tuple[int, tuple[str, str]], Lane] = {}
+        # Lanes that may be out of place, since their first waiter or their user's holds changed.
+        self.moved: set[Lane] = set()
+        # After a costly try that failed, it is not tried again before this time.
+        self.rests_until = 0.0
         self._shares = shares
-        self._lanes: dict[tuple[int, str, str], Lane] = {}
         # By priority and account, the lanes in the order in which they would be served.
         self._order: SortedDict[int, dict[str, SortedKeyList[Lane, Any]]] = SortedDict()
 
-    def lane_of(self, request: Request) -> Lane:
-        identity = (request.priority, request.account, request.caller.user)
-        lane = self._lanes.get(identity)
-        if lane is None:
-            lane = self._lanes[identity] = Lane(self, identity)
-        return lane
-
-    def lanes(self) -> Iterable[Lane]:
-        return self._lanes.values()
+    def heads(self) -> list[Waiter]:
+        """The first waiter of each lane, oldest first."""
+        return sorted((lane.waiters[0] for lane in self.lanes.values()), key=attrgetter("age"))
 
     def reorder(self, lane: Lane) -> None:
-        """Put a lane in its place, after its waiters or what its user holds have changed."""
-        priority, account, user = lane.identity
         place = None
-        if lane.waiters:
-            place = (self._shares.member_level(account, user), *lane.waiters[0].age)
+        if lane.waiters and not lane.is_parked:
+            place = (self._shares.member_level(*lane.member), *lane.waiters[0].age)
         if place == lane.place:
             return
-        accounts = self._order.setdefault(priority, {})
+        accounts, account = self._order.setdefault(lane.priority, {}), lane.member[0]
         if account not in accounts:
             accounts[account] = SortedKeyList(key=attrgetter("place"))
         if lane.place is not None:
@@ -98,37 +96,114 @@ class Bucket:
         lane.place = place
         if place is not None:
             accounts[account].add(lane)
-            return
-        del self._lanes[lane.identity]
-        if not accounts[account]:
+        elif not accounts[account]:
             del accounts[account]
-        if not accounts:
-            del self._order[priority]
+            if not accounts:
+                del self._order[lane.priority]
 
-    def head(self) -> tuple[Standing, Waiter] | None:
-        """Who is served next, passing over those at their limit."""
-        shares = self._shares
-        self.was_limited = False
-        for priority in self._order:
-            best: tuple[Standing, Waiter] | None = None
-            for account, lanes in self._order[priority].items():
-                lane = (
-                    next(filter(self._within_limits, lanes), None)
-                    if shares.has_limits
-                    else lanes[0]
-                )
-                if lane and lane.place:
-                    standing = (priority, shares.account_level(account), *lane.place)
-                    if best is None or standing < best[0]:
-                        best = standing, lane.waiters[0]
-            if best:
-                return best
-        return None
+    def head(self) -> tuple[Turn, Waiter] | None:
+        """Who is served next, if any lane is not parked."""
+        while self.moved:
+            self.reorder(self.moved.pop())
+        if not self._order:
+            return None
+        priority, accounts = self._order.peekitem(0)
+        level = self._shares.account_level
+        return min(
+            ((priority, level(account), *lanes[0].place), lanes[0].waiters[0])
+            for account, lanes in accounts.items()
+            if lanes[0].place
+        )
 
-    def _within_limits(self, lane: Lane) -> bool:
-        request = lane.waiters[0].request
-        # One that replaces a hold gives that back first, which only placing it can weigh.
-        if self.replaces_a_hold or not self._shares.past_limit(request, self.amounts):
-            return True
-        self.was_limited = True
-        return False
+
+class Queue:
+    def __init__(self, shares: Shares) -> None:
+        self._shares = shares
+        self.buckets: dict[Hashable, Bucket] = {}
+        self.by_user: dict[str, dict[str, Waiter]] = {}
+        self.by_member: dict[tuple[str, str], dict[Lane, None]] = {}
+        self.by_platform: Counter[str | None] = Counter()
+        self.length = 0
+
+    def __iter__(self) -> Iterator[Waiter]:
+        for waiters in self.by_user.values():
+            yield from waiters.values()
+
+    def lanes(self) -> list[Lane]:
+        return list(itertools.chain.from_iterable(self.by_member.values()))
+
+    def find(self, user: str, key: str | None) -> Waiter | None:
+        waiters = self.by_user.get(user)
+        return waiters.get(key) if waiters and key else None
+
+    def add(self, waiter: Waiter, shape: Hashable) -> Lane:
+        request = waiter.request
+        bucket = self.buckets.get(shape)
+        if bucket is None:
+            bucket = self.buckets[shape] = Bucket(shape, self._shares)
+        member = (request.account, request.caller.user)
+        lane = bucket.lanes.get((request.priority, member))
+        if lane is None:
+            lane = bucket.lanes[request.priority, member] = Lane(bucket, request.priority, member)
+            self.by_member.setdefault(member, {})[lane] = None
+        waiter.lane = lane
+        lane.waiters.add(waiter)
+        bucket.reorder(lane)
+        self.by_user.setdefault(request.caller.user, {})[waiter.key] = waiter
+        self.by_platform[waiter.platform] += 1
+        self.length += 1
+        return lane
+
+    def remove(self, waiter: Waiter, lane: Lane) -> None:
+        bucket, user = lane.bucket, waiter.request.caller.user
+        waiter.lane = None
+        lane.waiters.remove(waiter)
+        bucket.reorder(lane)
+        if not lane.waiters:
+            del bucket.lanes[lane.priority, lane.member]
+            bucket.moved.discard(lane)
+            del self.by_member[lane.member][lane]
+            if not self.by_member[lane.member]:
+                del self.by_member[lane.member]
+        if not bucket.lanes:
+            del self.buckets[bucket.shape]
+        del self.by_user[user][waiter.key]
+        if not self.by_user[user]:
+            del self.by_user[user]
+        self.by_platform[waiter.platform] -= 1
+        self.length -= 1
+
+    def holdings_changed(self, members: Iterable[tuple[str, str]]) -> None:
+        for member in members:
+            for lane in self.by_member.get(member, ()):
+                lane.bucket.moved.add(lane)
+
+    def turn(self, waiter: Waiter) -> Turn:
+        request, shares = waiter.request, self._shares
+        return (
+            request.priority,
+            shares.account_level(request.account),
+            shares.member_level(request.account, request.caller.user),
+            *waiter.age,
+        )
+
+    def in_order(self, limit: int | None) -> Work[list[Waiter]]:
+        """The first waiters by their turn, whatever they ask for."""
+        waiters = [one for lane in self.lanes() for one in itertools.islice(lane.waiters, limit)]
+        turns = yield from collect(map(self.turn, waiters), 8)
+        return [
+            one for _, one in sorted(zip(turns, waiters, strict=True), key=itemgetter(0))[:limit]
+        ]
+
+    def place_of(self, waiter: Waiter) -> int:
+        """Its place among those who ask for the same, from 1, as things stand."""
+        if waiter.lane is None:
+            return 0
+        mine, ahead = self.turn(waiter)[:3], 0
+        for lane in waiter.lane.bucket.lanes.values():
+            theirs = self.turn(lane.waiters[0])[:3]
+            if theirs < mine:
+                ahead += len(lane.waiters)
+            elif theirs == mine:
+                ahead += lane.waiters.bisect_key_left(waiter.age)
+        return ahead + 1

@@ -2,87 +2,111 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable
 
-from schedload._core.placement.feasibility import check_counters, why_impossible
-from schedload._core.queue.buckets import Bucket, Waiter, shape_of
-from schedload._core.queue.wakeups import Queue
+from schedload._core.changes import Changes
+from schedload._core.effects import Effects
+from schedload._core.features.platform_groups import Groups
+from schedload._core.holds.grants import Grants
+from schedload._core.holds.hold import Hold
+from schedload._core.holds.ledger import Ledger
+from schedload._core.hosts.table import HostTable
+from schedload._core.placement.place import Placer
+from schedload._core.placement.rule import Kind, Refusal
+from schedload._core.queue.buckets import Bucket, Lane, Queue, Turn, Waiter, shape_of
+from schedload._core.queue.reviews import Reviews
+from schedload._core.queue.starvation import SetAside, StarvationGuard
+from schedload._core.queue.wakeups import Openings, Wakeups
 from schedload._core.request import Request
-from schedload._core.timers import Timers
-from schedload._model.errors import Error, NoMatchError, RefusedError, UsageError
+from schedload._core.work import Pace, Work, rest_after
+from schedload._model.errors import Error, RefusedError
 
-if TYPE_CHECKING:
-    from schedload._core.farm import Farm
+# An event does this much of the serving that it causes. The rest is left to `step`.
+_STEPS_AT_ONCE = 8
+# A try that takes more steps than this, and one for every few slots, goes on in the background
+# while later waiters are served.
+_STEPS_IN_TURN = 60
+_SLOTS_A_STEP = 4
+# Hosts that might have served a request are forgotten, or their fields are changed.
+_FEASIBILITY_REVIEW_SECONDS = 10
 
-# After a restart, hosts get this long to return before a request is called impossible.
-RECOVERY_SECONDS = 30
-# And owners and waiters get this long to say what they held and where they stood.
-SETTLING_SECONDS = 1
-# Quotas, probes and benches lift with time, and hosts that might have served are forgotten.
-_OBSTACLE_REVIEW_SECONDS = 1
-_HOPE_REVIEW_SECONDS = 10
+_DONE = object()
 
 
-class Waiting:
-    def __init__(self, farm: Farm) -> None:
-        self._farm = farm
-        self.queue = Queue(farm.shares, lambda query: farm.views.compiled(query))
-        self._seen_version = 0
-        self._obstacles_moved = False
-        self._next_obstacle_review = 0.0
-        self._hope_reviews: Timers[Bucket] = Timers()
-        self._restarted_at: float | None = None
-        self.is_settling = False
+class QueueService:
+    def __init__(
+        self,
+        queue: Queue,
+        table: HostTable,
+        placer: Placer,
+        ledger: Ledger,
+        grants: Grants,
+        groups: Groups,
+        set_aside: SetAside,
+        guard: StarvationGuard,
+        changes: Changes,
+        effects: Effects,
+        check_possible: Callable[[Request, float], Work[None]],
+    ) -> None:
+        self._queue, self._table, self._placer = queue, table, placer
+        self._ledger, self._grants, self._groups = ledger, grants, groups
+        self._set_aside, self._changes, self._effects = set_aside, changes, effects
+        self._check_possible = check_possible
+        self._wakeups = Wakeups(table, changes, lambda query: placer.index.compiled(query))
+        self._starvation = Reviews(guard.review)
+        self._feasibility = Reviews(self._review_feasibility)
+        # The serving in progress, and other work that has not finished.
+        self._pass: Work[None] | None = None
+        self._background: deque[Work[None]] = deque()
+        self._tried_in_background: set[Bucket] = set()
+        self._now = 0.0
+        self.is_paused = False
 
-    def restarted(self, now: float) -> None:
-        self._restarted_at = now
-        self.is_settling = True
+    # Joining and leaving
 
-    @property
-    def is_recovering(self) -> bool:
-        return self._restarted_at is not None
-
-    @property
-    def awaits_hosts(self) -> bool:
-        return self.is_recovering and bool(self._farm.membership.awaited)
-
-    def check_possible(self, request: Request, now: float) -> None:
-        """Raise if waiting could never help. Soon after a restart, nobody can tell."""
-        if self.awaits_hosts or (self.is_recovering and request.wait):
-            return
-        check_counters(self._farm, request)
-        if reason := why_impossible(self._farm, request, now):
-            raise NoMatchError(reason)
-
-    def add(self, request: Request, now: float) -> Waiter:
-        farm, queue, user = self._farm, self.queue, request.caller.user
-        replaces = farm.ledger.find(user, request.key)
-        if shape_of(request, replaces) not in queue.lines or farm.shares.has_limits:
-            self.check_possible(request, now)
-        commitment = farm.groups.commitment(request)
+    def add(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
+        """Queue a request that has just been refused. Raise if it could never be served."""
+        queue, user = self._queue, request.caller.user
+        shape = shape_of(request, self._ledger.find(user, request.key))
+        if shape not in queue.buckets or refusal.kind is Kind.CALLER_BLOCKED:
+            yield from self._check_possible(request, now)
+        commitment = self._groups.commitment(request)
         platform = commitment[1] if commitment else None
-        earlier = queue.find(user, request.key)
-        if earlier:
+        if earlier := queue.find(user, request.key):
             request.since = min(request.since, earlier.request.since)
             self.displace(earlier, now)
         else:
             self._check_room(user, platform)
-        waiter = Waiter(request, request.key or farm.new_key())
+        waiter = Waiter(request, request.key or self._grants.new_key())
         waiter.platform = platform
         if earlier and earlier.request.since == request.since:
             waiter.age = earlier.age
-        self._enqueue(waiter, now)
-        self.serve(now)
+        lane = queue.add(waiter, shape)
+        self._changes.is_watched = True
+        if lane.waiters[0] is waiter:
+            bucket = lane.bucket
+            self._starvation.timers.advance(
+                bucket, request.since + self._placer.policy.starvation_age
+            )
+            self._feasibility.timers.advance(bucket, now + _FEASIBILITY_REVIEW_SECONDS)
+            self._unpark(lane)
+            sleeper = self._sleep(lane, refusal, now)
+            # It was refused as a younger request, or before changes that nobody was noting.
+            has_missed = refusal.version != self._table.version and not refusal.watch
+            if earlier or has_missed or self.is_paused:
+                self._wakeups.wake(sleeper)
         return waiter
 
     def _check_room(self, user: str, platform: str | None) -> None:
-        queue, policy = self.queue, self._farm.policy
+        queue, policy = self._queue, self._placer.policy
         if len(queue.by_user.get(user, ())) >= policy.max_waiters_per_user:
             raise RefusedError(f"{user} has {policy.max_waiters_per_user} waiters, the limit")
         if policy.queue_limit is None:
             return
-        places = self._farm.groups.places(policy.queue_limit, platform)
+        places = self._groups.places(policy.queue_limit, platform)
         if queue.length >= policy.queue_limit:
             raise RefusedError(f"the queue is full, at {policy.queue_limit}; try again later")
         if queue.by_platform[platform] >= places:
@@ -91,107 +115,245 @@ class Waiting:
                 f"the queue's {places} places for {whose} are taken; try again later"
             )
 
-    def _enqueue(self, waiter: Waiter, now: float) -> None:
-        farm, request = self._farm, waiter.request
-        if not self.queue.length:
-            self._seen_version = farm.table.version
-        line = self.queue.add(waiter, farm.ledger.find(request.caller.user, request.key))
-        farm.starvation.queued(waiter, line)
-        if farm.placer.obstructed:
-            self.queue.obstructed.add(line)
-        if len(line.by_age) == 1:
-            self._hope_reviews.set(line, now + _HOPE_REVIEW_SECONDS)
-
     def remove(self, waiter: Waiter, now: float) -> None:
-        line = waiter.line
-        if line:
-            self.queue.remove(waiter)
-            self._obstacles_moved |= self._farm.starvation.left(waiter, line, now)
-            if not line.by_age:
-                self._hope_reviews.cancel(line)
+        if (lane := waiter.lane) is None:
+            return
+        bucket = lane.bucket
+        self._queue.remove(waiter, lane)
+        if self._set_aside.clear(waiter):
+            self._starvation.timers.set(bucket, now)
+        if not lane.waiters:
+            self._wakeups.forget(lane)
+        if not bucket.lanes:
+            self._wakeups.forget(bucket)
+            self._starvation.timers.cancel(bucket)
+            self._feasibility.timers.cancel(bucket)
+        self._changes.is_watched = bool(self._queue.length)
 
-    def fail(self, waiter: Waiter, error: Error, now: float) -> None:
+    def _answer(self, waiter: Waiter, answer: Hold | Error, now: float) -> None:
         self.remove(waiter, now)
-        waiter.error = error
-        self._farm.effects.answered.append(waiter)
+        if isinstance(answer, Hold):
+            waiter.hold = answer
+        else:
+            waiter.error = answer
+        if waiter.on_answer:
+            waiter.on_answer()
+
+    def fail(self, waiter: Waiter, message: str, now: float) -> None:
+        self._answer(waiter, RefusedError(message), now)
 
     def displace(self, waiter: Waiter, now: float) -> None:
-        self.fail(waiter, RefusedError(f"a newer request took the key {waiter.key}"), now)
+        self.fail(waiter, f"a newer request took the key {waiter.key}", now)
 
-    def requeue_all(self, now: float) -> None:
-        """Sort every waiter into line again, under a new policy."""
-        for waiter in list(self.queue):
-            self.remove(waiter, now)
-            try:
-                for part in waiter.request.parts:
-                    self._farm.views.compiled(part.query)
-            except UsageError as error:
-                self.fail(waiter, error, now)
+    def start_over(self, now: float) -> None:
+        """Try every waiter again, as after a change of policy."""
+        for waiter in list(self._set_aside.by_waiter):
+            self._set_aside.clear(waiter)
+        self._queue.holdings_changed(self._queue.by_member)
+        for lane in self._queue.lanes():
+            self._wakeups.wake(lane if lane.is_parked else lane.bucket)
+        for bucket in self._queue.buckets.values():
+            self._starvation.timers.set(bucket, now)
+        self.serve(now)
+
+    # Serving
+
+    def _sleep(self, lane: Lane, refusal: Refusal, now: float) -> Bucket | Lane:
+        """Put to sleep all whom a refusal of the lane's first waiter applies to."""
+        sleeper: Bucket | Lane = lane.bucket
+        if refusal.kind is Kind.CALLER_BLOCKED:
+            sleeper, lane.is_parked = lane, True
+            lane.bucket.reorder(lane)
+        self._wakeups.sleep(sleeper, refusal, now)
+        return sleeper
+
+    def _unpark(self, lane: Lane) -> None:
+        if lane.is_parked:
+            self._wakeups.forget(lane)
+            lane.is_parked = False
+            lane.bucket.reorder(lane)
+
+    def _serve_in_turn(self) -> Work[None]:
+        """Try the first waiter of each bucket that is awake, fairest first, until none is.
+
+        A grant only ever moves others back, so a stale entry of the heap comes up too early, and
+        is then put back in its new place.
+        """
+        wakeups, pace, arrivals = self._wakeups, Pace(), itertools.count()
+        awake: dict[Bucket, Openings] = {}
+        heap: list[tuple[Turn, int, Bucket]] = []
+        while True:
+            if wakeups.has_changes:
+                yield from wakeups.read_changes()
+            self._update_fair_order()
+            while wakeups.woken:
+                if (bucket := self._rouse(awake)) and (head := bucket.head()):
+                    heapq.heappush(heap, (head[0], next(arrivals), bucket))
+                elif bucket:
+                    del awake[bucket]
+                    wakeups.forget(bucket)
+                if pace.is_due(20):
+                    yield
+            if not heap:
+                return
+            turn, _, bucket = heapq.heappop(heap)
+            if bucket not in awake:
+                continue
+            if not wakeups.is_worth_trying(bucket, awake[bucket]):
+                del awake[bucket]
+            elif (head := bucket.head()) is None:
+                del awake[bucket]
+                wakeups.forget(bucket)
+            elif head[0] != turn or (yield from self._try_in_turn(head[1], bucket)):
+                heapq.heappush(heap, (head[0], next(arrivals), bucket))
+                pace.spent += 200 * (head[0] == turn)
             else:
-                self._enqueue(waiter, now)
-        self._serve(self.queue.lines.values(), now)
+                del awake[bucket]
+                pace.spent += 200
+            if pace.is_due(20):
+                yield
 
-    def serve(self, now: float, *, obstacles_moved: bool = False) -> None:
-        if self.queue.length:
-            self._obstacles_moved |= obstacles_moved
-            if self._obstacles_moved or self._seen_version != self._farm.table.version:
-                self._serve((), now)
+    def _update_fair_order(self) -> None:
+        if members := self._changes.members:
+            self._queue.holdings_changed(members)
+            members.clear()
 
-    def _serve(self, regardless: Iterable[Bucket], now: float) -> None:
-        farm, queue, table = self._farm, self.queue, self._farm.table
-        if self.is_settling:
-            return
-        changed = table.changed_since(self._seen_version)
-        awake = queue.helped_by(changed) | dict.fromkeys(regardless)
-        while awake or (self._obstacles_moved and queue.obstructed):
-            if self._obstacles_moved:
-                awake |= dict.fromkeys(queue.obstructed)
-                queue.obstructed.clear()
-                self._obstacles_moved = False
-            changed = []
-            for waiter in queue.in_turn(awake):
-                request = waiter.request
-                replaced = farm.ledger.find(request.caller.user, request.key)
-                waiter.hold = farm.grant(request, waiter.key, now)
-                if waiter.hold:
-                    self.remove(waiter, now)
-                    farm.effects.answered.append(waiter)
-                    self._obstacles_moved |= bool(replaced)
-                    slots = waiter.hold.slots + (replaced.slots if replaced else [])
-                    changed += [slot.host for slot in slots]
-                elif farm.placer.obstructed and waiter.line:
-                    queue.obstructed.add(waiter.line)
-            awake = queue.helped_by(changed)
-        # What failed attempts charged and took back again is no progress_frame.
-        self._seen_version = table.version
-        self._obstacles_moved = False
+    def _rouse(self, awake: dict[Bucket, Openings]) -> Bucket | None:
+        """Take one sleeper that was woken, and return the bucket that is awake because of it."""
+        wakeups = self._wakeups
+        sleeper, openings = wakeups.woken.popitem()
+        if isinstance(sleeper, Bucket):
+            bucket = sleeper
+        elif sleeper.is_parked and sleeper.waiters and wakeups.is_worth_trying(sleeper, openings):
+            self._unpark(sleeper)
+            bucket, openings = sleeper.bucket, awake.get(sleeper.bucket)
+            if bucket not in awake and wakeups.refusal_of(bucket):
+                return None  # That refusal holds for this lane too.
+        else:
+            return None
+        if not bucket.lanes or bucket in self._tried_in_background:
+            return None
+        if self._now < bucket.rests_until:
+            wakeups.wake_at(bucket, bucket.rests_until)
+            return None
+        earlier = awake.get(bucket, [])
+        if openings is None or earlier is None:
+            awake[bucket] = None
+        else:
+            awake[bucket] = earlier if openings is earlier else earlier + openings
+        return bucket
 
-    def tick(self, now: float, *, obstacles_moved: bool) -> None:
-        if self._restarted_at is not None:
-            if self.is_settling and now >= self._restarted_at + SETTLING_SECONDS:
-                self.is_settling = False
-                self._serve(self.queue.lines.values(), now)
-            if now >= self._restarted_at + RECOVERY_SECONDS:
-                self._restarted_at = None
-                self._farm.membership.stop_awaiting(now)
-        if not self.queue.length:
-            return
-        self._farm.starvation.tick(now)
-        if line := next(self._hope_reviews.due(now), None):
-            self._review_hope(line, now)
-        if now >= self._next_obstacle_review:
-            self._next_obstacle_review = now + _OBSTACLE_REVIEW_SECONDS
-            obstacles_moved = True
-        self.serve(now, obstacles_moved=obstacles_moved)
+    def _try_in_turn(self, waiter: Waiter, bucket: Bucket) -> Work[bool]:
+        """Say whether the bucket's next waiter should be tried too."""
+        work = self._try(waiter)
+        slots = sum(part.slots for part in waiter.request.parts)
+        try:
+            for _ in range(_STEPS_IN_TURN + slots // _SLOTS_A_STEP):
+                yield next(work)
+        except StopIteration as finished:
+            return bool(finished.value)
+        self._tried_in_background.add(bucket)
+        self._background.append(self._finish_trying(work, bucket))
+        return False
 
-    def _review_hope(self, line: Bucket, now: float) -> None:
-        self._hope_reviews.set(line, now + _HOPE_REVIEW_SECONDS)
-        for lane in list(line.lanes()):
-            try:
-                self.check_possible(lane.waiters[0].request, now)
-            except Error as error:
-                for waiter in list(lane.waiters):
-                    self.fail(waiter, error, now)
-            else:
-                if not self._farm.shares.has_limits:
+    def _finish_trying(self, work: Work[bool], bucket: Bucket) -> Work[None]:
+        try:
+            has_more = yield from work
+        finally:
+            self._tried_in_background.remove(bucket)
+        refusal = self._wakeups.refusal_of(bucket)
+        if has_more or (refusal and not refusal.watch):  # It may have missed its topic.
+            self._wakeups.wake(bucket)
+
+    def _try(self, waiter: Waiter) -> Work[bool]:
+        """Grant a waiter its hold, or put it to sleep. False if its whole bucket is refused."""
+        work, steps = self._grants.grant(waiter.request, waiter.key, self._now), 1
+        try:
+            while True:
+                yield next(work)
+                steps += 1
+        except StopIteration as finished:
+            answer: Hold | Refusal | Error = finished.value
+        except Error as error:
+            answer = error
+        except Exception as error:  # Else it would be tried, and stop the queue, for ever.
+            self._effects.errors.append(error)
+            answer = RefusedError("the chooser met an internal error; its log has the details")
+        if waiter.lane is None:  # It left between the steps.
+            if isinstance(answer, Hold):
+                self._background.append(self._grants.revoke(answer, self._now))
+            return True
+        if not isinstance(answer, Refusal):
+            self._answer(waiter, answer, self._now)
+            return True
+        self._wakeups.charge_for_failure(answer, steps)
+        if steps > _STEPS_IN_TURN:
+            waiter.lane.bucket.rests_until = self._now + rest_after(steps) / 4
+        return isinstance(self._sleep(waiter.lane, answer, self._now), Lane)
+
+    def serve(self, now: float) -> None:
+        """Call this after each event."""
+        if self._queue.length:
+            self._now = max(self._now, now)
+            self._update_fair_order()
+            for _ in range(_STEPS_AT_ONCE):
+                if not self._step_pass():
                     return
+
+    def finish_serving(self) -> Work[None]:
+        """Let those who were first have the room that has just appeared."""
+        current = self._pass
+        for _ in range(100 * _STEPS_IN_TURN):
+            if current is None or self._pass is not current or not self._step_pass():
+                return
+            yield
+
+    @property
+    def _has_serving(self) -> bool:
+        if self.is_paused or self._changes.unfinished_releases:
+            return False
+        wakeups = self._wakeups
+        return bool(self._pass or (self._queue.length and (wakeups.woken or wakeups.has_changes)))
+
+    def _step_pass(self) -> bool:
+        """Say whether there is more."""
+        if not self._has_serving:
+            return False
+        work, self._pass = self._pass or self._serve_in_turn(), None
+        if next(work, _DONE) is not _DONE:
+            self._pass = work
+        return self._pass is not None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._background) or self._has_serving
+
+    def step(self, now: float) -> None:
+        self._now = max(self._now, now)
+        self._step_pass()
+        if self._background:
+            work = self._background.popleft()
+            if next(work, _DONE) is not _DONE:
+                self._background.append(work)
+
+    def tick(self, now: float) -> None:
+        if self._queue.length:
+            self._wakeups.tick(now)
+            due = (self._starvation.run_due(now), self._feasibility.run_due(now))
+            self._background += filter(None, due)
+            self.serve(now)
+
+    def _review_feasibility(self, bucket: Bucket, now: float) -> Work[float]:
+        """Fail the waiters that can no longer ever be served. Only limits differ by lane."""
+        is_possible = False
+        for lane in list(bucket.lanes.values()):
+            if lane.waiters and (lane.is_parked or not is_possible):
+                try:
+                    yield from self._check_possible(lane.waiters[0].request, now)
+                    is_possible = True
+                except Error as error:
+                    while lane.waiters:
+                        self._answer(lane.waiters[0], error, now)
+                        yield
+                yield
+        return now + _FEASIBILITY_REVIEW_SECONDS

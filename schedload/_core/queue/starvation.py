@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from functools import partial
+from itertools import chain
+from operator import itemgetter
 
+from schedload._core.changes import Changes
+from schedload._core.features import counters
+from schedload._core.features.counters import Counters
+from schedload._core.features.shares import Shares
+from schedload._core.holds.ledger import Ledger
 from schedload._core.hosts.state import HostState
-from schedload._core.index.compiled_query import CompiledQuery, passing
-from schedload._core.placement.fit import Horizon
-from schedload._core.queue.buckets import Bucket, Waiter
-from schedload._core.request import Part, Request, farm_use
-from schedload._core.timers import Timers
+from schedload._core.hosts.table import HostTable
+from schedload._core.placement.attempt import EMPTY, HOLDS_ENDED, NOW, Attempt, Horizon
+from schedload._core.placement.cover import Cover, cover
+from schedload._core.placement.pipeline import PartRules
+from schedload._core.placement.place import Placer
+from schedload._core.placement.rule import LAST_RESORT, NORMAL, Quota, Rule
+from schedload._core.queue.buckets import Bucket, Queue, Waiter
+from schedload._core.request import Part, Request
+from schedload._core.work import Work, collect
 
-if TYPE_CHECKING:
-    from schedload._core.farm import Farm
-
-# Finding a host scans the farm, so a line is looked at this often, and only a few at a time.
 _REVIEW_SECONDS = 2
-_REVIEWS_A_TICK = 4
+
+# The hosts that are set aside for each part of a request, by the part's index.
+_ByPart = dict[int, list[HostState]]
 
 
 def _is_no_smaller(one: Part, other: Part) -> bool:
@@ -33,131 +43,188 @@ def _is_no_smaller(one: Part, other: Part) -> bool:
     )
 
 
-def must_yield(request: Request, starved: Waiter) -> bool:
+def _must_yield(request: Request, starved: Waiter | None) -> bool:
     """Whether what is set aside for `starved` is closed to a request.
 
     An older request may pass, so two starved ones never wait for each other. So may one that
     is no smaller: it did not get ahead by fitting in a gap, and the usual order decides.
     """
-    theirs = starved.request
-    if request is theirs or request.since < theirs.since:
+    if starved is None or request is starved.request or request.since < starved.request.since:
         return False
-    return len(request.parts) != len(theirs.parts) or not all(
-        map(_is_no_smaller, request.parts, theirs.parts)
-    )
+    theirs = starved.request.parts
+    return len(request.parts) != len(theirs) or not all(map(_is_no_smaller, request.parts, theirs))
+
+
+class SetAside:
+    """What is set aside, and the rules that keep other requests from it."""
+
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+        self.hosts: dict[HostState, Waiter] = {}
+        self.counters: dict[str, Waiter] = {}
+        self.by_waiter: dict[Waiter, _ByPart] = {}
+
+    def hosts_for(self, waiter: Waiter) -> list[HostState]:
+        return list(dict.fromkeys(chain.from_iterable(self.by_waiter.get(waiter, {}).values())))
+
+    def set(self, waiter: Waiter, hosts: _ByPart, names: list[str]) -> None:
+        """Replace what is set aside for a waiter."""
+        before = self.hosts_for(waiter)
+        self.by_waiter[waiter] = hosts
+        after = dict.fromkeys(self.hosts_for(waiter), waiter)
+        for host in before:
+            if host not in after:
+                del self.hosts[host]
+                self._changes.free(host)
+        self.hosts |= after
+        for name, one in list(self.counters.items()):
+            if one is waiter and name not in names:
+                del self.counters[name]
+                self._changes.announce(("counter", name))
+        self.counters |= dict.fromkeys(names, waiter)
+        if not hosts and not names:
+            del self.by_waiter[waiter]
+
+    def clear(self, waiter: Waiter) -> bool:
+        """Say whether anything was set aside."""
+        if waiter not in self.by_waiter:
+            return False
+        self.set(waiter, {}, [])
+        return True
+
+    def counter_quotas(self, attempt: Attempt) -> Iterable[Quota]:
+        if not self.counters or attempt.horizon is EMPTY:
+            return ()
+        return [
+            Quota(
+                f"counter {name}",
+                0,
+                partial("counter {} is set aside for a request that has waited long".format, name),
+                (("counter", name),),
+                is_personal=True,
+            )
+            for name in counters.asked_for(attempt.request.parts)
+            if _must_yield(attempt.request, self.counters.get(name))
+        ]
+
+    def host_rule(self, attempt: Attempt, part: Part) -> Iterable[Rule]:
+        """A request that needs no free CPU may still have such a host, if no other will do."""
+        if not self.hosts or attempt.horizon is not NOW:
+            return ()
+
+        def is_open(host: HostState) -> bool:
+            return host not in self.hosts or not _must_yield(attempt.request, self.hosts[host])
+
+        return [
+            Rule(
+                "not set aside for a request that has waited long",
+                is_open if part.query.needs.free_cpu else bool,
+                lambda host: "it is",
+                cost=4,
+                rank=lambda host: NORMAL if is_open(host) else LAST_RESORT,
+                is_temporary=True,
+                is_personal=True,
+            )
+        ]
 
 
 class StarvationGuard:
-    def __init__(self, farm: Farm) -> None:
-        self._farm = farm
-        self.hosts: dict[HostState, Waiter] = {}
-        self.counters: dict[str, Waiter] = {}
-        self._hosts_by_part: dict[Waiter, dict[int, list[HostState]]] = {}
-        self._reviews: Timers[Bucket] = Timers()
+    def __init__(
+        self,
+        set_aside: SetAside,
+        queue: Queue,
+        placer: Placer,
+        table: HostTable,
+        ledger: Ledger,
+        shares: Shares,
+        farm_counters: Counters,
+    ) -> None:
+        self._set_aside, self._queue, self._placer = set_aside, queue, placer
+        self._table, self._ledger = table, ledger
+        self._shares, self._counters = shares, farm_counters
 
-    def hosts_for(self, waiter: Waiter) -> list[HostState]:
-        return [host for hosts in self._hosts_by_part.get(waiter, {}).values() for host in hosts]
+    def review(self, bucket: Bucket, now: float) -> Work[float]:
+        """Set aside, for one of a bucket's waiters, what it lacks. Return when to look again."""
+        set_aside, policy, heads = self._set_aside, self._placer.policy, bucket.heads()
+        starves_at = heads[0].request.since + policy.starvation_age
+        if starves_at > now:
+            return starves_at
+        waiter = next(
+            (one for one in set_aside.by_waiter if one.lane and one.lane.bucket is bucket), None
+        )
+        waiter = waiter or (yield from self._most_deserving(heads, now))
+        if waiter:
+            kept = set_aside.by_waiter.get(waiter, {})
+            hosts = yield from self._choose(waiter, kept, now)
+            short = [
+                name
+                for name, amount in counters.asked_for(waiter.request.parts).items()
+                if set_aside.counters.get(name, waiter) is waiter
+                and (kept or amount > self._counters.free(name, policy))
+            ]
+            if hosts is None or not waiter.lane:
+                set_aside.clear(waiter)
+            else:
+                set_aside.set(waiter, hosts, short)
+        return now + _REVIEW_SECONDS
 
-    def queued(self, waiter: Waiter, line: Bucket) -> None:
-        if line.by_age[0] is waiter:
-            self._reviews.set(line, waiter.request.since + self._farm.policy.starvation_age)
+    def _attempt(self, waiter: Waiter, now: float, horizon: Horizon = NOW) -> Attempt:
+        request = waiter.request
+        replacing = self._ledger.find(request.caller.user, request.key)
+        return self._placer.attempt(request, now, horizon, replacing)
 
-    def left(self, waiter: Waiter, line: Bucket, now: float) -> bool:
-        """Free what was set aside for a waiter that has left its line; say if there was any."""
-        if not line.by_age:
-            self._reviews.cancel(line)
-        elif waiter in self._hosts_by_part:
-            self._reviews.set(line, now)
-        return self._clear(waiter)
+    def _is_within_limits(self, waiter: Waiter, now: float) -> bool:
+        quotas = self._placer.quotas(self._attempt(waiter, now))
+        return all(quota.times >= 1 for quota in quotas if quota.is_personal)
 
-    def _clear(self, waiter: Waiter) -> bool:
-        if waiter not in self._hosts_by_part:
-            return False
-        for host in self.hosts_for(waiter):
-            self.hosts.pop(host, None)
-        self.counters = {name: one for name, one in self.counters.items() if one is not waiter}
-        del self._hosts_by_part[waiter]
-        return True
-
-    def tick(self, now: float) -> None:
-        for _, line in zip(range(_REVIEWS_A_TICK), self._reviews.due(now), strict=False):
-            starves_at = line.by_age[0].request.since + self._farm.policy.starvation_age
-            self._reviews.set(line, max(starves_at, now + _REVIEW_SECONDS))
-            if starves_at <= now:
-                self._review(line, now)
-
-    def _review(self, line: Bucket, now: float) -> None:
-        waiter = next((one for one in self._hosts_by_part if one.line is line), None)
-        waiter = waiter or self._most_deserving(line, now)
-        if waiter is None:
-            return
-        kept = self._hosts_by_part.get(waiter, {})
-        self._clear(waiter)
-        chosen = self._choose(waiter, kept)
-        if chosen is None:
-            return
-        used, totals = self._farm.ledger.farm_use, self._farm.policy.counters
-        short = [
-            name
-            for name, amount in farm_use(line.parts).items()
-            if name not in self.counters
-            and (kept or used.get(name, 0) + amount > totals.get(name, 0))
-        ]
-        if chosen or short:
-            self._hosts_by_part[waiter] = chosen
-            self.hosts.update(dict.fromkeys(self.hosts_for(waiter), waiter))
-            self.counters.update(dict.fromkeys(short, waiter))
-
-    def _most_deserving(self, line: Bucket, now: float) -> Waiter | None:
-        """The line's oldest waiter that is within its limits and not ahead of its share."""
-        shares, queue = self._farm.shares, self._farm.queue
-        heads = [head[0][1] for other in queue.lines.values() if (head := other.head())]
-        lowest_level = min(heads, default=0) if shares.is_fair else 0
-        for waiter in sorted((lane.waiters[0] for lane in line.lanes()), key=lambda one: one.age):
+    def _most_deserving(self, heads: list[Waiter], now: float) -> Work[Waiter | None]:
+        """The oldest starved waiter that is within its limits and not ahead of its share."""
+        level, lowest = self._shares.account_level, 0.0
+        if self._shares.is_fair:
+            rivals = [next(iter(lanes)).waiters[0] for lanes in self._queue.by_member.values()]
+            for rival in sorted(rivals, key=lambda one: level(one.request.account)):
+                lowest = level(rival.request.account)
+                if self._is_within_limits(rival, now):
+                    break
+                yield
+        for waiter in heads:
             request = waiter.request
-            if (
-                request.since + self._farm.policy.starvation_age <= now
-                and not shares.past_limit(request, line.amounts)
-                and shares.account_level(request.account) <= lowest_level
-            ):
+            if request.since + self._placer.policy.starvation_age > now:
+                break
+            if level(request.account) <= lowest and self._is_within_limits(waiter, now):
                 return waiter
+            yield
         return None
 
-    def _choose(
-        self, waiter: Waiter, kept: dict[int, list[HostState]]
-    ) -> dict[int, list[HostState]] | None:
-        """Hosts for each part that lacks room, or None if ending holds would not make any."""
-        chosen: dict[int, list[HostState]] = {}
-        for index, part in enumerate(waiter.request.parts):
-            compiled = self._farm.views.compiled(self._farm.placer.query_for(waiter.request, part))
-            if _enough(compiled, part, kept.get(index, []), Horizon.HOLDS_ENDED):
-                chosen[index] = kept[index]
-                continue
-            hosts = list(passing(compiled.matching_tests, self._farm.table.hosts.values()))
-            if _enough(compiled, part, hosts, Horizon.NOW):
-                continue
-            hosts = [host for host in hosts if host not in self.hosts]
-            hosts.sort(key=lambda host: (-host.free_cpus, host.held_load, host.key))
-            chosen[index] = _enough(compiled, part, hosts, Horizon.HOLDS_ENDED)
-            if not chosen[index]:
-                return None
-        return chosen
+    def _choose(self, waiter: Waiter, kept: _ByPart, now: float) -> Work[_ByPart | None]:
+        """Hosts for the parts that lack room, or None if ending holds would not make any."""
+        later = yield from self._placer.rules_for_all(self._attempt(waiter, now, HOLDS_ENDED))
+        if len(kept) == len(later) and (yield from _covers(later, list(kept.values()))):
+            return kept
+        mine = self._set_aside.hosts_for(waiter)
+        others = [host for host in self._table.hosts.values() if host not in self._set_aside.hosts]
+        parts = yield from self._placer.rules_for_all(self._attempt(waiter, now))
+        if not kept and (yield from _covers(parts, [others] * len(parts))):
+            return {}
+
+        # The hosts that are nearest to having room go first.
+        keys = yield from collect(((-one.free_cpus, one.held_load, one.key) for one in others), 3)
+        others = [host for _, host in sorted(zip(keys, others, strict=True), key=itemgetter(0))]
+        yield
+        choices = [list(dict.fromkeys(kept.get(i, []) + mine + others)) for i in range(len(later))]
+        found = yield from cover(later, choices)
+        if not isinstance(found, Cover):
+            return None
+        chosen: dict[int, dict[HostState, None]] = {index: {} for index in range(len(parts))}
+        for index, host in found.takes:
+            chosen[index][host] = None
+        wanted = {host for _, host in found.takes}
+        spare = [host for host in others if host not in wanted]
+        for index, part in enumerate(parts if len(parts) > 1 else ()):
+            if index not in kept and (yield from _covers([part], [spare])):
+                del chosen[index]
+        return {index: list(hosts) for index, hosts in chosen.items()}
 
 
-def _enough(
-    compiled: CompiledQuery, part: Part, hosts: list[HostState], when: Horizon
-) -> list[HostState]:
-    """The first of `hosts` that together take every slot of a part, or none."""
-    needed: float = part.slots
-    found = []
-    for host in hosts:
-        if (
-            host.key not in part.avoid
-            and compiled.matches(host)
-            and (slots := compiled.slots_on(host, when))
-        ):
-            found.append(host)
-            needed -= 1 if part.distinct else slots
-            if needed <= 0:
-                return found
-    return []
+def _covers(parts: list[PartRules], hosts: list[list[HostState]]) -> Work[bool]:
+    return isinstance((yield from cover(parts, hosts)), Cover)

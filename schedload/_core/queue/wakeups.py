@@ -1,186 +1,234 @@
-"""The waiters, and which of them a change could help."""
+"""Which refused waiters a change could help.
+
+A bucket, or a parked lane, sleeps on the refusal that its first waiter last got. That says what
+to wake it for: a topic, a host that passes its watch, or the passing of time.
+"""
 
 from __future__ import annotations
 
-import heapq
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from itertools import islice
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
 
-from schedload._core.features.shares import Shares
-from schedload._core.holds.hold import Hold
+from sortedcontainers import SortedKeyList
+
+from schedload._core.changes import Changes, Topic
 from schedload._core.hosts.state import HostState
+from schedload._core.hosts.table import HostTable
 from schedload._core.index.compiled_query import CompiledQuery
-from schedload._core.queue.buckets import Bucket, Lane, Standing, Waiter, shape_of
-from schedload._core.request import Query, Request, Selection
+from schedload._core.placement.rule import Refusal, Test
+from schedload._core.queue.buckets import Bucket, Lane
+from schedload._core.request import Needs, Query, Selection
+from schedload._core.timers import Timers
+from schedload._core.work import STEP, Budget, Pace, Work
+
+Sleeper = Bucket | Lane
+# The hosts for which a sleeper was woken. None is for any other cause.
+Openings = list[HostState] | None
+
+_RETRY_SECONDS = 1
+# Each change of a host pays for this much looking, which is about what reading its report took.
+# If the watches need more, changed hosts wait their turn, except those on which a hold has ended.
+_UNITS_A_CHANGE = 200
+_WAKING_COST = 20
+# Watches that cost more than this have a list of their own, so that they delay only each other.
+_COSTLY = 80
 
 
-class Queue:
-    def __init__(self, shares: Shares, compiled_for: Callable[[Query], CompiledQuery]) -> None:
-        self._shares = shares
-        self._compiled_for = compiled_for
-        self.lines: dict[Hashable, Bucket] = {}
-        self.by_user: dict[str, dict[str, Waiter]] = {}
-        self.by_platform: Counter[str | None] = Counter()
-        self.length = 0
-        self._lanes_by_member: dict[tuple[str, str], set[Lane]] = {}
-        # Lines that only a host with room can help, by the hosts that they mean.
-        self._by_selection: dict[Selection, dict[Bucket, list[CompiledQuery]]] = {}
-        # Lines that any change of any host might help.
-        self._eager: set[Bucket] = set()
-        # Lines last held up by something other than room: a counter, a limit, a set-aside host.
-        self.obstructed: set[Bucket] = set()
+class _BySize:
+    """Sleepers that need one slot, and differ at most in its memory."""
 
-    def __iter__(self) -> Iterator[Waiter]:
-        for waiters in self.by_user.values():
-            yield from waiters.values()
+    def __init__(self, compiled: CompiledQuery) -> None:
+        self.compiled = compiled
+        self.sleepers: SortedKeyList[tuple[int, Sleeper], Any] = SortedKeyList(
+            key=lambda pair: (pair[0], id(pair[1]))
+        )
+        self.least = 0
 
-    def find(self, user: str, key: str | None) -> Waiter | None:
-        waiters = self.by_user.get(user)
-        return waiters.get(key) if waiters and key else None
 
-    def add(self, waiter: Waiter, replaces: Hold | None) -> Bucket:
-        request = waiter.request
-        shape = shape_of(request, replaces)
-        line = self.lines.get(shape)
-        if line is None:
-            line = self.lines[shape] = Bucket(
-                shape, request, self._shares, replaces_a_hold=bool(replaces)
-            )
-            self._index(line)
-        waiter.line = line
-        line.by_age.add(waiter)
-        lane = line.lane_of(request)
-        lane.waiters.add(waiter)
-        line.reorder(lane)
-        self._lanes_by_member.setdefault(lane.identity[1:], set()).add(lane)
-        self.by_user.setdefault(request.caller.user, {})[waiter.key] = waiter
-        self.by_platform[waiter.platform] += 1
-        self.length += 1
-        return line
+class _Watchlist:
+    def __init__(self, wake: Callable[[Sleeper, HostState], None]) -> None:
+        self._wake = wake
+        # By what the slot needs, memory aside; then by which hosts are meant.
+        self._indexed: dict[Needs, dict[Selection, _BySize]] = {}
+        # The rest are shown every host.
+        self._others: dict[Sleeper, tuple[Test, int]] = {}
+        self.unseen: OrderedDict[HostState, None] = OrderedDict()
+        self.budget = Budget()
 
-    def _index(self, line: Bucket) -> None:
-        if line.replaces_a_hold or any(
-            part.gate or not part.query.needs.free_cpu for part in line.parts
-        ):
-            self._eager.add(line)
+    def __bool__(self) -> bool:
+        return bool(self._indexed or self._others)
+
+    def add(
+        self, sleeper: Sleeper, refusal: Refusal, compile: Callable[[Query], CompiledQuery]
+    ) -> None:
+        if (query := refusal.query) is None:
+            assert refusal.watch
+            self._others[sleeper] = refusal.watch, refusal.watch_cost
             return
-        for part in line.parts:
-            lines = self._by_selection.setdefault(part.query.selection, {})
-            lines.setdefault(line, []).append(self._compiled_for(part.query))
+        needs = query.needs._replace(mem=0)
+        group = self._indexed.get(needs, {}).get(query.selection)
+        if group is None:
+            group = _BySize(compile(Query(query.selection, needs)))
+            self._indexed.setdefault(needs, {})[query.selection] = group
+        group.sleepers.add((query.needs.mem, sleeper))
+        group.least = group.sleepers[0][0]
 
-    def remove(self, waiter: Waiter) -> None:
-        line, request = waiter.line, waiter.request
-        if line is None:
+    def remove(self, sleeper: Sleeper, refusal: Refusal) -> None:
+        if (query := refusal.query) is None:
+            del self._others[sleeper]
             return
-        waiter.line = None
-        line.by_age.remove(waiter)
-        lane = line.lane_of(request)
-        lane.waiters.remove(waiter)
-        line.reorder(lane)
-        if not lane.waiters:
-            lanes = self._lanes_by_member[lane.identity[1:]]
-            lanes.remove(lane)
-            if not lanes:
-                del self._lanes_by_member[lane.identity[1:]]
-        del self.by_user[request.caller.user][waiter.key]
-        if not self.by_user[request.caller.user]:
-            del self.by_user[request.caller.user]
-        self.by_platform[waiter.platform] -= 1
-        self.length -= 1
-        if not line.by_age:
-            self._drop(line)
-
-    def _drop(self, line: Bucket) -> None:
-        del self.lines[line.shape]
-        self.obstructed.discard(line)
-        if line in self._eager:
-            self._eager.remove(line)
+        needs = query.needs._replace(mem=0)
+        group = self._indexed[needs][query.selection]
+        group.sleepers.remove((query.needs.mem, sleeper))
+        if group.sleepers:
+            group.least = group.sleepers[0][0]
             return
-        for selection in {part.query.selection for part in line.parts}:
-            del self._by_selection[selection][line]
-            if not self._by_selection[selection]:
-                del self._by_selection[selection]
+        del self._indexed[needs][query.selection]
+        if not self._indexed[needs]:
+            del self._indexed[needs]
 
-    def holdings_changed(self, request: Request) -> None:
-        if self._shares.is_fair:
-            for lane in self._lanes_by_member.get((request.account, request.caller.user), ()):
-                lane.line.reorder(lane)
-
-    def helped_by(
-        self, hosts: list[HostState]
-    ) -> dict[Bucket, list[tuple[CompiledQuery, HostState]] | None]:
-        """The lines to try, each with the openings that woke it, or None to try it regardless."""
-        helped: dict[Bucket, list[tuple[CompiledQuery, HostState]] | None] = {}
-        for host in hosts:
-            if not host.free_cpus:
+    def show(self, host: HostState, pace: Pace) -> Work[int]:
+        """Wake those whom a host could help, and return what that cost."""
+        spent = 0
+        for by_selection in list(self._indexed.values()):
+            spent += 3
+            first = next(iter(by_selection.values()), None)
+            if first is None or not first.compiled.has_room(host):
                 continue
-            for lines in self._by_selection.values():
-                if not next(iter(lines.values()))[0].matches(host):
-                    continue
-                for line, compiled_queries in lines.items():
-                    for compiled in compiled_queries:
-                        if compiled.has_room(host):
-                            openings = helped[line] = helped.get(line) or []
-                            openings.append((compiled, host))
-        if hosts and self._eager:
-            helped.update(dict.fromkeys(self._eager))
-        return helped
+            for group in list(by_selection.values()):
+                cost = 1
+                if group.least <= host.free_mem:
+                    cost = group.compiled.cost // 2
+                    if group.compiled.matches(host):
+                        for _, sleeper in group.sleepers.irange_key(None, (host.free_mem + 1,)):
+                            self._wake(sleeper, host)
+                            cost += _WAKING_COST
+                spent += cost
+                if pace.is_due(cost):
+                    yield
+        for sleeper, (watch, cost) in list(self._others.items()):
+            if watch(host):
+                self._wake(sleeper, host)
+            spent += cost
+            if pace.is_due(cost):
+                yield
+        return spent
 
-    def in_turn(
-        self, awake: dict[Bucket, list[tuple[CompiledQuery, HostState]] | None]
-    ) -> Iterator[Waiter]:
-        """Offer each awake line's head, fairest first. A line rests once its head stays put.
 
-        Serving someone only ever moves others back, so a stale entry of the heap is merely
-        looked at too early, and is then put back in its new place.
-        """
-        heap: list[tuple[Standing, Bucket]] = []
-        for line in awake:
-            self._push(heap, line)
-        while heap:
-            standing, line = heapq.heappop(heap)
-            openings = awake[line]
-            while openings and not openings[-1][0].has_room(openings[-1][1]):
-                openings.pop()
-            if openings == [] or (head := line.head()) is None:
-                continue
-            if head[0] == standing:
-                yield head[1]
-                if head[1].line:
-                    continue
-            self._push(heap, line)
+class Wakeups:
+    def __init__(
+        self, table: HostTable, changes: Changes, compile: Callable[[Query], CompiledQuery]
+    ) -> None:
+        self._table = table
+        self._changes = changes
+        self._compile = compile
+        self._refusals: dict[Sleeper, Refusal] = {}
+        self._by_topic: dict[Topic, dict[Sleeper, None]] = {}
+        self._watchlists = _Watchlist(self.wake), _Watchlist(self.wake)
+        self._retries: Timers[Sleeper] = Timers()
+        self._retry_budget = Budget()
+        self._seen_version = 0
+        self.woken: dict[Sleeper, Openings] = {}
 
-    def _push(self, heap: list[tuple[Standing, Bucket]], line: Bucket) -> None:
-        if head := line.head():
-            heapq.heappush(heap, (head[0], line))
-        if line.was_limited:
-            self.obstructed.add(line)
+    def refusal_of(self, sleeper: Sleeper) -> Refusal | None:
+        return self._refusals.get(sleeper)
 
-    def standing(self, waiter: Waiter) -> Standing:
-        request, shares = waiter.request, self._shares
-        return (
-            request.priority,
-            shares.account_level(request.account),
-            shares.member_level(request.account, request.caller.user),
-            *waiter.age,
+    def _watchlist(self, refusal: Refusal) -> _Watchlist:
+        return self._watchlists[refusal.watch_cost > _COSTLY]
+
+    def sleep(self, sleeper: Sleeper, refusal: Refusal, now: float) -> None:
+        self.forget(sleeper)
+        if refusal.watch:
+            if not any(self._watchlists):
+                self._seen_version = refusal.version
+            watchlist = self._watchlist(refusal)
+            watchlist.add(sleeper, refusal, self._compile)
+            if refusal.version < self._seen_version:  # It has missed these changes.
+                watchlist.unseen.update(dict.fromkeys(self._table.changed_since(refusal.version)))
+        self._refusals[sleeper] = refusal
+        for topic in refusal.topics:
+            self._by_topic.setdefault(topic, {})[sleeper] = None
+        if refusal.is_temporary:
+            self._retries.set(sleeper, now + _RETRY_SECONDS)
+
+    def forget(self, sleeper: Sleeper) -> None:
+        self._retries.cancel(sleeper)
+        if refusal := self._refusals.pop(sleeper, None):
+            if refusal.watch:
+                self._watchlist(refusal).remove(sleeper, refusal)
+            for topic in set(refusal.topics):
+                del self._by_topic[topic][sleeper]
+                if not self._by_topic[topic]:
+                    del self._by_topic[topic]
+
+    def wake(self, sleeper: Sleeper, host: HostState | None = None) -> None:
+        """It goes on sleeping on its refusal, until it is given another or is forgotten."""
+        if host is None:
+            self.woken[sleeper] = None
+        elif (openings := self.woken.setdefault(sleeper, [])) is not None:
+            openings.append(host)
+
+    def wake_at(self, sleeper: Sleeper, when: float) -> None:
+        self._retries.set(sleeper, when)
+
+    def is_worth_trying(self, sleeper: Sleeper, openings: Openings) -> bool:
+        """Whether what woke it is still there. Openings that are not are dropped."""
+        refusal = self._refusals.get(sleeper)
+        if openings is None or refusal is None:
+            return True
+        while openings and not (refusal.watch and refusal.watch(openings[-1])):
+            openings.pop()
+        return bool(openings)
+
+    def charge_for_failure(self, refusal: Refusal, steps: int) -> None:
+        """A try that was woken in vain slows the search for more."""
+        self._watchlist(refusal).budget.spend(steps * STEP)
+
+    @property
+    def has_changes(self) -> bool:
+        changes, (cheap, costly) = self._changes, self._watchlists
+        return bool(
+            self._seen_version != self._table.version
+            or changes.freed
+            or changes.topics
+            or (cheap.unseen and cheap.budget)
+            or (costly.unseen and costly.budget)
         )
 
-    def in_order(self, limit: int | None) -> list[Waiter]:
-        """The first waiters by their standing, whatever they ask for."""
-        lanes = [lane.waiters for line in self.lines.values() for lane in line.lanes()]
-        return list(islice(heapq.merge(*lanes, key=self.standing), limit))
+    def read_changes(self) -> Work[None]:
+        """Add to `woken` those whom the changes so far could help."""
+        changes, table, pace = self._changes, self._table, Pace()
+        for topic in changes.topics:
+            self.woken.update(self._by_topic.get(topic, ()))
+        changes.topics.clear()
+        freed, changes.freed = changes.freed, {}
+        watchlists = list(filter(None, self._watchlists))
+        changed = table.changed_since(self._seen_version) if watchlists else []
+        count, self._seen_version = table.version - self._seen_version, table.version
+        for watchlist in self._watchlists:
+            if not watchlist:
+                watchlist.unseen.clear()
+                continue
+            watchlist.budget.earn(count * _UNITS_A_CHANGE)
+            for host in changed:
+                watchlist.unseen[host] = None
+        for watchlist in watchlists:
+            for host in freed:
+                watchlist.unseen.pop(host, None)
+                yield from watchlist.show(host, pace)
+                if pace.is_due(10):
+                    yield
+            while watchlist.unseen and watchlist.budget:
+                host = watchlist.unseen.popitem(last=False)[0]
+                watchlist.budget.spend((yield from watchlist.show(host, pace)))
+                if pace.is_due(10):
+                    yield
 
-    def place_of(self, waiter: Waiter) -> int:
-        """Its place among those who ask for the same, from 1, as things stand."""
-        if waiter.line is None:
-            return 0
-        priority, account_level, member_level, *_ = self.standing(waiter)
-        ahead = 0
-        for lane in waiter.line.lanes():
-            rival = self.standing(lane.waiters[0])[:3]
-            if rival < (priority, account_level, member_level):
-                ahead += len(lane.waiters)
-            elif rival == (priority, account_level, member_level):
-                ahead += lane.waiters.bisect_key_left(waiter.age)
-        return ahead + 1
+    def tick(self, now: float) -> None:
+        for budget in (self._retry_budget, *(one.budget for one in self._watchlists)):
+            budget.fill(now)
+        due = self._retries.due(now)
+        while self._retry_budget and (sleeper := next(due, None)):
+            self._retry_budget.spend(STEP)
+            self.wake(sleeper)

@@ -6,8 +6,7 @@ from collections import OrderedDict
 from typing import Any
 
 from schedload._core.features.track_records.average import Average
-from schedload._core.hosts.state import HostState
-from schedload._core.placement.rating import DEFAULT_CLOCK
+from schedload._core.hosts.state import DEFAULT_CLOCK, HostState
 
 # An allowance at this ceiling restricts nothing. Six failures bring it down to one.
 CEILING = 64
@@ -17,10 +16,10 @@ FAILURES_TO_BENCH = 3
 SPEED_SAMPLES = 10
 SPEED_RANGE = 10
 # Whether an app does well is judged by its last result on this many hosts.
-_WITNESSES = 16
+_RECENT_HOSTS = 16
 
 
-class Record:
+class TrackRecord:
     _SAVED = (
         "allowance", "streak", "failures", "unblamed", "total_ok", "total_failed", "total_wrong",
         "day", "today",
@@ -57,12 +56,14 @@ class Record:
 class App:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, TrackRecord] = {}
         self.jobs = 0
         self.last_probe = 0
         self.busy: set[str] = set()
         # Hosts whose last job failed.
         self.suspects: set[str] = set()
+        # Hosts whose allowance is below the ceiling.
+        self.limited: set[str] = set()
         # Whether it fails on most hosts, which clears them of blame.
         self.failing = False
         self._latest: OrderedDict[str, bool] = OrderedDict()
@@ -93,10 +94,11 @@ class App:
     def forget(self, host: str) -> None:
         del self.records[host]
         self.suspects.discard(host)
+        self.limited.discard(host)
         self._latest.pop(host, None)
         self._refunds.pop(host, None)
 
-    def is_benched(self, record: Record) -> bool:
+    def is_benched(self, record: TrackRecord) -> bool:
         if record.failures and record.allowance == 1:
             return True
         return record.failures >= FAILURES_TO_BENCH and not self.failing
@@ -105,7 +107,7 @@ class App:
         """Note a result, and return on how many hosts the last one was a failure."""
         self._latest[host] = ok
         self._latest.move_to_end(host)
-        if len(self._latest) > _WITNESSES:
+        if len(self._latest) > _RECENT_HOSTS:
             self._latest.popitem(last=False)
         good = sum(self._latest.values())
         bad = len(self._latest) - good
@@ -119,7 +121,7 @@ class App:
         others = [ok for other, ok in self._latest.items() if other != host]
         return 2 * sum(others) > len(others)
 
-    def blame(self, host: str, times: int = 1) -> None:
+    def cut_allowance(self, host: str, times: int = 1) -> None:
         record = self.records[host]
         record.allowance = max(1, record.allowance >> times)
         record.unblamed = max(0, record.unblamed - times)
@@ -146,7 +148,7 @@ class App:
             return changed
         if self._does_well_apart_from(host):
             self._refunds.setdefault(host, self.records[host].allowance)
-            self.blame(host)
+            self.cut_allowance(host)
         return {host}
 
     def succeeded(self, host: str) -> set[str]:
@@ -168,7 +170,7 @@ class App:
         for other in self.suspects:
             unblamed = self.records[other].unblamed
             if unblamed and self._does_well_apart_from(other):
-                self.blame(other, unblamed)
+                self.cut_allowance(other, unblamed)
                 changed.add(other)
         return changed
 

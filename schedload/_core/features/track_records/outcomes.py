@@ -14,6 +14,7 @@ from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
 from schedload._core.request import UNNAMED_APP, Request
+from schedload._core.work import Pace, Work
 from schedload._model.units import DAY
 
 # Outcomes that only `run` and `batch` give: the job never began; its answer was outvoted.
@@ -22,7 +23,7 @@ UNSTARTED, WRONG = "unstarted", "wrong"
 # A run time past this is a broken clock, not a job.
 _LONGEST_RUN = 365 * DAY
 _REMEMBERED = 10_000
-_ATTEMPTS_A_JOB = 100
+_RUNS_A_JOB = 100
 
 
 class Result(NamedTuple):
@@ -31,7 +32,7 @@ class Result(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Attempt:
+class _Run:
     """One host's part in a hold that has ended."""
 
     host: HostState
@@ -48,130 +49,136 @@ class Outcomes:
         self._records = records
         self._usage = usage
         self._groups = groups
-        # Attempts by user and job, and by user and the key of a hold that awaits its outcome.
-        self._by_job: OrderedDict[tuple[str, str], list[_Attempt]] = OrderedDict()
-        self._by_key: OrderedDict[tuple[str, str], list[_Attempt]] = OrderedDict()
+        # Runs by user and job, and by user and the key of a hold that awaits its outcome.
+        self._by_job: OrderedDict[tuple[str, str], list[_Run]] = OrderedDict()
+        self._by_key: OrderedDict[tuple[str, str], list[_Run]] = OrderedDict()
 
-    def started(self, hold: Hold, now: float, *, is_new: bool) -> None:
+    def started(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:
         request = hold.request
         if request.app:
+            pace = Pace()
             for slot in hold.slots:
                 self._records.started(request.app, slot.host.key, now, is_new=is_new)
+                if pace.is_due(40):
+                    yield
         if request.group:
             self._groups.started(hold)
 
-    def ended(self, hold: Hold, now: float) -> None:
+    def ended(self, hold: Hold, now: float) -> Work[None]:
         request = hold.request
         held = max(0.0, now - hold.granted_at)
-        attempts: dict[HostState, _Attempt] = {}
-        for slot in hold.slots:
+        runs: dict[HostState, _Run] = {}
+        for count, slot in enumerate(hold.slots, 1):
+            if not count % 20:
+                yield
             host = slot.host
             if request.app:
                 self._records.ended(request.app, host.key)
             if not host.general:  # A licence has no CPUs to use and no jobs to fail.
                 continue
             credit = 0.0
-            if request.key:  # A hold with no key only spaces out picks.
+            # A hold with no key only spaces out picks.
+            if request.key and host.key in self._table.names:
                 credit = slot.load * held * self._records.speed(request.app, host)
                 self._usage.credit(hold.user, request.account, host.name, credit, now)
             if request.app or request.group:
-                attempts.setdefault(host, _Attempt(host, request, held, now - request.since, 0))
-                attempts[host].credit += credit
+                runs.setdefault(host, _Run(host, request, held, now - request.since, 0))
+                runs[host].credit += credit
         if request.group:
             self._groups.ended(hold, now)
             self._groups.judge(request, ok=None)
-        if attempts:
-            _remember(self._by_key, (hold.user, hold.key), list(attempts.values()))
-        if attempts and request.job:
-            earlier = self._by_job.get((hold.user, request.job), [])[-_ATTEMPTS_A_JOB:]
-            _remember(self._by_job, (hold.user, request.job), earlier + list(attempts.values()))
+        if runs:
+            _remember(self._by_key, (hold.user, hold.key), list(runs.values()))
+        if runs and request.job:
+            earlier = self._by_job.get((hold.user, request.job), [])[-_RUNS_A_JOB:]
+            _remember(self._by_job, (hold.user, request.job), earlier + list(runs.values()))
 
-    def of_hold(self, user: str, key: str, result: Result) -> None:
+    def of_hold(self, user: str, key: str, result: Result) -> Work[None]:
         """Weigh the outcome of a hold that has ended. Only the first one counts."""
-        for attempt in self._by_key.get((user, key), ()):
-            self._weigh(attempt, result)
+        for count, run in enumerate(self._by_key.get((user, key), ())):
+            if count:
+                yield
+            self._weigh(run, result)
 
     def remembers(self, user: str, key: str) -> bool:
         return (user, key) in self._by_key
 
     def of_job(
         self, user: str, job: str, results: dict[str, Result], *, replicas: bool, now: float
-    ) -> None:
+    ) -> Work[None]:
         """Weigh each host's outcome for a job. Replicas that agree are credited alike."""
-        latest = {attempt.host.key: attempt for attempt in self._by_job.get((user, job), ())}
+        latest = {run.host.key: run for run in self._by_job.get((user, job), ())}
         judged = [
-            (attempt, results[key])
-            for key, attempt in latest.items()
-            if key in results and attempt.outcome is None
+            (run, results[key])
+            for key, run in latest.items()
+            if key in results and run.outcome is None
         ]
         if replicas:
-            self._share_credit(judged, now)
+            yield from self._share_credit(judged, now)
         # Failures go first, so that a success beside them is evidence against their hosts.
-        for attempt, result in sorted(judged, key=lambda pair: pair[1].outcome == "ok"):
-            self._weigh(attempt, result, same_job_is_evidence=replicas)
+        for run, result in sorted(judged, key=lambda pair: pair[1].outcome == "ok"):
+            self._weigh(run, result, same_job_is_evidence=replicas)
+            yield
 
-    def _share_credit(self, judged: list[tuple[_Attempt, Result]], now: float) -> None:
-        agreeing = [one for one, result in judged if result.outcome in ("ok", "failed")]
-        for attempt, result in judged:
-            if attempt in agreeing:
-                due = sum(one.credit for one in agreeing) / len(agreeing)
+    def _share_credit(self, judged: list[tuple[_Run, Result]], now: float) -> Work[None]:
+        agreeing = [one.credit for one, result in judged if result.outcome in ("ok", "failed")]
+        mean = sum(agreeing) / (len(agreeing) or 1)
+        for run, result in judged:
+            yield
+            if result.outcome in ("ok", "failed"):
+                due = mean
             else:
-                due = 0 if result.outcome == WRONG else attempt.credit
-            user, account = attempt.request.caller.user, attempt.request.account
-            self._usage.credit(user, account, attempt.host.name, due - attempt.credit, now)
+                due = 0 if result.outcome == WRONG else run.credit
+            user, account = run.request.caller.user, run.request.account
+            self._usage.credit(user, account, run.host.name, due - run.credit, now)
 
-    def _weigh(
-        self, attempt: _Attempt, result: Result, *, same_job_is_evidence: bool = True
-    ) -> None:
-        if attempt.outcome is not None:
+    def _weigh(self, run: _Run, result: Result, *, same_job_is_evidence: bool = True) -> None:
+        if run.outcome is not None:
             return
-        attempt.outcome = outcome = result.outcome
-        request, host, records = attempt.request, attempt.host.key, self._records
+        run.outcome = outcome = result.outcome
+        request, host, records = run.request, run.host.key, self._records
         if request.group:
             self._groups.judge(request, ok=outcome == "ok")
         if not request.app:
             return
+        # Its speed, its rank and its allowance may change.
+        if self._table.hosts.get(host) is run.host:
+            self._table.changed(run.host)
         if outcome == UNSTARTED:
             records.failed(ANY_APP, host)
             return
         if ANY_APP in records.apps:
             records.succeeded(ANY_APP, host)
         if outcome == "ok":
-            self._time(attempt, request.app, result.elapsed)
+            self._time(run, request.app, result.elapsed)
             if same_job_is_evidence and request.job:
-                self._convict(self._by_job.get((request.caller.user, request.job), ()), attempt)
+                self._blame_earlier(self._by_job.get((request.caller.user, request.job), ()), run)
             records.succeeded(request.app, host)
         elif outcome == WRONG:
-            records.convict(request.app, host, is_noted=False, is_wrong=True)
+            records.blame(request.app, host, is_noted=False, is_wrong=True)
         elif request.app != UNNAMED_APP:
             records.failed(request.app, host)
 
-    def _convict(self, attempts: Iterable[_Attempt], success: _Attempt) -> None:
-        for attempt in attempts:
-            app = attempt.request.app
-            if (
-                app
-                and attempt.outcome in ("failed", "timeout")
-                and attempt.host is not success.host
-            ):
-                attempt.outcome = "convicted"
-                self._records.convict(app, attempt.host.key, is_noted=app != UNNAMED_APP)
+    def _blame_earlier(self, runs: Iterable[_Run], success: _Run) -> None:
+        for run in runs:
+            app = run.request.app
+            if app and run.outcome in ("failed", "timeout") and run.host is not success.host:
+                run.outcome = "blamed"
+                self._records.blame(app, run.host.key, is_noted=app != UNNAMED_APP)
 
-    def _time(self, attempt: _Attempt, name: str, elapsed: float | None) -> None:
-        elapsed = attempt.held if elapsed is None else elapsed
+    def _time(self, run: _Run, name: str, elapsed: float | None) -> None:
+        elapsed = run.held if elapsed is None else elapsed
         if name == UNNAMED_APP or not 0 <= elapsed <= _LONGEST_RUN:
             return
-        host, weight = attempt.host, self._records.policy.average_weight
-        self._records.record(name, host.key).turnaround.add(attempt.turnaround, weight)
-        self._records.apps[name].timed(host, elapsed, attempt.request.size or 1, weight)
-        if self._table.hosts.get(host.key) is host:
-            self._table.changed(host)
+        host, weight = run.host, self._records.policy.average_weight
+        self._records.record(name, host.key).turnaround.add(run.turnaround, weight)
+        self._records.apps[name].timed(host, elapsed, run.request.size or 1, weight)
 
 
 def _remember(
-    memory: OrderedDict[tuple[str, str], list[_Attempt]],
+    memory: OrderedDict[tuple[str, str], list[_Run]],
     key: tuple[str, str],
-    value: list[_Attempt],
+    value: list[_Run],
 ) -> None:
     memory[key] = value
     memory.move_to_end(key)

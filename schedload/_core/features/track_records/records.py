@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from schedload._core.effects import Effects
-from schedload._core.features.track_records.apps import CEILING, App, Record
-from schedload._core.hosts.state import HostState
-from schedload._core.placement.rating import DEFAULT_CLOCK
+from schedload._core.features.track_records.apps import CEILING, App, TrackRecord
+from schedload._core.hosts.state import DEFAULT_CLOCK, HostState
 from schedload._core.policy import Policy
 from schedload._core.request import UNNAMED_APP
 from schedload._model.units import DAY
@@ -28,43 +26,39 @@ REST_SECONDS = 600
 _JOBS_BETWEEN_PROBES = 4
 
 
-class Standing(enum.IntEnum):
-    GOOD = enum.auto()
-    # Its last job failed: it ranks behind the others.
-    SUSPECT = enum.auto()
-    # It keeps failing: a job would rather wait for another host.
-    BENCHED = enum.auto()
-    # It has all that its allowance or the daily quota permits.
-    FULL = enum.auto()
-
-
 class Records:
     def __init__(self, policy: Policy, effects: Effects) -> None:
         self.policy = policy
         self._effects = effects
         self.apps: dict[str, App] = {}
-        self._by_recency: OrderedDict[tuple[str, str], None] = OrderedDict()
+        self._count = 0
+        # The records with no job running, least recently used first. Only these are evicted.
+        self._idle: OrderedDict[tuple[str, str], None] = OrderedDict()
 
     def app(self, name: str) -> App:
         if name not in self.apps:
             self.apps[name] = App(name)
         return self.apps[name]
 
-    def record(self, name: str, host: str) -> Record:
-        records = self.app(name).records
-        if host not in records:
-            records[host] = Record()
-        self._by_recency[name, host] = None
-        self._by_recency.move_to_end((name, host))
-        if len(self._by_recency) > MAX_RECORDS:
-            self.reset(*next(iter(self._by_recency)))
-        return records[host]
+    def record(self, name: str, host: str) -> TrackRecord:
+        if name not in self.apps or host not in self.apps[name].records:
+            while self._count >= MAX_RECORDS and self._idle:
+                self.reset(*next(iter(self._idle)))
+            self.app(name).records[host] = TrackRecord()
+            self._count += 1
+        record = self.apps[name].records[host]
+        if not record.running:
+            self._idle[name, host] = None
+            self._idle.move_to_end((name, host))
+        return record
 
     def restore_record(self, key: str, saved: dict[str, Any]) -> None:
         host, _, name = key.partition("/")
         self.record(name, host).restore(saved)
         if saved["failures"]:
             self.apps[name].suspects.add(host)
+        if saved["allowance"] < CEILING:
+            self.apps[name].limited.add(host)
 
     def _read(self, key: str) -> dict[str, Any] | None:
         _, host, name = key.split("/", 2)
@@ -81,11 +75,14 @@ class Records:
         running = app.records[host].running
         app.forget(host)
         app.version += 1
-        del self._by_recency[name, host]
         self._effects.changes[f"record/{host}/{name}"] = None
         if running:
-            self.record(name, host).running = running
-        elif not app.records:
+            app.records[host] = TrackRecord()
+            app.records[host].running = running
+            return
+        self._count -= 1
+        del self._idle[name, host]
+        if not app.records:
             del self.apps[name]
             self._effects.changes["app/" + name] = None
 
@@ -104,6 +101,7 @@ class Records:
                 app.last_probe = app.jobs
         record = self.record(name, host)
         record.running += 1
+        self._idle.pop((name, host), None)
         self.apps[name].busy.add(host)
         if is_new:
             today = self._today(now)
@@ -115,6 +113,7 @@ class Records:
         record.running -= 1
         if not record.running:
             self.apps[name].busy.discard(host)
+            self._idle[name, host] = None
 
     def _weigh(self, name: str, host: str, judge: Callable[[App], Iterable[str]]) -> None:
         """Apply a result, then save and announce whatever it changed."""
@@ -126,6 +125,7 @@ class Records:
         what = {ANY_APP: "starting jobs", UNNAMED_APP: "jobs with no app"}.get(name, f"app {name}")
         for one in changed:
             allowance = app.records[one].allowance
+            (app.limited.add if allowance < CEILING else app.limited.discard)(one)
             if allowance < before.get(one, CEILING):
                 self._effects.notes.append(
                     f"{one} fails at {what}: its allowance is now {allowance}"
@@ -139,30 +139,35 @@ class Records:
     def failed(self, name: str, host: str) -> None:
         self._weigh(name, host, lambda app: app.failed(host))
 
-    def convict(self, name: str, host: str, *, is_noted: bool, is_wrong: bool = False) -> None:
+    def blame(self, name: str, host: str, *, is_noted: bool, is_wrong: bool = False) -> None:
         """Blame a host for a job that another host got right."""
 
         def judge(app: App) -> list[str]:
             if not is_noted:
                 app.note_failure(host)
             if app.records[host].unblamed:
-                app.blame(host)
+                app.cut_allowance(host)
             app.records[host].total_wrong += is_wrong
             return [host]
 
         self._weigh(name, host, judge)
 
-    def standing(self, name: str, host: HostState, now: float) -> Standing:
-        if self.free_allowance(name, host, now) <= 0:
-            return Standing.FULL
-        if not any(record.failures for _, record in self._records_of(name, host)):
-            return Standing.GOOD
-        return Standing.BENCHED if self.is_benched(name, host) else Standing.SUSPECT
+    def restricts(self, name: str) -> bool:
+        """Whether any host could be closed to an app, or rank lower for it."""
+        if self.policy.daily_quota is not None:
+            return True
+        return any(
+            app.suspects or app.limited for app in map(self.apps.get, self._names(name)) if app
+        )
+
+    def has_failed(self, name: str, host: HostState) -> bool:
+        """Whether its last job of the app failed, or did not start."""
+        return any(record.failures for _, record in self._records_of(name, host))
 
     def is_benched(self, name: str, host: HostState) -> bool:
         return any(app.is_benched(record) for app, record in self._records_of(name, host))
 
-    def _records_of(self, name: str, host: HostState) -> Iterator[tuple[App, Record]]:
+    def _records_of(self, name: str, host: HostState) -> Iterator[tuple[App, TrackRecord]]:
         for each in self._names(name):
             if (app := self.apps.get(each)) and (record := app.records.get(host.key)):
                 yield app, record
@@ -195,11 +200,8 @@ class Records:
         app = self.apps.get(name) if name else None
         return app.speed(host) if app else host.clock / DEFAULT_CLOCK
 
-    def unit_time_for(self, name: str) -> Callable[[HostState], float]:
-        return lambda host: 1 / self.speed(name, host)
-
     def describe(self, name: str, host: HostState, now: float) -> str:
-        """Why a host's standing is not good."""
+        """Why a host is closed to an app, or ranks lower for it."""
         if self.free_allowance(name, host, now) <= 0:
             record = self.apps[name].records.get(host.key) if name in self.apps else None
             if record and record.running >= record.allowance < CEILING:

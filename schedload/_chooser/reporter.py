@@ -1,0 +1,128 @@
+"""Asking things of one connected reporter."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+import trio
+
+from schedload._chooser.auth.tokens import Token
+from schedload._core.holds.hold import Hold
+from schedload._core.hosts.state import HostState
+from schedload._model.errors import AuthError, RefusedError, UsageError, error_from_frame
+from schedload._system.link import Link, LinkClosed
+
+if TYPE_CHECKING:
+    from schedload._wire import Message
+
+# Long enough for an fsync on a busy disk.
+ANSWER_SECONDS = 5
+# A reporter that leaves this many frames unread is not reading at all.
+_MAX_UNSENT = 10_000
+
+_request_ids = itertools.count(1)
+
+
+class Reporter:
+    __slots__ = (
+        "_nursery", "_link", "_scope", "_unsent", "_awaited", "is_gone", "identity", "token",
+        "software", "can_administer", "packed_processes", "host",
+    )  # fmt: skip
+
+    # These come from its hello.
+    host: HostState
+    identity: tuple[str | None, str | None]
+    software: str | None
+    can_administer: bool
+
+    def __init__(
+        self, nursery: trio.Nursery, link: Link, token: Token | None, scope: trio.CancelScope
+    ) -> None:
+        self._nursery = nursery
+        self._link = link
+        self._scope = scope
+        self._unsent: list[Message] = []
+        self._awaited: dict[int, Callable[[Message], None]] = {}
+        self.is_gone = False
+        self.token = token
+        self.packed_processes = b""
+
+    def drop(self) -> None:
+        self._scope.cancel()
+
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._unsent)
+
+    def take_answer(self, frame: Message) -> None:
+        if type(frame.get("id")) is int and (answered := self._awaited.pop(frame["id"], None)):
+            answered(frame)
+
+    def has_left(self) -> None:
+        self.is_gone = True
+        message = f"the reporter of {self.host.name} went away before it answered"
+        while self._awaited:
+            self._awaited.popitem()[1]({"op": "failed", "message": message})
+
+    def processes(self) -> list[dict[str, Any]]:
+        return list(msgpack.unpackb(self.packed_processes)) if self.packed_processes else []
+
+    def post(self, message: Message) -> None:
+        self._unsent.append(message)
+        if len(self._unsent) == 1:
+            self._nursery.start_soon(self._send_all)
+        elif len(self._unsent) > _MAX_UNSENT:
+            self.drop()
+
+    async def _send_all(self) -> None:
+        with suppress(LinkClosed, trio.BusyResourceError):
+            while self._unsent:
+                await self._link.send(self._unsent[0])
+                del self._unsent[0]
+
+    def tell(self, request: Message) -> None:
+        """Send a request whose answer does not matter."""
+        if self.can_administer:
+            self.post(request | {"id": next(_request_ids)})
+
+    async def ask(self, request: Message, *, seconds: float = ANSWER_SECONDS) -> Message:
+        name = self.host.name
+        if not self.can_administer:
+            raise RefusedError(f"the reporter of {name} only reports; it cannot be administered")
+        if self.is_gone:
+            raise RefusedError(f"the reporter of {name} is gone")
+        number, answers, answered = next(_request_ids), [], trio.Event()
+
+        def take(answer: Message) -> None:
+            answers.append(answer)
+            answered.set()
+
+        self._awaited[number] = take
+        try:
+            self.post(request | {"id": number})
+            with trio.move_on_after(seconds):
+                await answered.wait()
+        finally:
+            self._awaited.pop(number, None)
+        if not answers:
+            raise RefusedError(
+                f"the reporter of {name} did not answer in {seconds:g} s; it may yet do so"
+            )
+        if answers[0]["op"] == "failed":
+            error = error_from_frame(answers[0])
+            raise (
+                error if isinstance(error, AuthError | UsageError) else RefusedError(error.args[0])
+            )
+        return answers[0]
+
+    def watch_again(self, hold: Hold, *, checks_owners: bool) -> None:
+        """Have it report the processes of a hold, if it does not yet."""
+        owner = hold.user if checks_owners and not hold.request.caller.admin else None
+        for slot in hold.slots:
+            if slot.job and slot.host is self.host and slot.job not in self.host.jobs:
+                job = {"job": slot.job, "pid": slot.pid, "born": slot.born, "owner": owner}
+                self.tell({"op": "watch", **job})

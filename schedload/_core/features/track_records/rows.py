@@ -1,0 +1,67 @@
+"""Track records as rows, for `health`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from schedload._core.features.track_records.apps import CEILING, App
+from schedload._core.features.track_records.average import Average
+from schedload._core.features.track_records.records import ANY_APP, Records
+from schedload._core.hosts.table import HostTable
+from schedload._core.request import UNNAMED_APP
+from schedload._core.work import Stream
+
+if TYPE_CHECKING:
+    from schedload._model.messages import AppRow, HealthRow
+
+
+def health_rows(
+    records: Records, table: HostTable, *, troubled_only: bool = False
+) -> Stream[HealthRow]:
+    for app in list(records.apps.values()):
+        for key, record in list(app.records.items()):
+            is_troubled = record.failures or record.allowance < CEILING or record.total_wrong
+            if not is_troubled and (troubled_only or app.name in (ANY_APP, UNNAMED_APP)):
+                yield None
+                continue
+            host = table.hosts.get(key)
+            state = "limited" if record.allowance < CEILING else "good"
+            if record.failures:
+                state = "probes only" if app.is_benched(record) else "last failed"
+            yield {
+                "hostname": table.names.get(key, key),
+                "app": app.name,
+                "state": state,
+                "allowance": record.allowance if record.allowance < CEILING else None,
+                "running": record.running,
+                "streak": record.streak,
+                "ok": record.total_ok,
+                "failed": record.total_failed,
+                "wrong": record.total_wrong,
+                "run_time": record.run_time.mean if record.run_time.count else None,
+                "turnaround": record.turnaround.mean if record.turnaround.count else None,
+                "speed": app.speed(host) if host else None,
+            }
+
+
+def _app_row(table: HostTable, app: App) -> AppRow:
+    speeds = [app.speed(host) for key in app.records if (host := table.hosts.get(key))]
+    mean = sum(speeds) / len(speeds) if speeds else 0
+    speed = Average(
+        len(speeds), mean, sum((one - mean) ** 2 for one in speeds) / (len(speeds) or 1)
+    )
+    return {
+        "app": app.name,
+        "failing_everywhere": app.failing,
+        "speed_mean": speed.mean,
+        "speed_deviation": speed.deviation,
+        "size_mean": app.sizes.mean,
+        "size_deviation": app.sizes.deviation,
+    }
+
+
+def app_rows(records: Records, table: HostTable) -> Iterator[AppRow]:
+    for app in list(records.apps.values()):
+        if app.name not in (ANY_APP, UNNAMED_APP):
+            yield _app_row(table, app)

@@ -1,0 +1,222 @@
+"""A hold's life: granted, perhaps replaced, and ended. Nothing here serves waiters."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from schedload._core.changes import Changes
+from schedload._core.effects import Effects
+from schedload._core.features.counters import Counters, taken_by
+from schedload._core.features.shares import Shares
+from schedload._core.features.track_records.outcomes import Outcomes
+from schedload._core.holds.hold import Hold, Slot, lifetime
+from schedload._core.holds.ledger import Ledger
+from schedload._core.holds.owners import Owners
+from schedload._core.hosts.table import HostTable
+from schedload._core.placement.attempt import CHARGE_COST, EMPTY, Attempt
+from schedload._core.placement.fit import counter_total
+from schedload._core.placement.place import Placer
+from schedload._core.placement.rule import Quota, Refusal
+from schedload._core.policy import Policy
+from schedload._core.request import Request
+from schedload._core.work import STEP, Pace, Work
+from schedload._model.errors import RefusedError
+
+HOLD_LIMIT = "the limit on a user's holds"
+# A hold with more slots than this takes several steps to charge or give back.
+_SLOTS_A_STEP = STEP // CHARGE_COST
+
+
+def hold_limit(ledger: Ledger, attempt: Attempt) -> Iterable[Quota]:
+    request, most = attempt.request, attempt.policy.max_holds_per_user
+    user = request.caller.user
+    held = ledger.by_user.get(user, ())
+    if attempt.horizon is EMPTY:
+        return ()
+    left = most - len(held)
+    if request.key in held:
+        left = max(left, 0) + 1
+    return [
+        Quota(
+            HOLD_LIMIT,
+            max(0, left),
+            lambda: f"{user} has {most} holds, the limit",
+            (("user", user),),
+            True,
+        )
+    ]
+
+
+class Grants:
+    def __init__(
+        self,
+        table: HostTable,
+        placer: Placer,
+        ledger: Ledger,
+        owners: Owners,
+        counters: Counters,
+        shares: Shares,
+        outcomes: Outcomes,
+        effects: Effects,
+        changes: Changes,
+        epoch: str,
+    ) -> None:
+        self._table, self._placer, self._ledger, self._owners = table, placer, ledger, owners
+        self._counters, self._shares, self._outcomes = counters, shares, outcomes
+        self._effects, self._changes = effects, changes
+        self._keys = (f"auto-{epoch}-{number}" for number in itertools.count(1))
+        # The time of the last tick. A grant that took many steps is dated by it.
+        self.latest = 0.0
+
+    def new_key(self) -> str:
+        return next(self._keys)
+
+    def grant(self, request: Request, key: str | None, now: float) -> Work[Hold | Refusal]:
+        """Place a request. If it replaces a hold, call `confirm` or `revoke` afterwards."""
+        user, seconds = request.caller.user, lifetime(request)
+        old = self._ledger.find(user, request.key)
+        attempt = self._placer.attempt(request, now, replacing=old, is_real=seconds != 0)
+        slots = (
+            self._fixed(attempt) if request.fixed_pid else (yield from self._placer.place(attempt))
+        )
+        if isinstance(slots, Refusal):
+            return slots
+        now = max(now, self.latest)
+        hold = Hold(key or self.new_key(), request, slots, now)
+        if seconds != 0:
+            hold.expires = None if seconds is None else now + seconds
+            self._count(hold, +1)
+            if request.app or request.group:
+                yield from self._outcomes.started(hold, now, is_new=True)
+        # The key may have changed hands between the steps.
+        if old := self._ledger.find(user, request.key):
+            hold.replaces = old
+            self._remove(old, "release", is_loss=old.request.session != request.session)
+        if seconds != 0:
+            self._enter(hold, now)
+        return hold
+
+    def _fixed(self, attempt: Attempt) -> list[Slot] | Refusal:
+        """The process is already running, so skip every rule but the limit on holds."""
+        refusal = self._placer.check_quotas(attempt)
+        if refusal and refusal.rule == HOLD_LIMIT:
+            return refusal
+        query = attempt.request.parts[0].query
+        host = self._table.hosts.get(next(iter(query.selection.among or ()), ""))
+        if host is None or host.real or query.needs.exclusive:
+            raise RefusedError("only a fake host takes a fixed load from another machine")
+        return [attempt.take(host, query.needs)]
+
+    def confirm(self, hold: Hold, now: float) -> Work[None]:
+        """The hold is safe, so give back the one that it replaced."""
+        old, hold.replaces = hold.replaces, None
+        if old:
+            yield from self._uncharge(old, now, None)
+
+    def revoke(self, hold: Hold, now: float) -> Work[None]:
+        """Take back a hold that its client never heard of, and restore the one that it replaced."""
+        if hold in self._ledger:
+            old, hold.replaces = hold.replaces, None
+            self._remove(hold, "release", is_loss=False)
+            if old:
+                self._enter(old, now)
+            yield from self._uncharge(hold, now, None)
+
+    def end(
+        self, hold: Hold, now: float, *, event: str = "release", is_loss: bool = False
+    ) -> Work[None]:
+        """`is_loss` says that its owner did not ask for this."""
+        if hold in self._ledger:
+            self._remove(hold, None, is_loss=is_loss)
+            yield from self._uncharge(hold, now, event)
+
+    def reinstate(self, hold: Hold, now: float, policy: Policy, *, if_free: bool) -> Work[bool]:
+        """Enter a hold that another chooser, or an earlier run of this one, granted."""
+        charged, pace = [], Pace()
+        for slot in hold.slots:
+            if if_free and not _is_free(slot, policy):
+                break
+            slot.host.charge(slot)
+            self._table.changed(slot.host)
+            charged.append(slot)
+            if pace.is_due(CHARGE_COST + len(slot.cpu_set)):
+                yield
+        is_oversold = if_free and any(
+            amount > self._counters.free(name, policy)
+            for name, amount in taken_by(hold.slots).items()
+        )
+        if is_oversold or len(charged) < len(hold.slots):
+            yield from self._discharge(charged)
+            return False
+        self._count(hold, +1)
+        yield from self._outcomes.started(hold, now, is_new=False)
+        if self._ledger.find(hold.user, hold.key):  # A pick took the key between the steps.
+            yield from self._uncharge(hold, now, None)
+            return False
+        self._enter(hold, now)
+        return True
+
+    def _count(self, hold: Hold, sign: int) -> None:
+        self._counters.count(hold, sign)
+        self._shares.count(hold, sign)
+
+    def _enter(self, hold: Hold, now: float) -> None:
+        self._ledger.add(hold)
+        if session := hold.request.session:
+            self._owners.add(hold, session, now, self._placer.policy.owner_silence)
+        self._log(hold, "allocate")
+
+    def _remove(self, hold: Hold, event: str | None, *, is_loss: bool) -> None:
+        """Take a hold off the books. Its room stays charged until `_uncharge`."""
+        self._ledger.remove(hold)
+        if owner := self._owners.find(hold.user, hold.request.session):
+            del owner.holds[hold.key]
+            owner.lapses += is_loss
+        self._log(hold, event)
+
+    def _log(self, hold: Hold, event: str | None) -> None:
+        if event and self._effects.resource_events is not None:
+            for slot in hold.slots:
+                self._effects.log_resources(slot.host, event, hold.key, hold.user)
+
+    def _uncharge(self, hold: Hold, now: float, event: str | None) -> Work[None]:
+        hold.has_ended = True
+        self._count(hold, -1)
+        self._changes.announce(("user", hold.user))
+        yield from self._discharge(hold.slots)
+        self._log(hold, event)
+        yield from self._outcomes.ended(hold, now)
+        if hold.replaces:
+            yield from self.confirm(hold, now)
+
+    def _discharge(self, slots: list[Slot]) -> Work[None]:
+        self._changes.unfinished_releases += 1
+        try:
+            for count, slot in enumerate(slots, 1):
+                host = slot.host
+                host.discharge(slot)
+                self._table.changed(host)
+                self._changes.free(host)
+                if slot.job:
+                    self._effects.unwatched.append((host, slot.job))
+                if not count % _SLOTS_A_STEP:
+                    yield
+        finally:
+            self._changes.unfinished_releases -= 1
+
+
+def _is_free(slot: Slot, policy: Policy) -> bool:
+    """Whether the exclusive things that a claimed slot names on its host are unclaimed."""
+    host = slot.host
+    if not set(slot.gpus).isdisjoint(host.held_gpus):
+        return False
+    if not set(slot.cpu_set).isdisjoint(host.held_cpus):
+        return False
+    return not host.joined or (
+        host.held_load + slot.load <= host.load_limit + 1e-6
+        and all(
+            host.held_counters.get(name, 0) + amount <= counter_total(host, name, policy)
+            for name, amount in slot.host_use
+        )
+    )

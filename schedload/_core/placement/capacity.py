@@ -1,0 +1,110 @@
+"""How many jobs like this one would be granted, one after another."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from schedload._core.placement.cover import Rooms
+from schedload._core.placement.pipeline import Offer, PartRules
+from schedload._core.placement.place import Placer, spread
+from schedload._core.placement.rule import Quota
+from schedload._core.request import Request
+from schedload._core.work import Work
+from schedload._model.errors import RefusedError, UsageError
+
+HOSTS = "hosts"
+# The most slots that are tried one by one. It takes several seconds.
+_MAX_TRIED = 500_000
+
+
+class Capacity(NamedTuple):
+    jobs: int
+    # `HOSTS`, or the name of a quota.
+    limited_by: str
+    part: PartRules
+    rooms: Rooms
+
+
+def rooms_for(placer: Placer, part: PartRules) -> Work[Rooms]:
+    """How many slots each host could take now."""
+    rooms: Rooms = {}
+    for host in placer.index.considered(part.compiled.query.selection):
+        if room := part.room(host):
+            rooms[host] = room
+        if part.attempt.pace.is_due(part.cost + 6):
+            yield
+    return rooms
+
+
+def capacity(placer: Placer, request: Request, now: float) -> Work[Capacity]:
+    if len(request.parts) != 1:
+        raise UsageError("capacity is for one kind of slot")
+    if not request.parts[0].query.needs.load:
+        raise UsageError("capacity needs a load above 0")
+    attempt = placer.attempt(request, now)
+    quotas = placer.quotas(attempt)
+    part = yield from placer.rules_for(attempt, request.parts[0])
+    rooms = yield from rooms_for(placer, part)
+    if gate := part.part.gate:
+        quotas += yield from placer.gates.quotas(attempt, part.compiled.query, gate)
+    tightest = min(quotas, key=lambda quota: quota.times)
+
+    # Room cannot simply be added up if one job changes what the next may take in other ways.
+    if (
+        (part.part.distinct and part.part.slots > 1)
+        or part.compiled.reads_holds
+        or attempt.most_load < math.inf
+        or (gate and gate.keep_idle_cpus)
+        or any(grouping.spans_parts for grouping in part.groupings)
+    ):
+        jobs, limited_by = yield from _one_by_one(placer, part, quotas, tightest)
+        return Capacity(jobs, limited_by, part, rooms)
+    totals: dict[Hashable, float] = defaultdict(float)
+    for host, room in rooms.items():
+        totals[part.group_of(host)] += room
+        if attempt.pace.is_due(4):
+            yield
+    jobs = sum(int(total) // part.part.slots for total in totals.values())
+    if tightest.times < jobs:
+        return Capacity(int(tightest.times), tightest.name, part, rooms)
+    return Capacity(jobs, HOSTS, part, rooms)
+
+
+def _one_by_one(
+    placer: Placer, part: PartRules, quotas: list[Quota], tightest: Quota
+) -> Work[tuple[int, str]]:
+    """Place jobs on drafts, as picks would, until one is refused."""
+    watches = {quota.name: quota.watch() for quota in quotas[::-1] if quota.watch}
+    by_group: dict[tuple[Hashable, Hashable], list[Offer]] = defaultdict(list)
+    for offer in (yield from placer.offers(part, math.inf)):
+        by_group[part.group_of(offer[-1])].append(offer)
+        if part.attempt.pace.is_due(8):
+            yield
+    # Each group is a heap of offers, and so sorts by its best host.
+    groups = [(offers, group[0]) for group, offers in by_group.items()]
+    jobs, committed_to = 0, None
+    while groups:
+        if jobs >= tightest.times:
+            return jobs, tightest.name
+        if jobs * part.part.slots > _MAX_TRIED:
+            raise RefusedError(f"capacity counts at most {_MAX_TRIED} slots of this kind")
+        offers, shared = heapq.heappop(groups)
+        slots = (yield from spread(part, offers)) if committed_to in (None, shared) else []
+        if len(slots) < part.part.slots:
+            yield from part.attempt.undo(slots)
+            continue
+        jobs, committed_to = jobs + 1, shared
+        if offers:
+            heapq.heappush(groups, (offers, shared))
+        for name, allows in watches.items():
+            for slot in slots:
+                is_allowed = allows(slot.host)
+                if part.attempt.pace.is_due(part.cost):
+                    yield
+            if groups and not is_allowed:
+                return jobs, name
+    return jobs, HOSTS

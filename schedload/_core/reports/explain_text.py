@@ -1,0 +1,54 @@
+"""An explanation in words."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from schedload._core.placement.match import show_value
+from schedload._model.text import counted, printable
+from schedload._model.units import format_duration
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Explanation, RatedHost
+
+
+def _rating_line(label: str, rated: RatedHost) -> str:
+    terms = ", ".join(show_value(name, value) for name, value in rated["terms"].items())
+    line = f"{label}: {rated['hostname']}, rating {rated['rating']:.4g} ({terms})"
+    if "estimated_seconds" in rated:
+        seconds = rated["estimated_seconds"]
+        time = f"{seconds:.2g}s" if seconds < 10 else format_duration(seconds)
+        line += f"; speed {rated['speed']:.2f}, estimated run time {time}"
+    return line
+
+
+def as_text(explanation: Explanation) -> str:
+    lines = []
+    if explanation["hosts"]:
+        hosts = counted(explanation["hosts"], "host")
+        lines.append(f"{explanation['remaining']} of {hosts} met every condition")
+    lines += [
+        f"  {one['removed']} removed by: {one['condition']}" for one in explanation["conditions"]
+    ]
+    for miss in explanation["nearest"]:
+        lines.append(
+            f"nearest miss: {miss['hostname']}"
+            if miss is explanation["nearest"][0]
+            else f"then: {miss['hostname']}"
+        )
+        lines += [f"  needs {fail['condition']}, but {fail['actual']}" for fail in miss["fails"]]
+    for label, rated in ("winner", explanation["winner"]), ("runner-up", explanation["runner_up"]):
+        lines += [_rating_line(label, rated)] if rated else []
+    return "\n".join(printable(line) for line in lines + explanation["notes"])
+
+
+def summary(explanation: Explanation) -> str:
+    """What a waiter waits for, in one line."""
+    if explanation["notes"]:
+        return str(explanation["notes"][0])
+    fails = (
+        explanation["nearest"][0]["fails"]
+        if explanation["nearest"] and not explanation["remaining"]
+        else []
+    )
+    return " and ".join(fail["condition"] for fail in fails) or "its turn"

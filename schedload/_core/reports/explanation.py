@@ -1,0 +1,199 @@
+"""The answer to `explain`: what placement found, with what the features and the queue add."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from schedload._core.features.shares import Shares
+from schedload._core.features.track_records.records import ANY_APP, Records
+from schedload._core.features.track_records.rules import crowding
+from schedload._core.holds.ledger import Ledger
+from schedload._core.hosts.state import HostState
+from schedload._core.hosts.table import HostTable
+from schedload._core.placement.explain import sift, try_out
+from schedload._core.placement.pipeline import PartRules
+from schedload._core.placement.place import Placer
+from schedload._core.queue.buckets import Queue, Waiter
+from schedload._core.queue.starvation import SetAside
+from schedload._core.reports.explain_text import as_text, summary
+from schedload._core.request import Request
+from schedload._core.work import Work
+from schedload._expr.expression import compile_expression
+from schedload._model.errors import NoMatchError, suggestion
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Explanation, RatedHost
+
+_MOST_NAMED = 3
+_MOST_MISSPELT = 10
+
+
+class Explainer:
+    def __init__(
+        self,
+        table: HostTable,
+        placer: Placer,
+        ledger: Ledger,
+        queue: Queue,
+        set_aside: SetAside,
+        shares: Shares,
+        records: Records,
+        check_possible: Callable[[Request, float], Work[None]],
+    ) -> None:
+        self._table, self._placer, self._ledger, self._queue = table, placer, ledger, queue
+        self._set_aside, self._shares, self._records = set_aside, shares, records
+        self._check_possible = check_possible
+
+    def explain(self, request: Request, now: float, *, is_brief: bool = False) -> Work[Explanation]:
+        """`is_brief` leaves out the tally of hosts, unless the request is impossible."""
+        user, key = request.caller.user, request.key
+        waiter = self._queue.find(user, key)
+        is_held = self._ledger.find(user, key)
+        if key and not waiter and not is_held:
+            waiter = next(
+                filter(None, (its.get(key) for its in self._queue.by_user.values())), None
+            )
+        if waiter:
+            request = waiter.request
+        explanation, part = yield from self._try_out(request, now)
+        heading = f"best would pick {' '.join(explanation['hostnames'])}"
+        if not explanation["hostnames"]:
+            heading = "no host is free now"
+            try:
+                yield from self._check_possible(request, now)
+            except NoMatchError as error:
+                explanation["outcome"], heading = "impossible", error.args[0]
+        if not is_brief or explanation["outcome"] == "impossible":
+            yield from self._add_details(explanation, part)
+        if waiter:
+            whose = "it" if request.caller.user == user else f"this waiter of {request.caller.user}"
+            explanation["notes"] += [f"{whose} is number {self._queue.place_of(waiter)} in line"]
+            explanation["notes"] += self.waiter_notes(waiter)
+        elif key and not is_held:
+            explanation["notes"] += [f"no waiter has the key {key}, so this is about a new request"]
+        explanation["text"] = f"{heading}\n{as_text(explanation)}".rstrip()
+        return explanation
+
+    def _why_refused(self, request: Request, now: float) -> Work[Explanation]:
+        explanation, part = yield from self._try_out(request, now)
+        yield from self._add_details(explanation, part)
+        return explanation
+
+    def in_full(self, request: Request, now: float) -> Work[str]:
+        """Why a pick failed."""
+        return as_text((yield from self._why_refused(request, now)))
+
+    def in_a_line(self, request: Request, now: float) -> Work[str]:
+        """What a waiter waits for."""
+        return summary((yield from self._why_refused(request, now)))
+
+    def quota_in_the_way(self, request: Request, now: float) -> str | None:
+        """A quick answer to the same, if there is one."""
+        replacing = self._ledger.find(request.caller.user, request.key)
+        refusal = self._placer.check_quotas(self._placer.attempt(request, now, replacing=replacing))
+        return refusal and refusal.reason
+
+    def _try_out(self, request: Request, now: float) -> Work[tuple[Explanation, PartRules]]:
+        replacing = self._ledger.find(request.caller.user, request.key)
+        slots, part, obstacles = yield from try_out(self._placer, request, replacing, now)
+        if not self._table.present_count:
+            obstacles.insert(0, "no host is reporting to this chooser; start slreportd on each")
+        explanation: Explanation = {
+            "hostname": slots[0].host.name if slots else None,
+            "hostnames": [slot.host.name for slot in slots],
+            "notes": obstacles,
+            "outcome": "chosen" if slots else "not_now",
+            "winner": None,
+            "runner_up": None,
+            "hosts": 0,
+            "remaining": 0,
+            "conditions": [],
+            "nearest": [],
+            "text": "",
+        }
+        return explanation, part
+
+    def _add_details(self, explanation: Explanation, part: PartRules) -> Work[None]:
+        notes = explanation["notes"]
+        notes += self._doubted_hosts(part)
+        yield from sift(part, explanation)
+        if not explanation["hostname"]:
+            for note in islice(self._unknown_names(part), _MOST_MISSPELT):
+                notes.append(note)
+                yield
+            return
+        explanation["nearest"] = []
+        offers = yield from self._placer.offers(part, 2)
+        by_name = {offer[-1].name: offer for offer in offers}
+        if winner := by_name.pop(explanation["hostname"], None):
+            explanation["winner"] = self._rated(part, winner[-1])
+        elif host := self._table.hosts.get(explanation["hostname"].lower()):
+            explanation["winner"] = self._rated(part, host)
+        if second := next(iter(by_name.values()), None):
+            explanation["runner_up"] = self._rated(part, second[-1])
+            if winner and winner[-1] is part.favoured and second[3:5] < winner[3:5]:
+                notes.append(f"{winner[-1].name} is the favoured host, and has a free CPU")
+
+    def _rated(self, part: PartRules, host: HostState) -> RatedHost:
+        request, state = part.attempt.request, part.attempt.state_of(host)
+        rating, terms = part.compiled.rating.terms(state)
+        rated: RatedHost = {"hostname": host.name, "rating": rating, "terms": terms}
+        app = self._records.apps.get(request.app or "")
+        if app and app.ranking_time:
+            rated["speed"] = app.speed(host)
+            alone = (request.size or 1) * app.ranking_time / app.speed(host)
+            rated["estimated_seconds"] = alone * crowding(
+                state, part.part.query.needs.load_on(host)
+            )
+        return rated
+
+    def _doubted_hosts(self, part: PartRules) -> Iterator[str]:
+        name, selection = part.attempt.request.app, part.compiled.query.selection
+        if not name:
+            return
+        apps = filter(None, map(self._records.apps.get, (name, ANY_APP)))
+        suspects = {key for app in apps for key in app.suspects if key in self._table.hosts}
+        if selection.named:
+            suspects.intersection_update(selection.among or ())
+        for key in heapq.nsmallest(_MOST_NAMED, suspects):
+            host = self._table.hosts[key]
+            yield f"{host.name} ranks last: {self._records.describe(name, host, part.attempt.now)}"
+
+    def _unknown_names(self, part: PartRules) -> Iterator[str]:
+        """A note for each class or field in a part that no host has."""
+        if not self._table.present_count:
+            return
+        query, known = part.compiled.query, self._table.known_fields
+        for field in query.selection.classes:
+            if field not in known:
+                classes = [one.removeprefix("class_") for one in known if one.startswith("class_")]
+                name = field.removeprefix("class_")
+                yield f"no host has a class {name}{suggestion(name, classes)}"
+        texts = query.selection.match, query.rating if query.rates_by_expression else None
+        names = [name for text in texts if text for name in compile_expression(text).names]
+        for name in dict.fromkeys(names + [rule.field for rule in part.live if rule.field]):
+            if name not in known:
+                yield f"no host has a field {name}{suggestion(name, known)}"
+
+    def place_of(self, waiter: Waiter) -> int:
+        return self._queue.place_of(waiter)
+
+    def waiter_notes(self, waiter: Waiter) -> list[str]:
+        """What starvation, and its account's share, have to do with a waiter's wait."""
+        request, notes = waiter.request, []
+        if hosts := self._set_aside.hosts_for(waiter):
+            notes.append("set aside for this request: " + ", ".join(one.name for one in hosts[:10]))
+        head = waiter.lane.bucket.head() if waiter.lane else None
+        if head and self._shares.is_fair and head[0][0] == request.priority:
+            first, mine = head[1].request, self._queue.turn(waiter)
+            if head[0][1] < mine[1]:
+                notes.append(
+                    f"fair share: account {first.account} goes first, as it holds less for its"
+                    f" weight than {request.account}"
+                )
+            elif head[0][2] < mine[2]:
+                notes.append(f"fair share: {first.caller.user} goes first, as that user holds less")
+        return notes
