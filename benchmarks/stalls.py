@@ -83,7 +83,7 @@ class Bystander:
 def _answer(wire, frame, *expected):
     """Send a request, and check that it ends, or starts to wait, in one of the ways expected."""
     wire.send(frame)
-    while (answer := wire.receive())["op"] == "rows":
+    while (answer := wire.receive())["op"] == "rows" or answer.get("busy"):
         pass
     outcome = answer.get("code", answer["op"])
     assert outcome in (expected or ["ok"]), answer

@@ -6,6 +6,7 @@ import argparse
 import gc
 import logging
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -126,7 +127,9 @@ def _run(flags: argparse.Namespace) -> None:
     raise_descriptor_limit()
     # Hosts and connections live long, and walking 10,000 of them would stall every pick.
     gc.freeze()
-    gc.set_threshold(20_000, 10, 50)
+    gc.set_threshold(5_000, 3, 700)
+    # The thread that formats metrics would otherwise keep the event loop waiting 5 ms at a time.
+    sys.setswitchinterval(0.0005)
     try:
         trio.run(_serve, settings, flags, started)
     except ExceptionGroup as group:

@@ -7,8 +7,9 @@ import math
 import os
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import trio
 
@@ -20,12 +21,10 @@ from schedload._chooser.storage.sqlite import ABOUT, NoStore, Store, Writes, new
 from schedload._core.farm import Farm
 from schedload._core.hosts.membership import Report
 from schedload._core.request import Part
-from schedload._core.work import Work, finish
+from schedload._core.work import T, Work, finish
 from schedload._model.errors import Error, NotLeaderError
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 TICK_SECONDS = 0.05
 # Long work lets other clients in this often.
@@ -135,8 +134,11 @@ class Service:
     def is_stopping(self) -> bool:
         return self.nursery.cancel_scope.cancel_called
 
-    async def run(self, work: Work[T]) -> T:
-        """Do the scheduler's work in slices. Only the chooser's own stopping cuts it short."""
+    async def run(self, work: Work[T], between: Callable[[], Awaitable[None]] | None = None) -> T:
+        """Do the scheduler's work in slices. Only the chooser's own stopping cuts it short.
+
+        `between` is called after each slice.
+        """
         try:
             next(work)
             ends_at = time.perf_counter() + SLICE_SECONDS
@@ -144,6 +146,8 @@ class Service:
                 next(work)
                 if time.perf_counter() > ends_at:
                     await self.pause()
+                    if between:
+                        await between()
                     ends_at = time.perf_counter() + SLICE_SECONDS
         except StopIteration as finished:
             result: T = finished.value
@@ -151,6 +155,7 @@ class Service:
 
     async def pause(self) -> None:
         """End a slice. However much long work there is, one slice runs between others' turns."""
+        self.farm.catch_up()
         self.flush()
         with trio.CancelScope(shield=not self.is_stopping):
             async with self._long_work:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import msgpack
@@ -12,22 +14,24 @@ import trio
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.service import SLICE_SECONDS, Service
 from schedload._core.request import Caller, Part, Request, build_part
-from schedload._core.work import Work
+from schedload._core.work import T, Work
 from schedload._model import keywords
 from schedload._model.errors import AuthError, NoMatchError, RefusedError, UsageError
-from schedload._system.link import Link
+from schedload._system.link import Link, LinkClosed
 
 if TYPE_CHECKING:
     from schedload._wire import Message
 
 # A frame of this many rows takes about as long as a pick.
 _ROWS_A_FRAME = 25
+# Less than the 3 s after which a client turns to a standby.
+_KEEP_ALIVE_SECONDS = 2
 _MAX_KNOWN_PARTS = 2048
 _MAX_KNOWN_BYTES = 1024
 
 
 class Session:
-    __slots__ = ("service", "link", "caller", "token", "heartbeat_of", "_scope")
+    __slots__ = ("service", "link", "caller", "token", "heartbeat_of", "quiet_since", "_scope")
 
     def __init__(
         self,
@@ -43,6 +47,8 @@ class Session:
         self.token = token
         # The owner that sends its heartbeats here. If this connection ends, that owner is dead.
         self.heartbeat_of: str | None = None
+        # When the request in hand arrived, or the client was last told to wait for it.
+        self.quiet_since = 0.0
         self._scope = scope
 
     def drop(self) -> None:
@@ -56,6 +62,24 @@ class Session:
         caller, token = self.caller, self.token
         by_token = f" (token {token.name})" if token else ""
         self.service.note(f"{caller.user}@{caller.host}{by_token} {what}")
+
+    async def keep_alive(self) -> None:
+        """During long work, stop the client from timing out. It raises if the client has gone."""
+        now = trio.current_time()
+        if now > self.quiet_since + _KEEP_ALIVE_SECONDS:
+            self.quiet_since = now
+            await self.link.send({"op": "waiting", "next": _KEEP_ALIVE_SECONDS, "busy": True})
+
+    async def look(self, work: Work[T]) -> T:
+        """Run work that changes nothing. It stops if the client goes."""
+        return await self.service.run(work, self.keep_alive)
+
+    async def keep_alive_if_possible(self) -> None:
+        """For work that must run to its end, whatever has become of the client."""
+        with trio.move_on_after(_KEEP_ALIVE_SECONDS, shield=True), suppress(LinkClosed):
+            return await self.keep_alive()
+        self.quiet_since = math.inf
+        self.drop()
 
     def _read_parts(self, given: list[object], allow_none: bool) -> Work[tuple[Part, ...]]:
         farm, parts = self.service.farm, []
@@ -83,7 +107,7 @@ class Session:
         parts = service.known_parts.get(fingerprint)
         if parts is None:
             policy = service.farm.policy
-            parts = await service.run(self._read_parts(given, allow_none))
+            parts = await self.look(self._read_parts(given, allow_none))
             # What a host's name means can change as hosts come and go.
             is_lasting = not any(part.query.selection.named for part in parts)
             if (
@@ -106,11 +130,12 @@ class Session:
             is_late = time.perf_counter() > ends_at
             if batch and (is_late or len(batch) == _ROWS_A_FRAME):
                 await self.link.send({"op": "rows", "rows": batch})
-                batch = []
-            elif not is_late:
-                continue
-            await (self.service.pause() if is_late else trio.lowlevel.checkpoint())
-            ends_at = time.perf_counter() + SLICE_SECONDS
+                batch, ends_at = [], time.perf_counter() + SLICE_SECONDS
+                self.quiet_since = trio.current_time()
+            if is_late:
+                await self.service.pause()
+                await self.keep_alive()
+                ends_at = time.perf_counter() + SLICE_SECONDS
         if batch:
             await self.link.send({"op": "rows", "rows": batch})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from schedload._core.changes import Changes
@@ -46,6 +47,7 @@ _RECOVERY_SECONDS = 30
 _SETTLING_SECONDS = 1
 # A change in the wall clock's offset beyond this is a step, and not drift.
 _CLOCK_STEP_SECONDS = 1
+_CATCH_UP_STEPS = 6
 
 
 class Farm:
@@ -204,7 +206,10 @@ class Farm:
             raise NoMatchError(refusal.reason)
 
     def wait(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
-        """Queue a request that `pick` has refused. It may be served before this returns."""
+        """Queue a request that `pick` has refused. It may be served before this returns.
+
+        The work may be stopped between steps, since only the last one changes anything.
+        """
         waiter = yield from self._service.add(request, refusal, now)
         self._service.serve(now)
         return waiter
@@ -318,6 +323,11 @@ class Farm:
 
     def step(self, now: float) -> None:
         self._service.step(now)
+
+    def catch_up(self) -> None:
+        """Between slices of long work, so that the next pick need not take in all it changed."""
+        for _ in islice(self._placer.index.catch_up(), _CATCH_UP_STEPS):
+            pass
 
     def discount_stall(self, stall: float, now: float) -> None:
         """Shift last-heard times, so that our own stall expires no host or owner."""

@@ -158,12 +158,12 @@ def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
 
 async def holds(session: Session, frame: Message, now: float) -> Message:
     """With `limit`, that many holds and that many waiters."""
-    service, listings = session.service, session.service.farm.listings
+    listings = session.service.farm.listings
     selection, limit = _selection(session, frame), arguments(frame, _LISTING).get("limit")
     if selection == _selection(session, {}):
-        held, waiting = listings.holds(limit), await service.run(listings.waiters(limit))
+        held, waiting = listings.holds(limit), await session.look(listings.waiters(limit))
     else:
-        held, waiting = (await service.run(_holds_on(listings, selection)))[:limit], []
+        held, waiting = (await session.look(_holds_on(listings, selection)))[:limit], []
     await session.send_rows(hold_row(hold, now) for hold in held)
     await session.send_rows(waiter_row(waiter, now) for waiter in waiting)
     return {"op": "ok", "held": listings.hold_count, "waiting": listings.waiter_count}
@@ -171,16 +171,19 @@ async def holds(session: Session, frame: Message, now: float) -> Message:
 
 async def capacity(session: Session, frame: Message, now: float) -> Message:
     service, request = session.service, await session.read_request(frame, now, allow_none=True)
-    return {"op": "ok", "capacity": await service.run(service.farm.listings.capacity(request, now))}
+    return {
+        "op": "ok",
+        "capacity": await session.look(service.farm.listings.capacity(request, now)),
+    }
 
 
 async def shares(session: Session, frame: Message, now: float) -> Message:
-    service, farm = session.service, session.service.farm
+    farm = session.service.farm
     return {
         "op": "ok",
         "configured": bool(farm.policy.accounts),
-        "accounts": await service.run(farm.listings.share_rows(now)),
-        "pools": await service.run(farm.listings.pool_rows()),
+        "accounts": await session.look(farm.listings.share_rows(now)),
+        "pools": await session.look(farm.listings.pool_rows()),
     }
 
 
@@ -192,7 +195,7 @@ async def health(session: Session, frame: Message, now: float) -> Message:
         row if row and name in (None, row["hostname"]) and app in (None, row["app"]) else None
         for row in listings.health_rows(troubled_only=troubled)
     )
-    apps = [] if troubled else await session.service.run(collect(listings.app_rows(), STEP))
+    apps = [] if troubled else await session.look(collect(listings.app_rows(), STEP))
     return {"op": "ok", "apps": [row for row in apps if app in (None, row["app"])]}
 
 

@@ -63,7 +63,7 @@ async def pick(session: Session, frame: Message, now: float) -> Message:
     check_request(request)
     farm, outcome = service.farm, "refused"
     try:
-        found = await service.run(farm.pick(request, now))
+        found = await service.run(farm.pick(request, now), session.keep_alive_if_possible)
         if service.metrics:
             service.metrics.decided(trio.current_time() - now)
         if isinstance(found, Refusal):
@@ -73,7 +73,7 @@ async def pick(session: Session, frame: Message, now: float) -> Message:
     except NoHostError as error:
         outcome = error._code
         if frame.get("explain", True):
-            why = await service.run(farm.explainer.in_full(request, trio.current_time()))
+            why = await session.look(farm.explainer.in_full(request, trio.current_time()))
             error.explanation = "\n".join(filter(None, [why, error.explanation]))
         raise
     finally:
@@ -112,9 +112,9 @@ async def _wait_or_fail(
     seconds = max(request.wait, _RESTART_WAIT_SECONDS if farm.is_restarting else 0)
     if not seconds:
         if frame.get("explain", True):
-            await service.run(farm.check_possible(request, now))
+            await session.look(farm.check_possible(request, now))
         raise NoHostError("no host is free now")
-    waiter = await service.run(farm.wait(request, refusal, trio.current_time()))
+    waiter = await session.look(farm.wait(request, refusal, trio.current_time()))
     try:
         service.flush()
         await _stand_in_line(session, farm, waiter, now + seconds, bool(frame.get("progress")))
@@ -148,6 +148,7 @@ async def _stand_in_line(
             progress["reason"] = await _reason(session, farm, waiter)
             progress["place"] = farm.explainer.place_of(waiter)
         await session.link.send(progress)
+        session.quiet_since = trio.current_time()
         if not waiter.lane:
             return
         with trio.move_on_at(min(deadline, trio.current_time() + quiet)) as scope:
@@ -169,7 +170,7 @@ async def _reason(session: Session, farm: Farm, waiter: Waiter) -> str:
     if now - found_at >= _REASON_SECONDS and now >= service.explains_waits_at:
         service.explains_waits_at = math.inf
         try:
-            reason = await service.run(farm.explainer.in_a_line(waiter.request, now))
+            reason = await session.look(farm.explainer.in_a_line(waiter.request, now))
         finally:
             took = trio.current_time() - now
             service.explains_waits_at = now + took + min(_REASON_SECONDS, took * _REASON_PARTS)
@@ -180,4 +181,4 @@ async def _reason(session: Session, farm: Farm, waiter: Waiter) -> str:
 async def explain_request(session: Session, frame: Message, now: float) -> Message:
     service, request = session.service, await session.read_request(frame, now)
     work = service.farm.explainer.explain(request, now, is_brief=bool(frame.get("brief")))
-    return {"op": "ok", "explanation": await service.run(work)}
+    return {"op": "ok", "explanation": await session.look(work)}

@@ -86,9 +86,7 @@ class Grants:
         hold = Hold(key or self.new_key(), request, slots, now)
         if seconds != 0:
             hold.expires = None if seconds is None else now + seconds
-            self._count(hold, +1)
-            if request.app or request.group:
-                yield from self._outcomes.started(hold, now, is_new=True)
+            yield from self._start(hold, now, is_new=True)
         # The key may have changed hands between the steps.
         if old := self._ledger.find(user, request.key):
             hold.replaces = old
@@ -147,19 +145,25 @@ class Grants:
             for name, amount in taken_by(hold.slots).items()
         )
         if is_oversold or len(charged) < len(hold.slots):
-            yield from self._discharge(charged)
+            yield from self._discharge(hold, charged)
             return False
-        self._count(hold, +1)
-        yield from self._outcomes.started(hold, now, is_new=False)
+        yield from self._start(hold, now, is_new=False)
         if self._ledger.find(hold.user, hold.key):  # A pick took the key between the steps.
             yield from self._uncharge(hold, now, None)
             return False
         self._enter(hold, now)
         return True
 
-    def _count(self, hold: Hold, sign: int) -> None:
-        self._counters.count(hold, sign)
-        self._shares.count(hold, sign)
+    def _start(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:
+        """Count a hold whose slots are charged. No step may come between its quotas and this."""
+        self._counters.count(hold, +1)
+        self._shares.count(hold, +1)
+        for count, slot in enumerate(hold.slots, 1):
+            self._ledger.note_on_host(hold, slot.host.key)
+            if not count % (5 * _SLOTS_A_STEP):
+                yield
+        if hold.request.app or hold.request.group:
+            yield from self._outcomes.started(hold, now, is_new=is_new)
 
     def _enter(self, hold: Hold, now: float) -> None:
         self._ledger.add(hold)
@@ -182,21 +186,23 @@ class Grants:
 
     def _uncharge(self, hold: Hold, now: float, event: str | None) -> Work[None]:
         hold.has_ended = True
-        self._count(hold, -1)
+        self._counters.count(hold, -1)
+        self._shares.count(hold, -1)
         self._changes.announce(("user", hold.user))
-        yield from self._discharge(hold.slots)
+        yield from self._discharge(hold, hold.slots)
         self._log(hold, event)
         yield from self._outcomes.ended(hold, now)
         if hold.replaces:
             yield from self.confirm(hold, now)
 
-    def _discharge(self, slots: list[Slot]) -> Work[None]:
+    def _discharge(self, hold: Hold, slots: list[Slot]) -> Work[None]:
         self._changes.unfinished_releases += 1
         try:
             for count, slot in enumerate(slots, 1):
                 host = slot.host
                 host.discharge(slot)
                 self._table.changed(host)
+                self._ledger.forget_on_host(hold, host.key)
                 self._changes.free(host)
                 if slot.job:
                     self._effects.unwatched.append((host, slot.job))

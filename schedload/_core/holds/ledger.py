@@ -14,8 +14,8 @@ class Ledger:
     def __init__(self, effects: Effects) -> None:
         self._effects = effects
         self.by_user: dict[str, dict[str, Hold]] = {}
-        # By the host's key.
-        self.by_host: dict[str, dict[Hold, None]] = {}
+        # By the host's key, the holds that are charged to it.
+        self._by_host: dict[str, dict[Hold, None]] = {}
         self.expiries: Timers[Hold] = Timers()
 
     def __iter__(self) -> Iterator[Hold]:
@@ -35,8 +35,6 @@ class Ledger:
     def add(self, hold: Hold) -> None:
         self.by_user.setdefault(hold.user, {})[hold.key] = hold
         self.amended(hold)
-        for slot in hold.slots:
-            self.by_host.setdefault(slot.host.key, {})[hold] = None
 
     def amended(self, hold: Hold) -> None:
         if hold.expires is not None:
@@ -55,9 +53,15 @@ class Ledger:
         self.expiries.cancel(hold)
         if hold.stored:
             self._effects.changes[store_key(hold)] = None
-        for slot in hold.slots:
-            on_host = self.by_host.get(slot.host.key)
-            if on_host and hold in on_host:
-                del on_host[hold]
-                if not on_host:
-                    del self.by_host[slot.host.key]
+
+    def note_on_host(self, hold: Hold, key: str) -> None:
+        self._by_host.setdefault(key, {})[hold] = None
+
+    def forget_on_host(self, hold: Hold, key: str) -> None:
+        on_host = self._by_host.get(key, {})
+        on_host.pop(hold, None)
+        if not on_host:
+            self._by_host.pop(key, None)
+
+    def on_host(self, key: str) -> list[Hold]:
+        return [hold for hold in self._by_host.get(key, ()) if hold in self]

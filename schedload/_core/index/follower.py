@@ -26,8 +26,9 @@ class Follower(ABC):
         return self._version != self._table.version or bool(self._stale)
 
     def catch_up(self) -> Work[None]:
-        table, pace = self._table, Pace()
-        while self._stale or self._version != table.version:
+        """Take in every change so far. It may be stopped between steps."""
+        table, pace, wanted = self._table, Pace(), self._table.version
+        while self._stale or self._version < wanted:
             if self._stale:
                 self.update(self._stale.pop())
                 if pace.is_due(self._cost):

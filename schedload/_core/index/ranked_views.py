@@ -93,18 +93,20 @@ def _sorted(compiled: CompiledQuery, hosts: Sequence[HostState]) -> Stream[HostS
 
 
 class Index:
-    """It serves one policy: make another when that changes."""
-
     def __init__(self, table: HostTable, policy: Policy, host_rules: HostRules) -> None:
         self._table = table
-        self._policy = policy
         self._host_rules = host_rules
+        self._reads = 0
+        self.set_policy(policy)
+        # These two do not depend on the policy.
+        self._every_host = _View(self.compiled(_EVERY_HOST), table)
+        self._columns = Columns(table)
+
+    def set_policy(self, policy: Policy) -> None:
+        self._policy = policy
         self._compiled: OrderedDict[Query, CompiledQuery] = OrderedDict()
         self._views: dict[Query, _View] = {}
         self._scans: dict[Query, int] = {}
-        self._reads = 0
-        self._every_host = _View(self.compiled(_EVERY_HOST), table)
-        self._columns = Columns(table)
 
     def compiled(self, query: Query) -> CompiledQuery:
         compiled = self._compiled.get(query)
@@ -200,6 +202,6 @@ class Index:
                 yield None
 
     def catch_up(self) -> Work[None]:
-        """Do a little now, so that no request has to do it all."""
+        """Do a little now, so that no request has to do it all. It may be stopped between steps."""
         yield from self._every_host.catch_up()
         yield from self._columns.catch_up()

@@ -97,16 +97,19 @@ def real(query: Query, policy: Policy) -> Iterable[Rule]:
 
 
 def _could_become_true(clause: Expression, host: HostState, table: HostTable) -> bool:
-    for parts in (clause.clauses, clause.alternatives):
-        if len(parts) > 1:
-            combine = all if parts is clause.clauses else any
-            return combine(
-                _could_become_true(part, host, table) or part.evaluate(host) for part in parts
-            )
+    """Ask this only of a clause that is false."""
     changing = [name for name in clause.names if table.may_change(host, name)]
+    if not changing:
+        return False
+    if len(clause.alternatives) > 1:
+        return any(_could_become_true(part, host, table) for part in clause.alternatives)
+    if len(clause.clauses) > 1:
+        return all(
+            part.evaluate(host) or _could_become_true(part, host, table) for part in clause.clauses
+        )
     known = table.known_fields
     is_on_no_host = any(name not in known and name not in changing for name in clause.names)
-    return bool(changing) and not (is_on_no_host and clause.needs_every_field)
+    return not (is_on_no_host and clause.needs_every_field)
 
 
 def _is_true(clause: Expression) -> Rule:

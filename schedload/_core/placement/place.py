@@ -18,7 +18,7 @@ from schedload._core.placement.pipeline import Offer, PartRules, Pipeline
 from schedload._core.placement.rule import NORMAL, PREFERRED, Kind, Quota, Refusal, Rule
 from schedload._core.policy import Policy
 from schedload._core.request import Part, Request
-from schedload._core.work import Work
+from schedload._core.work import STEP, Work
 
 ROOM = "room"
 
@@ -100,11 +100,12 @@ class Placer:
     def __init__(self, table: HostTable, policy: Policy, pipeline: Pipeline) -> None:
         self._table = table
         self._pipeline = pipeline
+        self.index = Index(table, policy, pipeline.host_rules)
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy
-        self.index = Index(self._table, policy, self._pipeline.host_rules)
+        self.index.set_policy(policy)
         self.gates = Gates(self.index)
 
     def attempt(
@@ -226,15 +227,24 @@ class Placer:
         # A host for each slot is enough, and a few more make up for those that fill meanwhile.
         wanted: float = total + total // 4
         while True:
-            version, offers = self._table.version, []
+            version, offers, hosts = self._table.version, [], []
             for part in parts:
                 needs_all = attempt.most_load < math.inf or (part.groupings and total > 1)
                 offers.append((yield from self.offers(part, math.inf if needs_all else wanted)))
-            found = yield from cover(parts, [[offer[-1] for offer in its] for its in offers])
+                hosts.append([offer[-1] for offer in offers[-1]])
             is_whole = all(len(its) < wanted for its in offers)
+            found = yield from cover(parts, hosts)
+            slots = (
+                (yield from self._take_cover(parts, offers, found))
+                if isinstance(found, Cover)
+                else []
+            )
+            while offers:  # Freeing them all at once would be a long step.
+                if len(offers.pop()) + len(hosts.pop()) > STEP:
+                    yield
+            if slots:
+                return slots
             if isinstance(found, Cover):
-                if slots := (yield from self._take_cover(parts, offers, found)):
-                    return slots
                 found = Shortfall(is_certain=False)
             if is_whole or version == self._table.version or wanted == math.inf:
                 return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -209,8 +209,8 @@ class Listings:
     def waiters(self, limit: int | None = None) -> Work[list[Waiter]]:
         return self._queue.in_order(limit)
 
-    def holds_on(self, host: HostState) -> Iterable[Hold]:
-        return self._ledger.by_host.get(host.key, ())
+    def holds_on(self, host: HostState) -> list[Hold]:
+        return self._ledger.on_host(host.key)
 
     def fixed_load_rows(self, host: HostState) -> list[Fields]:
         """The processes, wherever they run, that put a fixed load on a fake host."""
