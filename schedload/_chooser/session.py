@@ -29,6 +29,8 @@ _KEEP_ALIVE_SECONDS = 2
 _MAX_KNOWN_PARTS = 2048
 _MAX_KNOWN_BYTES = 1024
 
+_pack = msgpack.Packer().pack
+
 
 class Session:
     __slots__ = ("service", "link", "caller", "token", "heartbeat_of", "quiet_since", "_scope")
@@ -103,7 +105,7 @@ class Session:
         allow_none = bool(allow_none or options.get("allow_none") or options.get("wait"))
         if not isinstance(given, list) or not 1 <= len(given) <= keywords.MAX_PARTS:
             raise UsageError(f"a request has 1 to {keywords.MAX_PARTS} parts")
-        fingerprint = msgpack.packb((given, allow_none))
+        fingerprint = _pack((given, allow_none))
         parts = service.known_parts.get(fingerprint)
         if parts is None:
             policy = service.farm.policy

@@ -37,6 +37,8 @@ def parse_text(value: object, what: str, *, limit: int = MAX_TEXT) -> str:
 
 def parse_name(value: object, what: str) -> str:
     """Short text that names something: a key, a pool, an app."""
+    if type(value) is str and 0 < len(value) <= MAX_NAME and value.isascii():
+        return value
     name = parse_text(value, what, limit=MAX_NAME)
     if not name:
         raise UsageError(f"{what} must not be empty")

@@ -59,6 +59,8 @@ def parse_positive(value: object, what: str) -> float:
 
 
 def parse_count(value: object, what: str, *, minimum: int = 0, maximum: int = MAX_NUMBER) -> int:
+    if type(value) is int and minimum <= value <= maximum:
+        return value
     number = parse_number(value, what, minimum=minimum)
     if not isinstance(number, int):
         raise UsageError(f"{what} must be a whole number, not {brief(value)}")

@@ -49,7 +49,7 @@ class Counters:
         self.used: dict[str, int] = {}
 
     def count(self, hold: Hold, sign: int) -> None:
-        for name, amount in taken_by(hold.slots).items():
+        for name, amount in taken_by(hold.slots).items() if hold.exclusive else ():
             self.used[name] = self.used.get(name, 0) + sign * amount
             if sign < 0:
                 self._changes.announce(("counter", name))

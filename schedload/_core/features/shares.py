@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from schedload._core.changes import Changes, Topic
 from schedload._core.holds.hold import Hold, Slot
@@ -41,14 +41,36 @@ def asked_for(parts: Iterable[Part]) -> Amounts:
     return Amounts(cpus, mem, gpus, jobs)
 
 
-def taken_by(slots: list[Slot]) -> Amounts:
+def taken_by(slots: list[Slot], sign: int = 1) -> tuple[float, int, int, int]:
+    """In the order of `Amounts`."""
     cpus: float = 0
     mem = gpus = 0
     for slot in slots:
         cpus += slot.load
         mem += slot.mem
         gpus += len(slot.gpus)
-    return Amounts(cpus, mem, gpus, len(slots))
+    return sign * cpus, sign * mem, sign * gpus, sign * len(slots)
+
+
+class Held:
+    """Running totals of `Amounts`."""
+
+    __slots__ = ("cpus", "mem", "gpus", "jobs")
+
+    def __init__(self) -> None:
+        self.cpus: float = 0
+        self.mem = self.gpus = self.jobs = 0
+
+
+def _add(totals: dict[Any, Held], key: object, cpus: float, mem: int, gpus: int, jobs: int) -> None:
+    held = totals.get(key) or totals.setdefault(key, Held())
+    held.jobs += jobs
+    if not held.jobs:
+        del totals[key]
+        return
+    held.cpus = held.cpus + cpus if type(cpus) is int else round(held.cpus + cpus, 6)
+    held.mem += mem
+    held.gpus += gpus
 
 
 def deserved_shares(
@@ -91,9 +113,10 @@ class _Limit(NamedTuple):
 class Shares:
     def __init__(self, policy: Policy, changes: Changes) -> None:
         self._changes = changes
-        self.by_account: dict[str, Amounts] = {}
-        self.by_user: dict[str, Amounts] = {}
-        self.by_member: dict[str, Amounts] = {}
+        self.by_account: dict[str, Held] = {}
+        self.by_user: dict[str, Held] = {}
+        # By account and user.
+        self._by_member: dict[tuple[str, str], Held] = {}
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
@@ -106,27 +129,15 @@ class Shares:
         )
 
     def count(self, hold: Hold, sign: int) -> None:
-        cpus, mem, gpus, jobs = taken_by(hold.slots)
+        cpus, mem, gpus, jobs = taken_by(hold.slots, sign)
         user, account = hold.user, hold.request.account
         if self.is_fair:
             self._changes.holdings_changed(account, user)
         if self.has_limits and sign < 0:
             self._changes.announce(("account", account))
-        for totals, name in (
-            (self.by_account, account),
-            (self.by_user, user),
-            (self.by_member, f"{account}\0{user}"),
-        ):
-            held = totals.get(name, NOTHING)
-            if held.jobs + sign * jobs:
-                totals[name] = Amounts(
-                    round(held.cpus + sign * cpus, 6),
-                    held.mem + sign * mem,
-                    held.gpus + sign * gpus,
-                    held.jobs + sign * jobs,
-                )
-            else:
-                del totals[name]
+        _add(self.by_account, account, cpus, mem, gpus, jobs)
+        _add(self.by_user, user, cpus, mem, gpus, jobs)
+        _add(self._by_member, (account, user), cpus, mem, gpus, jobs)
 
     def account_level(self, account: str) -> float:
         """What an account holds for its weight. With no accounts, order is by age alone."""
@@ -135,11 +146,11 @@ class Shares:
         return self.by_account.get(account, NOTHING).cpus / self._policy.account(account).weight
 
     def member_level(self, account: str, user: str) -> float:
-        return self.by_member.get(f"{account}\0{user}", NOTHING).cpus if self.is_fair else 0
+        return self._by_member.get((account, user), NOTHING).cpus if self.is_fair else 0
 
     def _limits(self, attempt: Attempt) -> Iterator[_Limit]:
         request, old = attempt.request, attempt.replacing
-        given_back = taken_by(old.slots) if old else NOTHING
+        given_back = Amounts(*taken_by(old.slots)) if old else NOTHING
         user, account = request.caller.user, request.account
         for topic, limit, held, gets_back in (
             (("user", user), self._policy.limit_for(user), self.by_user, True),

@@ -30,7 +30,9 @@ SCANS_BEFORE_VIEW = 8
 # A view gives way to a new one only after this many requests have done without it.
 _IDLE_READS = 500
 _MAX_COMPILED = 1024
-_HEAD = 64
+_HEAD = 40
+# A query that costs more than this for each host is tried on fewer.
+_CHEAP = 2 * STEP // _HEAD
 
 _EVERY_HOST = Query(Selection(allow_reserved=True, named=True), Needs(load=0))
 _host_of = itemgetter(2)
@@ -62,7 +64,7 @@ class _View(Follower):
 
 def _first_large_enough(entries: list[Entry], compiled: CompiledQuery) -> int:
     floor, start = compiled.rating.floor, 0
-    while floor and start < len(entries):
+    while start < len(entries):
         key = entries[start][0]
         least = (*key[:2], floor) if compiled.tiers else floor
         if key >= least:
@@ -136,20 +138,21 @@ class Index:
         self._reads += 1
         narrower, view = None, self._every_host if compiled.in_default_order else None
         for query in compiled.wider_queries:
-            if query in self._views:
-                view = self._views[query]
+            if kept := self._views.get(query):
+                view = kept
                 break
             narrower = query
-        head: list[HostState] = []
+        head: list[Entry] = []
         if view:
             view.last_read = self._reads
             if view.is_behind:
                 yield from view.catch_up()
-            start = _first_large_enough(view.sorted, compiled)
-            size = min(_HEAD, 2 * STEP // compiled.cost)
-            head = list(map(_host_of, view.sorted[start : start + size]))
-            is_all = start + size >= len(view.sorted)
-            yield from filter(compiled.passes, head)
+            start = _first_large_enough(view.sorted, compiled) if compiled.rating.floor else 0
+            end = start + (_HEAD if compiled.cost < _CHEAP else 2 * STEP // compiled.cost)
+            head, is_all = view.sorted[start:end], end >= len(view.sorted)
+            for _, _, host in head:
+                if compiled.passes(host):
+                    yield host
             if is_all:
                 return
         if narrower:
@@ -158,7 +161,7 @@ class Index:
             rest = self._scan(compiled)
         else:
             rest = _filtered(compiled, list(map(_host_of, view.sorted)))
-        seen = set(head)
+        seen = set(map(_host_of, head))
         yield from (host for host in rest if host not in seen)
 
     def _note_scan(self, query: Query) -> None:

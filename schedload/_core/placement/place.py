@@ -133,7 +133,7 @@ class Placer:
         for refine in self._pipeline.refiners:
             query = refine(attempt, query)
         rules = PartRules(self._pipeline, attempt, part, self.index.compiled(query))
-        if attempt.horizon is NOW:
+        if rules.live and attempt.horizon is NOW:
             for place, rule in enumerate(rules.live):
                 if rule.is_waivable and not (yield from self._can_wait_for(rule, rules)):
                     rules.live[place] = rule._replace(test=bool)
