@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 
 from schedload._core.hosts.state import HostState
 from schedload._model.errors import RefusedError, UsageError, suggestion
-from schedload._model.fields import DERIVED_FIELDS, LOAD_FIELDS
+from schedload._model.fields import CLOSURE_FIELDS, DERIVED_FIELDS, LOAD_FIELDS
 
 
 def _short(key: str) -> str:
@@ -113,9 +113,10 @@ class HostTable:
                 if not counts[name]:
                     del counts[name]
 
+    def is_moving(self, name: str) -> bool:
+        """Whether a field gets new values, on any host, with nobody configuring it."""
+        return name in self.moving_fields or name in CLOSURE_FIELDS
+
     def may_change(self, host: HostState, name: str) -> bool:
-        """Whether a field of this host could get another value with nobody configuring it."""
-        if name.startswith(("reserved", "drained")):
-            return True
         is_fact = name not in host.dynamic and (name in host.const or name in host.stored)
-        return not is_fact and name in self.moving_fields
+        return name in CLOSURE_FIELDS or (not is_fact and name in self.moving_fields)
