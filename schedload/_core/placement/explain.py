@@ -56,10 +56,11 @@ def sift(part: PartRules, explanation: Explanation) -> Work[None]:
     """Put every host to a part's rules: add how many each removes, and the nearest misses."""
     attempt, selection = part.attempt, part.compiled.query.selection
     hosts = list(attempt.table.hosts.values())
-    if selection.named:
+    total = len(hosts)
+    if selection.named:  # The other hosts are no near misses. The first rule removes them.
         hosts = [host for host in hosts if host.key in (selection.among or ())]
     rules = yield from _conditions(part)
-    removed = [0] * len(rules)
+    removed = [total - len(hosts)] + [0] * (len(rules) - 1)
     misses: list[tuple[float, str, HostState]] = []
     for host in hosts:
         state = attempt.state_of(host)
@@ -84,7 +85,7 @@ def sift(part: PartRules, explanation: Explanation) -> Work[None]:
                 fails.append({"condition": rule.condition, "actual": rule.actual(state)})
                 yield
         nearest.append({"hostname": state.name, "fails": fails})
-    explanation["hosts"], explanation["remaining"] = len(hosts), len(hosts) - sum(removed)
+    explanation["hosts"], explanation["remaining"] = total, total - sum(removed)
     explanation["nearest"] = nearest
     explanation["conditions"] = [
         {"condition": rule.condition, "removed": count}
