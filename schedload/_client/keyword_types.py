@@ -50,6 +50,8 @@ class PartKeywords(SelectionKeywords, _LoadKeyword, total=False):
     """This many slots, all or nothing."""
     distinct: bool | None
     """Put each of the `count` slots on a different host."""
+    same: str | None
+    """All the `count` slots share one value of this field, such as `"rack"`."""
     rating: str | Callable[[Host], float | None] | None
     """Rank hosts by this, lowest first: an expression, a function, `"pack"` or `"fastest"`."""
     favor_host: str | None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from schedload._core.features import platform_groups
+from schedload._core.features import platform_groups, same
 from schedload._core.features.counters import Counters
 from schedload._core.features.shares import Shares
 from schedload._core.features.track_records.rules import TrackRules
@@ -74,5 +74,6 @@ def build_pipeline(
             track_records.rules,
             set_aside.host_rule,
             groups.choose_platform,
+            same.rules,
         ],
     )

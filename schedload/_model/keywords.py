@@ -196,6 +196,8 @@ TABLE = (
             capacity=True, batch=False),
     Keyword("distinct", "part", parse_switch, None, "each slot on a different host",
             capacity=True, batch=False),
+    Keyword("same", "part", parse_field_name, "FIELD",
+            "all the slots share one value of this field", capacity=True, batch=False, added=True),
     Keyword("hold_load", "part", parse_load, "N", "the load to count; -1 is every CPU (default 1)",
             flag="load", capacity=True),
     Keyword("rating", "part", _expression, "EXPR",

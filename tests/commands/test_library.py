@@ -194,3 +194,20 @@ def test_an_attached_job_is_not_counted_twice(farm, spawn):
         burner.wait()
         with pytest.raises(schedload.RefusedError):
             hold.attach(burner.pid)
+
+
+def test_same_keeps_slots_in_one_rack_from_the_flag_and_the_library(farm):
+    for name in ("a1", "b1", "b2"):
+        farm.add_host(name, 2, rack=name[0])
+    flags = ["--count", 3, "--same", "rack"]
+    assert farm.run("best", *flags, "--hold-time", 0).stdout.split() == ["b1", "b2", "b1"]
+    assert farm.run("capacity", "--cpus", 1, *flags).stdout == "1\n"
+    assert (
+        "5 slots with the same rack" in farm.run("explain", "--count", 5, "--same", "rack").stdout
+    )
+    client = farm.client()
+    with client.hold(count=4, same="rack") as hold:
+        assert set(hold.hostnames) == {"b1", "b2"}
+        waiter = farm.spawn("hold", *flags, "--wait", "5m")
+        eventually(lambda: len(client.holds()) == 2)
+    assert {line.split()[0] for line in waiter.communicate()[0].splitlines()} == {"b1", "b2"}

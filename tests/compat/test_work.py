@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+import schedload
 from tests.compat.comparing import changes
 from tests.compat.releases import ALL_NEW, ALL_OLD, NEW, NEW_CHOOSER, OLD, OLD_CHOOSER, Python
 from tests.daemons import PATIENCE, eventually
@@ -163,3 +164,15 @@ def test_jobs_give_the_old_releases_statuses_results_and_log(old_chooser):
     before = job_answers(old_chooser)
     assert {1, 124, 126, 127} < {value for value in before.values() if isinstance(value, int)}
     assert changes(before, job_answers(ALL_NEW.apply(old_chooser))) == []
+
+
+def test_a_keyword_that_an_old_chooser_would_ignore_is_refused(old_chooser):
+    old_chooser.add_host("a", rack=1)
+    for command in (["best"], ["explain"], ["capacity", "--cpus", 1]):
+        refused = old_chooser.run(*command, "--count", 2, "--same", "rack", status=2)
+        assert "needs upgrading" in refused.stderr and "keyword same" in refused.stderr
+    client = old_chooser.client()
+    with pytest.raises(schedload.UsageError, match="needs upgrading"):
+        client.schedule([schedload.ResourceReq(), schedload.ResourceReq(count=2, same="rack")])
+    assert not client.holds()
+    assert client.best(same=None) == "a"

@@ -148,6 +148,10 @@ COUNTS = [
     *values("count", 2, 2, 3, without=8),
     {"count": 2, "distinct": True},
     {"count": 2, "distinct": True},
+    *values("same", "rack"),
+    {"count": 2, "same": "rack"},
+    {"count": 3, "same": "rack"},
+    {"count": 2, "same": "rack", "distinct": True},
 ]
 GATES = [
     *values("keep_idle_cpus", 3, 6, -0.5, without=20),
