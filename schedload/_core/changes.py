@@ -17,6 +17,8 @@ class Changes:
         self.freed: dict[HostState, None] = {}
         # Accounts and users whose holdings, and so whose place in fair order, have changed.
         self.members: dict[tuple[str, str], None] = {}
+        # Users and keys that now name another hold, which a waiter with that key would replace.
+        self.keys: dict[tuple[str, str], None] = {}
         # Holds that are partly given back. Waiters are served once all their room is there.
         self.unfinished_releases = 0
 
@@ -31,3 +33,7 @@ class Changes:
     def holdings_changed(self, account: str, user: str) -> None:
         if self.is_watched:
             self.members[account, user] = None
+
+    def key_changed(self, user: str, key: str) -> None:
+        if self.is_watched:
+            self.keys[user, key] = None

@@ -166,7 +166,7 @@ class Farm:
             return old  # The owner asked again because it missed the answer.
         if self._service.is_paused and request.parts[0].query.needs.free_cpu:
             # Until owners have said what they hold, room that looks free may not be.
-            return Refusal(Kind.BLOCKED, "restart", "the chooser has just restarted")
+            return Refusal(Kind.BLOCKED, "restart", "the chooser has just restarted", version=-1)
         if request.wait:
             yield from self._service.finish_serving()
         found = yield from self._grants.grant(request, request.key, now)

@@ -186,3 +186,17 @@ def test_a_new_leader_has_the_old_ones_store_and_the_old_one_grants_nothing(clus
         assert not seat.lost
         seat.release()
         assert client.hold(use="seat", wait=60).hostname == "a"
+
+
+@needs_etcd
+def test_a_leader_that_is_stopped_writes_its_latest_usage_to_etcd(cluster):
+    endpoint = f"http://127.0.0.1:{start_etcd(cluster)}"
+    chooser = cluster.start_chooser({"etcd": {"endpoints": [endpoint], "lease": 3}})
+    eventually(lambda: "is the leader" in chooser.log)
+    cluster.add_host("a")
+    client = cluster.client()
+    client.hold().release()
+    chooser.stop()
+    chooser.start()
+    eventually(client.ping)
+    assert "a" in [row["name"] for row in cluster.json("usage")]

@@ -119,6 +119,7 @@ class Grants:
             self._remove(hold, "release", is_loss=False)
             if old:
                 self._enter(old, now)
+            self._changes.key_changed(hold.user, hold.key)
             yield from self._uncharge(hold, now, None)
 
     def end(
@@ -152,6 +153,7 @@ class Grants:
             yield from self._uncharge(hold, now, None)
             return False
         self._enter(hold, now)
+        self._changes.key_changed(hold.user, hold.key)
         return True
 
     def _start(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:

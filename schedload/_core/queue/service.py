@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
@@ -63,6 +63,8 @@ class QueueService:
         self._background: deque[Work[None]] = deque()
         self._tried_in_background: set[Bucket] = set()
         self._now = 0.0
+        # A refusal from before this version of the table is out of date.
+        self._oldest_valid = 0
         self.is_paused = False
 
     # Joining and leaving
@@ -70,8 +72,7 @@ class QueueService:
     def add(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
         """Queue a request that has just been refused. Raise if it could never be served."""
         queue, user = self._queue, request.caller.user
-        shape = shape_of(request, self._ledger.find(user, request.key))
-        if shape not in queue.buckets or refusal.kind is Kind.CALLER_BLOCKED:
+        if self._shape_of(request) not in queue.buckets or refusal.kind is Kind.CALLER_BLOCKED:
             yield from self._check_possible(request, now)
         commitment = self._groups.commitment(request)
         platform = commitment[1] if commitment else None
@@ -84,21 +85,31 @@ class QueueService:
         waiter.platform = platform
         if earlier and earlier.request.since == request.since:
             waiter.age = earlier.age
-        lane = queue.add(waiter, shape)
-        self._changes.is_watched = True
+        lane = self._enqueue(waiter, now)
         if lane.waiters[0] is waiter:
-            bucket = lane.bucket
-            self._starvation.timers.advance(
-                bucket, request.since + self._placer.policy.starvation_age
-            )
-            self._feasibility.timers.advance(bucket, now + _FEASIBILITY_REVIEW_SECONDS)
-            self._unpark(lane)
             sleeper = self._sleep(lane, refusal, now)
-            # It was refused as a younger request, or before changes that nobody was noting.
-            has_missed = refusal.version != self._table.version and not refusal.watch
-            if earlier or has_missed or self.is_paused:
+            # Its refusal may be out of date: it was younger then, its key may have changed hands,
+            # and topics are noted only for those who are asleep.
+            has_missed = refusal.version != self._table.version and (
+                refusal.topics or self._ledger.find(user, request.key)
+            )
+            if earlier or has_missed:
                 self._wakeups.wake(sleeper)
         return waiter
+
+    def _shape_of(self, request: Request) -> Hashable:
+        return shape_of(request, self._ledger.find(request.caller.user, request.key))
+
+    def _enqueue(self, waiter: Waiter, now: float) -> Lane:
+        request = waiter.request
+        lane = self._queue.add(waiter, self._shape_of(request))
+        self._changes.is_watched = True
+        if lane.waiters[0] is waiter:
+            starves_at = request.since + self._placer.policy.starvation_age
+            self._starvation.timers.advance(lane.bucket, starves_at)
+            self._feasibility.timers.advance(lane.bucket, now + _FEASIBILITY_REVIEW_SECONDS)
+            self._unpark(lane)
+        return lane
 
     def _check_room(self, user: str, platform: str | None) -> None:
         queue, policy = self._queue, self._placer.policy
@@ -147,6 +158,8 @@ class QueueService:
 
     def start_over(self, now: float) -> None:
         """Try every waiter again, as after a change of policy."""
+        self._table.version += 1
+        self._oldest_valid = self._table.version
         for waiter in list(self._set_aside.by_waiter):
             self._set_aside.clear(waiter)
         self._queue.holdings_changed(self._queue.by_member)
@@ -165,6 +178,8 @@ class QueueService:
             sleeper, lane.is_parked = lane, True
             lane.bucket.reorder(lane)
         self._wakeups.sleep(sleeper, refusal, now)
+        if refusal.version < self._oldest_valid:
+            self._wakeups.wake(sleeper)
         return sleeper
 
     def _unpark(self, lane: Lane) -> None:
@@ -185,7 +200,7 @@ class QueueService:
         while True:
             if wakeups.has_changes:
                 yield from wakeups.read_changes()
-            self._update_fair_order()
+            self._note_holds()
             while wakeups.woken:
                 if (bucket := self._rouse(awake)) and (head := bucket.head()):
                     heapq.heappush(heap, (head[0], next(arrivals), bucket))
@@ -213,10 +228,16 @@ class QueueService:
             if pace.is_due(20):
                 yield
 
-    def _update_fair_order(self) -> None:
-        if members := self._changes.members:
-            self._queue.holdings_changed(members)
-            members.clear()
+    def _note_holds(self) -> None:
+        """Move the waiters whose turn, or whose bucket, a change of holds has changed."""
+        changes = self._changes
+        if changes.members:
+            self._queue.holdings_changed(changes.members)
+            changes.members.clear()
+        while changes.keys:
+            if waiter := self._queue.find(*changes.keys.popitem()[0]):
+                self.remove(waiter, self._now)
+                self._wakeups.wake(self._enqueue(waiter, self._now).bucket)
 
     def _rouse(self, awake: dict[Bucket, Openings]) -> Bucket | None:
         """Take one sleeper that was woken, and return the bucket that is awake because of it."""
@@ -295,7 +316,7 @@ class QueueService:
         """Call this after each event."""
         if self._queue.length:
             self._now = max(self._now, now)
-            self._update_fair_order()
+            self._note_holds()
             for _ in range(_STEPS_AT_ONCE):
                 if not self._step_pass():
                     return

@@ -192,6 +192,7 @@ class Wakeups:
             self._seen_version != self._table.version
             or changes.freed
             or changes.topics
+            or changes.keys
             or (cheap.unseen and cheap.budget)
             or (costly.unseen and costly.budget)
         )
