@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 from schedload._core.hosts.state import Counters, HostState
@@ -15,6 +16,8 @@ from schedload._model.keywords import EVERY_CPU
 UNNAMED_APP = "-"
 
 PACK, FASTEST = "pack", "fastest"
+
+_arrivals = itertools.count()
 
 
 class Selection(NamedTuple):
@@ -112,7 +115,7 @@ class Request:
     __slots__ = (
         "parts", "caller", "account", "key", "hold_time", "priority", "comment", "wait", "app",
         "size", "group", "platform", "job", "session", "serial", "since", "fixed_pid",
-        "options",
+        "options", "arrival",
     )  # fmt: skip
 
     def __init__(
@@ -144,6 +147,7 @@ class Request:
         self.serial: int = get("serial", 0)
         self.since: float = now - get("waited", 0)
         self.fixed_pid: int | None = get("fixed_pid")
+        self.arrival = next(_arrivals)
 
     @property
     def origin(self) -> tuple[str | None, int]:

@@ -129,6 +129,8 @@ def test_no_step_of_a_large_request_touches_many_hosts(core):
         hold = in_steps(farm.pick(core.request(count=1000, hold_key="k", hold_time=5), core.now))
         in_steps(farm.confirm(hold, core.now))
     assert len(hold.slots) == 1000
+    for number in range(1000):
+        core.set_drain(f"h{number}", drained=1, drained_until=5)
     in_steps(farm.tick(10))
     assert not core.holds() and 0 < most <= 100
 
@@ -192,7 +194,6 @@ def test_a_bug_met_by_one_waiter_fails_that_waiter_alone(core):
 
 @pytest.mark.parametrize("typed", ["ndoe04711.farm.example", "node04711.fram.example"])
 def test_the_nearest_of_many_names_is_found_by_comparing_few(typed):
-
     names = [f"node{number:05}.farm.example" for number in range(10_000)]
     with calls_of(difflib.SequenceMatcher, "set_seq1") as compared:
         assert suggestion(typed, names) == "; did you mean node04711.farm.example?"

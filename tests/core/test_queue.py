@@ -2,7 +2,9 @@ from collections import deque
 
 import pytest
 
+from schedload._core.policy import Pool
 from schedload._model.errors import NoMatchError, RefusedError
+from schedload._model.units import GB
 
 
 def test_waiters_are_served_by_priority_then_age_as_room_appears(core):
@@ -103,6 +105,49 @@ def test_load_that_no_hold_accounts_for_sets_nothing_aside(make):
     core.queue(cpus=4)
     core.advance(100, step=1)
     assert core.best(allow_none=True) == "a"
+
+
+@pytest.mark.parametrize(
+    "asked", [{"app": "x"}, {"max_jobs": 2, "jobs_running": 2}, {"keep_idle_cpus": 9}]
+)
+def test_nothing_is_set_aside_for_a_waiter_that_room_would_not_help(make, asked):
+    core = make(starvation_age=10, daily_quota=1)
+    core.add("a", 8)
+    hold = core.pick(cpus=8, app="x")
+    waiter = core.queue(cpus=4, **asked)
+    core.advance(20, step=1)
+    core.release(hold, "ok")
+    assert core.best(cpus=1) == "a" and not waiter.hold
+
+
+def test_a_host_is_no_longer_set_aside_once_its_waiter_is_over_a_limit(make):
+    core = make(starvation_age=10, user_limit={"cpus": 8})
+    core.add("a", 8)
+    core.add("b", 1)
+    core.pick(host="a", user="other")
+    core.queue(cpus=8)
+    core.advance(20, step=1)
+    assert core.best(cpus=1) == "b" and not core.best(cpus=1, user="other")
+    core.advance(5, step=1)
+    assert core.best(cpus=1, user="other") == "a"
+
+
+def test_a_starved_waiter_gets_the_host_that_its_app_may_use(make):
+    core = make(starvation_age=10, daily_quota=1)
+    core.add("spent", 4)
+    core.add("unspent", 4)
+    core.release(core.pick(host="spent", app="x"), "ok")
+    core.pick(host="unspent")
+    core.queue(cpus=4, app="x")
+    core.advance(20, step=1)
+    assert core.free_slots() == {"spent": 4, "unspent": 0}
+
+
+def test_a_counter_that_a_sensor_reports_may_rise(core):
+    core.add("a", dynamic={"counter_disk": 0})
+    waiter = core.queue(use="disk=2")
+    core.report("a", counter_disk=2)
+    assert waiter.hold
 
 
 def test_a_host_is_no_longer_set_aside_once_its_waiter_leaves(make):
@@ -255,3 +300,15 @@ def test_a_reload_serves_the_waiters_that_it_makes_room_for(make, before, after,
     assert not waiter.hold
     core.set_policy(**after)
     assert core.served() == [waiter] and waiter.hold
+
+
+def test_waiters_watch_the_hosts_that_a_reload_adds_to_their_pool(make):
+    core = make(pools={"top": Pool(), "below": Pool("top", False)})
+    core.add("a", 1, pool="top", mem_total=8 * GB)
+    core.add("b", 1, pool="below", mem_total=8 * GB)
+    core.pick(host="a")
+    hold = core.pick(host="b")
+    waiters = [core.queue(pool="top", mem=mem) for mem in ("1G", "2G")]
+    core.set_policy(pools={"top": Pool(), "below": Pool("top", True)})
+    core.release(hold)
+    assert core.served() == waiters[:1]

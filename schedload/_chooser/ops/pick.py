@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 # After a restart, a pick that cannot be served yet is kept this long while hosts return.
 _RESTART_WAIT_SECONDS = 3
-# Waiters are explanation that the chooser is alive each second, or less often in a long queue.
+# Waiters are told that the chooser is alive each second, or less often in a long queue.
 _WAITING_FRAMES_A_SECOND = 500
 _LONGEST_QUIET_SECONDS = 10
 _REASON_SECONDS = 5

@@ -75,8 +75,8 @@ class Grants:
     def grant(self, request: Request, key: str | None, now: float) -> Work[Hold | Refusal]:
         """Place a request. If it replaces a hold, call `confirm` or `revoke` afterwards."""
         user, seconds = request.caller.user, lifetime(request)
-        old = self._ledger.find(user, request.key)
-        attempt = self._placer.attempt(request, now, replacing=old, is_real=seconds != 0)
+        before = self._ledger.find(user, request.key)
+        attempt = self._placer.attempt(request, now, replacing=before, is_real=seconds != 0)
         slots = (
             self._fixed(attempt) if request.fixed_pid else (yield from self._placer.place(attempt))
         )
@@ -89,10 +89,16 @@ class Grants:
             yield from self._start(hold, now, is_new=True)
         # The key may have changed hands between the steps.
         if old := self._ledger.find(user, request.key):
+            if old is not before and old.request.arrival > request.arrival:
+                if seconds != 0:
+                    yield from self._uncharge(hold, now)
+                raise RefusedError(f"a newer request took the key {hold.key}")
             hold.replaces = old
-            self._remove(old, "release", is_loss=old.request.session != request.session)
+            self._remove(old, is_loss=old.request.session != request.session)
         if seconds != 0:
             self._enter(hold, now)
+        elif old:  # There is nothing to store first.
+            yield from self.confirm(hold, now)
         return hold
 
     def _fixed(self, attempt: Attempt) -> list[Slot] | Refusal:
@@ -110,24 +116,29 @@ class Grants:
         """The hold is safe, so give back the one that it replaced."""
         old, hold.replaces = hold.replaces, None
         if old:
-            yield from self._uncharge(old, now, None)
+            yield from self._uncharge(old, now)
 
     def revoke(self, hold: Hold, now: float) -> Work[None]:
         """Take back a hold that its client never heard of, and restore the one that it replaced."""
-        if hold in self._ledger:
-            old, hold.replaces = hold.replaces, None
-            self._remove(hold, "release", is_loss=False)
-            if old:
-                self._enter(old, now)
-            self._changes.key_changed(hold.user, hold.key)
-            yield from self._uncharge(hold, now, None)
+        hold.is_revoked = True
+        if hold not in self._ledger:
+            return  # It has ended, or will with the confirming or revoking of a newer one.
+        self._remove(hold, is_loss=False)
+        oldest = hold
+        while oldest.replaces and oldest.replaces.is_revoked:
+            oldest = oldest.replaces
+        if old := oldest.replaces:
+            oldest.replaces = None
+            self._enter(old, now)
+        self._changes.key_changed(hold.user, hold.key)
+        yield from self._uncharge(hold, now)
 
     def end(
         self, hold: Hold, now: float, *, event: str = "release", is_loss: bool = False
     ) -> Work[None]:
         """`is_loss` says that its owner did not ask for this."""
         if hold in self._ledger:
-            self._remove(hold, None, is_loss=is_loss)
+            self._remove(hold, is_loss=is_loss)
             yield from self._uncharge(hold, now, event)
 
     def reinstate(self, hold: Hold, now: float, policy: Policy, *, if_free: bool) -> Work[bool]:
@@ -150,7 +161,7 @@ class Grants:
             return False
         yield from self._start(hold, now, is_new=False)
         if self._ledger.find(hold.user, hold.key):  # A pick took the key between the steps.
-            yield from self._uncharge(hold, now, None)
+            yield from self._uncharge(hold, now)
             return False
         self._enter(hold, now)
         self._changes.key_changed(hold.user, hold.key)
@@ -160,39 +171,41 @@ class Grants:
         """Count a hold whose slots are charged. No step may come between its quotas and this."""
         self._counters.count(hold, +1)
         self._shares.count(hold, +1)
+        if hold.request.app or hold.request.group:
+            yield from self._outcomes.started(hold, now, is_new=is_new)
         for count, slot in enumerate(hold.slots, 1):
             self._ledger.note_on_host(hold, slot.host.key)
             if not count % (5 * _SLOTS_A_STEP):
                 yield
-        if hold.request.app or hold.request.group:
-            yield from self._outcomes.started(hold, now, is_new=is_new)
+        if self._effects.resource_events is not None:
+            yield from self._log(hold, "allocate")
 
     def _enter(self, hold: Hold, now: float) -> None:
         self._ledger.add(hold)
         if session := hold.request.session:
             self._owners.add(hold, session, now, self._placer.policy.owner_silence)
-        self._log(hold, "allocate")
 
-    def _remove(self, hold: Hold, event: str | None, *, is_loss: bool) -> None:
+    def _remove(self, hold: Hold, *, is_loss: bool) -> None:
         """Take a hold off the books. Its room stays charged until `_uncharge`."""
         self._ledger.remove(hold)
         if owner := self._owners.find(hold.user, hold.request.session):
             del owner.holds[hold.key]
             owner.lapses += is_loss
-        self._log(hold, event)
 
-    def _log(self, hold: Hold, event: str | None) -> None:
-        if event and self._effects.resource_events is not None:
-            for slot in hold.slots:
-                self._effects.log_resources(slot.host, event, hold.key, hold.user)
+    def _log(self, hold: Hold, event: str) -> Work[None]:
+        for count, slot in enumerate(hold.slots, 1):
+            self._effects.log_resources(slot.host, event, hold.key, hold.user)
+            if not count % (5 * _SLOTS_A_STEP):
+                yield
 
-    def _uncharge(self, hold: Hold, now: float, event: str | None) -> Work[None]:
+    def _uncharge(self, hold: Hold, now: float, event: str = "release") -> Work[None]:
         hold.has_ended = True
         self._counters.count(hold, -1)
         self._shares.count(hold, -1)
         self._changes.announce(("user", hold.user))
         yield from self._discharge(hold, hold.slots)
-        self._log(hold, event)
+        if self._effects.resource_events is not None:
+            yield from self._log(hold, event)
         yield from self._outcomes.ended(hold, now)
         if hold.replaces:
             yield from self.confirm(hold, now)

@@ -69,7 +69,7 @@ def lifetime(request: Request) -> float | None:
 class Hold:
     __slots__ = (
         "key", "request", "user", "slots", "granted_at", "expires", "exclusive", "stored",
-        "replaces", "has_ended",
+        "replaces", "is_revoked", "has_ended",
     )  # fmt: skip
 
     def __init__(self, key: str, request: Request, slots: list[Slot], granted_at: float) -> None:
@@ -85,7 +85,7 @@ class Hold:
         self.stored = False
         # The hold that had this key. It stays charged until this one is safely stored.
         self.replaces: Hold | None = None
-        self.has_ended = False
+        self.is_revoked = self.has_ended = False
 
     @property
     def hostnames(self) -> list[str]:

@@ -25,6 +25,10 @@ class Owner:
         # For the driver: the connection on which it last sent a heartbeat.
         self.heartbeat_channel: object = None
 
+    @property
+    def lapses_at(self) -> float:
+        return self.heard_at + self.patience
+
 
 class Owners:
     def __init__(self) -> None:
@@ -58,13 +62,14 @@ class Owners:
     def lapsed(self, now: float) -> Iterator[Hold]:
         """Holds whose owner is gone, unless a reporter still sees their job. End each one."""
         for owner in self._timers.due(now):
-            if owner.heard_at + owner.patience > now:
-                self._timers.set(owner, owner.heard_at + owner.patience)
-                continue
             for hold in list(owner.holds.values()):
+                if owner.lapses_at > now:  # It may also come back between two holds.
+                    break
                 if not any(slot.job and slot.host.runs_job(slot.job) for slot in hold.slots):
                     yield hold
-            if owner.holds:
+            if owner.lapses_at > now:
+                self._timers.set(owner, owner.lapses_at)
+            elif owner.holds:
                 self._timers.set(owner, now + _RECHECK_SECONDS)
             else:
                 del self._owners[owner.identity]

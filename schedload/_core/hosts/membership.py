@@ -48,7 +48,7 @@ class Membership:
         self._table = table
         self._effects = effects
         self._timers: Timers[HostState] = Timers()
-        # Horizon, by the wall clock, each absent host left; oldest first.
+        # When, by the wall clock, each absent host left; oldest first.
         self.left_at: dict[str, float] = {}
         # Hosts that were here when the last chooser stopped, and are not back yet.
         self.awaited: set[str] = set()
@@ -172,8 +172,11 @@ class Membership:
                 yield
         wall = now + self._effects.wall_offset
         for key, fields in list(self.drains.items()):
-            if 0 < (fields.get("drained_until") or 0) <= wall:
+            is_over = 0 < (fields.get("drained_until") or 0) <= wall
+            if is_over and self.drains.get(key) is fields:
                 self.set_drain(key, UNDRAINED)
+            if pace.is_due(200 if is_over else 1):
+                yield
         self._forget_oldest(wall)
 
     def _drop(self, host: HostState, now: float) -> None:

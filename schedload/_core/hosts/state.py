@@ -220,7 +220,7 @@ class HostState:
         return draft
 
     def emptied(self) -> HostState:
-        """With no holds, no load, all its memory free and all its GPUs working."""
+        """With no holds or load, all its memory and GPUs free, and no limit set by a sensor."""
         draft = self.draft()
         fields = draft.fields
         draft._hold_nothing()
@@ -231,6 +231,7 @@ class HostState:
             fields[f"gpu{index}_busy"] = fields[f"gpu{index}_failed"] = 0
         if "load_limit" in self.dynamic:
             draft.load_limit = math.inf
+        fields |= {name: MAX_NUMBER for name in self.dynamic if name.startswith("counter_")}
         draft.recompute()
         return draft
 

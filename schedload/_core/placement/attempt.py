@@ -125,6 +125,6 @@ class Attempt:
                 self._drafts[host].discharge(slot)
                 self._drafts[host].recompute()
             self.taken_on[host.key] -= 1
-            self.load_taken -= slot.load
+            self.load_taken = round(self.load_taken - slot.load, 9)
             if self.pace.is_due(CHARGE_COST):
                 yield

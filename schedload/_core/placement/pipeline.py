@@ -128,15 +128,17 @@ class PartRules:
 
         It is exact unless an expression reads what is held.
         """
+        if self.attempt.horizon is not NOW:
+            room = self._room_later(host)
+        else:
+            room = self.compiled.slots_on(self.attempt.state_of(host)) if self.offer(host) else 0
+        for rule in self.live:
+            if room and rule.slots and (allowed := rule.slots(host)) < room:
+                self.blocked_by[rule.condition], room = rule, allowed
+        return room
+
+    def _room_later(self, host: HostState) -> float:
         attempt, compiled = self.attempt, self.compiled
-        if attempt.horizon is NOW:
-            if self.offer(host) is None:
-                return 0
-            room = compiled.slots_on(attempt.state_of(host))
-            for rule in self.live:
-                if rule.slots and (allowed := rule.slots(host)) < room:
-                    self.blocked_by[rule.condition], room = rule, allowed
-            return room
         for rule in self._lasting + self.live:
             if not (rule.test(host) or rule.could_pass_later(host, attempt.table)):
                 return 0

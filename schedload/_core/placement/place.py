@@ -15,9 +15,9 @@ from schedload._core.placement.attempt import CHARGE_COST, HOLDS_ENDED, NOW, Att
 from schedload._core.placement.cover import Cover, Shortfall, cover
 from schedload._core.placement.gates import Gates
 from schedload._core.placement.pipeline import Offer, PartRules, Pipeline
-from schedload._core.placement.rule import NORMAL, PREFERRED, Kind, Quota, Refusal, Rule
+from schedload._core.placement.rule import NORMAL, PREFERRED, Kind, Quota, Refusal
 from schedload._core.policy import Policy
-from schedload._core.request import Part, Request
+from schedload._core.request import Part, Query, Request
 from schedload._core.work import STEP, Work
 
 ROOM = "room"
@@ -128,15 +128,30 @@ class Placer:
                     return refusal_by(quota, attempt)
         return None
 
-    def rules_for(self, attempt: Attempt, part: Part) -> Work[PartRules]:
+    def check_gates(self, parts: Sequence[PartRules]) -> Work[Refusal | None]:
+        for index, part in enumerate(parts):
+            if gate := part.part.gate:
+                attempt, query = part.attempt, part.compiled.query
+                for quota in (yield from self.gates.quotas(attempt, query, gate)):
+                    if quota.times < 1:
+                        return refusal_by(quota, attempt, index, part.cost)
+        return None
+
+    def _refined(self, attempt: Attempt, part: Part) -> Query:
         query = part.query
         for refine in self._pipeline.refiners:
             query = refine(attempt, query)
-        rules = PartRules(self._pipeline, attempt, part, self.index.compiled(query))
-        if rules.live and attempt.horizon is NOW:
-            for place, rule in enumerate(rules.live):
-                if rule.is_waivable and not (yield from self._can_wait_for(rule, rules)):
-                    rules.live[place] = rule._replace(test=bool)
+        return query
+
+    def _unwaived_rules_for(self, attempt: Attempt, part: Part) -> PartRules:
+        compiled = self.index.compiled(self._refined(attempt, part))
+        return PartRules(self._pipeline, attempt, part, compiled)
+
+    def rules_for(self, attempt: Attempt, part: Part) -> Work[PartRules]:
+        rules = self._unwaived_rules_for(attempt, part)
+        for place, rule in enumerate(rules.live):
+            if rule.is_waivable and not (yield from self._can_wait(attempt, part)):
+                rules.live[place] = rule._replace(test=bool)
         return rules
 
     def rules_for_all(self, attempt: Attempt) -> Work[list[PartRules]]:
@@ -147,15 +162,13 @@ class Placer:
             parts.append((yield from self.rules_for(attempt, part)))
         return parts
 
-    def _can_wait_for(self, rule: Rule, part: PartRules) -> Work[bool]:
-        """Whether hosts that pass a rule could take a part, once their holds have ended."""
-        request = part.attempt.request
-        if not request.wait:
+    def _can_wait(self, attempt: Attempt, part: Part) -> Work[bool]:
+        """Whether hosts that pass every rule could take a part, once their holds have ended."""
+        if not attempt.request.wait:
             return False
-        attempt = self.attempt(request, part.attempt.now, HOLDS_ENDED)
-        later = yield from self.rules_for(attempt, part.part)
-        later.live.append(rule._replace(could_pass_later=lambda host, table: False))
-        hosts = self.index.considered(part.compiled.query.selection)
+        attempt = self.attempt(attempt.request, attempt.now, HOLDS_ENDED)
+        later = self._unwaived_rules_for(attempt, part)
+        hosts = self.index.considered(later.compiled.query.selection)
         return isinstance((yield from cover([later], [hosts])), Cover)
 
     def offers(self, part: PartRules, wanted: float) -> Work[list[Offer]]:
@@ -192,23 +205,20 @@ class Placer:
         if refusal := self.check_quotas(attempt):
             return refusal
         parts = yield from self.rules_for_all(attempt)
-        for index, part in enumerate(parts):
-            if gate := part.part.gate:
-                for quota in (yield from self.gates.quotas(attempt, part.compiled.query, gate)):
-                    if quota.times < 1:
-                        return refusal_by(quota, attempt, index, part.cost)
-
+        if refusal := (yield from self.check_gates(parts)):
+            return refusal
         if len(parts) == parts[0].part.slots == 1 and not parts[0].groupings:
             found = yield from self._place_one(parts[0])
         else:
             found = yield from self._place_several(parts)
         if isinstance(found, Shortfall):
             return _refusal_for(found, parts)
-        # Others may have been granted something between the steps.
-        is_stale = self._table.version != attempt.version + len(found) * attempt.is_real
-        if is_stale and (refusal := self.check_quotas(attempt)):
+        # Between the steps, others may have taken a counter or given the group its platform.
+        refusal, first = self.check_quotas(attempt), parts[0]
+        selection = self._refined(attempt, first.part).selection
+        if refusal or selection != first.compiled.query.selection:
             yield from attempt.undo(found)
-            return refusal
+            return refusal or (yield from self.place(attempt))
         return found
 
     def _place_one(self, part: PartRules) -> Work[list[Slot] | Shortfall]:

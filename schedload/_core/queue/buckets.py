@@ -23,8 +23,6 @@ from schedload._model.errors import Error
 # Priority, the account's level, the user's level, age and arrival. Lower is served first.
 Turn = tuple[int, float, float, float, int]
 
-_arrivals = itertools.count()
-
 
 class Waiter:
     """A request in the queue. It ends with `hold` or `error` set, or is withdrawn."""
@@ -34,7 +32,7 @@ class Waiter:
     def __init__(self, request: Request, key: str) -> None:
         self.request = request
         self.key = key
-        self.age = (request.since, next(_arrivals))
+        self.age = (request.since, request.arrival)
         # None once it has left the queue.
         self.lane: Lane | None = None
         # The platform class whose share of the queue it takes, if its group has one.

@@ -164,8 +164,9 @@ class QueueService:
             self._set_aside.clear(waiter)
         self._queue.holdings_changed(self._queue.by_member)
         for lane in self._queue.lanes():
-            self._wakeups.wake(lane if lane.is_parked else lane.bucket)
+            self._unpark(lane)
         for bucket in self._queue.buckets.values():
+            self._wakeups.wake(bucket)
             self._starvation.timers.set(bucket, now)
         self.serve(now)
 

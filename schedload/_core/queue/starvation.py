@@ -197,13 +197,15 @@ class StarvationGuard:
         return None
 
     def _choose(self, waiter: Waiter, kept: _ByPart, now: float) -> Work[_ByPart | None]:
-        """Hosts for the parts that lack room, or None if ending holds would not make any."""
+        """Hosts for the parts that lack room, or None if ending holds would not serve it."""
+        parts = yield from self._placer.rules_for_all(self._attempt(waiter, now))
+        if not self._is_within_limits(waiter, now) or (yield from self._placer.check_gates(parts)):
+            return None
         later = yield from self._placer.rules_for_all(self._attempt(waiter, now, HOLDS_ENDED))
         if len(kept) == len(later) and (yield from _covers(later, list(kept.values()))):
             return kept
         mine = self._set_aside.hosts_for(waiter)
         others = [host for host in self._table.hosts.values() if host not in self._set_aside.hosts]
-        parts = yield from self._placer.rules_for_all(self._attempt(waiter, now))
         if not kept and (yield from _covers(parts, [others] * len(parts))):
             return {}
 

@@ -67,10 +67,12 @@ class _Watchlist:
             self._others[sleeper] = refusal.watch, refusal.watch_cost
             return
         needs = query.needs._replace(mem=0)
-        group = self._indexed.get(needs, {}).get(query.selection)
+        compiled = compile(Query(query.selection, needs))
+        by_selection = self._indexed.setdefault(needs, {})
+        group = by_selection.get(query.selection)
         if group is None:
-            group = _BySize(compile(Query(query.selection, needs)))
-            self._indexed.setdefault(needs, {})[query.selection] = group
+            group = by_selection[query.selection] = _BySize(compiled)
+        group.compiled = compiled  # The policy may have changed.
         group.sleepers.add((query.needs.mem, sleeper))
         group.least = group.sleepers[0][0]
 

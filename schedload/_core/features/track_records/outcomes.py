@@ -55,14 +55,14 @@ class Outcomes:
 
     def started(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:
         request = hold.request
+        if request.group:  # Before the first step ends, or another of the group could differ.
+            self._groups.started(hold)
         if request.app:
             pace = Pace()
             for slot in hold.slots:
                 self._records.started(request.app, slot.host.key, now, is_new=is_new)
                 if pace.is_due(40):
                     yield
-        if request.group:
-            self._groups.started(hold)
 
     def ended(self, hold: Hold, now: float) -> Work[None]:
         request = hold.request

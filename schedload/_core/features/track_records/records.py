@@ -172,12 +172,14 @@ class Records:
             if (app := self.apps.get(each)) and (record := app.records.get(host.key)):
                 yield app, record
 
-    def free_allowance(self, name: str, host: HostState, now: float) -> float:
-        """How many more jobs of an app the host may take."""
+    def free_allowance(
+        self, name: str, host: HostState, now: float, *, once_idle: bool = False
+    ) -> float:
+        """How many more jobs of an app the host may take, now or once its jobs have ended."""
         record = self.apps[name].records.get(host.key) if name in self.apps else None
         free = math.inf
         if record and record.allowance < CEILING:
-            free = record.allowance - record.running
+            free = record.allowance - (0 if once_idle else record.running)
         if self.policy.daily_quota is not None and name != UNNAMED_APP:
             used = record.today if record and record.day == self._today(now) else 0
             free = min(free, self.policy.daily_quota - used)

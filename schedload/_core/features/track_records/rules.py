@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from schedload._core.features.track_records.apps import SPEED_SAMPLES, App
 from schedload._core.features.track_records.records import Records
 from schedload._core.hosts.state import HostState
-from schedload._core.placement.attempt import NOW, Attempt
+from schedload._core.placement.attempt import EMPTY, NOW, Attempt
 from schedload._core.placement.rating import Rating
-from schedload._core.placement.rule import DOUBTED, FAILING, NORMAL, Preference, Rule
+from schedload._core.placement.rule import DOUBTED, FAILING, NORMAL, Preference, Rule, never
 from schedload._core.policy import Policy
 from schedload._core.request import FASTEST, Part, Query
 
@@ -54,7 +54,7 @@ class TrackRules:
 
     def rules(self, attempt: Attempt, part: Part) -> Iterable[Rule | Preference]:
         name = attempt.request.app
-        if not name or attempt.horizon is not NOW:
+        if not name or attempt.horizon is EMPTY:
             return ()
         found = list(self._by_record(attempt, name)) if self._records.restricts(name) else []
         app = self._records.apps.get(name)
@@ -68,7 +68,8 @@ class TrackRules:
         due_keys = {host.key for host in due}
 
         def allowance(host: HostState) -> float:
-            return records.free_allowance(name, host, now) - attempt.taken_on.get(host.key, 0)
+            free = records.free_allowance(name, host, now, once_idle=attempt.horizon is not NOW)
+            return free - attempt.taken_on.get(host.key, 0)
 
         def rank(host: HostState) -> int:
             if not records.has_failed(name, host):
@@ -91,6 +92,7 @@ class TrackRules:
             "within its allowance for this app",
             lambda host: allowance(host) > 0,
             describe,
+            never,
             slots=allowance,
             cost=15,
             rank=rank,
@@ -100,6 +102,7 @@ class TrackRules:
             "in good standing for this app",
             may_try,
             describe,
+            never,
             cost=8,
             is_temporary=True,
             is_waivable=True,
