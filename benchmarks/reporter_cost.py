@@ -43,9 +43,8 @@ def _play_chooser(connection, decoder, seconds):
         if not data:
             raise RuntimeError("slreportd closed its connection")
         size += len(data)
-        decoder.feed(data)
-        while message := decoder.next_message():
-            frames += 1
+        while message := decoder.next_message(data):
+            frames, data = frames + 1, b""
             if message["op"] == "hello":
                 connection.sendall(encode({"op": "welcome", "version": PROTOCOL_VERSION}))
             elif message.get("ping"):

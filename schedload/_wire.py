@@ -72,12 +72,12 @@ class Decoder:
     def has_bytes(self) -> bool:
         return bool(self._buffer)
 
-    def feed(self, data: bytes | bytearray) -> None:
-        self._buffer += data
-
-    def next_message(self) -> Message | None:
-        """Return the next message, or None if more bytes are needed."""
-        buffer = self._buffer
+    def next_message(self, data: bytes | bytearray = b"") -> Message | None:
+        """Take in `data`, and return the next message, or None if more bytes are needed."""
+        buffer, length = self._buffer, len(data) - _HEADER
+        if not buffer and int.from_bytes(data[:_HEADER]) == length <= self.limit:
+            return _message(data[_HEADER:])  # Exactly one frame, as is usual, needs no buffer.
+        buffer += data
         if len(buffer) < _HEADER:
             return None
         length = int.from_bytes(buffer[:_HEADER])
@@ -91,11 +91,3 @@ class Decoder:
         body = buffer[_HEADER:end]
         del buffer[:end]
         return _message(body)
-
-    def first_message(self, data: bytes) -> Message | None:
-        """`feed` and then `next_message`, but quicker if `data` is exactly one frame."""
-        length = len(data) - _HEADER
-        if self._buffer or int.from_bytes(data[:_HEADER]) != length or length > self.limit:
-            self._buffer += data
-            return self.next_message()
-        return _message(data[_HEADER:])

@@ -117,8 +117,7 @@ def test_frames_survive_any_split():
     messages = [{"op": "report", "n": number} for number in range(3)]
     decoder, found = Decoder(), []
     for byte in b"".join(map(encode, messages)):
-        decoder.feed(bytes([byte]))
-        found += filter(None, [decoder.next_message()])
+        found += filter(None, [decoder.next_message(bytes([byte]))])
     assert found == messages
 
 
@@ -129,16 +128,16 @@ def test_the_quick_way_to_read_a_frame_agrees_with_the_plain_one():
     for cut in range(1, len(data)):
         decoder, found = Decoder(), []
         for piece in (data[:cut], data[cut:]):
-            found += filter(None, [decoder.first_message(piece), decoder.next_message()])
+            found += filter(None, [decoder.next_message(piece), decoder.next_message()])
         assert found == messages
     with pytest.raises(ProtocolError, match="past the limit"):
-        Decoder(limit=3).first_message(encode({"op": "ok"}))
+        Decoder(limit=3).next_message(encode({"op": "ok"}))
 
 
 def test_a_value_that_cannot_be_sent_leaves_nothing_in_the_next_frame():
     with pytest.raises(UsageError, match="cannot be sent"):
         encode({"op": "pick", "mem": object()})
-    assert Decoder().first_message(encode({"op": "ok"})) == {"op": "ok"}
+    assert Decoder().next_message(encode({"op": "ok"})) == {"op": "ok"}
 
 
 def test_fuzzed_frames_give_a_message_or_a_protocol_error():
@@ -149,12 +148,9 @@ def test_fuzzed_frames_give_a_message_or_a_protocol_error():
         for _ in range(chance.randint(1, 4)):
             at = chance.randrange(len(body))
             body[at : at + chance.randint(0, 2)] = chance.randbytes(chance.randint(0, 5))
-        decoder = Decoder()
-        decoder.feed(
-            (len(body).to_bytes(4) if chance.random() < 0.9 else chance.randbytes(4)) + body
-        )
+        header = len(body).to_bytes(4) if chance.random() < 0.9 else chance.randbytes(4)
         try:
-            message = decoder.next_message()
+            message = Decoder().next_message(header + body)
             assert message is None or isinstance(message["op"], str)
             seen.add(type(message))
         except ProtocolError:

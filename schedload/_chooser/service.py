@@ -116,7 +116,7 @@ class Service:
 
     def check_leading(self, now: float) -> None:
         """The deadline is checked here, so a leader that was frozen grants nothing on waking."""
-        if now >= self.leads_until:
+        if self._term is None or now >= self._term.deadline:
             raise NotLeaderError(f"this chooser is not the leader: {self.why_not_leader}")
 
     def set_resource_log(self, resource_log: ResourceLog | None) -> None:

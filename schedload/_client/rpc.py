@@ -119,7 +119,7 @@ class Channel:
                 received = self._socket.recv(65536)
                 if not received:
                     raise ChooserUnreachable("it closed the connection")
-                frame = decoder.first_message(received)
+                frame = decoder.next_message(received)
                 while frame is not None:
                     op = frame["op"]
                     if op == "rows":

@@ -10,6 +10,8 @@ import os
 from typing import TYPE_CHECKING
 
 import trio
+from trio import SocketStream
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled, wait_readable
 
 from schedload._model.errors import ProtocolError
 from schedload._wire import MAX_ANSWER, MAX_FRAME, Decoder, encode
@@ -45,25 +47,25 @@ class Link:
         decoder = self.decoder
         try:
             if decoder.has_bytes:
-                await trio.lowlevel.checkpoint()  # A peer that sends in bulk still takes turns.
+                await checkpoint()  # A peer that sends in bulk still takes turns.
+                message = decoder.next_message()
             else:
-                await self._read()
-            message = decoder.next_message()
+                message = decoder.next_message(await self._read())
             if message is not None:
                 return message
             with trio.move_on_after(FRAME_SECONDS):
-                while (message := decoder.next_message()) is None:
-                    await self._read()
+                while message is None:
+                    message = decoder.next_message(await self._read())
                 return message
         except _BROKEN as error:
             raise LinkClosed from error
         raise ProtocolError(f"half a frame arrived, and no more in {FRAME_SECONDS} s")
 
-    async def _read(self) -> None:
+    async def _read(self) -> bytes | bytearray:
         stream = self.stream
-        if type(stream) is trio.SocketStream and (descriptor := stream.socket.fileno()) >= 0:
+        if type(stream) is SocketStream and (descriptor := stream.socket.fileno()) >= 0:
             # Wait first: the next frame has seldom arrived yet.
-            await trio.lowlevel.wait_readable(descriptor)
+            await wait_readable(descriptor)
             try:
                 # Ask for the descriptor again, since it may have been closed and reused meanwhile.
                 data: bytes | bytearray = os.read(stream.socket.fileno(), _READ_BYTES)
@@ -73,8 +75,8 @@ class Link:
             data = await stream.receive_some()
         if not data:
             raise LinkClosed
-        self.decoder.feed(data)
         self._is_reply = True
+        return data
 
     async def send(self, message: Message) -> None:
         """Send a message. After cancelling this, close the stream: part may have gone out.
@@ -88,8 +90,8 @@ class Link:
         self._is_sending = True
         is_reply, self._is_reply = self._is_reply, False
         try:
-            if is_reply and type(stream) is trio.SocketStream:
-                await trio.lowlevel.checkpoint_if_cancelled()
+            if is_reply and type(stream) is SocketStream:
+                await checkpoint_if_cancelled()
                 try:
                     data = data[os.write(stream.socket.fileno(), data) :]
                 except BlockingIOError:

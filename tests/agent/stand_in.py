@@ -25,10 +25,10 @@ class Peer:
         self.connection.sendall(encode(message))
 
     def receive(self):
-        while (message := self._decoder.next_message()) is None:
+        data = b""
+        while (message := self._decoder.next_message(data)) is None:
             if not (data := self.connection.recv(65536)):
                 raise EOFError
-            self._decoder.feed(data)
         for name in ("const", "stored", "dynamic"):
             merged = getattr(self, name) | message.get(name, {})
             setattr(self, name, {key: value for key, value in merged.items() if value is not None})

@@ -276,7 +276,9 @@ class Driver:
         used = sum((Counter(dict(slot.farm_use)) for slot in slots), Counter())
         assert +Counter(farm._counters.used) == used
         jobs = Counter(hold.user for hold in holds for _ in hold.slots)
-        assert {user: held.jobs for user, held in farm._shares.by_user.items()} == jobs
+        shares = farm._shares
+        by_user = shares._by_user if shares.has_limits or shares.is_fair else shares.sums()[1]
+        assert {user: held.jobs for user, held in by_user.items()} == jobs
         known = Counter(name for host in table.hosts.values() for name in host.fields)
         assert known <= table.known_fields and len(table.known_fields - known) == 8
 

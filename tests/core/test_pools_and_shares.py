@@ -150,6 +150,19 @@ def test_a_limit_holds_one_back_without_idling_the_slot_and_says_so(make, policy
     assert limited.hold
 
 
+@pytest.mark.parametrize(
+    "policy", [{"user_limit": {"cpus": 3}}, {"accounts": {"default": Account(limit={"cpus": 3})}}]
+)
+def test_a_limit_that_a_reload_adds_counts_what_is_held_already(core, policy):
+    core.add("a", 8)
+    first, _, gone = (core.pick(cpus=cpus) for cpus in (1, 2, 4))
+    core.release(gone)
+    core.set_policy(**policy)
+    assert not core.pick(cpus=1)
+    core.release(first)
+    assert not core.pick(cpus=2) and core.pick(cpus=1)
+
+
 def test_a_grant_elsewhere_moves_its_user_back_in_fair_order(make):
     core = make(accounts={"default": Account()})
     core.add("a", 1)

@@ -113,8 +113,6 @@ class _Limit(NamedTuple):
 class Shares:
     def __init__(self, policy: Policy, changes: Changes) -> None:
         self._changes = changes
-        self.by_account: dict[str, Held] = {}
-        self.by_user: dict[str, Held] = {}
         # By account and user.
         self._by_member: dict[tuple[str, str], Held] = {}
         self.set_policy(policy)
@@ -127,23 +125,34 @@ class Shares:
             or policy.user_limits
             or any(account.limit for account in policy.accounts.values())
         )
+        # These sums are kept up to date only while fair shares or limits read them.
+        self._by_account, self._by_user = self.sums()
+
+    def sums(self) -> tuple[dict[str, Held], dict[str, Held]]:
+        """What is held, by account and by user."""
+        sums: tuple[dict[str, Held], dict[str, Held]] = {}, {}
+        for member, held in self._by_member.items():
+            for totals, name in zip(sums, member, strict=True):
+                _add(totals, name, held.cpus, held.mem, held.gpus, held.jobs)
+        return sums
 
     def count(self, hold: Hold, sign: int) -> None:
         cpus, mem, gpus, jobs = taken_by(hold.slots, sign)
         user, account = hold.user, hold.request.account
-        if self.is_fair:
-            self._changes.holdings_changed(account, user)
-        if self.has_limits and sign < 0:
-            self._changes.announce(("account", account))
-        _add(self.by_account, account, cpus, mem, gpus, jobs)
-        _add(self.by_user, user, cpus, mem, gpus, jobs)
         _add(self._by_member, (account, user), cpus, mem, gpus, jobs)
+        if self.is_fair or self.has_limits:
+            _add(self._by_account, account, cpus, mem, gpus, jobs)
+            _add(self._by_user, user, cpus, mem, gpus, jobs)
+            if self.is_fair:
+                self._changes.holdings_changed(account, user)
+            if self.has_limits and sign < 0:
+                self._changes.announce(("account", account))
 
     def account_level(self, account: str) -> float:
         """What an account holds for its weight. With no accounts, order is by age alone."""
         if not self.is_fair:
             return 0
-        return self.by_account.get(account, NOTHING).cpus / self._policy.account(account).weight
+        return self._by_account.get(account, NOTHING).cpus / self._policy.account(account).weight
 
     def member_level(self, account: str, user: str) -> float:
         return self._by_member.get((account, user), NOTHING).cpus if self.is_fair else 0
@@ -153,11 +162,11 @@ class Shares:
         given_back = Amounts(*taken_by(old.slots)) if old else NOTHING
         user, account = request.caller.user, request.account
         for topic, limit, held, gets_back in (
-            (("user", user), self._policy.limit_for(user), self.by_user, True),
+            (("user", user), self._policy.limit_for(user), self._by_user, True),
             (
                 ("account", account),
                 self._policy.account(account).limit,
-                self.by_account,
+                self._by_account,
                 old and old.request.account == account,
             ),
         ):

@@ -22,9 +22,9 @@ class Usage:
         self.rows: dict[str, list[float]] = {}
 
     def credit(self, user: str, account: str, host: str, seconds: float, now: float) -> None:
-        wall = now + self._effects.wall_offset
+        wall, read = now + self._effects.wall_offset, self.rows.get
         for key in ("usage/user/" + user, "usage/account/" + account, "usage/host/" + host):
-            row = self.rows.get(key)
+            row = read(key)
             if row is None:
                 self._make_room()
                 row = self.rows[key] = [0, 0, wall]
@@ -32,7 +32,7 @@ class Usage:
             if wall - row[2] > 60:
                 row[1], row[2] = _decayed(row, wall), wall
             row[1] += seconds
-            self._effects.save_later(key, self.rows.get, now)
+            self._effects.save_later(key, read, now)
 
     def _make_room(self) -> None:
         if len(self.rows) >= MAX_ROWS:

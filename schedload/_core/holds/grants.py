@@ -32,9 +32,9 @@ def hold_limit(ledger: Ledger, attempt: Attempt) -> Iterable[Quota]:
     request, most = attempt.request, attempt.policy.max_holds_per_user
     user = request.caller.user
     held = ledger.by_user.get(user, ())
-    if attempt.horizon is EMPTY:
-        return ()
     left = most - len(held)
+    if attempt.horizon is EMPTY or (attempt.is_real and left > 0):  # A pick needs no count.
+        return ()
     if request.key in held:
         left = max(left, 0) + 1
     return [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,12 @@ DEFAULT_CLOCK = 2000
 FREE_CPU_SLACK = 0.7 + 1e-9
 
 _LOAD_DEFAULTS: dict[str, Any] = dict.fromkeys(LOAD_FIELDS, 0)
+
+
+@lru_cache(maxsize=4096)
+def _two_places(hundredths: float) -> str:
+    """Cached, since formatting a float is the slowest line of `recompute`."""
+    return f"{hundredths / 100:.2f}"
 
 
 class Charge:
@@ -153,8 +160,10 @@ class HostState:
         fields["rating"] = self.rating
         if self.rating <= 0 or not self.unreserved:
             fields["rating_text"] = "inf"
+        elif self.slow:
+            fields["rating_text"] = "slow"
         else:
-            fields["rating_text"] = "slow" if self.slow else f"{self.rating:.2f}"
+            fields["rating_text"] = _two_places((self.rating * 100 + 0.5) // 1)
 
     def free_gpus(self) -> list[int]:
         get = self.fields.get

@@ -348,7 +348,9 @@ class QueueService:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._background) or self._has_serving
+        if self._background:
+            return True
+        return bool(self._pass or self._queue.length) and self._has_serving
 
     def step(self, now: float) -> None:
         self._now = max(self._now, now)

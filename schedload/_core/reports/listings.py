@@ -245,8 +245,9 @@ class Listings:
             if pace.is_due(15):
                 yield
         free = yield from rooms_for(self._placer, (yield from self._one_cpu(Selection(), now)))
-        names = dict.fromkeys([*policy.accounts, *shares.by_account, *waiters]) or [DEFAULT_ACCOUNT]
-        held = {name: shares.by_account.get(name, NOTHING).cpus for name in names}
+        by_account = shares.sums()[0]
+        names = dict.fromkeys([*policy.accounts, *by_account, *waiters]) or [DEFAULT_ACCOUNT]
+        held = {name: by_account.get(name, NOTHING).cpus for name in names}
         limits = {name: policy.account(name).limit for name in names}
         deserved = deserved_shares(
             sum(held.values()) + sum(free.values()),
