@@ -62,19 +62,16 @@ def _message(body: bytes | bytearray) -> Message:
 class Decoder:
     """Collects bytes and hands out whole messages. Any fault of the peer is a ProtocolError."""
 
-    __slots__ = ("_buffer", "limit")
+    __slots__ = ("buffer", "limit")
 
     def __init__(self, limit: int = MAX_FRAME) -> None:
-        self._buffer = bytearray()
+        # What has arrived and not been handed out.
+        self.buffer = bytearray()
         self.limit = limit
-
-    @property
-    def has_bytes(self) -> bool:
-        return bool(self._buffer)
 
     def next_message(self, data: bytes | bytearray = b"") -> Message | None:
         """Take in `data`, and return the next message, or None if more bytes are needed."""
-        buffer, length = self._buffer, len(data) - _HEADER
+        buffer, length = self.buffer, len(data) - _HEADER
         if not buffer and int.from_bytes(data[:_HEADER]) == length <= self.limit:
             return _message(data[_HEADER:])  # Exactly one frame, as is usual, needs no buffer.
         buffer += data

@@ -91,7 +91,7 @@ async def serve_client(
         while True:
             await link.send(answer)
             frame = await link.receive()
-            now = session.quiet_since = trio.current_time()
+            now = session.quiet_since = service.now()
             service.check_leading(now)
             try:
                 operation = OPERATIONS.get(frame["op"])

@@ -91,7 +91,7 @@ class Metrics(Collector):
         states["gone"] = len(listings.names) - len(load)
         health = yield from collect(listings.health_rows(troubled_only=True), 5)
         return {
-            "leader": now < self._service.leads_until,
+            "leader": self._service.is_leading(now),
             "holds": listings.hold_count,
             "waiters": listings.waiter_count,
             "states": states,

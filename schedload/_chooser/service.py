@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import time
 from collections import deque
@@ -59,10 +58,14 @@ class Service:
         self.reporters: dict[str, Reporter] = {}
         self.sessions: set[Peer] = set()
         self.events: deque[tuple[float, str]] = deque(maxlen=_RECENT_EVENTS)
-        self.started_at = trio.current_time()
+        # `trio.current_time`, at a third of its cost, for the code that every request runs.
+        self.now = trio.lowlevel.current_clock().current_time
+        self.started_at = self.now()
         # Requests that were read before, by their bytes.
         self.known_parts: dict[bytes, tuple[Part, ...]] = {}
         self.why_not_leader = "it is starting"
+        self._is_leading = False
+        # With etcd, the lead ends at this scope's deadline.
         self._term: trio.CancelScope | None = None
         self._long_work = trio.Lock()
         self._is_serving_queue = self._is_ticking = False
@@ -95,7 +98,7 @@ class Service:
         """Begin serving clients, until the deadline of `term`, if there is one."""
         about = saved.get(ABOUT) or new_about()
         self.store, self.store_id = store, about["id"]
-        self._term = term or trio.CancelScope()
+        self._is_leading, self._term = True, term
         self._replace_farm(saved)
         self.farm.effects.changes[ABOUT] = about
         self.flush()
@@ -103,27 +106,26 @@ class Service:
             self.bring_up_to_date(reporter)
 
     def step_down(self) -> None:
-        if self._term is not None:
-            self._term, self.store = None, NoStore()
+        if self._is_leading:
+            self._is_leading, self.store = False, NoStore()
             self.why_not_leader = "it has just stepped down"
             for session in self.sessions:
                 session.drop()
             self._replace_farm({})
 
-    @property
-    def leads_until(self) -> float:
-        return self._term.deadline if self._term else -math.inf
+    def is_leading(self, now: float) -> bool:
+        """The deadline is checked here, so a leader that was frozen grants nothing on waking."""
+        return self._is_leading and (self._term is None or now < self._term.deadline)
 
     def check_leading(self, now: float) -> None:
-        """The deadline is checked here, so a leader that was frozen grants nothing on waking."""
-        if self._term is None or now >= self._term.deadline:
+        if not self.is_leading(now):
             raise NotLeaderError(f"this chooser is not the leader: {self.why_not_leader}")
 
     def set_resource_log(self, resource_log: ResourceLog | None) -> None:
         if self.resource_log and self.resource_log is not resource_log:
             self.resource_log.close()
         self.resource_log = resource_log
-        self.farm.effects.resource_events = deque() if resource_log and self._term else None
+        self.farm.effects.resource_events = deque() if resource_log and self._is_leading else None
 
     def note(self, text: str, level: int = logging.INFO) -> None:
         """Log an event, and keep it for `status`."""
@@ -266,6 +268,6 @@ class Service:
     def save_everything(self) -> None:
         now = trio.current_time()
         finish(self.farm.set_wall_offset(time.time() - now))
-        self.farm.effects.save_due(now, everything=True)
+        self.farm.save_figures(now, everything=True)
         self.flush()
         finish(self._write_resource_log())

@@ -157,7 +157,8 @@ class Choosers:
             except IndexError:
                 break
             # An idle channel's welcome may be from before an upgrade, so only a new one can refuse.
-            if channel.address == self.current and not channel.ignored_keyword(request):
+            is_too_old = channel.unknown_keywords and channel.ignored_keyword(request)
+            if channel.address == self.current and not is_too_old:
                 return channel
             channel.close()
         channel = self.connect()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 
 from schedload._model import keywords
@@ -57,7 +58,7 @@ def _secured(plain: socket.socket, tls: ssl.SSLContext, host: str) -> socket.soc
 class Channel:
     """One thread uses it at a time. Close it if a call raises or is interrupted."""
 
-    __slots__ = ("address", "welcome", "_unknown_keywords", "_socket", "_decoder", "_timeout")
+    __slots__ = ("address", "welcome", "unknown_keywords", "_socket", "_decoder", "_timeout")
 
     def __init__(
         self, address: Address, hello: Hello, tls: ssl.SSLContext | None, timeout: float
@@ -90,33 +91,36 @@ class Channel:
         if answer["op"] != "welcome":
             raise ChooserUnreachable(str(answer.get("message", "it is not a chooser")))
         self.welcome: Welcome = answer
-        self._unknown_keywords = set(keywords.ADDED).difference(self.welcome.get("keywords", ()))
+        self.unknown_keywords = set(keywords.ADDED).difference(self.welcome.get("keywords", ()))
 
     def ignored_keyword(self, request: Message) -> str | None:
         """A keyword in the request that this chooser is too old to know, if there is one."""
-        if self._unknown_keywords:
-            for given in (request, *request.get("parts", ())):
-                for name in self._unknown_keywords:
-                    if given.get(name) is not None:
-                        return name
+        for given in (request, *request.get("parts", ())):
+            for name in self.unknown_keywords:
+                if given.get(name) is not None:
+                    return name
         return None
 
     def _set_timeout(self, seconds: float) -> None:
-        if seconds != self._timeout:
-            self._timeout = seconds
-            self._socket.settimeout(seconds)
+        self._timeout = seconds
+        self._socket.settimeout(seconds)
 
     def ask(
         self, request: Mapping[str, object], timeout: float, on_waiting: OnWaiting | None = None
     ) -> Any:
         """Return the answer, which may be an error frame, with any listing under `rows`."""
-        data, decoder = encode(request), self._decoder
+        data, decoder, connection = encode(request), self._decoder, self._socket
         rows: list[Any] = []
         try:
-            self._set_timeout(timeout)
-            self._socket.sendall(data)
+            if timeout != self._timeout:
+                self._set_timeout(timeout)
+            if type(connection) is socket.socket:
+                # `sendall` would poll first, though a socket is never full between requests.
+                data = data[os.write(connection.fileno(), data) :]
+            if data:
+                connection.sendall(data)
             while True:
-                received = self._socket.recv(65536)
+                received = connection.recv(65536)
                 if not received:
                     raise ChooserUnreachable("it closed the connection")
                 frame = decoder.next_message(received)

@@ -363,4 +363,9 @@ class Farm:
                 yield from self._membership.stop_awaiting(now)
         self._service.tick(now)
         yield from self._placer.index.catch_up()
-        self.effects.save_due(now)
+        self.save_figures(now)
+
+    def save_figures(self, now: float, *, everything: bool = False) -> None:
+        """Hand the store the usage and track records that are due, or all that have changed."""
+        self._usage.add_pending()
+        self.effects.save_due(now, everything=everything)

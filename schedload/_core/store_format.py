@@ -140,7 +140,7 @@ def read_slots(
         )
         slot.gpus, slot.cpu_set = given.get("gpus", ()), given.get("cpu_set", ())
         hold.slots.append(slot)
-        hold.exclusive = hold.exclusive or slot.exclusive
+        hold.exclusive = hold.exclusive or slot.is_exclusive()
         if given.get("pid"):
             hold.attach(rank, given["pid"], given.get("born"))
         if pace.is_due(60 + 5 * len(slot.cpu_set)):

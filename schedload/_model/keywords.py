@@ -263,8 +263,8 @@ def read_keywords(given: object, parsers: Mapping[str, Parser]) -> dict[str, Any
     """Type the keywords that `parsers` knows. Others, and those that are None, are left out."""
     if not isinstance(given, dict):
         raise UsageError(f"a request must be a map, not {brief(given)}")
-    return {
-        name: parsers[name](value, name)
-        for name, value in given.items()
-        if value is not None and name in parsers
-    }
+    typed = {}
+    for name, value in given.items():
+        if value is not None and name in parsers:
+            typed[name] = parsers[name](value, name)
+    return typed

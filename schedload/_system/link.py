@@ -44,11 +44,20 @@ class Link:
 
     async def receive(self) -> Message:
         """Return the next message. Cancelling this loses nothing."""
-        decoder = self.decoder
+        decoder, stream = self.decoder, self.stream
         try:
-            if decoder.has_bytes:
+            if decoder.buffer:
                 await checkpoint()  # A peer that sends in bulk still takes turns.
                 message = decoder.next_message()
+            elif type(stream) is SocketStream and (descriptor := stream.socket.fileno()) >= 0:
+                await wait_readable(descriptor)  # The next frame has seldom arrived yet.
+                try:
+                    # Ask for the descriptor again: it may have been closed and reused meanwhile.
+                    data = os.read(stream.socket.fileno(), _READ_BYTES)
+                except BlockingIOError:
+                    data = b""
+                self._is_reply = True
+                message = decoder.next_message(data or await self._read())
             else:
                 message = decoder.next_message(await self._read())
             if message is not None:
@@ -62,20 +71,8 @@ class Link:
         raise ProtocolError(f"half a frame arrived, and no more in {FRAME_SECONDS} s")
 
     async def _read(self) -> bytes | bytearray:
-        stream = self.stream
-        if type(stream) is SocketStream and (descriptor := stream.socket.fileno()) >= 0:
-            # Wait first: the next frame has seldom arrived yet.
-            await wait_readable(descriptor)
-            try:
-                # Ask for the descriptor again, since it may have been closed and reused meanwhile.
-                data: bytes | bytearray = os.read(stream.socket.fileno(), _READ_BYTES)
-            except BlockingIOError:
-                data = await stream.receive_some()
-        else:
-            data = await stream.receive_some()
-        if not data:
+        if not (data := await self.stream.receive_some()):
             raise LinkClosed
-        self._is_reply = True
         return data
 
     async def send(self, message: Message) -> None:

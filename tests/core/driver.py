@@ -214,7 +214,7 @@ class Driver:
     def restore_from(self, old, down_for=0):
         """Start from the store that `old` leaves when it is stopped cleanly."""
         effects = old.farm.effects
-        effects.save_due(old.now, everything=True)
+        old.farm.save_figures(old.now, everything=True)
         saved = {key: value for key, value in effects.changes.items() if value is not None}
         offset = old.now + effects.wall_offset + down_for
         self.farm = Farm(self.farm.policy, epoch="new", wall_offset=offset)
@@ -277,8 +277,9 @@ class Driver:
         assert +Counter(farm._counters.used) == used
         jobs = Counter(hold.user for hold in holds for _ in hold.slots)
         shares = farm._shares
-        by_user = shares._by_user if shares.has_limits or shares.is_fair else shares.sums()[1]
-        assert {user: held.jobs for user, held in by_user.items()} == jobs
+        assert Counter(hold.user for hold in shares._holds for _ in hold.slots) == jobs
+        if shares.has_limits or shares.is_fair:
+            assert {user: held.jobs for user, held in shares._by_user.items()} == jobs
         known = Counter(name for host in table.hosts.values() for name in host.fields)
         assert known <= table.known_fields and len(table.known_fields - known) == 8
 

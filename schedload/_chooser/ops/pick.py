@@ -91,7 +91,7 @@ async def _make_safe(session: Session, farm: Farm, hold: Hold) -> None:
     service = session.service
     try:
         # Time has passed if the hold took many steps, or a wait.
-        service.check_leading(trio.current_time())
+        service.check_leading(service.now())
         service.flush()
         if hold.stored:
             await service.store.settled()

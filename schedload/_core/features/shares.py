@@ -12,6 +12,7 @@ from schedload._core.placement.attempt import EMPTY, Attempt
 from schedload._core.placement.rule import Quota, Rule
 from schedload._core.policy import Policy
 from schedload._core.request import Part
+from schedload._core.work import Pace, Work
 from schedload._model.keywords import EVERY_CPU
 from schedload._model.units import format_size
 
@@ -113,7 +114,12 @@ class _Limit(NamedTuple):
 class Shares:
     def __init__(self, policy: Policy, changes: Changes) -> None:
         self._changes = changes
-        # By account and user.
+        # The holds that count, in order of grant.
+        self._holds: dict[Hold, None] = {}
+        # These sums are kept only while fair shares or limits read them.
+        self._has_sums = False
+        self._by_account: dict[str, Held] = {}
+        self._by_user: dict[str, Held] = {}
         self._by_member: dict[tuple[str, str], Held] = {}
         self.set_policy(policy)
 
@@ -125,28 +131,39 @@ class Shares:
             or policy.user_limits
             or any(account.limit for account in policy.accounts.values())
         )
-        # These sums are kept up to date only while fair shares or limits read them.
-        self._by_account, self._by_user = self.sums()
-
-    def sums(self) -> tuple[dict[str, Held], dict[str, Held]]:
-        """What is held, by account and by user."""
-        sums: tuple[dict[str, Held], dict[str, Held]] = {}, {}
-        for member, held in self._by_member.items():
-            for totals, name in zip(sums, member, strict=True):
-                _add(totals, name, held.cpus, held.mem, held.gpus, held.jobs)
-        return sums
+        had_sums, self._has_sums = self._has_sums, self.is_fair or self.has_limits
+        if self._has_sums and not had_sums:
+            self._by_account, self._by_user, self._by_member = {}, {}, {}
+            for hold in self._holds:
+                self._add_to_sums(hold, +1)
 
     def count(self, hold: Hold, sign: int) -> None:
+        if sign > 0:
+            self._holds[hold] = None
+        else:
+            del self._holds[hold]
+        if self._has_sums:
+            self._add_to_sums(hold, sign)
+
+    def _add_to_sums(self, hold: Hold, sign: int) -> None:
         cpus, mem, gpus, jobs = taken_by(hold.slots, sign)
         user, account = hold.user, hold.request.account
         _add(self._by_member, (account, user), cpus, mem, gpus, jobs)
-        if self.is_fair or self.has_limits:
-            _add(self._by_account, account, cpus, mem, gpus, jobs)
-            _add(self._by_user, user, cpus, mem, gpus, jobs)
-            if self.is_fair:
-                self._changes.holdings_changed(account, user)
-            if self.has_limits and sign < 0:
-                self._changes.announce(("account", account))
+        _add(self._by_account, account, cpus, mem, gpus, jobs)
+        _add(self._by_user, user, cpus, mem, gpus, jobs)
+        if self.is_fair:
+            self._changes.holdings_changed(account, user)
+        if self.has_limits and sign < 0:
+            self._changes.announce(("account", account))
+
+    def by_account(self) -> Work[dict[str, Held]]:
+        totals: dict[str, Held] = {}
+        pace = Pace()
+        for hold in list(self._holds):
+            _add(totals, hold.request.account, *taken_by(hold.slots))
+            if pace.is_due(6 + len(hold.slots)):
+                yield
+        return totals
 
     def account_level(self, account: str) -> float:
         """What an account holds for its weight. With no accounts, order is by age alone."""

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 HALF_LIFE = 7 * DAY
 MAX_ROWS = 100_000
+# Credits wait to be added to the rows together, so that a release does not pay for it.
+_MOST_PENDING = 50
+_PENDING_SECONDS = 1
 
 
 class Usage:
@@ -20,19 +23,31 @@ class Usage:
         self._effects = effects
         # By store key: the total, the recent figure, and the time at which that held.
         self.rows: dict[str, list[float]] = {}
+        self._pending: dict[tuple[str, str, str], float] = {}
+        self._pending_since = 0.0
 
     def credit(self, user: str, account: str, host: str, seconds: float, now: float) -> None:
-        wall, read = now + self._effects.wall_offset, self.rows.get
-        for key in ("usage/user/" + user, "usage/account/" + account, "usage/host/" + host):
-            row = read(key)
-            if row is None:
-                self._make_room()
-                row = self.rows[key] = [0, 0, wall]
-            row[0] += seconds
-            if wall - row[2] > 60:
-                row[1], row[2] = _decayed(row, wall), wall
-            row[1] += seconds
-            self._effects.save_later(key, read, now)
+        pending, names = self._pending, (user, account, host)
+        if not 0 < len(pending) < _MOST_PENDING or now > self._pending_since + _PENDING_SECONDS:
+            self.add_pending()
+            self._pending_since = now
+        pending[names] = pending.get(names, 0) + seconds
+
+    def add_pending(self) -> None:
+        then = self._pending_since
+        wall, read = then + self._effects.wall_offset, self.rows.get
+        for (user, account, host), seconds in self._pending.items():
+            for key in ("usage/user/" + user, "usage/account/" + account, "usage/host/" + host):
+                row = read(key)
+                if row is None:
+                    self._make_room()
+                    row = self.rows[key] = [0, 0, wall]
+                row[0] += seconds
+                if wall - row[2] > 60:
+                    row[1], row[2] = _decayed(row, wall), wall
+                row[1] += seconds
+                self._effects.save_later(key, read, then)
+        self._pending.clear()
 
     def _make_room(self) -> None:
         if len(self.rows) >= MAX_ROWS:
@@ -41,6 +56,7 @@ class Usage:
                 self._effects.changes[key] = None
 
     def listing(self, now: float) -> Iterator[UsageRow]:
+        self.add_pending()
         wall = now + self._effects.wall_offset
         for key, row in list(self.rows.items()):
             _, kind, name = key.split("/", 2)

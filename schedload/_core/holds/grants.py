@@ -169,6 +169,7 @@ class Grants:
 
     def _start(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:
         """Count a hold whose slots are charged. No step may come between its quotas and this."""
+        self._table.version += 1  # An attempt that is under way must check its quotas again.
         self._counters.count(hold, +1)
         self._shares.count(hold, +1)
         if hold.request.app or hold.request.group:

@@ -33,8 +33,7 @@ class Slot(Charge):
         self.pid = 0
         self.born: object = None
 
-    @property
-    def exclusive(self) -> bool:
+    def is_exclusive(self) -> bool:
         return bool(
             self.gpus
             or self.cpu_set
@@ -81,7 +80,7 @@ class Hold:
         self.expires: float | None = None
         self.exclusive = False
         for slot in slots:
-            self.exclusive = self.exclusive or slot.exclusive
+            self.exclusive = self.exclusive or slot.is_exclusive()
         self.stored = False
         # The hold that had this key. It stays charged until this one is safely stored.
         self.replaces: Hold | None = None

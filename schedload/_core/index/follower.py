@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
-from schedload._core.work import Pace, Work
+from schedload._core.work import STEP, Work
 
 
 class Follower(ABC):
@@ -21,17 +21,14 @@ class Follower(ABC):
         self._version = -1
         self._stale: list[HostState] = []
 
-    @property
-    def is_behind(self) -> bool:
-        return self._version != self._table.version or bool(self._stale)
-
     def catch_up(self) -> Work[None]:
         """Take in every change so far. It may be stopped between steps."""
-        table, pace, wanted = self._table, Pace(), self._table.version
+        table, spent, wanted = self._table, 0, self._table.version
         while self._stale or self._version < wanted:
             if self._stale:
                 self.update(self._stale.pop())
-                if pace.is_due(self._cost):
+                if (spent := spent + self._cost) >= STEP:
+                    spent = 0
                     yield
             elif self._version < table.oldest_version:
                 self.clear()

@@ -130,7 +130,8 @@ class Index:
     def in_order(self, compiled: CompiledQuery) -> Stream[HostState]:
         """The hosts that could take a slot, best first.
 
-        A host may change after it has been put in order, so test it again before using it.
+        A host may change after it has been put in order, so test it again before using it. For
+        that reason the first of a view, which is usually the one taken, is not tested here.
         """
         if compiled.query.selection.among is not None:
             yield from _sorted(compiled, self.considered(compiled.query.selection))
@@ -145,14 +146,13 @@ class Index:
         head: list[Entry] = []
         if view:
             view.last_read = self._reads
-            if view.is_behind:
-                yield from view.catch_up()
+            yield from view.catch_up()
             start = _first_large_enough(view.sorted, compiled) if compiled.rating.floor else 0
             end = start + (_HEAD if compiled.cost < _CHEAP else 2 * STEP // compiled.cost)
             head, is_all = view.sorted[start:end], end >= len(view.sorted)
-            for _, _, host in head:
-                if compiled.passes(host):
-                    yield host
+            for entry in head:
+                if entry is head[0] or compiled.passes(entry[2]):
+                    yield entry[2]
             if is_all:
                 return
         if narrower:

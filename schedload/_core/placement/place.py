@@ -149,17 +149,22 @@ class Placer:
 
     def rules_for(self, attempt: Attempt, part: Part) -> Work[PartRules]:
         rules = self._unwaived_rules_for(attempt, part)
-        for place, rule in enumerate(rules.live):
-            if rule.is_waivable and not (yield from self._can_wait(attempt, part)):
-                rules.live[place] = rule._replace(test=bool)
+        yield from self._waive(rules)
         return rules
+
+    def _waive(self, rules: PartRules) -> Work[None]:
+        for place, rule in enumerate(rules.live):
+            if rule.is_waivable and not (yield from self._can_wait(rules.attempt, rules.part)):
+                rules.live[place] = rule._replace(test=bool)
 
     def rules_for_all(self, attempt: Attempt) -> Work[list[PartRules]]:
         parts: list[PartRules] = []
         for part in attempt.request.parts:
             if parts:  # Compiling one may have taken a while.
                 yield
-            parts.append((yield from self.rules_for(attempt, part)))
+            parts.append(rules := self._unwaived_rules_for(attempt, part))
+            if rules.live:
+                yield from self._waive(rules)
         return parts
 
     def _can_wait(self, attempt: Attempt, part: Part) -> Work[bool]:
@@ -205,32 +210,34 @@ class Placer:
         if refusal := self.check_quotas(attempt):
             return refusal
         parts = yield from self.rules_for_all(attempt)
-        if refusal := (yield from self.check_gates(parts)):
+        first, has_more = parts[0], len(parts) > 1
+        if (first.part.gate or has_more) and (refusal := (yield from self.check_gates(parts))):
             return refusal
-        if len(parts) == parts[0].part.slots == 1 and not parts[0].groupings:
-            found = yield from self._place_one(parts[0])
+        if first.part.slots == 1 and not has_more and not first.groupings:
+            offers = yield from self.offers(first, 1)
+            if offers and attempt.version == self._table.version:  # Nothing changed meanwhile.
+                return [attempt.take(offers[0][-1], first.part.query.needs)]
+            found = yield from self._place_one(first, offers)
         else:
             found = yield from self._place_several(parts)
         if isinstance(found, Shortfall):
             return _refusal_for(found, parts)
         # Between the steps, others may have taken a counter or given the group its platform.
-        refusal, first = self.check_quotas(attempt), parts[0]
+        refusal = self.check_quotas(attempt)
         selection = self._refined(attempt, first.part).selection
         if refusal or selection != first.compiled.query.selection:
             yield from attempt.undo(found)
             return refusal or (yield from self.place(attempt))
         return found
 
-    def _place_one(self, part: PartRules) -> Work[list[Slot] | Shortfall]:
-        """A single slot needs no cover."""
-        while True:
-            version = self._table.version
-            offers = yield from self.offers(part, 1)
-            if not offers:
-                return Shortfall(0)
+    def _place_one(self, part: PartRules, offers: list[Offer]) -> Work[list[Slot] | Shortfall]:
+        """A single slot needs no cover: it takes the first offer that still stands."""
+        while offers:
             for offer in offers:
-                if version == self._table.version or part.offer(offer[-1]):
+                if part.offer(offer[-1]):
                     return [part.attempt.take(offer[-1], part.part.query.needs)]
+            offers = yield from self.offers(part, 1)
+        return Shortfall(0)
 
     def _place_several(self, parts: list[PartRules]) -> Work[list[Slot] | Shortfall]:
         attempt, total = parts[0].attempt, sum(part.part.slots for part in parts)

@@ -245,7 +245,7 @@ class Listings:
             if pace.is_due(15):
                 yield
         free = yield from rooms_for(self._placer, (yield from self._one_cpu(Selection(), now)))
-        by_account = shares.sums()[0]
+        by_account = yield from shares.by_account()
         names = dict.fromkeys([*policy.accounts, *by_account, *waiters]) or [DEFAULT_ACCOUNT]
         held = {name: by_account.get(name, NOTHING).cpus for name in names}
         limits = {name: policy.account(name).limit for name in names}
