@@ -70,7 +70,7 @@ class ChooserApi:
 
     def _request_frame(self, op: str, parts: list[Keywords], options: Keywords) -> Message:
         for index, part in enumerate(parts):
-            if "match" in part or "rating" in part:
+            if part and (callable(part.get("match")) or callable(part.get("rating"))):
                 parts[index] = requests.with_candidates(part, options, self.hosts)
         return {"op": op, "parts": parts, **options}
 
@@ -115,7 +115,7 @@ class ChooserApi:
         heartbeat = self._heartbeat or self._start_heartbeat()
         key, serial = heartbeat.begin(options.get("hold_key"))
         options = {**options, "hold_key": key, "session": heartbeat.session, "serial": serial}
-        frame.update(options)
+        frame |= options
         if on_waiting:
             frame["progress"] = True
         try:

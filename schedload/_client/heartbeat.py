@@ -56,7 +56,7 @@ class Heartbeat:
         self._tried = threading.Condition()
         self._holds: dict[str, OwnedHold] = {}
         self._pending: dict[int, str] = {}
-        self._serial = self._changes = 0
+        self._serial = self._changes = self._needed_for = 0
         self._is_running = False
         # The chooser's count of lapses and ours of failed calls, at the last `_compare_lists`.
         self._agreed: tuple[object, ...] = ()
@@ -70,7 +70,6 @@ class Heartbeat:
             self._changes += 1
             serial = self._serial
             key = self._pending[serial] = key or f"{self.session[:8]}-{serial}"
-            self._needed_at = monotonic()
             must_start, self._is_running = not self._is_running, True
         if must_start:
             try:
@@ -123,8 +122,8 @@ class Heartbeat:
 
     def _is_needed(self) -> bool:
         with self._lock:
-            if self._holds or self._pending:
-                self._needed_at = monotonic()
+            if self._holds or self._pending or self._serial != self._needed_for:
+                self._needed_at, self._needed_for = monotonic(), self._serial
             if self._choosers.is_closed or monotonic() > self._needed_at + _LINGER_SECONDS:
                 self._hang_up()
                 self._is_running = False

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     # Values by keyword, as a caller gave them. The chooser checks them.
     Keywords = dict[str, Any]
 
+_SETS = (set, frozenset)
+
 
 def check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
     for name in given:
@@ -44,7 +46,7 @@ def split(request: Mapping[str, Any]) -> tuple[Keywords, Keywords]:
     options: Keywords = {}
     for name, value in request.items():
         if name in keywords.WIRE_PART:
-            part[name] = sorted(value) if isinstance(value, set | frozenset) else value
+            part[name] = sorted(value) if isinstance(value, _SETS) else value
         elif value is not None:
             options[name] = parse_wait(value, name) if name == "wait" else value
     return part, options
@@ -55,8 +57,6 @@ def with_candidates(
 ) -> Keywords:
     """Run a part's `match` and `rating` here, if they are functions, and list what they accept."""
     match, rating = part.get("match"), part.get("rating")
-    if not callable(match) and not callable(rating):
-        return part
     if options.get("wait"):
         raise UsageError("a match or rating that is a function cannot wait; write an expression")
     part = {name: value for name, value in part.items() if not callable(value)}
