@@ -138,7 +138,7 @@ class ChooserApi:
     def is_lost(self, hold: OwnedHold) -> bool:
         """`hold.is_lost`, after waiting for a beat if the last one is too old to rely on."""
         if self._heartbeat and not hold.is_lost and not hold.is_released:
-            self._heartbeat.await_confirmation()
+            self._heartbeat.await_confirmation(hold)
         return hold.is_lost
 
     def attach(self, hold: OwnedHold, pid: int, rank: int, *, confirm: bool) -> None:

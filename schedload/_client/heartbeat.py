@@ -56,12 +56,14 @@ class Heartbeat:
         self._tried = threading.Condition()
         self._holds: dict[str, OwnedHold] = {}
         self._pending: dict[int, str] = {}
-        self._serial = self._changes = self._needed_for = 0
+        self._serial = self._changes = self._needed_for = self._tries = 0
+        # The last request that was made before a silence long enough for holds to lapse.
+        self._doubted_serial = 0
         self._is_running = False
         # The chooser's count of lapses and ours of failed calls, at the last `_compare_lists`.
         self._agreed: tuple[object, ...] = ()
         self._pause = 1.0
-        self._confirmed_until = self._needed_at = 0.0
+        self._confirmed_until = self._beat_at = self._needed_at = 0.0
 
     def begin(self, key: str | None) -> tuple[str, int]:
         """Note a request, and return its key and serial number. Then call `keep` or `abandon`."""
@@ -72,6 +74,7 @@ class Heartbeat:
             key = self._pending[serial] = key or f"{self.session[:8]}-{serial}"
             must_start, self._is_running = not self._is_running, True
         if must_start:
+            self._beat_at = monotonic()
             try:
                 # Connect before the first pick, so that the chooser sees us die at any moment.
                 self._try_beat()
@@ -93,7 +96,9 @@ class Heartbeat:
                 replaced.is_lost = True
             self._holds[key] = hold
             channel = self._heartbeat_channel
-            if channel is None or channel.welcome["epoch"] != hold.confirmed_by["epoch"]:
+            is_same_chooser = channel and channel.welcome["epoch"] == hold.confirmed_by["epoch"]
+            hold.is_in_doubt = serial <= self._doubted_serial
+            if hold.is_in_doubt or not is_same_chooser:
                 self._agreed = ()
         return hold
 
@@ -110,11 +115,17 @@ class Heartbeat:
         with self._lock:
             return list(self._holds.values())
 
-    def await_confirmation(self) -> None:
-        """If the holds may have lapsed unnoticed, as while this process was stopped, find out."""
-        if monotonic() > self._confirmed_until and self._is_running:
+    def await_confirmation(self, hold: OwnedHold) -> None:
+        """If a hold may have lapsed unnoticed, as while this process was stopped, find out."""
+
+        def is_known() -> bool:
+            return hold.is_lost or (monotonic() <= self._confirmed_until and not hold.is_in_doubt)
+
+        if self._is_running and not is_known():
             with self._tried:
-                self._tried.wait(_CONFIRM_SECONDS)
+                # The try that is under way may have begun before the hold lapsed.
+                enough = self._tries + 2
+                self._tried.wait_for(lambda: is_known() or self._tries >= enough, _CONFIRM_SECONDS)
 
     def close(self) -> None:
         if channel := self._heartbeat_channel:
@@ -162,6 +173,7 @@ class Heartbeat:
                 choosers.note_failure(self._heartbeat_channel.address, error)
             self._hang_up({"op": "away"})
         with self._tried:
+            self._tries += 1
             self._tried.notify_all()
 
     def _ask(self, channel: Channel, beat: Beat) -> BeatAnswer:
@@ -177,11 +189,14 @@ class Heartbeat:
         with self._lock:
             changes, held, pending = self._changes, len(self._holds), len(self._pending)
         answer = self._ask(channel, {})
+        if monotonic() > self._beat_at + answer["silence"]:
+            with self._lock:
+                self._doubted_serial, self._agreed = self._serial, ()
         miscounted = changes == self._changes and not held <= answer["holds"] <= held + pending
         if miscounted or self._agreed != (answer["lapses"], self._choosers.failed_calls):
             self._compare_lists(channel, answer["lapses"])
         self._pause = answer["next"]
-        self._confirmed_until = sent_at + answer["silence"]
+        self._beat_at, self._confirmed_until = sent_at, sent_at + answer["silence"]
 
     def _compare_lists(self, channel: Channel, lapses: int) -> None:
         with self._lock:
@@ -195,4 +210,4 @@ class Heartbeat:
             if self.forget(hold):
                 hold.is_lost = True
         for hold in holds.values():
-            hold.confirmed_by = channel.welcome
+            hold.confirmed_by, hold.is_in_doubt = channel.welcome, False

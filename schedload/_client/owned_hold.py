@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 class OwnedHold:
     __slots__ = (
-        "key", "slots", "options", "confirmed_by", "is_lost", "is_released", "_is_exclusive",
-        "_granted_at", "_renewed_at",
+        "key", "slots", "options", "confirmed_by", "is_lost", "is_released", "is_in_doubt",
+        "_is_exclusive", "_granted_at", "_renewed_at",
     )  # fmt: skip
 
     def __init__(self, options: dict[str, Any], grant: Grant) -> None:
@@ -24,6 +24,8 @@ class OwnedHold:
         self.options = options
         self.confirmed_by = grant["welcome"]
         self.is_lost = self.is_released = False
+        # Asked for before a long silence and read after it, so it may have lapsed unread.
+        self.is_in_doubt = False
         self._is_exclusive = grant["exclusive"]
         self._granted_at = self._renewed_at = monotonic()
 

@@ -23,6 +23,15 @@ print("held", flush=True)
 sys.stdin.readline()
 print("lost", hold.lost, flush=True)
 """
+# It reads its grant only once the heartbeat thread has had time to beat again.
+SLOW_WAITER = """
+import sys, time, schedload
+def stall(frame):
+    if sys.stdin.readline():
+        time.sleep(0.7)
+api = schedload.Client()._api
+print("lost", api.is_lost(api.hold({"wait": 60}, stall)), flush=True)
+"""
 BURNER = """
 import hashlib, threading
 def burn():
@@ -168,6 +177,20 @@ def test_an_owner_that_was_silent_learns_that_its_hold_lapsed(cluster, spawn):
     owner.stdin.flush()
     owner.send_signal(signal.SIGCONT)
     assert owner.stdout.readline() == "lost True\n"
+
+
+def test_a_waiter_that_was_silent_learns_that_its_grant_lapsed_unread(cluster, spawn):
+    cluster.start_chooser("owner_silence: 3s")
+    cluster.add_host("a", 1)
+    client = cluster.client()
+    with client.hold():
+        argv = sys.executable, "-c", SLOW_WAITER
+        waiter = spawn(*argv, env=cluster.environment(), stdin=PIPE, stdout=PIPE, text=True)
+        eventually(lambda: len(client.holds()) == 2)
+        waiter.send_signal(signal.SIGSTOP)
+    eventually(lambda: client.holds() == [])
+    waiter.send_signal(signal.SIGCONT)
+    assert waiter.communicate("\n", timeout=30)[0] == "lost True\n"
 
 
 def test_hold_time_caps_an_owned_hold(farm):
