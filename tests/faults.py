@@ -1,23 +1,29 @@
-"""A seeded run of kills and freezes, against a two-seat licence and a reservable host.
+"""A seeded run of kills, freezes, releases and cancels, against real jobs and plain holds.
 
-For a long run: python -m tests.faults 200 [--etcd]
+Jobs share a two-seat licence and a GPU, plain holds a two-seat fake host, and a host is reserved.
+For a long run: python -m tests.faults 1000 [--etcd]
 """
 
 import argparse
 import json
 import random
+import shutil
 import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from itertools import islice
+
+import psutil
 
 import schedload
 from tests.daemons import Cluster, eventually
 from tests.etcd import Relay, start_etcd
+from tests.sshd import Sshd
+from tests.workload import SEATS, Workload
 
-SEATS = 2
-OWNERS = 4
+OWNERS = 3
 SILENCE = 5
 
 # An owner notes each moment at which it knew that it held a seat. The monotonic clock is shared.
@@ -39,6 +45,18 @@ while True:
 """
 
 
+# What can be struck, and how. Each round has each of these once.
+FAULTS = [
+    *(
+        (kind, whom)
+        for whom in ("chooser", "reporter", "owner", "client", "ssh", "wrapper")
+        for kind in ("kill", "freeze")
+    ),
+    ("release", "job"),
+    ("cancel", "job"),
+]
+
+
 def most_at_once(lines):
     spans = {}
     for kind, key, moment in map(str.split, lines):
@@ -53,9 +71,9 @@ def most_at_once(lines):
 
 
 class Trial:
-    def __init__(self, cluster, *, replicated):
+    def __init__(self, cluster, ssh, *, replicated, seed):
         self.cluster, self.relays = cluster, []
-        settings = {"owner_silence": SILENCE}
+        settings = {"owner_silence": SILENCE, "counters": {"vcs": SEATS}}
         if replicated:
             etcd_port = start_etcd(cluster)
             cluster.add_standby_ports(1)
@@ -68,14 +86,20 @@ class Trial:
         self.reporters = [
             cluster.start_reporter("licence", *seats),
             cluster.start_reporter("desk", "reservable=1"),
+            # So many CPUs that the machine's real load leaves room.
+            cluster.start_reporter("a", "cpus=999", "gpus=1", fake=False),
+            cluster.start_reporter("b", "cpus=999", fake=False),
         ]
         self.log = cluster.folder / "owners.log"
         self.log.touch()
         argv = [sys.executable, "-c", OWNER, self.log]
         self.owners = [cluster.start_daemon(argv, env=cluster.environment()) for _ in range(OWNERS)]
-        self.client = cluster.client()
+        self.client, self.ssh = cluster.client(), ssh
+        self.chance = random.Random(seed)
+        self.workload = Workload(cluster, ssh, seed)
 
     def close(self):
+        self.workload.close()
         for relay in self.relays:
             relay.close()
 
@@ -90,18 +114,35 @@ class Trial:
 
         eventually(attempt, 60)
 
-    def strike(self, chance):
-        """One fault, and its end. Return its name."""
-        kinds = ["kill", "freeze"] * 2 + ["cut"] * bool(self.relays)
-        kind, seconds = (
-            chance.choice(kinds),
-            chance.choices([0.2, 1, 3, SILENCE + 1], [9, 5, 2, 1])[0],
-        )
-        whom = "chooser" if kind == "cut" else chance.choice(["chooser", "reporter", "owner"])
+    def running_job(self):
+        jobs = [hold for hold in self.client.holds() if hold["state"] == "held" and hold["jobs"]]
+        return jobs and self.chance.choice(jobs)
+
+    def strike_job(self, kind):
+        hold = eventually(self.running_job, 60)
+        if kind == "release":
+            self.client.hold_release(hold["key"])
+        else:
+            self.client.cancel(hold["jobs"][0], ssh=self.ssh)
+
+    def strike_process(self, kind, whom, seconds):
+        def strike():
+            with suppress(psutil.NoSuchProcess, IndexError):
+                victim = self.chance.choice(self.workload.processes(whom))
+                victim.kill() if kind == "kill" else victim.suspend()
+                return victim
+
+        victim = eventually(strike, 60)
+        if kind == "freeze":
+            time.sleep(seconds)
+            with suppress(psutil.NoSuchProcess):
+                victim.resume()
+
+    def strike_daemon(self, kind, whom, seconds):
         if whom == "chooser":
             victim = self.cluster.choosers[leader := self.leader()]
         else:
-            victim = chance.choice(self.reporters if whom == "reporter" else self.owners)
+            victim = self.chance.choice(self.reporters if whom == "reporter" else self.owners)
         if kind == "cut":
             begin, end, seconds = self.relays[leader].cut, self.relays[leader].heal, seconds + 2
         else:
@@ -111,24 +152,64 @@ class Trial:
         begin()
         time.sleep(min(seconds, 1) if kind == "kill" else seconds)
         end()
-        return f"{kind} {whom}"
 
-    def run(self, faults, seed):
-        chance, struck = random.Random(seed), Counter()
-        for number in range(faults):
+    def strike(self, kind, whom):
+        """One fault, and its end."""
+        seconds = self.chance.choices([0.2, 1, 3, SILENCE + 1], [9, 5, 2, 1])[0]
+        if whom == "job":
+            self.strike_job(kind)
+        elif whom in ("client", "ssh", "wrapper"):
+            self.strike_process(kind, whom, seconds)
+        else:
+            self.strike_daemon(kind, whom, seconds)
+
+    def plan(self):
+        faults = FAULTS + [("cut", "chooser")] * bool(self.relays)
+        while True:
+            yield from self.chance.sample(faults, len(faults))
+
+    def run(self, faults):
+        struck, logs = Counter(), (self.log, self.workload.log)
+        sizes = [0, 0]
+        for number, (kind, whom) in enumerate(islice(self.plan(), faults)):
             self.reserve(f"before fault {number}")
-            struck[self.strike(chance)] += 1
+            self.strike(kind, whom)
+            struck[f"{kind} {whom}"] += 1
             desk = eventually(lambda: self.client.get_host("desk"), 60)
             assert desk.reserved == f"before fault {number}", "a reservation was lost"
-            # The farm must get going again, not merely stay safe.
-            size = self.log.stat().st_size
-            eventually(lambda size=size: self.log.stat().st_size > size, 60)
+            # The farm must keep going, not merely stay safe. Faults overlap with its recovery.
+            if number % 5 == 4:
+                for log, size in zip(logs, sizes, strict=True):
+                    eventually(lambda log=log, size=size: log.stat().st_size > size, 60)
+                sizes = [log.stat().st_size for log in logs]
         for owner in self.owners:
             owner.kill()
+        self.workload.finish()
+        return {"faults": dict(struck), **self.judge_holds(), **self.judge_jobs()}
+
+    def judge_holds(self):
         lines = self.log.read_text().splitlines()
         most, holds = most_at_once(lines)
         lapses = sum(line.startswith("lost") for line in lines)
-        return {"faults": dict(struck), "holds": holds, "lapses": lapses, "most_at_once": most}
+        return {"holds": holds, "lapses": lapses, "most_at_once": most}
+
+    def judge_jobs(self):
+        eventually(lambda: not self.client.holds() and not self.client.ps(), 60)
+        self.client.hold(gpus=1, use={"vcs": SEATS}, wait=30).release()  # Every unit is back.
+        starts, rows = self.workload.starts(), self.client.history()
+        recorded = Counter(row["id"] for row in rows)
+        return {
+            "jobs": len(starts),
+            "endings": dict(Counter(row["reason"] for row in rows if row["id"] in starts)),
+            "used_twice": self.workload.clashes(),
+            "started_twice": [job for job, count in starts.items() if count > 1],
+            "not_once_in_history": [job for job in starts if recorded[job] != 1],
+        }
+
+
+def is_sound(result):
+    wrong = ("used_twice", "started_twice", "not_once_in_history")
+    return result["most_at_once"] <= SEATS and not any(result[key] for key in wrong)
 
 
 if __name__ == "__main__":
@@ -137,11 +218,15 @@ if __name__ == "__main__":
     parser.add_argument("--etcd", action="store_true")
     parser.add_argument("--seed", type=int, default=1)
     flags = parser.parse_args()
+    folder = tempfile.mkdtemp(prefix="schedload-faults-")
+    print(f"logs are in {folder}, which stays if this fails", file=sys.stderr)
     with (
-        tempfile.TemporaryDirectory() as folder,
+        closing(Sshd(folder)) as sshd,
         closing(Cluster(folder)) as cluster,
-        closing(Trial(cluster, replicated=flags.etcd)) as trial,
+        closing(Trial(cluster, sshd.command, replicated=flags.etcd, seed=flags.seed)) as trial,
     ):
-        result = trial.run(flags.faults, flags.seed)
+        result = trial.run(flags.faults)
     print(json.dumps(result))
-    sys.exit(result["most_at_once"] > SEATS)
+    if not is_sound(result):
+        sys.exit(1)
+    shutil.rmtree(folder)

@@ -23,7 +23,10 @@ MAY_IMPORT = {
 EXCEPTIONS = {
     "schedload._cli.local": {"_chooser", "schedload_agent"},
     "schedload._cli.slcreds": {"_chooser"},
+    "schedload._client.client": {"_jobs"},
     "schedload._client.hold": {"_jobs"},
+    # It must find a job's processes just as the wrapper does.
+    "schedload_agent._supervisor": {"_jobs"},
 }
 NO_INPUT_OR_CLOCK = {
     "os",

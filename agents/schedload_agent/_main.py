@@ -8,7 +8,7 @@ from contextlib import closing
 
 import trio
 
-from schedload._system import daemon, program
+from schedload._system import background, daemon, program
 from schedload_agent._reporter import Reporter
 from schedload_agent._settings import read_settings
 from schedload_agent._stored import StoredFile
@@ -39,7 +39,7 @@ def argument_parser() -> argparse.ArgumentParser:
 def _serve(flags: argparse.Namespace) -> None:
     settings = read_settings(flags)
     daemon.start_logging(PROGRAM, debug=flags.debug)
-    started = daemon.detach() if flags.fork else None
+    started = background.detach() if flags.fork else None
     with closing(StoredFile(settings.stored_filename)) as stored_file:
         reporter = Reporter(settings, stored_file)
         trio.run(reporter.run, lambda: read_settings(flags), started)

@@ -21,6 +21,7 @@ from schedload_agent._requests import Requests
 from schedload_agent._settings import Settings
 from schedload_agent._state import HostState, Rank, Source
 from schedload_agent._stored import StoredFields, StoredFile
+from schedload_agent._supervisor import Supervisor
 from schedload_agent._uplink import Uplink
 
 if TYPE_CHECKING:
@@ -43,11 +44,12 @@ class Reporter:
         self._state = HostState(fake=settings.fake)
         self._stored = StoredFields(stored_file, self._state)
         self._machine = None if settings.fake else Machine(self._state)
-        self._requests = Requests(self._state, self._stored, self._machine)
+        self._supervisor = Supervisor(self._state, stored_file.reporter_id, stored_file.path)
+        self._requests = Requests(self._state, self._stored, self._machine, self._supervisor)
         self._identity = {
             "id": stored_file.reporter_id,
             "instance": os.urandom(8).hex(),
-            "capabilities": ["admin"],
+            "capabilities": ["admin", "large_processes"],
             "software": __version__,
         }
         self._tasks: dict[Hashable, trio.CancelScope] = {}
@@ -73,6 +75,7 @@ class Reporter:
     async def _start_measuring(self, nursery: trio.Nursery) -> None:
         if self._machine:
             nursery.start_soon(report_gpus, self._publish_gpus)
+            await nursery.start(self._supervisor.run)
             await nursery.start(self._machine.run)
             with trio.move_on_after(GPU_START_SECONDS):
                 await self._gpus_known.wait()

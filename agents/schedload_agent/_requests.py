@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from schedload._model.errors import AuthError, Error, RefusedError, UsageError, error_frame
 from schedload._model.fields import MAX_CPUS, check_fields, check_settable
+from schedload._model.job_frames import PROCESSES
+from schedload._model.keywords import read_map
 from schedload._model.text import MAX_NAME, parse_text
 from schedload._model.units import brief, parse_count, parse_number
 from schedload_agent._collectors.machine import Machine
@@ -16,6 +18,7 @@ from schedload_agent._collectors.trees import EVERY_CPU, FixedLoad
 from schedload_agent._collectors.users import UserNames
 from schedload_agent._state import HostState, Rank, Source
 from schedload_agent._stored import StoredFields
+from schedload_agent._supervisor import Supervisor
 
 if TYPE_CHECKING:
     from schedload._wire import Message
@@ -31,7 +34,14 @@ _SET_CONST = Source("const", Rank.REQUESTED, "set_const")
 
 
 class Requests:
-    def __init__(self, state: HostState, stored: StoredFields, machine: Machine | None) -> None:
+    def __init__(
+        self,
+        state: HostState,
+        stored: StoredFields,
+        machine: Machine | None,
+        supervisor: Supervisor,
+    ) -> None:
+        self._supervisor = supervisor
         self._state = state
         self._stored = stored
         self._real_machine = machine
@@ -43,6 +53,7 @@ class Requests:
             "cmnd_comment": self._cmnd_comment,
             "watch": self._watch,
             "unwatch": self._unwatch,
+            "supervise": self._supervise,
         }
 
     async def answer(self, request: Message) -> Message:
@@ -95,6 +106,11 @@ class Requests:
         job = parse_text(request.get("job"), "job", limit=MAX_JOB_NAME)
         if self._real_machine:
             self._real_machine.unwatch(job)
+
+    async def _supervise(self, request: Message) -> None:
+        job = parse_text(request.get("job"), "job", limit=2 * MAX_JOB_NAME)
+        about = read_map(request, "supervise", PROCESSES, *PROCESSES)
+        await self._supervisor.supervise(job, about, cancel=bool(request.get("cancel")))
 
     @property
     def _machine(self) -> Machine:

@@ -14,6 +14,7 @@ from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
+    from schedload._model.messages import CopyEnding
 
 Layer = Literal["const", "stored", "dynamic"]
 LAYERS: tuple[Layer, ...] = ("const", "stored", "dynamic")
@@ -51,7 +52,12 @@ class HostState:
         self._sources: dict[Source, Fields] = {}
         self.layers: dict[Layer, Fields] = {layer: {} for layer in LAYERS}
         self.processes: list[dict[str, Any]] = []
+        # Those that use most memory, of the processes that are not in that list.
+        self.large_processes: list[dict[str, Any]] = []
         self.jobs: dict[str, dict[str, float]] = {}
+        self.job_socket: dict[str, Any] | None = None
+        # For each connection to a chooser, the endings of jobs that it has yet to send.
+        self.unsent_endings: dict[object, dict[str, CopyEnding]] = {}
         self.topology: list[list[list[int]]] | None = None
         self.changed = trio.Event()  # Set and replaced at each change.
 
@@ -92,10 +98,15 @@ class HostState:
             self.layers["dynamic"] = self._idle_fields() | self._merged("dynamic")
         self._notify_changed()
 
-    def publish_processes(self, processes: list[dict[str, Any]]) -> None:
-        if processes != self.processes:
-            self.processes = processes
+    def publish_processes(self, notable: list[dict[str, Any]], large: list[dict[str, Any]]) -> None:
+        if (notable, large) != (self.processes, self.large_processes):
+            self.processes, self.large_processes = notable, large
             self._notify_changed()
+
+    def publish_ending(self, name: str, ending: CopyEnding) -> None:
+        for unsent in self.unsent_endings.values():
+            unsent[name] = ending
+        self._notify_changed()
 
     def publish_jobs(self, jobs: dict[str, dict[str, float]]) -> None:
         if jobs != self.jobs:

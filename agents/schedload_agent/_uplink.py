@@ -6,6 +6,7 @@ import logging
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import trio
@@ -41,6 +42,7 @@ PING_SECONDS = 10
 PONG_SECONDS = 30
 # Past this many unanswered requests we stop reading, and TCP holds the chooser back.
 MAX_QUEUED_REQUESTS = 256
+MAX_ENDINGS_A_REPORT = 2000
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class _Connection:
         self._state = state
         self._send_lock = trio.StrictFIFOLock()
         self._sent_layers = dict(state.layers)
-        self._sent_lists: Message = {"jobs": state.jobs, "processes": []}
+        self._sent_lists: Message = {"jobs": state.jobs, "processes": [], "large_processes": []}
         self._sent_at = self._pinged_at = trio.current_time()
 
     async def handshake(self, identity: Message) -> None:
@@ -83,6 +85,8 @@ class _Connection:
             hello[layer] = fields
         if self._state.topology:
             hello["topology"] = self._state.topology
+        if self._state.job_socket:
+            hello["job_socket"] = self._state.job_socket
         if self._chooser.token:
             hello["token"] = self._chooser.token
         await self._link.send(hello)
@@ -97,6 +101,8 @@ class _Connection:
             async for request in requests:
                 await self._send_changes(then=await answer(request))
 
+        # Endings from before this are not sent unless the chooser asks about their jobs.
+        self._state.unsent_endings[self] = {}
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._keep_reporting)
@@ -106,6 +112,8 @@ class _Connection:
             # Prefer the chooser's error message to the broken pipe that follows it.
             error = min(group.exceptions, key=lambda error: isinstance(error, LinkClosed))
             raise error from error.__cause__
+        finally:
+            del self._state.unsent_endings[self]
 
     async def _receive(self) -> Message:
         message = await self._link.receive()
@@ -155,7 +163,14 @@ class _Connection:
             old, new = self._sent_layers[layer], state.layers[layer]
             if old is not new and (changed := difference(old, new)):
                 report[layer] = changed
-        lists = {"jobs": state.jobs, "processes": state.processes}
+        lists = {
+            "jobs": state.jobs,
+            "processes": state.processes,
+            "large_processes": state.large_processes,
+        }
+        if unsent := state.unsent_endings[self]:
+            names = list(islice(unsent, MAX_ENDINGS_A_REPORT))
+            report["ended"] = {name: unsent.pop(name) for name in names}
         report |= difference(self._sent_lists, lists)
         self._sent_layers, self._sent_lists = dict(state.layers), lists
         return report

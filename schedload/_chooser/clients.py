@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from schedload._chooser.auth.tokens import Token
-from schedload._chooser.ops import holds, hosts, listings, pick
+from schedload._chooser.ops import holds, hosts, jobs, listings, pick
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
 from schedload._core.request import Caller
@@ -27,11 +27,19 @@ OPERATIONS: dict[str, Callable[[Session, Message, float], Awaitable[Message]]] =
     "pick": pick.pick,
     "explain": pick.explain_request,
     "hold_release": holds.hold_release,
+    "force_release": holds.force_release,
     "hold_renew": holds.hold_renew,
     "attach": holds.attach,
     "job_results": holds.job_results,
     "beat": holds.beat,
     "away": holds.away,
+    "start_job": jobs.start_job,
+    "end_job": jobs.end_job,
+    "end_submission": jobs.end_submission,
+    "ps": jobs.ps,
+    "find_job": jobs.find_job,
+    "cancel": jobs.cancel,
+    "history": jobs.history,
     "reserve": hosts.reserve,
     "release": hosts.release,
     "drain": hosts.drain,
@@ -44,6 +52,7 @@ OPERATIONS: dict[str, Callable[[Session, Message, float], Awaitable[Message]]] =
     "hosts": listings.hosts,
     "slots": listings.slots,
     "processes": listings.processes,
+    "large_processes": listings.large_processes,
     "holds": listings.holds,
     "capacity": listings.capacity,
     "shares": listings.shares,
@@ -52,6 +61,9 @@ OPERATIONS: dict[str, Callable[[Session, Message, float], Awaitable[Message]]] =
     "status": listings.status,
     "ping": listings.ping,
 }
+
+# Each chooser has a history of its own, so one that is not the leader answers these too.
+_OF_THE_HISTORY = ("history", "find_job")
 
 _HELLO: dict[str, keywords.Parser] = {
     "user": parse_name,
@@ -74,7 +86,9 @@ async def serve_client(
     service: Service, link: Link, hello: Message, token: Token | None, scope: trio.CancelScope
 ) -> None:
     """Answer requests until the client leaves, or raise the Error to close it with."""
-    service.check_leading(trio.current_time())
+    is_for_history = hello.get("history") is True
+    if not is_for_history:
+        service.check_leading(trio.current_time())
     session = Session(service, link, _caller(service, hello, token), token, scope)
     link.decoder.limit = MAX_FRAME
     service.sessions.add(session)
@@ -87,12 +101,14 @@ async def serve_client(
             "store": service.store_id,
             "replicated": service.settings.etcd is not None,
             "keywords": keywords.ADDED,
+            "operations": list(keywords.ADDED_OPERATIONS),
         }
         while True:
             await link.send(answer)
             frame = await link.receive()
             now = session.quiet_since = service.now()
-            service.check_leading(now)
+            if not (is_for_history and frame["op"] in _OF_THE_HISTORY):
+                service.check_leading(now)
             try:
                 operation = OPERATIONS.get(frame["op"])
                 if operation is None:

@@ -19,6 +19,8 @@ from schedload._model.fields import parse_address, parse_field_name
 from schedload._model.keywords import bounded
 from schedload._model.text import parse_name
 from schedload._model.units import (
+    DAY,
+    GB,
     MAX_NUMBER,
     MB,
     brief,
@@ -54,6 +56,12 @@ class ResourceLogSettings:
 
 
 @dataclass(frozen=True)
+class HistorySettings:
+    max_age: float = 90 * DAY
+    max_size: int = GB
+
+
+@dataclass(frozen=True)
 class Settings:
     # No address means loopback.
     listen: list[str] = field(default_factory=list)
@@ -66,6 +74,7 @@ class Settings:
     etcd: EtcdSettings | None = None
     metrics: MetricsSettings | None = None
     resource_log: ResourceLogSettings | None = None
+    history: HistorySettings = HistorySettings()
     # 10,000 reporters, and twice as many clients with two connections each.
     max_connections: int = 50_000
     # A storm of 10,000 TLS handshakes takes some seconds to get through.
@@ -92,6 +101,12 @@ def _seconds_from(least: float) -> schema.Reader:
         return seconds
 
     return schema.scalar(parse)
+
+
+def _history_size(text: str, what: str) -> int:
+    if (size := parse_size(text, what)) < MB:
+        raise UsageError(f"{what} must be at least 1M, not {brief(text)}")
+    return size
 
 
 def _endpoint(text: str, what: str) -> str:
@@ -172,6 +187,7 @@ _POLICY_KEYS: dict[str, schema.Reader] = {
     "memory_quantum": _SIZE,
     "starvation_age": schema.scalar(parse_duration),
     "owner_silence": _seconds_from(3),
+    "job_lost_after": _seconds_from(1),
     "queue_limit": schema.scalar(bounded(2, MAX_NUMBER)),
     "daily_quota": _AT_LEAST_ONE,
     "average_weight": schema.scalar(_fraction),
@@ -193,6 +209,9 @@ _SERVER_KEYS: dict[str, schema.Reader] = {
     ),
     "resource_log": _built(
         ResourceLogSettings, {"path": schema.path, "max_size": _SIZE, "keep": _AT_LEAST_ONE}, "path"
+    ),
+    "history": _built(
+        HistorySettings, {"max_age": _seconds_from(1), "max_size": schema.scalar(_history_size)}
     ),
     "max_connections": _AT_LEAST_ONE,
     "handshake_timeout": _seconds_from(1),

@@ -20,7 +20,7 @@ from schedload._chooser.server import Server, open_listeners, raise_descriptor_l
 from schedload._chooser.service import Service
 from schedload._chooser.storage.sqlite import SqliteStore
 from schedload._model.errors import Error, UsageError
-from schedload._system import daemon, program, tls
+from schedload._system import background, daemon, program, tls
 from schedload._version import __version__
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ def _configure(service: Service, server: Server, settings: Settings) -> None:
         tokens = Tokens(read_tokens(settings.tokens_file), settings.tokens_file)
     service.set_resource_log(ResourceLog(settings.resource_log) if settings.resource_log else None)
     service.settings, service.tokens, server.tls = settings, tokens, context
+    service.history.settings = settings.history
     service.drop_revoked()
     service.known_parts.clear()
     service.farm.set_policy(settings.policy, trio.current_time())
@@ -109,6 +110,7 @@ async def _serve(
                     closing(Metrics(service, settings.metrics))
                 )
             nursery.start_soon(service.keep_time)
+            nursery.start_soon(service.history.keep_writing)
             for listener in listeners:
                 nursery.start_soon(server.accept_forever, listener)
             where = " ".join(listener.socket.getsockname()[0] for listener in listeners)
@@ -123,7 +125,7 @@ async def _serve(
 def _run(flags: argparse.Namespace) -> None:
     settings = read_settings(flags)
     daemon.start_logging(PROGRAM, debug=flags.debug)
-    started = daemon.detach() if flags.fork else None
+    started = background.detach() if flags.fork else None
     raise_descriptor_limit()
     # Hosts and connections live long, and walking 10,000 of them would stall every pick.
     gc.freeze()

@@ -30,7 +30,7 @@ _request_ids = itertools.count(1)
 class Reporter:
     __slots__ = (
         "_nursery", "_link", "_scope", "_unsent", "_awaited", "is_gone", "identity", "token",
-        "software", "can_administer", "packed_processes", "host",
+        "software", "can_administer", "lists_large", "packed_processes", "packed_large", "host",
     )  # fmt: skip
 
     # These come from its hello.
@@ -38,6 +38,7 @@ class Reporter:
     identity: tuple[str | None, str | None]
     software: str | None
     can_administer: bool
+    lists_large: bool
 
     def __init__(
         self, nursery: trio.Nursery, link: Link, token: Token | None, scope: trio.CancelScope
@@ -49,7 +50,7 @@ class Reporter:
         self._awaited: dict[int, Callable[[Message], None]] = {}
         self.is_gone = False
         self.token = token
-        self.packed_processes = b""
+        self.packed_processes = self.packed_large = b""
 
     def drop(self) -> None:
         self._scope.cancel()
@@ -68,8 +69,9 @@ class Reporter:
         while self._awaited:
             self._awaited.popitem()[1]({"op": "failed", "message": message})
 
-    def processes(self) -> list[dict[str, Any]]:
-        return list(msgpack.unpackb(self.packed_processes)) if self.packed_processes else []
+    def processes(self, *, with_large: bool) -> list[dict[str, Any]]:
+        lists = filter(None, [self.packed_processes, with_large and self.packed_large])
+        return [row for packed in lists for row in msgpack.unpackb(packed)]
 
     def post(self, message: Message) -> None:
         self._unsent.append(message)

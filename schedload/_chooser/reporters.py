@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ from schedload._chooser import reports
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.service import Service
+from schedload._core.hosts.state import HostState
+from schedload._core.work import Work
 from schedload._model import keywords
 from schedload._model.errors import AuthError, Error, ProtocolError, RefusedError, UsageError
 from schedload._model.text import parse_name
@@ -20,10 +23,13 @@ from schedload._system.link import Link
 from schedload._wire import MAX_FRAME, PROTOCOL_VERSION
 
 if TYPE_CHECKING:
+    from schedload._model.fields import Fields
     from schedload._wire import Message
 
 _DUPLICATE_PING_SECONDS = 1
 _HANGUP_SECONDS = 0.2
+# How far a reporter's clock may be ahead of ours.
+_CLOCK_SLACK_SECONDS = 5
 
 
 async def serve_reporter(
@@ -35,6 +41,7 @@ async def serve_reporter(
     hello.clear()
     try:
         reporter.post({"op": "welcome", "version": PROTOCOL_VERSION})
+        service.flush()  # After the welcome, since it may have requests for this reporter.
         service.bring_up_to_date(reporter)
         link.decoder.limit = MAX_FRAME
         while True:
@@ -65,20 +72,26 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
     reporter.identity = given.get("id"), given.get("instance")
     reporter.software = given.get("software")
     capabilities = hello.get("capabilities")
-    reporter.can_administer = isinstance(capabilities, list) and "admin" in capabilities
+    capabilities = capabilities if isinstance(capabilities, list) else []
+    reporter.can_administer = "admin" in capabilities
+    reporter.lists_large = "large_processes" in capabilities
+    if reporter.can_administer and hello.get("job_socket"):
+        report = report._replace(job_socket=reports.read_job_socket(hello["job_socket"]))
     reporter.packed_processes = reports.packed_processes(hello.get("processes") or [])
 
     while (rival := service.reporters.get(name.lower())) and not await _outranks(reporter, rival):
         if not rival.is_gone:
             service.note(f"refused a second reporter for {name}", logging.WARNING)
             raise RefusedError(f"another reporter is live as {name}; stop it, or set hostname=")
+    is_expected = name.lower() in service.reporters or service.farm.awaits(name.lower())
     host = service.farm.join(report, trio.current_time(), interval=interval, topology=topology)
     reporter.host = host
     displaced, service.reporters[host.key] = service.reporters.get(host.key), reporter
     if displaced:
         displaced.drop()
     service.note(f"{name} joined")
-    service.flush()
+    if not is_expected:
+        service.record("join", name)
 
 
 async def _outranks(reporter: Reporter, rival: Reporter) -> bool:
@@ -103,8 +116,14 @@ async def _handle(service: Service, reporter: Reporter, frame: Message) -> None:
         report = await service.run(reports.read_report(frame))
         if frame.get("processes") is not None:
             reporter.packed_processes = reports.packed_processes(frame["processes"])
+        if frame.get("large_processes") is not None:
+            reporter.packed_large = reports.packed_processes(frame["large_processes"])
         if service.reporters.get(reporter.host.key) is reporter:
+            if report.stored:
+                _record_expiries(service, reporter.host, report.stored)
             service.farm.report(reporter.host, report, trio.current_time())
+            if "ended" in frame:
+                await service.run(_end_copies(service, reporter, frame["ended"]))
             service.flush()
         if frame.get("ping"):
             reporter.post({"op": "pong"})
@@ -112,6 +131,20 @@ async def _handle(service: Service, reporter: Reporter, frame: Message) -> None:
         reporter.take_answer(frame)
     else:
         raise ProtocolError(f"a reporter may only report, not {op[:40]}")
+
+
+def _end_copies(service: Service, reporter: Reporter, ended: object) -> Work[None]:
+    for name, ending in (yield from reports.read_endings(ended)):
+        yield from service.farm.copy_ended(reporter.host, name, ending, trio.current_time())
+        yield
+
+
+def _record_expiries(service: Service, host: HostState, stored: Fields) -> None:
+    """A reporter ends a reservation or a drain by itself when its time is up."""
+    for state, event in (("reserved", "release"), ("drained", "undrain")):
+        until = host.fields.get(f"{state}_until")
+        if until and until <= time.time() + _CLOCK_SLACK_SECONDS and stored.get(state) == 0:
+            service.record(event, host.name, text="its time was up")
 
 
 def _leave(service: Service, reporter: Reporter) -> None:
@@ -123,4 +156,5 @@ def _leave(service: Service, reporter: Reporter) -> None:
         if not service.is_stopping:
             service.farm.leave(host, trio.current_time())
             service.note(f"{host.name} is gone: its reporter disconnected")
+            service.record("leave", host.name)
             service.flush()

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 
 from schedload._core.hosts.membership import Report
-from schedload._core.hosts.state import Topology
+from schedload._core.hosts.state import JobSocket, Topology
 from schedload._core.work import Work, collect
 from schedload._model import keywords
 from schedload._model.errors import UsageError
-from schedload._model.fields import MAX_BOUND_CPUS, MAX_CPUS, check_fields
-from schedload._model.text import parse_text
+from schedload._model.fields import MAX_BOUND_CPUS, MAX_CPUS, check_fields, parse_hostname
+from schedload._model.job_frames import read_ending
+from schedload._model.text import parse_name, parse_text
 from schedload._model.units import parse_count, parse_number
 
 if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding
     from schedload._wire import Message
 
 MAX_PROCESSES = 200
@@ -53,6 +55,21 @@ def read_report(frame: Message) -> Work[Report]:
         None if dynamic is None else check_fields(dynamic, "dynamic"),
         None if jobs is None else (yield from _read_jobs(jobs)),
     )
+
+
+def read_endings(ended: object) -> Work[list[tuple[str, CopyEnding]]]:
+    if not isinstance(ended, dict) or len(ended) > MAX_JOBS:
+        raise UsageError(f"ended must be a map of at most {MAX_JOBS} jobs")
+    return (yield from collect(((name, read_ending(one)) for name, one in ended.items()), 30))
+
+
+def read_job_socket(given: object) -> JobSocket:
+    readers: dict[str, keywords.Parser] = {
+        "name": parse_hostname,
+        "uid": parse_count,
+        "namespace": parse_name,
+    }
+    return JobSocket(**keywords.read_map(given, "job_socket", readers, *readers))
 
 
 def packed_processes(processes: object) -> bytes:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 import trio
 
 from schedload._chooser.auth.tokens import Token, Tokens
 from schedload._chooser.config import Settings
+from schedload._chooser.history import History
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.resource_log import ResourceLog
+from schedload._chooser.storage.history_file import FILENAME as HISTORY_FILE
 from schedload._chooser.storage.sqlite import ABOUT, NoStore, Store, Writes, new_about
 from schedload._core.farm import Farm
 from schedload._core.hosts.membership import Report
@@ -32,6 +35,8 @@ SLICE_SECONDS = 0.001
 _STALL_SECONDS = 1
 _RECENT_EVENTS = 100
 _LOG_ROWS_A_STEP = 100
+# etcd keeps this many rows of the history, so that a new leader knows the latest jobs.
+_REPLICATED_ENDINGS = 2000
 
 
 class Peer(Protocol):
@@ -74,6 +79,8 @@ class Service:
         self.store: Store = NoStore()
         self.store_id = ""
         self.farm = self._new_farm()
+        self._kept_endings: OrderedDict[str, None] = OrderedDict()
+        self.history = History(Path(settings.state_dir, HISTORY_FILE), self.note, self._forget)
 
     def _new_farm(self) -> Farm:
         offset = time.time() - trio.current_time()
@@ -82,10 +89,11 @@ class Service:
     def _replace_farm(self, saved: Writes) -> None:
         """Start afresh from a store. Reporters stay connected, so their hosts carry over."""
         self.farm, now = self._new_farm(), trio.current_time()
+        self._kept_endings.clear()
         self.farm.restore(saved, now)
         for reporter in self.reporters.values():
             old = reporter.host
-            report = Report(old.const, old.stored, old.dynamic, old.jobs)
+            report = Report(old.const, old.stored, old.dynamic, old.jobs, old.job_socket)
             reporter.host = self.farm.join(
                 report, old.heard_at, interval=old.interval, topology=old.topology
             )
@@ -131,6 +139,18 @@ class Service:
         """Log an event, and keep it for `status`."""
         self.events.append((time.time(), text))
         log.log(level, "%s", text)
+
+    def record(self, event: str, hostname: str, user: str | None = None, text: str = "") -> None:
+        """Put an event in the history."""
+        if self._is_leading:
+            self.history.add_event(event, hostname, user, text)
+
+    def _forget(self, job_id: str) -> None:
+        if self._is_leading:
+            kept = self._kept_endings
+            kept[job_id] = None
+            if len(kept) > (_REPLICATED_ENDINGS if self.settings.etcd else 0):
+                self.farm.effects.changes["ended/" + kept.popitem(last=False)[0]] = None
 
     @property
     def is_stopping(self) -> bool:
@@ -185,10 +205,12 @@ class Service:
             self.nursery.start_soon(self._serve_queue)
         while effects.errors:
             log.error("a waiter met an internal error", exc_info=effects.errors.popleft())
-        while effects.unwatched:
-            host, job = effects.unwatched.pop()
-            if reporter := self.reporters.get(host.key):
-                reporter.tell({"op": "unwatch", "job": job})
+        while effects.requests:
+            key, request = effects.requests.popleft()
+            if reporter := self.reporters.get(key):
+                reporter.tell(request)
+        while effects.endings:
+            self.history.add(effects.endings.popleft())
         while effects.notes:
             self.note(effects.notes.popleft())
         if not effects.changes:

@@ -145,8 +145,4 @@ class Session:
 def arguments(
     frame: Message, readers: Mapping[str, keywords.Parser], *required: str
 ) -> dict[str, Any]:
-    given = keywords.read_keywords(frame, readers)
-    for name in required:
-        if name not in given:
-            raise UsageError(f"{frame['op']} needs {name}")
-    return given
+    return keywords.read_map(frame, frame["op"], readers, *required)

@@ -11,7 +11,7 @@ from schedload._cli.parse import flag
 _FOOTER = """\
 Commands chain, and options apply to all of them. `rschedule COMMAND --help` says more.
 Exit status: 0 done, 1 not now or refused, 2 bad usage, 3 never possible, 4 no chooser,
-5 not authorised. run gives its job's status, or 125 for a failure of its own."""
+5 not authorised. run and wait give their job's status, or 125 if it has none."""
 
 
 def _print_options(heading: str, options: Mapping[str, Option]) -> None:

@@ -33,10 +33,11 @@ async def _serve(started: Future[Started], folder: str) -> None:
     address = listener.socket.getsockname()
     loop = trio.lowlevel.current_trio_token()
     async with trio.open_nursery() as nursery:
-        service = Service(Settings(), nursery)
+        service = Service(Settings(state_dir=folder), nursery)
         service.tokens = Tokens([token])
         service.take_charge(NoStore(), {})
         nursery.start_soon(service.keep_time)
+        nursery.start_soon(service.history.keep_writing)
         nursery.start_soon(Server(service).accept_forever, listener)
         nursery.start_soon(report_this_machine, address, secret, folder)
         with trio.fail_after(_START_SECONDS):

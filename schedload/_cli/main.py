@@ -11,7 +11,7 @@ from schedload._cli.commands import COMMANDS
 from schedload._cli.parse import CommandLine
 from schedload._client.client import Client, api_of
 from schedload._model.addresses import format_address
-from schedload._model.errors import Error
+from schedload._model.errors import RUN_FAILED, Error
 from schedload._system.program import complain, exit_status
 from schedload._version import __version__
 
@@ -19,9 +19,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
-
-# A job may exit with any of our usual statuses, so `run` keeps one for all failures of its own.
-RUN_FAILED = 125
 
 
 class _Farm:

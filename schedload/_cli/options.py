@@ -82,6 +82,13 @@ def _output_file(value: object, what: str) -> str:
     return name
 
 
+def _moment(value: object, what: str) -> object:
+    from schedload._client.history import parse_moment
+
+    parse_moment(value, what)
+    return value
+
+
 # These flags take text in a form of their own, or check more than the keyword's parser does.
 _FLAG_PARSERS = {"classes": _class, "match": _expression, "rating": _expression, "use": _use}
 _REQUEST = {
@@ -128,6 +135,7 @@ CAPACITY = {
 NOT_FOR_BATCH = _flags(*(row.name for row in keywords.TABLE if not row.batch))
 CLOSING = {**HOST, **COMMENT, "for": Option("TIME", parse_duration, "end it after this long")}
 USER = {"user": Option("NAME", parse_name, "whose hold it is (administrators only)")}
+FORCE = {"force": Option(None, None, "free it though a job runs under it (administrators only)")}
 OUTCOME = {
     "outcome": Option("RESULT", keywords.parse_outcome, "ok, failed or timeout"),
     "elapsed": Option("TIME", _elapsed, "the job's run time"),
@@ -136,6 +144,7 @@ COLUMNS = {
     "fields": Option("A,B", _field_names, "show these fields instead"),
     "sort": Option("FIELD", parse_name, "order by this field; -FIELD reverses"),
 }
+PROCESS_ORDER = {"sort": Option("mem|cpu", parse_name, "order by this; mem lists idle ones too")}
 BOUNDS = {
     "min": Option("N", parse_count, "print at least this"),
     "max": Option("N", parse_count, "print at most this"),
@@ -152,14 +161,27 @@ KILL = {
 }
 RESET = {"reset": Option(None, None, "forget the records of --host (administrators only)")}
 _replicas = keywords.bounded(1, keywords.MAX_SLOTS)
+SSH = {"ssh": Option("COMMAND", None, "how to reach another host (default ssh)")}
+OF_USER = {"user": Option("NAME", parse_name, "only this user's")}
+FOLLOW = {"follow": Option(None, None, "go on printing until the job ends")}
+HISTORY = {
+    "since": Option("WHEN", _moment, "such as 2h, 18:00 or 2026-12-24 (default one day)"),
+    "until": Option("WHEN", _moment, "likewise (default now)"),
+    **OF_USER,
+    "host": Option("HOST", keywords.parse_host, "only this host's"),
+    "app": Option("NAME", parse_name, "only this app's"),
+    "events": Option(None, None, "show reservations, drains, and hosts coming and going"),
+}
 _JOB = {
-    "ssh": Option("COMMAND", None, "how to reach another host (default ssh)"),
+    **SSH,
+    "detach": Option(None, None, "print the id, and go on in the background"),
     "env": Option("NAME[=VALUE]", None, "pass this variable to the job", repeats=True),
     "timeout": Option("TIME", parse_time_limit, "end a job that runs for longer"),
 }
 RUN = {
     **PICK,
     **_JOB,
+    "log": Option("FILE", None, "where a detached job's output goes (default schedload-ID.log)"),
     "t": Option(None, None, "give the job a terminal"),
     "quorum": Option("N", _replicas, "accept a result when this many hosts agree"),
     "max_replicas": Option("N", _replicas, "the most to run (default twice --quorum)"),

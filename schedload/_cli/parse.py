@@ -59,14 +59,17 @@ class CommandLine:
         if last == "run":
             raise UsageError(f"put `--` before the command to run: rschedule run -- {word}")
         if command and command.argument:
-            is_another = command.argument == "FIELD=VALUE" and "=" in word
-            if argument is None or is_another:
+            is_field = command.argument == "FIELD=VALUE" and "=" in word
+            is_id = command.argument == "ID..." and word.replace("-", "_") not in COMMANDS
+            if argument is None or is_field or is_id:
                 value = (
                     command.parse(word, f"the {command.argument} of {last}")
                     if command.parse
                     else word
                 )
-                self.chain[-1] = (last, value if argument is None else argument | value)
+                if argument is not None:
+                    value = argument + value if is_id else argument | value
+                self.chain[-1] = (last, value)
                 return
         name = word.replace("-", "_")
         if name in _RESTARTS:
@@ -137,5 +140,9 @@ class CommandLine:
             raise UsageError("give only one of --favor-host and --no-favor")
         if values.get("min", 0) > values.get("max", values.get("min", 0)):
             raise UsageError("--min is above --max")
+        if "top" in names and values.get("sort", "cpu").removeprefix("-") not in ("mem", "cpu"):
+            raise UsageError(f"top sorts by mem or cpu, not {values['sort']}")
+        if values.get("force") and "outcome" in values:
+            raise UsageError("give only one of --force and --outcome")
         if values.get("reset") and "host" not in values:
             raise UsageError("--reset needs --host")

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import socket
 from _thread import allocate_lock
+from time import monotonic, sleep
 
 from schedload._client import requests
 from schedload._client.failover import DEFAULT_TIMEOUT, Choosers
 from schedload._client.host import Host
+from schedload._config.settings import Connection
 from schedload._model import keywords
-from schedload._model.errors import RefusedError, UnavailableError, UsageError
+from schedload._model.errors import ChooserTooOld, Error, RefusedError, UnavailableError, UsageError
 from schedload._model.units import parse_duration
 
 TYPE_CHECKING = False
@@ -21,16 +23,18 @@ if TYPE_CHECKING:
     from typing import Any
 
     from schedload._client.heartbeat import Heartbeat
-    from schedload._client.owned_hold import OwnedHold
+    from schedload._client.owned_hold import OwnedHold, OwnedJob
     from schedload._client.requests import Keywords
     from schedload._client.rpc import OnWaiting
-    from schedload._config.settings import Connection
     from schedload._model import messages
     from schedload._model.fields import Fields
     from schedload._wire import Message
 
 # Longer than the chooser itself waits for a reporter.
 _REPORTER_SECONDS = 6
+# A confirmation that is older than this, as after Ctrl-Z, is asked for again.
+_FRESH_SECONDS = 2
+_START_RETRY_SECONDS = 0.05
 
 
 def _by_hostname(rows: list[Any]) -> list[Any]:
@@ -141,24 +145,21 @@ class ChooserApi:
             self._heartbeat.await_confirmation(hold)
         return hold.is_lost
 
-    def attach(self, hold: OwnedHold, pid: int, rank: int, *, confirm: bool) -> None:
-        """Without `confirm`, wait for no reporter, and carry on if no chooser answers."""
+    def attach(self, hold: OwnedHold, pid: int, rank: int, *, confirm: bool = True) -> None:
+        """Without `confirm`, wait for no reporter."""
         request = {"op": "attach", "key": hold.key, "pid": pid, "rank": rank, "confirm": confirm}
-        born = None
-        try:
-            extra_time = _REPORTER_SECONDS if confirm else 0
-            born = self.choosers.call(request, extra_time=extra_time, retry=confirm)["born"]
-        except (UnavailableError, RefusedError):
-            if confirm:
-                raise
+        born = self.choosers.call(request, extra_time=_REPORTER_SECONDS * confirm)["born"]
         hold.slots[rank].update({"pid": pid, "born": born})
 
     def release(
         self, hold: OwnedHold, outcome: str | None = None, elapsed: float | None = None
     ) -> None:
-        """A second call does nothing, and no chooser need be answering."""
+        """End its jobs, and then the hold. No chooser need be answering."""
         assert self._heartbeat
         was_released, hold.is_released = hold.is_released, True
+        # A forked child has the hold's jobs in its memory, but they are not its own.
+        for job in hold.jobs if hold.options["session"] == self._heartbeat.session else ():
+            job.stop()
         if not self._heartbeat.forget(hold) and (was_released or not outcome):
             return
         request = {"op": "hold_release", "key": hold.key, "session": hold.options["session"]}
@@ -168,6 +169,92 @@ class ChooserApi:
             self.choosers.call(request, retry=False)
         except UnavailableError:
             pass  # The heartbeat no longer claims it, so it ends at the next beat.
+
+    # The jobs of owned holds
+
+    def start_job(self, hold: OwnedHold, job: OwnedJob) -> messages.Started:
+        """Have the chooser confirm the hold, and charge it to the job. Then call `end_job`."""
+        assert self._heartbeat
+        self._heartbeat.add_job(hold, job)
+        # After a restart, the heartbeat or the host's reporter may not be back yet.
+        for _ in range(1 + int(self.choosers.timeout / _START_RETRY_SECONDS)):
+            asked_at = monotonic()
+            started = self._ask_to_start(hold, job.start)
+            if hold.is_released or (hold.is_lost and started["state"] == "later"):
+                break
+            if started["state"] == "started":
+                job.started_at = job.started_at or asked_at
+                for copy in job.start["copies"]:
+                    hold.slots[copy["rank"]].update({"pid": copy["pid"], "born": None})
+            if started["state"] != "later" and monotonic() < asked_at + _FRESH_SECONDS:
+                return started
+            sleep(_START_RETRY_SECONDS)
+        return {"state": "lapsed"}
+
+    def _ask_to_start(self, hold: OwnedHold, start: messages.JobStart) -> messages.Started:
+        origin = {name: hold.options[name] for name in ("session", "serial")}
+        epoch = hold.confirmed_by["epoch"]
+        try:
+            if "operations" in hold.confirmed_by or start["detached"]:
+                return self._call("start_job", key=hold.key, epoch=epoch, job=start, **origin)
+        except ChooserTooOld:
+            if start["detached"]:
+                raise
+        try:  # A chooser of release 1.0.0 refuses this if the hold has ended.
+            for copy in start["copies"]:
+                self.attach(hold, copy["pid"], copy["rank"], confirm=False)
+        except RefusedError:
+            return {"state": "later"}
+        return {"state": "started", "reporters": [None] * len(start["copies"])}
+
+    def end_job(
+        self, hold: OwnedHold, job: OwnedJob, endings: Mapping[int, messages.CopyEnding]
+    ) -> None:
+        """Give the endings that are known, by rank. No chooser need be answering."""
+        assert self._heartbeat
+        request = {"op": "end_job", "id": job.start["id"], "session": hold.options["session"]}
+        request["endings"] = [{**ending, "rank": rank} for rank, ending in endings.items()]
+        try:
+            if endings and "operations" in hold.confirmed_by:
+                self.choosers.call(request, retry=False)
+        except (UnavailableError, ChooserTooOld):
+            pass  # Its reporter will say, or the heartbeat that it runs no more.
+        finally:
+            self._heartbeat.remove_job(hold, job)
+
+    def end_submission(self, ended: messages.EndedSubmission, *, retry: bool) -> None:
+        try:
+            self.choosers.call({"op": "end_submission", **ended}, retry=retry)
+        except Error:
+            pass  # `wait` then says that it has no status.
+
+    # Jobs by id
+
+    def ps(self, selection: Mapping[str, Any], user: str | None = None) -> list[messages.JobRow]:
+        return self._list("ps", selection, user=user)["rows"]
+
+    def find_job(self, name: str, seconds: float = 0) -> messages.JobState:
+        """Wait up to `seconds`, and at most one, for a job or a batch to end."""
+        return self.choosers.call({"op": "find_job", "id": name, "seconds": seconds}, extra_time=3)
+
+    def ending_of(self, name: str) -> messages.JobState:
+        """Like `find_job`, for a message that can do without the answer."""
+        try:
+            return self.choosers.call({"op": "find_job", "id": name}, retry=False)
+        except Error:
+            return {"state": "unknown", "logs": []}
+
+    def cancel(self, name: str, seconds: float = 0) -> list[messages.CancelRow]:
+        """The copies that still run, after waiting up to `seconds` for one to end."""
+        return self._call("cancel", id=name, seconds=seconds)["rows"]
+
+    def history(self, **query: object) -> tuple[list[str], str | None]:
+        """Pages of JSON, and the chooser's trouble with its file."""
+        answer = self._call("history", **query)
+        return answer["rows"], answer["problem"]
+
+    def each_chooser(self) -> EachChooser:
+        return EachChooser(self)
 
     # Holds by key. Only an administrator may name another `user`.
 
@@ -179,9 +266,12 @@ class ChooserApi:
         *,
         user: str | None = None,
         retry: bool = True,
-    ) -> None:
+    ) -> messages.Release:
         details = {"key": key, "outcome": outcome, "elapsed": elapsed, "user": user}
-        self.choosers.call({"op": "hold_release", **details}, retry=retry)
+        return self.choosers.call({"op": "hold_release", **details}, retry=retry)
+
+    def force_release(self, key: str, user: str | None) -> messages.Release:
+        return self._call("force_release", key=key, user=user)
 
     def renew(self, key: str, hold_time: float | str | None, *, user: str | None = None) -> None:
         self._call("hold_renew", key=key, hold_time=hold_time, user=user)
@@ -240,6 +330,9 @@ class ChooserApi:
         """With `limit`, only that many of the busiest."""
         return _by_hostname(self._list("processes", selection, limit=limit)["rows"])
 
+    def large_processes(self, selection: Mapping[str, Any]) -> messages.LargeProcesses:
+        return self._list("large_processes", selection)
+
     def holds(self, selection: Mapping[str, Any], limit: int | None = None) -> messages.HoldListing:
         """With `limit`, that many holds and that many waiters."""
         return self._list("holds", selection, limit=limit)
@@ -269,3 +362,23 @@ class ChooserApi:
         """Send an operation that the host's reporter carries out. None is this machine."""
         request = {"op": op, "host": self.here if host is None else host, **arguments}
         return self.choosers.call(request, extra_time=_REPORTER_SECONDS)
+
+
+class EachChooser:
+    """In a `with` block, an interface to each chooser alone, whether or not it is the leader."""
+
+    def __init__(self, api: ChooserApi) -> None:
+        given, seconds = api.choosers.connection, api.choosers.answer_timeout
+        self._apis = [
+            ChooserApi(Connection.exactly([address], given.token, given.tls_ca), seconds)
+            for address in given.addresses
+        ]
+        for one in self._apis:
+            one.choosers.takes_followers = True
+
+    def __enter__(self) -> list[ChooserApi]:
+        return self._apis
+
+    def __exit__(self, *exception: object) -> None:
+        for api in self._apis:
+            api.close()

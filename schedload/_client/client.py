@@ -11,11 +11,12 @@ from schedload._client.requests import ResourceReq, check_names, split
 from schedload._config.settings import Connection, read_client_config
 from schedload._model import keywords
 from schedload._model.errors import NoHostError, UsageError
-from schedload._model.units import parse_time_limit
+from schedload._model.units import parse_time_limit, parse_wait
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
+    from datetime import datetime
     from typing import Any, Unpack
 
     from schedload._client.host import Host
@@ -117,6 +118,58 @@ class Client:
         self._api.renew(key, hold_time)
         if hold := self._api.find_owned(key):
             hold.note_renewal(hold_time)
+
+    # Jobs
+
+    def ps(
+        self, *, user: str | None = None, **selection: Unpack[SelectionKeywords]
+    ) -> list[dict[str, Any]]:
+        """Running jobs, then waiting ones; with a selection, the jobs on those hosts."""
+        return [dict(row) for row in self._api.ps(selection, user)]
+
+    def cancel(self, *ids: str, ssh: PathOrText | None = None) -> None:
+        """End jobs or whole batches, and return once their processes have ended.
+
+        One that has ended is no error, and an unknown id is a RefusedError.
+        """
+        from schedload._jobs.cancel import cancel
+        from schedload._jobs.job import ssh_command
+
+        cancel(self._api, ids, ssh_command(self._api, ssh))
+
+    def wait(self, id: str, timeout: float | str | None = None) -> int | None:
+        """The exit status of a job or a batch, once it has ended; None if `timeout` passes first.
+
+        An unknown id is a RefusedError, and so is a job that was lost or never started.
+        """
+        from schedload._jobs.following import wait
+
+        return wait(self._api, id, parse_wait(True if timeout is None else timeout, "timeout"))
+
+    def history(
+        self,
+        *,
+        since: float | str | datetime | None = None,
+        until: float | str | datetime | None = None,
+        user: str | None = None,
+        host: str | None = None,
+        app: str | None = None,
+        events: bool = False,
+    ) -> list[dict[str, Any]]:
+        """The jobs that have ended, or with `events` what happened to hosts, oldest first.
+
+        By default it covers the last day. If a part cannot be read, it gives a RuntimeWarning.
+        """
+        import warnings
+
+        from schedload._client.history import read_history
+
+        rows, problems = read_history(
+            self._api, since, until, user=user, host=host, app=app, events=events
+        )
+        for problem in problems:
+            warnings.warn(problem, RuntimeWarning, stacklevel=2)
+        return rows
 
     # Listing
 

@@ -9,7 +9,13 @@ from time import monotonic, sleep
 
 from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.addresses import format_address
-from schedload._model.errors import AuthError, UnavailableError, UsageError, error_from_frame
+from schedload._model.errors import (
+    AuthError,
+    ChooserTooOld,
+    UnavailableError,
+    UsageError,
+    error_from_frame,
+)
 from schedload._wire import PROTOCOL_VERSION
 
 TYPE_CHECKING = False
@@ -64,6 +70,8 @@ class Choosers:
     """Each call borrows a connection of its own, so threads never wait for one another."""
 
     def __init__(self, connection: Connection, timeout: float) -> None:
+        # Whether a chooser that is not the leader will do, as it does for its own history.
+        self.takes_followers = False
         self.connection = connection
         self.timeout = timeout
         self._addresses = connection.addresses
@@ -96,6 +104,8 @@ class Choosers:
             "pid": os.getpid(),
             "token": self.connection.token,
         }
+        if self.takes_followers:
+            hello["history"] = True
         try:
             channel = Channel(address, hello, self._tls, timeout)
         except ChooserUnreachable as failure:
@@ -157,17 +167,14 @@ class Choosers:
             except IndexError:
                 break
             # An idle channel's welcome may be from before an upgrade, so only a new one can refuse.
-            is_too_old = channel.unknown_keywords and channel.ignored_keyword(request)
-            if channel.address == self.current and not is_too_old:
+            if channel.address == self.current and not channel.shortcoming(request):
                 return channel
             channel.close()
         channel = self.connect()
-        if name := channel.ignored_keyword(request):
-            channel.close()
-            raise UsageError(
-                f"the chooser at {format_address(channel.address)} needs upgrading:"
-                f" it does not know the keyword {name}, and would ignore it"
-            )
+        if shortcoming := channel.shortcoming(request):
+            self._idle.append(channel)
+            where = format_address(channel.address)
+            raise ChooserTooOld(f"the chooser at {where} needs upgrading: {shortcoming}")
         return channel
 
     def _attempt(self, request: Message, timeout: float, waiter: _Waiter | None) -> Any:
@@ -217,7 +224,7 @@ class Choosers:
         `wait` ends. Otherwise, or without `retry`, try each chooser once.
         """
         began = monotonic()
-        was_answering = self.current is not None
+        was_answering, waited_before = self.current is not None, request.get("waited", 0)
         waiter = _Waiter(wait, on_waiting) if (wait := request.get("wait")) else None
         while True:
             try:
@@ -239,7 +246,8 @@ class Choosers:
                 sleep(_RETRY_SECONDS)
             if waiter:
                 waited = monotonic() - began
-                request = request | {"wait": max(0.001, waiter.seconds - waited), "waited": waited}
+                left = max(0.001, waiter.seconds - waited)
+                request = request | {"wait": left, "waited": waited_before + waited}
 
     def _close_idle(self) -> None:
         idle, self._idle = self._idle, []

@@ -11,21 +11,28 @@ import threading
 import weakref
 from time import monotonic, sleep
 
-from schedload._client.owned_hold import OwnedHold
+import msgpack
+
+from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.errors import Error
+from schedload._wire import MAX_FRAME
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from schedload._client.failover import Choosers
     from schedload._client.requests import Keywords
-    from schedload._model.messages import Beat, BeatAnswer, Grant
+    from schedload._model.messages import Beat, BeatAnswer, Claim, Grant
     from schedload._wire import Message
 
 _RETRY_SECONDS = 0.1
 # The thread and its connection end after this long with nothing held.
 _LINGER_SECONDS = 10
 _CONFIRM_SECONDS = 3
+# Claims are sent in frames of about this size.
+_CLAIM_BYTES = MAX_FRAME // 8
 
 _heartbeats: weakref.WeakSet[Heartbeat] = weakref.WeakSet()
 
@@ -36,6 +43,24 @@ def _forget_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def _fits(beat: Beat) -> bool:
+    return len(msgpack.packb(beat, unicode_errors="replace")) < MAX_FRAME - 1024
+
+
+def _in_frames(claims: list[Claim]) -> Iterator[list[Claim]]:
+    gathered: list[Claim] = []
+    room = _CLAIM_BYTES
+    for claim in claims:
+        size = len(msgpack.packb(claim, unicode_errors="replace"))
+        if gathered and size > room:
+            yield gathered
+            gathered, room = [], _CLAIM_BYTES
+        gathered.append(claim)
+        room -= size
+    if gathered:
+        yield gathered
 
 
 class Heartbeat:
@@ -107,6 +132,16 @@ class Heartbeat:
         with self._lock:
             self._changes += 1
             return self._holds.get(hold.key) is hold and bool(self._holds.pop(hold.key))
+
+    def add_job(self, hold: OwnedHold, job: OwnedJob) -> None:
+        with self._lock:
+            self._serial += 1
+            job.start["serial"] = self._serial
+            hold.jobs += (job,)
+
+    def remove_job(self, hold: OwnedHold, job: OwnedJob) -> None:
+        with self._lock:
+            hold.jobs = tuple(one for one in hold.jobs if one is not job)
 
     def find(self, key: str) -> OwnedHold | None:
         return self._holds.get(key)
@@ -202,12 +237,18 @@ class Heartbeat:
         with self._lock:
             self._agreed = (lapses, self._choosers.failed_calls)
             holds, pending = dict(self._holds), list(self._pending.values())
-            serial = self._serial
-        claims = [hold.claim() for hold in holds.values()]
-        answer = self._ask(channel, {"holds": claims, "pending": pending, "serial": serial})
-        for key in answer["lost"]:
-            hold = holds.pop(key)
-            if self.forget(hold):
+            running = [job.start["id"] for hold in holds.values() for job in hold.jobs]
+            summary: Beat = {"pending": [*pending, *holds], "running": running}
+            summary["serial"] = self._serial
+        lost: set[str] = set()
+        # Holds that the chooser should drop go first, since they may be in the way of the claims.
+        # A frame with no `serial` ends none.
+        beats: list[Beat] = [{"holds": [], **summary}]
+        beats += ({"holds": some} for some in _in_frames([one.claim() for one in holds.values()]))
+        for beat in filter(_fits, beats):
+            lost.update(self._ask(channel, beat)["lost"])
+        for key, hold in holds.items():
+            if key not in lost:
+                hold.confirmed_by, hold.is_in_doubt = channel.welcome, False
+            elif hold.jobs or self.forget(hold):  # One with jobs is still claimed, for their sake.
                 hold.is_lost = True
-        for hold in holds.values():
-            hold.confirmed_by, hold.is_in_doubt = channel.welcome, False

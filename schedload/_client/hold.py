@@ -68,7 +68,7 @@ class Hold:
         The host is then charged the larger of what is held and what that process tree uses,
         not their sum. An unknown PID is a RefusedError.
         """
-        self._api.attach(self._owned, pid, rank, confirm=True)
+        self._api.attach(self._owned, pid, rank)
 
     def run(
         self, argv: PathOrText | Sequence[PathOrText], **options: Unpack[RunKeywords]
@@ -83,8 +83,9 @@ class Hold:
         return run_on_hold(self._api, self._owned, argv, **options)
 
     def release(self, outcome: str | None = None, elapsed: float | None = None) -> None:
-        """End the hold. A second call does nothing, and no chooser need be answering.
+        """End the hold, and first any job that `run` has running under it in another thread.
 
+        A second call does nothing, and no chooser need be answering.
         `outcome` is `ok`, `failed` or `timeout`, and `elapsed` the job's run time in seconds;
         both go into the host's track record for the hold's `app`.
         """

@@ -6,15 +6,28 @@ from time import monotonic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-    from schedload._model.messages import Claim, Grant
+    from schedload._model.messages import Claim, Grant, JobStart
+
+
+class OwnedJob:
+    """`stop` ends the job, from any thread, and returns once it has ended."""
+
+    __slots__ = ("start", "stop", "started_at")
+
+    def __init__(self, start: JobStart, stop: Callable[[], None]) -> None:
+        self.start = start
+        self.stop = stop
+        # When a chooser confirmed it.
+        self.started_at: float | None = None
 
 
 class OwnedHold:
     __slots__ = (
         "key", "slots", "options", "confirmed_by", "is_lost", "is_released", "is_in_doubt",
-        "_is_exclusive", "_granted_at", "_renewed_at",
+        "_is_exclusive", "_granted_at", "_renewed_at", "jobs",
     )  # fmt: skip
 
     def __init__(self, options: dict[str, Any], grant: Grant) -> None:
@@ -26,6 +39,8 @@ class OwnedHold:
         self.is_lost = self.is_released = False
         # Asked for before a long silence and read after it, so it may have lapsed unread.
         self.is_in_doubt = False
+        # Replaced and never changed in place, since other threads read it.
+        self.jobs: tuple[OwnedJob, ...] = ()
         self._is_exclusive = grant["exclusive"]
         self._granted_at = self._renewed_at = monotonic()
 
@@ -39,9 +54,8 @@ class OwnedHold:
         self._renewed_at = monotonic()
 
     def claim(self) -> Claim:
-        keywords: Any = self.options
-        return {
-            **keywords,
+        claim: Any = {
+            **self.options,
             "slots": self.slots,
             "exclusive": self._is_exclusive,
             "age": monotonic() - self._granted_at,
@@ -49,3 +63,8 @@ class OwnedHold:
             "epoch": self.confirmed_by["epoch"],
             "store": self.confirmed_by["store"],
         }
+        if started := [(job.start, job.started_at) for job in self.jobs if job.started_at]:
+            claim["jobs"] = [{**start, "age": monotonic() - at} for start, at in started]
+        if self.is_lost:
+            claim["released"] = True
+        return claim  # type: ignore[no-any-return]

@@ -58,7 +58,7 @@ def _secured(plain: socket.socket, tls: ssl.SSLContext, host: str) -> socket.soc
 class Channel:
     """One thread uses it at a time. Close it if a call raises or is interrupted."""
 
-    __slots__ = ("address", "welcome", "unknown_keywords", "_socket", "_decoder", "_timeout")
+    __slots__ = ("address", "welcome", "_unknown_keywords", "_socket", "_decoder", "_timeout")
 
     def __init__(
         self, address: Address, hello: Hello, tls: ssl.SSLContext | None, timeout: float
@@ -91,14 +91,16 @@ class Channel:
         if answer["op"] != "welcome":
             raise ChooserUnreachable(str(answer.get("message", "it is not a chooser")))
         self.welcome: Welcome = answer
-        self.unknown_keywords = set(keywords.ADDED).difference(self.welcome.get("keywords", ()))
+        self._unknown_keywords = set(keywords.ADDED).difference(answer.get("keywords", ()))
 
-    def ignored_keyword(self, request: Message) -> str | None:
-        """A keyword in the request that this chooser is too old to know, if there is one."""
-        for given in (request, *request.get("parts", ())):
-            for name in self.unknown_keywords:
-                if given.get(name) is not None:
-                    return name
+    def shortcoming(self, request: Message) -> str | None:
+        """What of the request this chooser is too old for, if anything."""
+        op = request["op"]
+        if op in keywords.ADDED_OPERATIONS and op not in self.welcome.get("operations", ()):
+            return f"it cannot {keywords.ADDED_OPERATIONS[op]}"
+        for name in self._unknown_keywords:
+            if any(given.get(name) is not None for given in (request, *request.get("parts", ()))):
+                return f"it does not know the keyword {name}, and would ignore it"
         return None
 
     def _set_timeout(self, seconds: float) -> None:

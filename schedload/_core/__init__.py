@@ -14,6 +14,7 @@ What always holds between events:
 
 - A host's `held_` figures are the sum of the slots charged to it.
 - No GPU, bound CPU or unit of a counter is in two holds of the ledger.
+- A hold stays in the ledger while a job runs under it, unless an administrator forces it (jobs/).
 - A request has all of its slots or none.
 - No waiter fits, once `Farm.is_busy` is false and the queue has had its budget.
 

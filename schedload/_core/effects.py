@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedload._core.hosts.state import HostState
+
+if TYPE_CHECKING:
+    from schedload._model.messages import HistoryRow
 
 # Figures that change with every job are saved this late, and this many at a time.
 _SAVE_DELAY = 3
@@ -29,14 +32,24 @@ class Effects:
         # Records for the store; None deletes. With `durable`, they must survive a power cut.
         self.changes: dict[str, Any] = {}
         self.durable = False
-        # Jobs that their host's reporter should stop watching.
-        self.unwatched: list[tuple[HostState, str]] = []
+        # Frames for reporters, each with the key of its host.
+        self.requests: deque[tuple[str, dict[str, Any]]] = deque()
+        # Rows for the history.
+        self.endings: deque[HistoryRow] = deque()
         # None while nobody keeps a resource log.
         self.resource_events: deque[ResourceEvent] | None = None
         self.notes: deque[str] = deque(maxlen=10_000)
         # Bugs that were met and contained, for the log.
         self.errors: deque[Exception] = deque(maxlen=10)
         self._later: OrderedDict[str, tuple[float, Callable[[str], Any]]] = OrderedDict()
+
+    def unwatch(self, host: HostState, job: str) -> None:
+        self.requests.append((host.key, {"op": "unwatch", "job": job}))
+
+    def record_ending(self, row: HistoryRow) -> None:
+        """The store keeps the row until the history has it, so that a crash loses none."""
+        self.changes["ended/" + row["id"]] = row
+        self.endings.append(row)
 
     def save_later(self, key: str, read: Callable[[str], Any], now: float) -> None:
         """Save `read(key)` soon. A crash before then loses only a little history."""

@@ -16,13 +16,16 @@ from schedload._core.features.track_records.records import Records
 from schedload._core.features.track_records.rules import TrackRules
 from schedload._core.features.usage import Usage
 from schedload._core.holds.claims import Claims, Reconciler
-from schedload._core.holds.grants import HOLD_LIMIT, Grants
+from schedload._core.holds.grants import HOLD_LIMIT, Grants, key_taken
 from schedload._core.holds.hold import Hold, lifetime
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import DEATH_SECONDS, Owner, Owners
 from schedload._core.hosts.membership import Membership, Report
 from schedload._core.hosts.state import HostState, Topology
 from schedload._core.hosts.table import HostTable
+from schedload._core.jobs.control import JobControl
+from schedload._core.jobs.job import Job, read_job
+from schedload._core.jobs.table import Jobs
 from schedload._core.placement.feasibility import why_never
 from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Kind, Refusal
@@ -32,14 +35,15 @@ from schedload._core.queue.service import QueueService
 from schedload._core.queue.starvation import SetAside, StarvationGuard
 from schedload._core.reports.explanation import Explainer
 from schedload._core.reports.listings import Listings
-from schedload._core.request import Request
+from schedload._core.request import Caller, Request
 from schedload._core.rules import build_pipeline
 from schedload._core.store_format import read_hold
 from schedload._core.work import Pace, Work, finish
-from schedload._model.errors import NoMatchError, RefusedError
+from schedload._model.errors import JobCancelled, NoMatchError, RefusedError
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
+    from schedload._model.messages import CopyEnding, EndedSubmission, JobStart, Started
 
 # After a restart, hosts get this long to return before a request is called impossible.
 _RECOVERY_SECONDS = 30
@@ -51,7 +55,7 @@ _CATCH_UP_STEPS = 6
 
 
 class Farm:
-    """`listings` and `explainer` only read."""
+    """`listings` and `explainer` only read, and so do others' calls to `job_control`."""
 
     def __init__(self, policy: Policy, *, epoch: str = "0", wall_offset: float = 0) -> None:
         self.policy = policy
@@ -84,13 +88,19 @@ class Farm:
             table, placer, ledger, self._owners, farm_counters, shares, self._outcomes, effects,
             changes, epoch,
         )  # fmt: skip
-        self._reconciler = Reconciler(ledger, grants, self._membership, epoch)
+        jobs = self._jobs = Jobs(
+            table, ledger, self._owners, grants, self._outcomes, effects, policy
+        )
+        self._reconciler = Reconciler(ledger, grants, jobs, self._membership, epoch)
         queue = self._queue = Queue(shares)
         guard = StarvationGuard(set_aside, queue, placer, table, ledger, shares, farm_counters)
         self._service = QueueService(
             queue, table, placer, ledger, grants, groups, set_aside, guard, changes, effects,
             self.check_possible,
         )  # fmt: skip
+        self.job_control = JobControl(
+            jobs, ledger, self._owners, grants, queue, self._service, effects
+        )
         self.listings = Listings(
             table, self._membership, placer, ledger, queue, farm_counters, shares, records,
             self._usage,
@@ -100,14 +110,14 @@ class Farm:
         )
 
     def set_policy(self, policy: Policy, now: float) -> None:
-        self.policy = self._records.policy = policy
+        self.policy = self._records.policy = self._jobs.policy = policy
         self._shares.set_policy(policy)
         self._placer.set_policy(policy)
         self._service.start_over(now)
 
     def restore(self, saved: Mapping[str, Any], now: float) -> None:
         """Load a store into a new farm."""
-        membership, holds = self._membership, []
+        membership, holds, jobs, endings = self._membership, [], [], []
         for key, record in saved.items():
             kind, _, name = key.partition("/")
             if kind == "host":
@@ -124,6 +134,13 @@ class Farm:
                 self._usage.rows[key] = record
             elif kind == "hold":
                 holds.append(record)
+            elif kind == "job":
+                jobs.append(read_job(record))
+            elif kind == "cancelled":
+                self._jobs.submissions.cancelled[name] = record
+            elif kind == "ended":
+                endings.append(record)
+        self.effects.endings.extend(sorted(endings, key=lambda row: row["ended"]))
         membership.left_at = dict(sorted(membership.left_at.items(), key=lambda pair: pair[1]))
         offset = self.effects.wall_offset
         for record in holds:
@@ -132,6 +149,7 @@ class Farm:
             )
             finish(self._grants.reinstate(hold, now, self.policy, if_free=False))
         self.effects.changes.clear()
+        finish(self._jobs.restore(jobs, now))
         if saved:
             self._restarted_at, self._service.is_paused = now, True
 
@@ -141,11 +159,17 @@ class Farm:
         self, report: Report, now: float, *, interval: float = 1, topology: Topology = ()
     ) -> HostState:
         host = self._membership.join(report, interval=interval, topology=topology, now=now)
+        self._jobs.host_returned(host, now)
         self._service.serve(now)
         return host
 
     def report(self, host: HostState, report: Report, now: float) -> None:
+        was_slow = host.slow
         self._membership.report(host, report, now)
+        if was_slow:
+            self._jobs.host_returned(host, now)
+        if report.jobs:
+            self._jobs.note_use(host)
         self._service.serve(now)
 
     def leave(self, host: HostState, now: float) -> None:
@@ -161,6 +185,8 @@ class Farm:
     def pick(self, request: Request, now: float) -> Work[Hold | Refusal]:
         """Grant a request now, or change nothing. Follow a grant with `confirm` or `revoke`."""
         user = request.caller.user
+        if request.job_id:
+            self._jobs.submissions.admit(request)
         old = self._ledger.find(user, request.key)
         if old and request.session and old.request.origin == request.origin:
             return old  # The owner asked again because it missed the answer.
@@ -192,6 +218,15 @@ class Farm:
     def is_restarting(self) -> bool:
         """Whether owners or hosts are still coming back, so that a refusal may not last."""
         return self._service.is_paused or self._awaits_hosts
+
+    @property
+    def is_settling(self) -> bool:
+        """Whether owners and waiters have yet to say what they held and where they stood."""
+        return self._service.is_paused
+
+    def awaits(self, key: str) -> bool:
+        """Whether a host was here when the last chooser stopped, and is not back yet."""
+        return key in self._membership.awaited
 
     @property
     def _awaits_hosts(self) -> bool:
@@ -237,13 +272,28 @@ class Farm:
             return False  # Its key has been given to a newer hold.
         waiter = None if session else self._queue.find(user, key)
         if waiter:
-            self._service.fail(waiter, f"the wait for hold {key} was cancelled", now)
-        if hold:
+            self._service.fail(waiter, RefusedError(f"the wait for hold {key} was cancelled"), now)
+        if hold and session and hold.jobs:
+            yield from self._jobs.let_go(hold, now)
+        elif hold:
             yield from self._grants.end(hold, now, is_loss=session is None)
         if result:
             yield from self._outcomes.of_hold(user, key, result)
         self._service.serve(now)
         return bool(hold or waiter)
+
+    def force_release(self, user: str, key: str, now: float) -> Work[bool]:
+        """Like `release`, but free the hold even if a job runs under it."""
+        if hold := self._ledger.find(user, key):
+            yield from self._jobs.force(hold, now)
+        return (yield from self.release(user, key, now)) or bool(hold)
+
+    def users_of_key(self, key: str) -> list[str]:
+        """Who holds or waits under this key."""
+        holders = {user for user, holds in self._ledger.by_user.items() if key in holds}
+        return sorted(
+            holders | {user for user in self._queue.by_user if self._queue.find(user, key)}
+        )
 
     def is_anothers_key(self, user: str, key: str, *, own_counts: bool) -> bool:
         """Whether someone holds this key, other than `user` if `own_counts`."""
@@ -254,7 +304,7 @@ class Farm:
     def renew(self, hold: Hold, hold_time: float | None, now: float) -> None:
         if hold_time is not None:
             hold.request.hold_time = hold_time
-        if (seconds := lifetime(hold.request)) is not None:
+        if (seconds := lifetime(hold.request)) is not None and not hold.is_released:
             hold.expires = now + seconds
             self._ledger.amended(hold)
 
@@ -269,6 +319,66 @@ class Farm:
         self._ledger.amended(hold)
         self._service.serve(now)
         return True
+
+    # Jobs
+
+    def start_job(
+        self, user: str, key: str, origin: tuple[str, int], epoch: str, start: JobStart, now: float
+    ) -> Work[Started]:
+        """Let a job start under the hold of that key and origin, which `epoch` last confirmed."""
+        hold, jobs = self._ledger.find(user, key), self._jobs
+        if by := jobs.submissions.cancelled.get(start["id"]):
+            raise JobCancelled(f"job {start['id']} was cancelled by {by}")
+        if hold and hold.request.origin != origin:
+            raise key_taken(key)
+        if hold is None:
+            return {"state": "lapsed" if epoch == self.epoch else "later"}
+        copies = yield from jobs.read_copies(hold, start)
+        hosts = [hold.slots[copy.start["rank"]].host for copy in copies]
+        if hold not in self._ledger or hold.is_released:
+            return {"state": "lapsed"}
+        if not all(host.joined for host in hosts):
+            return {"state": "later"}  # Only its reporter's hello says whether it supervises.
+        if start.get("detached") and (old := [one.host for one in copies if not one.is_supervised]):
+            return {"state": "unsupervised", "hosts": old}
+        if start["id"] not in (job.id for job in hold.jobs):  # Else the answer was missed.
+            jobs.start(hold, start, copies, now)
+            self._service.serve(now)
+        reporters = [
+            host.job_socket[:2] if host.job_socket and copy.is_supervised else None
+            for host, copy in zip(hosts, copies, strict=True)
+        ]
+        return {"state": "started", "reporters": reporters}
+
+    def end_job(
+        self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float
+    ) -> Work[None]:
+        """Its submitter says how its copies ended, by rank."""
+        job = self._jobs.find(job_id)
+        if job and (job.user, job.session) == owner:
+            known = {one: end for one in job.copies if (end := endings.get(one.start["rank"]))}
+            yield from self._jobs.end_copies(job, known, now)
+            self._service.serve(now)
+
+    def copy_ended(self, host: HostState, name: str, ending: CopyEnding, now: float) -> Work[None]:
+        yield from self._jobs.reported(host, name, ending, now)
+        self._service.serve(now)
+
+    def cancel(self, name: str, by: str, running: list[Job], now: float) -> Work[bool]:
+        """Let nothing more start under this id, and have the reporters of `running` end them.
+
+        Say whether any of that is new.
+        """
+        is_new = False
+        for job in running:
+            is_new |= self._jobs.cancel(job, by)
+            yield
+        is_new |= yield from self.job_control.cancel_unstarted(name, by, now)
+        self._service.serve(now)
+        return is_new
+
+    def end_submission(self, submission: EndedSubmission, caller: Caller, now: float) -> None:
+        self.job_control.end_submission(submission, caller, now)
 
     def job_results(
         self, user: str, job: str, results: dict[str, Result], now: float, *, replicas: bool
@@ -347,14 +457,15 @@ class Farm:
     def tick(self, now: float) -> Work[None]:
         self._grants.latest, pace = now, Pace()
         yield from self._membership.tick(now)
-        for event, holds in (
-            ("expire", self._ledger.expiries.due(now)),
-            ("lapse", self._owners.lapsed(now)),
+        for end, event, holds in (
+            (self._grants.end, "expire", self._ledger.expiries.due(now)),
+            (self._jobs.let_go, "lapse", self._owners.lapsed(now)),
         ):
             for hold in holds:
-                yield from self._grants.end(hold, now, event=event, is_loss=True)
+                yield from end(hold, now, event=event, is_loss=True)
                 if pace.is_due(150):
                     yield
+        yield from self._jobs.tick(now)
         if self._restarted_at is not None:
             if self._service.is_paused and now >= self._restarted_at + _SETTLING_SECONDS:
                 self._service.is_paused = False

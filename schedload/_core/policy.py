@@ -36,6 +36,7 @@ class Policy:
     memory_quantum: int = 0
     starvation_age: float = 300
     owner_silence: float = 30
+    job_lost_after: float = 600
     queue_limit: int | None = None
     daily_quota: int | None = None
     average_weight: float = 0.01

@@ -115,7 +115,7 @@ class Request:
     __slots__ = (
         "parts", "caller", "account", "key", "hold_time", "priority", "comment", "wait", "app",
         "size", "group", "platform", "job", "session", "serial", "since", "fixed_pid",
-        "options", "arrival",
+        "options", "arrival", "job_id",
     )  # fmt: skip
 
     def __init__(
@@ -141,6 +141,8 @@ class Request:
         self.platform: str = get("platform", "coarse")
         # Names one job through its retries and replicas.
         self.job: str | None = get("job")
+        # The one job that the hold is for, and with which it ends.
+        self.job_id: str | None = get("job_id")
         self.app: str | None = get("app") or (UNNAMED_APP if self.job else None)
         # Names the owner of an owned hold.
         self.session: str | None = get("session")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from schedload._core.features import platform_groups, same
+from schedload._core.features import detach, platform_groups, same
 from schedload._core.features.counters import Counters
 from schedload._core.features.shares import Shares
 from schedload._core.features.track_records.rules import TrackRules
@@ -70,6 +70,7 @@ def build_pipeline(
         ),
         part_rules=[
             match.not_avoided,
+            detach.rules,
             shares.small_enough_hosts,
             track_records.rules,
             set_aside.host_rule,

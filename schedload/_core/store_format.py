@@ -39,6 +39,8 @@ def hold_record(hold: Hold, wall_offset: float) -> HoldRecord:
         "exclusive": hold.exclusive,
         "granted_at": hold.granted_at + wall_offset,
         "expires": None if hold.expires is None else hold.expires + wall_offset,
+        "released": hold.is_released,
+        "disowned": hold.is_disowned,
     }
 
 
@@ -51,7 +53,9 @@ def read_hold(
     hold = Hold(record["key"], request, [], min(now, record["granted_at"] - wall_offset))
     request.since = hold.granted_at
     finish(read_slots(hold, record["slots"], find, policy, readers=_STORED_SLOT))
-    hold.exclusive = record["exclusive"]
+    hold.exclusive, hold.stored = record["exclusive"], True
+    hold.is_released = record.get("released", False)
+    hold.is_disowned = record.get("disowned", False)
     if record["expires"] is not None:
         # However the wall clock has jumped, a hold gets no more than it was given.
         longest = request.hold_time or record["expires"] - record["granted_at"]

@@ -1,4 +1,4 @@
-"""What is to be run, what it is told of its slot, and how it ended."""
+"""What is to be run, and what it is told of its slot."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import shlex
 
 from schedload._model.errors import RefusedError, UsageError
+from schedload._model.text import MAX_TEXT, encodable
 from schedload._model.units import brief
 
 TYPE_CHECKING = False
@@ -17,8 +18,19 @@ if TYPE_CHECKING:
     from schedload._client.keyword_types import PathOrText
     from schedload._client.owned_hold import OwnedHold
 
-# As timeout(1) exits.
-TIMED_OUT = 124
+# Without those that are easily misread.
+_ID_LETTERS, _ID_DIGITS = "abcdefghjkmnpqrstuvwxyz", "23456789"
+_ID_LENGTH = 10
+
+
+def new_id() -> str:
+    """Random, so that it needs no chooser. It starts with a letter, so it reads as no number."""
+    number = int.from_bytes(os.urandom(16))
+    characters = []
+    for alphabet in [_ID_LETTERS] + [_ID_LETTERS + _ID_DIGITS] * (_ID_LENGTH - 1):
+        number, index = divmod(number, len(alphabet))
+        characters.append(alphabet[index])
+    return "".join(characters)
 
 
 class StartError(RefusedError):
@@ -29,12 +41,19 @@ class StartError(RefusedError):
         self.is_hosts_fault = is_hosts_fault
 
 
+class HoldLapsed(RefusedError):
+    """The hold ended before the job could start under it."""
+
+
 class ConnectionLostError(RefusedError):
     """The connection broke after the job was started, so its result is unknown."""
 
 
 class Job:
-    __slots__ = ("argv", "ssh", "env", "cwd", "timeout", "window", "receipt", "has_output_dir")
+    __slots__ = (
+        "id", "command", "argv", "ssh", "env", "cwd", "timeout", "window", "receipt",
+        "has_output_dir", "log",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -44,6 +63,7 @@ class Job:
         env: Mapping[str, str],
         cwd: str,
         timeout: float | None,
+        command: str | None = None,
     ) -> None:
         if not argv or not argv[0]:
             raise UsageError("the command to run is empty")
@@ -53,6 +73,9 @@ class Job:
         for name in env:
             if not name or "=" in name:
                 raise UsageError(f"{brief(name)} cannot be the name of an environment variable")
+        self.id = new_id()
+        # As listings show it.
+        self.command = encodable((command or shlex.join(argv))[:MAX_TEXT])
         self.argv = argv
         self.ssh = ssh
         self.env = env
@@ -63,30 +86,8 @@ class Job:
         # A file to which the wrapper writes the job's ending, in case this process has died.
         self.receipt: str | None = None
         self.has_output_dir = False
-
-
-class Ending:
-    """`returncode` is as in subprocess: a death by signal is negative."""
-
-    __slots__ = ("returncode", "elapsed", "timed_out", "was_stopped")
-
-    def __init__(self, report: bytes) -> None:
-        returncode, elapsed, how = report.split()
-        self.returncode = int(returncode)
-        self.elapsed = float(elapsed)
-        self.timed_out = how == b"timeout"
-        # Whether it ended only after its user had asked it to.
-        self.was_stopped = how == b"stopped"
-
-    @property
-    def status(self) -> int:
-        if self.timed_out:
-            return TIMED_OUT
-        return 128 - self.returncode if self.returncode < 0 else self.returncode
-
-    @property
-    def outcome(self) -> str:
-        return "timeout" if self.timed_out else "failed" if self.returncode else "ok"
+        # Where its output goes, if it is detached.
+        self.log: str | None = None
 
 
 def ssh_command(api: ChooserApi, given: PathOrText | None) -> list[str]:

@@ -7,14 +7,13 @@ import locale
 import os
 import subprocess
 from collections.abc import Sequence
-from contextlib import closing
 from typing import IO, TYPE_CHECKING, Any
 
+from schedload._jobs.copies import Copies
 from schedload._jobs.job import Job, current_directory, ssh_command
-from schedload._jobs.remote_process import RemoteProcess
 from schedload._jobs.streams import Streams, reader, writer
-from schedload._jobs.wrapper import CHUNK
-from schedload._model.errors import RefusedError, UsageError
+from schedload._jobs.wrapper.frames import CHUNK
+from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.units import parse_count, parse_duration
 
 if TYPE_CHECKING:
@@ -104,10 +103,13 @@ def run_on_hold(
     to_stdout = _sink(stdout, 1, output)
     to_stderr = to_stdout if stderr == subprocess.STDOUT else _sink(stderr, 2, complaints)
     streams = Streams(_source(stdin, input), to_stdout, to_stderr)
-    with closing(RemoteProcess(api, job, hold, _rank_to_run_in(api, hold, rank))) as process:
-        process.prepare()
-        process.go()
-        ending = process.relay(streams)
+    with Copies(api, job, hold, rank=_rank_to_run_in(api, hold, rank)) as copies:
+        for problem in (copies.prepare() or copies.confirm()).values():
+            raise problem
+        copies.go()
+        (ending,) = copies.relay([streams])
+    if isinstance(ending, Error):
+        raise ending
 
     def captured(target: Redirection, data: bytearray) -> Any:
         if target != subprocess.PIPE:

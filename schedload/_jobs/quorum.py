@@ -5,17 +5,18 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
+import signal
 import tempfile
 import threading
 from collections.abc import Hashable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from schedload._jobs.job import TIMED_OUT, Ending
 from schedload._jobs.launch import Launcher, result_of, warn
 from schedload._jobs.signals import Forwarding
 from schedload._jobs.streams import Streams, reader, writer
-from schedload._jobs.wrapper import CHUNK
+from schedload._jobs.wrapper.frames import CHUNK
+from schedload._model.endings import CANCELLED, TIMED_OUT, Ending
 from schedload._model.errors import Error, NoHostError, RefusedError
 from schedload._model.text import counted, printable
 
@@ -136,6 +137,7 @@ class _Vote:
         self._launcher = launcher
         self._quorum, self._most, self._compared = quorum
         self._folder = folder
+        self._id = launcher.job.id
         self.replicas: list[_Replica] = []
 
     def _largest_agreement(self) -> list[_Replica]:
@@ -148,7 +150,10 @@ class _Vote:
     def _add_replicas(self, count: int, stdin: _SharedInput) -> int | None:
         """Run them to their end. Returns the signal, if the user stopped them."""
         used = [replica.host for replica in self.replicas]
-        with self._launcher.ready(count=count, avoid=used) as copies:
+        if used:  # A tie-breaker is a job of its own, which a cancel of the first reaches too.
+            self._launcher.job.id = f"{self._id}.{len(used) + 1}"
+        batch = self._id if used else None
+        with self._launcher.ready(count=count, avoid=used, batch=batch) as copies:
             added = [
                 _Replica(process.host, self._folder / process.host) for process in copies.processes
             ]
@@ -156,6 +161,9 @@ class _Vote:
             with Forwarding(copies.signal) as signals:
                 copies.go()
                 endings = copies.relay(streams)
+        if any(isinstance(end, Ending) and end.reason == CANCELLED for end in endings):
+            warn(f"job {self._id} was cancelled")
+            return signal.SIGTERM
         if not signals.ended_by:
             for replica, ending in zip(added, endings, strict=True):
                 replica.ended(ending, self._compared)

@@ -8,7 +8,8 @@ import select
 import threading
 from time import sleep
 
-from schedload._jobs.wrapper import CHUNK
+from schedload._jobs.wrapper.frames import CHUNK
+from schedload._system.program import complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _POLL_SECONDS = 0.05
 class Streams:
     """`open_file` is given the name and mode of each file in the job's output directory."""
 
-    __slots__ = ("stdin", "stdout", "stderr", "open_file")
+    __slots__ = ("stdin", "stdout", "stderr", "open_file", "warn")
 
     def __init__(
         self,
@@ -33,11 +34,13 @@ class Streams:
         stdout: Sink,
         stderr: Sink,
         open_file: Callable[[str, int], Sink] | None = None,
+        warn: Callable[[str], None] = lambda text: complain("rschedule", text),
     ) -> None:
         self.stdin = stdin
         self.stdout = stdout
         self.stderr = stderr
         self.open_file = open_file
+        self.warn = warn
 
 
 def reader(descriptor: int) -> Source:

@@ -7,6 +7,9 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
 
+# A job may exit with any of our usual statuses, so this one stands for every failure of our own.
+RUN_FAILED = 125
+
 
 class Error(Exception):
     """The base of every schedload error."""
@@ -68,6 +71,22 @@ class RefusedError(Error):
     _code = "refused"
 
 
+class JobCancelled(RefusedError):
+    """Someone has cancelled the job, so it must not start."""
+
+    _code = "cancelled"
+
+
+class BatchCancelled(JobCancelled):
+    """The same, of every job in its batch."""
+
+    _code = "batch_cancelled"
+
+
+class ChooserTooOld(UsageError):
+    """The request was not sent, since the chooser would not do all that it says."""
+
+
 class ProtocolError(Error):
     """The peer sent something that is not a valid frame. The connection cannot go on."""
 
@@ -90,6 +109,8 @@ _BY_CODE = {
         UnavailableError,
         AuthError,
         RefusedError,
+        JobCancelled,
+        BatchCancelled,
         ProtocolError,
         NotLeaderError,
     )

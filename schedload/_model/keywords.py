@@ -130,6 +130,25 @@ def _not_negative(value: object, what: str) -> float:
     return parse_number(value, what, minimum=0)
 
 
+def parse_job_id(value: object, what: str) -> str:
+    text = parse_name(value, what)
+    if not (text.isascii() and text.replace(".", "").isalnum()):
+        raise UsageError(f"{what} must be letters, digits and dots, not {brief(value)}")
+    return text
+
+
+def _path(value: object, what: str) -> bytes:
+    if not isinstance(value, bytes) or not value.startswith(b"/") or len(value) > 4096:
+        raise UsageError(f"{what} must be the bytes of an absolute path, at most 4096")
+    return value
+
+
+def parse_log(value: object, what: str) -> dict[str, Any]:
+    # An inode's number is text, since it may take all of 64 bits.
+    readers: dict[str, Parser] = {"path": _path, "inode": parse_name, "offset": parse_count}
+    return read_map(value, what, readers, *readers)
+
+
 class Keyword:
     """A row of the table.
 
@@ -145,6 +164,7 @@ class Keyword:
         wherever one with more does. Jobs of different "kind" cannot be compared.
     added: it is newer than release 1.0.0, whose choosers would ignore it. A client sends it only
         to a chooser whose welcome lists it.
+    label: it only describes the request, so it may be sent to a chooser that ignores it.
     """
 
     def __init__(
@@ -164,10 +184,11 @@ class Keyword:
         job_file: bool = False,
         shapes: Literal["amount", "kind"] | None = None,
         added: bool = False,
+        label: bool = False,
     ) -> None:
         self.name, self.scope, self.parse = name, scope, parse
         self.metavar, self.help, self.flag, self.repeats = metavar, help, flag or name, repeats
-        self.public, self.stored, self.added = public, stored, added
+        self.public, self.stored, self.added, self.label = public, stored, added, label
         self.capacity, self.batch = capacity or scope == "selection", batch
         self.job_file, self.shapes = job_file, shapes
 
@@ -246,6 +267,16 @@ TABLE = (
             public=False),
     Keyword("fixed_pid", "hold", parse_count, None, "the process whose fixed load this hold is",
             public=False, stored=True),
+    Keyword("detach", "part", parse_switch, None, "only hosts that can follow a detached job",
+            public=False, added=True),
+    Keyword("job_id", "hold", parse_job_id, None, "the one job that the hold is for",
+            public=False, stored=True, added=True, label=True),
+    Keyword("command", "hold", parse_text, None, "that job's command",
+            public=False, stored=True, added=True, label=True),
+    Keyword("batch", "hold", parse_job_id, None, "the id of that job's batch",
+            public=False, stored=True, added=True, label=True),
+    Keyword("batch_log", "hold", parse_log, None, "where a detached batch writes its messages",
+            public=False, stored=True, added=True, label=True),
 )
 # fmt: on
 
@@ -256,7 +287,16 @@ HOLD = {row.name: row.parse for row in PUBLIC.values() if row.scope == "hold"}
 WIRE_PART = {row.name: row.parse for row in TABLE if row.scope != "hold"}
 WIRE_HOLD = {row.name: row.parse for row in TABLE if row.scope == "hold"}
 STORED = [row.name for row in TABLE if row.stored]
-ADDED = [row.name for row in TABLE if row.added]
+ADDED = [row.name for row in TABLE if row.added and not row.label]
+# The operations that are newer than release 1.0.0, and what a chooser without each cannot do.
+ADDED_OPERATIONS = {
+    **dict.fromkeys(("start_job", "end_job", "end_submission", "find_job"), "follow jobs"),
+    "ps": "list jobs",
+    "cancel": "cancel jobs",
+    "history": "keep a history",
+    "force_release": "force a release",
+    "large_processes": "list processes by memory",
+}
 
 
 def read_keywords(given: object, parsers: Mapping[str, Parser]) -> dict[str, Any]:
@@ -267,4 +307,14 @@ def read_keywords(given: object, parsers: Mapping[str, Parser]) -> dict[str, Any
     for name, value in given.items():
         if value is not None and name in parsers:
             typed[name] = parsers[name](value, name)
+    return typed
+
+
+def read_map(
+    given: object, what: str, parsers: Mapping[str, Parser], *required: str
+) -> dict[str, Any]:
+    typed = read_keywords(given, parsers)
+    for name in required:
+        if name not in typed:
+            raise UsageError(f"{what} needs {name}")
     return typed

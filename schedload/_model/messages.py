@@ -23,6 +23,59 @@ class Hello(TypedDict):
     host: str
     pid: int
     token: str | None
+    # Lets a chooser that is not the leader answer from its history.
+    history: NotRequired[bool]
+
+
+class Log(TypedDict):
+    path: bytes
+    inode: str
+    # Where the job's output begins.
+    offset: int
+
+
+class CopyStart(TypedDict):
+    """The processes of one copy of a job, as its wrapper gives them."""
+
+    rank: int
+    namespace: str
+    uid: int
+    # The wrapper, and the leader of the job's session. Each `born` tells it from a later one.
+    pid: int
+    born: int
+    session: int
+    session_born: int
+    log: NotRequired[Log]
+
+
+class JobStart(TypedDict):
+    id: str
+    command: str
+    serial: int
+    copies: list[CopyStart]
+    detached: NotRequired[bool]
+    # In a claim, the seconds since it started.
+    age: NotRequired[float]
+
+
+class CopyEnding(TypedDict):
+    """Only the reason, if it is `lost` or `unstarted`."""
+
+    reason: str
+    status: NotRequired[int]
+    elapsed: NotRequired[float]
+    cpu_time: NotRequired[float]
+    peak_mem: NotRequired[int]
+
+
+class EndedSubmission(TypedDict):
+    """A batch's exit status; or, with none, why a detached job never started."""
+
+    id: str
+    command: str
+    status: NotRequired[int]
+    message: NotRequired[str]
+    batch_log: NotRequired[Log]
 
 
 class Claim(TypedDict):
@@ -36,6 +89,9 @@ class Claim(TypedDict):
     # From the welcome of the chooser that last confirmed it.
     epoch: str
     store: str
+    # The jobs that run under it, and whether it lasts only for their sake.
+    jobs: NotRequired[list[JobStart]]
+    released: NotRequired[bool]
 
 
 class Beat(TypedDict, total=False):
@@ -44,6 +100,8 @@ class Beat(TypedDict, total=False):
     holds: list[Claim]
     pending: list[str]
     serial: int
+    # The ids of the jobs that it is starting or running.
+    running: list[str]
 
 
 class JobResult(TypedDict):
@@ -63,6 +121,7 @@ class Welcome(TypedDict):
     replicated: bool
     # The keywords that it knows and release 1.0.0 did not.
     keywords: NotRequired[list[str]]
+    operations: NotRequired[list[str]]
 
 
 class Waiting(TypedDict):
@@ -104,6 +163,21 @@ class BeatAnswer(TypedDict):
     # Seconds: until the chooser would end the holds, and until the next beat is due.
     silence: float
     next: float
+
+
+class Release(TypedDict):
+    released: bool
+    # The jobs for which it stays charged; and, if there was no such hold, who else has the key.
+    jobs: NotRequired[list[str]]
+    others: NotRequired[list[str]]
+
+
+class Started(TypedDict):
+    state: Literal["started", "later", "lapsed", "unsupervised"]
+    # For each copy, its reporter's socket and user, or None.
+    reporters: NotRequired[list[tuple[str, int] | None]]
+    # The hosts that cannot supervise a detached job.
+    hosts: NotRequired[list[str]]
 
 
 class ConditionCount(TypedDict):
@@ -213,6 +287,11 @@ class ProcessRow(TypedDict):
     remote: NotRequired[bool]
 
 
+class LargeProcesses(TypedDict):
+    rows: list[ProcessRow]
+    without: list[str]
+
+
 class HoldRow(TypedDict):
     state: Literal["held", "waiting"]
     key: str
@@ -230,6 +309,8 @@ class HoldRow(TypedDict):
     waited: float
     age: float
     expires_in: float | None
+    # The ids of the jobs that it is for.
+    jobs: NotRequired[list[str]]
 
 
 class HoldListing(TypedDict):
@@ -237,6 +318,82 @@ class HoldListing(TypedDict):
     # Counts for the whole farm.
     held: int
     waiting: int
+
+
+class JobFacts(TypedDict):
+    id: str
+    batch: str | None
+    user: str
+    command: str
+    app: str | None
+    account: str
+    # For each copy.
+    hostnames: list[str]
+    gpus: list[list[int]]
+    # What all the copies together asked for.
+    cpus: float
+    mem: int
+    use: dict[str, int]
+    waited: float
+
+
+class JobRow(JobFacts):
+    state: Literal["waiting", "running"]
+    reason: str | None
+    place: int | None
+    elapsed: float | None
+    used_cpus: float | None
+    used_mem: int | None
+
+
+class LogPlace(Log):
+    host: str
+    address: str | None
+
+
+class HistoryRow(JobFacts):
+    """The row of a batch as a whole has its own id as `batch`."""
+
+    started: float | None
+    ended: float
+    elapsed: float | None
+    status: int | None
+    reason: str
+    cancelled_by: str | None
+    cpu_time: float | None
+    peak_mem: int | None
+    message: str | None
+    logs: list[LogPlace]
+
+
+class HistoryEvent(TypedDict):
+    time: float
+    event: str
+    hostname: str
+    user: str | None
+    text: str
+
+
+class JobState(TypedDict):
+    """`away` is not in line, since its submitter is stopped, dead or about to ask again."""
+
+    state: Literal["waiting", "running", "away", "ended", "unknown"]
+    logs: list[LogPlace]
+    # Once it has ended.
+    status: NotRequired[int | None]
+    reason: NotRequired[str]
+    cancelled_by: NotRequired[str | None]
+    message: NotRequired[str | None]
+
+
+class CancelRow(CopyStart):
+    """A copy that still runs."""
+
+    id: str
+    host: str
+    address: str | None
+    # Why the chooser cannot have it ended, if it cannot.
+    obstacle: Literal["token", "old_reporter", "silent_host"] | None
 
 
 class AccountRow(TypedDict):
@@ -316,6 +473,7 @@ class ChooserStatus(TypedDict):
     clients: int
     holds: int
     waiters: int
+    problems: NotRequired[list[str]]
 
 
 class Event(TypedDict):

@@ -32,7 +32,7 @@ _OVERVIEW = frozenset({"hosts", "processes", "holds", "waiters"})
 _ADDRESS_WIDTH = 100
 _LATE_SECONDS = 3
 _QUESTIONS = {
-    "find": "Find a host, user, command or comment",
+    "find": "Find a host, user, job, command or comment",
     "classes": "Classes, any of which will do",
     "match": "Expression, such as cpus >= 16 and mem_free > 8*GB",
     "pool": "Pool",

@@ -19,7 +19,7 @@ from schedload._rtop.tracker import Row
 
 _SEARCHED = (
     "hostname", "hostnames", "user", "command", "comment", "key", "app", "account", "pool",
-    "classes", "reserved", "reserved_by", "drained", "drained_by",
+    "classes", "reserved", "reserved_by", "drained", "drained_by", "jobs",
 )  # fmt: skip
 _FAR = 10**9
 

@@ -46,6 +46,10 @@ def _held_on(hold: Row) -> str:
     return ",".join(dict.fromkeys(hold["hostnames"]))
 
 
+def _job_ids(hold: Row) -> str:
+    return ",".join(hold.get("jobs", ()))
+
+
 def _held_besides(hold: Row) -> str:
     mem = sum(slot.get("mem") or 0 for slot in hold["slots"])
     gpus = sum(len(slot.get("gpus") or ()) for slot in hold["slots"])
@@ -106,6 +110,7 @@ _PROCESSES = [
     text_column("COMMAND", "command", 24)._replace(draw=cells.command),
 ]
 _HOLDS = [
+    text_column("JOB", _job_ids, 16),
     text_column("USER", "user", 10),
     text_column("ON HOST", _held_on, 18),
     number_column("LOAD", "load", 4, _amount),
@@ -119,6 +124,7 @@ _HOLDS = [
 ]
 _WAITERS = [
     number_column("#", "place", 3)._replace(descending=False),
+    text_column("JOB", _job_ids, 16),
     text_column("USER", "user", 10),
     number_column("PRI", "priority", 3, optional=2)._replace(descending=False),
     number_column("LOAD", "load", 4, _amount),

@@ -39,7 +39,7 @@ Up, Down, j, k   move; also PgUp, PgDn, Home, End
 Enter            this host's fields and rating
 s, Left, Right   sort by another column, or click its heading
 r                reverse the order
-/                find rows by host, user, command or comment
+/                find rows by host, user, job, command or comment
 c                only hosts in these classes
 m                only hosts that match, as in mem_free > 8*GB
 p                only hosts in a pool, where there are pools
@@ -81,9 +81,8 @@ def _rating(host: Host, explanation: Explanation) -> Iterator[RenderableType]:
 
 def _hold(hold: Row) -> Text:
     age = format_duration(hold["age"])
-    return plain(
-        f"{hold['user']}  load {hold['load']:g} for {age}  {hold['comment'] or hold['key']}"
-    )
+    words = [*hold.get("jobs", ()), hold["user"], f"load {hold['load']:g} for {age}"]
+    return plain("  ".join([*words, hold["comment"] or hold["key"]]))
 
 
 def _process(process: Row) -> Text:

@@ -1,4 +1,4 @@
-"""Being a daemon: logging, detaching, and keeping systemd informed."""
+"""Being a daemon: logging, and keeping systemd informed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -37,32 +36,6 @@ def start_logging(program: str, *, debug: bool) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for package in ("schedload", "schedload_agent"):
         logging.getLogger(package).setLevel(logging.DEBUG if debug else logging.INFO)
-
-
-def detach() -> Callable[[], None]:
-    """Go on in a child, which calls the result once it is serving.
-
-    The parent exits then, or with the child's status if that ends first, so a daemon that
-    cannot start still says why. Call this before starting trio or any thread.
-    """
-    ready_read, ready_write = os.pipe()
-    if child := os.fork():
-        os.close(ready_write)
-        started = os.read(ready_read, 1)
-        os._exit(0 if started else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    os.close(ready_read)
-    os.setsid()
-
-    def started_up() -> None:
-        devnull = os.open(os.devnull, os.O_RDWR)
-        # Keep stderr only if it is a file: an open terminal or pipe would keep the caller waiting.
-        for descriptor in (0, 1) if sys.stderr.seekable() else (0, 1, 2):
-            os.dup2(devnull, descriptor)
-        os.close(devnull)
-        os.write(ready_write, b"1")
-        os.close(ready_write)
-
-    return started_up
 
 
 def notify_systemd(state: str) -> None:

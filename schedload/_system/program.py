@@ -42,21 +42,22 @@ def complain(program: str, message: object) -> None:
     print(f"{program}: {printable_lines(str(message))}", file=sys.stderr)
 
 
+def status_of(error: Exception) -> int:
+    return error._exit_status if isinstance(error, Error) else 1
+
+
 def exit_status(program: str, body: Callable[[], int | None]) -> int:
     """Run a program's body, turning what it raises into a message and an exit status."""
     try:
         status = body() or 0
         sys.stdout.flush()
-    except Error as error:
-        complain(program, error)
-        return error._exit_status
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
         # Python flushes stdout again as it exits, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
-    except OSError as error:
+    except (Error, OSError) as error:
         complain(program, error)
-        return 1
+        return status_of(error)
     return status

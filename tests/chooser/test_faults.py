@@ -2,11 +2,10 @@ from contextlib import closing
 
 import pytest
 
+from tests.daemons import eventually
 from tests.etcd import needs_etcd
-from tests.faults import SEATS, Trial, most_at_once
-
-# Its first ten faults include every kind.
-SEED = 5
+from tests.faults import FAULTS, SEATS, Trial, is_sound, most_at_once
+from tests.workload import JOB
 
 
 def test_the_judge_counts_overlapping_holds():
@@ -14,9 +13,22 @@ def test_the_judge_counts_overlapping_holds():
     assert most_at_once(lines) == (3, 4)
 
 
+def test_a_job_notices_a_unit_that_is_in_use(tmp_path, spawn):
+    log = tmp_path / "uses.log"
+    log.touch()
+    for number, gpu in enumerate(["0", "", "0"], 1):
+        env = {"SCHEDLOAD_JOB_ID": f"j{number}", "SCHEDLOAD_HOST": "a", "CUDA_VISIBLE_DEVICES": gpu}
+        spawn("/bin/sh", "-c", JOB, "job", "seat", "600", "plain", cwd=tmp_path, env=env)
+        eventually(lambda number=number: log.read_text().count("start") == number)
+    clashes = [line for line in log.read_text().splitlines() if line.startswith("clash")]
+    assert clashes == ["clash j3 seat", "clash j3 gpu"]
+
+
 @pytest.mark.parametrize("replicated", [False, pytest.param(True, marks=needs_etcd)])
-def test_faults_lose_no_reservation_and_never_oversell_a_licence(cluster, replicated):
-    with closing(Trial(cluster, replicated=replicated)) as trial:
-        result = trial.run(faults=10, seed=SEED)
-    assert len(result["faults"]) >= 6
+def test_faults_oversell_nothing_and_lose_no_job_or_reservation(cluster, sshd, replicated):
+    with closing(Trial(cluster, sshd.command, replicated=replicated, seed=5)) as trial:
+        result = trial.run(faults=len(FAULTS) + replicated)
+    assert len(result["faults"]) == len(FAULTS) + replicated
     assert result["most_at_once"] == SEATS
+    assert result["jobs"] >= 3
+    assert is_sound(result), result

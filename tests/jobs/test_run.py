@@ -76,10 +76,13 @@ def test_login_shells_may_chatter_and_need_not_be_posix(one, tmp_path, shell):
 
 
 def test_the_wrapper_is_written_for_old_pythons_and_imports_nothing_of_ours():
-    tree = ast.parse(Path(wrapper.__file__).read_text(), feature_version=(3, 6))
-    nodes = list(ast.walk(tree))
+    paths = Path(wrapper.__file__).parent.glob("*.py")
+    trees = [ast.parse(path.read_text(), feature_version=(3, 6)) for path in paths]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
     names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     names |= {one.name for node in nodes if isinstance(node, ast.Import) for one in node.names}
+    names = {name for name in names if not name.startswith(wrapper.__name__)}
+    assert "select" in names
     assert names <= sys.stdlib_module_names - {"__future__"}
 
 

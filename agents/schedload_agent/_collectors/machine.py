@@ -54,6 +54,7 @@ class Machine:
         self._lister = ProcessLister(self.table)
         self._scanner, self._scan_faults = WorkerThread(), FaultLog("the process table")
         self._rows: dict[ProcessKey, dict[str, Any]] = {}
+        self._large_rows: list[dict[str, Any]] = []
         self._jobs: dict[str, Tree] = {}
         self._comments: dict[ProcessKey, str] = {}
         self._exit_waits: dict[Tree, trio.CancelScope] = {}
@@ -68,7 +69,9 @@ class Machine:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Measure until cancelled. It has started once the first real figures are published."""
-        allow_descriptors(4 * MAX_MARKS)  # A pidfd for each tree, and room to spare.
+        allow_descriptors(
+            8 * MAX_MARKS
+        )  # A pidfd for each tree, two more for each job, and spares.
         now = trio.current_time()
         self._meter = LoadMeter(self._scope, self.table, now)
         self._rates = [
@@ -148,10 +151,12 @@ class Machine:
             )
         except TimeoutError as error:
             self._scan_faults.note(str(error))
+            self._large_rows = []
             self._publish_rows({})
             self._state.publish(_TABLE, {})
             return
         self._scan_faults.note("")
+        self._large_rows = listing.large
         ended_meanwhile = fixed.keys() - self._fixed_loads().keys()
         self._publish_rows({k: row for k, row in listing.rows.items() if k not in ended_meanwhile})
         old = self._state.fields_of(_TABLE)
@@ -163,7 +168,7 @@ class Machine:
 
     def _publish_rows(self, rows: dict[ProcessKey, dict[str, Any]]) -> None:
         self._rows = rows
-        self._state.publish_processes(list(rows.values()))
+        self._state.publish_processes(list(rows.values()), self._large_rows)
 
     def _fixed_loads(self) -> dict[ProcessKey, FixedLoad]:
         return {key: tree.fixed for key, tree in self._meter.forest.trees.items() if tree.fixed}

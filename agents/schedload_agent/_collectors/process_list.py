@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import heapq
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+from schedload._model.units import MB
 from schedload_agent._collectors.procfs import Process, ProcessKey, ProcessTable
 from schedload_agent._collectors.trees import FixedLoad
 from schedload_agent._collectors.users import user_name
@@ -14,12 +17,15 @@ from schedload_agent._collectors.users import user_name
 NOTABLE_PCTCPU = 3
 MAX_ROWS = 200
 MAX_COMMAND = 256
+# Of the other processes, this many of the largest are listed, if they have this much memory.
+LARGE_ROWS, LARGE_BYTES = 5, 64 * MB
 # CPU time comes in ticks of 10 ms, so a percentage taken over less than this is mostly noise.
 SHORTEST_SPAN_SECONDS = 1
 
 
 class Listing(NamedTuple):
     rows: dict[ProcessKey, dict[str, Any]]
+    large: list[dict[str, Any]]
     total_rss: int
     total_size: int
 
@@ -49,20 +55,28 @@ class ProcessLister:
             pctcpu, key = self._pctcpu(process, now), process.key
             if pctcpu >= NOTABLE_PCTCPU or key in fixed or key in comments:
                 notable.append((key in fixed, key in comments, pctcpu, process))
-        rows = {}
         name_of = cache(user_name)
-        for _, _, pctcpu, process in sorted(notable, reverse=True)[:MAX_ROWS]:
-            uid = self._table.uid(process.pid)
-            if uid is None:
-                continue
-            row = rows[process.key] = self._row(process, name_of(uid), pctcpu)
-            if comment := _inherited_comment(process, processes, comments):
-                row["comment"] = comment
-            if process.key in fixed:
-                row["fixed_load"], req_host = fixed[process.key]
-                row |= {"req_host": req_host} if req_host else {}
+
+        def described(chosen: Iterable[Process]) -> Iterator[tuple[ProcessKey, dict[str, Any]]]:
+            for process in chosen:
+                if (uid := self._table.uid(process.pid)) is None:
+                    continue
+                row = self._row(process, name_of(uid), self._pctcpu(process, now))
+                if comment := _inherited_comment(process, processes, comments):
+                    row["comment"] = comment
+                if process.key in fixed:
+                    row["fixed_load"], req_host = fixed[process.key]
+                    row |= {"req_host": req_host} if req_host else {}
+                yield process.key, row
+
+        rows = dict(described(entry[-1] for entry in sorted(notable, reverse=True)[:MAX_ROWS]))
+        large = (
+            one for one in processes.values() if one.resident >= LARGE_BYTES and one.key not in rows
+        )
+        largest = heapq.nlargest(LARGE_ROWS, large, key=attrgetter("resident"))
         return Listing(
             rows,
+            [row for _, row in described(largest)],
             total_rss=sum(process.resident for process in processes.values()),
             total_size=sum(process.size for process in processes.values()),
         )

@@ -69,10 +69,30 @@ async def hold_release(session: Session, frame: Message, now: float) -> Message:
     released = await service.run(farm.release(user, key, now, result, given.get("session")))
     if released and user != session.caller.user:
         session.audit(f"released the hold {key} of {user}")
+    return await _answer_release(session, given, user, released=released)
+
+
+async def force_release(session: Session, frame: Message, now: float) -> Message:
+    session.need_admin("force a release")
+    service, given = session.service, arguments(frame, _RELEASE, "key")
+    user, key = _whose(session, given), given["key"]
+    if released := await service.run(service.farm.force_release(user, key, now)):
+        session.audit(f"forced the release of the hold {key} of {user}")
+    return await _answer_release(session, given, user, released=released)
+
+
+async def _answer_release(
+    session: Session, given: Message, user: str, *, released: bool
+) -> Message:
+    service, answer = session.service, {"op": "ok", "released": released}
+    if hold := service.farm.find_hold(user, given["key"]):
+        answer["jobs"] = [job.id for job in hold.jobs]
+    elif not released and "session" not in given:
+        answer["others"] = service.farm.users_of_key(given["key"])
     if service.flush():
         with suppress(RefusedError):  # It is released, and the store is mended when it can be.
             await service.store.settled()
-    return {"op": "ok", "released": released}
+    return answer
 
 
 async def hold_renew(session: Session, frame: Message, now: float) -> Message:
@@ -80,6 +100,11 @@ async def hold_renew(session: Session, frame: Message, now: float) -> Message:
     session.service.farm.renew(_own_hold(session, given), given.get("hold_time"), now)
     await session.service.commit()
     return {"op": "ok"}
+
+
+def watch_frame(session: Session, hold: Hold, rank: int, pid: int) -> Message:
+    owner = None if session.caller.admin else session.caller.user
+    return {"op": "watch", "job": hold.job_name(rank), "pid": pid, "owner": owner}
 
 
 async def attach(session: Session, frame: Message, now: float) -> Message:
@@ -91,8 +116,7 @@ async def attach(session: Session, frame: Message, now: float) -> Message:
         raise UsageError(f"rank must be below {len(hold.slots)}, the number of the hold's slots")
     host, born = hold.slots[rank].host, None
     reporter = service.reporters.get(host.key)
-    owner = None if session.caller.admin else session.caller.user
-    watch = {"op": "watch", "job": hold.job_name(rank), "pid": pid, "owner": owner}
+    watch = watch_frame(session, hold, rank, pid)
     if reporter and host.real and reporter.can_administer:
         if given.get("confirm", True):
             born = parse_born((await reporter.ask(watch)).get("born"), "born")
@@ -113,7 +137,7 @@ async def job_results(session: Session, frame: Message, now: float) -> Message:
     }
 
     def read(entry: Message) -> tuple[str, Result]:
-        one = arguments({"op": "a result"} | entry, readers, "host", "outcome")
+        one = keywords.read_map(entry, "a result", readers, "host", "outcome")
         return one["host"].lower(), Result(one["outcome"], _elapsed(entry.get("elapsed")))
 
     service, replicas = session.service, given.get("replicas", False)
@@ -132,6 +156,13 @@ def _list(frame: Message, name: str) -> list[Message]:
     return entries
 
 
+def _names(frame: Message, key: str) -> list[str] | None:
+    names = frame.get(key)
+    if key in frame and not (isinstance(names, list) and all(type(one) is str for one in names)):
+        raise UsageError(f"{key} must be a list of names")
+    return names
+
+
 async def beat(session: Session, frame: Message, now: float) -> Message:
     """An owner's sign of life. With `holds`, it also says what it believes that it holds."""
     service, farm = session.service, session.service.farm
@@ -141,12 +172,9 @@ async def beat(session: Session, frame: Message, now: float) -> Message:
     owner = farm.heartbeat(session.caller.user, name, session, now)
     lost: list[str] = []
     if "holds" in frame:
-        pending = frame.get("pending", [])
-        if not isinstance(pending, list) or not all(isinstance(key, str) for key in pending):
-            raise UsageError("pending must be a list of keys")
-        claims = Claims(
-            session.caller, name, _list(frame, "holds"), pending, given.get("serial", 0)
-        )
+        pending, running = _names(frame, "pending") or [], _names(frame, "running")
+        holds, serial = _list(frame, "holds"), given.get("serial", 0)
+        claims = Claims(session.caller, name, holds, pending, serial, running)
         lost, adopted = await service.run(farm.reconcile(owner, claims, service.store_id, now))
         await service.run(_watch_again(service, adopted))
         await service.commit()

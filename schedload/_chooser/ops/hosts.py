@@ -73,6 +73,7 @@ async def reserve(session: Session, frame: Message, now: float) -> Message:
     fields = _closure(session, RESERVATION_FIELDS, given)
     await _set_reservation(reporter, fields)
     session.audit(f"reserved {host.name}: {fields['reserved']}")
+    session.service.record("reserve", host.name, session.caller.user, fields["reserved"])
     return _DONE
 
 
@@ -86,15 +87,18 @@ async def release(session: Session, frame: Message, now: float) -> Message:
         raise AuthError(f"{host.name} is reserved by {holder}; ask them or an administrator")
     await _set_reservation(reporter, {**dict.fromkeys(RESERVATION_FIELDS), "reserved": 0})
     session.audit(f"released {host.name}, which {holder} had reserved")
+    session.service.record("release", host.name, session.caller.user, f"{holder} had reserved it")
     return {"op": "ok", "released": True}
 
 
-async def _set_drain(session: Session, name: str, fields: Fields, verb: str) -> Message:
+async def _set_drain(session: Session, name: str, fields: Fields, event: str) -> Message:
     service = session.service
     key = service.farm.listings.resolve(name)
     service.farm.set_drain(key, fields, trio.current_time())
     await service.commit()
-    session.audit(f"{verb} {service.farm.listings.names[key]}: {fields['drained'] or 'it is open'}")
+    name = service.farm.listings.names[key]
+    session.audit(f"{event}ed {name}: {fields['drained'] or 'it is open'}")
+    service.record(event, name, session.caller.user, fields["drained"] or "")
     reporter = service.reporters.get(key)
     if reporter and reporter.can_administer:
         with trio.move_on_after(_HAND_OVER_SECONDS):
@@ -105,15 +109,13 @@ async def _set_drain(session: Session, name: str, fields: Fields, verb: str) -> 
 async def drain(session: Session, frame: Message, now: float) -> Message:
     session.need_admin("drain a host")
     given = arguments(frame, _ARGUMENTS, "host")
-    return await _set_drain(
-        session, given["host"], _closure(session, DRAIN_FIELDS, given), "drained"
-    )
+    return await _set_drain(session, given["host"], _closure(session, DRAIN_FIELDS, given), "drain")
 
 
 async def undrain(session: Session, frame: Message, now: float) -> Message:
     session.need_admin("undrain a host")
     name = arguments(frame, _ARGUMENTS, "host")["host"]
-    return await _set_drain(session, name, dict(UNDRAINED), "undrained")
+    return await _set_drain(session, name, dict(UNDRAINED), "undrain")
 
 
 async def set_fields(session: Session, frame: Message, now: float) -> Message:

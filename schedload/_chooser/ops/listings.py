@@ -42,7 +42,7 @@ _LISTING: dict[str, keywords.Parser] = {
 _DONE = {"op": "ok"}
 
 
-def _selection(session: Session, frame: Message, *, for_work: bool = False) -> Selection:
+def selection_of(session: Session, frame: Message, *, for_work: bool = False) -> Selection:
     """A listing shows reserved hosts and licences too; a count of free slots does not."""
     farm = session.service.farm
     given = keywords.read_keywords(frame, keywords.SELECTION)
@@ -88,9 +88,9 @@ async def hosts(session: Session, frame: Message, now: float) -> Message:
     service, farm = session.service, session.service.farm
     given = arguments(frame, _LISTING)
     listings = farm.listings
-    if given.get("if_known") and not listings.knows(given.get("host", "")):
+    if given.get("if_known") and not listings.keys_for(given.get("host", "")):
         return _DONE
-    selection, version = _selection(session, frame), listings.version
+    selection, version = selection_of(session, frame), listings.version
     is_same_run = frame.get("epoch") == farm.epoch
     changed = listings.changed_since(given.get("since", -1)) if is_same_run else None
     is_update = changed is not None
@@ -110,23 +110,23 @@ async def hosts(session: Session, frame: Message, now: float) -> Message:
 
 
 async def slots(session: Session, frame: Message, now: float) -> Message:
-    selection = _selection(session, frame, for_work=True)
+    selection = selection_of(session, frame, for_work=True)
     await session.send_rows(session.service.farm.listings.slot_rows(selection, now))
     return _DONE
 
 
-def _processes_on(service: Service, host: HostState) -> list[Fields]:
+def _processes_on(service: Service, host: HostState, *, with_large: bool) -> list[Fields]:
     reporter = service.reporters.get(host.key)
-    rows = reporter.processes() if reporter else []
+    rows = reporter.processes(with_large=with_large) if reporter else []
     if not host.real:
         rows += service.farm.listings.fixed_load_rows(host)
     about_host = {"hostname": host.name, "address": host.fields.get("address")}
     return [about_host | row for row in rows]
 
 
-def _process_rows(service: Service, selection: Selection) -> Stream[Fields]:
+def _process_rows(service: Service, selection: Selection, *, with_large: bool) -> Stream[Fields]:
     for host in service.farm.listings.selected(selection):
-        yield from _processes_on(service, host) if host else ()
+        yield from _processes_on(service, host, with_large=with_large) if host else ()
         yield None
 
 
@@ -143,9 +143,21 @@ def _busiest(rows: Stream[Fields], limit: int) -> Stream[Fields]:
 async def processes(session: Session, frame: Message, now: float) -> Message:
     """With `limit`, only that many of the busiest."""
     service, limit = session.service, arguments(frame, _LISTING).get("limit")
-    rows = _process_rows(service, _selection(session, frame))
+    rows = _process_rows(service, selection_of(session, frame), with_large=False)
     await session.send_rows(rows if limit is None else _busiest(rows, limit))
     return _DONE
+
+
+async def large_processes(session: Session, frame: Message, now: float) -> Message:
+    """The idle ones that use most memory too. `without` names the hosts that do not list those."""
+    service, selection = session.service, selection_of(session, frame)
+    await session.send_rows(_process_rows(service, selection, with_large=True))
+    hosts = await session.look(collect(service.farm.listings.selected(selection), 10))
+    reporters = (service.reporters.get(host.key) for host in hosts if host and host.real)
+    return {
+        "op": "ok",
+        "without": [one.host.name for one in reporters if one and not one.lists_large],
+    }
 
 
 def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
@@ -159,8 +171,8 @@ def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
 async def holds(session: Session, frame: Message, now: float) -> Message:
     """With `limit`, that many holds and that many waiters."""
     listings = session.service.farm.listings
-    selection, limit = _selection(session, frame), arguments(frame, _LISTING).get("limit")
-    if selection == _selection(session, {}):
+    selection, limit = selection_of(session, frame), arguments(frame, _LISTING).get("limit")
+    if selection == selection_of(session, {}):
         held, waiting = listings.holds(limit), await session.look(listings.waiters(limit))
     else:
         held, waiting = (await session.look(_holds_on(listings, selection)))[:limit], []
@@ -237,6 +249,7 @@ async def status(session: Session, frame: Message, now: float) -> Message:
         "clients": len(service.sessions),
         "holds": farm.listings.hold_count,
         "waiters": farm.listings.waiter_count,
+        "problems": list(filter(None, [service.history.problem])),
     }
     events = [{"time": when, "text": text} for when, text in service.events]
     return {"op": "ok", "chooser": chooser, "events": events}

@@ -145,7 +145,8 @@ async def _stand_in_line(
         quiet = min(_LONGEST_QUIET_SECONDS, max(1, quiet))
         progress: Message = {"op": "waiting", "next": quiet}
         if with_progress:
-            progress["reason"] = await _reason(session, farm, waiter)
+            may_explain = trio.current_time() >= session.service.explains_waits_at
+            progress["reason"] = await reason_for(session, farm, waiter, may_explain=may_explain)
             progress["place"] = farm.explainer.place_of(waiter)
         await session.link.send(progress)
         session.quiet_since = trio.current_time()
@@ -160,14 +161,15 @@ async def _stand_in_line(
             return
 
 
-async def _reason(session: Session, farm: Farm, waiter: Waiter) -> str:
+async def reason_for(session: Session, farm: Farm, waiter: Waiter, *, may_explain: bool) -> str:
+    """What a waiter waits for; nothing, if it has left the queue."""
     service, lane, now = session.service, waiter.lane, trio.current_time()
     if quota := farm.explainer.quota_in_the_way(waiter.request, now):
         return quota
     if lane is None:
         return ""
     found_at, reason = _reasons.get(lane.bucket, (now - _REASON_SECONDS, "room"))
-    if now - found_at >= _REASON_SECONDS and now >= service.explains_waits_at:
+    if now - found_at >= _REASON_SECONDS and may_explain:
         service.explains_waits_at = math.inf
         try:
             reason = await session.look(farm.explainer.in_a_line(waiter.request, now))

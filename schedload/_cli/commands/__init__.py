@@ -48,6 +48,10 @@ def _class(word: object, what: str) -> str:
     return class_field(word)
 
 
+def _ids(word: object, what: str) -> list[str]:
+    return [parse_name(word, what)]
+
+
 _pid = keywords.bounded(1, 2**31)
 
 # fmt: off
@@ -69,13 +73,28 @@ COMMANDS = {
         options.HOLD_TIME | USER, "KEY", parse_name),
     "hold_release": Command(
         "picks:hold_release", "end a hold", "rschedule hold_release nightly --outcome ok",
-        options.OUTCOME | USER, "KEY", parse_name),
+        options.OUTCOME | USER | options.FORCE, "KEY", parse_name),
     "run": Command(
         "run:run", "wait for room, and run a command there",
         "rschedule run --cpus 8 --mem 16G -- make -j8", options.RUN, "-- CMD ..."),
     "batch": Command(
         "batch:batch", "run each line of a file as a job",
         "rschedule batch tests.txt --retries 1", options.BATCH, "FILE"),
+    "ps": Command(
+        "jobs:ps", "show running and waiting jobs", "rschedule ps --user ci",
+        SELECTION | options.OF_USER),
+    "cancel": Command(
+        "jobs:cancel", "end jobs or batches", "rschedule cancel k7d2m9xq4a",
+        options.SSH, "ID...", _ids),
+    "wait": Command(
+        "jobs:wait", "wait for jobs or batches, and exit with their status",
+        'id=$(rschedule run --detach -- make) && rschedule wait "$id"', {}, "ID...", _ids),
+    "logs": Command(
+        "jobs:logs", "print a detached job's output", "rschedule logs --follow k7d2m9xq4a",
+        options.FOLLOW | options.SSH, "ID", parse_name),
+    "history": Command(
+        "jobs:history", "show the jobs that have ended",
+        "rschedule history --since 18:00 --user ci", options.HISTORY),
     "capacity": Command(
         "reports:capacity", "print how many such jobs fit now",
         "rschedule capacity --mem 24G --verbose", options.CAPACITY),
@@ -95,7 +114,8 @@ COMMANDS = {
         "listings:classes", "show which hosts are in which classes",
         "rschedule classes", SELECTION),
     "top": Command(
-        "processes:top", "show busy processes", "rschedule top --host sim7", SELECTION),
+        "processes:top", "show busy processes", "rschedule top --host sim7 --sort mem",
+        SELECTION | options.PROCESS_ORDER),
     "loads": Command(
         "processes:loads", "show busy processes with their comments and fixed loads",
         "rschedule loads --kill TERM", SELECTION | options.KILL),

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call
+from schedload._cli.detaching import Background
 from schedload._cli.options import NOT_FOR_BATCH
 from schedload._cli.parse import flag
 from schedload._jobs.batch.backlog import Task
@@ -18,12 +19,17 @@ from schedload._jobs.batch.dispatch import Dispatcher, Limits, Tally
 from schedload._jobs.batch.job_file import Line, read_job_file
 from schedload._jobs.batch.job_log import JobLog
 from schedload._jobs.batch.precheck import check_possible
-from schedload._jobs.job import Job, current_directory, passed_variables, ssh_command
+from schedload._jobs.job import Job, current_directory, new_id, passed_variables, ssh_command
 from schedload._jobs.launch import job_request, warn
 from schedload._model.errors import UsageError
-from schedload._model.text import counted
+from schedload._model.text import MAX_TEXT, counted, encodable
 from schedload._model.units import FOREVER
+from schedload._system.program import status_of
 
+if TYPE_CHECKING:
+    from schedload._model.messages import EndedSubmission, Log
+
+_MESSAGES = "batch.log"
 # A job costs three pipes, two files and at times a connection.
 _DESCRIPTORS_A_JOB = 8
 _MOST_DESCRIPTORS = 65536
@@ -78,10 +84,36 @@ def _progress_bar() -> Iterator[Callable[[Tally], None]]:
 
 def _summarise(call: Call, tally: Tally, log: JobLog) -> None:
     counts = {"ok": tally.ok, "failed": tally.failed, "unfinished": tally.unfinished}
-    if not call.print_json({"jobs": tally.total, **counts, "log": str(log.path)}):
+    summary = {"jobs": tally.total, **counts, "log": str(log.path)}
+    if call.values.get("detach") or not call.print_json(summary):
         parts = ", ".join(f"{number} {name}" for name, number in counts.items() if number)
         rest = "; --resume runs the rest" if tally.unfinished else ""
         warn(f"{counted(tally.total, 'job')}: {parts or 'none'}; outputs in {log.folder}{rest}")
+
+
+def _run_detached(
+    dispatcher: Dispatcher,
+    background: Background,
+    tasks: list[Task],
+    folder: Path,
+    ended: EndedSubmission,
+) -> int | None:
+    path = folder / _MESSAGES
+    with open(path, "ab") as messages:
+        status = os.fstat(messages.fileno())
+        place: Log = {"path": bytes(path), "inode": str(status.st_ino), "offset": status.st_size}
+        ended["batch_log"] = place
+        for task in tasks:
+            task.request["batch_log"] = place
+
+        def leave_once_in_line(tally: Tally) -> None:
+            if tally.is_in_line:
+                background.leave(str(path), messages.fileno())
+
+        stopped_by = dispatcher.run(leave_once_in_line)
+        if not dispatcher.error:  # There may have been nothing to run.
+            background.leave(str(path), messages.fileno())
+    return stopped_by
 
 
 def batch(call: Call) -> int:
@@ -97,9 +129,14 @@ def batch(call: Call) -> int:
         timeout = line.options.get("timeout", get("timeout"))
         # The shell gets the file's own bytes, whatever the locale.
         command = os.fsdecode(line.command.encode(errors="surrogateescape"))
-        return Job(["/bin/sh", "-c", command], ssh, env=env, cwd=cwd, timeout=timeout)
+        argv = ["/bin/sh", "-c", command]
+        return Job(argv, ssh, env=env, cwd=cwd, timeout=timeout, command=line.command)
 
-    shared = call.request()
+    ended: EndedSubmission = {"id": new_id(), "command": encodable(call.argument[:MAX_TEXT])}
+    background = Background(call, ended["id"]) if get("detach") else None
+    if background:
+        call.api.find_job(ended["id"])  # A chooser that is too old could do nothing with the id.
+    shared = call.request() | {"batch": ended["id"]}
     shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
     tasks = [_task(line, shared) for line in lines]
     limits = Limits(get("retries", 0), get("max_failures", FOREVER), _most_at_once(call))
@@ -107,10 +144,17 @@ def batch(call: Call) -> int:
     folder = Path(get("output_dir") or f"{call.argument}.out")
     with closing(JobLog(folder, resume=bool(get("resume")))) as log:
         dispatcher = Dispatcher(call.api, log, job_for, limits, tasks)
-        with _progress_bar() as show:
-            stopped_by = dispatcher.run(show)
-    tally = dispatcher.tally
+        if background:
+            stopped_by = _run_detached(dispatcher, background, tasks, Path(cwd, folder), ended)
+        else:
+            with _progress_bar() as show:
+                stopped_by = dispatcher.run(show)
+    tally, error = dispatcher.tally, dispatcher.error
     _summarise(call, tally, log)
-    if dispatcher.error:
-        raise dispatcher.error
-    return 128 + stopped_by if stopped_by else int(tally.ok < tally.total)
+    ended["status"] = 128 + stopped_by if stopped_by else int(tally.ok < tally.total)
+    if error:
+        ended["status"] = status_of(error)
+    call.api.end_submission(ended, retry=bool(background))
+    if error:
+        raise error
+    return ended["status"]

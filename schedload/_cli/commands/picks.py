@@ -6,6 +6,7 @@ import os
 
 from schedload._cli.call import Call, WaitLine
 from schedload._model.text import printable, printable_lines
+from schedload._system.program import complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,5 +55,14 @@ def hold_renew(call: Call) -> None:
 
 
 def hold_release(call: Call) -> None:
-    get = call.values.get
-    call.api.release_key(call.argument, get("outcome"), get("elapsed"), user=get("user"))
+    get, key = call.values.get, call.argument
+    if get("force"):
+        answer = call.api.force_release(key, get("user"))
+    else:
+        answer = call.api.release_key(key, get("outcome"), get("elapsed"), user=get("user"))
+    if jobs := " ".join(answer.get("jobs", ())):
+        note = f"{key} stays charged while its job runs; to end that: rschedule cancel {jobs}"
+        complain("rschedule", f"note: {note}")
+    if others := " and ".join(answer.get("others", ())):
+        note = f"the key {key} belongs to {others}; an administrator can name them with --user"
+        complain("rschedule", f"note: nothing was released: {note}")

@@ -10,6 +10,7 @@ from schedload._model.errors import UsageError
 from schedload._model.fields import parse_address
 from schedload._model.text import printable
 from schedload._model.units import format_duration, format_size
+from schedload._system.program import complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,8 +28,24 @@ def _cpu_cells(row: ProcessRow) -> list[str]:
     return [format_duration(row["cpu_time"]), f"{row['pctcpu']:.1f}%"]
 
 
+def _by_memory(call: Call) -> list[ProcessRow]:
+    answer = call.api.large_processes(call.selection())
+    if old := answer["without"]:
+        hosts = ", ".join(sorted(old)[:5]) + (f" and {len(old) - 5} more" if len(old) > 5 else "")
+        complain(
+            "rschedule", f"note: idle processes are missing until reporters are upgraded: {hosts}"
+        )
+    return sorted(answer["rows"], key=lambda row: -row["mem"])
+
+
 def top(call: Call) -> None:
-    rows = [row for row in _processes(call) if row["pctcpu"] >= BUSY_PCTCPU]
+    order = call.values.get("sort", "").removeprefix("-")
+    if order == "mem":
+        rows = _by_memory(call)
+    else:
+        rows = [row for row in _processes(call) if row["pctcpu"] >= BUSY_PCTCPU]
+    if order == "cpu":
+        rows.sort(key=lambda row: -row["pctcpu"])
     if call.print_json(rows):
         return
     print_table(

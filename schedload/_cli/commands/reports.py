@@ -35,7 +35,10 @@ def status(call: Call) -> None:
     numbers = {"host": chooser["hosts"], "hold": chooser["holds"], "waiter": chooser["waiters"]}
     counts = ", ".join(counted(number, noun) for noun, number in numbers.items())
     where = printable(f"slchoosed {chooser['version']} on {chooser['hostname']}")
-    print(f"{where}, up {format_duration(chooser['age'])}, store {chooser['store']}: {counts}\n")
+    print(f"{where}, up {format_duration(chooser['age'])}, store {chooser['store']}: {counts}")
+    for problem in chooser.get("problems", ()):
+        print(printable(problem))
+    print()
     print_table(
         ["HOST", "STATE", "VERSION", "AGE", "SILENT", "NOTES"],
         (

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
-import shlex
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 
 from schedload._cli.call import Call, WaitLine
-from schedload._jobs.job import Ending, Job, current_directory, passed_variables, ssh_command
-from schedload._jobs.launch import Copies, Launcher, job_request, result_of, warn
+from schedload._jobs.copies import Copies
+from schedload._jobs.job import Job, current_directory, passed_variables, ssh_command
+from schedload._jobs.launch import Launcher, job_request, result_of, warn
 from schedload._jobs.signals import Forwarding, raw_terminal, window_size
 from schedload._jobs.streams import Streams, WholeLines, reader, writer
+from schedload._model.endings import CANCELLED, Ending
 from schedload._model.errors import Error, RefusedError, UsageError
+from schedload._model.text import MAX_TEXT, encodable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from schedload._model.messages import Waiting
 
 
 def _check_options(values: dict[str, Any]) -> None:
@@ -27,6 +31,14 @@ def _check_options(values: dict[str, Any]) -> None:
     for name in ("compare", "max_replicas"):
         if name in values and "quorum" not in values:
             raise UsageError(f"--{name.replace('_', '-')} needs --quorum")
+    if values.get("detach") and (values.get("t") or "quorum" in values):
+        raise UsageError(
+            "-t and --quorum need this command to stay, so they cannot go with --detach"
+        )
+    if "log" in values and not values.get("detach"):
+        raise UsageError("--log needs --detach")
+    if values.get("log") == "":
+        raise UsageError("--log must name a file")
 
 
 def _job(call: Call) -> Job:
@@ -67,7 +79,8 @@ def _record(launcher: Launcher, copies: Copies, endings: list[Ending | Error]) -
     launcher.report()
 
 
-def _run_copies(launcher: Launcher, job: Job) -> int:
+def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
+    launcher = Launcher(call.api, job, request, WaitLine())
     with launcher.ready() as copies:
         with ExitStack() as stack:
             signals = stack.enter_context(Forwarding(copies.signal))
@@ -75,8 +88,12 @@ def _run_copies(launcher: Launcher, job: Job) -> int:
             if job.window and os.isatty(0):
                 stack.enter_context(raw_terminal(copies.processes[0].resize))
             endings = _relay(copies)
-        if not signals.ended_by:  # A job that its user stopped is not the host's failure.
+        is_cancelled = any(isinstance(end, Ending) and end.reason == CANCELLED for end in endings)
+        if not signals.ended_by and not is_cancelled:  # Neither is the host's failure.
             _record(launcher, copies, endings)
+    if is_cancelled:
+        by = call.api.ending_of(job.id).get("cancelled_by")
+        warn(f"job {job.id} was cancelled" + (f" by {by}" if by else ""))
     statuses = []
     for process, ending in zip(copies.processes, endings, strict=True):
         if isinstance(ending, Error) and signals.ended_by:  # The signal reached ssh too.
@@ -87,6 +104,36 @@ def _run_copies(launcher: Launcher, job: Job) -> int:
             warn(f"the job on {process.host} was ended at its time limit of {job.timeout:g} s")
         statuses.append(ending.status)
     return next(filter(None, statuses), 0)
+
+
+def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
+    from schedload._cli.detaching import Background
+
+    log = job.log = os.path.join(job.cwd, call.values.get("log") or f"schedload-{job.id}.log")
+    background = Background(call, job.id)
+
+    def leave_once_in_line(progress: Waiting) -> None:
+        if "place" in progress and not background.has_left:
+            # Only its host can tell, and it may be hours until one is asked.
+            if os.path.isdir(log) or not os.access(os.path.dirname(log), os.W_OK):
+                warn(f"the log {log} cannot be written here; if not on its host, it will not start")
+            background.leave(log)
+
+    launcher = Launcher(call.api, job, request | {"detach": True}, nullcontext(leave_once_in_line))
+    try:
+        with launcher.ready() as copies:
+            copies.go()
+            copies.leave_running()
+    except Error as error:
+        if background.has_left:
+            why = "; ".join(str(one.args[0]) for one in (error, launcher.last_problem) if one)
+            message = encodable(why[:MAX_TEXT])
+            call.api.end_submission(
+                {"id": job.id, "command": job.command, "message": message}, retry=True
+            )
+        raise
+    background.leave(log)
+    return 0
 
 
 def _run_replicas(call: Call, job: Job, request: dict[str, Any]) -> int:
@@ -103,11 +150,11 @@ def _run_replicas(call: Call, job: Job, request: dict[str, Any]) -> int:
 def run(call: Call) -> int:
     _check_options(call.values)
     job = _job(call)
-    request = job_request(call.request(), shlex.join(job.argv))
+    request = job_request(call.request(), job.command)
     try:
         if "quorum" in call.values:
             return _run_replicas(call, job, request)
-        return _run_copies(Launcher(call.api, job, request, WaitLine()), job)
+        return (_run_detached if call.values.get("detach") else _run_copies)(call, job, request)
     except BrokenPipeError:
         raise
     except OSError as error:  # Left alone it would exit 1, which could be the job's own status.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from schedload._core.holds.grants import Grants
@@ -9,11 +10,13 @@ from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owner
 from schedload._core.hosts.membership import Membership
+from schedload._core.jobs.table import Jobs
 from schedload._core.policy import DEFAULT_ACCOUNT, Policy
 from schedload._core.request import Caller, Request
 from schedload._core.store_format import read_slots
 from schedload._core.work import Pace, Work
-from schedload._model.errors import Error, UsageError
+from schedload._model.errors import Error, RefusedError, UsageError
+from schedload._model.job_frames import read_start
 from schedload._model.keywords import WIRE_HOLD, read_keywords
 from schedload._model.units import parse_duration
 
@@ -26,12 +29,17 @@ class Claims(NamedTuple):
     pending: list[str]
     # The number of its latest request. A later one may have overtaken this message.
     serial: int
+    # The ids of its jobs, if it says.
+    running: list[str] | None = None
 
 
 class Reconciler:
-    def __init__(self, ledger: Ledger, grants: Grants, membership: Membership, epoch: str) -> None:
+    def __init__(
+        self, ledger: Ledger, grants: Grants, jobs: Jobs, membership: Membership, epoch: str
+    ) -> None:
         self._ledger = ledger
         self._grants = grants
+        self._jobs = jobs
         self._membership = membership
         self._epoch = epoch
 
@@ -42,34 +50,54 @@ class Reconciler:
         keys = [claim.get("hold_key") for claim in claims.holds]
         if not all(isinstance(key, str) for key in keys):
             raise UsageError("a hold needs a hold_key")
-        listed, pace = {*keys, *claims.pending}, Pace()
-        for hold in list(owner.holds.values()):
-            if hold.key not in listed and hold.request.serial <= claims.serial:
-                yield from self._grants.end(hold, now)
-                if pace.is_due(100):
-                    yield
-        lost, adopted = [], []
+        yield from self._end_unlisted(owner, claims, {*keys, *claims.pending}, now)
+        adopted: list[Hold] = []
+        lost, pace = [], Pace()
         for claim in claims.holds:
-            if claim["hold_key"] in owner.holds:
-                continue
-            try:
-                taken_in = yield from self._adopt(claims, claim, store_id, policy, now)
-            except UsageError:
-                taken_in = None
-            if taken_in:
-                adopted.append(taken_in)
-            else:
+            with suppress(UsageError, RefusedError):
+                if claim["hold_key"] not in owner.holds:
+                    taken_in = yield from self._adopt(claims, claim, store_id, policy, now)
+                    adopted += filter(None, [taken_in])
+                # This store has every job that was started through it.
+                if claim.get("store") != store_id and claim["hold_key"] in owner.holds:
+                    yield from self._adopt_jobs(owner.holds[claim["hold_key"]], claim, now)
+            hold = owner.holds.get(claim["hold_key"])
+            if hold is None or hold.is_released:
                 lost.append(claim["hold_key"])
             if pace.is_due(250):
                 yield
         return lost, adopted
+
+    def _end_unlisted(
+        self, owner: Owner, claims: Claims, listed: set[Any], now: float
+    ) -> Work[None]:
+        running, pace = set(claims.running or ()), Pace()
+        for hold in list(owner.holds.values()):
+            if hold.key not in listed and hold.request.serial <= claims.serial:
+                yield from self._jobs.let_go(hold, now)
+                pace.spent += 100
+            for job in hold.jobs if claims.running is not None else ():
+                if job.id not in running and job.serial <= claims.serial:
+                    yield from self._jobs.abandon(job, now)
+            if pace.is_due(1):
+                yield
+
+    def _adopt_jobs(self, hold: Hold, claim: dict[str, Any], now: float) -> Work[None]:
+        """Take in the jobs that another chooser started."""
+        starts = claim.get("jobs")
+        for start in map(read_start, starts if isinstance(starts, list) else ()):
+            copies = yield from self._jobs.read_copies(hold, start)
+            if hold in self._ledger and not self._jobs.find(start["id"]):
+                self._jobs.start(hold, start, copies, now)
+        if claim.get("released"):
+            yield from self._grants.end(hold, now)
 
     def _adopt(
         self, claims: Claims, claim: dict[str, Any], store_id: str, policy: Policy, now: float
     ) -> Work[Hold | None]:
         # This chooser granted it, or this store would have kept it. So it has lapsed.
         if claim.get("epoch") == self._epoch or (
-            claim.get("exclusive") and claim.get("store") == store_id
+            (claim.get("exclusive") or claim.get("released")) and claim.get("store") == store_id
         ):
             return None
         options = read_keywords(claim, WIRE_HOLD) | {"session": claims.session}
@@ -97,4 +125,8 @@ class Reconciler:
         )
         if_free = hold.exclusive and not is_fixed_load
         is_in = yield from self._grants.reinstate(hold, now, policy, if_free=if_free)
-        return hold if is_in else None
+        if not is_in:
+            return None
+        if not claim.get("jobs"):
+            self._jobs.note_submission(hold)
+        return hold

@@ -48,6 +48,15 @@ def hold_limit(ledger: Ledger, attempt: Attempt) -> Iterable[Quota]:
     ]
 
 
+def key_taken(key: str) -> RefusedError:
+    return RefusedError(f"a newer request took the key {key}")
+
+
+def _in_use(hold: Hold) -> RefusedError:
+    job = hold.jobs[0].id
+    return RefusedError(f"job {job} is running under the key {hold.key}; wait for it, or cancel it")
+
+
 class Grants:
     def __init__(
         self,
@@ -76,6 +85,8 @@ class Grants:
         """Place a request. If it replaces a hold, call `confirm` or `revoke` afterwards."""
         user, seconds = request.caller.user, lifetime(request)
         before = self._ledger.find(user, request.key)
+        if before and before.jobs:
+            raise _in_use(before)
         attempt = self._placer.attempt(request, now, replacing=before, is_real=seconds != 0)
         slots = (
             self._fixed(attempt) if request.fixed_pid else (yield from self._placer.place(attempt))
@@ -89,10 +100,11 @@ class Grants:
             yield from self._start(hold, now, is_new=True)
         # The key may have changed hands between the steps.
         if old := self._ledger.find(user, request.key):
-            if old is not before and old.request.arrival > request.arrival:
+            if old.jobs or (old is not before and old.request.arrival > request.arrival):
+                error = _in_use(old) if old.jobs else key_taken(hold.key)
                 if seconds != 0:
                     yield from self._uncharge(hold, now)
-                raise RefusedError(f"a newer request took the key {hold.key}")
+                raise error
             hold.replaces = old
             self._remove(old, is_loss=old.request.session != request.session)
         if seconds != 0:
@@ -120,6 +132,8 @@ class Grants:
 
     def revoke(self, hold: Hold, now: float) -> Work[None]:
         """Take back a hold that its client never heard of, and restore the one that it replaced."""
+        if hold.jobs:
+            return  # Its client asked again, and heard of it then.
         hold.is_revoked = True
         if hold not in self._ledger:
             return  # It has ended, or will with the confirming or revoking of a newer one.
@@ -136,10 +150,24 @@ class Grants:
     def end(
         self, hold: Hold, now: float, *, event: str = "release", is_loss: bool = False
     ) -> Work[None]:
-        """`is_loss` says that its owner did not ask for this."""
-        if hold in self._ledger:
+        """`is_loss` says that its owner did not ask for this. A hold with jobs stays charged."""
+        if hold not in self._ledger:
+            return
+        if not hold.jobs:
             self._remove(hold, is_loss=is_loss)
             yield from self._uncharge(hold, now, event)
+        elif not hold.is_released:
+            hold.is_released, hold.expires = True, None
+            self._ledger.expiries.cancel(hold)
+            self._ledger.amended(hold)
+            if owner := self._owners.find(hold.user, hold.request.session):
+                owner.lapses += is_loss
+
+    def disown(self, hold: Hold) -> None:
+        if not hold.is_disowned:
+            self._leave_owner(hold, is_loss=False)
+            hold.is_disowned = True
+            self._ledger.amended(hold)
 
     def reinstate(self, hold: Hold, now: float, policy: Policy, *, if_free: bool) -> Work[bool]:
         """Enter a hold that another chooser, or an earlier run of this one, granted."""
@@ -183,12 +211,16 @@ class Grants:
 
     def _enter(self, hold: Hold, now: float) -> None:
         self._ledger.add(hold)
-        if session := hold.request.session:
+        if (session := hold.request.session) and not hold.is_disowned:
             self._owners.add(hold, session, now, self._placer.policy.owner_silence)
 
     def _remove(self, hold: Hold, *, is_loss: bool) -> None:
         """Take a hold off the books. Its room stays charged until `_uncharge`."""
         self._ledger.remove(hold)
+        if hold.request.session and not hold.is_disowned:
+            self._leave_owner(hold, is_loss=is_loss)
+
+    def _leave_owner(self, hold: Hold, *, is_loss: bool) -> None:
         if owner := self._owners.find(hold.user, hold.request.session):
             del owner.holds[hold.key]
             owner.lapses += is_loss
@@ -221,7 +253,7 @@ class Grants:
                 self._ledger.forget_on_host(hold, host.key)
                 self._changes.free(host)
                 if slot.job:
-                    self._effects.unwatched.append((host, slot.job))
+                    self._effects.unwatch(host, slot.job)
                 if not count % _SLOTS_A_STEP:
                     yield
         finally:

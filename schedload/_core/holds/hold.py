@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from schedload._core.hosts.state import Charge, Counters, HostState
+from schedload._core.jobs.job import Job
 from schedload._core.request import Request
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def lifetime(request: Request) -> float | None:
 class Hold:
     __slots__ = (
         "key", "request", "user", "slots", "granted_at", "expires", "exclusive", "stored",
-        "replaces", "is_revoked", "has_ended",
+        "replaces", "is_revoked", "has_ended", "jobs", "is_released", "is_disowned",
     )  # fmt: skip
 
     def __init__(self, key: str, request: Request, slots: list[Slot], granted_at: float) -> None:
@@ -85,10 +86,17 @@ class Hold:
         # The hold that had this key. It stays charged until this one is safely stored.
         self.replaces: Hold | None = None
         self.is_revoked = self.has_ended = False
+        self.jobs: tuple[Job, ...] = ()
+        # Whether it lasts only until its jobs have ended; and whether its owner has let go of it.
+        self.is_released = self.is_disowned = False
 
     @property
     def hostnames(self) -> list[str]:
         return [slot.host.name for slot in self.slots]
+
+    @property
+    def job_ids(self) -> list[str]:
+        return [job.id for job in self.jobs] or list(filter(None, [self.request.job_id]))
 
     def job_name(self, rank: int) -> str:
         """The same at every chooser, so that the reporter's figures follow the hold."""

@@ -40,7 +40,8 @@ class Ledger:
         if hold.expires is not None:
             self.expiries.set(hold, hold.expires)
         # An owner brings its other holds back itself, and nobody can name one with no key.
-        if hold.exclusive or (hold.request.key and not hold.request.session):
+        is_unowned = hold.request.key and not hold.request.session
+        if hold.exclusive or is_unowned or hold.jobs or hold.stored:
             hold.stored = True
             self._effects.changes[store_key(hold)] = hold_record(hold, self._effects.wall_offset)
             self._effects.durable |= hold.exclusive

@@ -60,12 +60,13 @@ class Owners:
             owner.heard_at = min(now, owner.heard_at + stall)
 
     def lapsed(self, now: float) -> Iterator[Hold]:
-        """Holds whose owner is gone, unless a reporter still sees their job. End each one."""
+        """Holds whose owner is gone, unless a reporter follows their job. End each one."""
         for owner in self._timers.due(now):
             for hold in list(owner.holds.values()):
                 if owner.lapses_at > now:  # It may also come back between two holds.
                     break
-                if not any(slot.job and slot.host.runs_job(slot.job) for slot in hold.slots):
+                is_seen = any(slot.job and slot.host.runs_job(slot.job) for slot in hold.slots)
+                if not is_seen and not any(job.is_supervised for job in hold.jobs):
                     yield hold
             if owner.lapses_at > now:
                 self._timers.set(owner, owner.lapses_at)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._core.effects import Effects
-from schedload._core.hosts.state import HostState, Topology
+from schedload._core.hosts.state import HostState, JobSocket, Topology
 from schedload._core.hosts.table import HostTable
 from schedload._core.timers import Timers
 from schedload._core.work import Pace, Work
@@ -36,6 +36,8 @@ class Report(NamedTuple):
     stored: Fields | None = None
     dynamic: Fields | None = None
     jobs: dict[str, tuple[float, int]] | None = None
+    # Only in a hello.
+    job_socket: JobSocket | None = None
 
 
 def _updated(layer: Fields, changes: Fields | None) -> Fields:
@@ -85,7 +87,7 @@ class Membership:
         self._table.present_count += not host.present
         host.overlay = self.drains.get(host.key)
         host.jobs, host.ended_jobs = report.jobs or {}, frozenset()
-        host.interval, host.topology = interval, topology
+        host.interval, host.topology, host.job_socket = interval, topology, report.job_socket
         host.bindable_cpus = sum(len(core) for socket in topology for core in socket)
         host.present, host.slow = True, False
         host.heard_at = host.joined_at = now
@@ -102,7 +104,7 @@ class Membership:
         self._table.count_fields(host, +1)
 
     def report(self, host: HostState, report: Report, now: float) -> None:
-        const, stored, dynamic, jobs = report
+        const, stored, dynamic, jobs, _ = report
         host.heard_at = now
         was_slow, host.slow = host.slow, False
         if was_slow:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from functools import lru_cache
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedload._model.fields import LOAD_FIELDS
 from schedload._model.units import MAX_NUMBER
@@ -32,6 +32,15 @@ def _two_places(hundredths: float) -> str:
     return f"{hundredths / 100:.2f}"
 
 
+class JobSocket(NamedTuple):
+    """Where wrappers reach a host's reporter."""
+
+    name: str
+    uid: int
+    # It can follow only the jobs whose wrappers are in the same namespaces.
+    namespace: str
+
+
 class Charge:
     """What one slot takes from its host."""
 
@@ -55,7 +64,7 @@ class HostState:
         "slot_count", "attached", "ended_jobs", "held_load", "held_mem", "held_gpus", "held_cpus",
         "held_counters", "cpus", "bindable_cpus", "clock", "load_limit", "adj_load", "free_cpus",
         "free_mem", "rating", "answering", "undrained", "unreserved", "general", "real",
-        "under_limit",
+        "under_limit", "job_socket",
     )  # fmt: skip
 
     def __init__(self, name: str) -> None:
@@ -68,6 +77,7 @@ class HostState:
         self.overlay: Fields | None = None
         self.topology: Topology = ()
         self.bindable_cpus = 0
+        self.job_socket: JobSocket | None = None
         # The load and memory of each job in the last report.
         self.jobs: dict[str, tuple[float, int]] = {}
 
@@ -199,6 +209,10 @@ class HostState:
             self.held_cpus = _without(self.held_cpus, slot.cpu_set)
         for name, amount in slot.host_use:
             self.held_counters[name] -= amount
+        if slot.job:
+            self.detach(slot)
+
+    def detach(self, slot: Charge) -> None:
         if slot.job and self.attached.pop(slot.job, None) and slot.job in self.jobs:
             self.ended_jobs |= {slot.job}
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
 from schedload._core.features.platform_groups import Groups
-from schedload._core.holds.grants import Grants
+from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.hosts.table import HostTable
@@ -150,11 +150,11 @@ class QueueService:
         if waiter.on_answer:
             waiter.on_answer()
 
-    def fail(self, waiter: Waiter, message: str, now: float) -> None:
-        self._answer(waiter, RefusedError(message), now)
+    def fail(self, waiter: Waiter, error: Error, now: float) -> None:
+        self._answer(waiter, error, now)
 
     def displace(self, waiter: Waiter, now: float) -> None:
-        self.fail(waiter, f"a newer request took the key {waiter.key}", now)
+        self.fail(waiter, key_taken(waiter.key), now)
 
     def start_over(self, now: float) -> None:
         """Try every waiter again, as after a change of policy."""

@@ -64,6 +64,7 @@ def _waiting_row(request: Request, key: str, now: float) -> HoldRow:
         "waited": now - request.since,
         "age": now - request.since,
         "expires_in": None,
+        "jobs": [request.job_id] if request.job_id else [],
     }
 
 
@@ -75,6 +76,7 @@ def hold_row(hold: Hold, now: float) -> HoldRow:
         "slots": [slot.record() for slot in hold.slots],
         "age": now - hold.granted_at,
         "expires_in": None if hold.expires is None else max(0, hold.expires - now),
+        "jobs": hold.job_ids,
     }
 
 
@@ -108,8 +110,9 @@ class Listings:
         """The key of the one host that a name means. It need not be up."""
         return self._table.resolve(name)
 
-    def knows(self, name: str) -> bool:
-        return bool(self._table.keys_for(name))
+    def keys_for(self, name: str) -> list[str]:
+        """The keys of the hosts that a name may mean."""
+        return self._table.keys_for(name)
 
     @property
     def names(self) -> dict[str, str]:
@@ -133,9 +136,12 @@ class Listings:
         is_known = table.oldest_version <= version <= table.version
         return table.changed_since(version) if is_known else None
 
+    def is_selected(self, selection: Selection) -> Callable[[HostState], bool]:
+        return self._placer.index.compiled(Query(selection)).is_selected
+
     def is_listed(self, selection: Selection) -> Callable[[HostState], bool]:
         """A listing shows slow and drained hosts too."""
-        is_selected = self._placer.index.compiled(Query(selection)).is_selected
+        is_selected = self.is_selected(selection)
         return lambda host: host.present and is_selected(host)
 
     def considered(self, selection: Selection) -> list[HostState]:

@@ -12,10 +12,12 @@ from queue import SimpleQueue
 from schedload._client.api import ChooserApi
 from schedload._jobs.batch.backlog import Task
 from schedload._jobs.batch.job_log import StartEntry
-from schedload._jobs.job import Ending, Job
-from schedload._jobs.launch import Copies, result_of
+from schedload._jobs.copies import Copies
+from schedload._jobs.job import Job
+from schedload._jobs.launch import result_of, warn
 from schedload._jobs.ssh_transport import IdleConnections
 from schedload._jobs.streams import Streams, writer
+from schedload._model.endings import Ending
 from schedload._model.errors import Error
 
 
@@ -44,7 +46,9 @@ class Attempt:
         self.ending: Ending | Error | None = None
         self.start_entry: StartEntry | None = None
         self.is_to_be_retried = False
-        self._job = job
+        self.job = job
+        # Whether the chooser may have a record of the job under this id.
+        self.has_used_id = False
         self._notify = notify
         self._answer: SimpleQueue[bool] = SimpleQueue()
 
@@ -63,9 +67,10 @@ class Attempt:
 
     def _run(self, api: ChooserApi, idle: IdleConnections) -> None:
         request = self.task.request | {"hold_key": self.key, "avoid": self.task.avoid}
+        request |= {"job_id": self.job.id, "command": self.job.command}
         try:
             hold = api.hold(request, lambda progress: self._notify(self, Step.QUEUED))
-            with Copies(api, self._job, hold, idle) as self.copies:
+            with Copies(api, self.job, hold, idle) as self.copies:
                 self._notify(self, Step.GRANTED)
                 self._run_job(self.copies)
         except Exception as error:
@@ -78,6 +83,8 @@ class Attempt:
             if problem.is_hosts_fault:
                 copies.release({"host": self.host, "outcome": "unstarted"})
             raise problem
+        self.has_used_id = True
+        copies.confirm()
         paths = Path(f"{self.output}.out"), Path(f"{self.output}.err")
         with open(paths[0], "wb") as stdout, open(paths[1], "wb") as stderr:
             self._notify(self, Step.READY)
@@ -85,10 +92,12 @@ class Attempt:
                 for path in paths:
                     path.unlink()
                 return
-            (ending,) = copies.relay(
-                [Streams(None, writer(stdout.fileno()), writer(stderr.fileno()))]
-            )
+            sinks = writer(stdout.fileno()), writer(stderr.fileno())
+            (ending,) = copies.relay([Streams(None, *sinks, warn=self._warn)])
         self.ending = ending
         self._notify(self, Step.ENDED)
         if not (isinstance(ending, Ending) and ending.was_stopped):
             copies.release(result_of(self.host, ending))
+
+    def _warn(self, text: str) -> None:
+        warn(f"line {self.task.line.number}: {text}")

@@ -55,6 +55,8 @@ class Task:
     line: Line
     request: dict[str, Any]
     failures: int = 0
+    # How many ids it has used up.
+    starts: int = 0
     # Hosts to avoid. One in `failed_on` is used again if no other is left.
     failed_on: list[str] = field(default_factory=list)
     unstarted_on: list[str] = field(default_factory=list)

@@ -14,11 +14,19 @@ from schedload._jobs.batch.attempt import Attempt, Step
 from schedload._jobs.batch.backlog import Backlog, Task
 from schedload._jobs.batch.job_file import Line
 from schedload._jobs.batch.job_log import JobLog
-from schedload._jobs.job import Ending, Job, StartError
+from schedload._jobs.job import HoldLapsed, Job, StartError
 from schedload._jobs.launch import MAX_FAILED_STARTS, warn
 from schedload._jobs.signals import Forwarding
 from schedload._jobs.ssh_transport import IdleConnections
-from schedload._model.errors import Error, NoMatchError, RefusedError, UnavailableError
+from schedload._model.endings import CANCELLED, Ending
+from schedload._model.errors import (
+    BatchCancelled,
+    Error,
+    JobCancelled,
+    NoMatchError,
+    RefusedError,
+    UnavailableError,
+)
 from schedload._model.units import FOREVER
 
 _PAUSE_SECONDS = 1
@@ -30,6 +38,8 @@ class Tally:
     ok: int = 0
     failed: int = 0
     running: int = 0
+    # Whether the chooser has heard of the batch.
+    is_in_line: bool = False
 
     @property
     def unfinished(self) -> int:
@@ -109,6 +119,8 @@ class Dispatcher:
             return
         if task := self._backlog.take():
             job, output = self._job_for(task.line), self._log.new_output(task.line)
+            job.id = f"{task.request['batch']}.{task.line.number}"
+            job.id += f".{task.starts + 1}" if task.starts else ""
             job.receipt = str(self._log.receipt(output).absolute())
             self._asking = Attempt(task, job, self._log.folder / output, self._notify)
             self._waiting.add(self._asking)
@@ -123,6 +135,7 @@ class Dispatcher:
         if step is not Step.QUEUED and attempt in self._waiting:
             self._waiting.remove(attempt)
             self._backlog.left_the_queue(attempt.task)
+        self.tally.is_in_line |= step is not Step.CLOSED
         if step is Step.GRANTED:
             self._holding.add(attempt)
             self._paused_until = 0
@@ -139,7 +152,7 @@ class Dispatcher:
         go = not self._is_stopping and not self._signals.ended_by
         if go:
             line, output = attempt.task.line, attempt.output.name
-            attempt.start_entry = self._log.started(line, attempt.host, output)
+            attempt.start_entry = self._log.started(line, attempt.host, output, attempt.job.id)
             self.tally.running += 1
         attempt.answer(go=go)
 
@@ -149,6 +162,8 @@ class Dispatcher:
         if isinstance(ending, Ending):
             outcome = "interrupted" if ending.was_stopped else ending.outcome
             self._log.ended(start, outcome, ending)
+            if ending.reason == CANCELLED:
+                warn(f"line {task.line.number}: job {attempt.job.id} was cancelled")
             how = "timed out" if ending.timed_out else f"failed with status {ending.status}"
             why = f"{how} on {attempt.host}; see {attempt.output}.err"
         elif self._signals.ended_by:  # The signal reached ssh too. --resume reads the receipt.
@@ -177,11 +192,19 @@ class Dispatcher:
 
     def _follow_up(self, attempt: Attempt) -> None:
         problem, task = attempt.problem, attempt.task
+        task.starts += attempt.has_used_id
         if self._is_stopping and not attempt.start_entry:
             return
         if problem is None:
             if attempt.is_to_be_retried:
                 self._backlog.add(task)
+        elif isinstance(problem, HoldLapsed):
+            self._backlog.add(task)
+        elif isinstance(problem, BatchCancelled):
+            warn(problem)
+            self._stop()
+        elif isinstance(problem, JobCancelled):
+            warn(f"line {task.line.number}: {problem}")
         elif isinstance(problem, StartError):
             self._warn_once(problem)
             task.unstarted_on.append(attempt.host)
@@ -195,7 +218,7 @@ class Dispatcher:
         elif isinstance(problem, NoMatchError):
             tried = ", ".join(task.unstarted_on)
             self._give_up(task, f"it could not start on {tried}" if tried else problem.args[0])
-        elif not attempt.copies and self._is_transient(problem, task):
+        elif not attempt.start_entry and self._is_transient(problem, task):
             self._paused_until = monotonic() + _PAUSE_SECONDS
             self._backlog.add(task)
         else:

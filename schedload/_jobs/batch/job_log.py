@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from schedload._jobs.batch.job_file import Line
-from schedload._jobs.job import Ending
+from schedload._model.endings import Ending
 from schedload._model.errors import RefusedError, UsageError
 
 LOG_NAME = "joblog.jsonl"
@@ -30,6 +30,7 @@ class StartEntry(TypedDict):
     copy: int
     host: str
     output: str
+    id: str
 
 
 class EarlierTry(NamedTuple):
@@ -126,7 +127,7 @@ class JobLog:
         names = (f"{line.number}.{attempt}" for attempt in itertools.count(1))
         return next(name for name in names if not (self.folder / f"{name}.out").exists())
 
-    def started(self, line: Line, host: str, output: str) -> StartEntry:
+    def started(self, line: Line, host: str, output: str, job_id: str) -> StartEntry:
         entry = StartEntry(
             event="start",
             time=round(time.time(), 3),
@@ -135,6 +136,7 @@ class JobLog:
             copy=line.copy,
             host=host,
             output=output,
+            id=job_id,
         )
         self._append(entry)
         return entry

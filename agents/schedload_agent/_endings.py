@@ -1,0 +1,77 @@
+"""How the latest jobs on this host ended, kept on disk for a chooser that is away.
+
+The file has a JSON value a line: a header, and then `[NAME, ENDING]` pairs.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from schedload._model.errors import UsageError
+from schedload._model.job_frames import read_ending
+from schedload._system.files import replace_file
+from schedload_agent._collectors.fault_log import FaultLog
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding
+
+log = logging.getLogger(__name__)
+
+_HEADER = {"format": "schedload-endings", "version": 1}
+# No job starts without a chooser, so it can have missed no more than were running at once.
+KEPT = 2048
+
+
+class Endings:
+    """A file that cannot be read or written is logged, and the endings stay in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._by_name: dict[str, CopyEnding] = {}
+        self._faults = FaultLog(str(path))
+        # How many more lines may be appended before the file is written afresh.
+        self._room = 0
+        self._is_foreign = False
+        try:
+            self._load(path.read_bytes().split(b"\n")[:-1])
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, TypeError, UsageError) as error:
+            self._is_foreign = True
+            log.error("%s is not used: %s. Move it away, and restart", path, error)
+
+    def _load(self, lines: list[bytes]) -> None:
+        if lines and json.loads(lines[0]) != _HEADER:
+            raise ValueError("it is in a format that needs a newer schedload")
+        for line in lines[1:]:
+            name, ending = json.loads(line)
+            self._remember(name, read_ending(ending))
+
+    def get(self, name: str) -> CopyEnding | None:
+        return self._by_name.get(name)
+
+    def _remember(self, name: str, ending: CopyEnding) -> None:
+        self._by_name[name] = ending
+        if len(self._by_name) > KEPT:
+            del self._by_name[next(iter(self._by_name))]
+
+    def add(self, name: str, ending: CopyEnding) -> None:
+        self._remember(name, ending)
+        if self._is_foreign:
+            return
+        room, self._room = self._room, 0  # After a failure, a line may have been cut short.
+        try:
+            if room:
+                with open(self._path, "a") as file:
+                    file.write(json.dumps([name, ending]) + "\n")
+            else:
+                lines = map(json.dumps, [_HEADER, *self._by_name.items()])
+                replace_file(self._path, "\n".join([*lines, ""]).encode(), mode=0o600)
+        except OSError as error:
+            self._faults.note(f"cannot write it: {error.strerror}")
+        else:
+            self._faults.note("")
+            self._room = (room or KEPT) - 1

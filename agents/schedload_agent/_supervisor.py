@@ -1,0 +1,175 @@
+"""Following the jobs on this host to their end, and passing cancels on to their wrappers.
+
+A wrapper connects to an abstract socket, and says when its job has ended. The kernel says whose
+wrapper it is. If one dies first, its job has ended once its session is empty. A chooser names each
+job that it wants followed whenever it connects, so a reporter that restarts finds them again.
+This process signals nothing, and so needs no privileges.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import socket
+import struct
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from schedload._jobs.wrapper import processes
+from schedload._model.endings import LOST, Ending
+from schedload._model.errors import RefusedError
+from schedload._model.job_frames import read_ending
+from schedload_agent._collectors.exits import wait_for_exit
+from schedload_agent._collectors.procfs import ProcessTable
+from schedload_agent._endings import KEPT, Endings
+from schedload_agent._state import HostState
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+# Without pidfds, a wrapper's death is looked for this often.
+_WRAPPER_POLL_SECONDS = 5
+# A wrapper that could not reach this reporter tries again twice a second.
+_RECONNECT_SECONDS = 3
+_LONGEST_LINE = 512
+_CONNECTIONS_A_USER = 1024
+
+
+class Supervisor:
+    def __init__(self, state: HostState, reporter_id: str, stored_path: Path) -> None:
+        self._state = state
+        self._table = ProcessTable()
+        self._endings = Endings(stored_path.with_name(stored_path.name + ".endings"))
+        # Only one reporter at a time can have this stored file.
+        identity = hashlib.sha256(reporter_id.encode() + bytes(stored_path)).hexdigest()
+        self._name = "schedload-" + identity[:16]
+        self._nursery: trio.Nursery | None = None
+        self._followed: dict[str, trio.CancelScope] = {}
+        self._cancelled: set[str] = set()
+        self._wrappers: dict[str, trio.socket.SocketType] = {}
+        self._connections: Counter[int] = Counter()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """It has started once the state says whether wrappers can connect."""
+        # Where /proc hides other users' processes, their jobs would seem to have ended.
+        if sys.platform != "linux" or not processes.born(1):
+            log.warning("jobs here cannot be detached: this process cannot see the others")
+            return task_status.started()
+        with trio.socket.socket(socket.AF_UNIX) as listener:
+            try:
+                await listener.bind("\0" + self._name)
+            except OSError as error:
+                log.error("jobs here cannot be detached: socket %s: %s", self._name, error.strerror)
+                return task_status.started()
+            listener.listen(socket.SOMAXCONN)
+            self._listening_since = trio.current_time()
+            self._state.job_socket = {
+                "name": self._name,
+                "uid": os.geteuid(),
+                "namespace": processes.namespace(),
+            }
+            async with trio.open_nursery() as self._nursery:
+                task_status.started()
+                while True:
+                    try:
+                        self._nursery.start_soon(self._serve, (await listener.accept())[0])
+                    except OSError:  # Out of descriptors. Wrappers wait in the backlog.
+                        await trio.sleep(_POLL_SECONDS)
+
+    # Wrappers
+
+    async def _serve(self, wrapper: trio.socket.SocketType) -> None:
+        credentials = wrapper.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        _, uid, _ = struct.unpack("iII", credentials)
+        self._connections[uid] += 1
+        unfinished, name = b"", ""
+        with wrapper, suppress(OSError, ValueError):
+            while self._connections[uid] <= _CONNECTIONS_A_USER and len(unfinished) < _LONGEST_LINE:
+                if not (data := await wrapper.recv(_LONGEST_LINE)):
+                    break
+                *lines, unfinished = (unfinished + data).split(b"\n")
+                for line in lines:
+                    self._wrappers.pop(name, None)
+                    name = await self._handle(wrapper, uid, line)
+        if self._wrappers.get(name) is wrapper:
+            del self._wrappers[name]
+        self._connections[uid] -= 1
+
+    async def _handle(self, wrapper: trio.socket.SocketType, uid: int, line: bytes) -> str:
+        """Return the name of the job that the wrapper now runs, if it runs one."""
+        verb, job, *report = line.split(b" ", 2)
+        name = f"{uid}/{job.decode('ascii')}"
+        if verb == b"running":
+            self._wrappers[name] = wrapper
+            await self._pass_cancel_on(name)
+            return name
+        if verb == b"ended":
+            self._end(name, read_ending(Ending(b"".join(report)).record()))
+            await wrapper.send(b"noted %s\n" % job)
+        return ""
+
+    async def _pass_cancel_on(self, name: str) -> None:
+        if name in self._cancelled and name in self._wrappers:
+            with trio.move_on_after(_POLL_SECONDS), suppress(OSError, trio.BusyResourceError):
+                await self._wrappers[name].send(f"cancel {name.partition('/')[2]}\n".encode())
+
+    def _end(self, name: str, ending: CopyEnding) -> None:
+        self._endings.add(name, ending)
+        self._state.publish_ending(name, ending)
+        self._cancelled.discard(name)
+        if following := self._followed.pop(name, None):
+            following.cancel()
+
+    # Choosers
+
+    async def supervise(self, name: str, about: Mapping[str, Any], *, cancel: bool) -> None:
+        """See that the job's ending is published: again, if it has been."""
+        if ending := self._endings.get(name):
+            self._state.publish_ending(name, ending)
+            return
+        if name not in self._followed:
+            if self._nursery is None or len(self._followed) >= KEPT:
+                raise RefusedError("this reporter can follow no more jobs")
+            self._followed[name] = trio.CancelScope()
+            self._nursery.start_soon(self._follow, name, about, self._followed[name])
+        if cancel:
+            self._cancelled.add(name)
+            await self._pass_cancel_on(name)
+
+    async def _follow(self, name: str, about: Mapping[str, Any], scope: trio.CancelScope) -> None:
+        """End a job whose wrapper does not."""
+        with scope:
+            if about["namespace"] == processes.namespace():  # Else the host has been rebooted.
+                while processes.is_running(about["pid"], about["born"]):
+                    with trio.move_on_after(_WRAPPER_POLL_SECONDS):
+                        await wait_for_exit(self._table, (about["pid"], about["born"]))
+                await self._await_empty(processes.Session(about["session"], about["session_born"]))
+                # The wrapper's last words may still be on their way.
+                await trio.sleep(_POLL_SECONDS)
+                await trio.sleep_until(self._listening_since + _RECONNECT_SECONDS)
+            self._end(name, {"reason": LOST})
+
+    async def _await_empty(self, session: processes.Session) -> None:
+        while members := session.members():
+            # Any one process will do to wait for, and that saves scanning them all.
+            pid = min(members)
+            while _is_member(pid, session):
+                await trio.sleep(_POLL_SECONDS)
+            await trio.lowlevel.checkpoint()
+
+
+def _is_member(pid: int, session: processes.Session) -> bool:
+    try:
+        return os.getsid(pid) == session.leader and processes.is_running(pid, processes.born(pid))
+    except OSError:
+        return False

@@ -1,0 +1,136 @@
+"""Gathering ended jobs and events, and writing them in a thread, so that no pick waits for that."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+import trio
+
+from schedload._chooser.config import HistorySettings
+from schedload._chooser.storage.history_file import PROBLEMS, HistoryFile, Query
+from schedload._core.work import T
+from schedload._model.errors import RefusedError
+
+if TYPE_CHECKING:
+    from schedload._model.messages import HistoryEvent, HistoryRow
+
+_WRITE_SECONDS = 0.5
+_RETRY_SECONDS = 5
+_TRIM_SECONDS = 60
+_ROWS_A_WRITE = 500
+# While the file cannot be written, this many of the latest jobs, and of events, are kept.
+_MOST_UNWRITTEN = 20_000
+
+
+class History:
+    """`forget` is given the id of each job that the store need no longer keep."""
+
+    def __init__(
+        self, path: Path, note: Callable[[str, int], None], forget: Callable[[str], None]
+    ) -> None:
+        self.settings = HistorySettings()
+        self.problem: str | None = None
+        self._file = HistoryFile(path)
+        self._note, self._forget = note, forget
+        self._jobs: dict[str, HistoryRow] = {}
+        self._events: deque[HistoryEvent] = deque(maxlen=_MOST_UNWRITTEN)
+        self._writing = trio.Lock()
+        self._trim_at = 0.0
+        self._awaited: WeakValueDictionary[str, trio.Event] = WeakValueDictionary()
+        # Its own, so that listings never keep the store waiting for a thread.
+        self._threads = trio.CapacityLimiter(2)
+
+    def add(self, row: HistoryRow) -> None:
+        self._jobs[row["id"]] = row
+        if len(self._jobs) > _MOST_UNWRITTEN:
+            self._done_with(next(iter(self._jobs.values())))
+        if ended := self._awaited.pop(row["id"], None):
+            ended.set()
+
+    def add_event(self, event: str, hostname: str, user: str | None = None, text: str = "") -> None:
+        self._events.append(
+            {"time": time.time(), "event": event, "hostname": hostname, "user": user, "text": text}
+        )
+
+    def _done_with(self, row: HistoryRow) -> None:
+        if self._jobs.get(row["id"]) is row:
+            del self._jobs[row["id"]]
+            self._forget(row["id"])
+
+    async def await_ending(self, name: str, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            ended = self._awaited.setdefault(name, trio.Event())
+            await ended.wait()
+
+    async def keep_writing(self) -> None:
+        try:
+            while True:
+                if self._jobs or self._events or trio.current_time() >= self._trim_at:
+                    await self.write()
+                await trio.sleep(_RETRY_SECONDS if self.problem else _WRITE_SECONDS)
+        finally:
+            with trio.CancelScope(shield=True):
+                await self.write()
+                self._file.close()
+
+    async def write(self) -> None:
+        """Write all that has been gathered, or set `problem`."""
+        async with self._writing:
+            for _ in range(1 + max(len(self._jobs), len(self._events)) // _ROWS_A_WRITE):
+                # Cancelling would lose the events that were taken out for this write.
+                with trio.CancelScope(shield=True):
+                    await self._write_some()
+                if self.problem:
+                    return
+
+    async def _write_some(self) -> None:
+        jobs = list(islice(self._jobs.values(), _ROWS_A_WRITE))
+        events = [self._events.popleft() for _ in range(min(len(self._events), _ROWS_A_WRITE))]
+        bounds = time.time() - self.settings.max_age, self.settings.max_size
+        self._trim_at = trio.current_time() + _TRIM_SECONDS
+        try:
+            if await trio.to_thread.run_sync(self._file.write, jobs, events, *bounds):
+                self._trim_at = 0
+        except PROBLEMS as error:
+            self._events.extendleft(reversed(events))
+            problem = self._describe("write", error)
+            if problem != self.problem:
+                self._note(problem, logging.ERROR)
+            self.problem, self._trim_at = problem, 0
+            return
+        if self.problem:
+            self._note(f"the history {self._file.path} can be written again", logging.INFO)
+        self.problem = None
+        for row in jobs:
+            self._done_with(row)
+
+    def _describe(self, verb: str, error: Exception) -> str:
+        cause = getattr(error, "strerror", None) or error
+        return (
+            f"cannot {verb} the history {self._file.path}: {cause}. It is left as it is; make room"
+            " for it, or move it away to start a new one"
+        )
+
+    async def _read(self, read: Callable[..., T], *arguments: object) -> T:
+        try:
+            return await trio.to_thread.run_sync(read, *arguments, limiter=self._threads)
+        except PROBLEMS as error:
+            raise RefusedError(self.problem or self._describe("read", error)) from None
+
+    async def page(self, query: Query) -> tuple[str, Query | None]:
+        return await self._read(self._file.page, query)
+
+    async def find(self, name: str) -> tuple[HistoryRow | None, bool]:
+        """The row of a job or a batch, if it has one; and whether any job was of that batch."""
+        if name in self._jobs:
+            return self._jobs[name], False
+        await self.write()
+        row, is_batch = await self._read(self._file.find, name)
+        return self._jobs.get(name, row), is_batch

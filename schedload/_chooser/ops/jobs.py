@@ -1,0 +1,221 @@
+"""The operations on jobs: starting and ending them, and listing, finding and cancelling by id."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from schedload._chooser.ops.holds import watch_frame
+from schedload._chooser.ops.listings import selection_of
+from schedload._chooser.ops.pick import reason_for
+from schedload._chooser.service import Service
+from schedload._chooser.session import Session, arguments
+from schedload._chooser.storage.history_file import Query
+from schedload._core.jobs.control import starting_row, waiter_row
+from schedload._core.jobs.job import Copy, Job
+from schedload._core.work import collect
+from schedload._model import keywords
+from schedload._model.errors import AuthError, RefusedError, UsageError
+from schedload._model.job_frames import read_ending, read_start
+from schedload._model.text import parse_name, parse_text
+from schedload._model.units import parse_count, parse_duration, parse_number, parse_switch
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CancelRow, JobState
+    from schedload._wire import Message
+
+# Less than the 3 s after which a client turns to a standby.
+_LONGEST_POLL_SECONDS = 1
+# `ps` spends this long on working out what waiters wait for. The rest get the last known reason.
+_REASONS_SECONDS = 0.5
+
+_ARGUMENTS: dict[str, keywords.Parser] = {
+    **dict.fromkeys(("id", "key", "session", "epoch", "user", "app"), parse_name),
+    **dict.fromkeys(("command", "message"), parse_text),
+    **dict.fromkeys(("since", "until"), parse_number),
+    "serial": parse_count,
+    "status": keywords.bounded(0, 255),
+    "seconds": lambda value, what: min(parse_duration(value, what), _LONGEST_POLL_SECONDS),
+    "host": keywords.parse_host,
+    "events": parse_switch,
+    "job": read_start,
+}
+_DONE = {"op": "ok"}
+
+
+async def start_job(session: Session, frame: Message, now: float) -> Message:
+    service, farm, user = session.service, session.service.farm, session.caller.user
+    given = arguments(frame, _ARGUMENTS, "key", "session", "serial", "epoch", "job")
+    origin, start = (given["session"], given["serial"]), given["job"]
+    started = await service.run(
+        farm.start_job(user, given["key"], origin, given["epoch"], start, now)
+    )
+    hold = farm.find_hold(user, given["key"])
+    if hold and started["state"] == "started":
+        service.flush()
+        for copy in start["copies"]:
+            rank = int(copy["rank"])
+            if reporter := service.reporters.get(hold.slots[rank].host.key):
+                reporter.tell(watch_frame(session, hold, rank, hold.slots[rank].pid))
+        # Any other job's submitter would claim its hold again after a restart.
+        with suppress(*[] if hold.exclusive or start.get("detached") else [RefusedError]):
+            await service.store.settled()
+        service.check_leading(service.now())
+    return {"op": "ok", **started}
+
+
+async def end_job(session: Session, frame: Message, now: float) -> Message:
+    service, given = session.service, arguments(frame, _ARGUMENTS, "id", "session")
+    pairs = frame.get("endings")
+    if not isinstance(pairs, list) or not all(isinstance(one, dict) for one in pairs):
+        raise UsageError("endings must be a list of maps")
+    read = ((parse_count(one.get("rank"), "rank"), read_ending(one)) for one in pairs)
+    endings = dict(await service.run(collect(read, 30)))
+    owner = session.caller.user, given["session"]
+    await service.run(service.farm.end_job(given["id"], owner, endings, now))
+    service.flush()
+    return _DONE
+
+
+async def end_submission(session: Session, frame: Message, now: float) -> Message:
+    readers = _ARGUMENTS | {"id": keywords.parse_job_id, "batch_log": keywords.parse_log}
+    submission: Any = arguments(frame, readers, "id", "command")
+    session.service.farm.end_submission(submission, session.caller, now)
+    await session.service.commit()
+    return _DONE
+
+
+async def ps(session: Session, frame: Message, now: float) -> Message:
+    """Running jobs, then those that are starting, then the waiters in their order."""
+    farm, user = session.service.farm, arguments(frame, _ARGUMENTS).get("user")
+    control, selection = farm.job_control, selection_of(session, frame)
+    running, starting = control.running(), await session.look(control.starting())
+    if selection == selection_of(session, {}):
+        waiters = await session.look(farm.listings.waiters())
+    else:
+        listings, waiters = farm.listings, []
+        # A job on a host that is down is listed too.
+        is_selected = listings.is_selected(selection)
+        hosts = (host.key if is_selected(host) else "" for host in listings.considered(selection))
+        keys = set(await session.look(collect(hosts, 10)))
+        starting = [hold for hold in starting if any(one.host.key in keys for one in hold.slots)]
+        running = [job for job in running if any(one.host.lower() in keys for one in job.copies)]
+    await session.send_rows(
+        control.running_row(job, now) if user in (None, job.user) else None for job in running
+    )
+    await session.send_rows(
+        starting_row(hold) if user in (None, hold.user) else None for hold in starting
+    )
+    rows, explains_until = [], trio.current_time() + _REASONS_SECONDS
+    for place, waiter in enumerate(waiters, 1):
+        if waiter.request.job_id and user in (None, waiter.request.caller.user):
+            may_explain = trio.current_time() < explains_until
+            reason = await reason_for(session, farm, waiter, may_explain=may_explain)
+            rows.append(waiter_row(waiter, reason, place, now))
+        if not place % 20:
+            await session.service.pause()
+            await session.keep_alive()
+    await session.send_rows(row for row in rows if row["reason"])
+    return _DONE
+
+
+async def _state_of(service: Service, name: str) -> JobState:
+    def live() -> JobState | None:
+        return service.farm.job_control.state_of(name, trio.current_time())
+
+    # Submitters have yet to say that they are waiting.
+    with trio.move_on_after(_LONGEST_POLL_SECONDS * 2):
+        while service.farm.is_settling and not live():
+            await trio.sleep(0.05)
+    if (state := live()) and state["state"] != "away":
+        return state
+    row, is_batch = await service.history.find(name)
+    if (state := live()) and (state["state"] != "away" or not row):
+        return state
+    if row:
+        return {
+            "state": "ended",
+            "logs": row["logs"],
+            "status": row["status"],
+            "reason": row["reason"],
+            "cancelled_by": row["cancelled_by"],
+            "message": row["message"],
+        }
+    return {"state": "away" if is_batch else "unknown", "logs": []}
+
+
+async def find_job(session: Session, frame: Message, now: float) -> Message:
+    """With `seconds`, wait up to that long for it to end."""
+    service, given = session.service, arguments(frame, _ARGUMENTS, "id")
+    if given.get("seconds") and service.farm.job_control.state_of(given["id"], now):
+        await service.history.await_ending(given["id"], given["seconds"])
+    return {"op": "ok", **await _state_of(service, given["id"])}
+
+
+def _cancel_row(service: Service, job: Job, copy: Copy) -> CancelRow:
+    reporter = service.reporters.get(copy.host.lower())
+    row: CancelRow = {
+        **copy.start,
+        "id": job.id,
+        "host": copy.host,
+        "address": copy.address,
+        "obstacle": None,
+    }
+    if not job.cancelled_by:
+        row["obstacle"] = "token"
+    elif not copy.is_supervised:
+        row["obstacle"] = "old_reporter"
+    elif not (reporter and reporter.host.answering):
+        row["obstacle"] = "silent_host"
+    return row
+
+
+async def cancel(session: Session, frame: Message, now: float) -> Message:
+    """List the copies that still run, after waiting up to `seconds` for one of them to end."""
+    service, given = session.service, arguments(frame, _ARGUMENTS, "id")
+    name, caller, token = given["id"], session.caller, session.token
+    farm, control = service.farm, service.farm.job_control
+    if user := control.user_of(name):
+        if user != caller.user and not caller.admin:
+            raise AuthError(f"{name} is {user}'s; only they or an administrator may cancel it")
+        # Whoever has a shared token can state any name.
+        is_proven = caller.admin or not (token and token.shared)
+        doomed = [job for job in control.running(name) if job.user == user and is_proven]
+        if await service.run(farm.cancel(name, caller.user, doomed, trio.current_time())):
+            session.audit(f"cancelled {name} of {user}")
+        with suppress(RefusedError):  # It is cancelled, and the store is mended when it can be.
+            await service.commit()
+    if given.get("seconds") and (running := control.running(name)):
+        await service.history.await_ending(running[0].id, given["seconds"])
+    await session.send_rows(
+        _cancel_row(service, job, copy)
+        for job in control.running(name)
+        for copy in job.running
+        if job.user == user
+    )
+    return _DONE
+
+
+async def history(session: Session, frame: Message, now: float) -> Message:
+    """Each row is text: a JSON array of jobs, or of events."""
+    service, given = session.service, arguments(frame, _ARGUMENTS)
+    name, get = given.get("host"), given.get
+    hosts = (name.lower(), *service.farm.listings.keys_for(name)) if name else ()
+    query: Query | None = Query(
+        get("events", False),
+        get("since", 0),
+        get("until", math.inf),
+        get("user"),
+        get("app"),
+        hosts,
+    )
+    await service.history.write()
+    while query:
+        page, query = await service.history.page(query)
+        if page != "[]":
+            await session.link.send({"op": "rows", "rows": [page]})
+        await session.keep_alive()
+    return {"op": "ok", "problem": service.history.problem}

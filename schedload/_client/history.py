@@ -1,0 +1,108 @@
+"""Reading the history, of which each chooser has its own part."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from datetime import datetime, timedelta
+from operator import itemgetter
+from typing import Any
+
+from schedload._client.api import ChooserApi
+from schedload._model.errors import Error, UsageError
+from schedload._model.units import DAY, brief, parse_duration
+
+Row = dict[str, Any]
+Moment = float | str | datetime
+
+# A bare number is seconds ago, unless it is too large for that.
+_EARLIEST_DATE = 10**9
+# Standbys each note a host's coming and going, this close together.
+_SAME_EVENT_SECONDS = 5
+
+
+def _named_moment(text: str) -> datetime:
+    now = datetime.now()
+    midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
+    names = {"now": now, "today": midnight, "yesterday": midnight - timedelta(1)}
+    if text.lower() in names:
+        return names[text.lower()]
+    if clock := re.fullmatch(r"([0-9]{1,2}):([0-9]{2})", text):
+        moment = midnight.replace(hour=int(clock[1]), minute=int(clock[2]))
+        return moment if moment <= now else moment - timedelta(1)
+    return datetime.fromisoformat(text)
+
+
+def parse_moment(value: object, what: str) -> float:
+    """Seconds since 1970."""
+    try:
+        if isinstance(value, datetime):
+            return value.timestamp()
+        try:
+            seconds = parse_duration(value, what)
+        except UsageError:
+            return _named_moment(str(value).strip()).timestamp()
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{what} must be a time such as 2h (ago), 18:00, yesterday or '2026-12-24 18:00',"
+            f" not {brief(value)}"
+        ) from None
+    if seconds >= _EARLIEST_DATE and not str(value).strip()[-1].isalpha():
+        return seconds
+    if re.fullmatch(r"20[0-9]{2}[01][0-9][0-3][0-9]", str(value).strip()):
+        raise UsageError(
+            f"{what} {value} could be a date or seconds; write it with dashes, or an s"
+        )
+    return time.time() - seconds
+
+
+def _jobs_once(parts: list[list[Row]]) -> list[Row]:
+    """Where two choosers have a job, a row with a status is the better."""
+    by_id: dict[str, Row] = {}
+    for row in (row for rows in parts for row in rows):
+        logs = row.pop("logs")
+        row["log"] = logs[0]["path"] if logs else None
+        if row["id"] not in by_id or by_id[row["id"]]["status"] is None:
+            by_id[row["id"]] = row
+    return sorted(by_id.values(), key=itemgetter("ended"))
+
+
+def _events_once(parts: list[list[Row]]) -> list[Row]:
+    events = sorted(
+        ((row, number) for number, rows in enumerate(parts) for row in rows),
+        key=lambda pair: pair[0]["time"],
+    )
+    kept, latest = [], dict[tuple[str, str], tuple[float, int]]()
+    for row, number in events:
+        when, by = latest.get((row["event"], row["hostname"]), (0, number))
+        if by == number or row["user"] or row["time"] > when + _SAME_EVENT_SECONDS:
+            latest[row["event"], row["hostname"]] = row["time"], number
+            kept.append(row)
+    return kept
+
+
+def read_history(
+    api: ChooserApi, since: Moment | None, until: Moment | None, **filters: object
+) -> tuple[list[Row], list[str]]:
+    """The rows, oldest first, and why any may be missing."""
+    end = None if until is None else parse_moment(until, "until")
+    start = min(end or time.time(), time.time()) - DAY
+    if since is not None:
+        start = parse_moment(since, "since")
+    if end is not None and start > end:
+        raise UsageError("since is later than until")
+    parts, problems, errors = [], [], []
+    with api.each_chooser() as choosers:
+        for chooser in choosers if len(choosers) > 1 else [api]:
+            try:
+                pages, problem = chooser.history(since=start, until=end, **filters)
+            except Error as error:
+                errors.append(error)
+                problems.append(f"a chooser's part of the history is missing: {error}")
+            else:
+                parts.append([row for page in pages for row in json.loads(page)])
+                problems += [f"the latest rows may be missing: {problem}"] if problem else []
+    if not parts:
+        raise errors[0]
+    return (_events_once if filters.get("events") else _jobs_once)(parts), problems

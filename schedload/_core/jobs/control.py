@@ -1,0 +1,166 @@
+"""Listing, finding and cancelling jobs and batches by their ids, started or not."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from schedload._core.effects import Effects
+from schedload._core.holds.grants import Grants
+from schedload._core.holds.hold import Hold
+from schedload._core.holds.ledger import Ledger
+from schedload._core.holds.owners import Owners
+from schedload._core.jobs.facts import asked_facts, held_facts, row_without_a_run
+from schedload._core.jobs.job import Job
+from schedload._core.jobs.table import Jobs
+from schedload._core.policy import DEFAULT_ACCOUNT
+from schedload._core.queue.buckets import Queue, Waiter
+from schedload._core.queue.service import QueueService
+from schedload._core.request import Caller, Request
+from schedload._core.work import Pace, Work, collect
+from schedload._model.endings import CANCELLED, EXITED, UNSTARTED
+from schedload._model.errors import JobCancelled, RefusedError
+
+if TYPE_CHECKING:
+    from schedload._model.messages import EndedSubmission, JobFacts, JobRow, JobState, Log, LogPlace
+
+
+def _waiting_row(facts: JobFacts, reason: str, place: int | None) -> JobRow:
+    return {
+        **facts,
+        "state": "waiting",
+        "reason": reason,
+        "place": place,
+        "elapsed": None,
+        "used_cpus": None,
+        "used_mem": None,
+    }
+
+
+def waiter_row(waiter: Waiter, reason: str, place: int, now: float) -> JobRow:
+    return _waiting_row(asked_facts(waiter.request, now), reason, place)
+
+
+def starting_row(hold: Hold) -> JobRow:
+    return _waiting_row(held_facts(hold, hold.slots), "its host is getting ready", None)
+
+
+def _batch_logs(caller: Caller, log: Log | None) -> list[LogPlace]:
+    return [{"host": caller.host, "address": None, **log}] if log else []
+
+
+class JobControl:
+    def __init__(
+        self,
+        jobs: Jobs,
+        ledger: Ledger,
+        owners: Owners,
+        grants: Grants,
+        queue: Queue,
+        service: QueueService,
+        effects: Effects,
+    ) -> None:
+        self._jobs, self._submissions = jobs, jobs.submissions
+        self._ledger, self._owners, self._grants = ledger, owners, grants
+        self._queue, self._service, self._effects = queue, service, effects
+
+    # These only read.
+
+    def running(self, name: str | None = None) -> list[Job]:
+        """All that run; or the job with this id, and those of the batch with it."""
+        jobs = self._jobs
+        if name is None:
+            return list(jobs.running.values())
+        return [*filter(None, [jobs.running.get(name)]), *jobs.by_batch.get(name, ())]
+
+    def starting(self) -> Work[list[Hold]]:
+        """The holds that have been granted to a job, which has yet to start."""
+        requests = list(self._submissions.requests.items())
+        holds = (self._hold_of(one) if one.job_id == name else None for name, one in requests)
+        return list(filter(None, (yield from collect(holds, 5))))
+
+    def _hold_of(self, request: Request) -> Hold | None:
+        hold = self._ledger.find(request.caller.user, request.key)
+        return hold if hold and hold.request.job_id == request.job_id and not hold.jobs else None
+
+    def _waiter_of(self, request: Request) -> Waiter | None:
+        waiter = self._queue.find(request.caller.user, request.key)
+        return waiter if waiter and waiter.request.job_id == request.job_id else None
+
+    def running_row(self, job: Job, now: float) -> JobRow:
+        uses = [use for copy in job.running if (use := self._jobs.use_of(job, copy))]
+        return {
+            **job.facts,
+            "state": "running",
+            "reason": None,
+            "place": None,
+            "elapsed": max(0, now + self._effects.wall_offset - job.started),
+            "used_cpus": sum(load for load, _ in uses) if uses else None,
+            "used_mem": sum(mem for _, mem in uses) if uses else None,
+        }
+
+    def user_of(self, name: str) -> str | None:
+        if request := self._submissions.requests.get(name):
+            return request.caller.user
+        return next((job.user for job in self.running(name)), None)
+
+    def state_of(self, name: str, now: float) -> JobState | None:
+        """None if it has ended or is unknown."""
+        if job := self._jobs.running.get(name):
+            return {"state": "running", "logs": job.logs}
+        request, runs = self._submissions.requests.get(name), name in self._jobs.by_batch
+        if request is None:
+            return {"state": "running", "logs": []} if runs else None
+        owner = self._owners.find(request.caller.user, request.session)
+        log = None if request.job_id == name else request.options.get("batch_log")
+        is_there = (owner and owner.lapses_at > now) or self._waiter_of(request)
+        return {
+            "state": "running" if runs else "waiting" if is_there else "away",
+            "logs": _batch_logs(request.caller, log),
+        }
+
+    # Changes
+
+    def cancel_unstarted(self, name: str, by: str, now: float) -> Work[bool]:
+        """Let nothing more start under this id, and say whether that is new."""
+        submissions, user = self._submissions, self.user_of(name)
+        request = submissions.requests.get(name)
+        is_batch = name in self._jobs.by_batch or (request and request.job_id != name)
+        if name in submissions.cancelled or not (request or is_batch):
+            return False
+        submissions.cancel(name, by)
+        pace = Pace()
+        for one in list(submissions.requests.values()) if is_batch else filter(None, [request]):
+            is_meant = one.caller.user == user and name in (one.job_id, one.options.get("batch"))
+            if is_meant and submissions.requests.get(one.job_id or "") is one:
+                yield from self._call_off(one, by, now)
+            if pace.is_due(300 if is_meant else 3):
+                yield
+        return True
+
+    def _call_off(self, request: Request, by: str, now: float) -> Work[None]:
+        del self._submissions.requests[request.job_id or ""]
+        row = row_without_a_run(
+            asked_facts(request, now), CANCELLED, now + self._effects.wall_offset
+        )
+        self._effects.record_ending({**row, "cancelled_by": by})
+        try:
+            self._submissions.check(request)
+        except JobCancelled as error:
+            if waiter := self._waiter_of(request):
+                self._service.fail(waiter, error, now)
+        if hold := self._hold_of(request):
+            yield from self._grants.end(hold, now, is_loss=True)
+
+    def end_submission(self, ended: EndedSubmission, caller: Caller, now: float) -> None:
+        name, wall = ended["id"], now + self._effects.wall_offset
+        if self.user_of(name) not in (None, caller.user) or name in self._jobs.running:
+            raise RefusedError(f"the id {name} is in use")
+        by = self._submissions.cancelled.get(name)
+        request = self._submissions.finish(name) or Request((), caller, DEFAULT_ACCOUNT, {}, now)
+        facts: JobFacts = {**asked_facts(request, now), "id": name, "command": ended["command"]}
+        row = row_without_a_run(facts, CANCELLED if by else UNSTARTED, wall)
+        row["cancelled_by"], row["message"] = by, ended.get("message")
+        if "status" in ended:
+            row["batch"], row["status"], row["reason"] = name, ended["status"], EXITED
+            row["logs"] = _batch_logs(caller, ended.get("batch_log"))
+        self._effects.record_ending(row)

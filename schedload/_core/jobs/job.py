@@ -1,0 +1,115 @@
+"""A job that has started: one copy, a process session, in each slot that it uses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from schedload._model.endings import CANCELLED, LOST, REASONS, UNSTARTED
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding, CopyStart, HistoryRow, JobFacts, LogPlace
+
+
+@dataclass(slots=True, eq=False)
+class Copy:
+    host: str
+    address: str | None
+    start: CopyStart
+    # Whether the host's reporter will say when it ends. If not, only the submitter can.
+    is_supervised: bool
+    ending: CopyEnding | None = None
+    # Whether `ending` says only that its host has been silent for too long.
+    is_unseen: bool = False
+    # The most memory that a report has shown it to use.
+    peak_mem: int = 0
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.ending is None or self.ending["reason"] == LOST
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    facts: JobFacts
+    # By the wall clock.
+    started: float
+    # Its hold's key and owner, and the owner's number for this start.
+    key: str
+    session: str
+    serial: int
+    is_detached: bool
+    copies: list[Copy]
+    # False once its hold has been forced, or it was given up as lost.
+    is_charged: bool = True
+    cancelled_by: str | None = None
+
+    @property
+    def id(self) -> str:
+        return self.facts["id"]
+
+    @property
+    def user(self) -> str:
+        return self.facts["user"]
+
+    @property
+    def running(self) -> list[Copy]:
+        return [copy for copy in self.copies if copy.ending is None]
+
+    @property
+    def is_supervised(self) -> bool:
+        return any(copy.is_supervised and copy.ending is None for copy in self.copies)
+
+    @property
+    def logs(self) -> list[LogPlace]:
+        return [
+            {"host": copy.host, "address": copy.address, **copy.start["log"]}
+            for copy in self.copies
+            if "log" in copy.start
+        ]
+
+    def name_of(self, copy: Copy) -> str:
+        """Its name at the reporter, which puts the user that the kernel vouches for in front."""
+        return f"{copy.start['uid']}/{self.id}/{self.serial}/{copy.start['rank']}"
+
+    def history_row(self, wall: float) -> HistoryRow:
+        """For a job whose copies have all ended, at the time of day `wall`."""
+        endings = [copy.ending for copy in self.copies if copy.ending]
+        reason = min((ending["reason"] for ending in endings), key=REASONS.index)
+        if self.cancelled_by and reason in (LOST, UNSTARTED):
+            reason = CANCELLED
+        statuses = [ending.get("status") for ending in endings]
+        is_known = None not in statuses
+        elapsed = max(0, wall - self.started)
+        if is_known:
+            elapsed = max(ending.get("elapsed", 0) for ending in endings)
+        peaks = [
+            max(copy.peak_mem, ending.get("peak_mem", 0))
+            for copy, ending in zip(self.copies, endings, strict=True)
+        ]
+        return {
+            **self.facts,
+            "started": self.started,
+            "ended": min(wall, self.started + elapsed),
+            "elapsed": elapsed,
+            "status": next(filter(None, statuses), 0 if is_known else None),
+            "reason": reason,
+            "cancelled_by": (self.cancelled_by or self.user) if reason == CANCELLED else None,
+            "cpu_time": sum(ending.get("cpu_time", 0) for ending in endings) if is_known else None,
+            "peak_mem": sum(peaks) or None,
+            "message": None,
+            "logs": self.logs,
+        }
+
+    def record(self) -> dict[str, Any]:
+        return _values(self) | {"copies": list(map(_values, self.copies))}
+
+
+def _values(instance: Job | Copy) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+
+
+def read_job(record: dict[str, Any]) -> Job:
+    job = Job(**record)
+    job.copies = [Copy(**copy) for copy in record["copies"]]
+    return job

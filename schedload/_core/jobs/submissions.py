@@ -1,0 +1,62 @@
+"""The ids that submitters have asked for room under, and those that were cancelled.
+
+A job that has not started is at times neither a waiter nor a hold: its submitter may be stopped,
+or about to ask again. So may a whole batch be. A cancel must reach those too.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from schedload._core.effects import Effects
+from schedload._core.request import Request
+from schedload._model.errors import BatchCancelled, JobCancelled, RefusedError
+
+_MOST_REMEMBERED = 50_000
+_MOST_CANCELLED = 10_000
+
+
+class Submissions:
+    def __init__(self, effects: Effects, is_live: Callable[[Request], bool]) -> None:
+        self._effects = effects
+        self._is_live = is_live
+        # By the id of a job that has not started, or of a batch: its latest request.
+        self.requests: OrderedDict[str, Request] = OrderedDict()
+        # Who cancelled each.
+        self.cancelled: dict[str, str] = {}
+
+    def check(self, request: Request) -> None:
+        batch = request.options.get("batch")
+        if by := self.cancelled.get(batch or ""):
+            raise BatchCancelled(f"{batch} was cancelled by {by}")
+        if by := self.cancelled.get(request.job_id or ""):
+            raise JobCancelled(f"job {request.job_id} was cancelled by {by}")
+
+    def admit(self, request: Request) -> None:
+        self.check(request)
+        for name in filter(None, (request.job_id, request.options.get("batch"))):
+            if self.requests.get(name, request).caller.user != request.caller.user:
+                raise RefusedError(f"the id {name} is another user's")
+            self.remember(name, request)
+
+    def remember(self, name: str, request: Request) -> None:
+        self.requests[name] = request
+        for _ in range(2 if len(self.requests) > _MOST_REMEMBERED else 0):
+            oldest, its_request = self.requests.popitem(last=False)
+            if self._is_live(its_request):
+                self.requests[oldest] = its_request
+
+    def cancel(self, name: str, by: str) -> None:
+        self.cancelled[name] = self._effects.changes["cancelled/" + name] = by
+        if len(self.cancelled) > _MOST_CANCELLED:
+            self._forget_cancel(next(iter(self.cancelled)))
+
+    def _forget_cancel(self, name: str) -> None:
+        if self.cancelled.pop(name, None):
+            self._effects.changes["cancelled/" + name] = None
+
+    def finish(self, name: str) -> Request | None:
+        """Its submitter will ask for no more."""
+        self._forget_cancel(name)
+        return self.requests.pop(name, None)

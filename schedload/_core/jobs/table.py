@@ -1,0 +1,342 @@
+"""The running jobs, from the start that the chooser confirms to the row in the history.
+
+A copy of a job has ended when one of these says so:
+
+- its host's reporter, if the copy is supervised;
+- its submitter, which has heard it from the wrapper;
+- for a copy that is not supervised, its submitter's release or death;
+- `job_lost_after` of silence from both its host and its submitter.
+
+The last two are guesses. Such a job is kept for a while, in case the truth arrives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from schedload._core.effects import Effects
+from schedload._core.features.track_records.outcomes import Outcomes, Result
+from schedload._core.holds.grants import Grants
+from schedload._core.holds.hold import Hold
+from schedload._core.holds.ledger import Ledger
+from schedload._core.holds.owners import Owners
+from schedload._core.hosts.state import HostState
+from schedload._core.hosts.table import HostTable
+from schedload._core.jobs.facts import held_facts
+from schedload._core.jobs.job import Copy, Job
+from schedload._core.jobs.submissions import Submissions
+from schedload._core.policy import Policy
+from schedload._core.timers import Timers
+from schedload._core.work import Work, collect
+from schedload._model.endings import EXITED, LOST, TIMEOUT, UNSTARTED, outcome_of
+from schedload._model.errors import RefusedError, UsageError
+from schedload._model.job_frames import PROCESSES, read_copy
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding, JobStart
+
+# After its job, a hold waits this long for its owner to release it with an outcome.
+_OUTCOME_SECONDS = 1
+_LONGEST_REVIEW_SECONDS = 30
+_MOST_LOST = 1000
+# A job with more copies is not saved again as each one ends; the reporters remember those.
+_MOST_COPIES_SAVED = 100
+
+
+class Jobs:
+    def __init__(
+        self,
+        table: HostTable,
+        ledger: Ledger,
+        owners: Owners,
+        grants: Grants,
+        outcomes: Outcomes,
+        effects: Effects,
+        policy: Policy,
+    ) -> None:
+        self._table, self._ledger, self._owners = table, ledger, owners
+        self._grants, self._outcomes, self._effects = grants, outcomes, effects
+        self.policy = policy
+        self.submissions = Submissions(
+            effects, lambda request: bool(owners.find(request.caller.user, request.session))
+        )
+        self.running: dict[str, Job] = {}
+        self.by_batch: dict[str, dict[Job, None]] = {}
+        # Jobs that have ended, or may have, without a known status. Oldest first.
+        self._lost: dict[str, Job] = {}
+        # By the host's key and then the name at its reporter, for running and lost jobs.
+        self._by_host: dict[str, dict[str, tuple[Job, Copy]]] = {}
+        self._reviews: Timers[Job] = Timers()
+
+    def find(self, job_id: str) -> Job | None:
+        return self.running.get(job_id) or self._lost.get(job_id)
+
+    def hold_of(self, job: Job) -> Hold | None:
+        hold = self._ledger.find(job.user, job.key)
+        return hold if hold and job in hold.jobs else None
+
+    # Starting
+
+    def read_copies(self, hold: Hold, start: JobStart) -> Work[list[Copy]]:
+        copies: dict[int, Copy] = {}
+        for copy in (yield from collect(map(read_copy, start["copies"]), 50)):
+            if copy["rank"] >= len(hold.slots) or copy["rank"] in copies:
+                raise UsageError("each copy of a job needs a slot of its own in the hold")
+            host = hold.slots[copy["rank"]].host
+            socket = host.job_socket
+            is_supervised = socket.namespace == copy["namespace"] if socket else not host.joined
+            copies[copy["rank"]] = Copy(host.name, host.fields.get("address"), copy, is_supervised)
+        return list(copies.values())
+
+    def start(self, hold: Hold, start: JobStart, copies: list[Copy], now: float) -> Job:
+        """The caller has checked that the hold is in force."""
+        request = hold.request
+        if start["id"] in self.running or request.job_id not in (None, start["id"]):
+            raise RefusedError(f"the id {start['id']} cannot be given to this job")
+        self.submissions.check(request)
+        if earlier := self._lost.get(start["id"]):  # Its submitter says that it never began.
+            self._forget(earlier)
+        self.submissions.requests.pop(start["id"], None)
+        facts = held_facts(hold, [hold.slots[copy.start["rank"]] for copy in copies])
+        facts["id"], facts["command"] = start["id"], start["command"]
+        started = now - start.get("age", 0) + self._effects.wall_offset
+        is_detached = start.get("detached", False)
+        job = Job(
+            facts, started, hold.key, request.session or "", start["serial"], is_detached, copies
+        )
+        hold.jobs += (job,)
+        for copy in copies:
+            hold.attach(copy.start["rank"], copy.start["pid"], None)
+            slot = hold.slots[copy.start["rank"]]
+            slot.host.attached[hold.job_name(copy.start["rank"])] = slot
+            self._table.changed(slot.host)
+            self._tell_reporter(job, copy)
+        self._ledger.amended(hold)
+        self._effects.durable |= is_detached
+        self._enter(job, now)
+        self._save(job)
+        return job
+
+    def _enter(self, job: Job, now: float) -> None:
+        self._lost.pop(job.id, None)
+        self.running[job.id] = job
+        if batch := job.facts["batch"]:
+            self.by_batch.setdefault(batch, {})[job] = None
+        self._index(job)
+        self._reviews.set(job, self._next_review(now))
+
+    def _next_review(self, now: float) -> float:
+        return now + min(self.policy.job_lost_after / 2, _LONGEST_REVIEW_SECONDS)
+
+    def _index(self, job: Job) -> None:
+        for copy in job.copies:
+            self._by_host.setdefault(copy.host.lower(), {})[job.name_of(copy)] = job, copy
+
+    def _save(self, job: Job) -> None:
+        self._effects.changes["job/" + job.id] = job.record()
+
+    def restore(self, jobs: Iterable[Job], now: float) -> Work[None]:
+        """Call this once the holds are back."""
+        for job in sorted(jobs, key=lambda job: job.started):
+            if not job.running:
+                self._lost[job.id] = job
+                self._index(job)
+                continue
+            hold = self._ledger.find(job.user, job.key)
+            if hold and job.is_charged and hold.request.session == job.session:
+                hold.jobs += (job,)
+            self._enter(job, now)
+        for hold in list(self._ledger):
+            if hold.is_released and not hold.jobs:  # The store was cut off between two records.
+                yield from self._grants.end(hold, now)
+            else:
+                self.note_submission(hold)
+
+    def note_submission(self, hold: Hold) -> None:
+        """For a hold that an earlier chooser granted."""
+        request, is_unused = hold.request, not hold.jobs and hold.expires is None
+        for name in (request.options.get("batch"), request.job_id if is_unused else None):
+            if name and name not in self.submissions.requests:
+                self.submissions.remember(name, request)
+
+    # Reporters
+
+    def _tell_reporter(self, job: Job, copy: Copy) -> None:
+        if copy.is_supervised and copy.ending is None:
+            start: Mapping[str, Any] = copy.start
+            about = {name: start[name] for name in PROCESSES}
+            about |= {"job": job.name_of(copy), "cancel": bool(job.cancelled_by)}
+            self._effects.requests.append((copy.host.lower(), {"op": "supervise", **about}))
+
+    def host_returned(self, host: HostState, now: float) -> None:
+        """Ask its reporter about each job that may still be there."""
+        for job, copy in self._by_host.get(host.key, {}).values():
+            if host.job_socket is None and copy.ending is None:
+                copy.is_supervised = False
+                self._reviews.set(job, now)
+            elif host.job_socket and copy.is_unseen:
+                copy.ending, copy.is_unseen = None, False
+                self._enter(job, now)
+                self._save(job)
+            self._tell_reporter(job, copy)
+
+    def note_use(self, host: HostState) -> None:
+        for job, copy in self._by_host.get(host.key, {}).values():
+            if copy.ending is None and (use := self.use_of(job, copy)):
+                copy.peak_mem = max(copy.peak_mem, use[1])
+
+    def use_of(self, job: Job, copy: Copy) -> tuple[float, int] | None:
+        """Its load and memory in its host's last report."""
+        hold = self.hold_of(job)
+        slot = hold and hold.slots[copy.start["rank"]]
+        if slot and slot.job and slot.pid == copy.start["pid"]:
+            return slot.host.jobs.get(slot.job)
+        return None
+
+    def reported(self, host: HostState, name: str, ending: CopyEnding, now: float) -> Work[None]:
+        if found := self._by_host.get(host.key, {}).get(name):
+            yield from self.end_copies(found[0], {found[1]: ending}, now)
+
+    def cancel(self, job: Job, by: str) -> bool:
+        if job.cancelled_by or self.find(job.id) is not job:
+            return False
+        job.cancelled_by = by
+        self._save(job)
+        for copy in job.copies:
+            self._tell_reporter(job, copy)
+        return True
+
+    # Ending
+
+    def end_copies(self, job: Job, endings: Mapping[Copy, CopyEnding], now: float) -> Work[None]:
+        """What is known of a copy's end is kept, and a guess makes way for it."""
+        is_news = False
+        for copy, ending in endings.items():
+            if copy.ending is None or (copy.is_unknown and ending["reason"] != LOST):
+                copy.ending, is_news = ending, True
+                copy.is_unseen &= ending["reason"] == LOST
+        if not is_news or self.find(job.id) is not job:
+            return
+        if any(copy.ending is None for copy in job.copies):
+            if len(job.copies) <= _MOST_COPIES_SAVED:
+                self._save(job)
+            return
+        row = job.history_row(now + self._effects.wall_offset)
+        if row["reason"] != UNSTARTED:
+            self._effects.record_ending(row)
+        hold, job.is_charged = self.hold_of(job), False
+        self._retire(job)
+        if hold:
+            yield from self._leave_hold(job, hold, row["reason"], now)
+
+    def _retire(self, job: Job) -> None:
+        self.running.pop(job.id, None)
+        self._reviews.cancel(job)
+        batch = job.facts["batch"] or ""
+        self.by_batch.get(batch, {}).pop(job, None)
+        if not self.by_batch.get(batch):
+            self.by_batch.pop(batch, None)
+        if not any(copy.is_unknown for copy in job.copies):
+            self._forget(job)
+            return
+        self._lost[job.id] = job
+        self._save(job)
+        if len(self._lost) > _MOST_LOST:
+            self._forget(next(iter(self._lost.values())))
+
+    def _forget(self, job: Job) -> None:
+        self._lost.pop(job.id, None)
+        self._effects.changes["job/" + job.id] = None
+        for copy in job.copies:
+            on_host = self._by_host[copy.host.lower()]
+            del on_host[job.name_of(copy)]
+            if not on_host:
+                del self._by_host[copy.host.lower()]
+
+    def _leave_hold(self, job: Job, hold: Hold, reason: str, now: float) -> Work[None]:
+        hold.jobs = tuple(one for one in hold.jobs if one is not job)
+        for copy in job.copies:
+            slot = hold.slots[copy.start["rank"]]
+            # The wrapper may live on, and must not keep a silent owner's hold.
+            if slot.job and slot.pid == copy.start["pid"]:
+                slot.host.detach(slot)
+                self._table.changed(slot.host)
+                self._effects.unwatch(slot.host, slot.job)
+                slot.job, slot.pid, slot.born = None, 0, None
+        has_outcome = reason in (EXITED, TIMEOUT)
+        if hold.jobs or not (hold.is_released or hold.request.job_id):
+            self._ledger.amended(hold)
+        elif has_outcome and not hold.is_released and not job.is_detached:
+            hold.expires = now + _OUTCOME_SECONDS
+            self._ledger.amended(hold)
+        else:
+            yield from self._grants.end(hold, now, is_loss=True)
+        if has_outcome and job.is_detached and hold.request.job:
+            yield from self._outcomes.of_job(
+                job.user, hold.request.job, _results(job), replicas=False, now=now
+            )
+
+    def abandon(self, job: Job, now: float) -> Work[None]:
+        """Its submitter has gone or given it up, so only supervised copies can be followed."""
+        unseen: dict[Copy, CopyEnding] = {
+            copy: {"reason": LOST} for copy in job.running if not copy.is_supervised
+        }
+        yield from self.end_copies(job, unseen, now)
+
+    def let_go(
+        self, hold: Hold, now: float, *, event: str = "release", is_loss: bool = False
+    ) -> Work[None]:
+        """End a hold whose owner has released it or gone, as soon as its jobs allow."""
+        yield from self._grants.end(hold, now, event=event, is_loss=is_loss)
+        if hold.jobs:
+            self._grants.disown(hold)
+            for job in hold.jobs:
+                yield from self.abandon(job, now)
+
+    def force(self, hold: Hold, now: float) -> Work[None]:
+        """Free a hold although its jobs may run on."""
+        jobs, hold.jobs = hold.jobs, ()
+        for job in jobs:
+            job.is_charged = False
+            self._save(job)
+        yield from self._grants.end(hold, now, is_loss=True)
+        for job in jobs:
+            yield from self._review(job, 0, now)
+
+    def _review(self, job: Job, patience: float, now: float) -> Work[None]:
+        """Give up the copies that nobody has been able to see for too long."""
+        hold, owner = self.hold_of(job), self._owners.find(job.user, job.session)
+        is_owned = hold and not hold.is_disowned
+        is_vouched_for = is_owned and owner and owner.lapses_at > now
+        due = self._next_review(now)
+        lost: dict[Copy, CopyEnding] = {}
+        for copy in job.running:
+            host = self._table.find(copy.host.lower())
+            if not copy.is_supervised:
+                if not is_owned:
+                    lost[copy] = {"reason": LOST}
+            elif not (host and host.answering):
+                lost_at = (max(host.heard_at, host.gone_at) if host else 0) + patience
+                if lost_at <= now and not is_vouched_for:
+                    lost[copy], copy.is_unseen = {"reason": LOST}, True
+                else:
+                    due = min(due, max(lost_at, now + 0.5))
+        if job.id in self.running:
+            self._reviews.set(job, due)
+        yield from self.end_copies(job, lost, now)
+
+    def tick(self, now: float) -> Work[None]:
+        for count, job in enumerate(self._reviews.due(now), 1):
+            yield from self._review(job, self.policy.job_lost_after, now)
+            if not count % 20:
+                yield
+
+
+def _results(job: Job) -> dict[str, Result]:
+    """By host. A failure there outweighs a success."""
+    endings = [(copy.host.lower(), copy.ending) for copy in job.copies if copy.ending]
+    return {
+        host: Result(outcome_of(ending), ending.get("elapsed"))
+        for host, ending in sorted(endings, key=lambda pair: bool(pair[1].get("status")))
+    }

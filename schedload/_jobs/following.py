@@ -1,0 +1,102 @@
+"""Finding a job or a batch by its id, and following it to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic, sleep
+from typing import TYPE_CHECKING
+
+from schedload._client.api import ChooserApi
+from schedload._model.endings import CANCELLED, LOST, UNSTARTED
+from schedload._model.errors import Error, RefusedError, UnavailableError
+from schedload._model.text import parse_name
+from schedload._model.units import FOREVER
+
+if TYPE_CHECKING:
+    from schedload._model.messages import JobState
+
+# A submitter that is between two requests, or two choosers, is back well within this.
+_AWAY_SECONDS = 10
+
+
+class NoStatus(RefusedError):
+    """It has ended, and has no exit status."""
+
+
+def _certainty(state: JobState) -> int:
+    is_lost = state["state"] == "ended" and state["status"] is None
+    return 1 + is_lost if is_lost or state["state"] == "away" else 3 * (state["state"] != "unknown")
+
+
+@contextmanager
+def located(
+    api: ChooserApi, name: str, seconds: float = 0
+) -> Iterator[tuple[JobState, ChooserApi]]:
+    """Its state, and the chooser that knows most of it. Wait up to `seconds` for it to end."""
+    best = api.find_job(parse_name(name, "an id"), seconds), api
+    if _certainty(best[0]) == 3:
+        yield best
+        return
+    with api.each_chooser() as choosers:
+        for chooser in choosers if len(choosers) > 1 else ():
+            try:
+                found = chooser.find_job(name, seconds), chooser
+            except Error:
+                continue
+            best = max(best, found, key=lambda pair: _certainty(pair[0]))
+        yield best
+
+
+def unknown(name: str) -> RefusedError:
+    return RefusedError(f"there is no job or batch {name}; `rschedule ps` and `history` list them")
+
+
+def find(api: ChooserApi, name: str) -> JobState:
+    with located(api, name) as (state, _):
+        if state["state"] == "unknown":
+            raise unknown(name)
+        return state
+
+
+def states(api: ChooserApi, name: str, period: float) -> Iterator[JobState]:
+    """Its state every `period`, up to the end. While no chooser answers, the last one again."""
+    state, seen_at = find(api, name), monotonic()
+    while True:
+        yield state
+        if state["state"] == "ended":
+            return
+        asked_at = monotonic()
+        try:
+            with located(api, name, period) as (latest, _):
+                state = latest
+        except UnavailableError:
+            seen_at = monotonic()
+        if state["state"] not in ("away", "unknown"):
+            seen_at = monotonic()
+        elif asked_at > seen_at + _AWAY_SECONDS:
+            raise NoStatus(f"{name} has no status: its rschedule has been killed or is stopped")
+        if state["state"] != "ended":
+            sleep(max(0, asked_at + period - monotonic()))
+
+
+def why_no_status(name: str, state: JobState) -> str:
+    if state["reason"] == CANCELLED:
+        return f"job {name} was cancelled by {state['cancelled_by']}, and has no status"
+    if state["reason"] == UNSTARTED:
+        return f"job {name} never started: {state['message']}"
+    assert state["reason"] == LOST
+    return f"job {name} is lost: nobody saw how it ended"
+
+
+def wait(api: ChooserApi, name: str, timeout: float = FOREVER) -> int | None:
+    """Its exit status, or None if the time runs out."""
+    give_up_at = monotonic() + timeout
+    for state in states(api, name, min(1, timeout / 4)):
+        if state["state"] == "ended":
+            if state["status"] is None:
+                raise NoStatus(why_no_status(name, state))
+            return state["status"]
+        if monotonic() >= give_up_at:
+            break
+    return None

@@ -1,0 +1,84 @@
+"""A job's processes: those of one session. Without Linux's /proc, those of one process group."""
+
+import os
+
+_HAS_PROC = os.path.exists("/proc/self/stat")
+
+
+def read_proc(name: str) -> bytes:
+    try:
+        with open("/proc/" + name, "rb", 0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _stat(pid: int) -> "list[bytes]":
+    return read_proc(f"{pid}/stat").rpartition(b")")[2].split()
+
+
+def _is_live(stat: "list[bytes]") -> bool:
+    # A process whose first thread has exited shows as a zombie while the others run on.
+    return bool(stat) and (stat[0] not in (b"Z", b"X") or int(stat[17]) > 1)
+
+
+def born(pid: int) -> int:
+    """Clock ticks from boot to its start, which tell it from a later one with its PID; or 0."""
+    stat = _stat(pid)
+    return int(stat[19]) if stat else 0
+
+
+def is_running(pid: int, birth: int) -> bool:
+    stat = _stat(pid)
+    return _is_live(stat) and int(stat[19]) == birth
+
+
+def namespace() -> str:
+    """The same for two processes only if they see the same PIDs and abstract sockets."""
+    try:
+        inodes = [str(os.stat("/proc/self/ns/" + kind).st_ino) for kind in ("pid", "net")]
+    except OSError:
+        return "-"
+    return ".".join([read_proc("sys/kernel/random/boot_id").decode()[:8], *inodes])
+
+
+class Session:
+    def __init__(self, leader: int, birth: int) -> None:
+        self.leader = leader
+        self.birth = birth
+
+    def _scan(self) -> "dict[int, float]":
+        found = {}
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            try:
+                stat = _stat(pid) if os.getsid(pid) == self.leader else []
+            except OSError:
+                continue
+            if _is_live(stat):
+                found[pid] = sum(map(int, stat[11:15])) / os.sysconf("SC_CLK_TCK")
+        return found
+
+    def members(self) -> "dict[int, float]":
+        """Each live process, with the CPU seconds that it and its ended children have used."""
+        if not _HAS_PROC:
+            return {-self.leader: 0} if _send(-self.leader, 0) else {}
+        if born(self.leader) not in (0, self.birth):
+            return {}  # A session's number is not given to a new process while it has members.
+        # A process that forks and exits during a scan can hide its child from that one.
+        return self._scan() or self._scan()
+
+    def signal(self, *numbers: int) -> None:
+        for pid in self.members():
+            for number in numbers:
+                _send(pid, number)
+
+    def signal_group(self, number: int) -> None:
+        _send(-self.leader, number)
+
+
+def _send(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,73 @@
+"""How one copy of a job ended: as its wrapper says it, and as the chooser is told."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding
+
+# As timeout(1) exits.
+TIMED_OUT = 124
+
+EXITED, TIMEOUT, CANCELLED, INTERRUPTED = "exited", "timeout", "cancelled", "interrupted"
+# Nobody saw it end; its command was never run.
+LOST, UNSTARTED = "lost", "unstarted"
+# Where a job's copies differ, the earliest of these is the job's reason.
+REASONS = (CANCELLED, INTERRUPTED, LOST, TIMEOUT, EXITED, UNSTARTED)
+
+_REASON_BY_WORD = {
+    b"itself": EXITED,
+    b"timeout": TIMEOUT,
+    b"cancelled": CANCELLED,
+    b"stopped": INTERRUPTED,
+}
+
+
+class Ending:
+    """A wrapper's report. `returncode` is as in subprocess: a death by signal is negative."""
+
+    __slots__ = ("returncode", "elapsed", "reason", "cpu_time", "peak_mem")
+
+    def __init__(self, report: bytes) -> None:
+        """A receipt has only the first three words. Raises ValueError."""
+        returncode, elapsed, how, cpu_time, peak_mem = [*report.split(), b"0", b"0"][:5]
+        if how not in _REASON_BY_WORD:
+            raise ValueError("not a job's ending")
+        self.returncode = int(returncode)
+        self.elapsed = float(elapsed)
+        self.reason = _REASON_BY_WORD[how]
+        self.cpu_time = float(cpu_time)
+        self.peak_mem = int(peak_mem)
+
+    @property
+    def timed_out(self) -> bool:
+        return self.reason == TIMEOUT
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether it ended only after someone had asked it to."""
+        return self.reason in (CANCELLED, INTERRUPTED)
+
+    @property
+    def status(self) -> int:
+        if self.timed_out:
+            return TIMED_OUT
+        return 128 - self.returncode if self.returncode < 0 else self.returncode
+
+    @property
+    def outcome(self) -> str:
+        return outcome_of(self.record())
+
+    def record(self) -> CopyEnding:
+        return {
+            "reason": self.reason,
+            "status": self.status,
+            "elapsed": self.elapsed,
+            "cpu_time": self.cpu_time,
+            "peak_mem": self.peak_mem,
+        }
+
+
+def outcome_of(ending: CopyEnding) -> str:
+    """For the host's track record."""
+    return "timeout" if ending["reason"] == TIMEOUT else "failed" if ending["status"] else "ok"

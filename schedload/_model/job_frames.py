@@ -1,0 +1,60 @@
+"""Checking what wrappers, submitters and reporters say about a job."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from schedload._model import keywords
+from schedload._model.endings import REASONS
+from schedload._model.errors import UsageError
+from schedload._model.text import parse_name, parse_text
+from schedload._model.units import parse_count, parse_duration, parse_switch
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding, CopyStart, JobStart
+
+_PID = keywords.bounded(1, 2**31 - 1)
+PROCESSES: dict[str, keywords.Parser] = {
+    "namespace": parse_name,
+    "pid": _PID,
+    "session": _PID,
+    **dict.fromkeys(("uid", "born", "session_born"), parse_count),
+}
+_COPY: dict[str, keywords.Parser] = {**PROCESSES, "rank": parse_count, "log": keywords.parse_log}
+_ENDING: dict[str, keywords.Parser] = {
+    "reason": keywords.one_of(REASONS),
+    "status": keywords.bounded(0, 255),
+    **dict.fromkeys(("elapsed", "cpu_time"), parse_duration),
+    "peak_mem": parse_count,
+}
+
+
+def read_ending(value: object, what: str = "an ending") -> CopyEnding:
+    ending: Any = keywords.read_map(value, what, _ENDING, "reason")
+    return ending  # type: ignore[no-any-return]
+
+
+def _read_copies(value: object, what: str) -> list[CopyStart]:
+    if not isinstance(value, list) or not 1 <= len(value) <= keywords.MAX_SLOTS:
+        raise UsageError(f"{what} must be a list of 1 to {keywords.MAX_SLOTS}")
+    return value  # Each is checked by `read_copy`, since all at once would take too long.
+
+
+def read_copy(value: object) -> CopyStart:
+    copy: Any = keywords.read_map(value, "a copy", _COPY, "rank", *PROCESSES)
+    return copy  # type: ignore[no-any-return]
+
+
+_START: dict[str, keywords.Parser] = {
+    "id": keywords.parse_job_id,
+    "command": parse_text,
+    "serial": parse_count,
+    "detached": parse_switch,
+    "age": parse_duration,
+    "copies": _read_copies,
+}
+
+
+def read_start(value: object, what: str = "job") -> JobStart:
+    start: Any = keywords.read_map(value, what, _START, "id", "command", "serial", "copies")
+    return start  # type: ignore[no-any-return]

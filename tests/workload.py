@@ -1,0 +1,150 @@
+"""Real jobs, submitted in every way there is, that record when they use a licence and a GPU.
+
+The kernel is the judge. A job locks a file for each unit, and its processes inherit the lock, so
+the unit is in use until the last of them has gone.
+"""
+
+import os
+import random
+import subprocess
+import sys
+import threading
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+
+from tests.daemons import BIN
+
+SEATS = 2
+
+# Its arguments: whether it uses a seat, its seconds, and how it behaves.
+JOB = """
+exec 7>seat1 8>seat2 9>"gpu-$SCHEDLOAD_HOST-$CUDA_VISIBLE_DEVICES"
+[ "$1" != seat ] || flock -n 7 || flock -n 8 || echo "clash $SCHEDLOAD_JOB_ID seat" >> uses.log
+[ -z "$CUDA_VISIBLE_DEVICES" ] || flock -n 9 || echo "clash $SCHEDLOAD_JOB_ID gpu" >> uses.log
+echo "start $SCHEDLOAD_JOB_ID $PPID $(cut -d ' ' -f 22 /proc/$PPID/stat)" >> uses.log
+case $3 in
+  stubborn) trap '' TERM; sleep $2 ;;
+  background) sleep $2 & ;;
+  regrouped) timeout 1h sleep $2; : ;;
+  *) sleep $2 ;;
+esac
+"""
+_LIBRARY = """
+import sys, schedload
+with schedload.Client() as farm, farm.hold(use="vcs", match="not fake", wait=60) as hold:
+    hold.run(sys.argv[1:])
+    hold.run(sys.argv[1:])
+"""
+_STYLES = ["plain", "stubborn", "background", "regrouped"]
+_SUBMITTERS = 4
+
+
+def _born(pid):
+    with open(f"/proc/{pid}/stat") as stat:
+        return stat.read().rpartition(")")[2].split()[19]
+
+
+class Workload:
+    def __init__(self, cluster, ssh, seed):
+        self._folder = cluster.folder / "work"
+        self._folder.mkdir()
+        (self._folder / "job.sh").write_text(JOB)
+        self.log = self._folder / "uses.log"
+        self.log.touch()
+        self._environment = cluster.environment(SCHEDLOAD_SSH=ssh)
+        self._messages = open(cluster.folder / "clients.log", "ab")  # noqa: SIM115
+        self._clients = set()
+        self._done = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._submit, args=[random.Random(f"{seed} {number}")])
+            for number in range(_SUBMITTERS)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _call(self, *argv):
+        client = subprocess.Popen(
+            argv,
+            cwd=self._folder,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._messages,
+            text=True,
+        )
+        self._clients.add(client)
+        output = client.communicate()[0]
+        self._clients.remove(client)
+        return output.strip()
+
+    def _submit(self, chance):
+        def job(seat):
+            seconds = chance.choices(["0.1", "0.5", "1.5", "7"], [8, 6, 3, 1])[0]
+            return ["sh", "job.sh", seat, seconds, chance.choice(_STYLES)]
+
+        rschedule = BIN / "rschedule"
+        while not self._done.wait(0.05):
+            way = chance.choice(["run", "run", "detach", "batch", "library"])
+            seat, options = chance.choice(
+                [
+                    ("seat", ["--use", "vcs"]),
+                    ("no", ["--gpus", "1"]),
+                    ("seat", ["--use=vcs", "--gpus=1"]),
+                ]
+            )
+            if way == "run":
+                self._call(rschedule, "run", *options, "--", *job(seat))
+            elif way == "detach":
+                detached = ["--detach", "--log", "detached.log"]
+                if name := self._call(rschedule, "run", *detached, *options, "--", *job(seat)):
+                    self._call(rschedule, "wait", name)
+            elif way == "batch":
+                path = self._folder / f"jobs-{os.urandom(6).hex()}"
+                path.write_text("".join(f"exec {' '.join(job(seat))}\n" for _ in range(3)))
+                self._call(rschedule, "batch", path, "--retries", "1", *options)
+            else:
+                self._call(sys.executable, "-c", _LIBRARY, *job("seat"))
+
+    def _lines(self, kind):
+        lines = map(str.split, self.log.read_text().splitlines())
+        return [words[1:] for words in lines if words[0] == kind]
+
+    def processes(self, whom):
+        """The live clients, their ssh processes, or the wrappers of the latest jobs."""
+        found = []
+        for client in list(self._clients) if whom != "wrapper" else ():
+            with suppress(psutil.NoSuchProcess):
+                process = psutil.Process(client.pid)
+                children = [child for child in process.children() if child.name() == "ssh"]
+                found += children if whom == "ssh" else [process]
+        for _, pid, *born in self._lines("start")[-4:] if whom == "wrapper" else ():
+            with suppress(psutil.NoSuchProcess, OSError):
+                process = psutil.Process(int(pid))
+                # A job whose wrapper was already dead has recorded some other parent.
+                if [_born(pid)] == born and "-ISc" in process.cmdline():
+                    found.append(process)
+        return found
+
+    def starts(self):
+        return Counter(words[0] for words in self._lines("start"))
+
+    def clashes(self):
+        return self._lines("clash")
+
+    def finish(self):
+        """Submit no more, and let what has been submitted end."""
+        self._done.set()
+        for thread in self._threads:
+            thread.join(120)
+            assert not thread.is_alive(), [client.args for client in self._clients]
+
+    def close(self):
+        self._done.set()
+        for thread in self._threads:
+            while thread.is_alive():
+                for client in list(self._clients):
+                    client.kill()
+                thread.join(0.1)
+        self._messages.close()
