@@ -51,7 +51,7 @@ class History:
         self._jobs[row["id"]] = row
         if len(self._jobs) > _MOST_UNWRITTEN:
             self._done_with(next(iter(self._jobs.values())))
-        if ended := self._awaited.pop(row["id"], None):
+        if (ended := self._awaited.pop(row["id"], None)) is not None:
             ended.set()
 
     def add_event(self, event: str, hostname: str, user: str | None = None, text: str = "") -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # A submitter that is between two requests, or two choosers, is back well within this.
 _AWAY_SECONDS = 10
+_RETRY_SECONDS = 0.2
 
 
 class NoStatus(RefusedError):
@@ -53,10 +54,18 @@ def unknown(name: str) -> RefusedError:
 
 
 def find(api: ChooserApi, name: str) -> JobState:
-    with located(api, name) as (state, _):
-        if state["state"] == "unknown":
-            raise unknown(name)
-        return state
+    """Even the first try waits for a chooser that is restarting."""
+    give_up_at = monotonic() + api.choosers.timeout
+    while True:
+        try:
+            with located(api, name) as (state, _):
+                if state["state"] == "unknown":
+                    raise unknown(name)
+                return state
+        except UnavailableError:
+            if monotonic() > give_up_at:
+                raise
+            sleep(_RETRY_SECONDS)
 
 
 def states(api: ChooserApi, name: str, period: float) -> Iterator[JobState]:

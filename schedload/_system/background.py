@@ -24,7 +24,8 @@ def detach() -> Callable[[], None]:
     os.close(ready_read)
 
     def started_up() -> None:
-        os.setsid()
+        if os.getsid(0) != os.getpid():
+            os.setsid()
         devnull = os.open(os.devnull, os.O_RDWR)
         # Keep stderr only if it is a file: an open terminal or pipe would keep the caller waiting.
         is_file = sys.stderr.seekable() and not os.isatty(2)

@@ -2,6 +2,8 @@ import socket
 
 import pytest
 
+from tests.jobs.lab import Lab
+
 
 @pytest.fixture
 def work(tmp_path, monkeypatch):
@@ -25,3 +27,17 @@ def here(farm, work, monkeypatch):
     monkeypatch.setenv("SCHEDLOAD_SSH", "false")
     farm.add_host(socket.gethostname(), 4)
     return farm
+
+
+@pytest.fixture
+def idle_lab(cluster, sshd, work, monkeypatch):
+    monkeypatch.setenv("SCHEDLOAD_SSH", sshd.command)
+    lab = Lab(cluster, work)
+    yield lab
+    lab.open_gates()
+
+
+@pytest.fixture
+def lab(idle_lab):
+    """A real chooser, reporter and sshd; one host with a GPU; and a one-seat licence."""
+    return idle_lab.start()

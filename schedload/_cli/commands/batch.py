@@ -98,6 +98,7 @@ def _run_detached(
     folder: Path,
     ended: EndedSubmission,
 ) -> int | None:
+    os.setsid()  # Before any ssh starts, or closing the terminal would end it.
     path = folder / _MESSAGES
     with open(path, "ab") as messages:
         status = os.fstat(messages.fileno())
