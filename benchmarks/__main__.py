@@ -16,6 +16,7 @@ import yaml
 from benchmarks import (
     core,
     failover,
+    history,
     jobs,
     live_view,
     picks,
@@ -41,6 +42,7 @@ BENCHMARKS = {
     "reporter": partial(reporter_cost.measure, 40),
     "run": jobs.run_overhead,
     "batch": jobs.batch_utilisation,
+    "history": history.measure,
     "slurm": jobs.against_slurm,
     "failover": partial(failover.measure, with_etcd=bool(shutil.which("etcd"))),
     "placement": placement.compare_policies,

@@ -40,6 +40,8 @@ user_limits:
 # These are the defaults.
 starvation_age: 5m
 owner_silence: 30s
+job_lost_after: 10m
+history: {max_age: 90d, max_size: 1G}
 memory_quantum: 0
 average_weight: 0.01
 max_holds_per_user: 20000

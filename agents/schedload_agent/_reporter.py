@@ -49,7 +49,7 @@ class Reporter:
         self._identity = {
             "id": stored_file.reporter_id,
             "instance": os.urandom(8).hex(),
-            "capabilities": ["admin", "large_processes"],
+            "capabilities": ["admin"],
             "software": __version__,
         }
         self._tasks: dict[Hashable, trio.CancelScope] = {}

@@ -80,6 +80,7 @@ class _Connection:
             "interval": self._chooser.interval,
             **identity,
             "jobs": self._sent_lists["jobs"],
+            "large_processes": [],
         }
         for layer, fields in self._sent_layers.items():
             hello[layer] = fields

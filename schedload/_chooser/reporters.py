@@ -72,9 +72,8 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
     reporter.identity = given.get("id"), given.get("instance")
     reporter.software = given.get("software")
     capabilities = hello.get("capabilities")
-    capabilities = capabilities if isinstance(capabilities, list) else []
-    reporter.can_administer = "admin" in capabilities
-    reporter.lists_large = "large_processes" in capabilities
+    reporter.can_administer = isinstance(capabilities, list) and "admin" in capabilities
+    reporter.lists_large = "large_processes" in hello
     if reporter.can_administer and hello.get("job_socket"):
         report = report._replace(job_socket=reports.read_job_socket(hello["job_socket"]))
     reporter.packed_processes = reports.packed_processes(hello.get("processes") or [])

@@ -1,6 +1,7 @@
 """Holds, waiters and jobs, with the chooser of one release and everything else of the other."""
 
 import json
+import signal
 import socket
 import subprocess
 
@@ -176,3 +177,60 @@ def test_a_keyword_that_an_old_chooser_would_ignore_is_refused(old_chooser):
         client.schedule([schedload.ResourceReq(), schedload.ResourceReq(count=2, same="rack")])
     assert not client.holds()
     assert client.best(same=None) == "a"
+
+
+def test_what_an_old_chooser_cannot_do_with_jobs_is_refused(old_chooser):
+    old_chooser.add_host(socket.gethostname())
+    (jobs := old_chooser.folder / "jobs").write_text("touch ran\n")
+    for words in (
+        ["ps"],
+        ["history"],
+        ["top", "--sort", "mem"],
+        ["hold_release", "k", "--force"],
+        ["batch", jobs, "--detach"],
+        *([command, "id"] for command in ("cancel", "wait", "logs")),
+    ):
+        assert "needs upgrading" in old_chooser.run(*words, status=2).stderr
+    refused = old_chooser.run("run", "--detach", "--", "touch", "ran", status=125)
+    assert "needs upgrading" in refused.stderr
+    assert not (old_chooser.folder / "ran").exists()
+    assert old_chooser.run("run", "--", "printenv", "SCHEDLOAD_JOB_ID").stdout.strip()
+
+
+def test_a_lapsed_run_queues_again_at_an_old_chooser(cluster):
+    OLD_CHOOSER.apply(cluster).start_chooser("counters: {seat: 1}\nowner_silence: 3")
+    cluster.add_host(socket.gethostname())
+    client, ran = cluster.client(), cluster.folder / "ran"
+    with client.hold(use="seat"):
+        run = cluster.spawn("run", "--use", "seat", "--", "touch", ran)
+        eventually(lambda: len(client.holds()) == 2)
+        run.send_signal(signal.SIGSTOP)
+    with client.hold(use="seat", wait=PATIENCE):
+        run.send_signal(signal.SIGCONT)
+        eventually(lambda: len(client.holds()) == 2 or ran.exists())
+        assert not ran.exists()
+    assert run.wait(PATIENCE) == 0
+
+
+def test_thousands_of_holds_return_to_an_old_chooser(old_chooser):
+    old_chooser.start_reporter("a")
+    client = old_chooser.client()
+    for _ in range(6000):
+        client.hold(hold_load=0, comment="c" * 200)
+    old_chooser.chooser.restart()
+    eventually(lambda: old_chooser.json("status")["chooser"]["holds"] == 6000)
+
+
+def test_with_an_old_reporter_run_works_and_detach_says_why_not(cluster, sshd, monkeypatch):
+    monkeypatch.setenv("SCHEDLOAD_SSH", sshd.command)
+    monkeypatch.chdir(cluster.folder)
+    cluster.start_chooser()
+    cluster.reporter_bin = OLD
+    cluster.start_reporter("old", "cpus=999", fake=False)
+    cluster.run("run", "--", "false", status=1)
+    assert "needs upgrading" in cluster.run("run", "--detach", "--", "true", status=125).stderr
+    cluster.reporter_bin = NEW
+    cluster.start_reporter("new", "cpus=99", fake=False)
+    cluster.run("wait", cluster.run("run", "--detach", "--", "true").stdout.strip())
+    rows = cluster.json("history")
+    assert [(row["hostnames"], row["status"]) for row in rows] == [(["old"], 1), (["new"], 0)]

@@ -1,5 +1,6 @@
 import asyncio
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -8,7 +9,7 @@ from functools import wraps
 
 from schedload._rtop.app import Rtop
 from schedload._rtop.selection import Selection
-from tests.daemons import BIN, PATIENCE
+from tests.daemons import BIN, PATIENCE, eventually
 
 GB = 1024**3
 NASTY = "[bold]x\n\x1b[2J[/]"
@@ -129,6 +130,22 @@ async def test_panes_and_details_show_any_text_harmlessly(farm, add_host):
         await viewer.sees("cannot be picked", "needs not reserved", without="\x1b")
         await viewer.press("escape", "4")
         await viewer.sees(f"next {ESCAPED}", without="NOTES")
+
+
+@on_asyncio
+async def test_jobs_are_shown_and_found_by_id(farm):
+    farm.add_host(socket.gethostname(), 1)
+    for _ in range(2):
+        farm.spawn("run", "--", "cat", stdin=subprocess.PIPE)
+    client = farm.client()
+    eventually(lambda: [row["state"] for row in client.ps()] == ["running", "waiting"])
+    running, waiting = (row["id"] for row in client.ps())
+    async with rtop(client) as viewer:
+        await viewer.press("4")
+        await viewer.sees(waiting)
+        await viewer.press("3")
+        await viewer.enter("/", running)
+        await viewer.sees(rf"\n{running} .* cat")
 
 
 @on_asyncio

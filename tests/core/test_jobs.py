@@ -1,0 +1,263 @@
+"""Jobs in the scheduler, on a virtual clock."""
+
+import itertools
+import random
+from collections import Counter
+
+import msgpack
+import pytest
+
+from schedload._core.farm import Farm
+from schedload._core.hosts.membership import Report
+from schedload._core.hosts.state import JobSocket
+from schedload._core.work import finish
+from schedload._model.errors import JobCancelled, RefusedError
+from tests.core.driver import NEVER, Driver
+
+SOCKET = JobSocket("socket", 1, "here")
+_serials = itertools.count(1)
+
+
+def join(core, name="a", socket=SOCKET, interval=NEVER):
+    report = Report({"hostname": name, "cpus": 64, "gpus": 1}, job_socket=socket)
+    core.farm.join(report, core.now, interval=interval)
+    core.settle()
+
+
+def ask(core, job_id, **given):
+    """An owned hold for one job, whose owner has the job's name."""
+    owned = {"session": job_id, "serial": next(_serials), "hold_time": None, "hold_key": job_id}
+    return core.pick(**owned | {"job_id": job_id} | given)
+
+
+def start(core, hold, epoch=None, **more):
+    copy = {"namespace": "here", "uid": 7, "pid": 2, "born": 3, "session": 4, "session_born": 5}
+    job = {"id": hold.request.job_id, "command": "make", "serial": next(_serials), **more}
+    job["copies"] = [copy | {"rank": rank} for rank in range(len(hold.slots))]
+    origin, epoch = hold.request.origin, epoch or core.farm.epoch
+    return core.run(core.farm.start_job("user", hold.key, origin, epoch, job, core.now))["state"]
+
+
+def supervised(core):
+    """The host and name of each copy that a reporter has been asked about since the last call."""
+    requests = core.farm.effects.requests
+    asked = [(key, frame["job"]) for key, frame in requests if frame["op"] == "supervise"]
+    requests.clear()
+    return asked
+
+
+def report_end(core, key, name, status=0):
+    ending = {"reason": "exited", "status": status, "elapsed": 1, "cpu_time": 2, "peak_mem": 3}
+    core.run(core.farm.copy_ended(core.host(key), name, ending, core.now))
+
+
+def endings(core):
+    return [(row["id"], row["reason"], row["status"]) for row in core.farm.effects.endings]
+
+
+@pytest.fixture
+def core(make):
+    core = make(counters={"seat": 1})
+    join(core)
+    return core
+
+
+def test_a_job_on_a_silent_host_is_charged_for_ten_minutes(core):
+    start(core, ask(core, "j", use="seat"))
+    core.advance(3600, step=10)
+    core.leave("a")
+    core.advance(599, step=1)
+    assert (len(core.holds()), endings(core)) == (1, [])
+    core.advance(2, step=1)
+    assert (core.holds(), endings(core)) == ([], [("j", "lost", None)])
+
+
+def test_a_host_that_returns_starts_the_ten_minutes_again(core):
+    start(core, ask(core, "j"))
+    for _ in range(3):
+        core.leave("a")
+        core.advance(500, step=5)
+        join(core)
+    assert len(core.holds()) == 1
+
+
+def test_a_submitter_that_still_runs_its_job_keeps_it_charged_on_a_silent_host(core):
+    start(core, ask(core, "j"))
+    core.leave("a")
+    for _ in range(200):
+        core.farm.heartbeat("user", "j", None, core.now)
+        core.advance(10)
+    assert len(core.holds()) == 1
+    core.advance(32, step=1)
+    assert core.holds() == []
+
+
+def test_a_slow_host_that_answers_again_brings_its_lost_job_back(make):
+    core = make()
+    join(core, interval=1)
+    start(core, ask(core, "j"))
+    core.advance(700, step=5)
+    assert core.farm.job_control.running() == []
+    core.report("a")
+    report_end(core, *supervised(core)[-1], status=3)
+    assert endings(core) == [("j", "lost", None), ("j", "exited", 3)]
+
+
+def test_forcing_a_hold_on_a_silent_host_gives_its_job_up_at_once(core):
+    start(core, ask(core, "j"))
+    core.leave("a")
+    core.run(core.farm.force_release("user", "j", core.now))
+    assert (core.holds(), endings(core)) == ([], [("j", "lost", None)])
+
+
+def test_a_hold_time_frees_nothing_that_is_in_use(core):
+    start(core, ask(core, "j", use="seat", hold_time=5))
+    core.advance(100, step=1)
+    assert core.pick(use="seat") is None
+    report_end(core, *supervised(core)[0])
+    assert core.pick(use="seat")
+
+
+def test_a_job_with_several_copies_is_charged_until_the_last_has_ended(core):
+    join(core, "b")
+    start(core, ask(core, "j", count=2, distinct=True), detached=True)
+    first, second = supervised(core)
+    report_end(core, *second, status=4)
+    assert len(core.holds()) == 1
+    report_end(core, *first)
+    (row,) = core.farm.effects.endings
+    assert (core.holds(), row["status"], row["cpu_time"], row["peak_mem"]) == ([], 4, 4, 6)
+
+
+def test_a_job_that_no_reporter_follows_is_charged_as_long_as_its_submitter_lives(make):
+    core = make()
+    join(core, socket=None)
+    assert start(core, ask(core, "d"), detached=True) == "unsupervised"
+    start(core, ask(core, "j"))
+    core.release_key("j")
+    core.advance(29, step=1)
+    assert "j" in [hold.key for hold in core.holds()]
+    core.advance(2, step=1)
+    assert (core.holds(), endings(core)) == ([], [("j", "lost", None)])
+
+
+def test_only_a_hold_that_is_in_force_starts_a_job(core):
+    hold = ask(core, "j")
+    core.advance(31, step=1)
+    assert (start(core, hold), start(core, hold, epoch="earlier")) == ("lapsed", "later")
+    ask(core, "k", hold_key="j")
+    with pytest.raises(RefusedError, match="a newer request took the key"):
+        start(core, hold)
+
+
+class World:
+    """Submitters, processes and reporters that know what really runs, around a real scheduler."""
+
+    SEATS = 2
+
+    def __init__(self, seed):
+        self.chance = random.Random(seed)
+        self.core = Driver(counters={"seat": self.SEATS})
+        self.store, self.history = {}, {}
+        self.granted, self.running, self.statuses = [], {}, {}
+        self.asked, self.is_up = set(), {"a": True, "b": True}
+        self.numbers = itertools.count()
+        for name in self.is_up:
+            join(self.core, name)
+
+    def submit(self):
+        wanted = self.chance.choice([{"use": "seat"}, {"gpus": 1}, {"use": "seat", "gpus": 1}])
+        job_id = f"j{next(self.numbers)}"
+        try:
+            hold = ask(self.core, job_id, hold_key=self.chance.choice([job_id, "shared"]), **wanted)
+        except RefusedError:
+            return
+        self.granted += [(hold, self.core.farm.epoch)] if hold else []
+
+    def go(self):
+        if self.granted:
+            hold, epoch = self.granted.pop(self.chance.randrange(len(self.granted)))
+            try:
+                if start(self.core, hold, epoch, detached=self.chance.random() < 0.3) == "started":
+                    self.running[hold.request.job_id] = hold
+            except (RefusedError, JobCancelled):
+                pass
+
+    def end(self):
+        if self.running:
+            job_id = self.chance.choice(list(self.running))
+            del self.running[job_id]
+            self.statuses[job_id] = self.chance.randrange(3)
+
+    def release(self):
+        if holds := self.core.holds():
+            hold = self.chance.choice(holds)
+            self.core.release_key(hold.key, self.chance.choice([None, hold.request.session]))
+
+    def cancel(self):
+        farm, name = self.core.farm, f"j{self.chance.randrange(next(self.numbers) + 1)}"
+        self.core.run(farm.cancel(name, "ops", farm.job_control.running(name), self.core.now))
+
+    def wait(self):
+        self.core.advance(self.chance.choice([0.5, 2, 35]), step=0.5)
+
+    def toggle_reporter(self):
+        name = self.chance.choice("ab")
+        join(self.core, name) if not self.is_up[name] else self.core.leave(name)
+        self.is_up[name] = not self.is_up[name]
+
+    def restart(self):
+        core, epoch = self.core, str(next(self.numbers))
+        core.farm = Farm(core.farm.policy, epoch=epoch)
+        saved = {key: value for key, value in self.store.items() if value is not None}
+        core.farm.restore(msgpack.unpackb(msgpack.packb(saved)), core.now)
+        self.asked.clear()
+        for name in filter(self.is_up.get, self.is_up):
+            join(core, name)
+
+    def exchange(self):
+        """Reporters answer, and the chooser's effects are carried out."""
+        self.asked.update(supervised(self.core))
+        for key, name in sorted(self.asked):
+            if self.is_up[key] and (job_id := name.split("/")[1]) in self.statuses:
+                self.asked.remove((key, name))
+                report_end(self.core, key, name, self.statuses[job_id])
+        effects = self.core.farm.effects
+        self.store |= msgpack.unpackb(msgpack.packb(effects.changes))
+        effects.changes.clear()
+        while effects.endings:
+            row = effects.endings.popleft()
+            self.store["ended/" + row["id"]] = None
+            assert row["id"] not in self.history
+            self.history[row["id"]] = row
+
+    def check(self):
+        slots = [hold.slots[0] for hold in self.running.values()]
+        assert sum(bool(slot.farm_use) for slot in slots) <= self.SEATS
+        assert max(Counter(slot.host.name for slot in slots if slot.gpus).values(), default=0) <= 1
+        self.core.check_invariants()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_unit_is_used_twice_and_every_job_ends_in_the_history(seed):
+    world = World(seed)
+    steps = [world.submit, world.go] * 4 + [world.end, world.release, world.wait] * 2
+    steps += [world.cancel, world.toggle_reporter, world.restart]
+    # Too few for a host to be silent for ten minutes, past which its jobs are given up.
+    while world.core.now < 550:
+        world.chance.choice(steps)()
+        world.exchange()
+        world.check()
+    while world.running:
+        world.end()
+    for name in [name for name, is_up in world.is_up.items() if not is_up]:
+        world.is_up[name] = True
+        join(world.core, name)
+    world.exchange()
+    world.core.advance(40, step=1)
+    world.exchange()
+    assert world.core.holds() == [] and len(world.statuses) > 3
+    ran = {name: row["status"] for name, row in world.history.items() if row["started"] is not None}
+    assert ran == world.statuses
+    assert not [key for key, value in world.store.items() if value and key.startswith("job/")]
+    assert finish(world.core.farm.job_control.starting()) == []
