@@ -1,14 +1,13 @@
 """What a login on a job's host can do for its user: end the job, and read its log."""
 
 import os
-import signal
 import sys
 from time import monotonic, sleep
 
 from schedload._jobs.wrapper import frames
 from schedload._jobs.wrapper.frames import CHUNK, GRACE_SECONDS, frame, take_frame
 from schedload._jobs.wrapper.links import CANCEL_SIGNAL
-from schedload._jobs.wrapper.processes import Session, is_running, namespace
+from schedload._jobs.wrapper.processes import Session, is_running, namespace, signal
 
 _KILL_SECONDS = 5
 

@@ -2,11 +2,11 @@
 
 import os
 import select
-import signal
 import sys
 from time import monotonic
 
 from schedload._jobs.wrapper.frames import CHUNK, GREETING, frame, take_frame
+from schedload._jobs.wrapper.processes import signal
 
 ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 # From a login of the job's own user.

@@ -2,6 +2,12 @@
 
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal as signal
+else:
+    import _signal as signal  # noqa: F401  `signal` imports enum, a quarter of our start-up.
+
 _HAS_PROC = os.path.exists("/proc/self/stat")
 
 

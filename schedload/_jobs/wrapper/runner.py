@@ -6,7 +6,6 @@ reporter and the submitter told. Unless it is detached, it is ended if the submi
 """
 
 import os
-import signal
 from time import monotonic
 
 from schedload._jobs.wrapper import frames
@@ -19,7 +18,7 @@ from schedload._jobs.wrapper.links import (
     ReporterLink,
     Submitter,
 )
-from schedload._jobs.wrapper.processes import Session, born, namespace, read_proc
+from schedload._jobs.wrapper.processes import Session, born, namespace, read_proc, signal
 
 # Sending ALIVE this often also detects a connection that was dropped without being closed.
 _ALIVE_SECONDS = 5
