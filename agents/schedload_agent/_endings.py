@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _HEADER = {"format": "schedload-endings", "version": 1}
 # No job starts without a chooser, so it can have missed no more than were running at once.
-KEPT = 2048
+_KEPT = 2048
 
 
 class Endings:
@@ -55,7 +55,7 @@ class Endings:
 
     def _remember(self, name: str, ending: CopyEnding) -> None:
         self._by_name[name] = ending
-        if len(self._by_name) > KEPT:
+        if len(self._by_name) > _KEPT:
             del self._by_name[next(iter(self._by_name))]
 
     def add(self, name: str, ending: CopyEnding) -> None:
@@ -74,4 +74,4 @@ class Endings:
             self._faults.note(f"cannot write it: {error.strerror}")
         else:
             self._faults.note("")
-            self._room = (room or KEPT) - 1
+            self._room = (room or _KEPT) - 1

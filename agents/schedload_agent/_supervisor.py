@@ -28,7 +28,7 @@ from schedload._model.errors import RefusedError
 from schedload._model.job_frames import read_ending
 from schedload_agent._collectors.exits import wait_for_exit
 from schedload_agent._collectors.procfs import ProcessTable
-from schedload_agent._endings import KEPT, Endings
+from schedload_agent._endings import Endings
 from schedload_agent._state import HostState
 
 if TYPE_CHECKING:
@@ -42,7 +42,8 @@ _WRAPPER_POLL_SECONDS = 5
 # A wrapper that could not reach this reporter tries again twice a second.
 _RECONNECT_SECONDS = 3
 _LONGEST_LINE = 512
-_CONNECTIONS_A_USER = 1024
+# As many jobs as a chooser takes from one host.
+_MOST_FOLLOWED = _CONNECTIONS_A_USER = 10_000
 
 
 class Supervisor:
@@ -138,7 +139,7 @@ class Supervisor:
             self._state.publish_ending(name, ending)
             return
         if name not in self._followed:
-            if self._nursery is None or len(self._followed) >= KEPT:
+            if self._nursery is None or len(self._followed) >= _MOST_FOLLOWED:
                 raise RefusedError("this reporter can follow no more jobs")
             self._followed[name] = trio.CancelScope()
             self._nursery.start_soon(self._follow, name, about, self._followed[name])
@@ -149,7 +150,8 @@ class Supervisor:
     async def _follow(self, name: str, about: Mapping[str, Any], scope: trio.CancelScope) -> None:
         """End a job whose wrapper does not."""
         with scope:
-            if about["namespace"] == processes.namespace():  # Else the host has been rebooted.
+            # A chooser asks about a job of another namespace only after a reboot.
+            if about["namespace"] == processes.namespace():
                 while processes.is_running(about["pid"], about["born"]):
                     with trio.move_on_after(_WRAPPER_POLL_SECONDS):
                         await wait_for_exit(self._table, (about["pid"], about["born"]))

@@ -127,10 +127,10 @@ class History:
     async def page(self, query: Query) -> tuple[str, Query | None]:
         return await self._read(self._file.page, query)
 
-    async def find(self, name: str) -> tuple[HistoryRow | None, bool]:
-        """The row of a job or a batch, if it has one; and whether any job was of that batch."""
+    async def find(self, name: str) -> tuple[HistoryRow | None, str | None]:
+        """The row of a job or a batch, if it has one; and the user of a batch with that id."""
         if name in self._jobs:
-            return self._jobs[name], False
+            return self._jobs[name], None
         await self.write()
-        row, is_batch = await self._read(self._file.find, name)
-        return self._jobs.get(name, row), is_batch
+        row, batch_user = await self._read(self._file.find, name)
+        return self._jobs.get(name, row), batch_user

@@ -15,7 +15,7 @@ from schedload._client.host import Host
 from schedload._config.settings import Connection
 from schedload._model import keywords
 from schedload._model.errors import ChooserTooOld, Error, RefusedError, UnavailableError, UsageError
-from schedload._model.units import parse_duration
+from schedload._model.units import DAY, parse_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -215,18 +215,24 @@ class ChooserApi:
         request = {"op": "end_job", "id": job.start["id"], "session": hold.options["session"]}
         request["endings"] = [{**ending, "rank": rank} for rank, ending in endings.items()]
         try:
-            if endings and "operations" in hold.confirmed_by:
+            if "operations" in hold.confirmed_by:
                 self.choosers.call(request, retry=False)
         except (UnavailableError, ChooserTooOld):
             pass  # Its reporter will say, or the heartbeat that it runs no more.
         finally:
             self._heartbeat.remove_job(hold, job)
 
-    def end_submission(self, ended: messages.EndedSubmission, *, retry: bool) -> None:
-        try:
-            self.choosers.call({"op": "end_submission", **ended}, retry=retry)
-        except Error:
-            pass  # `wait` then says that it has no status.
+    def end_submission(self, ended: messages.EndedSubmission, *, is_detached: bool) -> None:
+        """A detached command outwaits a chooser that is down, since only `wait` can tell of it."""
+        give_up_at = monotonic() + DAY * is_detached
+        while True:
+            try:
+                self.choosers.call({"op": "end_submission", **ended}, retry=False)
+                return
+            except Error as error:
+                if not isinstance(error, UnavailableError) or monotonic() >= give_up_at:
+                    return
+            sleep(1)
 
     # Jobs by id
 

@@ -29,7 +29,7 @@ from schedload._core.jobs.table import Jobs
 from schedload._core.placement.feasibility import why_never
 from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Kind, Refusal
-from schedload._core.policy import Policy
+from schedload._core.policy import DEFAULT_ACCOUNT, Policy
 from schedload._core.queue.buckets import Queue, Waiter
 from schedload._core.queue.service import QueueService
 from schedload._core.queue.starvation import SetAside, StarvationGuard
@@ -89,7 +89,7 @@ class Farm:
             changes, epoch,
         )  # fmt: skip
         jobs = self._jobs = Jobs(
-            table, ledger, self._owners, grants, self._outcomes, effects, policy
+            table, self._membership, ledger, self._owners, grants, self._outcomes, effects, policy
         )
         self._reconciler = Reconciler(ledger, grants, jobs, self._membership, epoch)
         queue = self._queue = Queue(shares)
@@ -186,7 +186,7 @@ class Farm:
         """Grant a request now, or change nothing. Follow a grant with `confirm` or `revoke`."""
         user = request.caller.user
         if request.job_id:
-            self._jobs.submissions.admit(request)
+            self._jobs.admit(request)
         old = self._ledger.find(user, request.key)
         if old and request.session and old.request.origin == request.origin:
             return old  # The owner asked again because it missed the answer.
@@ -341,23 +341,25 @@ class Farm:
             return {"state": "later"}  # Only its reporter's hello says whether it supervises.
         if start.get("detached") and (old := [one.host for one in copies if not one.is_supervised]):
             return {"state": "unsupervised", "hosts": old}
-        if start["id"] not in (job.id for job in hold.jobs):  # Else the answer was missed.
-            jobs.start(hold, start, copies, now)
+        job = next((job for job in hold.jobs if job.id == start["id"]), None)
+        if job is None:  # Else the answer was missed.
+            job = jobs.start(hold, start, copies, now)
             self._service.serve(now)
         reporters = [
-            host.job_socket[:2] if host.job_socket and copy.is_supervised else None
-            for host, copy in zip(hosts, copies, strict=True)
+            (*socket[:2], job.name_at_wrapper(copy)) if socket and copy.is_supervised else None
+            for socket, copy in zip((host.job_socket for host in hosts), copies, strict=True)
         ]
         return {"state": "started", "reporters": reporters}
 
     def end_job(
         self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float
     ) -> Work[None]:
-        """Its submitter says how its copies ended, by rank."""
+        """Its submitter follows it no more, and says by rank how copies ended, if it knows."""
         job = self._jobs.find(job_id)
         if job and (job.user, job.session) == owner:
             known = {one: end for one in job.copies if (end := endings.get(one.start["rank"]))}
             yield from self._jobs.end_copies(job, known, now)
+            yield from self._jobs.abandon(job, now)
             self._service.serve(now)
 
     def copy_ended(self, host: HostState, name: str, ending: CopyEnding, now: float) -> Work[None]:
@@ -376,6 +378,12 @@ class Farm:
         is_new |= yield from self.job_control.cancel_unstarted(name, by, now)
         self._service.serve(now)
         return is_new
+
+    def recall_batch(self, name: str, user: str, now: float) -> None:
+        """Note an unfinished batch that only the history knows, so that it can be cancelled."""
+        if self._jobs.user_of(name) is None:
+            request = Request((), Caller(user), DEFAULT_ACCOUNT, {"batch": name}, now)
+            self._jobs.submissions.remember(name, request)
 
     def end_submission(self, submission: EndedSubmission, caller: Caller, now: float) -> None:
         self.job_control.end_submission(submission, caller, now)

@@ -95,10 +95,10 @@ def cancel(api: ChooserApi, names: Iterable[str], ssh: list[str]) -> None:
     with ExitStack() as stack:
         choosers = {}
         for name in dict.fromkeys(names):
-            state, chooser = stack.enter_context(located(api, name))
             try:
+                state, chooser = stack.enter_context(located(api, name))
                 if state["state"] == "unknown":
-                    raise unknown(name)
+                    raise unknown(name, state)
                 if state["state"] != "ended" or chooser is api:
                     chooser = api if state["state"] == "away" else chooser
                     chooser.cancel(name)

@@ -133,7 +133,7 @@ class Copies:
         if started["state"] != "started":
             raise HoldLapsed(f"the hold {self.hold.key} has ended; take another")
         for process, reporter in zip(self.processes, started["reporters"], strict=True):
-            process.report_to(reporter, start["serial"])
+            process.report_to(reporter)
         return {}
 
     def go(self) -> None:

@@ -8,6 +8,7 @@ from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
 from schedload._client.api import ChooserApi
+from schedload._model.addresses import format_address
 from schedload._model.endings import CANCELLED, LOST, UNSTARTED
 from schedload._model.errors import Error, RefusedError, UnavailableError
 from schedload._model.text import parse_name
@@ -40,17 +41,23 @@ def located(
         yield best
         return
     with api.each_chooser() as choosers:
+        unasked = []
         for chooser in choosers if len(choosers) > 1 else ():
             try:
                 found = chooser.find_job(name, seconds), chooser
             except Error:
+                unasked.append(format_address(chooser.choosers.connection.addresses[0]))
                 continue
             best = max(best, found, key=lambda pair: _certainty(pair[0]))
+        best[0]["unasked"] = unasked
         yield best
 
 
-def unknown(name: str) -> RefusedError:
-    return RefusedError(f"there is no job or batch {name}; `rschedule ps` and `history` list them")
+def unknown(name: str, state: JobState) -> RefusedError:
+    hint = "`rschedule ps` and `history` list them"
+    if unasked := state.get("unasked"):
+        hint = f"the chooser at {unasked[0]} may know it, but did not answer"
+    return RefusedError(f"there is no job or batch {name}; {hint}")
 
 
 def find(api: ChooserApi, name: str) -> JobState:
@@ -60,7 +67,7 @@ def find(api: ChooserApi, name: str) -> JobState:
         try:
             with located(api, name) as (state, _):
                 if state["state"] == "unknown":
-                    raise unknown(name)
+                    raise unknown(name, state)
                 return state
         except UnavailableError:
             if monotonic() > give_up_at:
@@ -78,7 +85,9 @@ def states(api: ChooserApi, name: str, period: float) -> Iterator[JobState]:
         asked_at = monotonic()
         try:
             with located(api, name, period) as (latest, _):
-                state = latest
+                # A standby may not know a job of a chooser that is down.
+                if not (latest["state"] == "unknown" and latest.get("unasked")):
+                    state = latest
         except UnavailableError:
             seen_at = monotonic()
         if state["state"] not in ("away", "unknown"):

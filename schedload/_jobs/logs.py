@@ -44,8 +44,9 @@ class _LogReader:
         except Unfit as error:
             raise RefusedError(str(error)) from None
 
-    def copy_to(self, sink: Sink) -> None:
-        while data := self._read():
+    def copy_to(self, sink: Sink, end: int | None) -> None:
+        """What is past `end` is another job's."""
+        while data := self._read()[: None if end is None else max(0, end - self._offset)]:
             self._offset += len(data)
             sink(data)
 
@@ -60,8 +61,8 @@ def print_logs(api: ChooserApi, name: str, ssh: list[str], sink: Sink, *, follow
         for state in states(api, name, _FOLLOW_SECONDS) if follow else [find(api, name)]:
             for log in state["logs"][len(readers) :]:
                 readers.append(stack.enter_context(closing(_LogReader(log, ssh, api.here))))
-            for reader in readers:
-                reader.copy_to(sink)
+            for reader, log in zip(readers, state["logs"], strict=False):
+                reader.copy_to(sink, log["end"])
             if readers or state["state"] not in ("running", "ended"):
                 continue
             if state["state"] == "ended" and state["status"] is None:

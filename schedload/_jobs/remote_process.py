@@ -145,9 +145,8 @@ class RemoteProcess:
         if not shutil.which(program := self._job.ssh[0]):
             raise UsageError(f"there is no program {program}; name your ssh with --ssh")
 
-    def report_to(self, reporter: tuple[str, int] | None, serial: int) -> None:
-        if reporter:
-            self._go = f"{reporter[0]} {reporter[1]} {self._job.id}/{serial}/{self._rank}".encode()
+    def report_to(self, reporter: tuple[str, int, str] | None) -> None:
+        self._go = " ".join(map(str, reporter or ())).encode()
 
     def go(self) -> None:
         self._has_job = True

@@ -26,11 +26,11 @@ _REASON_BY_WORD = {
 class Ending:
     """A wrapper's report. `returncode` is as in subprocess: a death by signal is negative."""
 
-    __slots__ = ("returncode", "elapsed", "reason", "cpu_time", "peak_mem")
+    __slots__ = ("returncode", "elapsed", "reason", "cpu_time", "peak_mem", "log_end")
 
     def __init__(self, report: bytes) -> None:
         """A receipt has only the first three words. Raises ValueError."""
-        returncode, elapsed, how, cpu_time, peak_mem = [*report.split(), b"0", b"0"][:5]
+        returncode, elapsed, how, cpu_time, peak_mem, log_end = [*report.split(), *[b"0"] * 3][:6]
         if how not in _REASON_BY_WORD:
             raise ValueError("not a job's ending")
         self.returncode = int(returncode)
@@ -38,6 +38,7 @@ class Ending:
         self.reason = _REASON_BY_WORD[how]
         self.cpu_time = float(cpu_time)
         self.peak_mem = int(peak_mem)
+        self.log_end = int(log_end)
 
     @property
     def timed_out(self) -> bool:
@@ -65,6 +66,7 @@ class Ending:
             "elapsed": self.elapsed,
             "cpu_time": self.cpu_time,
             "peak_mem": self.peak_mem,
+            "log_end": self.log_end,
         }
 
 

@@ -25,7 +25,7 @@ _ENDING: dict[str, keywords.Parser] = {
     "reason": keywords.one_of(REASONS),
     "status": keywords.bounded(0, 255),
     **dict.fromkeys(("elapsed", "cpu_time"), parse_duration),
-    "peak_mem": parse_count,
+    **dict.fromkeys(("peak_mem", "log_end"), parse_count),
 }
 
 

@@ -66,6 +66,8 @@ class CopyEnding(TypedDict):
     elapsed: NotRequired[float]
     cpu_time: NotRequired[float]
     peak_mem: NotRequired[int]
+    # The size of a detached job's log at its end.
+    log_end: NotRequired[int]
 
 
 class EndedSubmission(TypedDict):
@@ -174,8 +176,8 @@ class Release(TypedDict):
 
 class Started(TypedDict):
     state: Literal["started", "later", "lapsed", "unsupervised"]
-    # For each copy, its reporter's socket and user, or None.
-    reporters: NotRequired[list[tuple[str, int] | None]]
+    # For each copy, its reporter's socket and user, and its name there; or None.
+    reporters: NotRequired[list[tuple[str, int, str] | None]]
     # The hosts that cannot supervise a detached job.
     hosts: NotRequired[list[str]]
 
@@ -347,6 +349,8 @@ class JobRow(JobFacts):
 
 
 class LogPlace(Log):
+    # Where the job's output ends, once that is known.
+    end: int | None
     host: str
     address: str | None
 
@@ -379,6 +383,8 @@ class JobState(TypedDict):
 
     state: Literal["waiting", "running", "away", "ended", "unknown"]
     logs: list[LogPlace]
+    # Not sent: the client notes the choosers that it could not ask.
+    unasked: NotRequired[list[str]]
     # Once it has ended.
     status: NotRequired[int | None]
     reason: NotRequired[str]

@@ -10,11 +10,13 @@ import pytest
 from schedload._core.farm import Farm
 from schedload._core.hosts.membership import Report
 from schedload._core.hosts.state import JobSocket
+from schedload._core.request import Caller
 from schedload._core.work import finish
 from schedload._model.errors import JobCancelled, RefusedError
 from tests.core.driver import NEVER, Driver
 
-SOCKET = JobSocket("socket", 1, "here")
+SOCKET = JobSocket("socket", 1, "boot.1.2")
+COPY = {"namespace": "boot.1.2", "uid": 7, "pid": 2, "born": 3, "session": 4, "session_born": 5}
 _serials = itertools.count(1)
 
 
@@ -31,9 +33,8 @@ def ask(core, job_id, **given):
 
 
 def start(core, hold, epoch=None, **more):
-    copy = {"namespace": "here", "uid": 7, "pid": 2, "born": 3, "session": 4, "session_born": 5}
     job = {"id": hold.request.job_id, "command": "make", "serial": next(_serials), **more}
-    job["copies"] = [copy | {"rank": rank} for rank in range(len(hold.slots))]
+    job["copies"] = [COPY | {"rank": rank} for rank in range(len(hold.slots))]
     origin, epoch = hold.request.origin, epoch or core.farm.epoch
     return core.run(core.farm.start_job("user", hold.key, origin, epoch, job, core.now))["state"]
 
@@ -196,7 +197,7 @@ class World:
 
     def cancel(self):
         farm, name = self.core.farm, f"j{self.chance.randrange(next(self.numbers) + 1)}"
-        self.core.run(farm.cancel(name, "ops", farm.job_control.running(name), self.core.now))
+        self.core.run(farm.cancel(name, "ops", farm.job_control.unended(name), self.core.now))
 
     def wait(self):
         self.core.advance(self.chance.choice([0.5, 2, 35]), step=0.5)
@@ -261,3 +262,70 @@ def test_no_unit_is_used_twice_and_every_job_ends_in_the_history(seed):
     assert ran == world.statuses
     assert not [key for key, value in world.store.items() if value and key.startswith("job/")]
     assert finish(world.core.farm.job_control.starting()) == []
+
+
+@pytest.mark.parametrize("socket", [None, SOCKET._replace(namespace="boot.9.9")])
+def test_a_reporter_that_returns_unable_to_see_a_job_is_like_a_silent_one(core, socket):
+    start(core, ask(core, "j", use="seat"), detached=True)
+    core.release_key("j", "j")
+    core.leave("a")
+    join(core, socket=socket)
+    core.advance(590, step=5)
+    assert (len(core.holds()), endings(core)) == (1, [])
+    core.advance(20, step=1)
+    assert core.holds() == []
+    join(core)
+    assert [job.id for job in core.farm.job_control.running()] == ["j"]
+
+
+def lose(core):
+    core.leave("a")
+    core.advance(700, step=5)
+    assert core.holds() == []
+
+
+def test_a_lost_job_that_is_seen_again_is_charged_again(core):
+    start(core, ask(core, "j", gpus=1, use="seat"))
+    lose(core)
+    join(core)
+    assert (core.pick(gpus=1), core.pick(use="seat")) == (None, None)
+    report_end(core, *supervised(core)[-1])
+    assert core.pick(gpus=1, use="seat")
+
+
+def test_a_cancel_reaches_a_lost_job_when_its_host_returns(core):
+    start(core, ask(core, "j"))
+    lose(core)
+    farm = core.farm
+    assert core.run(farm.cancel("j", "ops", farm.job_control.unended("j"), core.now))
+    join(core)
+    assert farm.effects.requests[-1][1]["cancel"] is True
+
+
+def test_a_submitter_that_has_lost_its_link_no_longer_vouches_for_the_job(core):
+    start(core, ask(core, "j"))
+    core.run(core.farm.end_job("j", ("user", "j"), {}, core.now))
+    core.leave("a")
+    for _ in range(62):
+        core.farm.heartbeat("user", "j", None, core.now)
+        core.advance(10)
+    assert endings(core) == [("j", "lost", None)]
+
+
+def test_a_job_that_an_older_chooser_let_start_is_taken_in(core):
+    hold = ask(core, "j", use="seat", session="s")
+    job = {"id": "j", "command": "make", "serial": 1, "copies": [COPY | {"rank": 0}]}
+    core.claim({"hold_key": hold.key, "epoch": "older", "store": "this store", "jobs": [job]})
+    core.release_key("j")
+    assert core.pick(use="seat") is None
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_an_id_stays_its_users(core, is_lost):
+    start(core, ask(core, "j"))
+    if is_lost:
+        lose(core)
+    with pytest.raises(RefusedError, match="another user's"):
+        ask(core, "j", user="other")
+    with pytest.raises(RefusedError, match="in use"):
+        core.farm.end_submission({"id": "j", "command": "", "status": 0}, Caller("other"), core.now)

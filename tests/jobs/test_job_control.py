@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import pytest
 import yaml
 
 import schedload
+from schedload._jobs import following
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, gated, let_end, started
 from tests.jobs.watching import have_ended, read_until, records, script
@@ -179,14 +181,14 @@ def test_a_detached_job_survives_its_submitter_and_both_daemons(lab):
     assert started("j")[0] == job_id
     for process in [submitter] * submitter.is_running():
         process.kill()
-    waiting, following = lab.spawn("wait", job_id), lab.spawn("logs", "--follow", job_id)
-    assert following.stdout.readline() == "out\n"
+    waiting, tail = lab.spawn("wait", job_id), lab.spawn("logs", "--follow", job_id)
+    assert tail.stdout.readline() == "out\n"
     for daemon in (lab.chooser, lab.reporter):
         daemon.restart()
     lab.cluster.await_hosts("a")
     assert (lab.states(), lab.seats_taken()) == (["running"], 1)
     let_end("j")
-    assert (waiting.wait(PATIENCE), following.stdout.read()) == (7, "err\nlast\n")
+    assert (waiting.wait(PATIENCE), tail.stdout.read()) == (7, "err\nlast\n")
     assert lab.run("logs", job_id).stdout == "out\nerr\nlast\n"
     assert Path(f"schedload-{job_id}.log").read_text() == "out\nerr\nlast\n"
     assert (lab.row(job_id)["status"], lab.seat_is_free()) == (7, True)
@@ -218,10 +220,10 @@ def test_logs_are_appended_to_and_read_over_ssh_if_they_are_not_here(lab, tmp_pa
     assert lab.run("logs", job_id, "--ssh", "false").stdout == "0\n1\n"
     assert Path("out").read_text() == "earlier\n0\n"
     # Another file of the same name, as on a machine that does not share the directory.
-    Path("other").write_text("earlier\nover ssh\n")
+    Path("other").write_text("earlier\nS\n")
     Path("other").replace("out")
     assert "cannot reach" in lab.run("logs", job_id, "--ssh", "false", status=1).stderr
-    assert lab.run("logs", job_id).stdout == "over ssh\n1\n"
+    assert lab.run("logs", job_id).stdout == "S\n1\n"
 
 
 @pytest.mark.parametrize(
@@ -323,3 +325,72 @@ def test_top_finds_an_idle_process_that_fills_memory(idle_lab, spawn):
     assert sizes == sorted(sizes, reverse=True)
     assert "upgraded: old" in cluster.run("top", "--sort", "mem").stderr
     assert "mem or cpu" in cluster.run("top", "--sort", "size", status=2).stderr
+
+
+def test_the_history_keeps_what_a_cancelled_waiter_asked_for(lab):
+    with lab.client.hold(use="vcs"):
+        job_id = lab.detach(*SEAT, "--app", "sim", "--", "true")
+        pid = lab.client.holds()[-1]["user_pid"]
+        lab.client.cancel(job_id)
+        eventually(lambda: have_ended([pid]))
+    assert (lab.row(job_id)["app"], lab.row(job_id)["use"]) == ("sim", {"vcs": 1})
+
+
+def test_a_stopped_batch_that_only_the_history_knows_is_cancelled(lab):
+    Path("jobs").write_text(f"{gated('j')[2]}\ntouch second\n")
+    batch = lab.spawn("batch", "jobs", "--max-jobs", 1)
+    job_id, _, _ = started("j")
+    batch.send_signal(signal.SIGSTOP)
+    let_end("j")
+    eventually(lambda: not lab.client.holds())
+    lab.chooser.restart()
+    lab.run("cancel", job_id.partition(".")[0])
+    batch.send_signal(signal.SIGCONT)
+    assert (batch.wait(PATIENCE), Path("second").exists()) == (1, False)
+
+
+def test_a_detached_batch_that_ends_while_the_chooser_is_down_keeps_its_status(lab):
+    Path("jobs").write_text(gated("j")[2])
+    Path("hasty.yaml").write_text("timeout: 0.5")
+    name = lab.run("batch", "jobs", "--detach", "--config", "hasty.yaml").stdout.strip()
+    started("j")
+    lab.chooser.kill()
+    let_end("j")
+    eventually(lambda: "1 ok" in Path("jobs.out/batch.log").read_text())
+    time.sleep(1)
+    lab.chooser.start()
+    lab.run("wait", name)
+
+
+def test_jobs_that_follow_each_other_in_one_log_each_get_their_own_part(lab):
+    ids = []
+    for word in ("one", "two"):
+        ids.append(lab.detach("--log", "out", "--", "echo", word))
+        lab.client.wait(ids[-1])
+    assert [lab.run("logs", one).stdout for one in ids] == ["one\n", "two\n"]
+
+
+def test_a_damaged_history_spares_no_job_from_a_cancel(idle_lab):
+    folder = idle_lab.cluster.folder / f"state-{idle_lab.cluster.ports[0]}"
+    folder.mkdir()
+    (folder / "history.db").write_bytes(b"junk" * 999)
+    lab = idle_lab.start()
+    job_id = lab.detach("--", *gated("j"))
+    assert "not a database" in lab.run("cancel", "older", job_id, status=1).stderr
+    assert lab.states() == []
+
+
+def test_wait_outlasts_the_chooser_that_a_standby_cannot_answer_for(idle_lab, monkeypatch):
+    monkeypatch.setattr(following, "_AWAY_SECONDS", 0)
+    idle_lab.cluster.add_standby_ports(1)
+    lab = idle_lab.start()
+    lab.cluster.start_chooser()
+    job_id = lab.detach("--", *gated("j"))
+    states = following.states(lab.client._api, job_id, 0.01)
+    next(states)
+    lab.chooser.kill()
+    assert [next(states)["state"] for _ in range(5)] == ["running"] * 5
+    assert "did not answer" in lab.run("cancel", job_id, status=1).stderr
+    lab.chooser.start()
+    lab.cluster.await_hosts("a")
+    lab.client.cancel(job_id)

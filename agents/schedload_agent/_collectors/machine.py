@@ -38,6 +38,8 @@ SCAN_SECONDS = 3
 # The limit for each kind of mark: several for each CPU of the largest machines.
 MAX_MARKS = 1024
 MEMORY_STEP = 16 * MB
+# A pidfd for each tree, a pidfd and a socket for each job that is followed, and room to spare.
+_DESCRIPTORS = 32768
 
 _FACTS = Source("const", Rank.MEASURED, "machine")
 _LOAD, _ACTIVITY, _TABLE = (
@@ -69,9 +71,7 @@ class Machine:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Measure until cancelled. It has started once the first real figures are published."""
-        allow_descriptors(
-            8 * MAX_MARKS
-        )  # A pidfd for each tree, two more for each job, and spares.
+        allow_descriptors(_DESCRIPTORS)
         now = trio.current_time()
         self._meter = LoadMeter(self._scope, self.table, now)
         self._rates = [

@@ -132,7 +132,14 @@ async def _state_of(service: Service, name: str) -> JobState:
             await trio.sleep(0.05)
     if (state := live()) and state["state"] != "away":
         return state
-    row, is_batch = await service.history.find(name)
+    try:
+        row, batch_user = await service.history.find(name)
+    except RefusedError:
+        if state:
+            return state
+        raise
+    if batch_user and not row:
+        service.farm.recall_batch(name, batch_user, trio.current_time())
     if (state := live()) and (state["state"] != "away" or not row):
         return state
     if row:
@@ -144,7 +151,7 @@ async def _state_of(service: Service, name: str) -> JobState:
             "cancelled_by": row["cancelled_by"],
             "message": row["message"],
         }
-    return {"state": "away" if is_batch else "unknown", "logs": []}
+    return {"state": "unknown", "logs": []}
 
 
 async def find_job(session: Session, frame: Message, now: float) -> Message:
@@ -168,7 +175,7 @@ def _cancel_row(service: Service, job: Job, copy: Copy) -> CancelRow:
         row["obstacle"] = "token"
     elif not copy.is_supervised:
         row["obstacle"] = "old_reporter"
-    elif not (reporter and reporter.host.answering):
+    elif not (reporter and reporter.host.answering and reporter.host.job_socket):
         row["obstacle"] = "silent_host"
     return row
 
@@ -183,17 +190,17 @@ async def cancel(session: Session, frame: Message, now: float) -> Message:
             raise AuthError(f"{name} is {user}'s; only they or an administrator may cancel it")
         # Whoever has a shared token can state any name.
         is_proven = caller.admin or not (token and token.shared)
-        doomed = [job for job in control.running(name) if job.user == user and is_proven]
+        doomed = [job for job in control.unended(name) if job.user == user and is_proven]
         if await service.run(farm.cancel(name, caller.user, doomed, trio.current_time())):
             session.audit(f"cancelled {name} of {user}")
         with suppress(RefusedError):  # It is cancelled, and the store is mended when it can be.
             await service.commit()
-    if given.get("seconds") and (running := control.running(name)):
+    if given.get("seconds") and (running := control.unended(name)):
         await service.history.await_ending(running[0].id, given["seconds"])
     await session.send_rows(
         _cancel_row(service, job, copy)
-        for job in control.running(name)
-        for copy in job.running
+        for job in control.unended(name)
+        for copy in job.unended
         if job.user == user
     )
     return _DONE

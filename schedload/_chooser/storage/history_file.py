@@ -152,15 +152,15 @@ class HistoryFile:
     def _reader(self) -> closing[sqlite3.Connection]:
         return closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True))
 
-    def find(self, name: str) -> tuple[HistoryRow | None, bool]:
-        """The row with this id, and whether any job is of a batch with it."""
+    def find(self, name: str) -> tuple[HistoryRow | None, str | None]:
+        """The row with this id, and the user of a batch with it."""
         with self._reader() as db:
             found = db.execute("SELECT row FROM jobs WHERE id = ?", [name]).fetchone()
-            in_batch = db.execute("SELECT 1 FROM jobs WHERE batch = ?", [name]).fetchone()
+            in_batch = db.execute("SELECT user FROM jobs WHERE batch = ?", [name]).fetchone()
         row: Any = found and json.loads(found[0])
         for log in row["logs"] if row else ():
             log["path"] = log["path"].encode(errors="surrogateescape")
-        return row, bool(in_batch)
+        return row, in_batch and in_batch[0]
 
     def page(self, query: Query) -> tuple[str, Query | None]:
         """The next rows, by the time of their end, as a JSON array; and the query for the rest."""

@@ -155,7 +155,7 @@ def batch(call: Call) -> int:
     ended["status"] = 128 + stopped_by if stopped_by else int(tally.ok < tally.total)
     if error:
         ended["status"] = status_of(error)
-    call.api.end_submission(ended, retry=bool(background))
+    call.api.end_submission(ended, is_detached=bool(background and background.has_left))
     if error:
         raise error
     return ended["status"]

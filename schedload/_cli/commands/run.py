@@ -129,7 +129,7 @@ def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
             why = "; ".join(str(one.args[0]) for one in (error, launcher.last_problem) if one)
             message = encodable(why[:MAX_TEXT])
             call.api.end_submission(
-                {"id": job.id, "command": job.command, "message": message}, retry=True
+                {"id": job.id, "command": job.command, "message": message}, is_detached=True
             )
         raise
     background.leave(log)

@@ -58,8 +58,7 @@ class Reconciler:
                 if claim["hold_key"] not in owner.holds:
                     taken_in = yield from self._adopt(claims, claim, store_id, policy, now)
                     adopted += filter(None, [taken_in])
-                # This store has every job that was started through it.
-                if claim.get("store") != store_id and claim["hold_key"] in owner.holds:
+                if claim.get("epoch") != self._epoch and claim["hold_key"] in owner.holds:
                     yield from self._adopt_jobs(owner.holds[claim["hold_key"]], claim, now)
             hold = owner.holds.get(claim["hold_key"])
             if hold is None or hold.is_released:
@@ -83,7 +82,7 @@ class Reconciler:
                 yield
 
     def _adopt_jobs(self, hold: Hold, claim: dict[str, Any], now: float) -> Work[None]:
-        """Take in the jobs that another chooser started."""
+        """Take in the jobs that another chooser let start, unless the store has them."""
         starts = claim.get("jobs")
         for start in map(read_start, starts if isinstance(starts, list) else ()):
             copies = yield from self._jobs.read_copies(hold, start)

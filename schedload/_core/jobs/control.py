@@ -45,7 +45,7 @@ def starting_row(hold: Hold) -> JobRow:
 
 
 def _batch_logs(caller: Caller, log: Log | None) -> list[LogPlace]:
-    return [{"host": caller.host, "address": None, **log}] if log else []
+    return [{"host": caller.host, "address": None, "end": None, **log}] if log else []
 
 
 class JobControl:
@@ -65,12 +65,12 @@ class JobControl:
 
     # These only read.
 
-    def running(self, name: str | None = None) -> list[Job]:
-        """All that run; or the job with this id, and those of the batch with it."""
-        jobs = self._jobs
-        if name is None:
-            return list(jobs.running.values())
-        return [*filter(None, [jobs.running.get(name)]), *jobs.by_batch.get(name, ())]
+    def running(self) -> list[Job]:
+        return list(self._jobs.running.values())
+
+    def unended(self, name: str) -> list[Job]:
+        """The job with this id, and those of the batch with it, that run or may do."""
+        return [job for job in self._jobs.named(name) if job.unended]
 
     def starting(self) -> Work[list[Hold]]:
         """The holds that have been granted to a job, which has yet to start."""
@@ -99,9 +99,7 @@ class JobControl:
         }
 
     def user_of(self, name: str) -> str | None:
-        if request := self._submissions.requests.get(name):
-            return request.caller.user
-        return next((job.user for job in self.running(name)), None)
+        return self._jobs.user_of(name) or next((job.user for job in self.unended(name)), None)
 
     def state_of(self, name: str, now: float) -> JobState | None:
         """None if it has ended or is unknown."""
@@ -157,8 +155,10 @@ class JobControl:
             raise RefusedError(f"the id {name} is in use")
         by = self._submissions.cancelled.get(name)
         request = self._submissions.finish(name) or Request((), caller, DEFAULT_ACCOUNT, {}, now)
+        if by and "status" not in ended:
+            return  # The cancel has made its row.
         facts: JobFacts = {**asked_facts(request, now), "id": name, "command": ended["command"]}
-        row = row_without_a_run(facts, CANCELLED if by else UNSTARTED, wall)
+        row = row_without_a_run(facts, UNSTARTED, wall)
         row["cancelled_by"], row["message"] = by, ended.get("message")
         if "status" in ended:
             row["batch"], row["status"], row["reason"] = name, ended["status"], EXITED

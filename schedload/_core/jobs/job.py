@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ class Copy:
     # Whether the host's reporter will say when it ends. If not, only the submitter can.
     is_supervised: bool
     ending: CopyEnding | None = None
-    # Whether `ending` says only that its host has been silent for too long.
+    # Whether `ending` says only that it could not be seen for too long.
     is_unseen: bool = False
     # The most memory that a report has shown it to use.
     peak_mem: int = 0
@@ -43,6 +44,10 @@ class Job:
     # False once its hold has been forced, or it was given up as lost.
     is_charged: bool = True
     cancelled_by: str | None = None
+    # Whether its submitter has stopped following it.
+    is_abandoned: bool = False
+    # The record of a hold that was freed only because the job could not be seen.
+    freed_hold: dict[str, Any] | None = None
 
     @property
     def id(self) -> str:
@@ -57,20 +62,34 @@ class Job:
         return [copy for copy in self.copies if copy.ending is None]
 
     @property
+    def unended(self) -> list[Copy]:
+        """The copies that run, and those that may."""
+        return [copy for copy in self.copies if copy.ending is None or copy.is_unseen]
+
+    @property
     def is_supervised(self) -> bool:
         return any(copy.is_supervised and copy.ending is None for copy in self.copies)
 
     @property
     def logs(self) -> list[LogPlace]:
         return [
-            {"host": copy.host, "address": copy.address, **copy.start["log"]}
+            {
+                "host": copy.host,
+                "address": copy.address,
+                "end": copy.ending.get("log_end") if copy.ending else None,
+                **copy.start["log"],
+            }
             for copy in self.copies
             if "log" in copy.start
         ]
 
-    def name_of(self, copy: Copy) -> str:
-        """Its name at the reporter, which puts the user that the kernel vouches for in front."""
-        return f"{copy.start['uid']}/{self.id}/{self.serial}/{copy.start['rank']}"
+    def name_at_wrapper(self, copy: Copy) -> str:
+        """With the user in it, so that nobody can have another's job cancelled as their own."""
+        user = hashlib.sha256(self.user.encode()).hexdigest()[:16]
+        return f"{self.id}/{user}/{self.serial}/{copy.start['rank']}"
+
+    def name_at_reporter(self, copy: Copy) -> str:
+        return f"{copy.start['uid']}/{self.name_at_wrapper(copy)}"
 
     def history_row(self, wall: float) -> HistoryRow:
         """For a job whose copies have all ended, at the time of day `wall`."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from schedload._core.effects import Effects
 from schedload._core.request import Request
-from schedload._model.errors import BatchCancelled, JobCancelled, RefusedError
+from schedload._model.errors import BatchCancelled, JobCancelled
 
 _MOST_REMEMBERED = 50_000
 _MOST_CANCELLED = 10_000
@@ -32,13 +32,6 @@ class Submissions:
             raise BatchCancelled(f"{batch} was cancelled by {by}")
         if by := self.cancelled.get(request.job_id or ""):
             raise JobCancelled(f"job {request.job_id} was cancelled by {by}")
-
-    def admit(self, request: Request) -> None:
-        self.check(request)
-        for name in filter(None, (request.job_id, request.options.get("batch"))):
-            if self.requests.get(name, request).caller.user != request.caller.user:
-                raise RefusedError(f"the id {name} is another user's")
-            self.remember(name, request)
 
     def remember(self, name: str, request: Request) -> None:
         self.requests[name] = request

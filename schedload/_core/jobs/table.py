@@ -5,14 +5,16 @@ A copy of a job has ended when one of these says so:
 - its host's reporter, if the copy is supervised;
 - its submitter, which has heard it from the wrapper;
 - for a copy that is not supervised, its submitter's release or death;
-- `job_lost_after` of silence from both its host and its submitter.
+- `job_lost_after` in which neither its host's reporter nor its submitter can see it.
 
 The last two are guesses. Such a job is kept for a while, in case the truth arrives.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from schedload._core.effects import Effects
@@ -21,14 +23,17 @@ from schedload._core.holds.grants import Grants
 from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owners
+from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
 from schedload._core.jobs.facts import held_facts
 from schedload._core.jobs.job import Copy, Job
 from schedload._core.jobs.submissions import Submissions
 from schedload._core.policy import Policy
+from schedload._core.request import Request
+from schedload._core.store_format import hold_record, read_hold
 from schedload._core.timers import Timers
-from schedload._core.work import Work, collect
+from schedload._core.work import Work, collect, finish
 from schedload._model.endings import EXITED, LOST, TIMEOUT, UNSTARTED, outcome_of
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.job_frames import PROCESSES, read_copy
@@ -48,6 +53,7 @@ class Jobs:
     def __init__(
         self,
         table: HostTable,
+        membership: Membership,
         ledger: Ledger,
         owners: Owners,
         grants: Grants,
@@ -57,6 +63,7 @@ class Jobs:
     ) -> None:
         self._table, self._ledger, self._owners = table, ledger, owners
         self._grants, self._outcomes, self._effects = grants, outcomes, effects
+        self._membership = membership
         self.policy = policy
         self.submissions = Submissions(
             effects, lambda request: bool(owners.find(request.caller.user, request.session))
@@ -76,7 +83,29 @@ class Jobs:
         hold = self._ledger.find(job.user, job.key)
         return hold if hold and job in hold.jobs else None
 
+    def named(self, name: str) -> list[Job]:
+        """The running or lost job with this id, and those of the batch with it."""
+        lost = (job for job in self._lost.values() if job.facts["batch"] == name)
+        return [*filter(None, [self.find(name)]), *self.by_batch.get(name, ()), *lost]
+
+    def user_of(self, name: str) -> str | None:
+        if request := self.submissions.requests.get(name):
+            return request.caller.user
+        job = self.find(name) or next(iter(self.by_batch.get(name, ())), None)
+        return job.user if job else None
+
     # Starting
+
+    def admit(self, request: Request) -> None:
+        """Note a request for room for a job, or refuse it."""
+        self.submissions.check(request)
+        for name in filter(None, (request.job_id, request.options.get("batch"))):
+            self._check_user(name, request)
+            self.submissions.remember(name, request)
+
+    def _check_user(self, name: str, request: Request) -> None:
+        if self.user_of(name) not in (None, request.caller.user):
+            raise RefusedError(f"the id {name} is another user's")
 
     def read_copies(self, hold: Hold, start: JobStart) -> Work[list[Copy]]:
         copies: dict[int, Copy] = {}
@@ -94,6 +123,7 @@ class Jobs:
         request = hold.request
         if start["id"] in self.running or request.job_id not in (None, start["id"]):
             raise RefusedError(f"the id {start['id']} cannot be given to this job")
+        self._check_user(start["id"], request)
         self.submissions.check(request)
         if earlier := self._lost.get(start["id"]):  # Its submitter says that it never began.
             self._forget(earlier)
@@ -131,7 +161,7 @@ class Jobs:
 
     def _index(self, job: Job) -> None:
         for copy in job.copies:
-            self._by_host.setdefault(copy.host.lower(), {})[job.name_of(copy)] = job, copy
+            self._by_host.setdefault(copy.host.lower(), {})[job.name_at_reporter(copy)] = job, copy
 
     def _save(self, job: Job) -> None:
         self._effects.changes["job/" + job.id] = job.record()
@@ -166,20 +196,36 @@ class Jobs:
         if copy.is_supervised and copy.ending is None:
             start: Mapping[str, Any] = copy.start
             about = {name: start[name] for name in PROCESSES}
-            about |= {"job": job.name_of(copy), "cancel": bool(job.cancelled_by)}
+            about |= {"job": job.name_at_reporter(copy), "cancel": bool(job.cancelled_by)}
             self._effects.requests.append((copy.host.lower(), {"op": "supervise", **about}))
 
     def host_returned(self, host: HostState, now: float) -> None:
         """Ask its reporter about each job that may still be there."""
         for job, copy in self._by_host.get(host.key, {}).values():
-            if host.job_socket is None and copy.ending is None:
-                copy.is_supervised = False
-                self._reviews.set(job, now)
-            elif host.job_socket and copy.is_unseen:
+            if not _can_see(host, copy):
+                continue
+            if copy.is_unseen:
                 copy.ending, copy.is_unseen = None, False
+                self._charge_again(job, now)
                 self._enter(job, now)
                 self._save(job)
             self._tell_reporter(job, copy)
+
+    def _charge_again(self, job: Job, now: float) -> None:
+        """Even if that oversells a counter: the units are in use, and no more should be granted."""
+        record, job.freed_hold = job.freed_hold, None
+        if record is None:
+            return
+        hold = self._ledger.find(job.user, job.key)
+        if hold is None or hold.request.session != job.session:
+            job.key = self._grants.new_key() if hold else job.key
+            record |= {"key": job.key, "released": True, "disowned": True, "expires": None}
+            find = partial(self._membership.absent_entry, now=now)
+            hold = read_hold(record, find, self.policy, self._effects.wall_offset, now)
+            hold.granted_at = now  # Its time until it was freed has been counted as usage.
+            finish(self._grants.reinstate(hold, now, self.policy, if_free=False))
+        hold.jobs += (job,)
+        job.is_charged = True
 
     def note_use(self, host: HostState) -> None:
         for job, copy in self._by_host.get(host.key, {}).values():
@@ -226,6 +272,8 @@ class Jobs:
         if row["reason"] != UNSTARTED:
             self._effects.record_ending(row)
         hold, job.is_charged = self.hold_of(job), False
+        if hold and any(copy.is_unseen for copy in job.copies):
+            job.freed_hold = hold_record(hold, self._effects.wall_offset)
         self._retire(job)
         if hold:
             yield from self._leave_hold(job, hold, row["reason"], now)
@@ -250,7 +298,7 @@ class Jobs:
         self._effects.changes["job/" + job.id] = None
         for copy in job.copies:
             on_host = self._by_host[copy.host.lower()]
-            del on_host[job.name_of(copy)]
+            del on_host[job.name_at_reporter(copy)]
             if not on_host:
                 del self._by_host[copy.host.lower()]
 
@@ -279,6 +327,7 @@ class Jobs:
 
     def abandon(self, job: Job, now: float) -> Work[None]:
         """Its submitter has gone or given it up, so only supervised copies can be followed."""
+        job.is_abandoned = True
         unseen: dict[Copy, CopyEnding] = {
             copy: {"reason": LOST} for copy in job.running if not copy.is_supervised
         }
@@ -307,7 +356,7 @@ class Jobs:
     def _review(self, job: Job, patience: float, now: float) -> Work[None]:
         """Give up the copies that nobody has been able to see for too long."""
         hold, owner = self.hold_of(job), self._owners.find(job.user, job.session)
-        is_owned = hold and not hold.is_disowned
+        is_owned = hold and not hold.is_disowned and not job.is_abandoned
         is_vouched_for = is_owned and owner and owner.lapses_at > now
         due = self._next_review(now)
         lost: dict[Copy, CopyEnding] = {}
@@ -316,8 +365,8 @@ class Jobs:
             if not copy.is_supervised:
                 if not is_owned:
                     lost[copy] = {"reason": LOST}
-            elif not (host and host.answering):
-                lost_at = (max(host.heard_at, host.gone_at) if host else 0) + patience
+            elif not (host and host.answering and (_can_see(host, copy) or self.use_of(job, copy))):
+                lost_at = _last_seen(host) + patience
                 if lost_at <= now and not is_vouched_for:
                     lost[copy], copy.is_unseen = {"reason": LOST}, True
                 else:
@@ -331,6 +380,20 @@ class Jobs:
             yield from self._review(job, self.policy.job_lost_after, now)
             if not count % 20:
                 yield
+
+
+def _can_see(host: HostState, copy: Copy) -> bool:
+    """Whether its reporter can tell if a copy has ended. After a reboot, it has."""
+    if host.job_socket is None:
+        return False
+    ours, theirs = copy.start["namespace"], host.job_socket.namespace
+    return ours == theirs or ours.partition(".")[0] != theirs.partition(".")[0]
+
+
+def _last_seen(host: HostState | None) -> float:
+    if host is None:
+        return -math.inf
+    return host.joined_at if host.answering else max(host.heard_at, host.gone_at)
 
 
 def _results(job: Job) -> dict[str, Result]:

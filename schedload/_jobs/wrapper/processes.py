@@ -40,7 +40,10 @@ def is_running(pid: int, birth: int) -> bool:
 
 
 def namespace() -> str:
-    """The same for two processes only if they see the same PIDs and abstract sockets."""
+    """The same for two processes only if they see the same PIDs and abstract sockets.
+
+    The part before the first dot changes at each boot.
+    """
     try:
         inodes = [str(os.stat("/proc/self/ns/" + kind).st_ino) for kind in ("pid", "net")]
     except OSError:

@@ -265,6 +265,8 @@ class JobRunner:
             self._session.signal(signal.SIGKILL)
             raise
         ending = f"{self._code} {self._elapsed:.6f} {self._how} {self._cpu:.3f} {self._peak_mem}"
+        if self._io.log >= 0:
+            ending += f" {os.fstat(self._io.log).st_size}"
         self._reporter.end(ending.encode())
         self._io.drain()
         for folder, _, names in os.walk(self._output_dir) if self._output_dir else ():
