@@ -82,15 +82,12 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
         if not rival.is_gone:
             service.note(f"refused a second reporter for {name}", logging.WARNING)
             raise RefusedError(f"another reporter is live as {name}; stop it, or set hostname=")
-    is_expected = name.lower() in service.reporters or service.farm.awaits(name.lower())
     host = service.farm.join(report, trio.current_time(), interval=interval, topology=topology)
     reporter.host = host
     displaced, service.reporters[host.key] = service.reporters.get(host.key), reporter
     if displaced:
         displaced.drop()
     service.note(f"{name} joined")
-    if not is_expected:
-        service.record("join", name)
 
 
 async def _outranks(reporter: Reporter, rival: Reporter) -> bool:
@@ -155,5 +152,4 @@ def _leave(service: Service, reporter: Reporter) -> None:
         if not service.is_stopping:
             service.farm.leave(host, trio.current_time())
             service.note(f"{host.name} is gone: its reporter disconnected")
-            service.record("leave", host.name)
             service.flush()

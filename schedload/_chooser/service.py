@@ -209,6 +209,9 @@ class Service:
             key, request = effects.requests.popleft()
             if reporter := self.reporters.get(key):
                 reporter.tell(request)
+        while effects.host_events:
+            event, hostname, text = effects.host_events.popleft()
+            self.record(event, hostname, text=text)
         while effects.endings:
             self.history.add(effects.endings.popleft())
         while effects.notes:

@@ -14,7 +14,7 @@ from schedload._client.failover import DEFAULT_TIMEOUT, Choosers
 from schedload._client.host import Host
 from schedload._config.settings import Connection
 from schedload._model import keywords
-from schedload._model.errors import ChooserTooOld, Error, RefusedError, UnavailableError, UsageError
+from schedload._model.errors import Error, UnavailableError, UsageError
 from schedload._model.units import DAY, parse_duration
 
 TYPE_CHECKING = False
@@ -32,9 +32,6 @@ if TYPE_CHECKING:
 
 # Longer than the chooser itself waits for a reporter.
 _REPORTER_SECONDS = 6
-# A confirmation that is older than this, as after Ctrl-Z, is asked for again.
-_FRESH_SECONDS = 2
-_START_RETRY_SECONDS = 0.05
 
 
 def _by_hostname(rows: list[Any]) -> list[Any]:
@@ -145,10 +142,9 @@ class ChooserApi:
             self._heartbeat.await_confirmation(hold)
         return hold.is_lost
 
-    def attach(self, hold: OwnedHold, pid: int, rank: int, *, confirm: bool = True) -> None:
-        """Without `confirm`, wait for no reporter."""
-        request = {"op": "attach", "key": hold.key, "pid": pid, "rank": rank, "confirm": confirm}
-        born = self.choosers.call(request, extra_time=_REPORTER_SECONDS * confirm)["born"]
+    def attach(self, hold: OwnedHold, pid: int, rank: int) -> None:
+        request = {"op": "attach", "key": hold.key, "pid": pid, "rank": rank}
+        born = self.choosers.call(request, extra_time=_REPORTER_SECONDS)["born"]
         hold.slots[rank].update({"pid": pid, "born": born})
 
     def release(
@@ -174,53 +170,17 @@ class ChooserApi:
 
     def start_job(self, hold: OwnedHold, job: OwnedJob) -> messages.Started:
         """Have the chooser confirm the hold, and charge it to the job. Then call `end_job`."""
-        assert self._heartbeat
-        self._heartbeat.add_job(hold, job)
-        # After a restart, the heartbeat or the host's reporter may not be back yet.
-        for _ in range(1 + int(self.choosers.timeout / _START_RETRY_SECONDS)):
-            asked_at = monotonic()
-            started = self._ask_to_start(hold, job.start)
-            if hold.is_released or (hold.is_lost and started["state"] == "later"):
-                break
-            if started["state"] == "started":
-                job.started_at = job.started_at or asked_at
-                for copy in job.start["copies"]:
-                    hold.slots[copy["rank"]].update({"pid": copy["pid"], "born": None})
-            if started["state"] != "later" and monotonic() < asked_at + _FRESH_SECONDS:
-                return started
-            sleep(_START_RETRY_SECONDS)
-        return {"state": "lapsed"}
+        from schedload._client.starting import start_job
 
-    def _ask_to_start(self, hold: OwnedHold, start: messages.JobStart) -> messages.Started:
-        origin = {name: hold.options[name] for name in ("session", "serial")}
-        epoch = hold.confirmed_by["epoch"]
-        try:
-            if "operations" in hold.confirmed_by or start["detached"]:
-                return self._call("start_job", key=hold.key, epoch=epoch, job=start, **origin)
-        except ChooserTooOld:
-            if start["detached"]:
-                raise
-        try:  # A chooser of release 1.0.0 refuses this if the hold has ended.
-            for copy in start["copies"]:
-                self.attach(hold, copy["pid"], copy["rank"], confirm=False)
-        except RefusedError:
-            return {"state": "later"}
-        return {"state": "started", "reporters": [None] * len(start["copies"])}
+        return start_job(self.choosers, self._start_heartbeat(), hold, job)
 
     def end_job(
         self, hold: OwnedHold, job: OwnedJob, endings: Mapping[int, messages.CopyEnding]
     ) -> None:
         """Give the endings that are known, by rank. No chooser need be answering."""
-        assert self._heartbeat
-        request = {"op": "end_job", "id": job.start["id"], "session": hold.options["session"]}
-        request["endings"] = [{**ending, "rank": rank} for rank, ending in endings.items()]
-        try:
-            if "operations" in hold.confirmed_by:
-                self.choosers.call(request, retry=False)
-        except (UnavailableError, ChooserTooOld):
-            pass  # Its reporter will say, or the heartbeat that it runs no more.
-        finally:
-            self._heartbeat.remove_job(hold, job)
+        from schedload._client.starting import end_job
+
+        end_job(self.choosers, self._start_heartbeat(), hold, job, endings)
 
     def end_submission(self, ended: messages.EndedSubmission, *, is_detached: bool) -> None:
         """A detached command outwaits a chooser that is down, since only `wait` can tell of it."""

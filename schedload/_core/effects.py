@@ -36,6 +36,8 @@ class Effects:
         self.requests: deque[tuple[str, dict[str, Any]]] = deque()
         # Rows for the history.
         self.endings: deque[HistoryRow] = deque()
+        # Events for the history: what, the host's name, and a remark.
+        self.host_events: deque[tuple[str, str, str]] = deque(maxlen=20_000)
         # None while nobody keeps a resource log.
         self.resource_events: deque[ResourceEvent] | None = None
         self.notes: deque[str] = deque(maxlen=10_000)

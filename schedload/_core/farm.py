@@ -16,7 +16,7 @@ from schedload._core.features.track_records.records import Records
 from schedload._core.features.track_records.rules import TrackRules
 from schedload._core.features.usage import Usage
 from schedload._core.holds.claims import Claims, Reconciler
-from schedload._core.holds.grants import HOLD_LIMIT, Grants, key_taken
+from schedload._core.holds.grants import HOLD_LIMIT, Grants
 from schedload._core.holds.hold import Hold, lifetime
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import DEATH_SECONDS, Owner, Owners
@@ -39,7 +39,7 @@ from schedload._core.request import Caller, Request
 from schedload._core.rules import build_pipeline
 from schedload._core.store_format import read_hold
 from schedload._core.work import Pace, Work, finish
-from schedload._model.errors import JobCancelled, NoMatchError, RefusedError
+from schedload._model.errors import NoMatchError, RefusedError
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -224,10 +224,6 @@ class Farm:
         """Whether owners and waiters have yet to say what they held and where they stood."""
         return self._service.is_paused
 
-    def awaits(self, key: str) -> bool:
-        """Whether a host was here when the last chooser stopped, and is not back yet."""
-        return key in self._membership.awaited
-
     @property
     def _awaits_hosts(self) -> bool:
         return self._restarted_at is not None and bool(self._membership.awaited)
@@ -326,30 +322,9 @@ class Farm:
         self, user: str, key: str, origin: tuple[str, int], epoch: str, start: JobStart, now: float
     ) -> Work[Started]:
         """Let a job start under the hold of that key and origin, which `epoch` last confirmed."""
-        hold, jobs = self._ledger.find(user, key), self._jobs
-        if by := jobs.submissions.cancelled.get(start["id"]):
-            raise JobCancelled(f"job {start['id']} was cancelled by {by}")
-        if hold and hold.request.origin != origin:
-            raise key_taken(key)
-        if hold is None:
-            return {"state": "lapsed" if epoch == self.epoch else "later"}
-        copies = yield from jobs.read_copies(hold, start)
-        hosts = [hold.slots[copy.start["rank"]].host for copy in copies]
-        if hold not in self._ledger or hold.is_released:
-            return {"state": "lapsed"}
-        if not all(host.joined for host in hosts):
-            return {"state": "later"}  # Only its reporter's hello says whether it supervises.
-        if start.get("detached") and (old := [one.host for one in copies if not one.is_supervised]):
-            return {"state": "unsupervised", "hosts": old}
-        job = next((job for job in hold.jobs if job.id == start["id"]), None)
-        if job is None:  # Else the answer was missed.
-            job = jobs.start(hold, start, copies, now)
-            self._service.serve(now)
-        reporters = [
-            (*socket[:2], job.name_at_wrapper(copy)) if socket and copy.is_supervised else None
-            for socket, copy in zip((host.job_socket for host in hosts), copies, strict=True)
-        ]
-        return {"state": "started", "reporters": reporters}
+        started = yield from self.job_control.start(user, key, origin, start, now)
+        self._service.serve(now)
+        return started or {"state": "lapsed" if epoch == self.epoch else "later"}
 
     def end_job(
         self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float

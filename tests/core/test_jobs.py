@@ -329,3 +329,16 @@ def test_an_id_stays_its_users(core, is_lost):
         ask(core, "j", user="other")
     with pytest.raises(RefusedError, match="in use"):
         core.farm.end_submission({"id": "j", "command": "", "status": 0}, Caller("other"), core.now)
+
+
+def test_a_host_that_falls_silent_has_left_and_one_that_outlasts_a_restart_has_not(make):
+    old, new = make(), make()
+    join(old, interval=1)
+    join(old, "b")
+    old.advance(10)
+    old.report("a")
+    new.restore_from(old)
+    join(new)
+    new.advance(31)
+    events = [event[:2] for core in (old, new) for event in core.farm.effects.host_events]
+    assert events == [("join", "a"), ("join", "b"), ("leave", "a"), ("join", "a"), ("leave", "b")]

@@ -6,6 +6,7 @@ import math
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import msgpack
 import trio
 
 from schedload._chooser.ops.holds import watch_frame
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 _LONGEST_POLL_SECONDS = 1
 # `ps` spends this long on working out what waiters wait for. The rest get the last known reason.
 _REASONS_SECONDS = 0.5
+# A job's record may grow to over three times its start, and etcd takes 1.5 MiB at once.
+_MOST_ETCD_BYTES = 350_000
 
 _ARGUMENTS: dict[str, keywords.Parser] = {
     **dict.fromkeys(("id", "key", "session", "epoch", "user", "app"), parse_name),
@@ -50,6 +53,8 @@ async def start_job(session: Session, frame: Message, now: float) -> Message:
     service, farm, user = session.service, session.service.farm, session.caller.user
     given = arguments(frame, _ARGUMENTS, "key", "session", "serial", "epoch", "job")
     origin, start = (given["session"], given["serial"]), given["job"]
+    if service.settings.etcd and len(msgpack.packb(start)) > _MOST_ETCD_BYTES:
+        raise RefusedError("with etcd, a job can have about 3,000 copies, or fewer with logs")
     started = await service.run(
         farm.start_job(user, given["key"], origin, given["epoch"], start, now)
     )

@@ -82,6 +82,8 @@ class Membership:
             self._table.admit(host)
         if host.key not in self.awaited and not host.present:
             self._effects.changes["host/" + host.key] = {"name": const["hostname"], "left_at": None}
+        if host.key not in self.awaited and not host.answering:
+            self._effects.host_events.append(("join", host.name, ""))
         self.awaited.discard(host.key)
         self.left_at.pop(host.key, None)
         self._table.present_count += not host.present
@@ -110,6 +112,7 @@ class Membership:
         if was_slow:
             self._timers.set(host, host.slow_after)
             self._effects.notes.append(f"{host.name} is answering again")
+            self._effects.host_events.append(("join", host.name, "it is answering again"))
         if jobs is not None:
             host.jobs = jobs
             host.ended_jobs = host.ended_jobs.intersection(jobs)
@@ -137,6 +140,7 @@ class Membership:
     def _note_absence(self, key: str, now: float) -> None:
         left_at = self.left_at[key] = now + self._effects.wall_offset
         self._effects.changes["host/" + key] = {"name": self._table.names[key], "left_at": left_at}
+        self._effects.host_events.append(("leave", self._table.names[key], ""))
 
     def stop_awaiting(self, now: float) -> Work[None]:
         while self.awaited:
@@ -170,6 +174,7 @@ class Membership:
                 host.slow = True
                 self._table.changed(host)
                 self._effects.notes.append(f"{host.name} is slow: it has stopped reporting")
+                self._effects.host_events.append(("leave", host.name, "it has stopped reporting"))
             if pace.is_due(200):
                 yield
         wall = now + self._effects.wall_offset
@@ -177,6 +182,8 @@ class Membership:
             is_over = 0 < (fields.get("drained_until") or 0) <= wall
             if is_over and self.drains.get(key) is fields:
                 self.set_drain(key, UNDRAINED)
+                name = self._table.names.get(key, key)
+                self._effects.host_events.append(("undrain", name, "its time was up"))
             if pace.is_due(200 if is_over else 1):
                 yield
         self._forget_oldest(wall)

@@ -1,11 +1,11 @@
-"""Listing, finding and cancelling jobs and batches by their ids, started or not."""
+"""Starting, listing, finding and cancelling jobs and batches by their ids."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from schedload._core.effects import Effects
-from schedload._core.holds.grants import Grants
+from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owners
@@ -21,7 +21,16 @@ from schedload._model.endings import CANCELLED, EXITED, UNSTARTED
 from schedload._model.errors import JobCancelled, RefusedError
 
 if TYPE_CHECKING:
-    from schedload._model.messages import EndedSubmission, JobFacts, JobRow, JobState, Log, LogPlace
+    from schedload._model.messages import (
+        EndedSubmission,
+        JobFacts,
+        JobRow,
+        JobStart,
+        JobState,
+        Log,
+        LogPlace,
+        Started,
+    )
 
 
 def _waiting_row(facts: JobFacts, reason: str, place: int | None) -> JobRow:
@@ -117,6 +126,34 @@ class JobControl:
         }
 
     # Changes
+
+    def start(
+        self, user: str, key: str, origin: tuple[str, int], start: JobStart, now: float
+    ) -> Work[Started | None]:
+        """None if there is no such hold."""
+        hold, jobs = self._ledger.find(user, key), self._jobs
+        if by := jobs.submissions.cancelled.get(start["id"]):
+            raise JobCancelled(f"job {start['id']} was cancelled by {by}")
+        if hold and hold.request.origin != origin:
+            raise key_taken(key)
+        if hold is None:
+            return None
+        copies = yield from jobs.read_copies(hold, start)
+        hosts = [hold.slots[copy.start["rank"]].host for copy in copies]
+        if hold not in self._ledger or hold.is_released:
+            return {"state": "lapsed"}
+        if not all(host.joined for host in hosts):
+            return {"state": "later"}  # Only its reporter's hello says whether it supervises.
+        if start.get("detached") and (old := [one.host for one in copies if not one.is_supervised]):
+            return {"state": "unsupervised", "hosts": old}
+        job = next((job for job in hold.jobs if job.id == start["id"]), None)
+        if job is None:  # Else the answer was missed.
+            job = jobs.start(hold, start, copies, now)
+        reporters = [
+            (*socket[:2], job.name_at_wrapper(copy)) if socket and copy.is_supervised else None
+            for socket, copy in zip((host.job_socket for host in hosts), copies, strict=True)
+        ]
+        return {"state": "started", "reporters": reporters}
 
     def cancel_unstarted(self, name: str, by: str, now: float) -> Work[bool]:
         """Let nothing more start under this id, and say whether that is new."""

@@ -1,0 +1,75 @@
+"""Telling the chooser of the jobs that run under this process's holds."""
+
+from __future__ import annotations
+
+from time import monotonic, sleep
+
+from schedload._model.errors import ChooserTooOld, RefusedError, UnavailableError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from schedload._client.failover import Choosers
+    from schedload._client.heartbeat import Heartbeat
+    from schedload._client.owned_hold import OwnedHold, OwnedJob
+    from schedload._model.messages import CopyEnding, JobStart, Started
+
+# A confirmation that is older than this, as after Ctrl-Z, is asked for again.
+_FRESH_SECONDS = 2
+_RETRY_SECONDS = 0.05
+
+
+def start_job(choosers: Choosers, heartbeat: Heartbeat, hold: OwnedHold, job: OwnedJob) -> Started:
+    heartbeat.add_job(hold, job)
+    # After a restart, the heartbeat or the host's reporter may not be back yet.
+    for _ in range(1 + int(choosers.timeout / _RETRY_SECONDS)):
+        asked_at = monotonic()
+        started = _ask_to_start(choosers, hold, job.start)
+        if hold.is_released or (hold.is_lost and started["state"] == "later"):
+            break
+        if started["state"] == "started":
+            job.started_at = job.started_at or asked_at
+            for copy in job.start["copies"]:
+                hold.slots[copy["rank"]].update({"pid": copy["pid"], "born": None})
+        if started["state"] != "later" and monotonic() < asked_at + _FRESH_SECONDS:
+            return started
+        sleep(_RETRY_SECONDS)
+    return {"state": "lapsed"}
+
+
+def _ask_to_start(choosers: Choosers, hold: OwnedHold, start: JobStart) -> Started:
+    request = {"op": "start_job", "key": hold.key, "epoch": hold.confirmed_by["epoch"]}
+    origin = {name: hold.options[name] for name in ("session", "serial")}
+    try:
+        if "operations" in hold.confirmed_by or start["detached"]:
+            started: Started = choosers.call({**request, **origin, "job": start})
+            return started
+    except ChooserTooOld:
+        if start["detached"]:
+            raise
+    try:  # A chooser of release 1.0.0 refuses this if the hold has ended.
+        for copy in start["copies"]:
+            process = {"pid": copy["pid"], "rank": copy["rank"]}
+            choosers.call({"op": "attach", "key": hold.key, "confirm": False, **process})
+    except RefusedError:
+        return {"state": "later"}
+    return {"state": "started", "reporters": [None] * len(start["copies"])}
+
+
+def end_job(
+    choosers: Choosers,
+    heartbeat: Heartbeat,
+    hold: OwnedHold,
+    job: OwnedJob,
+    endings: Mapping[int, CopyEnding],
+) -> None:
+    request = {"op": "end_job", "id": job.start["id"], "session": hold.options["session"]}
+    request["endings"] = [{**ending, "rank": rank} for rank, ending in endings.items()]
+    try:
+        if "operations" in hold.confirmed_by:
+            choosers.call(request, retry=False)
+    except (UnavailableError, ChooserTooOld):
+        pass  # Its reporter will say, or the heartbeat that it runs no more.
+    finally:
+        heartbeat.remove_job(hold, job)
