@@ -88,7 +88,7 @@ def test_events(farm):
     reporter, client = farm.start_reporter("a", "reservable=1"), farm.client()
     client.reserve("a", comment="-mine")
     client.release("a")
-    client.drain("a", duration=0.1)
+    client.drain("a", duration=2)
     eventually(lambda: not client.get_host("a").drained)
     farm.chooser.stop()
     farm.chooser.start()

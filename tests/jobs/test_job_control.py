@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -179,8 +180,8 @@ def test_a_detached_job_survives_its_submitter_and_both_daemons(lab):
         (waiter,) = [hold for hold in lab.client.holds() if hold["state"] == "waiting"]
         submitter = psutil.Process(waiter["user_pid"])
     assert started("j")[0] == job_id
-    for process in [submitter] * submitter.is_running():
-        process.kill()
+    with suppress(psutil.NoSuchProcess):
+        submitter.kill()
     waiting, tail = lab.spawn("wait", job_id), lab.spawn("logs", "--follow", job_id)
     assert tail.stdout.readline() == "out\n"
     for daemon in (lab.chooser, lab.reporter):
