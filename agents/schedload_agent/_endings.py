@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HEADER = {"format": "schedload-endings", "version": 1}
-# No job starts without a chooser, so it can have missed no more than were running at once.
+# No job starts without a chooser, so this is enough unless more than this were running at once.
 _KEPT = 2048
 
 

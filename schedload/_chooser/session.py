@@ -146,3 +146,9 @@ def arguments(
     frame: Message, readers: Mapping[str, keywords.Parser], *required: str
 ) -> dict[str, Any]:
     return keywords.read_map(frame, frame["op"], readers, *required)
+
+
+def parse_maps(value: object, what: str) -> list[Message]:
+    if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
+        raise UsageError(f"{what} must be a list of maps")
+    return value

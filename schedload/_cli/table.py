@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
 from schedload._model.text import printable
 from schedload._model.units import format_size
@@ -25,6 +26,10 @@ def format_limit(limit: Mapping[str, float]) -> str:
     return ",".join(
         f"{kind}={format_size(most) if kind == 'mem' else most}" for kind, most in limit.items()
     )
+
+
+def format_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
 def print_table(

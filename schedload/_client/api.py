@@ -219,9 +219,6 @@ class ChooserApi:
         answer = self._call("history", **query)
         return answer["rows"], answer["problem"]
 
-    def each_chooser(self) -> EachChooser:
-        return EachChooser(self)
-
     # Holds by key. Only an administrator may name another `user`.
 
     def release_key(
@@ -331,13 +328,17 @@ class ChooserApi:
 
 
 class EachChooser:
-    """In a `with` block, an interface to each chooser alone, whether or not it is the leader."""
+    """In a `with` block, an interface to each of several choosers alone, leader or not.
+
+    With only one chooser the list is empty: `api` itself is all there is to ask.
+    """
 
     def __init__(self, api: ChooserApi) -> None:
         given, seconds = api.choosers.connection, api.choosers.answer_timeout
         self._apis = [
             ChooserApi(Connection.exactly([address], given.token, given.tls_ca), seconds)
             for address in given.addresses
+            if len(given.addresses) > 1
         ]
         for one in self._apis:
             one.choosers.takes_followers = True

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from operator import itemgetter
 from typing import Any
 
-from schedload._client.api import ChooserApi
+from schedload._client.api import ChooserApi, EachChooser
 from schedload._model.errors import Error, UsageError
 from schedload._model.units import DAY, brief, parse_duration
 
@@ -93,8 +93,8 @@ def read_history(
     if end is not None and start > end:
         raise UsageError("since is later than until")
     parts, problems, errors = [], [], []
-    with api.each_chooser() as choosers:
-        for chooser in choosers if len(choosers) > 1 else [api]:
+    with EachChooser(api) as choosers:
+        for chooser in choosers or [api]:
             try:
                 pages, problem = chooser.history(since=start, until=end, **filters)
             except Error as error:

@@ -13,8 +13,9 @@ One pick, from `Farm.pick`:
 What always holds between events:
 
 - A host's `held_` figures are the sum of the slots charged to it.
-- No GPU, bound CPU or unit of a counter is in two holds of the ledger.
-- A hold stays in the ledger while a job runs under it, unless an administrator forces it (jobs/).
+- No GPU, bound CPU or unit of a counter is granted while a hold of the ledger has it.
+- A hold stays in the ledger while a job runs under it, unless it is forced or the job is lost. A
+  lost job that is seen again is charged again, even past a counter's total (jobs/).
 - A request has all of its slots or none.
 - No waiter fits, once `Farm.is_busy` is false and the queue has had its budget.
 

@@ -29,7 +29,7 @@ from schedload._core.jobs.table import Jobs
 from schedload._core.placement.feasibility import why_never
 from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Kind, Refusal
-from schedload._core.policy import DEFAULT_ACCOUNT, Policy
+from schedload._core.policy import Policy
 from schedload._core.queue.buckets import Queue, Waiter
 from schedload._core.queue.service import QueueService
 from schedload._core.queue.starvation import SetAside, StarvationGuard
@@ -308,10 +308,7 @@ class Farm:
         """Name the process that uses a slot. False if the hold has ended."""
         if hold not in self._ledger:
             return False
-        slot = hold.slots[rank]
-        hold.attach(rank, pid, born)
-        slot.host.attached[hold.job_name(rank)] = slot
-        self._table.changed(slot.host)
+        self._grants.attach(hold, rank, pid, born)
         self._ledger.amended(hold)
         self._service.serve(now)
         return True
@@ -330,12 +327,8 @@ class Farm:
         self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float
     ) -> Work[None]:
         """Its submitter follows it no more, and says by rank how copies ended, if it knows."""
-        job = self._jobs.find(job_id)
-        if job and (job.user, job.session) == owner:
-            known = {one: end for one in job.copies if (end := endings.get(one.start["rank"]))}
-            yield from self._jobs.end_copies(job, known, now)
-            yield from self._jobs.abandon(job, now)
-            self._service.serve(now)
+        yield from self.job_control.end(job_id, owner, endings, now)
+        self._service.serve(now)
 
     def copy_ended(self, host: HostState, name: str, ending: CopyEnding, now: float) -> Work[None]:
         yield from self._jobs.reported(host, name, ending, now)
@@ -356,9 +349,7 @@ class Farm:
 
     def recall_batch(self, name: str, user: str, now: float) -> None:
         """Note an unfinished batch that only the history knows, so that it can be cancelled."""
-        if self._jobs.user_of(name) is None:
-            request = Request((), Caller(user), DEFAULT_ACCOUNT, {"batch": name}, now)
-            self._jobs.submissions.remember(name, request)
+        self.job_control.recall_batch(name, user, now)
 
     def end_submission(self, submission: EndedSubmission, caller: Caller, now: float) -> None:
         self.job_control.end_submission(submission, caller, now)

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from schedload._client.owned_hold import OwnedJob
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, StartError
 from schedload._jobs.remote_process import RemoteProcess
-from schedload._model.endings import UNSTARTED, Ending
+from schedload._model.endings import CANCELLED, UNSTARTED, Ending
 from schedload._model.errors import Error
 from schedload._system.program import complain
 
@@ -161,6 +161,10 @@ class Copies:
         self._report_end()
         return endings
 
+    @property
+    def was_cancelled(self) -> bool:
+        return any(one.ending and one.ending.reason == CANCELLED for one in self.processes)
+
     def leave_running(self) -> None:
         for process in self.processes:
             process.await_detaching()
@@ -171,9 +175,10 @@ class Copies:
         if owned:
             endings: dict[int, CopyEnding] = {}
             for process in self.processes:
-                if process.ending or not self._has_gone:
-                    ending = process.ending.record() if process.ending else None
-                    endings[process.start["rank"]] = ending or {"reason": UNSTARTED}
+                if process.ending:
+                    endings[process.start["rank"]] = process.ending.record()
+                elif not self._has_gone:
+                    endings[process.start["rank"]] = {"reason": UNSTARTED}
             self._api.end_job(self.hold, owned, endings)
             self._is_over.set()
 

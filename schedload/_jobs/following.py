@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
-from schedload._client.api import ChooserApi
+from schedload._client.api import ChooserApi, EachChooser
 from schedload._model.addresses import format_address
 from schedload._model.endings import CANCELLED, LOST, UNSTARTED
 from schedload._model.errors import Error, RefusedError, UnavailableError
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # A submitter that is between two requests, or two choosers, is back well within this.
 _AWAY_SECONDS = 10
 _RETRY_SECONDS = 0.2
+_CERTAIN = 3
 
 
 class NoStatus(RefusedError):
@@ -27,8 +28,10 @@ class NoStatus(RefusedError):
 
 
 def _certainty(state: JobState) -> int:
-    is_lost = state["state"] == "ended" and state["status"] is None
-    return 1 + is_lost if is_lost or state["state"] == "away" else 3 * (state["state"] != "unknown")
+    """How much a chooser that gives this answer knows."""
+    if state["state"] == "ended" and state["status"] is None:
+        return 2
+    return {"unknown": 0, "away": 1}.get(state["state"], _CERTAIN)
 
 
 @contextmanager
@@ -37,12 +40,12 @@ def located(
 ) -> Iterator[tuple[JobState, ChooserApi]]:
     """Its state, and the chooser that knows most of it. Wait up to `seconds` for it to end."""
     best = api.find_job(parse_name(name, "an id"), seconds), api
-    if _certainty(best[0]) == 3:
+    if _certainty(best[0]) == _CERTAIN:
         yield best
         return
-    with api.each_chooser() as choosers:
+    with EachChooser(api) as choosers:
         unasked = []
-        for chooser in choosers if len(choosers) > 1 else ():
+        for chooser in choosers:
             try:
                 found = chooser.find_job(name, seconds), chooser
             except Error:

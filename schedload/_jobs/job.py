@@ -89,6 +89,11 @@ class Job:
         # Where its output goes, if it is detached.
         self.log: str | None = None
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """The keywords that tie a request to this job."""
+        return {"job_id": self.id, "command": self.command}
+
 
 def ssh_command(api: ChooserApi, given: PathOrText | None) -> list[str]:
     """Text is split as a shell would split it. A path object names one program."""

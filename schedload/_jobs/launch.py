@@ -35,7 +35,7 @@ def warn(message: object) -> None:
 
 
 def job_request(given: dict[str, Any], command: str) -> dict[str, Any]:
-    """The keywords for every try at a job. Each try adds its `job_id` and `command`."""
+    """The keywords for every try at a job. Each try adds its `Job.labels`."""
     comment = encodable(command[:_COMMENT_LENGTH])
     defaults = {"wait": FOREVER, "allow_none": True, "comment": comment}
     return defaults | given | {"real": True, "job": os.urandom(8).hex()}
@@ -105,10 +105,9 @@ class Launcher:
         return next(reversed(self._unstarted_on.values()), None)
 
     def _hold(self, more: dict[str, Any]) -> OwnedHold:
-        labels = {"job_id": self.job.id, "command": self.job.command}
         try:
             with self._wait_display as on_waiting:
-                return self._api.hold(self._request | labels | more, on_waiting)
+                return self._api.hold(self._request | self.job.labels | more, on_waiting)
         except NoMatchError:
             if not self._unstarted_on:
                 raise

@@ -16,7 +16,7 @@ from schedload._jobs.launch import Launcher, result_of, warn
 from schedload._jobs.signals import Forwarding
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._jobs.wrapper.frames import CHUNK
-from schedload._model.endings import CANCELLED, TIMED_OUT, Ending
+from schedload._model.endings import TIMED_OUT, Ending
 from schedload._model.errors import Error, NoHostError, RefusedError
 from schedload._model.text import counted, printable
 
@@ -161,7 +161,7 @@ class _Vote:
             with Forwarding(copies.signal) as signals:
                 copies.go()
                 endings = copies.relay(streams)
-        if any(isinstance(end, Ending) and end.reason == CANCELLED for end in endings):
+        if copies.was_cancelled:
             warn(f"job {self._id} was cancelled")
             return signal.SIGTERM
         if not signals.ended_by:

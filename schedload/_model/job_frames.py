@@ -29,8 +29,8 @@ _ENDING: dict[str, keywords.Parser] = {
 }
 
 
-def read_ending(value: object, what: str = "an ending") -> CopyEnding:
-    ending: Any = keywords.read_map(value, what, _ENDING, "reason")
+def read_ending(value: object) -> CopyEnding:
+    ending: Any = keywords.read_map(value, "an ending", _ENDING, "reason")
     return ending  # type: ignore[no-any-return]
 
 

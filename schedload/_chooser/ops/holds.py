@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from schedload._chooser.service import Service
-from schedload._chooser.session import Session, arguments
+from schedload._chooser.session import Session, arguments, parse_maps
 from schedload._core.features.track_records.outcomes import UNSTARTED, WRONG, Result
 from schedload._core.holds.claims import Claims
 from schedload._core.holds.hold import Hold
@@ -141,19 +141,14 @@ async def job_results(session: Session, frame: Message, now: float) -> Message:
         return one["host"].lower(), Result(one["outcome"], _elapsed(entry.get("elapsed")))
 
     service, replicas = session.service, given.get("replicas", False)
-    results = dict(await service.run(collect(map(read, _list(frame, "results")), 20)))
+    results = dict(
+        await service.run(collect(map(read, parse_maps(frame.get("results", []), "results")), 20))
+    )
     await service.run(
         service.farm.job_results(session.caller.user, given["job"], results, now, replicas=replicas)
     )
     await session.service.commit()
     return {"op": "ok"}
-
-
-def _list(frame: Message, name: str) -> list[Message]:
-    entries = frame.get(name, [])
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise UsageError(f"{name} must be a list of maps")
-    return entries
 
 
 def _names(frame: Message, key: str) -> list[str] | None:
@@ -173,7 +168,7 @@ async def beat(session: Session, frame: Message, now: float) -> Message:
     lost: list[str] = []
     if "holds" in frame:
         pending, running = _names(frame, "pending") or [], _names(frame, "running")
-        holds, serial = _list(frame, "holds"), given.get("serial", 0)
+        holds, serial = parse_maps(frame["holds"], "holds"), given.get("serial", 0)
         claims = Claims(session.caller, name, holds, pending, serial, running)
         lost, adopted = await service.run(farm.reconcile(owner, claims, service.store_id, now))
         await service.run(_watch_again(service, adopted))

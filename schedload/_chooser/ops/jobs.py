@@ -13,13 +13,13 @@ from schedload._chooser.ops.holds import watch_frame
 from schedload._chooser.ops.listings import selection_of
 from schedload._chooser.ops.pick import reason_for
 from schedload._chooser.service import Service
-from schedload._chooser.session import Session, arguments
+from schedload._chooser.session import Session, arguments, parse_maps
 from schedload._chooser.storage.history_file import Query
 from schedload._core.jobs.control import starting_row, waiter_row
 from schedload._core.jobs.job import Copy, Job
 from schedload._core.work import collect
 from schedload._model import keywords
-from schedload._model.errors import AuthError, RefusedError, UsageError
+from schedload._model.errors import AuthError, RefusedError
 from schedload._model.job_frames import read_ending, read_start
 from schedload._model.text import parse_name, parse_text
 from schedload._model.units import parse_count, parse_duration, parse_number, parse_switch
@@ -65,19 +65,20 @@ async def start_job(session: Session, frame: Message, now: float) -> Message:
             rank = int(copy["rank"])
             if reporter := service.reporters.get(hold.slots[rank].host.key):
                 reporter.tell(watch_frame(session, hold, rank, hold.slots[rank].pid))
-        # Any other job's submitter would claim its hold again after a restart.
-        with suppress(*[] if hold.exclusive or start.get("detached") else [RefusedError]):
+        try:
             await service.store.settled()
+        except RefusedError:
+            # Any other job can do without the store: its submitter claims it after a restart.
+            if hold.exclusive or start.get("detached"):
+                raise
         service.check_leading(service.now())
     return {"op": "ok", **started}
 
 
 async def end_job(session: Session, frame: Message, now: float) -> Message:
     service, given = session.service, arguments(frame, _ARGUMENTS, "id", "session")
-    pairs = frame.get("endings")
-    if not isinstance(pairs, list) or not all(isinstance(one, dict) for one in pairs):
-        raise UsageError("endings must be a list of maps")
-    read = ((parse_count(one.get("rank"), "rank"), read_ending(one)) for one in pairs)
+    entries = parse_maps(frame.get("endings"), "endings")
+    read = ((parse_count(one.get("rank"), "rank"), read_ending(one)) for one in entries)
     endings = dict(await service.run(collect(read, 30)))
     owner = session.caller.user, given["session"]
     await service.run(service.farm.end_job(given["id"], owner, endings, now))

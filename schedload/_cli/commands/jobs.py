@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call
-from schedload._cli.table import print_table
+from schedload._cli.table import format_time, print_table
 from schedload._client.history import read_history
 from schedload._jobs import following
 from schedload._jobs.job import ssh_command
@@ -134,17 +133,13 @@ def wait(call: Call) -> int:
     return next((RUN_FAILED if one is None else one for one in statuses.values() if one != 0), 0)
 
 
-def _when(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
-
-
 def _ended_line(row: dict[str, Any]) -> list[object]:
     elapsed, cpu_time = row["elapsed"], row["cpu_time"]
     used = f"{cpu_time / elapsed:.1f}" if elapsed and cpu_time is not None else None
     return [
         row["id"],
         row["user"],
-        _when(row["ended"]),
+        format_time(row["ended"]),
         *(None if span is None else format_duration(span) for span in (row["waited"], elapsed)),
         row["status"],
         f"cancelled by {row['cancelled_by']}" if row["cancelled_by"] else row["reason"],
@@ -169,7 +164,7 @@ def history(call: Call) -> None:
         return
     if get("events"):
         cells = ("event", "hostname", "user", "text")
-        lines = ([_when(row["time"]), *map(row.get, cells)] for row in rows)
+        lines = ([format_time(row["time"]), *map(row.get, cells)] for row in rows)
         print_table(["TIME", "EVENT", "HOST", "USER", "TEXT"], lines)
     else:
         headings = ["ID", "USER", "ENDED", "WAIT", "RUN", "STATUS", "WHY", "HOSTS"]

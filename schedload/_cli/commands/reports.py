@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from schedload._cli.call import Call
-from schedload._cli.table import format_limit, print_table
+from schedload._cli.table import format_limit, format_time, print_table
 from schedload._model.text import counted, printable
 from schedload._model.units import GB, HOUR, format_duration, format_size
 
@@ -52,8 +51,7 @@ def status(call: Call) -> None:
     )
     print("\nRecent events:")
     for event in events[-_EVENTS_SHOWN:]:
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"]))
-        print(f"  {when} {printable(event['text'])}")
+        print(f"  {format_time(event['time'])} {printable(event['text'])}")
 
 
 def _capacity_by_size(call: Call, request: dict[str, Any]) -> None:

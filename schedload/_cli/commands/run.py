@@ -11,7 +11,7 @@ from schedload._jobs.job import Job, current_directory, passed_variables, ssh_co
 from schedload._jobs.launch import Launcher, job_request, result_of, warn
 from schedload._jobs.signals import Forwarding, raw_terminal, window_size
 from schedload._jobs.streams import Streams, WholeLines, reader, writer
-from schedload._model.endings import CANCELLED, Ending
+from schedload._model.endings import Ending
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import MAX_TEXT, encodable
 
@@ -88,10 +88,9 @@ def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
             if job.window and os.isatty(0):
                 stack.enter_context(raw_terminal(copies.processes[0].resize))
             endings = _relay(copies)
-        is_cancelled = any(isinstance(end, Ending) and end.reason == CANCELLED for end in endings)
-        if not signals.ended_by and not is_cancelled:  # Neither is the host's failure.
+        if not signals.ended_by and not copies.was_cancelled:  # Neither is the host's failure.
             _record(launcher, copies, endings)
-    if is_cancelled:
+    if copies.was_cancelled:
         by = call.api.ending_of(job.id).get("cancelled_by")
         warn(f"job {job.id} was cancelled" + (f" by {by}" if by else ""))
     statuses = []

@@ -163,6 +163,13 @@ class Grants:
             if owner := self._owners.find(hold.user, hold.request.session):
                 owner.lapses += is_loss
 
+    def attach(self, hold: Hold, rank: int, pid: int, born: object) -> None:
+        """Name the process that uses a charged slot. The caller amends the ledger."""
+        hold.attach(rank, pid, born)
+        slot = hold.slots[rank]
+        slot.host.attached[hold.job_name(rank)] = slot
+        self._table.changed(slot.host)
+
     def disown(self, hold: Hold) -> None:
         if not hold.is_disowned:
             self._leave_owner(hold, is_loss=False)

@@ -41,6 +41,10 @@ class Owners:
     def find(self, user: str, session: str | None) -> Owner | None:
         return self._owners.get((user, session)) if session else None
 
+    def is_alive(self, user: str, session: str | None, now: float) -> bool:
+        owner = self.find(user, session)
+        return owner is not None and owner.lapses_at > now
+
     def heard(self, user: str, session: str, now: float, patience: float) -> Owner:
         """Note a sign of life, after which the owner may be silent for `patience`."""
         owner = self._owners.get((user, session))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from schedload._core.effects import Effects
@@ -18,10 +19,11 @@ from schedload._core.queue.service import QueueService
 from schedload._core.request import Caller, Request
 from schedload._core.work import Pace, Work, collect
 from schedload._model.endings import CANCELLED, EXITED, UNSTARTED
-from schedload._model.errors import JobCancelled, RefusedError
+from schedload._model.errors import RefusedError
 
 if TYPE_CHECKING:
     from schedload._model.messages import (
+        CopyEnding,
         EndedSubmission,
         JobFacts,
         JobRow,
@@ -117,9 +119,9 @@ class JobControl:
         request, runs = self._submissions.requests.get(name), name in self._jobs.by_batch
         if request is None:
             return {"state": "running", "logs": []} if runs else None
-        owner = self._owners.find(request.caller.user, request.session)
         log = None if request.job_id == name else request.options.get("batch_log")
-        is_there = (owner and owner.lapses_at > now) or self._waiter_of(request)
+        is_alive = self._owners.is_alive(request.caller.user, request.session, now)
+        is_there = is_alive or self._waiter_of(request)
         return {
             "state": "running" if runs else "waiting" if is_there else "away",
             "logs": _batch_logs(request.caller, log),
@@ -132,8 +134,8 @@ class JobControl:
     ) -> Work[Started | None]:
         """None if there is no such hold."""
         hold, jobs = self._ledger.find(user, key), self._jobs
-        if by := jobs.submissions.cancelled.get(start["id"]):
-            raise JobCancelled(f"job {start['id']} was cancelled by {by}")
+        if error := self._submissions.refusal(start["id"]):
+            raise error
         if hold and hold.request.origin != origin:
             raise key_taken(key)
         if hold is None:
@@ -154,6 +156,20 @@ class JobControl:
             for socket, copy in zip((host.job_socket for host in hosts), copies, strict=True)
         ]
         return {"state": "started", "reporters": reporters}
+
+    def end(
+        self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float
+    ) -> Work[None]:
+        job = self._jobs.find(job_id)
+        if job and (job.user, job.session) == owner:
+            known = {one: end for one in job.copies if (end := endings.get(one.start["rank"]))}
+            yield from self._jobs.end_copies(job, known, now)
+            yield from self._jobs.abandon(job, now)
+
+    def recall_batch(self, name: str, user: str, now: float) -> None:
+        if self._jobs.user_of(name) is None:
+            request = Request((), Caller(user), DEFAULT_ACCOUNT, {"batch": name}, now)
+            self._submissions.remember(name, request)
 
     def cancel_unstarted(self, name: str, by: str, now: float) -> Work[bool]:
         """Let nothing more start under this id, and say whether that is new."""
@@ -178,11 +194,9 @@ class JobControl:
             asked_facts(request, now), CANCELLED, now + self._effects.wall_offset
         )
         self._effects.record_ending({**row, "cancelled_by": by})
-        try:
-            self._submissions.check(request)
-        except JobCancelled as error:
-            if waiter := self._waiter_of(request):
-                self._service.fail(waiter, error, now)
+        error = self._submissions.refusal(request.job_id, request.options.get("batch"))
+        if error and (waiter := self._waiter_of(request)):
+            self._service.fail(waiter, error, now)
         if hold := self._hold_of(request):
             yield from self._grants.end(hold, now, is_loss=True)
 

@@ -26,12 +26,16 @@ class Submissions:
         # Who cancelled each.
         self.cancelled: dict[str, str] = {}
 
-    def check(self, request: Request) -> None:
-        batch = request.options.get("batch")
+    def refusal(self, job_id: str | None, batch: str | None = None) -> JobCancelled | None:
         if by := self.cancelled.get(batch or ""):
-            raise BatchCancelled(f"{batch} was cancelled by {by}")
-        if by := self.cancelled.get(request.job_id or ""):
-            raise JobCancelled(f"job {request.job_id} was cancelled by {by}")
+            return BatchCancelled(f"{batch} was cancelled by {by}")
+        if by := self.cancelled.get(job_id or ""):
+            return JobCancelled(f"job {job_id} was cancelled by {by}")
+        return None
+
+    def check(self, request: Request) -> None:
+        if error := self.refusal(request.job_id, request.options.get("batch")):
+            raise error
 
     def remember(self, name: str, request: Request) -> None:
         self.requests[name] = request

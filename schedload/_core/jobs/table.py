@@ -137,10 +137,7 @@ class Jobs:
         )
         hold.jobs += (job,)
         for copy in copies:
-            hold.attach(copy.start["rank"], copy.start["pid"], None)
-            slot = hold.slots[copy.start["rank"]]
-            slot.host.attached[hold.job_name(copy.start["rank"])] = slot
-            self._table.changed(slot.host)
+            self._grants.attach(hold, copy.start["rank"], copy.start["pid"], None)
             self._tell_reporter(job, copy)
         self._ledger.amended(hold)
         self._effects.durable |= is_detached
@@ -355,9 +352,9 @@ class Jobs:
 
     def _review(self, job: Job, patience: float, now: float) -> Work[None]:
         """Give up the copies that nobody has been able to see for too long."""
-        hold, owner = self.hold_of(job), self._owners.find(job.user, job.session)
+        hold = self.hold_of(job)
         is_owned = hold and not hold.is_disowned and not job.is_abandoned
-        is_vouched_for = is_owned and owner and owner.lapses_at > now
+        is_vouched_for = is_owned and self._owners.is_alive(job.user, job.session, now)
         due = self._next_review(now)
         lost: dict[Copy, CopyEnding] = {}
         for copy in job.running:

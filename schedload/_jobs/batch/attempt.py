@@ -67,7 +67,7 @@ class Attempt:
 
     def _run(self, api: ChooserApi, idle: IdleConnections) -> None:
         request = self.task.request | {"hold_key": self.key, "avoid": self.task.avoid}
-        request |= {"job_id": self.job.id, "command": self.job.command}
+        request |= self.job.labels
         try:
             hold = api.hold(request, lambda progress: self._notify(self, Step.QUEUED))
             with Copies(api, self.job, hold, idle) as self.copies:
