@@ -273,6 +273,8 @@ TABLE = (
             public=False, stored=True, added=True, label=True),
     Keyword("command", "hold", parse_text, None, "that job's command",
             public=False, stored=True, added=True, label=True),
+    Keyword("program", "hold", parse_name, None, "stands in for `app`, among this user's jobs",
+            public=False, stored=True, added=True, label=True),
     Keyword("batch", "hold", parse_job_id, None, "the id of that job's batch",
             public=False, stored=True, added=True, label=True),
     Keyword("batch_log", "hold", parse_log, None, "where a detached batch writes its messages",
