@@ -2,50 +2,101 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 import trio
 
-from schedload._model.errors import UsageError
+from schedload._model.errors import Error, UsageError
 
 SSH_FAILED = 255
 # Output with no line ends is passed on in pieces of about this size, not kept.
 _LONGEST_LINE = 1024**2
-
-
-class Target(NamedTuple):
-    hostname: str
-    # Each is a whole ssh command line. They run in order.
-    commands: Iterable[list[str]]
+_CHUNK = 64 * 1024
 
 
 @dataclass
 class Result:
     # That of the last command that failed.
     status: int = 0
+    progress: Literal["not started", "interrupted", "finished"] = "not started"
     # Kept only for a summary.
     output: bytearray = field(default_factory=bytearray)
 
+    @property
+    def failure(self) -> str:
+        """Empty for a success."""
+        if self.progress != "finished":
+            return self.progress
+        if self.status == SSH_FAILED:
+            return "ssh failed"
+        if self.status < 0:
+            return f"signal {-self.status}"
+        return f"exit {self.status}" if self.status else ""
 
-def describe_status(status: int) -> str:
-    if status == SSH_FAILED:
-        return "ssh failed"
-    return f"exit {status}" if status >= 0 else f"signal {-status}"
+
+class Target(NamedTuple):
+    hostname: str
+    # Each is a whole ssh command line. They run in order.
+    commands: Iterable[list[str]]
+    result: Result
 
 
-def _write_lines(sink: BinaryIO, prefix: bytes, lines: list[bytes]) -> None:
-    sink.write(b"".join(prefix + line + b"\n" for line in lines))
-    sink.flush()
+class Spool:
+    """Gives all of our stdin to each command. It reads only as far as some command has asked."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._lock = trio.Lock()
+        self._has_ended = False
+
+    def close(self) -> None:
+        self._file.close()
+
+    async def _read_more(self) -> None:
+        with suppress(PermissionError):  # epoll refuses a regular file, which is always ready.
+            await trio.lowlevel.wait_readable(0)
+        data = os.read(0, _CHUNK)
+        self._has_ended = not data
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise Error(f"cannot keep the input in {folder}: {error.strerror}") from None
+
+    async def _read(self, offset: int) -> bytes:
+        if offset == self._file.tell():
+            async with self._lock:
+                if offset == self._file.tell() and not self._has_ended:
+                    await self._read_more()
+        return os.pread(self._file.fileno(), _CHUNK, offset)
+
+    async def feed(self, pipe: trio.abc.SendStream) -> None:
+        offset = 0
+        with suppress(trio.BrokenResourceError):
+            async with pipe:
+                while data := await self._read(offset):
+                    await pipe.send_all(data)
+                    offset += len(data)
 
 
-async def _pass_on(stream: trio.abc.ReceiveStream, write: Callable[[list[bytes]], object]) -> None:
+async def _pass_on(stream: trio.abc.ReceiveStream, sink: BinaryIO, prefix: bytes) -> None:
     """Only whole lines are written, so that those of different hosts never mix."""
+
+    def write(lines: list[bytes]) -> None:
+        sink.write(b"".join(prefix + line + b"\n" for line in lines))
+        sink.flush()
+
     rest = b""
     async with stream:
         async for chunk in stream:
@@ -57,36 +108,62 @@ async def _pass_on(stream: trio.abc.ReceiveStream, write: Callable[[list[bytes]]
         write([rest])
 
 
+async def _keep(stream: trio.abc.ReceiveStream, output: bytearray) -> None:
+    async with stream:
+        async for chunk in stream:
+            output += chunk
+
+
 @dataclass
 class FanOut:
     at_once: int
     prefix: bool
     collect: bool
-    # Commands that run side by side cannot share an input.
-    pass_input: bool
+    # A spool, or what `subprocess` takes: DEVNULL, or None for our own.
+    stdin: Spool | int | None
+    _stopped_by: signal.Signals | None = None
 
-    def run(self, targets: list[Target]) -> dict[str, Result]:
-        results = {target.hostname: Result() for target in targets}
+    def run(self, targets: list[Target]) -> signal.Signals | None:
+        """Fill in the results. Returns the signal that cut the run short, if one did."""
         sys.stdout.flush()
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
-            trio.run(self._run_all, iter(targets), results)
-        except BaseExceptionGroup as group:
+            # Without a summary, a signal must also interrupt a write to a full stdout.
+            trio.run(
+                self._run_all, targets, restrict_keyboard_interrupt_to_checkpoints=self.collect
+            )
+        except (BaseExceptionGroup, KeyboardInterrupt) as group:
             error: BaseException = group
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
+            if isinstance(error, KeyboardInterrupt):
+                return signal.SIGINT
             raise error from None
-        return results
+        finally:
+            signal.signal(signal.SIGTERM, on_sigterm)
+            if isinstance(self.stdin, Spool):
+                self.stdin.close()
+        return self._stopped_by
 
-    async def _run_all(self, targets: Iterator[Target], results: dict[str, Result]) -> None:
+    async def _run_all(self, targets: list[Target]) -> None:
+        waiting, token = iter(targets), trio.lowlevel.current_trio_token()
+
         async def work() -> None:
-            for target in targets:
-                result = results[target.hostname]
-                for argv in target.commands:
-                    status = await self._run_one(target.hostname, argv, result)
-                    result.status = status or result.status
+            for hostname, commands, result in waiting:
+                result.progress = "interrupted"
+                for argv in commands:
+                    result.status = await self._run_one(hostname, argv, result) or result.status
+                result.progress = "finished"
+
+        def terminate(*_: object) -> None:
+            self._stopped_by = signal.SIGTERM
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(nursery.cancel_scope.cancel)
 
         async with trio.open_nursery() as nursery:
-            for _ in range(min(self.at_once, len(results))):
+            if self.collect:
+                signal.signal(signal.SIGTERM, terminate)
+            for _ in range(min(self.at_once, len(targets))):
                 nursery.start_soon(work)
 
     async def _run_one(self, hostname: str, argv: list[str], result: Result) -> int:
@@ -96,33 +173,38 @@ class FanOut:
             trio.run_process,
             argv,
             check=False,
-            stdin=None if self.pass_input and self.at_once == 1 else subprocess.DEVNULL,
+            stdin=subprocess.PIPE if isinstance(self.stdin, Spool) else self.stdin,
             stdout=output,
             stderr=subprocess.STDOUT if self.collect else output,
         )
         prefix = f"{hostname}: ".encode() if self.prefix else b""
-
-        def keep(lines: list[bytes]) -> None:
-            result.output += b"".join(line + b"\n" for line in lines)
-
-        async with trio.open_nursery() as nursery:
-            try:
-                process: trio.Process = await nursery.start(start)
-            except OSError as error:
-                raise UsageError(f"cannot run {argv[0]}: {error.strerror}; see --ssh") from None
-            for stream, sink in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
-                if stream:
-                    write = keep if self.collect else partial(_write_lines, sink.buffer, prefix)
-                    nursery.start_soon(_pass_on, stream, write)
+        async with trio.open_nursery() as feeding:
+            async with trio.open_nursery() as nursery:
+                try:
+                    process: trio.Process = await nursery.start(start)
+                except OSError as error:
+                    raise UsageError(f"cannot run {argv[0]}: {error.strerror}; see --ssh") from None
+                if process.stdin and isinstance(self.stdin, Spool):
+                    feeding.start_soon(self.stdin.feed, process.stdin)
+                for stream, sink in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
+                    if stream and self.collect:
+                        nursery.start_soon(_keep, stream, result.output)
+                    elif stream:
+                        nursery.start_soon(_pass_on, stream, sink.buffer, prefix)
+            # The command has ended, but our stdin may stay open.
+            feeding.cancel_scope.cancel()
         return await process.wait()
 
 
-def print_summary(results: dict[str, Result]) -> None:
+def print_summary(targets: list[Target]) -> None:
     """Each distinct output once, the commonest first, so that the odd ones end up in view."""
-    groups: dict[tuple[bytes, int], list[str]] = defaultdict(list)
-    for hostname, result in results.items():
-        groups[bytes(result.output), result.status].append(hostname)
-    for (output, status), hostnames in sorted(groups.items(), key=lambda item: -len(item[1])):
-        failure = f" ({describe_status(status)})" if status else ""
-        sys.stdout.buffer.write(f"== {','.join(hostnames)}{failure}\n".encode() + output)
+    groups: dict[tuple[bool, bytes, str], list[str]] = defaultdict(list)
+    for hostname, _, result in targets:
+        output = bytes(result.output).removesuffix(b"\n") + b"\n" if result.output else b""
+        groups[result.progress != "finished", output, result.failure].append(hostname)
+    # Unfinished hosts come last.
+    ordered = sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1])))
+    for (_, output, failure), hostnames in ordered:
+        reason = f" ({failure})" if failure else ""
+        sys.stdout.buffer.write(f"== {','.join(hostnames)}{reason}\n".encode() + output)
     sys.stdout.buffer.flush()

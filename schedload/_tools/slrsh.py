@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import shlex
+import signal
+import stat
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
 from schedload._client.client import Client, api_of
 from schedload._jobs.job import ssh_command
+from schedload._jobs.ssh_options import ssh_argv
 from schedload._model.errors import Error
 from schedload._model.text import counted, printable
 from schedload._model.units import parse_count
 from schedload._system import program
-from schedload._tools.fan_out import FanOut, Target, describe_status, print_summary
+from schedload._tools.fan_out import FanOut, Result, Spool, Target, print_summary
 from schedload._tools.host_lists import Roster
 
 PROGRAM = "slrsh"
 
-# Each ssh takes three file descriptors, of the usual 1,024.
-_DEFAULT_FANOUT, _MAX_FANOUT = 32, 256
+# Each ssh takes three file descriptors, of the usual 1,024, and a fourth with --stdin.
+_DEFAULT_FANOUT, _MAX_FANOUT, _MAX_FANOUT_WITH_INPUT = 32, 256, 192
 _EACH_HOST = re.compile(r"@HOSTS\b")
 _ANY_HOST = re.compile(r"@HOSTS?\b")
 _EXITS = ("exit", "quit", "x", "q")
@@ -41,6 +46,7 @@ def argument_parser() -> argparse.ArgumentParser:
         help="names, classes or ALL (the default); -NAME takes away; may be repeated",
     )
     add("--parallel", action="store_true", help="run on several hosts at once, with no input")
+    add("--stdin", action="store_true", help="with --parallel, send the input to every host")
     add(
         "--fanout",
         metavar="N",
@@ -75,38 +81,55 @@ def _read_flags(words: list[str]) -> argparse.Namespace:
 class _Shell:
     def __init__(self, client: Client, flags: argparse.Namespace) -> None:
         fanout = parse_count(flags.fanout, "--fanout", minimum=1, maximum=_MAX_FANOUT)
-        self._fan_out = FanOut(
-            at_once=fanout if flags.parallel else 1,
-            prefix=not flags.noprefix,
-            collect=flags.summary,
-            # Where the commands themselves come from a pipe, ssh would swallow the rest of them.
-            pass_input=bool(flags.command) or sys.stdin.isatty(),
-        )
-        self._client, self._debug = client, flags.debug
+        if flags.stdin:
+            fanout = min(fanout, _MAX_FANOUT_WITH_INPUT)
+        self._at_once = fanout if flags.parallel else 1
+        self._client, self._flags = client, flags
         self._ssh = ssh_command(api_of(client), flags.ssh)
         self._roster = Roster(client)
         self._hosts = self._roster.choose(flags.hosts or ["ALL"])
 
     def _commands(self, command: str, host: str) -> Iterator[list[str]]:
+        address = self._roster.addresses[host]
+        # A terminal that the ssh command itself asks for, as sudo may need, is not overridden.
+        wants_terminal = "-t" in self._ssh or "-tt" in self._ssh
+        ssh = [*self._ssh, address] if wants_terminal else ssh_argv(self._ssh, address)
         for name in self._hosts if _EACH_HOST.search(command) else [host]:
-            argv = [*self._ssh, self._roster.addresses[host], _ANY_HOST.sub(name, command)]
-            if self._debug:
+            argv = [*ssh, _ANY_HOST.sub(name, command)]
+            if self._flags.debug:
                 program.complain(PROGRAM, shlex.join(argv))
             yield argv
 
+    def _stdin(self) -> Spool | int | None:
+        # Where the commands themselves come from a pipe, ssh would swallow the rest of them.
+        if sys.stdin is None or not (self._flags.command or sys.stdin.isatty()):
+            return subprocess.DEVNULL
+        # A terminal, or the likes of /dev/null.
+        is_device = stat.S_ISCHR(os.fstat(0).st_mode)
+        # The input may belong to a `while read` loop around us.
+        if self._at_once > 1 and not self._flags.stdin:
+            if not is_device and os.isatty(2):
+                program.complain(PROGRAM, "--parallel sends no input; add --stdin, or </dev/null")
+            return subprocess.DEVNULL
+        if len(self._hosts) == 1 or (is_device and self._at_once == 1):
+            return None
+        return Spool()
+
     def run(self, command: str) -> int:
-        targets = [Target(host, self._commands(command, host)) for host in self._hosts]
-        results = self._fan_out.run(targets)
-        if self._fan_out.collect:
-            print_summary(results)
-        failures = [
-            f"{host} ({describe_status(result.status)})"
-            for host, result in results.items()
-            if result.status
-        ]
+        targets = [Target(host, self._commands(command, host), Result()) for host in self._hosts]
+        flags = self._flags
+        fan_out = FanOut(
+            self._at_once, prefix=not flags.noprefix, collect=flags.summary, stdin=self._stdin()
+        )
+        stopped_by = fan_out.run(targets)
+        if flags.summary:
+            print_summary(targets)
+        failures = [f"{host} ({result.failure})" for host, _, result in targets if result.failure]
         if failures:
-            share = f"{len(failures)} of {counted(len(results), 'host')}"
+            share = f"{len(failures)} of {counted(len(targets), 'host')}"
             program.complain(PROGRAM, f"failed on {share}: {', '.join(failures)}")
+        if stopped_by:
+            signal.raise_signal(stopped_by)
         return int(bool(failures))
 
     def _change_hosts(self, lists: list[str]) -> None:

@@ -1,9 +1,15 @@
+import os
+import random
+import shlex
 import shutil
+import signal
 import subprocess
 
 import pytest
 
-from tests.daemons import BIN
+from tests.daemons import BIN, PATIENCE, eventually
+
+MIB = 1024**2
 
 
 @pytest.fixture
@@ -59,6 +65,142 @@ def test_parallel_hosts_overlap_up_to_the_fanout(slrsh, farm, tmp_path):
     events = log.read_text().split()
     running = [events[:at].count("in") - events[:at].count("out") for at in range(9)]
     assert (len(events), max(running)) == (8, 2)
+
+
+@pytest.fixture
+def shell(slrsh, farm, sshd, tmp_path):
+    """Run a line of sh, and return its output."""
+
+    def run(line):
+        options = {"env": {"SCHEDLOAD_SSH": sshd.command}, "cwd": tmp_path}
+        return farm.run("-c", line, program="/bin/sh", **options).stdout
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "start", ["cat data | slrsh", "<data slrsh", "cat data | slrsh --parallel --stdin --fanout 2"]
+)
+def test_every_host_gets_the_whole_input(shell, farm, tmp_path, start):
+    farm.add_host("c")
+    data = random.Random(0).randbytes(5 * MIB + 1)
+    (tmp_path / "data").write_bytes(data)
+    shell(f"{start} 'cat > {tmp_path}/conf.@HOST'")
+    assert [(tmp_path / f"conf.{host}").read_bytes() == data for host in "abc"] == [True] * 3
+
+
+def test_every_repetition_gets_the_input(slrsh):
+    assert slrsh("cat; echo @HOSTS", input="x").stdout == "a: xa\na: xb\nb: xa\nb: xb\n"
+
+
+def test_a_host_may_read_more_than_the_one_before(slrsh):
+    done = slrsh("test @HOST = a || wc -c", input="x" * 5 * MIB)
+    assert done.stdout == f"b: {5 * MIB}\n"
+
+
+def test_an_endless_input_is_not_read_to_its_end(shell):
+    assert shell("seq inf | slrsh head -1") == "a: 1\nb: 1\n"
+
+
+@pytest.mark.parametrize("flags", [[], ["--parallel", "--stdin"]])
+def test_an_input_that_stays_open_is_not_waited_for(slrsh, flags):
+    ends = os.pipe()
+    with open(ends[0], "rb") as reader, open(ends[1], "wb", buffering=0) as writer:
+        writer.write(b"x\n")
+        done = slrsh(*flags, "head -1", input=None, stdin=reader)
+    assert sorted(done.stdout.splitlines()) == ["a: x", "b: x"]
+
+
+def test_a_closed_input_is_empty(shell):
+    assert shell("slrsh wc -c <&-") == "a: 0\nb: 0\n"
+
+
+def test_one_host_needs_no_room_for_the_input(shell):
+    assert shell("ulimit -f 0; echo x | slrsh --hosts a cat") == "a: x\n"
+
+
+def test_an_input_that_cannot_be_kept_is_an_error(shell):
+    output = shell("ulimit -f 1; seq 1000 | slrsh 'cat >/dev/null' 2>&1; echo $?")
+    assert "cannot keep the input" in output and output.endswith("\n1\n")
+
+
+def test_parallel_leaves_the_input_to_a_loop_around_it(shell):
+    loop = 'seq 2 | while read x; do slrsh --parallel --summary "cat; echo $x" 2>&1; done'
+    assert shell(loop) == "== a,b\n1\n== a,b\n2\n"
+
+
+def test_parallel_warns_on_a_terminal_that_it_sends_no_input(slrsh, sshd, terminal):
+    session = terminal("sh", "-c", "echo x | slrsh --parallel cat", SCHEDLOAD_SSH=sshd.command)
+    session.expect("add --stdin")
+    assert session.exit_status() == 0
+
+
+def test_each_host_reads_a_terminal_for_itself(slrsh, sshd, terminal):
+    session = terminal(BIN / "slrsh", "--ssh", sshd.command, "echo ready; head -1")
+    for host, line in [("a", "one"), ("b", "two")]:
+        session.expect(f"{host}: ready")
+        session.type(line + "\n")
+        session.expect(f"{host}: {line}")
+    assert session.exit_status() == 0
+
+
+def test_only_a_line_over_one_mib_is_cut(slrsh):
+    command = f"for n in {MIB} {16 * MIB}; do head -c $n /dev/zero; echo; done"
+    whole, *pieces = slrsh("--hosts", "a", command).stdout.splitlines()
+    assert (len(whole), {piece[:3] for piece in pieces}) == (3 + MIB, {"a: "})
+    sizes = [len(piece) - 3 for piece in pieces]
+    assert sum(sizes) == 16 * MIB and all(MIB < size < 1.1 * MIB for size in sizes[:-1])
+
+
+def test_a_summary_cuts_no_line(slrsh):
+    done = slrsh("--summary", f"head -c {2 * MIB} /dev/zero; test @HOST = a || echo")
+    assert [len(line) for line in done.stdout.split("\n")] == [len("== a,b"), 2 * MIB, 0]
+
+
+def test_noprefix_gives_exact_bytes(shell, tmp_path):
+    data = b"\r\n" + random.Random(0).randbytes(16 * MIB).replace(b"\n", b"\0")
+    (tmp_path / "data").write_bytes(data)
+    shell(f"slrsh --hosts a --noprefix cat {tmp_path}/data > copy")
+    assert [(tmp_path / "copy").read_bytes() == data] == [True]
+
+
+@pytest.mark.parametrize(
+    ("send", "number", "status"),
+    [
+        (os.killpg, signal.SIGINT, 130),
+        (os.kill, signal.SIGINT, 130),
+        (os.killpg, signal.SIGTERM, -signal.SIGTERM),
+    ],
+)
+def test_an_interrupted_summary_is_printed(slrsh, farm, sshd, tmp_path, send, number, status):
+    for host in "cde":
+        farm.add_host(host)
+    hang = f"touch {tmp_path}/hung.@HOST; while [ -e /proc/$PPID ]; do sleep 0.1; done"
+    command = f"case @HOST in a) echo fine;; b) exit 3;; *) {hang};; esac"
+    words = ["--ssh", sshd.command, "--parallel", "--fanout", 2, "--summary", command]
+    process = farm.spawn(*words, program="slrsh", stdin=subprocess.DEVNULL, process_group=0)
+    # With two at once, c and d both run only after a and b have ended.
+    eventually(lambda: len(list(tmp_path.glob("hung.*"))) == 2)
+    send(process.pid, number)
+    stdout, stderr = process.communicate(timeout=PATIENCE)
+    assert stdout == "== a\nfine\n== b (exit 3)\n== c,d (interrupted)\n== e (not started)\n"
+    assert stderr == (
+        "slrsh: failed on 4 of 5 hosts:"
+        " b (exit 3), c (interrupted), d (interrupted), e (not started)\n"
+    )
+    assert process.returncode == status
+
+
+def test_settings_for_interactive_logins_are_overridden(slrsh, sshd, tmp_path):
+    config = tmp_path / "ssh_config"
+    config.write_text("RequestTTY force\nRemoteCommand tmux\n" + sshd.config.read_text())
+    ssh = shlex.join(["ssh", "-F", str(config)])
+    done = slrsh("--ssh", ssh, "test ! -t 0 && cat && echo oops >&2", input=b"x\n", text=False)
+    assert (done.stdout, done.stderr) == (b"a: x\nb: x\n", b"a: oops\nb: oops\n")
+
+
+def test_a_terminal_can_be_asked_for_in_the_ssh_command(slrsh, sshd):
+    slrsh("--ssh", f"{sshd.command} -tt", "--hosts", "a", "test -t 0")
 
 
 def test_commands_can_come_from_a_pipe(slrsh):
