@@ -11,9 +11,11 @@ from schedload._expr.expression import compile_expression
 from schedload._model import keywords
 from schedload._model.errors import AuthError, UsageError
 from schedload._model.keywords import EVERY_CPU
+from schedload._model.text import MAX_NAME
 
-# Jobs of `run` and `batch` that name no app share this record.
+# Jobs that name neither an app nor a program, as those of release 1.0.0 do, share this record.
 UNNAMED_APP = "-"
+_OWN_ENDING = "'s)"
 
 PACK, FASTEST = "pack", "fastest"
 
@@ -109,6 +111,27 @@ class Caller(NamedTuple):
     admin: bool = False
 
 
+def is_own_name(app: str) -> bool:
+    """Whether it is like `make (alice's)`, the name of one user's jobs that gave no app."""
+    return app.endswith(_OWN_ENDING)
+
+
+def is_default_name(app: str) -> bool:
+    return app == UNNAMED_APP or is_own_name(app)
+
+
+def _record_name(options: dict[str, Any], user: str) -> str | None:
+    app: str | None = options.get("app")
+    # An app that looks like a user's own name is taken as a program, so it reaches no one else's.
+    if app and not is_own_name(app):
+        return app
+    if program := app or options.get("program"):
+        # The last "(" must be the one before the user, or two users could share a name.
+        whose = f" ({user.replace('%', '%25').replace('(', '%28')}{_OWN_ENDING}"
+        return f"{program[: max(1, MAX_NAME - len(whose))]}{whose}"
+    return UNNAMED_APP if "job" in options else None
+
+
 class Request:
     """One attempt to get a hold. `options` are checked hold keywords."""
 
@@ -143,7 +166,8 @@ class Request:
         self.job: str | None = get("job")
         # The one job that the hold is for, and with which it ends.
         self.job_id: str | None = get("job_id")
-        self.app: str | None = get("app") or (UNNAMED_APP if self.job else None)
+        # The name of its track record.
+        self.app = _record_name(options, caller.user)
         # Names the owner of an owned hold.
         self.session: str | None = get("session")
         self.serial: int = get("serial", 0)
@@ -155,6 +179,11 @@ class Request:
     def origin(self) -> tuple[str | None, int]:
         """The same for an owner's request and its repeats."""
         return self.session, self.serial
+
+    @property
+    def named_app(self) -> str | None:
+        """The app, unless it has a default name."""
+        return None if not self.app or is_default_name(self.app) else self.app
 
 
 def _needs(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Needs:

@@ -29,7 +29,7 @@ def store_key(hold: Hold) -> str:
 
 def hold_record(hold: Hold, wall_offset: float) -> HoldRecord:
     request = hold.request
-    settled = {"hold_time": request.hold_time, "account": request.account, "app": request.app}
+    settled = {"hold_time": request.hold_time, "account": request.account}
     options = request.options | settled
     return {
         "key": hold.key,

@@ -286,6 +286,7 @@ class Driver:
         waiters = self.waiters()
         assert len(waiters) == queue.length == sum(len(lane.waiters) for lane in queue.lanes())
         assert all(starved in waiters for starved in farm._set_aside.by_waiter)
+        assert sum(map(len, queue.siblings.values())) == len(queue.buckets)
         wakeups = farm._service._wakeups
         sleepers = {lane if lane.is_parked else lane.bucket for lane in queue.lanes()}
         assert all(wakeups.refusal_of(one) or one in wakeups.woken for one in sleepers)

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from schedload._core.holds.hold import Hold, Slot
-from schedload._core.request import UNNAMED_APP, Request
+from schedload._core.request import Request
 
 if TYPE_CHECKING:
     from schedload._model.messages import HistoryRow, JobFacts
@@ -22,7 +22,7 @@ def asked_facts(request: Request, now: float) -> JobFacts:
         "batch": request.options.get("batch"),
         "user": request.caller.user,
         "command": request.options.get("command", ""),
-        "app": None if request.app == UNNAMED_APP else request.app,
+        "app": request.named_app,
         "account": request.account,
         "hostnames": [],
         "gpus": [],

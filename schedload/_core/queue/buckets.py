@@ -2,6 +2,10 @@
 
 Waiters that ask for the same thing share a bucket: if its first does not fit, none does. Within
 it, one user's waiters of one priority and account share a lane, oldest first.
+
+Waiters of different programs share a bucket too, as do owned and timed holds. One that is refused
+by a track record that the others need not obey moves to a sibling bucket. So the number of buckets
+grows with the number of records that get in the way, and not with the number of programs.
 """
 
 from __future__ import annotations
@@ -10,7 +14,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from sortedcontainers import SortedDict, SortedKeyList
 
@@ -27,7 +31,17 @@ Turn = tuple[int, float, float, float, int]
 class Waiter:
     """A request in the queue. It ends with `hold` or `error` set, or is withdrawn."""
 
-    __slots__ = ("request", "key", "age", "lane", "platform", "hold", "error", "on_answer")
+    __slots__ = (
+        "request",
+        "key",
+        "age",
+        "lane",
+        "is_apart",
+        "platform",
+        "hold",
+        "error",
+        "on_answer",
+    )
 
     def __init__(self, request: Request, key: str) -> None:
         self.request = request
@@ -35,6 +49,8 @@ class Waiter:
         self.age = (request.since, request.arrival)
         # None once it has left the queue.
         self.lane: Lane | None = None
+        # Whether it belongs in a sibling bucket.
+        self.is_apart = False
         # The platform class whose share of the queue it takes, if its group has one.
         self.platform: str | None = None
         self.hold: Hold | None = None
@@ -57,15 +73,24 @@ class Lane:
         self.is_parked = False
 
 
-def shape_of(request: Request, replaces: Hold | None) -> Hashable:
+class Shape(NamedTuple):
     """All that decides whether a request fits, as opposed to where it would go."""
+
+    # Sibling buckets have this in common.
+    asked: Hashable
+    # Which track records its waiters obey, if they were moved apart.
+    records: Hashable
+
+
+def shape_of(request: Request, replaces: Hold | None, *, is_apart: bool) -> Shape:
     parts = tuple(part._replace(favor_host=None) for part in request.parts)
     group = (request.caller.user, request.group, request.platform) if request.group else None
-    return parts, request.app, group, replaces
+    asked = parts, request.named_app or bool(request.app), group, replaces
+    return Shape(asked, (request.app, bool(request.job)) if is_apart else None)
 
 
 class Bucket:
-    def __init__(self, shape: Hashable, shares: Shares) -> None:
+    def __init__(self, shape: Shape, shares: Shares) -> None:
         self.shape = shape
         self.lanes: dict[tuple[int, tuple[str, str]], Lane] = {}
         # Lanes that may be out of place, since their first waiter or their user's holds changed.
@@ -117,7 +142,8 @@ class Bucket:
 class Queue:
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
-        self.buckets: dict[Hashable, Bucket] = {}
+        self.buckets: dict[Shape, Bucket] = {}
+        self.siblings: dict[Hashable, set[Bucket]] = {}
         self.by_user: dict[str, dict[str, Waiter]] = {}
         self.by_member: dict[tuple[str, str], dict[Lane, None]] = {}
         self.by_platform: Counter[str | None] = Counter()
@@ -134,11 +160,12 @@ class Queue:
         waiters = self.by_user.get(user)
         return waiters.get(key) if waiters and key else None
 
-    def add(self, waiter: Waiter, shape: Hashable) -> Lane:
+    def add(self, waiter: Waiter, shape: Shape) -> Lane:
         request = waiter.request
         bucket = self.buckets.get(shape)
         if bucket is None:
             bucket = self.buckets[shape] = Bucket(shape, self._shares)
+            self.siblings.setdefault(shape.asked, set()).add(bucket)
         member = (request.account, request.caller.user)
         lane = bucket.lanes.get((request.priority, member))
         if lane is None:
@@ -165,6 +192,10 @@ class Queue:
                 del self.by_member[lane.member]
         if not bucket.lanes:
             del self.buckets[bucket.shape]
+            siblings = self.siblings[bucket.shape.asked]
+            siblings.remove(bucket)
+            if not siblings:
+                del self.siblings[bucket.shape.asked]
         del self.by_user[user][waiter.key]
         if not self.by_user[user]:
             del self.by_user[user]
@@ -198,7 +229,8 @@ class Queue:
         if waiter.lane is None:
             return 0
         mine, ahead = self.turn(waiter)[:3], 0
-        for lane in waiter.lane.bucket.lanes.values():
+        siblings = self.siblings[waiter.lane.bucket.shape.asked]
+        for lane in itertools.chain.from_iterable(one.lanes.values() for one in siblings):
             theirs = self.turn(lane.waiters[0])[:3]
             if theirs < mine:
                 ahead += len(lane.waiters)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
 from schedload._core.features.platform_groups import Groups
+from schedload._core.features.track_records.rules import UNSHARED_RECORD
 from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.hosts.table import HostTable
 from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Kind, Refusal
-from schedload._core.queue.buckets import Bucket, Lane, Queue, Turn, Waiter, shape_of
+from schedload._core.queue.buckets import Bucket, Lane, Queue, Shape, Turn, Waiter, shape_of
 from schedload._core.queue.reviews import Reviews
 from schedload._core.queue.starvation import SetAside, StarvationGuard
 from schedload._core.queue.wakeups import Openings, Wakeups
@@ -72,7 +73,10 @@ class QueueService:
     def add(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
         """Queue a request that has just been refused. Raise if it could never be served."""
         queue, user = self._queue, request.caller.user
-        if self._shape_of(request) not in queue.buckets or refusal.kind is Kind.CALLER_BLOCKED:
+        if (
+            self._shape_of(request).asked not in queue.siblings
+            or refusal.kind is Kind.CALLER_BLOCKED
+        ):
             yield from self._check_possible(request, now)
         commitment = self._groups.commitment(request)
         platform = commitment[1] if commitment else None
@@ -82,7 +86,7 @@ class QueueService:
         else:
             self._check_room(user, platform)
         waiter = Waiter(request, request.key or self._grants.new_key())
-        waiter.platform = platform
+        waiter.platform, waiter.is_apart = platform, UNSHARED_RECORD in refusal.topics
         if earlier and earlier.request.since == request.since:
             waiter.age = earlier.age
         lane = self._enqueue(waiter, now)
@@ -97,12 +101,13 @@ class QueueService:
                 self._wakeups.wake(sleeper)
         return waiter
 
-    def _shape_of(self, request: Request) -> Hashable:
-        return shape_of(request, self._ledger.find(request.caller.user, request.key))
+    def _shape_of(self, request: Request, *, is_apart: bool = False) -> Shape:
+        replaces = self._ledger.find(request.caller.user, request.key)
+        return shape_of(request, replaces, is_apart=is_apart)
 
     def _enqueue(self, waiter: Waiter, now: float) -> Lane:
         request = waiter.request
-        lane = self._queue.add(waiter, self._shape_of(request))
+        lane = self._queue.add(waiter, self._shape_of(request, is_apart=waiter.is_apart))
         self._changes.is_watched = True
         if lane.waiters[0] is waiter:
             starves_at = request.since + self._placer.policy.starvation_age
@@ -237,8 +242,11 @@ class QueueService:
             changes.members.clear()
         while changes.keys:
             if waiter := self._queue.find(*changes.keys.popitem()[0]):
-                self.remove(waiter, self._now)
-                self._wakeups.wake(self._enqueue(waiter, self._now).bucket)
+                self._change_bucket(waiter)
+
+    def _change_bucket(self, waiter: Waiter) -> None:
+        self.remove(waiter, self._now)
+        self._wakeups.wake(self._enqueue(waiter, self._now).bucket)
 
     def _rouse(self, awake: dict[Bucket, Openings]) -> Bucket | None:
         """Take one sleeper that was woken, and return the bucket that is awake because of it."""
@@ -307,6 +315,10 @@ class QueueService:
             return True
         if not isinstance(answer, Refusal):
             self._answer(waiter, answer, self._now)
+            return True
+        if UNSHARED_RECORD in answer.topics and not waiter.is_apart:
+            waiter.is_apart = True
+            self._change_bucket(waiter)
             return True
         self._wakeups.charge_for_failure(answer, steps)
         if steps > _STEPS_IN_TURN:

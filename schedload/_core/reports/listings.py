@@ -23,7 +23,7 @@ from schedload._core.placement.pipeline import PartRules
 from schedload._core.placement.place import Placer
 from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.queue.buckets import Queue, Waiter
-from schedload._core.request import UNNAMED_APP, Caller, Needs, Part, Query, Request, Selection
+from schedload._core.request import Caller, Needs, Part, Query, Request, Selection
 from schedload._core.work import Pace, Stream, Work
 from schedload._model.units import MAX_NUMBER
 
@@ -55,7 +55,7 @@ def _waiting_row(request: Request, key: str, now: float) -> HoldRow:
         "priority": request.priority,
         "comment": request.comment,
         "account": request.account,
-        "app": None if request.app == UNNAMED_APP else request.app,
+        "app": request.named_app,
         "owned": bool(request.session),
         "state": "waiting",
         "hostnames": [],

@@ -7,6 +7,7 @@ from typing import Any
 
 from schedload._core.features.track_records.average import Average
 from schedload._core.hosts.state import DEFAULT_CLOCK, HostState
+from schedload._core.request import is_own_name
 
 # An allowance at this ceiling restricts nothing. Six failures bring it down to one.
 CEILING = 64
@@ -17,6 +18,10 @@ SPEED_SAMPLES = 10
 SPEED_RANGE = 10
 # Whether an app does well is judged by its last result on this many hosts.
 _RECENT_HOSTS = 16
+# Under a user's own name, benching takes this many more failures for each usual one. Chance
+# failures then bench a host about once in 1,000 jobs.
+_MORE_FOR_USUAL = 7
+_USUAL_WEIGHT = 0.05
 
 
 class TrackRecord:
@@ -56,6 +61,10 @@ class TrackRecord:
 class App:
     def __init__(self, name: str) -> None:
         self.name = name
+        # A user's `make` or `sh` often fails through no fault of the host.
+        self.is_own = is_own_name(name)
+        # The mean number of failures on a host before a success there.
+        self._usual_failures = 0.0
         self.records: dict[str, TrackRecord] = {}
         self.jobs = 0
         self.last_probe = 0
@@ -81,6 +90,7 @@ class App:
         return {
             "latest": list(self._latest.items()),
             "failing": self.failing,
+            "usual_failures": self._usual_failures,
             "sizes": self.sizes.record(),
             "base_time": self.base_time.record(),
         }
@@ -88,6 +98,7 @@ class App:
     def restore(self, saved: dict[str, Any]) -> None:
         self._latest = OrderedDict(saved["latest"])
         self.failing = saved["failing"]
+        self._usual_failures = saved.get("usual_failures", 0.0)
         self.sizes, self.base_time = Average(*saved["sizes"]), Average(*saved["base_time"])
         self.ranking_time = self.base_time.mean
 
@@ -101,7 +112,11 @@ class App:
     def is_benched(self, record: TrackRecord) -> bool:
         if record.failures and record.allowance == 1:
             return True
-        return record.failures >= FAILURES_TO_BENCH and not self.failing
+        return self._keeps_failing(record) and not self.failing
+
+    def _keeps_failing(self, record: TrackRecord) -> bool:
+        more = int(_MORE_FOR_USUAL * self._usual_failures) if self.is_own else 0
+        return record.failures >= FAILURES_TO_BENCH + more
 
     def _note_result(self, host: str, *, ok: bool) -> int:
         """Note a result, and return on how many hosts the last one was a failure."""
@@ -115,11 +130,18 @@ class App:
         self.failing = bad > good and bad > good + len(
             self.busy.difference(self.suspects, self._latest)
         )
+        if self.failing and self.is_own:
+            # Chance failures on good hosts must not clear a bad one.
+            recent = self.suspects.intersection(self._latest)
+            worst = {one for one in recent if self._keeps_failing(self.records[one])}
+            working = self.busy.union(one for one, ok in self._latest.items() if ok) - worst
+            self.failing = len(worst) > len(working)
         return bad
 
-    def _does_well_apart_from(self, host: str) -> bool:
+    def _is_to_blame(self, host: str) -> bool:
+        """Whether a named app does well on the other hosts."""
         others = [ok for other, ok in self._latest.items() if other != host]
-        return 2 * sum(others) > len(others)
+        return not self.is_own and 2 * sum(others) > len(others)
 
     def cut_allowance(self, host: str, times: int = 1) -> None:
         record = self.records[host]
@@ -146,7 +168,7 @@ class App:
             for other in self.suspects:
                 self.records[other].unblamed = 0
             return changed
-        if self._does_well_apart_from(host):
+        if self._is_to_blame(host):
             self._refunds.setdefault(host, self.records[host].allowance)
             self.cut_allowance(host)
         return {host}
@@ -155,6 +177,8 @@ class App:
         """Weigh a success, and return the hosts whose records changed."""
         record = self.records[host]
         changed = {host}
+        failures = min(record.failures, FAILURES_TO_BENCH)  # A mended host must count for little.
+        self._usual_failures += _USUAL_WEIGHT * (failures - self._usual_failures)
         if self.failing and record.failures:
             # It failed here as everywhere, and now it works: the app was mended, not the host.
             changed |= {one for one in self.suspects if self.records[one].allowance == CEILING}
@@ -169,7 +193,7 @@ class App:
         self._note_result(host, ok=True)
         for other in self.suspects:
             unblamed = self.records[other].unblamed
-            if unblamed and self._does_well_apart_from(other):
+            if unblamed and self._is_to_blame(other):
                 self.cut_allowance(other, unblamed)
                 changed.add(other)
         return changed

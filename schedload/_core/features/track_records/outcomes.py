@@ -13,7 +13,7 @@ from schedload._core.features.usage import Usage
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
-from schedload._core.request import UNNAMED_APP, Request
+from schedload._core.request import UNNAMED_APP, Request, is_default_name
 from schedload._core.work import Pace, Work
 from schedload._model.units import DAY
 
@@ -40,6 +40,9 @@ class _Run:
     held: float
     turnaround: float
     credit: float
+    ended_at: float
+    # Whether its last start failed, which is on record already.
+    is_unstarted: bool
     outcome: str | None = None
 
 
@@ -52,6 +55,8 @@ class Outcomes:
         # Runs by user and job, and by user and the key of a hold that awaits its outcome.
         self._by_job: OrderedDict[tuple[str, str], list[_Run]] = OrderedDict()
         self._by_key: OrderedDict[tuple[str, str], list[_Run]] = OrderedDict()
+        # For holds that have not ended, the hosts on which the last start failed.
+        self._unstarted: dict[Hold, set[HostState]] = {}
 
     def started(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:
         request = hold.request
@@ -64,10 +69,30 @@ class Outcomes:
                 if pace.is_due(40):
                     yield
 
+    def of_start(self, hold: Hold, rank: int, now: float, *, ok: bool) -> None:
+        """Weigh a try at starting a job under a hold that outlasts it."""
+        host = hold.slots[rank].host
+        if not host.general or (ok and ANY_APP not in self._records.apps):
+            return
+        self._changed(host)
+        if ok:
+            self._records.succeeded(ANY_APP, host.key)
+            self._unstarted.get(hold, set()).discard(host)
+        else:
+            self._records.failed_to_start(host.key, now)
+            if not hold.has_ended:
+                self._unstarted.setdefault(hold, set()).add(host)
+
+    def _changed(self, host: HostState) -> None:
+        """Its speed, its rank and its allowance may change."""
+        if self._table.hosts.get(host.key) is host:
+            self._table.changed(host)
+
     def ended(self, hold: Hold, now: float) -> Work[None]:
         request = hold.request
         held = max(0.0, now - hold.granted_at)
         runs: dict[HostState, _Run] = {}
+        unstarted = self._unstarted.pop(hold, ())
         for count, slot in enumerate(hold.slots, 1):
             if not count % 20:
                 yield
@@ -82,8 +107,8 @@ class Outcomes:
                 credit = slot.load * held * self._records.speed(request.app, host)
                 self._usage.credit(hold.user, request.account, host.name, credit, now)
             if request.app or request.group:
-                runs.setdefault(host, _Run(host, request, held, now - request.since, 0))
-                runs[host].credit += credit
+                run = _Run(host, request, held, now - request.since, 0, now, host in unstarted)
+                runs.setdefault(host, run).credit += credit
         if request.group:
             self._groups.ended(hold, now)
             self._groups.judge(request, ok=None)
@@ -139,13 +164,11 @@ class Outcomes:
         request, host, records = run.request, run.host.key, self._records
         if request.group:
             self._groups.judge(request, ok=outcome == "ok")
-        if not request.app:
+        if not request.app or run.is_unstarted:
             return
-        # Its speed, its rank and its allowance may change.
-        if self._table.hosts.get(host) is run.host:
-            self._table.changed(run.host)
+        self._changed(run.host)
         if outcome == UNSTARTED:
-            records.failed(ANY_APP, host)
+            records.failed_to_start(host, run.ended_at)
             return
         if ANY_APP in records.apps:
             records.succeeded(ANY_APP, host)
@@ -168,7 +191,7 @@ class Outcomes:
 
     def _time(self, run: _Run, name: str, elapsed: float | None) -> None:
         elapsed = run.held if elapsed is None else elapsed
-        if name == UNNAMED_APP or not 0 <= elapsed <= _LONGEST_RUN:
+        if is_default_name(name) or not 0 <= elapsed <= _LONGEST_RUN:
             return
         host, weight = run.host, self._records.policy.average_weight
         self._records.record(name, host.key).turnaround.add(run.turnaround, weight)

@@ -11,7 +11,7 @@ from schedload._core.effects import Effects
 from schedload._core.features.track_records.apps import CEILING, App, TrackRecord
 from schedload._core.hosts.state import DEFAULT_CLOCK, HostState
 from schedload._core.policy import Policy
-from schedload._core.request import UNNAMED_APP
+from schedload._core.request import UNNAMED_APP, is_default_name
 from schedload._model.units import DAY
 
 # The record of whether a host can start a job at all, which bears on every app.
@@ -139,6 +139,16 @@ class Records:
     def failed(self, name: str, host: str) -> None:
         self._weigh(name, host, lambda app: app.failed(host))
 
+    def failed_to_start(self, host: str, now: float) -> None:
+        record = self.record(ANY_APP, host)
+        record.last_tried = max(record.last_tried, now)
+        self.failed(ANY_APP, host)
+
+    def failed_starts(self, host: HostState, now: float) -> int:
+        """How many jobs in a row could not start there, or 0 once the host has rested."""
+        record = self.apps[ANY_APP].records.get(host.key) if ANY_APP in self.apps else None
+        return record.failures if record and now - record.last_tried < REST_SECONDS else 0
+
     def blame(self, name: str, host: str, *, is_noted: bool, is_wrong: bool = False) -> None:
         """Blame a host for a job that another host got right."""
 
@@ -156,9 +166,11 @@ class Records:
         """Whether any host could be closed to an app, or rank lower for it."""
         if self.policy.daily_quota is not None:
             return True
-        return any(
-            app.suspects or app.limited for app in map(self.apps.get, self._names(name)) if app
-        )
+        return any(map(self.has_doubts, self._names(name)))
+
+    def has_doubts(self, name: str) -> bool:
+        app = self.apps.get(name)
+        return bool(app and (app.suspects or app.limited))
 
     def has_failed(self, name: str, host: HostState) -> bool:
         """Whether its last job of the app failed, or did not start."""
@@ -180,7 +192,7 @@ class Records:
         free = math.inf
         if record and record.allowance < CEILING:
             free = record.allowance - (0 if once_idle else record.running)
-        if self.policy.daily_quota is not None and name != UNNAMED_APP:
+        if self.policy.daily_quota is not None and not is_default_name(name):
             used = record.today if record and record.day == self._today(now) else 0
             free = min(free, self.policy.daily_quota - used)
         return free

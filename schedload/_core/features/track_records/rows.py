@@ -9,11 +9,15 @@ from schedload._core.features.track_records.apps import CEILING, App
 from schedload._core.features.track_records.average import Average
 from schedload._core.features.track_records.records import ANY_APP, Records
 from schedload._core.hosts.table import HostTable
-from schedload._core.request import UNNAMED_APP
+from schedload._core.request import is_default_name
 from schedload._core.work import Stream
 
 if TYPE_CHECKING:
     from schedload._model.messages import AppRow, HealthRow
+
+
+def _is_named(app: App) -> bool:
+    return app.name != ANY_APP and not is_default_name(app.name)
 
 
 def health_rows(
@@ -21,8 +25,10 @@ def health_rows(
 ) -> Stream[HealthRow]:
     for app in list(records.apps.values()):
         for key, record in list(app.records.items()):
-            is_troubled = record.failures or record.allowance < CEILING or record.total_wrong
-            if not is_troubled and (troubled_only or app.name in (ANY_APP, UNNAMED_APP)):
+            # One typo must not mark a host as failing.
+            is_failing = app.is_benched(record) if app.is_own else record.failures
+            is_troubled = is_failing or record.allowance < CEILING or record.total_wrong
+            if not is_troubled and (troubled_only or not _is_named(app)):
                 yield None
                 continue
             host = table.hosts.get(key)
@@ -63,5 +69,5 @@ def _app_row(table: HostTable, app: App) -> AppRow:
 
 def app_rows(records: Records, table: HostTable) -> Iterator[AppRow]:
     for app in list(records.apps.values()):
-        if app.name not in (ANY_APP, UNNAMED_APP):
+        if _is_named(app):
             yield _app_row(table, app)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from schedload._core.features.track_records.apps import SPEED_SAMPLES, App
-from schedload._core.features.track_records.records import Records
+from schedload._core.features.track_records.apps import FAILURES_TO_BENCH, SPEED_SAMPLES, App
+from schedload._core.features.track_records.records import ANY_APP, Records
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.attempt import EMPTY, NOW, Attempt
 from schedload._core.placement.rating import Rating
 from schedload._core.placement.rule import DOUBTED, FAILING, NORMAL, Preference, Rule, never
 from schedload._core.policy import Policy
-from schedload._core.request import FASTEST, Part, Query
+from schedload._core.request import FASTEST, Part, Query, is_default_name
+
+# The topic of a refusal by a record that others who ask for the same need not obey.
+UNSHARED_RECORD = ("record", "unshared")
 
 # Under `fastest`, one job in this many tries a little-known host from among the first few.
 _EXPLORE_EVERY = 4
@@ -31,9 +34,10 @@ class TrackRules:
         if query.rating != FASTEST:
             return query
         request = attempt.request
-        app = self._records.apps.get(request.app or "")
+        name = request.named_app or ""
+        app = self._records.apps.get(name)
         is_small = bool(app and request.size and request.size < 0.9 * app.sizes.mean)
-        return query._replace(speed=(request.app or "", app.version if app else 0, is_small))
+        return query._replace(speed=(name, app.version if app else 0, is_small))
 
     def by_run_time(self, query: Query, policy: Policy) -> Rating | None:
         """Finish soonest. A small job leaves the second half of a fast host to the large ones."""
@@ -53,19 +57,41 @@ class TrackRules:
         return Rating(rate, cost=8)
 
     def rules(self, attempt: Attempt, part: Part) -> Iterable[Rule | Preference]:
-        name = attempt.request.app
-        if not name or attempt.horizon is EMPTY:
+        request, records = attempt.request, self._records
+        name = request.app
+        if not (name or request.session) or attempt.horizon is EMPTY:
             return ()
-        found = list(self._by_record(attempt, name)) if self._records.restricts(name) else []
-        app = self._records.apps.get(name)
+        found = list(self._by_record(attempt, name)) if name and records.restricts(name) else []
+        if request.session and not request.job and records.has_doubts(ANY_APP):
+            found.append(self._by_failed_starts(attempt.now))
+        app = records.apps.get(name or "")
         if app and part.query.rating == FASTEST and not part.favor_host:
             found += _exploration(attempt, app)
         return found
+
+    def _by_failed_starts(self, now: float) -> Rule:
+        """For owned holds, which may never report a success. So time clears a host, not probes."""
+
+        def failures(host: HostState) -> int:
+            return self._records.failed_starts(host, now)
+
+        return Rule(
+            "able to start jobs",
+            lambda host: failures(host) < FAILURES_TO_BENCH,
+            lambda host: f"it could not start its last {failures(host)}",
+            never,
+            cost=8,
+            rank=lambda host: FAILING if failures(host) else NORMAL,
+            is_temporary=True,
+            topics=(UNSHARED_RECORD,),
+            is_waivable=True,
+        )
 
     def _by_record(self, attempt: Attempt, name: str) -> Iterator[Rule | Preference]:
         records, now = self._records, attempt.now
         due = list(filter(None, map(attempt.table.hosts.get, records.due_for_probe(name))))
         due_keys = {host.key for host in due}
+        topics = (UNSHARED_RECORD,) if is_default_name(name) and records.has_doubts(name) else ()
 
         def allowance(host: HostState) -> float:
             free = records.free_allowance(name, host, now, once_idle=attempt.horizon is not NOW)
@@ -97,6 +123,7 @@ class TrackRules:
             cost=15,
             rank=rank,
             is_temporary=True,
+            topics=topics,
         )
         yield Rule(
             "in good standing for this app",
@@ -105,6 +132,7 @@ class TrackRules:
             never,
             cost=8,
             is_temporary=True,
+            topics=topics,
             is_waivable=True,
         )
         if due:
