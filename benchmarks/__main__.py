@@ -26,6 +26,7 @@ from benchmarks import (
     shapes,
     soak,
     stalls,
+    throughput,
 )
 
 BENCHMARKS = {
@@ -42,6 +43,7 @@ BENCHMARKS = {
     "reporter": partial(reporter_cost.measure, 40),
     "run": jobs.run_overhead,
     "batch": jobs.batch_utilisation,
+    "throughput": throughput.measure,
     "history": history.measure,
     "slurm": jobs.against_slurm,
     "failover": partial(failover.measure, with_etcd=bool(shutil.which("etcd"))),

@@ -11,6 +11,7 @@ import shutil
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
@@ -19,7 +20,7 @@ from pathlib import Path
 from tests.daemons import BIN, PATIENCE, Cluster, eventually, free_port
 from tests.sshd import Sshd
 
-TARGET_ADDED_MS = 150
+TARGET_RATIO = 2
 TARGET_BUSY_PERCENT = 85
 WARM_UP_ROUNDS = 2
 REMOTE = "far"
@@ -27,7 +28,7 @@ SLURM_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "sinfo")
 
 
 @contextmanager
-def _farm():
+def farm_with_sshd():
     """A chooser and an sshd, and the environment in which commands find them."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="schedload-")))
@@ -63,18 +64,28 @@ def _median_ms(commands, env, rounds):
     }
 
 
-def run_overhead(rounds=21):
-    with _farm() as (cluster, env):
+def run_overhead(rounds=41):
+    """Over a shared connection, beside starting Python with the imports that any client needs."""
+    with farm_with_sshd() as (cluster, env):
         _start_reporter(cluster, REMOTE)
-        ssh = [*shlex.split(env["SCHEDLOAD_SSH"]), REMOTE, "true"]
-        medians = _median_ms({"run_ms": _run_true(REMOTE), "ssh_ms": ssh}, env, rounds)
+        env["SCHEDLOAD_SSH"] += f" -o ControlPath={cluster.folder}/shared"
+        ssh = [*shlex.split(env["SCHEDLOAD_SSH"]), REMOTE]
+        cluster.start_daemon([ssh[0], "-M", "-N", *ssh[1:]])
+        eventually((cluster.folder / "shared").exists)
+        commands = {
+            "run_ms": _run_true(REMOTE),
+            "ssh_ms": [*ssh, "true"],
+            "python_ms": [sys.executable, "-c", "import argparse, socket, msgpack"],
+        }
+        medians = _median_ms(commands, env, rounds)
     added = round(medians["run_ms"] - medians["ssh_ms"], 1)
-    return medians | {"added_ms": added, "target_added_ms": TARGET_ADDED_MS}
+    ratio = round(added / medians["python_ms"], 2)
+    return medians | {"added_ms": added, "ratio": ratio, "target_ratio": TARGET_RATIO}
 
 
 def batch_utilisation(jobs=200, slots=8, *, over_ssh=True):
     """The share of the slots' time that goes to one-second sleeps, from start to exit."""
-    with _farm() as (cluster, env):
+    with farm_with_sshd() as (cluster, env):
         # A real reporter would count each login on this one small machine as the host's load.
         host = cluster.add_host(REMOTE if over_ssh else socket.gethostname(), slots)
         job_file = cluster.folder / "sleeps"
@@ -157,7 +168,7 @@ def against_slurm(rounds=21):
     programs = {name: shutil.which(name, path=path) for name in SLURM_PROGRAMS}
     if not all(programs.values()):
         return {"skipped": "needs the packages slurmctld, slurmd, slurm-client and munge"}
-    with _farm() as (cluster, env):
+    with farm_with_sshd() as (cluster, env):
         try:
             _start_slurm(cluster, programs, env)
         except (AssertionError, subprocess.SubprocessError) as error:

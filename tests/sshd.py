@@ -29,7 +29,7 @@ class Sshd:
             # An empty home keeps the user's own shell start-up files out of it.
             f"SetEnv HOME={folder}/home\n"
             "PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\n"
-            "MaxStartups 200\nLogLevel ERROR\n"
+            "LogLevel ERROR\n"
         )
         self.config = folder / "ssh_config"
         self.config.write_text(

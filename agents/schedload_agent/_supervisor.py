@@ -1,7 +1,7 @@
 """Following the jobs on this host to their end, and passing cancels on to their wrappers.
 
-A wrapper connects to an abstract socket, and says when its job has ended. The kernel says whose
-wrapper it is. If one dies first, its job has ended once its session is empty. A chooser names each
+A wrapper connects to an abstract socket, and says when a job has ended. The kernel says whose
+wrapper it is. If one dies first, a job has ended once its session is empty. A chooser names each
 job that it wants followed whenever it connects, so a reporter that restarts finds them again.
 This process signals nothing, and so needs no privileges.
 """
@@ -42,6 +42,7 @@ _WRAPPER_POLL_SECONDS = 5
 # A wrapper that could not reach this reporter tries again twice a second.
 _RECONNECT_SECONDS = 3
 _LONGEST_LINE = 512
+_JOBS_A_WRAPPER = 128
 # As many jobs as a chooser takes from one host.
 _MOST_FOLLOWED = _CONNECTIONS_A_USER = 10_000
 
@@ -93,31 +94,40 @@ class Supervisor:
         credentials = wrapper.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         _, uid, _ = struct.unpack("iII", credentials)
         self._connections[uid] += 1
-        unfinished, name = b"", ""
+        unfinished = b""
+        running: set[str] = set()
         with wrapper, suppress(OSError, ValueError):
-            while self._connections[uid] <= _CONNECTIONS_A_USER and len(unfinished) < _LONGEST_LINE:
-                if not (data := await wrapper.recv(_LONGEST_LINE)):
-                    break
+            while (
+                self._connections[uid] <= _CONNECTIONS_A_USER
+                and len(unfinished) < _LONGEST_LINE
+                and len(running) <= _JOBS_A_WRAPPER
+                and (data := await wrapper.recv(_JOBS_A_WRAPPER * _LONGEST_LINE))
+            ):
                 *lines, unfinished = (unfinished + data).split(b"\n")
-                for line in lines:
-                    self._wrappers.pop(name, None)
-                    name = await self._handle(wrapper, uid, line)
-        if self._wrappers.get(name) is wrapper:
-            del self._wrappers[name]
+                answer = b"".join(self._handle(wrapper, uid, line, running) for line in lines)
+                while answer:
+                    answer = answer[await wrapper.send(answer) :]
+        for name in running:
+            if self._wrappers.get(name) is wrapper:
+                del self._wrappers[name]
         self._connections[uid] -= 1
 
-    async def _handle(self, wrapper: trio.socket.SocketType, uid: int, line: bytes) -> str:
-        """Return the name of the job that the wrapper now runs, if it runs one."""
+    def _handle(
+        self, wrapper: trio.socket.SocketType, uid: int, line: bytes, running: set[str]
+    ) -> bytes:
+        """Keep `running` to the names of the wrapper's jobs, and return the answer."""
         verb, job, *report = line.split(b" ", 2)
         name = f"{uid}/{job.decode('ascii')}"
-        if verb == b"running":
+        if verb == b"running" and len(line) < _LONGEST_LINE:
+            running.add(name)
             self._wrappers[name] = wrapper
-            await self._pass_cancel_on(name)
-            return name
-        if verb == b"ended":
+            return b"cancel %s\n" % job if name in self._cancelled else b""
+        if verb == b"ended" and len(line) < _LONGEST_LINE:
+            running.discard(name)
+            self._wrappers.pop(name, None)
             self._end(name, read_ending(Ending(b"".join(report)).record()))
-            await wrapper.send(b"noted %s\n" % job)
-        return ""
+            return b"noted %s\n" % job
+        return b""
 
     async def _pass_cancel_on(self, name: str) -> None:
         if name in self._cancelled and name in self._wrappers:

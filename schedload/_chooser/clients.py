@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from schedload._chooser.auth.tokens import Token
-from schedload._chooser.ops import holds, hosts, jobs, listings, pick
+from schedload._chooser.ops import holds, hosts, jobs, listings, pick, rounds
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
 from schedload._core.request import Caller
@@ -35,6 +35,8 @@ OPERATIONS: dict[str, Callable[[Session, Message, float], Awaitable[Message]]] =
     "away": holds.away,
     "start_job": jobs.start_job,
     "end_job": jobs.end_job,
+    "start_failed": jobs.start_failed,
+    "batch_round": rounds.batch_round,
     "end_submission": jobs.end_submission,
     "ps": jobs.ps,
     "find_job": jobs.find_job,

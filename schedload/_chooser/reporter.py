@@ -11,7 +11,7 @@ import msgpack
 import trio
 
 from schedload._chooser.auth.tokens import Token
-from schedload._core.holds.hold import Hold
+from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
 from schedload._model.errors import AuthError, RefusedError, UsageError, error_from_frame
 from schedload._system.link import Link, LinkClosed
@@ -123,8 +123,12 @@ class Reporter:
 
     def watch_again(self, hold: Hold, *, checks_owners: bool) -> None:
         """Have it report the processes of a hold, if it does not yet."""
-        owner = hold.user if checks_owners and not hold.request.caller.admin else None
         for slot in hold.slots:
-            if slot.job and slot.host is self.host and slot.job not in self.host.jobs:
-                job = {"job": slot.job, "pid": slot.pid, "born": slot.born, "owner": owner}
-                self.tell({"op": "watch", **job})
+            if slot.host is self.host and slot.job not in self.host.jobs:
+                self.watch(hold, slot, checks_owners=checks_owners)
+
+    def watch(self, hold: Hold, slot: Slot, *, checks_owners: bool) -> None:
+        owner = hold.user if checks_owners and not hold.request.caller.admin else None
+        if slot.job:
+            job = {"job": slot.job, "pid": slot.pid, "born": slot.born, "owner": owner}
+            self.tell({"op": "watch", **job})

@@ -209,6 +209,10 @@ class Service:
             key, request = effects.requests.popleft()
             if reporter := self.reporters.get(key):
                 reporter.tell(request)
+        while effects.watches:
+            hold, slot = effects.watches.popleft()
+            if not hold.has_ended and (reporter := self.reporters.get(slot.host.key)):
+                reporter.watch(hold, slot, checks_owners=bool(self.tokens))
         while effects.host_events:
             event, hostname, text = effects.host_events.popleft()
             self.record(event, hostname, text=text)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from schedload._client.api import ChooserApi
     from schedload._client.rpc import OnWaiting
+    from schedload._jobs.job import Context
     from schedload._model.messages import Waiting
 
 
@@ -60,6 +61,15 @@ class Call:
         if self.values.get("no_favor"):
             request["favor_host"] = None
         return request
+
+    def job_context(self) -> Context:
+        from schedload._jobs.environment import passed_variables
+        from schedload._jobs.job import Context, directory_to_enter, ssh_command
+
+        get = self.values.get
+        words = ["*"] * bool(get("env_all")) + get("env", [])
+        env = passed_variables(self.api.config.get("env", ()), words)
+        return Context(ssh_command(self.api, get("ssh")), env, directory_to_enter(get("cwd")))
 
     def print_json(self, value: object) -> bool:
         """With --json, print the value. Say whether that was done."""

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from schedload._cli.commands import COMMANDS
-from schedload._cli.options import GENERAL, Option
+from schedload._cli.options import GENERAL, HELP_GROUPS, MOST_USED, Option
 from schedload._cli.parse import flag
 
+# Up to this many options need no groups.
+_FEW = 10
 _FOOTER = """\
 Commands chain, and options apply to all of them. `rschedule COMMAND --help` says more.
 Exit status: 0 done, 1 not now or refused, 2 bad usage, 3 never possible, 4 no chooser,
-5 not authorised. run and wait give their job's status, or 125 if it has none."""
+5 not authorised. run, shell and wait give their job's status, or 125 if it has none."""
 
 
 def _print_options(heading: str, options: Mapping[str, Option]) -> None:
@@ -19,6 +21,21 @@ def _print_options(heading: str, options: Mapping[str, Option]) -> None:
         print(f"\n{heading}:")
     for name, option in options.items():
         print(f"  {flag(name) + ' ' + (option.metavar or ''):24} {option.help}")
+
+
+def _print_groups(command: str, options: Mapping[str, Option]) -> None:
+    if len(options) <= _FEW:
+        _print_options("options", options)
+        return
+    grouped = {name for names in HELP_GROUPS.values() for name in names}
+    own = [name for name in options if name not in grouped]
+    left = dict(options)
+    for heading, names in {
+        "most used": MOST_USED,
+        f"more for {command}": own,
+        **HELP_GROUPS,
+    }.items():
+        _print_options(heading, {name: left.pop(name) for name in names if name in left})
 
 
 def _usage(name: str) -> str:
@@ -32,7 +49,7 @@ def print_help(names: list[str]) -> None:
         print(
             f"{command.summary[0].upper()}{command.summary[1:]}.\n\nexample:\n  {command.example}"
         )
-        _print_options("options", command.options)
+        _print_groups(name, command.options)
     if not names:
         print(
             "usage: rschedule [options] COMMAND ...\n\nPick hosts from a farm, and look after it.\n"

@@ -84,7 +84,8 @@ def _main(program: str, words: list[str]) -> int:
         else:
             return _run_chain(program, line)
     except Error as error:
-        if "--" not in words or "run" not in words[: words.index("--")]:
+        is_run = "--" in words and "run" in words[: words.index("--")]
+        if not is_run and ("shell", None) not in line.chain:
             raise
         complain(program, error)
         return RUN_FAILED

@@ -172,26 +172,41 @@ HISTORY = {
     "app": Option("NAME", parse_name, "only this app's"),
     "events": Option(None, None, "show reservations, drains, and hosts coming and going"),
 }
-_JOB = {
+ENVIRONMENT = {
+    "env": Option(
+        "NAME[=VALUE]", None, "pass this variable, or those that match 'PATTERN*'", repeats=True
+    ),
+    "env_all": Option(None, None, "pass all but those of this machine or login"),
+    "cwd": Option("DIR", None, "start in this directory (default the current one)"),
     **SSH,
+}
+_TIMEOUT = {"timeout": Option("TIME", parse_time_limit, "end a job that runs for longer")}
+_JOB = {
+    **ENVIRONMENT,
+    **_TIMEOUT,
     "detach": Option(None, None, "print the id, and go on in the background"),
-    "env": Option("NAME[=VALUE]", None, "pass this variable to the job", repeats=True),
-    "timeout": Option("TIME", parse_time_limit, "end a job that runs for longer"),
+}
+_ONE_SLOT = {name: option for name, option in PICK.items() if name not in NOT_FOR_BATCH}
+SHELL = {**_ONE_SLOT, **ENVIRONMENT, **_TIMEOUT, "X": Option(None, None, "forward X11")}
+QUORUM = {
+    "quorum": Option("N", _replicas, "accept a result when this many hosts agree"),
+    "max_replicas": Option("N", _replicas, "the most to run (default twice --quorum)"),
+    "compare": Option(
+        "FILE", _output_file, "compare this file in $SCHEDLOAD_OUTPUT_DIR, not stdout", repeats=True
+    ),
+    "compare_with": Option("PROGRAM", None, "two replicas agree if PROGRAM DIR1 DIR2 exits 0"),
 }
 RUN = {
     **PICK,
     **_JOB,
     "log": Option("FILE", None, "where a detached job's output goes (default schedload-ID.log)"),
     "t": Option(None, None, "give the job a terminal"),
-    "quorum": Option("N", _replicas, "accept a result when this many hosts agree"),
-    "max_replicas": Option("N", _replicas, "the most to run (default twice --quorum)"),
-    "compare": Option(
-        "FILE", _output_file, "compare this file in $SCHEDLOAD_OUTPUT_DIR, not stdout", repeats=True
-    ),
+    **QUORUM,
 }
 BATCH = {
-    **{name: option for name, option in PICK.items() if name not in NOT_FOR_BATCH},
+    **_ONE_SLOT,
     **_JOB,
+    "shell": Option("PROGRAM", parse_name, "run each line with this (default /bin/sh)"),
     "retries": Option("N", parse_count, "run a failed job this many times more, elsewhere"),
     "max_failures": Option(
         "N", keywords.bounded(1, 2**31), "start no more once this many jobs have failed"
@@ -199,5 +214,21 @@ BATCH = {
     "output_dir": Option("DIR", None, "where outputs and the job log go (default FILE.out)"),
     "resume": Option(None, None, "skip the jobs that the job log shows as finished"),
 }
+
+# The groups of `--help`.
+HELP_GROUPS = {
+    "which hosts": [*SELECTION, "rating", "favor_host", "no_favor", "group", "platform"],
+    "what it needs": ["cpus", "mem", "gpus", "use", "bind", "count", "distinct", "same", "load"],
+    "when to start": [
+        "wait", "priority", "allow_none", "max_jobs", "jobs_running", "keep_idle_cpus",
+    ],
+    "the hold": ["hold_key", "hold_time", "comment", "account", "app", "size"],
+    "environment": list(ENVIRONMENT),
+    "quorum": list(QUORUM),
+}  # fmt: skip
+# These go first, wherever a command has many options.
+MOST_USED = (
+    "cpus", "mem", "gpus", "class", "env_all", "retries", "resume", "timeout", "detach", "X",
+)  # fmt: skip
 
 ALIASES = {"h": "help", "duration": "for"} | {row.name: row.flag for row in keywords.TABLE}

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from schedload._client.heartbeat import Heartbeat
     from schedload._client.owned_hold import OwnedHold, OwnedJob
     from schedload._client.requests import Keywords
+    from schedload._client.rounds import Round, RoundAnswer
     from schedload._client.rpc import OnWaiting
     from schedload._model import messages
     from schedload._model.fields import Fields
@@ -42,12 +43,15 @@ class ChooserApi:
     """Safe to share between threads. Unlike `Client`, it lets wire-only keywords through."""
 
     def __init__(
-        self, connection: Connection, timeout: float = DEFAULT_TIMEOUT, ssh: str | None = None
+        self,
+        connection: Connection,
+        timeout: float = DEFAULT_TIMEOUT,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         self.choosers = Choosers(connection, timeout)
         self.here = socket.gethostname()
-        # The `ssh` of the configuration file.
-        self.configured_ssh = ssh
+        # The keys of the configuration file.
+        self.config = config or {}
         self._heartbeat: Heartbeat | None = None
         self._heartbeat_lock = allocate_lock()
 
@@ -110,21 +114,26 @@ class ChooserApi:
     def schedule(
         self, parts: list[Keywords], options: Keywords, on_waiting: OnWaiting | None = None
     ) -> OwnedHold:
+        frame, options = self._owned_pick(parts, options)
+        heartbeat = self._start_heartbeat()
+        if on_waiting:
+            frame["progress"] = True
+        try:
+            grant = self.choosers.call(frame, on_waiting=on_waiting)
+        except BaseException:
+            heartbeat.abandon(options["serial"])
+            raise
+        return heartbeat.keep(options["serial"], options, grant)
+
+    def _owned_pick(self, parts: list[Keywords], options: Keywords) -> tuple[Message, Keywords]:
+        """The frame, and its hold's options. Have the heartbeat `keep` or `abandon` it."""
         frame = self._request_frame("pick", parts, options)
         if "hold_time" in options and not parse_duration(options["hold_time"], "hold_time"):
             raise UsageError("an owned hold needs a hold_time above 0, or none")
         heartbeat = self._heartbeat or self._start_heartbeat()
         key, serial = heartbeat.begin(options.get("hold_key"))
         options = {**options, "hold_key": key, "session": heartbeat.session, "serial": serial}
-        frame |= options
-        if on_waiting:
-            frame["progress"] = True
-        try:
-            grant = self.choosers.call(frame, on_waiting=on_waiting)
-        except BaseException:
-            heartbeat.abandon(serial)
-            raise
-        return heartbeat.keep(serial, options, grant)
+        return frame | options, options
 
     def _start_heartbeat(self) -> Heartbeat:
         from schedload._client.heartbeat import Heartbeat
@@ -181,6 +190,21 @@ class ChooserApi:
         from schedload._client.starting import end_job
 
         end_job(self.choosers, self._start_heartbeat(), hold, job, endings)
+
+    def start_failed(self, hold: OwnedHold, rank: int) -> None:
+        """Put it on record that a slot's host could not start a job, if the chooser can."""
+        try:
+            self.choosers.call({"op": "start_failed", "key": hold.key, "rank": rank}, retry=False)
+        except Error:
+            pass
+
+    def batch_round(self, asked: Round) -> RoundAnswer:
+        """Start, end and ask for many jobs in one call. If it raises, each can be done singly."""
+        from schedload._client.rounds import batch_round
+
+        split = map(requests.split, asked.picks)
+        picks = [self._owned_pick([part], options) for part, options in split]
+        return batch_round(self.choosers, self._start_heartbeat(), asked, picks)
 
     def end_submission(self, ended: messages.EndedSubmission, *, is_detached: bool) -> None:
         """A detached command outwaits a chooser that is down, since only `wait` can tell of it."""

@@ -51,7 +51,7 @@ class Client:
         authority = os.fsdecode(tls_ca) if tls_ca else None
         connection = Connection(file, dhost=dhost, port=port, token=token, tls_ca=authority)
         seconds = file.get("timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
-        self._api = ChooserApi(connection, parse_time_limit(seconds, "timeout"), file.get("ssh"))
+        self._api = ChooserApi(connection, parse_time_limit(seconds, "timeout"), file)
 
     def __enter__(self) -> Client:
         return self

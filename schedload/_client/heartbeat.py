@@ -135,9 +135,10 @@ class Heartbeat:
 
     def add_job(self, hold: OwnedHold, job: OwnedJob) -> None:
         with self._lock:
-            self._serial += 1
-            job.start["serial"] = self._serial
-            hold.jobs += (job,)
+            if job not in hold.jobs:
+                self._serial += 1
+                job.start["serial"] = self._serial
+                hold.jobs += (job,)
 
     def remove_job(self, hold: OwnedHold, job: OwnedJob) -> None:
         with self._lock:

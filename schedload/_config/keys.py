@@ -31,4 +31,5 @@ CLIENT_KEYS: dict[str, schema.Reader] = {
     **CONNECTION_KEYS,
     "timeout": schema.scalar(parse_duration),
     "ssh": schema.scalar(parse_text),
+    "env": schema.list_of(schema.scalar(parse_text)),
 }

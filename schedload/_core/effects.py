@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from schedload._core.hosts.state import HostState
 
 if TYPE_CHECKING:
+    from schedload._core.holds.hold import Hold, Slot
     from schedload._model.messages import HistoryRow
 
 # Figures that change with every job are saved this late, and this many at a time.
@@ -34,6 +35,8 @@ class Effects:
         self.durable = False
         # Frames for reporters, each with the key of its host.
         self.requests: deque[tuple[str, dict[str, Any]]] = deque()
+        # Slots whose processes their reporters should begin to report.
+        self.watches: deque[tuple[Hold, Slot]] = deque()
         # Rows for the history.
         self.endings: deque[HistoryRow] = deque()
         # Events for the history: what, the host's name, and a remark.

@@ -245,6 +245,10 @@ class Farm:
         self._service.serve(now)
         return waiter
 
+    def others_wait(self, session: str | None) -> bool:
+        """Whether anyone but this owner is in the queue."""
+        return any(waiter.request.session != session for waiter in self._queue)
+
     def withdraw(self, waiter: Waiter, now: float) -> None:
         self._service.remove(waiter, now)
         self._service.serve(now)
@@ -322,6 +326,11 @@ class Farm:
         started = yield from self.job_control.start(user, key, origin, start, now)
         self._service.serve(now)
         return started or {"state": "lapsed" if epoch == self.epoch else "later"}
+
+    def start_failed(self, hold: Hold, rank: int, now: float) -> None:
+        """A slot's host could not start a job, and the hold stays."""
+        self._outcomes.of_start(hold, rank, now, ok=False)
+        self._service.serve(now)
 
     def end_job(
         self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 from schedload._client.owned_hold import OwnedJob
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, StartError
+from schedload._jobs.preparing import overridden
 from schedload._jobs.remote_process import RemoteProcess
 from schedload._model.endings import CANCELLED, UNSTARTED, Ending
 from schedload._model.errors import Error
@@ -20,9 +21,8 @@ if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
     from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.job import Job
-    from schedload._jobs.ssh_transport import IdleConnections
     from schedload._jobs.streams import Streams
-    from schedload._model.messages import CopyEnding, JobResult, JobStart
+    from schedload._model.messages import CopyEnding, JobResult
 
     Result = TypeVar("Result")
 
@@ -61,20 +61,14 @@ class Copies:
     """
 
     def __init__(
-        self,
-        api: ChooserApi,
-        job: Job,
-        hold: OwnedHold,
-        idle: IdleConnections | None = None,
-        *,
-        rank: int | None = None,
+        self, api: ChooserApi, job: Job, hold: OwnedHold, *, rank: int | None = None
     ) -> None:
         self._api = api
         self.job = job
         self.hold = hold
         self._has_own_hold = rank is None
         ranks = range(len(hold.slots)) if rank is None else [rank]
-        self.processes = [RemoteProcess(job, hold, one, api.here, idle) for one in ranks]
+        self.processes = [RemoteProcess(job, hold, one, api.here) for one in ranks]
         self._owned: OwnedJob | None = None
         self._has_gone = self._has_warned = False
         self._thread = threading.current_thread()
@@ -114,14 +108,7 @@ class Copies:
 
     def confirm(self) -> dict[str, StartError]:
         """Have the chooser charge the hold to this job, or raise HoldLapsed. Like `prepare`."""
-        job = self.job
-        start: JobStart = {
-            "id": job.id,
-            "command": job.command,
-            "serial": 0,
-            "detached": job.log is not None,
-            "copies": [process.start for process in self.processes],
-        }
+        start = self.job.start([process.start for process in self.processes])
         self._owned = OwnedJob(start, self._stop)
         started = self._api.start_job(self.hold, self._owned)
         if started["state"] == "unsupervised":
@@ -138,6 +125,8 @@ class Copies:
 
     def go(self) -> None:
         self._has_gone = True
+        for warning in overridden(self.job, self.hold, self.processes[0].rank):
+            complain("rschedule", warning)
         for process in self.processes:
             process.go()
 
@@ -185,6 +174,10 @@ class Copies:
     def _check_hold(self) -> None:
         if self.hold.is_lost and self._has_own_hold and not self._has_warned:
             self._has_warned = True
-            # The hold also ends with the job, whose last output may still be on its way.
-            if self._api.ending_of(self.job.id).get("status") is None:
-                complain("rschedule", f"the hold {self.hold.key} has ended; the job goes on")
+            warn_of_lost_hold(self._api, self.hold, self.job)
+
+
+def warn_of_lost_hold(api: ChooserApi, hold: OwnedHold, job: Job) -> None:
+    # The hold also ends with the job, whose last output may still be on its way.
+    if api.ending_of(job.id).get("status") is None:
+        complain("rschedule", f"the hold {hold.key} has ended; the job goes on")

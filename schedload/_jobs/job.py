@@ -1,14 +1,15 @@
-"""What is to be run, and what it is told of its slot."""
+"""What is to be run, and where."""
 
 from __future__ import annotations
 
-import math
 import os
 import shlex
 
+from schedload._jobs.environment import check_variables, current_umask, soft_limits
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT, encodable
 from schedload._model.units import brief
+from schedload._system.program import complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
     from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import PathOrText
-    from schedload._client.owned_hold import OwnedHold
+    from schedload._model.messages import CopyStart, JobStart
 
 # Without those that are easily misread.
 _ID_LETTERS, _ID_DIGITS = "abcdefghjkmnpqrstuvwxyz", "23456789"
@@ -49,38 +50,54 @@ class ConnectionLostError(RefusedError):
     """The connection broke after the job was started, so its result is unknown."""
 
 
+class Context:
+    """How jobs reach their hosts, and what they all take there from this process as it is now."""
+
+    __slots__ = ("ssh", "env", "cwd", "umask", "limits")
+
+    def __init__(self, ssh: list[str], env: Mapping[str, str], cwd: str) -> None:
+        check_variables(env)
+        _check_words([cwd])
+        self.ssh = ssh
+        self.env = env
+        self.cwd = cwd
+        self.umask = current_umask()
+        self.limits = soft_limits()
+
+
+def _check_words(words: Iterable[str]) -> None:
+    for word in words:
+        if "\0" in word:
+            raise UsageError(f"{brief(word)} holds a NUL, which no program can be given")
+
+
 class Job:
     __slots__ = (
-        "id", "command", "argv", "ssh", "env", "cwd", "timeout", "window", "receipt",
-        "has_output_dir", "log",
+        "id", "command", "argv", "context", "timeout", "window", "receipt", "has_output_dir", "log",
+        "has_input", "is_interactive",
     )  # fmt: skip
 
     def __init__(
         self,
         argv: Sequence[str],
-        ssh: list[str],
+        context: Context,
         *,
-        env: Mapping[str, str],
-        cwd: str,
         timeout: float | None,
         command: str | None = None,
+        job_id: str | None = None,
     ) -> None:
         if not argv or not argv[0]:
             raise UsageError("the command to run is empty")
-        for word in (*argv, *env, *env.values(), cwd):
-            if "\0" in word:
-                raise UsageError(f"{brief(word)} holds a NUL, which no program can be given")
-        for name in env:
-            if not name or "=" in name:
-                raise UsageError(f"{brief(name)} cannot be the name of an environment variable")
-        self.id = new_id()
+        _check_words(argv)
+        self.id = job_id or new_id()
         # As listings show it.
         self.command = encodable((command or shlex.join(argv))[:MAX_TEXT])
         self.argv = argv
-        self.ssh = ssh
-        self.env = env
-        self.cwd = cwd
+        self.context = context
         self.timeout = timeout
+        self.has_input = True
+        # Whether it is a login shell, whose status says nothing of its host or its PATH.
+        self.is_interactive = False
         # The size of its terminal, if it is to have one.
         self.window: os.terminal_size | None = None
         # A file to which the wrapper writes the job's ending, in case this process has died.
@@ -94,14 +111,21 @@ class Job:
         """The keywords that tie a request to this job."""
         return {"job_id": self.id, "command": self.command}
 
+    def start(self, copies: list[CopyStart]) -> JobStart:
+        return {
+            "id": self.id,
+            "command": self.command,
+            "serial": 0,
+            "detached": self.log is not None,
+            "copies": copies,
+        }
+
 
 def ssh_command(api: ChooserApi, given: PathOrText | None) -> list[str]:
     """Text is split as a shell would split it. A path object names one program."""
     if isinstance(given, os.PathLike):
         return [os.fsdecode(given)]
-    text = (
-        os.fsdecode(given or "") or os.environ.get("SCHEDLOAD_SSH") or api.configured_ssh or "ssh"
-    )
+    text = os.fsdecode(given or "") or os.environ.get("SCHEDLOAD_SSH") or api.config.get("ssh", "")
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -119,28 +143,17 @@ def current_directory() -> str:
     return named if os.path.isabs(named) and os.path.realpath(named) == real else real
 
 
-def passed_variables(words: Iterable[str]) -> dict[str, str]:
-    """The values of `--env NAME` and `--env NAME=VALUE`."""
-    variables = {}
-    for word in words:
-        name, equals, value = word.partition("=")
-        if not equals and name not in os.environ:
-            raise UsageError(f"--env {name}: it is not set here; export it, or write {name}=VALUE")
-        variables[name] = value if equals else os.environ[name]
-    return variables
-
-
-def slot_variables(hold: OwnedHold, rank: int) -> dict[str, str]:
-    slot = hold.slots[rank]
-    variables = {
-        "SCHEDLOAD_HOST": slot["host"],
-        "SCHEDLOAD_HOLD_KEY": hold.key,
-        "SCHEDLOAD_COUNT": str(len(hold.slots)),
-        "SCHEDLOAD_RANK": str(rank),
-        "SCHEDLOAD_HOST_RANK": str(hold.hostnames[:rank].count(slot["host"])),
-        "SCHEDLOAD_CPUS": str(max(1, math.ceil(slot["load"]))),
-        "SCHEDLOAD_CPU_SET": ",".join(map(str, slot.get("cpu_set", ()))),
-    }
-    if "cuda" in slot:
-        variables |= {"CUDA_VISIBLE_DEVICES": slot["cuda"], "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    return variables
+def directory_to_enter(given: str | None) -> str:
+    """The value of `--cwd`. An absolute path may exist only on the hosts."""
+    if given is None:
+        return current_directory()
+    if not given:
+        raise UsageError("--cwd must name a directory")
+    given = os.path.expanduser(given)
+    path = given if os.path.isabs(given) else os.path.join(current_directory(), given)
+    path = os.path.normpath(path)
+    if not os.path.isdir(path) and not os.path.isabs(given):
+        raise UsageError(f"--cwd {given}: there is no directory {path}")
+    if not os.path.isdir(path):
+        complain("rschedule", f"--cwd {given}: there is no such directory here")
+    return path

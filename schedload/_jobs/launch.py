@@ -28,16 +28,18 @@ if TYPE_CHECKING:
 # If a job fails to start on this many hosts, the cause is probably not the hosts.
 MAX_FAILED_STARTS = 10
 _COMMENT_LENGTH = 200
+_PROGRAM_LENGTH = 60
 
 
 def warn(message: object) -> None:
     complain("rschedule", message)
 
 
-def job_request(given: dict[str, Any], command: str) -> dict[str, Any]:
+def job_request(given: dict[str, Any], command: str, program: str) -> dict[str, Any]:
     """The keywords for every try at a job. Each try adds its `Job.labels`."""
     comment = encodable(command[:_COMMENT_LENGTH])
     defaults = {"wait": FOREVER, "allow_none": True, "comment": comment}
+    defaults["program"] = encodable(os.path.basename(program)[:_PROGRAM_LENGTH]) or None
     return defaults | given | {"real": True, "job": os.urandom(8).hex()}
 
 

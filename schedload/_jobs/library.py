@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING, Any
 
 from schedload._jobs.copies import Copies
-from schedload._jobs.job import Job, current_directory, ssh_command
+from schedload._jobs.environment import passed_variables
+from schedload._jobs.job import Context, Job, current_directory, ssh_command
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._jobs.wrapper.frames import CHUNK
 from schedload._model.errors import Error, RefusedError, UsageError
@@ -92,19 +93,22 @@ def run_on_hold(
     directory = os.fsdecode(cwd) if cwd else ""
     if not os.path.isabs(directory):
         directory = os.path.join(current_directory(), directory).rstrip("/") or "/"
+    variables = passed_variables(api.config.get("env", ()))
+    variables |= {os.fsdecode(name): os.fsdecode(value) for name, value in (env or {}).items()}
     job = Job(
         ["/bin/sh", "-c"] * shell + [os.fsdecode(word) for word in words],
-        ssh_command(api, ssh),
-        env={os.fsdecode(name): os.fsdecode(value) for name, value in (env or {}).items()},
-        cwd=directory,
+        Context(ssh_command(api, ssh), variables, directory),
         timeout=None if timeout is None else parse_duration(timeout, "timeout"),
     )
     output, complaints = bytearray(), bytearray()
     to_stdout = _sink(stdout, 1, output)
     to_stderr = to_stdout if stderr == subprocess.STDOUT else _sink(stderr, 2, complaints)
     streams = Streams(_source(stdin, input), to_stdout, to_stderr)
-    with Copies(api, job, hold, rank=_rank_to_run_in(api, hold, rank)) as copies:
+    rank = _rank_to_run_in(api, hold, rank)
+    with Copies(api, job, hold, rank=rank) as copies:
         for problem in (copies.prepare() or copies.confirm()).values():
+            if problem.is_hosts_fault:
+                api.start_failed(hold, rank)
             raise problem
         copies.go()
         (ending,) = copies.relay([streams])

@@ -6,9 +6,11 @@ import hashlib
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
 import threading
 from collections.abc import Hashable
+from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
@@ -23,6 +25,9 @@ from schedload._model.text import counted, printable
 if TYPE_CHECKING:
     from schedload._jobs.streams import Sink, Source
 
+# A shell's statuses from here up say that a program did not run to its end.
+_CANNOT_RUN = 126
+
 
 class Quorum(NamedTuple):
     # How many replicas must agree.
@@ -30,6 +35,8 @@ class Quorum(NamedTuple):
     max_replicas: int
     # Files in the job's output directory. With none, stdout is compared.
     compared: list[str]
+    # A command that is given two replicas' directories, and exits 0 if they agree.
+    comparer: list[str]
 
 
 class _SharedInput:
@@ -104,12 +111,16 @@ class _Replica:
         self._modes[name] = mode & 0o777
         return _appender(self.files / name)
 
-    def ended(self, ending: Ending | Error, compared: list[str]) -> None:
+    def ended(self, ending: Ending | Error, compared: list[str] | None) -> None:
+        """With None, only its status is compared here."""
         self.ending = ending
         if isinstance(ending, Error):
             warn(ending)
         elif ending.timed_out:
             warn(f"the replica on {self.host} was ended at its time limit")
+        elif compared is None:
+            self.files.mkdir(exist_ok=True)
+            self.answer = (ending.status,)
         else:
             paths = [self.files / name for name in compared] or [self._folder / "stdout"]
             self.answer = (ending.status, *map(_digest, paths))
@@ -135,17 +146,38 @@ class _Replica:
 class _Vote:
     def __init__(self, launcher: Launcher, quorum: Quorum, folder: Path) -> None:
         self._launcher = launcher
-        self._quorum, self._most, self._compared = quorum
+        self._quorum, self._most, self._compared, self._comparer = quorum
         self._folder = folder
         self._id = launcher.job.id
         self.replicas: list[_Replica] = []
+        self._agree = cache(self._compare)
+
+    def _compare(self, one: _Replica, other: _Replica) -> bool:
+        if one.answer != other.answer or not self._comparer:
+            return one.answer == other.answer
+        # Its stdout must not mix with the job's.
+        argv = [*self._comparer, str(one.files), str(other.files)]
+        status = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=2, check=False).returncode
+        if not 0 <= status < _CANNOT_RUN:
+            how = f"signal {-status}" if status < 0 else f"status {status}"
+            raise RefusedError(f"--compare-with {self._comparer[0]} ended with {how}")
+        return not status
 
     def _largest_agreement(self) -> list[_Replica]:
-        by_answer: dict[Hashable, list[_Replica]] = {}
+        """Each agrees with all the others, since agreeing within a tolerance is not transitive."""
+        groups: list[list[_Replica]] = []
         for replica in self.replicas:
-            if replica.answer is not None:
-                by_answer.setdefault(replica.answer, []).append(replica)
-        return max(by_answer.values(), key=len, default=[])
+            if replica.answer is None:
+                continue
+            for group in list(groups):
+                agreeing = [one for one in group if self._agree(one, replica)]
+                if agreeing == group:
+                    group.append(replica)
+                elif agreeing and [*agreeing, replica] not in groups:
+                    groups.append([*agreeing, replica])
+            if not any(replica in group for group in groups):
+                groups.append([replica])
+        return max(groups, key=len, default=[])
 
     def _add_replicas(self, count: int, stdin: _SharedInput) -> int | None:
         """Run them to their end. Returns the signal, if the user stopped them."""
@@ -166,7 +198,7 @@ class _Vote:
             return signal.SIGTERM
         if not signals.ended_by:
             for replica, ending in zip(added, endings, strict=True):
-                replica.ended(ending, self._compared)
+                replica.ended(ending, None if self._comparer else self._compared)
             self.replicas += added
         return signals.ended_by
 

@@ -6,41 +6,31 @@ import os
 import signal
 import threading
 
-from schedload._jobs.job import ConnectionLostError, StartError, slot_variables
-from schedload._jobs.ssh_transport import (
-    RUNNER,
-    ConnectionBroken,
-    IdleConnections,
-    WrapperConnection,
-    route_to,
-)
+from schedload._jobs import preparing
+from schedload._jobs.job import ConnectionLostError
+from schedload._jobs.preparing import READY_SECONDS, SILENCE_SECONDS
+from schedload._jobs.ssh_transport import ConnectionBroken, WrapperConnection, route_to
 from schedload._jobs.wrapper import frames
 from schedload._model.endings import Ending
-from schedload._model.errors import UsageError
 from schedload._model.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
 
     from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.job import Job
     from schedload._jobs.streams import Sink, Source, Streams
     from schedload._model.messages import CopyStart
 
-# Long enough to type a password, and for a host that is swapping to answer.
-READY_SECONDS = 60
-SILENCE_SECONDS = 120
-# By default sshd starts to drop connections when ten are logging in at once.
-_LOGINS_AT_ONCE = 8
 # The wrapper reads every frame at once, so that signals get through. This bounds its buffer.
 _CHUNKS_IN_FLIGHT = 8
+# The login is this job's alone.
+_NUMBER = 1
 
-_logins: dict[str, threading.Semaphore] = {}
 
-
-def _window_size(window: os.terminal_size) -> bytes:
-    return b"%d %d" % (window.columns, window.lines)
+def lost_link(host: str, broken: ConnectionBroken) -> ConnectionLostError:
+    return ConnectionLostError(f"lost the link to {host} while the job ran: {broken}")
 
 
 class RemoteProcess:
@@ -49,104 +39,47 @@ class RemoteProcess:
     # Known once it is prepared.
     start: CopyStart
 
-    def __init__(
-        self, job: Job, hold: OwnedHold, rank: int, here: str, idle: IdleConnections | None = None
-    ) -> None:
-        self._here = here
+    def __init__(self, job: Job, hold: OwnedHold, rank: int, here: str) -> None:
         self._job = job
         self._hold = hold
-        self._rank = rank
-        self._slot = hold.slots[rank]
-        self.host = self._slot["host"]
+        self.rank = rank
+        self.host = hold.slots[rank]["host"]
+        self._address = route_to(self.host, hold.slots[rank].get("address"), here)
         self._room_for_input = threading.Semaphore(_CHUNKS_IN_FLIGHT)
-        self._idle = idle
         self._connection: WrapperConnection | None = None
         self._has_job = self._is_over = False
         self._go = b""
         self.ending: Ending | None = None
-        self._log = job.log and os.fsencode(f"{job.log}.{rank}" if rank else job.log)
-
-    def _settings(self) -> Iterator[tuple[int, str | bytes]]:
-        job = self._job
-        variables = {**job.env, "PWD": job.cwd, **slot_variables(self._hold, self._rank)}
-        variables["SCHEDLOAD_JOB_ID"] = job.id
-        yield from ((frames.ARGUMENT, word) for word in job.argv)
-        yield from ((frames.VARIABLE, f"{name}={value}") for name, value in variables.items())
-        yield frames.DIRECTORY, job.cwd
-        if cpu_set := variables["SCHEDLOAD_CPU_SET"]:
-            yield frames.CPU_SET, cpu_set
-        if job.timeout is not None:
-            yield frames.TIMEOUT, str(job.timeout)
-        if job.receipt:
-            yield frames.RECEIPT, job.receipt
-        if job.has_output_dir:
-            yield frames.OUTPUT_DIR, ""
-        if job.window:
-            yield frames.WINDOW, _window_size(job.window)
-        if self._log:
-            yield frames.LOG, self._log
-        if self._idle:
-            yield frames.REUSE, ""
-        yield frames.PREPARE, ""
 
     def _send(self, kind: int, body: bytes = b"") -> None:
         if connection := self._connection:
-            connection.send(frames.frame(kind, body))
+            connection.send(frames.frame(kind, body, _NUMBER))
 
-    def _send_settings(self, connection: WrapperConnection) -> None:
+    def _ask_to_prepare(self, connection: WrapperConnection) -> bool:
         self._connection = connection
-        settings = (frames.frame(kind, os.fsencode(body)) for kind, body in self._settings())
-        connection.send(b"".join(settings))
+        job, is_local = self._job, not self._address
+        connection.send(
+            preparing.job_settings(job, self._hold, self.rank, _NUMBER, is_local=is_local)
+        )
+        return not self._is_over
 
-    def _ask_to_prepare(self) -> tuple[int, bytes]:
-        if reused := self._idle and self._idle.take(self.host):
-            try:
-                self._send_settings(reused)
-                return reused.receive(READY_SECONDS)
-            except ConnectionBroken:  # It may have closed while idle, so try a new one.
-                reused.close()
-        address = route_to(self.host, self._slot.get("address"), self._here)
-        with _logins.setdefault(self.host, threading.Semaphore(_LOGINS_AT_ONCE)):
-            if self._is_over:
-                raise StartError("the job was called off", is_hosts_fault=False)
-            connection = WrapperConnection(self._job.ssh, address, RUNNER)
-            self._send_settings(connection)
-            connection.await_greeting(READY_SECONDS)
-        return connection.receive(READY_SECONDS)
+    def _receive(self, seconds: int) -> tuple[int, bytes]:
+        assert self._connection
+        while (taken := self._connection.receive(seconds))[0] == frames.ALIVE:
+            pass
+        return taken[:2]
 
     def prepare(self) -> None:
         """Return once the host is ready. Raises StartError."""
+        preparing.log_in(self._job.context, self.host, self._address, self._ask_to_prepare)
         try:
-            kind, body = self._ask_to_prepare()
+            answer = self._receive(READY_SECONDS)
         except ConnectionBroken as broken:
-            self._check_ssh_exists()
-            message = f"cannot start a job on {self.host}: {broken}"
-            raise StartError(message, is_hosts_fault=True) from None
-        if kind != frames.READY:
-            # One user's missing directory must not count against the host.
-            raise StartError(f"{self.host} {printable(os.fsdecode(body))}", is_hosts_fault=False)
-        namespace, *words = body.decode().split()
-        uid, pid, born, session, session_born = map(int, words[:5])
-        self.start = {
-            "rank": self._rank,
-            "namespace": namespace,
-            "uid": uid,
-            "pid": pid,
-            "born": born,
-            "session": session,
-            "session_born": session_born,
-        }
-        if self._log:
-            self.start["log"] = {"path": self._log, "inode": words[5], "offset": int(words[6])}
-
-    def _check_ssh_exists(self) -> None:
-        import shutil
-
-        if not shutil.which(program := self._job.ssh[0]):
-            raise UsageError(f"there is no program {program}; name your ssh with --ssh")
+            raise preparing.cannot_start(self.host, broken) from None
+        self.start = preparing.read_answer(*answer, self.host, self._job, self.rank)
 
     def report_to(self, reporter: tuple[str, int, str] | None) -> None:
-        self._go = " ".join(map(str, reporter or ())).encode()
+        self._go = preparing.go_body(reporter)
 
     def go(self) -> None:
         self._has_job = True
@@ -156,9 +89,8 @@ class RemoteProcess:
         self._send(frames.STOP)
 
     def await_detaching(self) -> None:
-        assert self._connection
         try:
-            self._connection.receive(SILENCE_SECONDS)
+            self._receive(SILENCE_SECONDS)
         except ConnectionBroken as broken:
             raise ConnectionLostError(
                 f"lost the link to {self.host} as job {self._job.id} was starting: {broken};"
@@ -170,7 +102,7 @@ class RemoteProcess:
         self._send(frames.SIGNAL, signal.Signals(number).name.encode())
 
     def resize(self, window: os.terminal_size) -> None:
-        self._send(frames.WINDOW, _window_size(window))
+        self._send(frames.WINDOW, preparing.window_size(window))
 
     def _feed(self, source: Source) -> None:
         # Reading the terminal from the background then fails, instead of stopping the process.
@@ -195,14 +127,11 @@ class RemoteProcess:
         sinks: dict[int, Sink] = {frames.STDOUT: streams.stdout, frames.STDERR: streams.stderr}
         try:
             while True:
-                kind, body = connection.receive(SILENCE_SECONDS)
+                kind, body, _ = connection.receive(SILENCE_SECONDS)
                 if on_frame:
                     on_frame()
                 if kind == frames.EXIT:
                     self._has_job, self.ending = False, Ending(body)
-                    if self._idle:
-                        self._connection = None
-                        self._idle.keep(self.host, connection)
                     return self.ending
                 if kind == frames.INPUT_TAKEN:
                     self._room_for_input.release()
@@ -218,9 +147,7 @@ class RemoteProcess:
                         del sinks[kind]
                         self._send(frames.CLOSE, bytes([kind]))
         except ConnectionBroken as broken:
-            raise ConnectionLostError(
-                f"lost the link to {self.host} while the job ran: {broken}"
-            ) from None
+            raise lost_link(self.host, broken) from None
         finally:
             self.hang_up()
 

@@ -2,51 +2,64 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import select
 import subprocess
 import sys
 import threading
+from _frozen_importlib_external import MAGIC_NUMBER, SourceFileLoader
 from functools import cache
 from queue import SimpleQueue
-from time import monotonic
 
+from schedload._jobs import ssh_failures
+from schedload._jobs.ssh_options import ssh_argv
 from schedload._jobs.wrapper import frames
+from schedload._jobs.wrapper.processes import own_environment
 from schedload._model.errors import RefusedError
 from schedload._model.fields import parse_address
 from schedload._model.text import printable
 
 _CLOSING_SECONDS = frames.GRACE_SECONDS + 2
-_IDLE_SECONDS = 10
 _STDERR_TAIL_BYTES = 4096
 # ssh stays in the foreground, where it can ask for a password, but Ctrl-C is meant for the job.
 _IGNORING_INTERRUPTS = ("/bin/sh", "-c", 'trap "" INT QUIT; exec "$@"', "sh")
 
-
 # The modules of each program in `wrapper`, each after those that it imports.
-RUNNER = ("frames", "processes", "links", "job_io", "runner")
+RUNNER = ("frames", "processes", "links", "first_process", "job_io", "job", "runner")
 _ERRANDS = ("frames", "processes", "links", "errands")
+# Compiling takes longer than starting Python, so a host with our version is spared it.
 _LOADER = """
-for name, source in {!r}:
+import marshal, _frozen_importlib_external as importer
+is_alike = importer.MAGIC_NUMBER == {!r}
+for name, source, code in marshal.loads(sys.stdin.buffer.read({})):
     module = sys.modules[name] = type(sys)(name)
-    exec(compile(source, name, "exec"), vars(module))
+    exec(marshal.loads(code) if is_alike and code else compile(source, name, "exec"), vars(module))
 module.main()
 """
+# Every Python 3 reads this version of marshal's format.
+_MARSHAL_VERSION = 2
 # Long enough to type a password, or to end a job.
 _ERRAND_SECONDS = 30
 
 
 class ConnectionBroken(Exception):
-    pass
+    def __init__(self, reason: str, blame: str = ssh_failures.HOST) -> None:
+        super().__init__(reason)
+        self.blame = blame
 
 
 @cache
-def _source(program: tuple[str, ...]) -> bytes:
-    modules = [(str(frames.__package__), b"")]
-    for name in program:
-        with open(os.path.join(os.path.dirname(frames.__file__), name + ".py"), "rb") as file:
-            modules.append((f"{frames.__package__}.{name}", file.read()))
-    return _LOADER.format(modules).encode()
+def _code(program: tuple[str, ...]) -> tuple[bytes, bytes]:
+    """A loader, and the modules that it reads."""
+    modules = [(str(frames.__package__), b"", b"")]
+    for short_name in program:
+        name = f"{frames.__package__}.{short_name}"
+        path = os.path.join(os.path.dirname(frames.__file__), short_name + ".py")
+        file = SourceFileLoader(name, path)
+        modules.append((name, file.get_data(path), marshal.dumps(file.get_code(name))))
+    packed = marshal.dumps(modules, _MARSHAL_VERSION)
+    return _LOADER.format(MAGIC_NUMBER, len(packed)).encode(), packed
 
 
 def route_to(host: str, address: str | None, here: str) -> str | None:
@@ -58,15 +71,21 @@ class WrapperConnection:
     """An `address` of None is this machine. One thread receives; any may send. Close it."""
 
     def __init__(self, ssh: list[str], address: str | None, program: tuple[str, ...]) -> None:
-        source = _source(program)
+        loader, modules = _code(program)
         # One line with no ! or \ in single quotes means the same to sh, csh and fish.
-        boot = f"import sys;exec(sys.stdin.buffer.read({len(source)}))"
+        boot = f"import sys;exec(sys.stdin.buffer.read({len(loader)}))"
         argv = [sys.executable, "-ISc", boot]
         if address:
-            argv = [*_IGNORING_INTERRUPTS, *ssh, address, f"exec python3 -ISc '{boot}'"]
+            argv = [*_IGNORING_INTERRUPTS, *ssh_argv(ssh, address), f"exec python3 -ISc '{boot}'"]
         pipe = subprocess.PIPE
         self._process = process = subprocess.Popen(
-            argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=not address
+            argv,
+            bufsize=0,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            env=own_environment(),
+            start_new_session=not address,
         )
         assert process.stdin and process.stdout and process.stderr
         self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
@@ -75,9 +94,10 @@ class WrapperConnection:
         self._poll.register(self._stderr, select.POLLIN)
         self._incoming = bytearray()
         self._stderr_tail = b""
+        self.is_greeted = False
         # A thread does the writing, so `send` never blocks and is safe in a signal handler.
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
-        self._outgoing.put(source)
+        self._outgoing.put(loader + modules)
         threading.Thread(target=self._write, daemon=True).start()
 
     def _write(self) -> None:
@@ -88,6 +108,7 @@ class WrapperConnection:
                         data = data[self._stdin.write(data) :]
         except OSError:
             pass  # The reading side sees the connection end, and says why.
+        self._process.wait()
 
     def send(self, data: bytes) -> None:
         self._outgoing.put(data)
@@ -109,34 +130,35 @@ class WrapperConnection:
             except ValueError:
                 raise ConnectionBroken("it was closed") from None
             if not data:
-                raise ConnectionBroken(self._failure_reason())
+                raise self._failure()
             self._incoming += data
             return
         raise ConnectionBroken("it does not answer")
 
-    def _failure_reason(self) -> str:
+    def _failure(self) -> ConnectionBroken:
         self.hang_up()
         status = self._wait()
         if not self._stderr.closed:
             os.set_blocking(self._stderr.fileno(), False)
             self._stderr_tail += self._stderr.read(frames.CHUNK) or b""
-        lines = self._stderr_tail.decode(errors="replace").strip().splitlines()
-        return printable("; ".join(lines[-2:])) or f"it ended with status {status}"
+        said = self._stderr_tail.decode(errors="replace")
+        reason = printable(ssh_failures.reason(said)) or f"it ended with status {status}"
+        return ConnectionBroken(reason, ssh_failures.blame(said))
 
     def await_greeting(self, seconds: int) -> None:
         while (at := self._incoming.find(frames.GREETING)) < 0:
             del self._incoming[: -len(frames.GREETING)]
             self._fill(seconds)
         del self._incoming[: at + len(frames.GREETING)]
-        self._stderr_tail = b""
+        self._stderr_tail, self.is_greeted = b"", True
 
-    def receive(self, seconds: int) -> tuple[int, bytes]:
+    def receive(self, seconds: int) -> tuple[int, bytes, int]:
         while not (taken := frames.take_frame(self._incoming)):
             self._fill(seconds)
         return taken
 
     def hang_up(self) -> None:
-        """Tell the wrapper to end its job, if it has one, and to leave."""
+        """Tell the wrapper to end its jobs, and to leave."""
         self._outgoing.put(None)
 
     def _wait(self) -> int:
@@ -147,11 +169,13 @@ class WrapperConnection:
             return self._process.wait()
 
     def close(self, *, has_job: bool = False) -> None:
+        """An ssh that has logged in is left to end by itself: others may share its connection."""
         self.hang_up()
-        if not has_job:  # There is nothing to wait for.
-            self._process.terminate()
         self._stdout.close()
-        self._wait()
+        if not self.is_greeted:
+            self._process.terminate()
+        if has_job or not self.is_greeted:
+            self._wait()
         self._stderr.close()
 
 
@@ -162,16 +186,14 @@ class Errands:
         self._host = host
         route = route_to(host, address, here)
         self._connection = WrapperConnection(ssh, route and parse_address(route, "host"), _ERRANDS)
-        self._is_greeted = False
 
     def ask(self, kind: int, body: bytes) -> bytes:
         connection = self._connection
         connection.send(frames.frame(kind, body))
         try:
-            if not self._is_greeted:
+            if not connection.is_greeted:
                 connection.await_greeting(_ERRAND_SECONDS)
-                self._is_greeted = True
-            kind, answer = connection.receive(_ERRAND_SECONDS)
+            kind, answer, _ = connection.receive(_ERRAND_SECONDS)
         except ConnectionBroken as broken:
             raise RefusedError(f"cannot reach {self._host}: {broken}") from None
         if kind != frames.DONE:
@@ -180,34 +202,3 @@ class Errands:
 
     def close(self) -> None:
         self._connection.close()
-
-
-class IdleConnections:
-    """Connections whose jobs have ended, kept for reuse: logging in takes longer than some jobs."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._kept: dict[WrapperConnection, tuple[str, float]] = {}
-
-    def keep(self, host: str, connection: WrapperConnection) -> None:
-        with self._lock:
-            self._kept[connection] = host, monotonic()
-
-    def take(self, host: str) -> WrapperConnection | None:
-        with self._lock:
-            for connection, (its_host, _) in reversed(self._kept.items()):
-                if its_host == host:
-                    del self._kept[connection]
-                    return connection
-        return None
-
-    def close_stale(self, seconds: float = _IDLE_SECONDS) -> None:
-        with self._lock:
-            stale = [one for one, (_, at) in self._kept.items() if monotonic() - at >= seconds]
-            for connection in stale:
-                del self._kept[connection]
-        for connection in stale:
-            connection.close()
-
-    def close(self) -> None:
-        self.close_stale(0)

@@ -80,9 +80,11 @@ class WholeLines:
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self._unfinished = b""
+        self._is_in_a_line = False
 
     def __call__(self, data: bytes) -> None:
         data = self._unfinished + data
+        self._is_in_a_line = not data.endswith(b"\n")
         end = data.rfind(b"\n") + 1
         if len(data) - end > CHUNK:
             end = len(data)
@@ -91,4 +93,6 @@ class WholeLines:
             self._sink(data[:end])
 
     def flush(self) -> None:
-        self._sink(self._unfinished)
+        """End its last line, or the next copy's would run on from it."""
+        if self._is_in_a_line:
+            self(b"\n")

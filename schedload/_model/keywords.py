@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 MAX_SLOTS = 10_000
 MAX_PARTS = 32
 MAX_LISTED = 100
+# Starts, ends and picks in one `batch_round`.
+MAX_IN_A_ROUND = 32
 MAX_CANDIDATES = 50_000
 EVERY_CPU = -1
 
@@ -293,6 +295,8 @@ ADDED = [row.name for row in TABLE if row.added and not row.label]
 # The operations that are newer than release 1.0.0, and what a chooser without each cannot do.
 ADDED_OPERATIONS = {
     **dict.fromkeys(("start_job", "end_job", "end_submission", "find_job"), "follow jobs"),
+    "start_failed": "record a failed start",
+    "batch_round": "take a batch's requests together",
     "ps": "list jobs",
     "cancel": "cancel jobs",
     "history": "keep a history",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from schedload._core.request import UNNAMED_APP
+from schedload._client.failover import user_name
 from schedload._model.units import MB
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.watching import have_ended, read_until, records
@@ -95,7 +95,7 @@ def test_a_retry_goes_elsewhere_and_convicts_the_host_that_failed(remote):
     remote.run("batch", "jobs", "--retries", 1)
     ends = logged("end", "host", "outcome", "output")
     assert ends == [("bad", "failed", "1.1"), ("good", "ok", "1.2")]
-    assert records(remote)["bad", UNNAMED_APP]["state"] != "good"
+    assert records(remote)["bad", f"jobs ({user_name()}'s)"]["state"] != "good"
 
 
 def test_with_one_host_retries_go_there_and_resume_can_add_more(here):

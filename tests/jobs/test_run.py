@@ -234,11 +234,11 @@ def test_a_bound_job_has_the_cpus_granted(remote):
     assert len(json.loads(remote.run("run", "--bind", "--", *job).stdout)) == 1
 
 
-def test_the_hold_is_attached_to_the_jobs_parent(remote):
+def test_the_hold_is_attached_to_the_jobs_first_process(remote):
     remote.add_host("a", 4)
     hold = remote.client().hold()
-    parent = int(hold.run("echo $PPID", shell=True, capture_output=True).stdout)
-    assert hold._owned.slots[0]["pid"] == parent
+    first = int(hold.run("echo $$", shell=True, capture_output=True).stdout)
+    assert hold._owned.slots[0]["pid"] == first
 
 
 @pytest.mark.parametrize(

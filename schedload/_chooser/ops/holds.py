@@ -58,18 +58,23 @@ def _own_hold(session: Session, given: Message) -> Hold:
     return hold
 
 
-async def hold_release(session: Session, frame: Message, now: float) -> Message:
-    service, farm = session.service, session.service.farm
-    given = arguments(frame, _RELEASE, "key")
+def release(session: Session, frame: Message, now: float) -> Work[bool]:
+    farm, given = session.service.farm, arguments(frame, _RELEASE, "key")
     user, key, result = _whose(session, given), given["key"], None
     if "outcome" in given:
         result = Result(given["outcome"], _elapsed(frame.get("elapsed")))
         if farm.is_anothers_key(user, key, own_counts=user == session.caller.user):
             raise RefusedError(f"hold {key} is someone else's; only its user can give its outcome")
-    released = await service.run(farm.release(user, key, now, result, given.get("session")))
+    released = yield from farm.release(user, key, now, result, given.get("session"))
     if released and user != session.caller.user:
         session.audit(f"released the hold {key} of {user}")
-    return await _answer_release(session, given, user, released=released)
+    return released
+
+
+async def hold_release(session: Session, frame: Message, now: float) -> Message:
+    released = await session.service.run(release(session, frame, now))
+    given = arguments(frame, _RELEASE, "key")
+    return await _answer_release(session, given, _whose(session, given), released=released)
 
 
 async def force_release(session: Session, frame: Message, now: float) -> Message:
@@ -102,11 +107,6 @@ async def hold_renew(session: Session, frame: Message, now: float) -> Message:
     return {"op": "ok"}
 
 
-def watch_frame(session: Session, hold: Hold, rank: int, pid: int) -> Message:
-    owner = None if session.caller.admin else session.caller.user
-    return {"op": "watch", "job": hold.job_name(rank), "pid": pid, "owner": owner}
-
-
 async def attach(session: Session, frame: Message, now: float) -> Message:
     service, given = session.service, arguments(frame, _ATTACH, "key", "pid")
     hold, rank, pid = _own_hold(session, given), given.get("rank", 0), given["pid"]
@@ -116,7 +116,8 @@ async def attach(session: Session, frame: Message, now: float) -> Message:
         raise UsageError(f"rank must be below {len(hold.slots)}, the number of the hold's slots")
     host, born = hold.slots[rank].host, None
     reporter = service.reporters.get(host.key)
-    watch = watch_frame(session, hold, rank, pid)
+    owner = None if session.caller.admin else session.caller.user
+    watch: Message = {"op": "watch", "job": hold.job_name(rank), "pid": pid, "owner": owner}
     if reporter and host.real and reporter.can_administer:
         if given.get("confirm", True):
             born = parse_born((await reporter.ask(watch)).get("born"), "born")

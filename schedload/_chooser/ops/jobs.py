@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import trio
 
-from schedload._chooser.ops.holds import watch_frame
 from schedload._chooser.ops.listings import selection_of
 from schedload._chooser.ops.pick import reason_for
 from schedload._chooser.service import Service
@@ -17,7 +16,7 @@ from schedload._chooser.session import Session, arguments, parse_maps
 from schedload._chooser.storage.history_file import Query
 from schedload._core.jobs.control import starting_row, waiter_row
 from schedload._core.jobs.job import Copy, Job
-from schedload._core.work import collect
+from schedload._core.work import Work, collect
 from schedload._model import keywords
 from schedload._model.errors import AuthError, RefusedError
 from schedload._model.job_frames import read_ending, read_start
@@ -25,7 +24,7 @@ from schedload._model.text import parse_name, parse_text
 from schedload._model.units import parse_count, parse_duration, parse_number, parse_switch
 
 if TYPE_CHECKING:
-    from schedload._model.messages import CancelRow, JobState
+    from schedload._model.messages import CancelRow, JobState, Started
     from schedload._wire import Message
 
 # Less than the 3 s after which a client turns to a standby.
@@ -39,7 +38,7 @@ _ARGUMENTS: dict[str, keywords.Parser] = {
     **dict.fromkeys(("id", "key", "session", "epoch", "user", "app"), parse_name),
     **dict.fromkeys(("command", "message"), parse_text),
     **dict.fromkeys(("since", "until"), parse_number),
-    "serial": parse_count,
+    **dict.fromkeys(("serial", "rank"), parse_count),
     "status": keywords.bounded(0, 255),
     "seconds": lambda value, what: min(parse_duration(value, what), _LONGEST_POLL_SECONDS),
     "host": keywords.parse_host,
@@ -49,40 +48,54 @@ _ARGUMENTS: dict[str, keywords.Parser] = {
 _DONE = {"op": "ok"}
 
 
-async def start_job(session: Session, frame: Message, now: float) -> Message:
-    service, farm, user = session.service, session.service.farm, session.caller.user
+def start(session: Session, frame: Message, now: float) -> Work[tuple[Started, bool]]:
+    """The answer, and whether it may be given only once the store has the job."""
+    farm, user = session.service.farm, session.caller.user
     given = arguments(frame, _ARGUMENTS, "key", "session", "serial", "epoch", "job")
-    origin, start = (given["session"], given["serial"]), given["job"]
-    if service.settings.etcd and len(msgpack.packb(start)) > _MOST_ETCD_BYTES:
+    origin, job = (given["session"], given["serial"]), given["job"]
+    if session.service.settings.etcd and len(msgpack.packb(job)) > _MOST_ETCD_BYTES:
         raise RefusedError("with etcd, a job can have about 3,000 copies, or fewer with logs")
-    started = await service.run(
-        farm.start_job(user, given["key"], origin, given["epoch"], start, now)
-    )
+    started = yield from farm.start_job(user, given["key"], origin, given["epoch"], job, now)
     hold = farm.find_hold(user, given["key"])
-    if hold and started["state"] == "started":
+    # Any other job can do without the store: its submitter claims it after a restart.
+    return started, bool(hold and (hold.exclusive or job.get("detached")))
+
+
+async def start_job(session: Session, frame: Message, now: float) -> Message:
+    service = session.service
+    started, needs_store = await service.run(start(session, frame, now))
+    if started["state"] == "started":
         service.flush()
-        for copy in start["copies"]:
-            rank = int(copy["rank"])
-            if reporter := service.reporters.get(hold.slots[rank].host.key):
-                reporter.tell(watch_frame(session, hold, rank, hold.slots[rank].pid))
         try:
             await service.store.settled()
         except RefusedError:
-            # Any other job can do without the store: its submitter claims it after a restart.
-            if hold.exclusive or start.get("detached"):
+            if needs_store:
                 raise
         service.check_leading(service.now())
     return {"op": "ok", **started}
 
 
-async def end_job(session: Session, frame: Message, now: float) -> Message:
-    service, given = session.service, arguments(frame, _ARGUMENTS, "id", "session")
+async def start_failed(session: Session, frame: Message, now: float) -> Message:
+    farm, given = session.service.farm, arguments(frame, _ARGUMENTS, "key", "rank")
+    hold = farm.find_hold(session.caller.user, given["key"])
+    if hold and given["rank"] < len(hold.slots):
+        farm.start_failed(hold, given["rank"], now)
+        session.service.flush()
+    return _DONE
+
+
+def end(session: Session, frame: Message, now: float) -> Work[None]:
+    given = arguments(frame, _ARGUMENTS, "id", "session")
     entries = parse_maps(frame.get("endings"), "endings")
     read = ((parse_count(one.get("rank"), "rank"), read_ending(one)) for one in entries)
-    endings = dict(await service.run(collect(read, 30)))
+    endings = dict((yield from collect(read, 30)))
     owner = session.caller.user, given["session"]
-    await service.run(service.farm.end_job(given["id"], owner, endings, now))
-    service.flush()
+    yield from session.service.farm.end_job(given["id"], owner, endings, now)
+
+
+async def end_job(session: Session, frame: Message, now: float) -> Message:
+    await session.service.run(end(session, frame, now))
+    session.service.flush()
     return _DONE
 
 

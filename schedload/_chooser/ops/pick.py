@@ -46,7 +46,7 @@ def _visible_devices(slot: Slot) -> str:
     return ",".join(map(str, slot.gpus))
 
 
-def _granted_slot(slot: Slot) -> SlotRecord:
+def granted_slot(slot: Slot) -> SlotRecord:
     granted, fields = slot.record(), slot.host.fields
     if "address" in fields:
         granted["address"] = fields["address"]
@@ -79,7 +79,7 @@ async def pick(session: Session, frame: Message, now: float) -> Message:
     finally:
         if service.metrics:
             service.metrics.answered(outcome)
-    slots = map(_granted_slot, found.slots)
+    slots = map(granted_slot, found.slots)
     granted = (
         list(slots) if len(found.slots) < _SLOTS_AT_ONCE else await service.run(collect(slots, 10))
     )

@@ -77,8 +77,11 @@ COMMANDS = {
     "run": Command(
         "run:run", "wait for room, and run a command there",
         "rschedule run --cpus 8 --mem 16G -- make -j8", options.RUN, "-- CMD ..."),
+    "shell": Command(
+        "run:shell", "wait for room, and start your login shell there",
+        "rschedule shell --gpus 1", options.SHELL),
     "batch": Command(
-        "batch:batch", "run each line of a file as a job",
+        "batch:batch", "run each line of a file, or of stdin for -, as a job",
         "rschedule batch tests.txt --retries 1", options.BATCH, "FILE"),
     "ps": Command(
         "jobs:ps", "show running and waiting jobs", "rschedule ps --user ci",

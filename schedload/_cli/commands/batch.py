@@ -15,11 +15,11 @@ from schedload._cli.detaching import Background
 from schedload._cli.options import NOT_FOR_BATCH
 from schedload._cli.parse import flag
 from schedload._jobs.batch.backlog import Task
-from schedload._jobs.batch.dispatch import Dispatcher, Limits, Tally
-from schedload._jobs.batch.job_file import Line, read_job_file
+from schedload._jobs.batch.dispatch import Dispatcher, Failure, Limits, Tally
+from schedload._jobs.batch.job_file import Line, read_job_file, shown_as
 from schedload._jobs.batch.job_log import JobLog
 from schedload._jobs.batch.precheck import check_possible
-from schedload._jobs.job import Job, current_directory, new_id, passed_variables, ssh_command
+from schedload._jobs.job import Job, current_directory, new_id
 from schedload._jobs.launch import job_request, warn
 from schedload._model.errors import UsageError
 from schedload._model.text import MAX_TEXT, counted, encodable
@@ -30,17 +30,19 @@ if TYPE_CHECKING:
     from schedload._model.messages import EndedSubmission, Log
 
 _MESSAGES = "batch.log"
-# A job costs three pipes, two files and at times a connection.
+_FAILURES_LISTED = 50
+# A job costs two files, at times a connection, and on a host of its own three pipes.
 _DESCRIPTORS_A_JOB = 8
 _MOST_DESCRIPTORS = 65536
 
 
-def _task(line: Line, shared: dict[str, Any]) -> Task:
+def _task(line: Line, shared: dict[str, Any], filename: str) -> Task:
     request = shared | line.options
-    request.pop("timeout", None)
+    for name in ("timeout", "name", "shell"):
+        request.pop(name, None)
     if "cpus" in line.options:
         request.pop("hold_load", None)
-    return Task(line, job_request(request, line.command))
+    return Task(line, job_request(request, line.name or line.command, filename))
 
 
 def _most_at_once(call: Call) -> int:
@@ -82,10 +84,22 @@ def _progress_bar() -> Iterator[Callable[[Tally], None]]:
         )
 
 
+def _list_failures(failures: list[Failure], log: JobLog) -> None:
+    for failure in failures[:_FAILURES_LISTED]:
+        what = f"line {failure['line']} ({failure['name'] or failure['command'][:60]})"
+        how = "no status" if failure["status"] is None else f"status {failure['status']}"
+        where = f"{how} on {failure['host']}, {failure['output']}.out and .err"
+        warn(f"failed: {what}: {where if failure['host'] else 'it never started'}")
+    if len(failures) > _FAILURES_LISTED:
+        warn(f"and {len(failures) - _FAILURES_LISTED} more; {log.path} has them all")
+
+
 def _summarise(call: Call, tally: Tally, log: JobLog) -> None:
     counts = {"ok": tally.ok, "failed": tally.failed, "unfinished": tally.unfinished}
-    summary = {"jobs": tally.total, **counts, "log": str(log.path)}
+    failures = sorted(tally.failures, key=lambda failure: failure["line"])
+    summary = {"jobs": tally.total, **counts, "log": str(log.path), "failures": failures}
     if call.values.get("detach") or not call.print_json(summary):
+        _list_failures(failures, log)
         parts = ", ".join(f"{number} {name}" for name, number in counts.items() if number)
         rest = "; --resume runs the rest" if tally.unfinished else ""
         warn(f"{counted(tally.total, 'job')}: {parts or 'none'}; outputs in {log.folder}{rest}")
@@ -122,31 +136,36 @@ def batch(call: Call) -> int:
     for name, option in NOT_FOR_BATCH.items():  # Another command of the chain may have taken it.
         if option.keyword in call.values:
             raise UsageError(f"{flag(name)} means nothing to batch")
-    lines = read_job_file(call.argument)
-    env, cwd = passed_variables(get("env", ())), current_directory()
-    ssh = ssh_command(call.api, get("ssh"))
+    filename = shown_as(call.argument)
+    context, lines = call.job_context(), read_job_file(call.argument)
 
-    def job_for(line: Line) -> Job:
-        timeout = line.options.get("timeout", get("timeout"))
+    def job_for(line: Line, job_id: str) -> Job:
+        own = line.options.get
         # The shell gets the file's own bytes, whatever the locale.
         command = os.fsdecode(line.command.encode(errors="surrogateescape"))
-        argv = ["/bin/sh", "-c", command]
-        return Job(argv, ssh, env=env, cwd=cwd, timeout=timeout, command=line.command)
+        argv = [own("shell") or get("shell") or "/bin/sh", "-c", command]
+        shown = f"{line.name}: {line.command}" if line.name else line.command
+        job = Job(
+            argv, context, timeout=own("timeout", get("timeout")), command=shown, job_id=job_id
+        )
+        job.has_input = False
+        return job
 
-    ended: EndedSubmission = {"id": new_id(), "command": encodable(call.argument[:MAX_TEXT])}
+    ended: EndedSubmission = {"id": new_id(), "command": encodable(filename[:MAX_TEXT])}
     background = Background(call, ended["id"]) if get("detach") else None
     if background:
         call.api.find_job(ended["id"])  # A chooser that is too old could do nothing with the id.
     shared = call.request() | {"batch": ended["id"]}
     shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
-    tasks = [_task(line, shared) for line in lines]
+    tasks = [_task(line, shared, filename) for line in lines]
     limits = Limits(get("retries", 0), get("max_failures", FOREVER), _most_at_once(call))
-    check_possible(call.api, tasks, call.argument)
-    folder = Path(get("output_dir") or f"{call.argument}.out")
+    check_possible(call.api, tasks, filename)
+    folder = Path(get("output_dir") or f"{filename}.out")
     with closing(JobLog(folder, resume=bool(get("resume")))) as log:
-        dispatcher = Dispatcher(call.api, log, job_for, limits, tasks)
+        dispatcher = Dispatcher(call.api, log, context, job_for, limits, tasks)
         if background:
-            stopped_by = _run_detached(dispatcher, background, tasks, Path(cwd, folder), ended)
+            folder = Path(current_directory(), folder)
+            stopped_by = _run_detached(dispatcher, background, tasks, folder, ended)
         else:
             with _progress_bar() as show:
                 stopped_by = dispatcher.run(show)

@@ -1,25 +1,32 @@
-"""`rschedule run`."""
+"""`rschedule run` and `rschedule shell`."""
 
 from __future__ import annotations
 
 import os
+import shlex
 from contextlib import ExitStack, nullcontext, suppress
 
 from schedload._cli.call import Call, WaitLine
 from schedload._jobs.copies import Copies
-from schedload._jobs.job import Job, current_directory, passed_variables, ssh_command
+from schedload._jobs.job import Job
 from schedload._jobs.launch import Launcher, job_request, result_of, warn
 from schedload._jobs.signals import Forwarding, raw_terminal, window_size
+from schedload._jobs.ssh_options import find_program, is_ssh
 from schedload._jobs.streams import Streams, WholeLines, reader, writer
 from schedload._model.endings import Ending
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import MAX_TEXT, encodable
+from schedload._model.units import brief
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from schedload._model.messages import Waiting
+
+# SHELL is the host's own, as its sshd set it.
+_LOGIN_SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l']
 
 
 def _check_options(values: dict[str, Any]) -> None:
@@ -28,9 +35,11 @@ def _check_options(values: dict[str, Any]) -> None:
         raise UsageError("-t gives a terminal to one job, so it cannot go with --count or --quorum")
     if "quorum" in values and several:
         raise UsageError("give only one of --count and --quorum")
-    for name in ("compare", "max_replicas"):
+    for name in ("compare", "compare_with", "max_replicas"):
         if name in values and "quorum" not in values:
             raise UsageError(f"--{name.replace('_', '-')} needs --quorum")
+    if "compare" in values and "compare_with" in values:
+        raise UsageError("give only one of --compare and --compare-with")
     if values.get("detach") and (values.get("t") or "quorum" in values):
         raise UsageError(
             "-t and --quorum need this command to stay, so they cannot go with --detach"
@@ -41,14 +50,12 @@ def _check_options(values: dict[str, Any]) -> None:
         raise UsageError("--log must name a file")
 
 
-def _job(call: Call) -> Job:
-    get = call.values.get
-    env = passed_variables(get("env", ()))
-    if get("t") and "TERM" in os.environ:
-        env.setdefault("TERM", os.environ["TERM"])
-    ssh = ssh_command(call.api, get("ssh"))
-    job = Job(call.argument, ssh, env=env, cwd=current_directory(), timeout=get("timeout"))
-    job.window = window_size() if get("t") else None
+def _job(call: Call, argv: list[str], *, has_terminal: bool) -> Job:
+    job = Job(argv, call.job_context(), timeout=call.values.get("timeout"))
+    if has_terminal:
+        job.window = window_size()
+        if "TERM" in os.environ:
+            job.context.env = {"TERM": os.environ["TERM"], **job.context.env}
     return job
 
 
@@ -88,7 +95,8 @@ def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
             if job.window and os.isatty(0):
                 stack.enter_context(raw_terminal(copies.processes[0].resize))
             endings = _relay(copies)
-        if not signals.ended_by and not copies.was_cancelled:  # Neither is the host's failure.
+        # None of these is the host's failure.
+        if not (signals.ended_by or copies.was_cancelled or job.is_interactive):
             _record(launcher, copies, endings)
     if copies.was_cancelled:
         by = call.api.ending_of(job.id).get("cancelled_by")
@@ -108,7 +116,9 @@ def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
 def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
     from schedload._cli.detaching import Background
 
-    log = job.log = os.path.join(job.cwd, call.values.get("log") or f"schedload-{job.id}.log")
+    log = job.log = os.path.join(
+        job.context.cwd, call.values.get("log") or f"schedload-{job.id}.log"
+    )
     background = Background(call, job.id)
 
     def leave_once_in_line(progress: Waiting) -> None:
@@ -135,11 +145,23 @@ def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
     return 0
 
 
+def _comparer(call: Call) -> list[str]:
+    if (given := call.values.get("compare_with")) is None:
+        return []
+    try:
+        words = [given] if find_program(given) else shlex.split(given)
+    except ValueError as error:
+        raise UsageError(f"cannot read --compare-with {brief(given)}: {error}") from None
+    if not words or not find_program(words[0]):
+        raise UsageError(f"--compare-with {brief(given)}: there is no such program here")
+    return words
+
+
 def _run_replicas(call: Call, job: Job, request: dict[str, Any]) -> int:
     from schedload._jobs.quorum import Quorum, replica_request, run_quorum
 
     size, get = call.values["quorum"], call.values.get
-    quorum = Quorum(size, get("max_replicas", 2 * size), get("compare", []))
+    quorum = Quorum(size, get("max_replicas", 2 * size), get("compare", []), _comparer(call))
     if quorum.max_replicas < size:
         raise UsageError("--max-replicas is below --quorum")
     job.has_output_dir = True
@@ -148,12 +170,26 @@ def _run_replicas(call: Call, job: Job, request: dict[str, Any]) -> int:
 
 def run(call: Call) -> int:
     _check_options(call.values)
-    job = _job(call)
-    request = job_request(call.request(), job.command)
+    job = _job(call, call.argument, has_terminal=bool(call.values.get("t")))
+    if "quorum" in call.values:
+        return _run(call, job, _run_replicas)
+    return _run(call, job, _run_detached if call.values.get("detach") else _run_copies)
+
+
+def shell(call: Call) -> int:
+    job = _job(call, _LOGIN_SHELL, has_terminal=os.isatty(0))
+    job.command, job.is_interactive = "(shell)", True
+    if call.values.get("X"):
+        if not is_ssh(job.context.ssh[0]):
+            raise UsageError(f"-X is for ssh itself; have {job.context.ssh[0]} forward X11")
+        job.context.ssh.append("-X")
+    return _run(call, job, _run_copies)
+
+
+def _run(call: Call, job: Job, how: Callable[[Call, Job, dict[str, Any]], int]) -> int:
+    program = "shell" if job.is_interactive else job.argv[0]
     try:
-        if "quorum" in call.values:
-            return _run_replicas(call, job, request)
-        return (_run_detached if call.values.get("detach") else _run_copies)(call, job, request)
+        return how(call, job, job_request(call.request(), job.command, program))
     except BrokenPipeError:
         raise
     except OSError as error:  # Left alone it would exit 1, which could be the job's own status.

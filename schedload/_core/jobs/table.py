@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 # After its job, a hold waits this long for its owner to release it with an outcome.
 _OUTCOME_SECONDS = 1
 _LONGEST_REVIEW_SECONDS = 30
+# Reporters are told of a batch's job after this long. Many have ended by then, and cost them less.
+_INTRODUCTION_SECONDS = 0.1
 _MOST_LOST = 1000
 # A job with more copies is not saved again as each one ends; the reporters remember those.
 _MOST_COPIES_SAVED = 100
@@ -75,6 +77,7 @@ class Jobs:
         # By the host's key and then the name at its reporter, for running and lost jobs.
         self._by_host: dict[str, dict[str, tuple[Job, Copy]]] = {}
         self._reviews: Timers[Job] = Timers()
+        self._introductions: Timers[Job] = Timers()
 
     def find(self, job_id: str) -> Job | None:
         return self.running.get(job_id) or self._lost.get(job_id)
@@ -136,9 +139,12 @@ class Jobs:
             facts, started, hold.key, request.session or "", start["serial"], is_detached, copies
         )
         hold.jobs += (job,)
-        for copy in copies:
-            self._grants.attach(hold, copy.start["rank"], copy.start["pid"], None)
-            self._tell_reporter(job, copy)
+        if facts["batch"]:
+            self._introductions.set(job, now + _INTRODUCTION_SECONDS)
+        else:
+            self._introduce(job, hold)
+        for copy in () if request.job else copies:
+            self._outcomes.of_start(hold, copy.start["rank"], now, ok=True)
         self._ledger.amended(hold)
         self._effects.durable |= is_detached
         self._enter(job, now)
@@ -173,6 +179,8 @@ class Jobs:
             hold = self._ledger.find(job.user, job.key)
             if hold and job.is_charged and hold.request.session == job.session:
                 hold.jobs += (job,)
+                if not hold.slots[job.copies[0].start["rank"]].job:
+                    self._introductions.set(job, now)
             self._enter(job, now)
         for hold in list(self._ledger):
             if hold.is_released and not hold.jobs:  # The store was cut off between two records.
@@ -188,6 +196,14 @@ class Jobs:
                 self.submissions.remember(name, request)
 
     # Reporters
+
+    def _introduce(self, job: Job, hold: Hold | None) -> None:
+        """Have its reporters measure and follow it. The caller amends the ledger."""
+        for copy in job.running:
+            if hold:
+                self._grants.attach(hold, copy.start["rank"], copy.start["session"], None)
+                self._effects.watches.append((hold, hold.slots[copy.start["rank"]]))
+            self._tell_reporter(job, copy)
 
     def _tell_reporter(self, job: Job, copy: Copy) -> None:
         if copy.is_supervised and copy.ending is None:
@@ -233,7 +249,7 @@ class Jobs:
         """Its load and memory in its host's last report."""
         hold = self.hold_of(job)
         slot = hold and hold.slots[copy.start["rank"]]
-        if slot and slot.job and slot.pid == copy.start["pid"]:
+        if slot and slot.job and slot.pid == copy.start["session"]:
             return slot.host.jobs.get(slot.job)
         return None
 
@@ -278,6 +294,7 @@ class Jobs:
     def _retire(self, job: Job) -> None:
         self.running.pop(job.id, None)
         self._reviews.cancel(job)
+        self._introductions.cancel(job)
         batch = job.facts["batch"] or ""
         self.by_batch.get(batch, {}).pop(job, None)
         if not self.by_batch.get(batch):
@@ -303,8 +320,7 @@ class Jobs:
         hold.jobs = tuple(one for one in hold.jobs if one is not job)
         for copy in job.copies:
             slot = hold.slots[copy.start["rank"]]
-            # The wrapper may live on, and must not keep a silent owner's hold.
-            if slot.job and slot.pid == copy.start["pid"]:
+            if slot.job and slot.pid == copy.start["session"]:
                 slot.host.detach(slot)
                 self._table.changed(slot.host)
                 self._effects.unwatch(slot.host, slot.job)
@@ -373,6 +389,11 @@ class Jobs:
         yield from self.end_copies(job, lost, now)
 
     def tick(self, now: float) -> Work[None]:
+        for job in self._introductions.due(now):
+            self._introduce(job, hold := self.hold_of(job))
+            if hold:
+                self._ledger.amended(hold)
+            yield
         for count, job in enumerate(self._reviews.due(now), 1):
             yield from self._review(job, self.policy.job_lost_after, now)
             if not count % 20:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from sortedcontainers import SortedList
 
 from schedload._jobs.batch.job_file import Line
+from schedload._jobs.job import StartError
 from schedload._model import keywords
 
 IN_ORDER = 32
@@ -60,6 +61,7 @@ class Task:
     # Hosts to avoid. One in `failed_on` is used again if no other is left.
     failed_on: list[str] = field(default_factory=list)
     unstarted_on: list[str] = field(default_factory=list)
+    start_errors: list[StartError] = field(default_factory=list)
 
     @property
     def avoid(self) -> list[str]:
@@ -91,6 +93,11 @@ class Backlog:
 
     def __bool__(self) -> bool:
         return bool(self._heads)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all that are here or waiting ask for the same."""
+        return len(self._by_shape) <= 1 and self._waiting.keys() <= self._by_shape.keys()
 
     def add(self, task: Task) -> None:
         alike = self._by_shape.setdefault(task.shape, [])

@@ -3,43 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
+from typing import TypedDict
 
 from schedload._client.api import ChooserApi
 from schedload._jobs.batch.attempt import Attempt, Step
 from schedload._jobs.batch.backlog import Backlog, Task
+from schedload._jobs.batch.holds import Holds
 from schedload._jobs.batch.job_file import Line
 from schedload._jobs.batch.job_log import JobLog
-from schedload._jobs.job import HoldLapsed, Job, StartError
+from schedload._jobs.batch.logins import Logins
+from schedload._jobs.job import Context, HoldLapsed, Job, StartError
 from schedload._jobs.launch import MAX_FAILED_STARTS, warn
+from schedload._jobs.preparing import overridden
 from schedload._jobs.signals import Forwarding
-from schedload._jobs.ssh_transport import IdleConnections
 from schedload._model.endings import CANCELLED, Ending
 from schedload._model.errors import (
     BatchCancelled,
-    Error,
     JobCancelled,
     NoMatchError,
     RefusedError,
     UnavailableError,
+    UsageError,
 )
 from schedload._model.units import FOREVER
 
 _PAUSE_SECONDS = 1
 
 
+class Failure(TypedDict):
+    """A job that has failed for good. The last three are None if it never started."""
+
+    line: int
+    name: str | None
+    command: str
+    host: str | None
+    # Its files are this, with .out and .err.
+    output: str | None
+    status: int | None
+
+
 @dataclass
 class Tally:
     total: int
     ok: int = 0
-    failed: int = 0
+    failures: list[Failure] = field(default_factory=list)
     running: int = 0
     # Whether the chooser has heard of the batch.
     is_in_line: bool = False
+
+    @property
+    def failed(self) -> int:
+        return len(self.failures)
 
     @property
     def unfinished(self) -> int:
@@ -58,31 +77,32 @@ class Dispatcher:
         self,
         api: ChooserApi,
         log: JobLog,
-        job_for: Callable[[Line], Job],
+        context: Context,
+        job_for: Callable[[Line, str], Job],
         limits: Limits,
         tasks: list[Task],
     ) -> None:
-        self._api = api
+        """`job_for` is given a line and the id for this try at it."""
         self._log = log
         self._job_for = job_for
         self._limits = limits
         self._backlog = Backlog()
-        self._idle = IdleConnections()
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._waiting: set[Attempt] = set()
-        self._holding: set[Attempt] = set()
-        # Requests go one at a time, so that the chooser sees them in order.
-        self._asking: Attempt | None = None
-        self._paused_until = 0.0
+        post = self._events.put
+        self._holds = Holds(
+            api, self._backlog, self._new_attempt, limits.at_once, post, self._on_step
+        )
+        self._logins = Logins(api, context, post, self._on_step, self._warn_of)
         self._new_failures = 0
-        self._is_stopping = False
+        self._has_started_any = False
         self._said: set[str] = set()
-        self._signals = Forwarding(lambda number: self._events.put(partial(self._signal, number)))
+        self._signals = Forwarding(lambda number: post(partial(self._signal, number)))
         self.tally = Tally(len(tasks))
         # What stopped the batch early.
         self.error: Exception | None = None
         for task in tasks:
             self._admit(task)
+        self._is_uniform = self._backlog.is_uniform
 
     def _admit(self, task: Task) -> None:
         ends = self._log.earlier_ends(task.line)
@@ -91,70 +111,69 @@ class Dispatcher:
         if any(end.outcome == "ok" for end in ends):
             self.tally.ok += 1
         elif task.failures > self._limits.retries:
-            self.tally.failed += 1
+            self._note_failure(task)
         else:
             self._backlog.add(task)
 
     def run(self, show: Callable[[Tally], None]) -> int | None:
         """Returns the signal that stopped the batch, if one did."""
-        try:
-            with self._signals:
-                while self._holding or (not self._is_stopping and (self._backlog or self._waiting)):
-                    self._ask_for_room()
-                    self._idle.close_stale()
-                    show(self.tally)
-                    with suppress(Empty):
-                        self._events.get(timeout=_PAUSE_SECONDS)()
-        finally:
-            for attempt in self._holding:
-                if attempt.copies:
-                    attempt.copies.processes[0].hang_up()
-            self._idle.close()
+        holds = self._holds
+        with closing(self._logins), self._signals:
+            while holds.is_busy:
+                seconds = holds.keep_up()
+                self._log.flush()  # No job starts before the log says so.
+                self._logins.flush()
+                show(self.tally)
+                with suppress(Empty):
+                    self._events.get(timeout=seconds)()
+                for _ in range(self._events.qsize()):
+                    self._events.get()()
         return self._signals.ended_by
 
-    def _ask_for_room(self) -> None:
-        if self._asking or self._is_stopping or monotonic() < self._paused_until:
-            return
-        if len(self._waiting) + len(self._holding) >= self._limits.at_once:
-            return
-        if task := self._backlog.take():
-            job, output = self._job_for(task.line), self._log.new_output(task.line)
-            job.id = f"{task.request['batch']}.{task.line.number}"
-            job.id += f".{task.starts + 1}" if task.starts else ""
-            job.receipt = str(self._log.receipt(output).absolute())
-            self._asking = Attempt(task, job, self._log.folder / output, self._notify)
-            self._waiting.add(self._asking)
-            self._asking.begin(self._api, self._idle)
-
-    def _notify(self, attempt: Attempt, step: Step) -> None:
-        self._events.put(partial(self._on_step, attempt, step))
+    def _new_attempt(self, task: Task) -> Attempt:
+        job_id = f"{task.request['batch']}.{task.line.number}"
+        job_id += f".{task.starts + 1}" if task.starts else ""
+        return Attempt(task, self._job_for(task.line, job_id))
 
     def _on_step(self, attempt: Attempt, step: Step) -> None:
-        if attempt is self._asking:
-            self._asking = None
-        if step is not Step.QUEUED and attempt in self._waiting:
-            self._waiting.remove(attempt)
-            self._backlog.left_the_queue(attempt.task)
         self.tally.is_in_line |= step is not Step.CLOSED
-        if step is Step.GRANTED:
-            self._holding.add(attempt)
-            self._paused_until = 0
-        elif step is Step.READY:
-            self._start(attempt)
-        elif step is Step.ENDED:
-            self._record(attempt)
-        elif step is Step.CLOSED:
-            self._holding.discard(attempt)
-            self.tally.running -= bool(attempt.start_entry)
+        if step is Step.QUEUED:
+            return
+        if step is Step.CLOSED:
             self._follow_up(attempt)
+        elif step is Step.ENDED:
+            self.tally.running -= 1
+            self._record(attempt)
+            self._close(attempt)
+        elif attempt.problem or self._holds.is_stopping or self._signals.ended_by:
+            self._close(attempt)
+        elif step is Step.GRANTED:
+            attempt.output = self._log.new_output(attempt.task.line)
+            attempt.job.receipt = self._log.receipt(attempt.output)
+            self._logins.prepare(attempt)
+        elif step is Step.PREPARED:
+            self._holds.confirm(attempt)
+        else:
+            self._start(attempt)
+
+    def _close(self, attempt: Attempt) -> None:
+        self._logins.forget(attempt)
+        self._holds.release(attempt)
 
     def _start(self, attempt: Attempt) -> None:
-        go = not self._is_stopping and not self._signals.ended_by
-        if go:
-            line, output = attempt.task.line, attempt.output.name
-            attempt.start_entry = self._log.started(line, attempt.host, output, attempt.job.id)
-            self.tally.running += 1
-        attempt.answer(go=go)
+        try:
+            files = self._log.open_outputs(attempt.output)
+        except OSError as error:
+            attempt.problem = error
+            self._close(attempt)
+            return
+        line, job = attempt.task.line, attempt.job
+        attempt.start_entry = self._log.started(line, attempt.host, attempt.output, job.id)
+        self._logins.go(attempt, *files)
+        self.tally.running += 1
+        self._has_started_any = True
+        for warning in overridden(job, attempt.hold, 0) if job.context.env else ():
+            self._warn_once(warning)
 
     def _record(self, attempt: Attempt) -> None:
         task, ending, start = attempt.task, attempt.ending, attempt.start_entry
@@ -163,11 +182,11 @@ class Dispatcher:
             outcome = "interrupted" if ending.was_stopped else ending.outcome
             self._log.ended(start, outcome, ending)
             if ending.reason == CANCELLED:
-                warn(f"line {task.line.number}: job {attempt.job.id} was cancelled")
+                warn(f"{task.line}: job {attempt.job.id} was cancelled")
             how = "timed out" if ending.timed_out else f"failed with status {ending.status}"
-            why = f"{how} on {attempt.host}; see {attempt.output}.err"
-        elif self._signals.ended_by:  # The signal reached ssh too. --resume reads the receipt.
-            return
+            why = f"{how} on {attempt.host}; see {self._log.output_path(attempt.output)}.err"
+        elif self._signals.ended_by or not ending:
+            return  # The signal reached ssh too, or the disk is full. --resume reads the receipt.
         else:
             outcome, why = "failed", str(ending)
             self._log.ended(start, outcome)
@@ -178,22 +197,36 @@ class Dispatcher:
             task.failed_on.append(attempt.host)
             attempt.is_to_be_retried = task.failures <= self._limits.retries
             if attempt.is_to_be_retried:
-                warn(f"line {task.line.number} will be tried again: {why}")
+                warn(f"{task.line} will be tried again: {why}")
             else:
                 self._give_up(task, why)
 
+    def _note_failure(self, task: Task) -> None:
+        line, ends = task.line, self._log.earlier_ends(task.line)
+        last = next((end for end in reversed(ends) if end.outcome != "interrupted"), None)
+        self.tally.failures.append(
+            {
+                "line": line.number,
+                "name": line.name,
+                "command": line.command,
+                "host": last.host if last else None,
+                "output": self._log.output_path(last.output) if last else None,
+                "status": last.status if last else None,
+            }
+        )
+
     def _give_up(self, task: Task, why: str) -> None:
-        warn(f"line {task.line.number}: {why}")
-        self.tally.failed += 1
+        warn(f"{task.line}: {why}")
+        self._note_failure(task)
         self._new_failures += 1
-        if self._new_failures >= self._limits.max_failures and not self._is_stopping:
+        if self._new_failures >= self._limits.max_failures and not self._holds.is_stopping:
             warn("that is --max-failures, so no more jobs will start")
             self._stop()
 
     def _follow_up(self, attempt: Attempt) -> None:
         problem, task = attempt.problem, attempt.task
-        task.starts += attempt.has_used_id
-        if self._is_stopping and not attempt.start_entry:
+        task.starts += bool(attempt.owned)
+        if self._holds.is_stopping and not attempt.start_entry:
             return
         if problem is None:
             if attempt.is_to_be_retried:
@@ -204,49 +237,64 @@ class Dispatcher:
             warn(problem)
             self._stop()
         elif isinstance(problem, JobCancelled):
-            warn(f"line {task.line.number}: {problem}")
+            warn(f"{task.line}: {problem}")
         elif isinstance(problem, StartError):
             self._warn_once(problem)
             task.unstarted_on.append(attempt.host)
+            task.start_errors.append(problem)
             if len(task.unstarted_on) < MAX_FAILED_STARTS:
                 self._backlog.add(task)
             else:
-                self._give_up(task, f"it could not start on {', '.join(task.unstarted_on)}")
+                self._give_up_starting(task)
         elif isinstance(problem, NoMatchError) and task.failed_on:
             del task.failed_on[0]  # No untried host is left, so allow the oldest failure again.
             self._backlog.add(task)
+        elif isinstance(problem, NoMatchError) and task.unstarted_on:
+            self._give_up_starting(task)
         elif isinstance(problem, NoMatchError):
-            tried = ", ".join(task.unstarted_on)
-            self._give_up(task, f"it could not start on {tried}" if tried else problem.args[0])
+            self._give_up(task, problem.args[0])
         elif not attempt.start_entry and self._is_transient(problem, task):
-            self._paused_until = monotonic() + _PAUSE_SECONDS
+            self._holds.paused_until = monotonic() + _PAUSE_SECONDS
             self._backlog.add(task)
         else:
             self.error = self.error or problem
             self._stop()
+
+    def _give_up_starting(self, task: Task) -> None:
+        """If the cause is the user's own key or directory, every other job would meet it too."""
+        tried, errors = ", ".join(task.unstarted_on), task.start_errors
+        if self._has_started_any or not self._is_uniform or any(e.is_hosts_fault for e in errors):
+            self._give_up(task, f"it could not start on {tried}")
+            return
+        is_usage = all(" cannot enter " in str(error) for error in errors)
+        self.error = (UsageError if is_usage else RefusedError)(f"no job could start on {tried}")
+        self._stop()
 
     def _is_transient(self, problem: Exception, task: Task) -> bool:
         if isinstance(problem, UnavailableError) and task.request["wait"] == FOREVER:
             self._warn_once(f"{problem}; the batch waits for one")
             return True
         # A bounded queue has room again once one of our own has left it.
-        return isinstance(problem, RefusedError) and bool(self._waiting or self._holding)
+        return isinstance(problem, RefusedError) and bool(
+            self._holds.waiting or self._holds.holding
+        )
 
     def _warn_once(self, message: object) -> None:
         if str(message) not in self._said:
             self._said.add(str(message))
             warn(message)
 
+    def _warn_of(self, attempt: Attempt, text: str) -> None:
+        if text not in self._said:  # The next thousand jobs may well give the same.
+            self._said.add(text)
+            warn(f"{attempt.task.line}: {text}")
+
     def _signal(self, number: int) -> None:
-        for attempt in self._holding:
-            if attempt.copies and attempt.start_entry:
-                attempt.copies.signal(number)
-        if self._signals.ended_by and not self._is_stopping:
+        self._logins.signal(number)
+        if self._signals.ended_by and not self._holds.is_stopping:
             self._stop()
 
     def _stop(self) -> None:
-        """Start nothing more. A waiter that this misses is granted, and then told not to go."""
-        self._is_stopping = True
-        with suppress(Error):
-            for attempt in self._waiting:
-                self._api.release_key(attempt.key, retry=False)
+        self._holds.stop()
+        for attempt in self._logins.unanswered():
+            self._close(attempt)

@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from typing import Any, NamedTuple
 
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
-from schedload._model.units import parse_time_limit
+from schedload._model.text import parse_name
+from schedload._model.units import brief, parse_time_limit
+
+STDIN = "-"
+
+
+def _name(value: object, what: str) -> str:
+    """It names files, beside those that are named by their lines' numbers."""
+    if not re.fullmatch(r"\w[\w.+=@,-]*", name := str(value)) or len(name.encode()) > 128:
+        raise UsageError(
+            f"{what} must be up to 128 letters, digits and _.+=@,- that start with a letter or"
+            f" a digit, not {brief(value)}"
+        )
+    if name.isdigit():
+        raise UsageError(f"{what} {name} could be taken for a line's number")
+    return name
+
 
 # By flag: the key that its value goes under, and its parser.
 _LINE_OPTIONS = {row.flag: (row.name, row.parse) for row in keywords.TABLE if row.job_file} | {
-    "timeout": ("timeout", parse_time_limit)
+    "timeout": ("timeout", parse_time_limit),
+    "name": ("name", _name),
+    "shell": ("shell", parse_name),
 }
 _EXAMPLE = "--cpus 4 --mem 8G -- make -j4"
 _PROBLEMS_SHOWN = 10
@@ -26,6 +45,13 @@ class Line(NamedTuple):
     # Counts lines with this same command. The two name a job, wherever its line is moved.
     copy: int
     options: dict[str, Any]
+
+    @property
+    def name(self) -> str | None:
+        return self.options.get("name")
+
+    def __str__(self) -> str:
+        return f"line {self.number}" + (f" ({self.name})" if self.name else "")
 
 
 def _read_options(text: str) -> dict[str, Any]:
@@ -61,15 +87,22 @@ def _read_line(text: str) -> tuple[str, dict[str, Any]]:
     return text, options
 
 
-def read_job_file(filename: str) -> list[Line]:
+def shown_as(filename: str) -> str:
+    return "stdin" if filename == STDIN else filename
+
+
+def read_job_file(given: str) -> list[Line]:
+    filename = shown_as(given)
     try:
+        source = os.dup(0) if given == STDIN else given
         # Bytes that are not UTF-8 reach the shell as they are.
-        with open(filename, encoding="utf-8-sig", errors="surrogateescape") as file:
+        with open(source, encoding="utf-8-sig", errors="surrogateescape") as file:
             texts = file.read().split("\n")
     except OSError as error:
         raise UsageError(f"cannot read {filename}: {error.strerror}") from None
     lines, problems = [], []
     seen: Counter[str] = Counter()
+    named: dict[str, int] = {}
     for number, text in enumerate(texts, 1):
         if "\0" in text:
             raise UsageError(f"{filename}, line {number}: not plain text; save the file as UTF-8")
@@ -78,6 +111,9 @@ def read_job_file(filename: str) -> list[Line]:
             continue
         try:
             command, options = _read_line(text)
+            # Some file systems do not tell cases apart.
+            if (name := options.get("name")) and named.setdefault(name.lower(), number) != number:
+                raise UsageError(f"line {named[name.lower()]} has the name {name} too")
         except UsageError as error:
             problems.append(f"{filename}, line {number}: {error}")
         else:

@@ -9,8 +9,9 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from schedload._jobs.batch.job_file import Line
 from schedload._model.endings import Ending
@@ -18,6 +19,8 @@ from schedload._model.errors import RefusedError, UsageError
 
 LOG_NAME = "joblog.jsonl"
 _HEADER = {"format": "schedload-joblog", "version": 1}
+# Ends are made safe from a power cut at most this often. Until then their receipts stay.
+_SYNC_SECONDS = 0.25
 
 
 class StartEntry(TypedDict):
@@ -31,20 +34,26 @@ class StartEntry(TypedDict):
     host: str
     output: str
     id: str
+    name: NotRequired[str]
 
 
 class EarlierTry(NamedTuple):
     outcome: str
     host: str
+    output: str
+    status: int | None
 
 
 class JobLog:
-    """Only one batch at a time can have it open. Close it."""
+    """Only one batch at a time can have it open. Entries are written by `flush`. Close it."""
 
     def __init__(self, folder: Path, *, resume: bool) -> None:
         self.folder = folder
         self.path = folder / LOG_NAME
         self._ends: dict[tuple[str, int], list[EarlierTry]] = defaultdict(list)
+        self._absolute = os.path.join(os.getcwd(), folder)
+        self._unsynced: list[str] = []
+        self._sync_at = 0.0
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = open(self.path, "a+b")  # noqa: SIM115
@@ -59,7 +68,18 @@ class JobLog:
             raise
 
     def close(self) -> None:
-        self._file.close()
+        with self._file:
+            self._sync_at = 0
+            self.flush()
+
+    def flush(self) -> None:
+        self._file.flush()
+        if self._unsynced and time.monotonic() >= self._sync_at:
+            os.fsync(self._file.fileno())
+            while self._unsynced:
+                with suppress(FileNotFoundError):
+                    os.unlink(self.receipt(self._unsynced.pop()))
+            self._sync_at = time.monotonic() + _SYNC_SECONDS
 
     def _lock_and_load(self, *, resume: bool) -> None:
         try:
@@ -79,6 +99,7 @@ class JobLog:
             self._append(_HEADER)
         for start in unended:
             self._end_from_receipt(start)
+        self.flush()
 
     def _replay(self, rows: list[bytes]) -> list[StartEntry]:
         """Note how tries ended, and return the start entries that have no end."""
@@ -92,7 +113,7 @@ class JobLog:
                     unended[entry["output"]] = entry
                 elif entry["event"] == "end":
                     unended.pop(entry["output"], None)
-                    self._note(entry, entry["outcome"])
+                    self._note(entry)
             except (ValueError, KeyError, TypeError):
                 raise UsageError(
                     f"{self.path}, line {number}: damaged; mend or delete that line"
@@ -101,12 +122,13 @@ class JobLog:
                 raise UsageError(f"{self.path} is in a format that needs a newer schedload")
         return list(unended.values())
 
-    def _note(self, start: StartEntry, outcome: str) -> None:
-        self._ends[start["command"], start["copy"]].append(EarlierTry(outcome, start["host"]))
+    def _note(self, end: Mapping[str, Any]) -> None:
+        earlier = EarlierTry(end["outcome"], end["host"], end["output"], end.get("status"))
+        self._ends[end["command"], end["copy"]].append(earlier)
 
     def _end_from_receipt(self, start: StartEntry) -> None:
         try:
-            ending = Ending(self.receipt(start["output"]).read_bytes())
+            ending = Ending(Path(self.receipt(start["output"])).read_bytes())
         except (OSError, ValueError):
             self.ended(start, "interrupted")
         else:
@@ -114,18 +136,29 @@ class JobLog:
 
     def _append(self, entry: Mapping[str, object]) -> None:
         self._file.write(json.dumps(entry).encode() + b"\n")
-        self._file.flush()
 
     def earlier_ends(self, line: Line) -> list[EarlierTry]:
         return self._ends.get((line.command, line.copy), [])
 
-    def receipt(self, output: str) -> Path:
-        return self.folder / f".{os.path.basename(output)}.ended"
+    def receipt(self, output: str) -> str:
+        return f"{self._absolute}/.{os.path.basename(output)}.ended"
+
+    def output_path(self, output: str) -> str:
+        return f"{self.folder}/{output}"
 
     def new_output(self, line: Line) -> str:
         """The name for a try's files. None is ever overwritten, even if lines have moved."""
-        names = (f"{line.number}.{attempt}" for attempt in itertools.count(1))
-        return next(name for name in names if not (self.folder / f"{name}.out").exists())
+        names = (f"{line.name or line.number}.{attempt}" for attempt in itertools.count(1))
+        return next(name for name in names if not os.path.exists(f"{self.folder}/{name}.out"))
+
+    def open_outputs(self, output: str) -> tuple[int, int]:
+        path, flags = self.output_path(output), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        stdout = os.open(path + ".out", flags, 0o666)
+        try:
+            return stdout, os.open(path + ".err", flags, 0o666)
+        except OSError:
+            os.close(stdout)
+            raise
 
     def started(self, line: Line, host: str, output: str, job_id: str) -> StartEntry:
         entry = StartEntry(
@@ -138,6 +171,8 @@ class JobLog:
             output=output,
             id=job_id,
         )
+        if line.name:
+            entry["name"] = line.name
         self._append(entry)
         return entry
 
@@ -151,6 +186,5 @@ class JobLog:
             "elapsed": ending and round(ending.elapsed, 3),
         }
         self._append(entry)
-        os.fsync(self._file.fileno())
-        self._note(start, outcome)
-        self.receipt(start["output"]).unlink(missing_ok=True)
+        self._note(entry)
+        self._unsynced.append(start["output"])

@@ -1,6 +1,7 @@
 """What a login on a job's host can do for its user: end the job, and read its log."""
 
 import os
+import socket
 import sys
 from time import monotonic, sleep
 
@@ -16,7 +17,16 @@ class Unfit(Exception):
     pass
 
 
-def _begin_ending(line: bytes) -> Session:
+def _name_to_wrapper(session: Session, listeners: "list[socket.socket]") -> None:
+    listeners.append(socket.socket(socket.AF_UNIX))
+    try:
+        listeners[-1].bind(b"\0" + session.cancel_address)
+        listeners[-1].listen()
+    except OSError:
+        pass  # Another login is cancelling it too.
+
+
+def _begin_ending(line: bytes, listeners: "list[socket.socket]") -> Session:
     where, *numbers = line.decode().split()
     wrapper, wrapper_birth, leader, birth = map(int, numbers)
     if where != namespace():
@@ -25,6 +35,7 @@ def _begin_ending(line: bytes) -> Session:
     members = session.members()
     try:
         if members and is_running(wrapper, wrapper_birth):
+            _name_to_wrapper(session, listeners)
             os.kill(wrapper, CANCEL_SIGNAL)
             os.kill(wrapper, signal.SIGCONT)
         elif members:
@@ -38,7 +49,8 @@ def _begin_ending(line: bytes) -> Session:
 
 
 def _cancel(lines: bytes) -> bytes:
-    sessions = [_begin_ending(line) for line in lines.splitlines()]
+    listeners: list[socket.socket] = []
+    sessions = [_begin_ending(line, listeners) for line in lines.splitlines()]
     kill_at = monotonic() + GRACE_SECONDS
     while sessions:
         if monotonic() > kill_at + _KILL_SECONDS:
@@ -47,6 +59,8 @@ def _cancel(lines: bytes) -> bytes:
             session.signal(signal.SIGKILL)
         sleep(0.02)
         sessions = [session for session in sessions if session.members()]
+    for listener in listeners:
+        listener.close()
     return b""
 
 
@@ -80,4 +94,4 @@ def main() -> None:
             return
         incoming += data
         taken = take_frame(incoming)  # One errand is sent at a time.
-        outgoing = _answer(*taken) if taken else b""
+        outgoing = _answer(*taken[:2]) if taken else b""

@@ -1,33 +1,41 @@
-"""Frames between a submitter and its wrapper: a kind, a 4-byte length and that many bytes."""
+"""Frames between a submitter and its wrapper: a kind, a job's number, a length and a body."""
 
 # Whatever comes before this is output of the login shell, and is skipped.
 GREETING = b"\0schedload wrapper\0"
+# The number of a frame that is about no one job. Settings with it apply to every job.
+LOGIN = 0
 
-# To the runner, before the job starts. The settings may come in any order. LOG detaches the job,
-# and REUSE keeps the runner for another. GO may name the reporter's socket, its user and the job.
-ARGUMENT, VARIABLE, DIRECTORY, CPU_SET, TIMEOUT, RECEIPT, OUTPUT_DIR, LOG, REUSE = range(1, 10)
-PREPARE, GO = 10, 11
+# To the runner: settings, in any order. NULs separate the items of ARGUMENTS and VARIABLES.
+ARGUMENTS, VARIABLES, DIRECTORY, UMASK, LIMITS, CPU_SET, TIMEOUT, RECEIPT, OUTPUT_DIR = range(1, 10)
+# LOG detaches the job. NO_INPUT says that no INPUT will come. PATH_HINT is a warning for a 127.
+LOG, NO_INPUT, PATH_HINT = range(10, 13)
+# To the runner. GO may name the reporter's socket, its user and the job.
+PREPARE, GO = 13, 14
 # To the runner. WINDOW before the go asks for a terminal. An empty INPUT ends the input.
-WINDOW, INPUT, SIGNAL, CLOSE, STOP = range(12, 17)
+WINDOW, INPUT, SIGNAL, CLOSE, STOP = range(15, 20)
 # From the runner. FILE names the file to which the FILE_DATA after it belong.
-READY, UNFIT, STDOUT, STDERR, INPUT_TAKEN, ALIVE, FILE, FILE_DATA, WARNING, EXIT = range(17, 27)
-DETACHED = 27
+READY, UNFIT, STDOUT, STDERR, INPUT_TAKEN, ALIVE, FILE, FILE_DATA, WARNING, EXIT = range(20, 30)
+DETACHED = 30
 # Errands. Each is answered by DONE or UNFIT.
-CANCEL, READ, DONE = range(28, 31)
+CANCEL, READ, DONE = range(31, 34)
 
 CHUNK = 65536
 # From TERM to KILL; and how long a job's leftover processes may go on.
 GRACE_SECONDS = 2
 
 
-def frame(kind: int, body: bytes = b"") -> bytes:
-    return bytes([kind]) + len(body).to_bytes(4, "big") + body
+def frame(kind: int, body: bytes = b"", number: int = LOGIN) -> bytes:
+    return (kind << 64 | number << 32 | len(body)).to_bytes(9, "big") + body
 
 
-def take_frame(buffer: bytearray) -> "tuple[int, bytes] | None":
-    end = 5 + int.from_bytes(buffer[1:5], "big")
+def take_frame(buffer: bytearray) -> "tuple[int, bytes, int] | None":
+    """The arguments of `frame`, if a whole one has arrived."""
+    if len(buffer) < 9:
+        return None
+    header = int.from_bytes(buffer[:9], "big")
+    end = 9 + (header & 0xFFFFFFFF)
     if len(buffer) < end:
         return None
-    taken = buffer[0], bytes(buffer[5:end])
+    body = bytes(buffer[9:end])
     del buffer[:end]
-    return taken
+    return header >> 64, body, header >> 32 & 0xFFFFFFFF

@@ -6,21 +6,20 @@ from schedload._jobs.wrapper import frames
 from schedload._jobs.wrapper.frames import CHUNK
 from schedload._jobs.wrapper.links import Submitter
 
-_BACKLOG = 4 * CHUNK
 _LARGEST_PIPE = 16 * CHUNK
 
 
 class JobIO:
     """Call one `open_` method, which returns the job's own three descriptors. Then `close`."""
 
-    def __init__(self, submitter: Submitter) -> None:
-        self._submitter = submitter
-        self._stdin = self.terminal = self.log = -1
-        self._input: list[bytes] = []
+    def __init__(self, submitter: Submitter, number: int) -> None:
+        self._submitter, self._number = submitter, number
+        self.stdin = self.terminal = self.log = -1
+        self.unfed: list[bytes] = []
         self.outputs: dict[int, int] = {}
 
     def _keep(self, stdin: int, outputs: "dict[int, int]") -> None:
-        self._stdin, self.outputs = stdin, outputs
+        self.stdin, self.outputs = stdin, outputs
         for descriptor in (stdin, *outputs):
             os.set_blocking(descriptor, False)
 
@@ -50,27 +49,32 @@ class JobIO:
         columns, lines = map(int, size.split())
         fcntl.ioctl(self.terminal, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
 
+    def take_stdin(self) -> int:
+        """Give up the pipe to the job's stdin. The caller closes it."""
+        descriptor, self.stdin = self.stdin, -1
+        return descriptor
+
     def take_input(self, data: bytes) -> None:
-        if self._stdin >= 0:
-            self._input.append(data)
+        if self.stdin >= 0:
+            self.unfed.append(data)
 
     def _feed(self) -> None:
-        data = self._input[0]
+        data = self.unfed[0]
         try:
             if data:
-                self._input[0] = data[os.write(self._stdin, data) :]
-                if not self._input[0]:
-                    del self._input[0]
-                    self._submitter.send(frames.INPUT_TAKEN)
+                self.unfed[0] = data[os.write(self.stdin, data) :]
+                if not self.unfed[0]:
+                    del self.unfed[0]
+                    self._submitter.send(frames.INPUT_TAKEN, b"", self._number)
                 return
             if self.terminal >= 0:
-                os.write(self._stdin, b"\4\4")  # The first may only end an unfinished line.
+                os.write(self.stdin, b"\4\4")  # The first may only end an unfinished line.
         except BlockingIOError:
             return
         except OSError:
             pass  # The job has closed its stdin.
-        os.close(self._stdin)
-        self._stdin, self._input = -1, []
+        os.close(self.stdin)
+        self.stdin, self.unfed = -1, []
 
     def close_stream(self, stream: int) -> None:
         for descriptor, its_stream in list(self.outputs.items()):
@@ -86,20 +90,15 @@ class JobIO:
         except OSError:  # A terminal gives EIO instead of an end of file.
             data = b""
         if data:
-            self._submitter.send(self.outputs[descriptor], data)
+            self._submitter.send(self.outputs[descriptor], data, self._number)
         else:
             self.close_stream(self.outputs[descriptor])
         return bool(data)
 
-    def wait(self, seconds: float) -> None:
-        """Wait once for I/O, and do it."""
-        has_room = len(self._submitter.outgoing) < _BACKLOG
-        ready = self._submitter.wait(
-            list(self.outputs) if has_room else [], [self._stdin] if self._input else [], seconds
-        )
+    def transfer(self, ready: "set[int]") -> None:
         for descriptor in self.outputs.keys() & ready:
             self._relay(descriptor, CHUNK)
-        if self._stdin in ready:
+        if self.stdin in ready:
             self._feed()
 
     def drain(self) -> None:
@@ -111,7 +110,7 @@ class JobIO:
                 pass
 
     def warn(self, text: bytes) -> None:
-        self._submitter.send(frames.WARNING, text)
+        self._submitter.send(frames.WARNING, text, self._number)
         try:
             if self.log >= 0:
                 os.write(self.log, b"rschedule: %s\n" % text)
@@ -119,5 +118,5 @@ class JobIO:
             pass  # The log's disk is full.
 
     def close(self) -> None:
-        for descriptor in {self._stdin, self.terminal, self.log, *self.outputs} - {-1}:
+        for descriptor in {self.stdin, self.terminal, self.log, *self.outputs} - {-1}:
             os.close(descriptor)

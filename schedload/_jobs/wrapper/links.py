@@ -5,7 +5,7 @@ import select
 import sys
 from time import monotonic
 
-from schedload._jobs.wrapper.frames import CHUNK, GREETING, frame, take_frame
+from schedload._jobs.wrapper.frames import CHUNK, GREETING, LOGIN, frame
 from schedload._jobs.wrapper.processes import signal
 
 ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
@@ -13,10 +13,10 @@ ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 CANCEL_SIGNAL = signal.SIGUSR1
 _RECONNECT_SECONDS = 0.5
 _HAND_OVER_SECONDS = 0.05
-
-
-class Disconnected(Exception):
-    pass
+# The reporter is written to at most this often, so that many short jobs cost it little.
+_GROUPING_SECONDS = 0.04
+# These fit in a socket's buffer.
+_LINES_A_WRITE = 256
 
 
 def close_standard_streams() -> None:
@@ -26,66 +26,74 @@ def close_standard_streams() -> None:
     os.close(nothing)
 
 
+def connect(address: bytes, *owners: int) -> int:
+    """A connection to an abstract socket, or -1. Any user can take a name, so check who has."""
+    import _socket  # `socket` takes longer to import than a short job takes to run.
+
+    connection = _socket.socket(_socket.AF_UNIX)
+    try:
+        connection.setblocking(False)
+        connection.connect(b"\0" + address)
+        peer = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        return connection.detach() if int.from_bytes(peer[4:8], sys.byteorder) in owners else -1
+    except OSError:
+        return -1
+    finally:
+        connection.close()
+
+
 class ReporterLink:
     """docs/protocol.md has the lines. After a restart, the reporter is told everything again."""
 
     def __init__(self) -> None:
-        self._address = b""
+        self._address = self._incoming = b""
         self._uid = self.descriptor = -1
-        self._running = self._incoming = b""
-        self._unnoted: dict[bytes, bytes] = {}
-        self._retry_at = 0.0
-        self.is_cancelled = False
+        # By the job's name: the latest line about it, until its ending is noted.
+        self._lines: dict[bytes, bytes] = {}
+        self._unsent: dict[bytes, bytes] = {}
+        self._write_at = 0.0
+        self.cancelled: set[bytes] = set()
 
-    def begin(self, go: bytes) -> None:
-        self.is_cancelled = False
-        if go:
-            self._address, uid, self._running = go.split()
-            self._uid = int(uid)
-            self._send(b"running %s\n" % self._running)
+    def begin(self, go: bytes) -> bytes:
+        """Return the job's name at the reporter, if it has one."""
+        if not go:
+            return b""
+        self._address, uid, name = go.split()
+        self._uid = int(uid)
+        self._lines[name] = self._unsent[name] = b"running %s\n" % name
+        return name
 
-    def end(self, ending: bytes) -> None:
-        name, self._running = self._running, b""
+    def end(self, name: bytes, ending: bytes) -> None:
         if name:
-            self._unnoted[name] = b"ended %s %s\n" % (name, ending)
-            self._send(self._unnoted[name])
+            self._lines[name] = self._unsent[name] = b"ended %s %s\n" % (name, ending)
+            self.cancelled.discard(name)
 
     def _close(self) -> None:
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
-        self.descriptor, self._incoming = -1, b""
+        os.close(self.descriptor)
+        self.descriptor, self._incoming, self._unsent = -1, b"", dict(self._lines)
 
-    def _send(self, lines: bytes) -> None:
+    def _write(self) -> None:
+        if self.descriptor < 0:
+            self.descriptor = connect(self._address, self._uid)
+        self._write_at = monotonic() + _RECONNECT_SECONDS
+        if self.descriptor < 0:
+            return
+        names = list(self._unsent)[:_LINES_A_WRITE]
+        lines = b"".join(map(self._unsent.pop, names))
         try:
-            if self.descriptor < 0 or os.write(self.descriptor, lines) < len(lines):
-                self._close()
+            is_written = os.write(self.descriptor, lines) == len(lines)
         except OSError:
+            is_written = False
+        if is_written:
+            self._write_at = monotonic() + _GROUPING_SECONDS
+        else:
             self._close()
 
-    def _connect(self) -> None:
-        import _socket  # `socket` takes longer to import than a short job takes to run.
-
-        connection = _socket.socket(_socket.AF_UNIX)
-        try:
-            connection.setblocking(False)
-            connection.connect(b"\0" + self._address)
-            peer = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
-            # While the reporter is down, any user can take its socket's name.
-            if int.from_bytes(peer[4:8], sys.byteorder) == self._uid:
-                self.descriptor = connection.detach()
-        except OSError:
-            pass
-        connection.close()
-        running = b"running %s\n" % self._running if self._running else b""
-        self._send(b"".join(self._unnoted.values()) + running)
-
-    def keep_connected(self) -> float:
-        """Return the seconds until this should be called again."""
-        is_needed = self._running or self._unnoted
-        if is_needed and self.descriptor < 0 and monotonic() >= self._retry_at:
-            self._retry_at = monotonic() + _RECONNECT_SECONDS
-            self._connect()
-        return _RECONNECT_SECONDS if is_needed and self.descriptor < 0 else 3600
+    def keep_up(self) -> float:
+        """Write what is due. Return the seconds until this should be called again."""
+        if self._unsent and monotonic() >= self._write_at:
+            self._write()
+        return self._write_at - monotonic() if self._unsent else 3600
 
     def read(self) -> None:
         try:
@@ -98,20 +106,22 @@ class ReporterLink:
         for line in lines:
             verb, _, name = line.partition(b" ")
             if verb == b"noted":
-                self._unnoted.pop(name, None)
-            self.is_cancelled |= verb == b"cancel" and name == self._running
+                self._lines.pop(name, None)
+                self._unsent.pop(name, None)
+            elif verb == b"cancel" and name in self._lines:
+                self.cancelled.add(name)
 
     def _await_notes(self, seconds: float) -> None:
-        give_up_at = monotonic() + seconds
-        while self._unnoted and monotonic() < give_up_at:
-            pause = max(0, min(self.keep_connected(), give_up_at - monotonic()))
+        self._write_at, give_up_at = 0, monotonic() + seconds
+        while self._lines and monotonic() < give_up_at:
+            pause = max(0, min(self.keep_up(), give_up_at - monotonic()))
             if select.select([self.descriptor] * (self.descriptor >= 0), [], [], pause)[0]:
                 self.read()
 
     def hand_over(self, seconds: float) -> None:
         """Before exiting. If the reporter is away, a child stays to tell it how jobs ended."""
         self._await_notes(_HAND_OVER_SECONDS)
-        if self._unnoted and not os.fork():
+        if self._lines and not os.fork():
             os.setsid()
             os.chdir("/")
             close_standard_streams()
@@ -120,7 +130,7 @@ class ReporterLink:
 
 
 class Submitter:
-    """The process that sent this source, at the other end of stdin and stdout."""
+    """The process that sent this code, at the other end of stdin and stdout."""
 
     def __init__(self, reporter: ReporterLink) -> None:
         self._reporter = reporter
@@ -139,7 +149,7 @@ class Submitter:
         os.set_blocking(1, False)
 
     def _fill(self) -> None:
-        # Keep to the buffered stream that read this source: it may have read ahead.
+        # Keep to the buffered stream that read this code: it may have read ahead.
         data = self._stream.read1(CHUNK)  # type: ignore[union-attr]
         self.incoming += data
         if not data:
@@ -151,28 +161,20 @@ class Submitter:
 
     def leave(self) -> None:
         """Send what is left if that can be done at once, and hang up."""
-        self._write_some()
+        self.write_some()
         self._drop()
         close_standard_streams()
 
-    def _wait_or_raise(self, fatal: "tuple[int, ...]") -> None:
-        if not self.is_connected or self.caught.intersection(fatal):
-            raise Disconnected
-        self.wait([], [], 3600)
+    @property
+    def is_gone(self) -> bool:
+        """A signal that would end this process counts as the submitter's leaving."""
+        return not self.is_connected or not self.caught.isdisjoint(ENDING_SIGNALS)
 
-    def receive(self, *fatal: int) -> "tuple[int, bytes]":
-        """`fatal` are signals that end the wait, besides the usual ones."""
-        while True:
-            taken = take_frame(self.incoming)
-            if taken:
-                return taken
-            self._wait_or_raise(ENDING_SIGNALS + fatal)
-
-    def send(self, kind: int, body: bytes = b"") -> None:
+    def send(self, kind: int, body: bytes = b"", number: int = LOGIN) -> None:
         if self.is_connected:
-            self.outgoing += frame(kind, body)
+            self.outgoing += frame(kind, body, number)
 
-    def _write_some(self) -> None:
+    def write_some(self) -> None:
         try:
             del self.outgoing[: os.write(1, self.outgoing)]
         except BlockingIOError:
@@ -181,13 +183,13 @@ class Submitter:
             self._drop()
 
     def flush(self) -> None:
-        while self.outgoing:
-            self._wait_or_raise(ENDING_SIGNALS)
+        while self.outgoing and not self.is_gone:
+            self.wait([], [], 3600)
 
     def wait(self, sources: "list[int]", sinks: "list[int]", seconds: float) -> "set[int]":
         """Wait once for I/O, do that of the two connections, and return what is ready."""
         reporter = self._reporter
-        seconds = max(0, min(seconds, reporter.keep_connected()))
+        seconds = max(0, min(seconds, reporter.keep_up()))
         own = [0] * self.is_connected + [reporter.descriptor] * (reporter.descriptor >= 0)
         readable, writable, _ = select.select(
             [self._woken, *own, *sources], [1] * bool(self.outgoing) + sinks, [], seconds
@@ -199,5 +201,5 @@ class Submitter:
         if 0 in readable:
             self._fill()
         if 1 in writable:
-            self._write_some()
+            self.write_some()
         return {*readable, *writable}

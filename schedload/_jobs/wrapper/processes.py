@@ -1,5 +1,6 @@
 """A job's processes: those of one session. Without Linux's /proc, those of one process group."""
 
+import fcntl
 import os
 
 TYPE_CHECKING = False
@@ -17,6 +18,17 @@ def read_proc(name: str) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def own_environment() -> "dict[bytes, bytes]":
+    """Without the LC_CTYPE that Python sets for itself when it finds no locale."""
+    environment = dict(os.environb)
+    if environment.get(b"LC_CTYPE") in (b"C.UTF-8", b"C.utf8") and _HAS_PROC:
+        del environment[b"LC_CTYPE"]
+        for entry in read_proc("self/environ").split(b"\0"):
+            if entry.startswith(b"LC_CTYPE="):
+                environment[b"LC_CTYPE"] = entry.partition(b"=")[2]
+    return environment
 
 
 def _stat(pid: int) -> "list[bytes]":
@@ -51,6 +63,18 @@ def namespace() -> str:
     return ".".join([read_proc("sys/kernel/random/boot_id").decode()[:8], *inodes])
 
 
+def _is_unused(number: int) -> bool:
+    """Whether no process, group or session has this number. Linux then refuses it as an owner."""
+    probe = os.open(os.devnull, os.O_RDONLY)
+    try:
+        fcntl.fcntl(probe, fcntl.F_SETOWN, number)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError) and not _send(-number, 0)
+    finally:
+        os.close(probe)
+    return False
+
+
 class Session:
     def __init__(self, leader: int, birth: int) -> None:
         self.leader = leader
@@ -71,10 +95,17 @@ class Session:
         """Each live process, with the CPU seconds that it and its ended children have used."""
         if not _HAS_PROC:
             return {-self.leader: 0} if _send(-self.leader, 0) else {}
+        if _is_unused(self.leader):  # The usual case, which a scan of a busy host would delay.
+            return {}
         if born(self.leader) not in (0, self.birth):
             return {}  # A session's number is not given to a new process while it has members.
         # A process that forks and exits during a scan can hide its child from that one.
         return self._scan() or self._scan()
+
+    @property
+    def cancel_address(self) -> bytes:
+        """While a login listens here, the job's wrapper takes CANCEL_SIGNAL to mean this job."""
+        return b"schedload-cancel-%d-%d" % (self.leader, self.birth)
 
     def signal(self, *numbers: int) -> None:
         for pid in self.members():

@@ -1,0 +1,102 @@
+"""How fast a batch gets through jobs that do nothing, beside HyperQueue, xargs and GNU parallel.
+
+python -m benchmarks.throughput
+"""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import time
+
+from tests.daemons import BIN
+
+SLOTS = 8
+# Prints the seconds from submitting to the last end. Its server and worker are started first.
+HYPERQUEUE = """
+import sys, time
+from hyperqueue import Job, LocalCluster
+from hyperqueue.cluster import WorkerConfig
+
+jobs, slots = map(int, sys.argv[1:])
+with LocalCluster(worker_config=WorkerConfig(cores=slots)) as cluster:
+    client, job = cluster.client(), Job()
+    warm_up = Job()
+    warm_up.program(["true"])
+    client.wait_for_jobs([client.submit(warm_up)])
+    began = time.perf_counter()
+    for _ in range(jobs):
+        job.program(["true"])
+    assert client.wait_for_jobs([client.submit(job)])
+    print(time.perf_counter() - began)
+"""
+
+
+def _timed(argv, **options):
+    began = time.perf_counter()
+    done = subprocess.run(argv, check=True, capture_output=True, text=True, **options)
+    return time.perf_counter() - began, done.stdout
+
+
+def _batch(jobs, folder, env, *options):
+    shutil.rmtree(folder / "jobs.out", ignore_errors=True)
+    (folder / "jobs").write_text("true\n" * jobs)
+    argv = [BIN / "rschedule", "batch", "jobs", "--json", *options]
+    seconds, summary = _timed(argv, cwd=folder, env=env)
+    assert json.loads(summary)["ok"] == jobs, summary
+    return seconds
+
+
+def _hyperqueue(jobs, folder, env):
+    said = _timed([sys.executable, "-c", HYPERQUEUE, str(jobs), str(SLOTS)], cwd=folder)[1]
+    return float(said.split()[-1])
+
+
+def _xargs(jobs, folder, env):
+    return _timed(["xargs", f"-P{SLOTS}", "-n1", "true"], input="x\n" * jobs)[0]
+
+
+def _parallel(jobs, folder, env):
+    argv = ["parallel", "--will-cite", f"-j{SLOTS}"]
+    return _timed(argv, input="true\n" * jobs, env=env | {"PARALLEL_SHELL": "/bin/sh"})[0]
+
+
+def measure(rounds=5, jobs=2000, many=20_000):
+    """Jobs a second: the median of the rounds, in each of which every tool has a turn."""
+    with farm_with_sshd() as (cluster, env):
+        cluster.start_reporter(REMOTE, f"cpus={SLOTS}", fake=False)
+        cluster.start_reporter("wide", "cpus=64", fake=False)
+
+        def on_8_cpus(*given):
+            return _batch(*given, "--host", REMOTE)
+
+        def with_max_jobs(*given):
+            return _batch(*given, "--host", "wide", "--max-jobs", str(SLOTS))
+
+        tools = {"batch": on_8_cpus, "batch_max_jobs": with_max_jobs, "xargs": _xargs}
+        if importlib.util.find_spec("hyperqueue"):
+            tools["hyperqueue"] = _hyperqueue
+        if shutil.which("parallel"):
+            tools["parallel"] = _parallel
+        on_8_cpus(SLOTS, cluster.folder, env)  # This writes the bytecode.
+        samples = {name: [] for name in tools}
+        for _ in range(rounds):
+            for name, tool in tools.items():
+                samples[name].append(jobs / tool(jobs, cluster.folder, env))
+        rate_of_many = many / on_8_cpus(many, cluster.folder, env)
+    rates = {name: statistics.median(some) for name, some in samples.items()}
+    return {
+        "jobs_a_second": {name: round(rate) for name, rate in rates.items()},
+        "range": {name: [round(min(some)), round(max(some))] for name, some in samples.items()},
+        "batch_over": {
+            name: round(rates["batch"] / rate, 2)
+            for name, rate in rates.items()
+            if not name.startswith("batch")
+        },
+        f"jobs_a_second_at_{many}": round(rate_of_many),
+        f"over_the_rate_at_{jobs}": round(rate_of_many / rates["batch"], 2),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure()))

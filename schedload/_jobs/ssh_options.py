@@ -1,0 +1,110 @@
+"""Options that undo the settings of an ssh configuration that would break a remote command.
+
+They are added only for OpenSSH's own program, and only against what `ssh -G` says is set: an
+older ssh refuses options that it does not know.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+from functools import lru_cache
+
+# By setting: the value that replaces it, and others that do no harm.
+_OVERRIDES = {
+    "remotecommand": ("none",),
+    "sessiontype": ("default",),
+    "stdinnull": ("no",),
+    "forkafterauthentication": ("no",),
+    "permitlocalcommand": ("no",),
+    # Only one login at a time can listen on a forwarded port.
+    "exitonforwardfailure": ("no",),
+    # A failure is judged by what ssh says of it.
+    "loglevel": ("ERROR", "INFO"),
+}
+# Otherwise the first command's ssh carries the others, which end with it or keep it waiting.
+_PERSIST = "-oControlPersist=2"
+_MOST_HOPS = 4
+
+
+def find_program(name: str) -> str | None:
+    """As shutil.which, which is slow to import."""
+    paths = [name] if "/" in name else [os.path.join(one, name) for one in os.get_exec_path()]
+    return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
+
+
+def is_ssh(name: str) -> bool:
+    path = os.path.realpath(find_program(name) or "/")
+    if os.path.basename(path) != "ssh" or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(256)
+    return b"\0" in start and not start.startswith(b"#!")
+
+
+def _settings(words: list[str]) -> dict[str, str]:
+    """Nothing, if the configuration is bad. The login itself will say why."""
+    said = subprocess.run(
+        [words[0], "-G", *words[1:]], stdin=subprocess.DEVNULL, capture_output=True, check=False
+    )
+    return dict(line.partition(" ")[::2] for line in os.fsdecode(said.stdout).splitlines())
+
+
+def _jump_command(words: list[str], jump: str, hops: int) -> str | None:
+    """The command that ssh would run for a ProxyJump, if that needs options."""
+    earlier, _, last = jump.rpartition(",")
+    hop = [words[0], *[f"-oProxyJump={earlier}"] * bool(earlier)]
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        if word.startswith("-F"):
+            hop += ["-F", word[2:] or following]
+    hop.append("ssh://" + last.removeprefix("ssh://"))
+    options = _sharing(hop, _settings(hop), hops + 1)
+    command = shlex.join([hop[0], *options, *hop[1:]]).replace("%", "%%")
+    return f"{command} -W '[%h]:%p'" if options else None
+
+
+def _proxy_command(command: str) -> str | None:
+    """A ProxyCommand that is an ssh, with the options that it needs, if any."""
+    try:
+        words = shlex.split(command.replace("%p", "22").replace("%", ""))
+    except ValueError:
+        return None
+    if words and is_ssh(words[0]) and _shares_briefly(_settings(words)):
+        return command.replace(" ", f" {_PERSIST} ", 1)
+    return None
+
+
+def _shares_briefly(settings: dict[str, str]) -> bool:
+    is_shared = "controlpath" in settings and settings["controlmaster"] != "false"
+    return is_shared and settings["controlpersist"] == "no"
+
+
+def _sharing(words: list[str], settings: dict[str, str], hops: int = 0) -> list[str]:
+    proxy = _proxy_command(settings.get("proxycommand", ""))
+    if "proxyjump" in settings and hops < _MOST_HOPS:
+        proxy = _jump_command(words, settings["proxyjump"], hops)
+    return [_PERSIST] * _shares_briefly(settings) + [f"-oProxyCommand={proxy}"] * bool(proxy)
+
+
+@lru_cache(maxsize=16384)
+def _argv(*words: str) -> list[str]:
+    if not is_ssh(words[0]):
+        return list(words)
+    settings = _settings(list(words))
+    options = _sharing(list(words), settings)
+    options += (
+        f"-o{name}={values[0]}"
+        for name, values in _OVERRIDES.items()
+        if settings.get(name, values[0]) not in values
+    )
+    # ssh refuses a ProxyCommand beside -J, but not beside the same thing spelled out.
+    own = "\0".join(words[:-1]).replace("\0-J\0", "\0-J").replace("\0-J", "\0-oProxyJump=")
+    no_terminal = ["-T"] * (settings.get("requesttty") in ("true", "force"))
+    # The first value of an option wins, but the last flag does.
+    return [words[0], *options, *own.split("\0")[1:], *no_terminal, words[-1]]
+
+
+def ssh_argv(ssh: list[str], address: str) -> list[str]:
+    """The words that go before a remote command."""
+    return list(_argv(*ssh, address))
