@@ -5,10 +5,13 @@ python -m benchmarks.throughput
 
 import importlib.util
 import json
+import shutil
+import statistics
 import subprocess
 import sys
 import time
 
+from benchmarks.jobs import REMOTE, farm_with_sshd
 from tests.daemons import BIN
 
 SLOTS = 8

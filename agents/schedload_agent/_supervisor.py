@@ -162,10 +162,14 @@ class Supervisor:
         with scope:
             # A chooser asks about a job of another namespace only after a reboot.
             if about["namespace"] == processes.namespace():
+                session = processes.Session(about["session"], about["session_born"])
                 while processes.is_running(about["pid"], about["born"]):
                     with trio.move_on_after(_WRAPPER_POLL_SECONDS):
                         await wait_for_exit(self._table, (about["pid"], about["born"]))
-                await self._await_empty(processes.Session(about["session"], about["session_born"]))
+                    # A wrapper says nothing of a job that it never began, and may live on.
+                    if name not in self._wrappers and not session.members():
+                        break
+                await self._await_empty(session)
                 # The wrapper's last words may still be on their way.
                 await trio.sleep(_POLL_SECONDS)
                 await trio.sleep_until(self._listening_since + _RECONNECT_SECONDS)

@@ -156,10 +156,16 @@ class Service:
     def is_stopping(self) -> bool:
         return self.nursery.cancel_scope.cancel_called
 
-    async def run(self, work: Work[T], between: Callable[[], Awaitable[None]] | None = None) -> T:
+    async def run(
+        self,
+        work: Work[T],
+        between: Callable[[], Awaitable[None]] | None = None,
+        *,
+        is_brief: bool = False,
+    ) -> T:
         """Do the scheduler's work in slices. Only the chooser's own stopping cuts it short.
 
-        `between` is called after each slice.
+        `between` is called after each slice. If the work `is_brief`, the caller flushes at its end.
         """
         try:
             next(work)
@@ -167,7 +173,7 @@ class Service:
             while True:
                 next(work)
                 if time.perf_counter() > ends_at:
-                    await self.pause()
+                    await (self._give_way() if is_brief else self.pause())
                     if between:
                         await between()
                     ends_at = time.perf_counter() + SLICE_SECONDS
@@ -179,6 +185,9 @@ class Service:
         """End a slice. However much long work there is, one slice runs between others' turns."""
         self.farm.catch_up()
         self.flush()
+        await self._give_way()
+
+    async def _give_way(self) -> None:
         with trio.CancelScope(shield=not self.is_stopping):
             async with self._long_work:
                 await trio.lowlevel.checkpoint()

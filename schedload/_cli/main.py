@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from time import monotonic
 
@@ -94,9 +95,12 @@ def _main(program: str, words: list[str]) -> int:
 
 def _entry(program: str, implied: list[str], argv: Sequence[str] | None) -> int:
     if argv is None:
-        gc.freeze()  # Exiting then skips collecting the modules, which takes longer than a pick.
+        gc.freeze()  # Collecting then skips the modules, which would take longer than a pick.
     words = [*implied, *(sys.argv[1:] if argv is None else argv)]
-    return exit_status(program, lambda: _main(program, words))
+    status = exit_status(program, lambda: _main(program, words))
+    if argv is None and not status and "atexit" not in sys.modules:
+        os._exit(0)  # All is flushed and closed, and taking Python apart is as slow.
+    return status
 
 
 def rschedule(argv: Sequence[str] | None = None) -> int:

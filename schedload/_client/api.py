@@ -202,7 +202,7 @@ class ChooserApi:
         """Start, end and ask for many jobs in one call. If it raises, each can be done singly."""
         from schedload._client.rounds import batch_round
 
-        split = map(requests.split, asked.picks)
+        split = (requests.split(pick.request) for pick in asked.picks)
         picks = [self._owned_pick([part], options) for part, options in split]
         return batch_round(self.choosers, self._start_heartbeat(), asked, picks)
 

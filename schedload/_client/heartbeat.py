@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-import weakref
+from _weakrefset import WeakSet  # `weakref` imports more.
 from time import monotonic, sleep
 
 import msgpack
@@ -34,7 +34,7 @@ _CONFIRM_SECONDS = 3
 # Claims are sent in frames of about this size.
 _CLAIM_BYTES = MAX_FRAME // 8
 
-_heartbeats: weakref.WeakSet[Heartbeat] = weakref.WeakSet()
+_heartbeats: WeakSet[Heartbeat] = WeakSet()
 
 
 def _forget_in_child() -> None:
@@ -81,6 +81,8 @@ class Heartbeat:
         self._tried = threading.Condition()
         self._holds: dict[str, OwnedHold] = {}
         self._pending: dict[int, str] = {}
+        # The jobs that some of those requests may start.
+        self._expected: dict[int, OwnedJob] = {}
         self._serial = self._changes = self._needed_for = self._tries = 0
         # The last request that was made before a silence long enough for holds to lapse.
         self._doubted_serial = 0
@@ -107,15 +109,24 @@ class Heartbeat:
                 threading.Thread(target=self._run, name="schedload heartbeat", daemon=True).start()
         return key, serial
 
+    def expect_job(self, serial: int, job: OwnedJob) -> None:
+        with self._lock:
+            self._serial += 1
+            job.start["serial"], self._expected[serial] = self._serial, job
+
     def abandon(self, serial: int) -> None:
         with self._lock:
             del self._pending[serial]
+            self._expected.pop(serial, None)
             self._changes += 1
 
-    def keep(self, serial: int, options: Keywords, grant: Grant) -> OwnedHold:
+    def keep(
+        self, serial: int, options: Keywords, grant: Grant, *, has_job: bool = False
+    ) -> OwnedHold:
         hold = OwnedHold(options, grant)
         with self._lock:
-            key = self._pending.pop(serial)
+            key, job = self._pending.pop(serial), self._expected.pop(serial, None)
+            hold.jobs = (job,) if job and has_job else ()
             self._changes += 1
             if replaced := self._holds.get(key):
                 replaced.is_lost = True
@@ -239,6 +250,7 @@ class Heartbeat:
             self._agreed = (lapses, self._choosers.failed_calls)
             holds, pending = dict(self._holds), list(self._pending.values())
             running = [job.start["id"] for hold in holds.values() for job in hold.jobs]
+            running += (job.start["id"] for job in self._expected.values())
             summary: Beat = {"pending": [*pending, *holds], "running": running}
             summary["serial"] = self._serial
         lost: set[str] = set()

@@ -26,10 +26,18 @@ class End(NamedTuple):
     result: JobResult | None
 
 
+class Pick(NamedTuple):
+    """With a `job`, that is started too if the hold is on `host`."""
+
+    request: Mapping[str, Any]
+    host: str
+    job: OwnedJob | None
+
+
 class Round(NamedTuple):
     starts: list[tuple[OwnedHold, OwnedJob]]
     ends: list[End]
-    picks: list[Mapping[str, Any]]
+    picks: list[Pick]
     # Whether to leave the ends and the picks undone if anyone else is waiting.
     unless_others_wait: bool
 
@@ -37,8 +45,8 @@ class Round(NamedTuple):
 class RoundAnswer(NamedTuple):
     # None for a job that must be asked about singly.
     started: list[Started | None]
-    # For the first picks.
-    holds: list[OwnedHold]
+    # For the first picks. A hold has its job if the chooser has that too.
+    granted: list[tuple[OwnedHold, Started | None]]
     others_wait: bool
 
 
@@ -52,6 +60,10 @@ def batch_round(
 ) -> RoundAnswer:
     for hold, job in asked.starts:
         heartbeat.add_job(hold, job)
+    for (frame, options), pick in zip(picks, asked.picks, strict=True):
+        if pick.job:
+            heartbeat.expect_job(options["serial"], pick.job)
+            frame |= {"start_on": pick.host, "start": pick.job.start}
     request = {
         "op": "batch_round",
         "session": heartbeat.session,
@@ -60,20 +72,24 @@ def batch_round(
         "picks": [frame for frame, _ in picks],
         "unless_others_wait": asked.unless_others_wait,
     }
-    asked_at, holds = monotonic(), []
+    asked_at, granted = monotonic(), []
+
+    def usable(hold: OwnedHold, job: OwnedJob, started: Started | None) -> Started | None:
+        return started if started and take_answer(hold, job, started, asked_at) else None
+
     try:
         answer = choosers.call(request, retry=False)
         for (_, options), grant in zip(picks, answer["grants"], strict=False):
-            grant["welcome"] = answer["welcome"]
-            holds.append(heartbeat.keep(options["serial"], options, grant))
+            grant["welcome"], started = answer["welcome"], grant.get("started")
+            hold = heartbeat.keep(options["serial"], options, grant, has_job=bool(started))
+            granted.append((hold, started and usable(hold, hold.jobs[0], started)))
     finally:
-        for _, options in picks[len(holds) :]:
+        for _, options in picks[len(granted) :]:
             heartbeat.abandon(options["serial"])
     for end in () if asked.unless_others_wait and answer["others_wait"] else asked.ends:
         end.hold.is_released, end.hold.jobs = True, ()
         heartbeat.forget(end.hold)
-    started = [
-        one if one and take_answer(hold, job, one, asked_at) else None
-        for (hold, job), one in zip(asked.starts, answer["started"], strict=True)
-    ]
-    return RoundAnswer(started, holds, answer["others_wait"])
+    starts = zip(asked.starts, answer["started"], strict=True)
+    return RoundAnswer(
+        [usable(*start, one) for start, one in starts], granted, answer["others_wait"]
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from queue import SimpleQueue
+from _queue import SimpleQueue  # `queue` imports more.
 
 from schedload._client.owned_hold import OwnedJob
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, StartError

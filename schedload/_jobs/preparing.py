@@ -9,7 +9,7 @@ from time import sleep
 from schedload._jobs import ssh_failures
 from schedload._jobs.environment import slot_variables
 from schedload._jobs.job import StartError
-from schedload._jobs.ssh_options import find_program
+from schedload._jobs.ssh_options import find_program, shared_argv, ssh_argv
 from schedload._jobs.ssh_transport import RUNNER, ConnectionBroken, WrapperConnection
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import UsageError
@@ -112,20 +112,32 @@ def log_in(
     }
     if address and not find_program(context.ssh[0]):
         raise UsageError(f"there is no program {context.ssh[0]}; name your ssh with --ssh")
+
+    def greeted(login: list[str] | None) -> WrapperConnection:
+        connection = WrapperConnection(login, RUNNER)
+        connection.send(_frames(settings, frames.LOGIN))
+        try:
+            if not opened(connection):
+                raise ConnectionBroken("the job was called off", ssh_failures.USER)
+            connection.await_greeting(READY_SECONDS)
+        except ConnectionBroken:
+            connection.close()
+            raise
+        return connection
+
+    if address and (shared := shared_argv(context.ssh, address)):
+        try:
+            return greeted(shared)
+        except ConnectionBroken:
+            pass
     pause, paused = _FIRST_PAUSE_SECONDS, 0.0
     while True:
-        with _logins.setdefault(host, threading.Semaphore(_LOGINS_AT_ONCE)):
-            connection = WrapperConnection(context.ssh, address, RUNNER)
-            connection.send(_frames(settings, frames.LOGIN))
-            try:
-                if not opened(connection):
-                    raise ConnectionBroken("the job was called off", ssh_failures.USER)
-                connection.await_greeting(READY_SECONDS)
-                return connection
-            except ConnectionBroken as broken:
-                connection.close()
-                if broken.blame != ssh_failures.BUSY or paused >= READY_SECONDS:
-                    raise cannot_start(host, broken) from None
+        try:
+            with _logins.setdefault(host, threading.Semaphore(_LOGINS_AT_ONCE)):
+                return greeted(ssh_argv(context.ssh, address) if address else None)
+        except ConnectionBroken as broken:
+            if broken.blame != ssh_failures.BUSY or paused >= READY_SECONDS:
+                raise cannot_start(host, broken) from None
         # At random, so that those that sshd dropped together do not return together.
         seconds = pause * (1 + os.urandom(1)[0]) / 256
         sleep(seconds)

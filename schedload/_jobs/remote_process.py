@@ -9,7 +9,8 @@ import threading
 from schedload._jobs import preparing
 from schedload._jobs.job import ConnectionLostError
 from schedload._jobs.preparing import READY_SECONDS, SILENCE_SECONDS
-from schedload._jobs.ssh_transport import ConnectionBroken, WrapperConnection, route_to
+from schedload._jobs.ssh_options import route_to
+from schedload._jobs.ssh_transport import ConnectionBroken, WrapperConnection
 from schedload._jobs.wrapper import frames
 from schedload._model.endings import Ending
 from schedload._model.text import printable

@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import os
 import shlex
-import subprocess
-from functools import lru_cache
+
+from schedload._jobs.child import Child
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 # By setting: the value that replaces it, and others that do no harm.
 _OVERRIDES = {
@@ -27,10 +31,14 @@ _OVERRIDES = {
 _PERSIST = "-oControlPersist=2"
 _MOST_HOPS = 4
 
+# By an ssh command with its address, that command with its options.
+_known: dict[tuple[str, ...], list[str]] = {}
+
 
 def find_program(name: str) -> str | None:
     """As shutil.which, which is slow to import."""
-    paths = [name] if "/" in name else [os.path.join(one, name) for one in os.get_exec_path()]
+    folders = [""] if "/" in name else os.environ.get("PATH", os.defpath).split(":")
+    paths = (os.path.join(folder, name) for folder in folders)
     return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
 
 
@@ -45,10 +53,13 @@ def is_ssh(name: str) -> bool:
 
 def _settings(words: list[str]) -> dict[str, str]:
     """Nothing, if the configuration is bad. The login itself will say why."""
-    said = subprocess.run(
-        [words[0], "-G", *words[1:]], stdin=subprocess.DEVNULL, capture_output=True, check=False
-    )
-    return dict(line.partition(" ")[::2] for line in os.fsdecode(said.stdout).splitlines())
+    child = Child([words[0], "-G", *words[1:]])
+    child.stdin.close()
+    child.stderr.close()
+    with child.stdout:
+        said = os.fsdecode(child.stdout.read())
+    child.reap()
+    return dict(line.partition(" ")[::2] for line in said.splitlines())
 
 
 def _jump_command(words: list[str], jump: str, hops: int) -> str | None:
@@ -87,24 +98,47 @@ def _sharing(words: list[str], settings: dict[str, str], hops: int = 0) -> list[
     return [_PERSIST] * _shares_briefly(settings) + [f"-oProxyCommand={proxy}"] * bool(proxy)
 
 
-@lru_cache(maxsize=16384)
-def _argv(*words: str) -> list[str]:
+def _with_options(words: Sequence[str], options: list[str], *, no_terminal: bool) -> list[str]:
+    # ssh refuses a ProxyCommand beside -J, but not beside the same thing spelled out.
+    own = "\0".join(words[:-1]).replace("\0-J\0", "\0-J").replace("\0-J", "\0-oProxyJump=")
+    # The first value of an option wins, but the last flag does.
+    return [words[0], *options, *own.split("\0")[1:], *["-T"] * no_terminal, words[-1]]
+
+
+def _argv(words: list[str]) -> list[str]:
     if not is_ssh(words[0]):
-        return list(words)
-    settings = _settings(list(words))
-    options = _sharing(list(words), settings)
+        return words
+    settings = _settings(words)
+    options = _sharing(words, settings)
     options += (
         f"-o{name}={values[0]}"
         for name, values in _OVERRIDES.items()
         if settings.get(name, values[0]) not in values
     )
-    # ssh refuses a ProxyCommand beside -J, but not beside the same thing spelled out.
-    own = "\0".join(words[:-1]).replace("\0-J\0", "\0-J").replace("\0-J", "\0-oProxyJump=")
-    no_terminal = ["-T"] * (settings.get("requesttty") in ("true", "force"))
-    # The first value of an option wins, but the last flag does.
-    return [words[0], *options, *own.split("\0")[1:], *no_terminal, words[-1]]
+    no_terminal = settings.get("requesttty") in ("true", "force")
+    return _with_options(words, options, no_terminal=no_terminal)
+
+
+def route_to(host: str, address: str | None, here: str) -> str | None:
+    """What ssh should be given, or None for this machine."""
+    return address or (None if host.lower() == here.lower() else host)
+
+
+def shared_argv(ssh: list[str], address: str) -> list[str] | None:
+    """Words that use a shared connection that is open, or else fail without opening one.
+
+    They need no `ssh -G`, which takes as long as such a login.
+    """
+    words = (*ssh, address)
+    if words in _known or not is_ssh(ssh[0]):
+        return None
+    options = [f"-o{name}={values[0]}" for name, values in _OVERRIDES.items()]
+    options += "-oControlMaster=no", "-oProxyCommand=false"
+    return _with_options(words, options, no_terminal=True)
 
 
 def ssh_argv(ssh: list[str], address: str) -> list[str]:
     """The words that go before a remote command."""
-    return list(_argv(*ssh, address))
+    if (words := (*ssh, address)) not in _known:
+        _known[words] = _argv(list(words))
+    return list(_known[words])

@@ -5,17 +5,17 @@ from __future__ import annotations
 import marshal
 import os
 import select
-import subprocess
+import signal
 import sys
 import threading
 from _frozen_importlib_external import MAGIC_NUMBER, SourceFileLoader
+from _queue import SimpleQueue
 from functools import cache
-from queue import SimpleQueue
 
 from schedload._jobs import ssh_failures
-from schedload._jobs.ssh_options import ssh_argv
+from schedload._jobs.child import Child
+from schedload._jobs.ssh_options import route_to, ssh_argv
 from schedload._jobs.wrapper import frames
-from schedload._jobs.wrapper.processes import own_environment
 from schedload._model.errors import RefusedError
 from schedload._model.fields import parse_address
 from schedload._model.text import printable
@@ -29,14 +29,14 @@ _IGNORING_INTERRUPTS = ("/bin/sh", "-c", 'trap "" INT QUIT; exec "$@"', "sh")
 RUNNER = ("frames", "processes", "links", "first_process", "job_io", "job", "runner")
 _ERRANDS = ("frames", "processes", "links", "errands")
 # Compiling takes longer than starting Python, so a host with our version is spared it.
-_LOADER = """
+_LOADER = f"""
 import marshal, _frozen_importlib_external as importer
-is_alike = importer.MAGIC_NUMBER == {!r}
-for name, source, code in marshal.loads(sys.stdin.buffer.read({})):
+is_alike = importer.MAGIC_NUMBER == {MAGIC_NUMBER!r}
+for name, source, code in marshal.load(sys.stdin.buffer):
     module = sys.modules[name] = type(sys)(name)
     exec(marshal.loads(code) if is_alike and code else compile(source, name, "exec"), vars(module))
 module.main()
-"""
+""".encode()
 # Every Python 3 reads this version of marshal's format.
 _MARSHAL_VERSION = 2
 # Long enough to type a password, or to end a job.
@@ -50,44 +50,29 @@ class ConnectionBroken(Exception):
 
 
 @cache
-def _code(program: tuple[str, ...]) -> tuple[bytes, bytes]:
-    """A loader, and the modules that it reads."""
+def _code(program: tuple[str, ...]) -> bytes:
     modules = [(str(frames.__package__), b"", b"")]
     for short_name in program:
         name = f"{frames.__package__}.{short_name}"
         path = os.path.join(os.path.dirname(frames.__file__), short_name + ".py")
         file = SourceFileLoader(name, path)
         modules.append((name, file.get_data(path), marshal.dumps(file.get_code(name))))
-    packed = marshal.dumps(modules, _MARSHAL_VERSION)
-    return _LOADER.format(MAGIC_NUMBER, len(packed)).encode(), packed
-
-
-def route_to(host: str, address: str | None, here: str) -> str | None:
-    """What ssh should be given, or None for this machine."""
-    return address or (None if host.lower() == here.lower() else host)
+    return _LOADER + marshal.dumps(modules, _MARSHAL_VERSION)
 
 
 class WrapperConnection:
-    """An `address` of None is this machine. One thread receives; any may send. Close it."""
+    """`login` is ssh's words, or None for this machine. One thread receives; any may send.
 
-    def __init__(self, ssh: list[str], address: str | None, program: tuple[str, ...]) -> None:
-        loader, modules = _code(program)
+    Close it.
+    """
+
+    def __init__(self, login: list[str] | None, program: tuple[str, ...]) -> None:
         # One line with no ! or \ in single quotes means the same to sh, csh and fish.
-        boot = f"import sys;exec(sys.stdin.buffer.read({len(loader)}))"
+        boot = f"import sys;exec(sys.stdin.buffer.read({len(_LOADER)}))"
         argv = [sys.executable, "-ISc", boot]
-        if address:
-            argv = [*_IGNORING_INTERRUPTS, *ssh_argv(ssh, address), f"exec python3 -ISc '{boot}'"]
-        pipe = subprocess.PIPE
-        self._process = process = subprocess.Popen(
-            argv,
-            bufsize=0,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            env=own_environment(),
-            start_new_session=not address,
-        )
-        assert process.stdin and process.stdout and process.stderr
+        if login:
+            argv = [*_IGNORING_INTERRUPTS, *login, f"exec python3 -ISc '{boot}'"]
+        self._process = process = Child(argv, new_session=not login)
         self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
         self._poll = select.poll()
         self._poll.register(self._stdout, select.POLLIN)
@@ -97,7 +82,7 @@ class WrapperConnection:
         self.is_greeted = False
         # A thread does the writing, so `send` never blocks and is safe in a signal handler.
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
-        self._outgoing.put(loader + modules)
+        self._outgoing.put(_code(program))
         threading.Thread(target=self._write, daemon=True).start()
 
     def _write(self) -> None:
@@ -108,7 +93,7 @@ class WrapperConnection:
                         data = data[self._stdin.write(data) :]
         except OSError:
             pass  # The reading side sees the connection end, and says why.
-        self._process.wait()
+        self._process.reap()
 
     def send(self, data: bytes) -> None:
         self._outgoing.put(data)
@@ -162,18 +147,17 @@ class WrapperConnection:
         self._outgoing.put(None)
 
     def _wait(self) -> int:
-        try:
-            return self._process.wait(_CLOSING_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            return self._process.wait()
+        if not self._process.has_ended.wait(_CLOSING_SECONDS):
+            self._process.signal(signal.SIGKILL)
+            self._process.has_ended.wait(_CLOSING_SECONDS)
+        return self._process.status
 
     def close(self, *, has_job: bool = False) -> None:
         """An ssh that has logged in is left to end by itself: others may share its connection."""
         self.hang_up()
         self._stdout.close()
         if not self.is_greeted:
-            self._process.terminate()
+            self._process.signal(signal.SIGTERM)
         if has_job or not self.is_greeted:
             self._wait()
         self._stderr.close()
@@ -185,7 +169,8 @@ class Errands:
     def __init__(self, ssh: list[str], host: str, address: str | None, here: str) -> None:
         self._host = host
         route = route_to(host, address, here)
-        self._connection = WrapperConnection(ssh, route and parse_address(route, "host"), _ERRANDS)
+        login = ssh_argv(ssh, parse_address(route, "host")) if route else None
+        self._connection = WrapperConnection(login, _ERRANDS)
 
     def ask(self, kind: int, body: bytes) -> bytes:
         connection = self._connection

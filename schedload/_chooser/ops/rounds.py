@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from schedload._chooser.ops import holds, jobs
@@ -11,7 +10,7 @@ from schedload._chooser.session import Session, arguments, parse_maps
 from schedload._core.holds.hold import Hold
 from schedload._core.request import Request, check_request
 from schedload._core.work import Work
-from schedload._model.errors import Error, RefusedError, UsageError
+from schedload._model.errors import Error, UsageError
 from schedload._model.keywords import MAX_IN_A_ROUND
 from schedload._model.text import parse_name
 from schedload._model.units import parse_switch
@@ -27,19 +26,15 @@ def _entries(frame: Message, name: str) -> list[Message]:
     entries = parse_maps(frame.get(name, []), name)
     if len(entries) > MAX_IN_A_ROUND:
         raise UsageError(f"a round has at most {MAX_IN_A_ROUND} {name}")
-    return [entry | {"op": frame["op"], "session": frame["session"]} for entry in entries]
+    return [entry | {"op": frame["op"], "session": frame.get("session")} for entry in entries]
 
 
-def _start(session: Session, entries: list[Message], now: float) -> Work[list[Started | None]]:
+def _start(session: Session, entry: Message, now: float) -> Work[Started | None]:
     """None stands for an error, which `start_job` would give in full."""
-    answers: list[Started | None] = []
-    for entry in entries:
-        try:
-            answers.append((yield from jobs.start(session, entry, now))[0])
-        except Error:
-            answers.append(None)
-        yield
-    return answers
+    try:
+        return (yield from jobs.start(session, entry, now))[0]
+    except Error:
+        return None
 
 
 def _end(session: Session, entries: list[Message], now: float) -> Work[None]:
@@ -50,48 +45,53 @@ def _end(session: Session, entries: list[Message], now: float) -> Work[None]:
         yield
 
 
-def _pick(session: Session, requests: list[Request], now: float) -> Work[list[Hold]]:
-    """Stop at the first that is not granted at once, and if anyone begins to wait."""
-    farm, granted = session.service.farm, []
-    with suppress(Error):
-        for request in requests:
-            is_taken = farm.find_hold(request.caller.user, request.key or "")
-            if is_taken or farm.others_wait(request.session):
+def _pick(session: Session, entry: Message, request: Request, now: float) -> Work[Message | None]:
+    """None if it is not granted at once, or if anyone else has begun to wait."""
+    service, farm = session.service, session.service.farm
+    if farm.others_wait(request.session) or farm.find_hold(request.caller.user, entry["hold_key"]):
+        return None
+    try:
+        hold = yield from farm.pick(request, now)
+    except Error:
+        return None
+    if not isinstance(hold, Hold):
+        return None
+    if service.metrics:
+        service.metrics.answered("granted")
+    grant = {"key": hold.key, "slots": [granted_slot(hold.slots[0])], "exclusive": hold.exclusive}
+    if entry.get("start_on") == hold.slots[0].host.name:
+        start = entry | {"key": hold.key, "epoch": farm.epoch, "job": entry.get("start")}
+        if (started := (yield from _start(session, start, now))) and "reporters" in started:
+            grant["started"] = started
+    return grant
+
+
+def _round(session: Session, frame: Message, requests: list[Request], now: float) -> Work[Message]:
+    given = arguments(frame, _ARGUMENTS, "session")
+    started, grants = [], []
+    for entry in _entries(frame, "starts"):
+        started.append((yield from _start(session, entry, now)))
+        yield
+    others_wait = session.service.farm.others_wait(given["session"])
+    if not (others_wait and given.get("unless_others_wait")):
+        yield from _end(session, _entries(frame, "ends"), now)
+        for entry, request in zip(_entries(frame, "picks"), requests, strict=True):
+            if not (grant := (yield from _pick(session, entry, request, now))):
                 break
-            if not isinstance(hold := (yield from farm.pick(request, now)), Hold):
-                break
-            granted.append(hold)
+            grants.append(grant)
             yield
-    return granted
+    return {"op": "ok", "started": started, "grants": grants, "others_wait": others_wait}
 
 
 async def batch_round(session: Session, frame: Message, now: float) -> Message:
-    service, farm = session.service, session.service.farm
-    given = arguments(frame, _ARGUMENTS, "session")
-    starts, ends, picks = (_entries(frame, name) for name in ("starts", "ends", "picks"))
-    requests = [await session.read_request(entry, now) for entry in picks]
+    service = session.service
+    requests = [await session.read_request(entry, now) for entry in _entries(frame, "picks")]
     for request in requests:
         check_request(request)
         if not request.key or sum(part.slots for part in request.parts) > 1:
             raise UsageError("each pick of a round needs a hold_key, and takes one slot")
-    started, granted = await service.run(_start(session, starts, now)), []
-    others_wait = farm.others_wait(given["session"])
-    if not (others_wait and given.get("unless_others_wait")):
-        await service.run(_end(session, ends, now))
-        granted = await service.run(_pick(session, requests, now))
-    try:
-        service.flush()
-        await service.store.settled()
-    except RefusedError:  # Asked singly, those that need no store still succeed.
-        for hold in granted:
-            await service.run(farm.revoke(hold, service.now()))
-        started, granted = [None] * len(started), []
+    answer = await service.run(_round(session, frame, requests, now), is_brief=True)
+    service.flush()
+    await service.store.settled()
     service.check_leading(service.now())
-    if service.metrics:
-        for _ in granted:
-            service.metrics.answered("granted")
-    grants = [
-        {"key": hold.key, "slots": [granted_slot(hold.slots[0])], "exclusive": hold.exclusive}
-        for hold in granted
-    ]
-    return {"op": "ok", "started": started, "grants": grants, "others_wait": others_wait}
+    return answer

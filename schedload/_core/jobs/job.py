@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from schedload._model.endings import CANCELLED, LOST, REASONS, UNSTARTED
@@ -85,8 +86,7 @@ class Job:
 
     def name_at_wrapper(self, copy: Copy) -> str:
         """With the user in it, so that nobody can have another's job cancelled as their own."""
-        user = hashlib.sha256(self.user.encode()).hexdigest()[:16]
-        return f"{self.id}/{user}/{self.serial}/{copy.start['rank']}"
+        return f"{self.id}/{_digest(self.user)}/{self.serial}/{copy.start['rank']}"
 
     def name_at_reporter(self, copy: Copy) -> str:
         return f"{copy.start['uid']}/{self.name_at_wrapper(copy)}"
@@ -125,7 +125,12 @@ class Job:
 
 
 def _values(instance: Job | Copy) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+    return {name: getattr(instance, name) for name in instance.__slots__}
+
+
+@lru_cache(maxsize=1024)
+def _digest(user: str) -> str:
+    return hashlib.sha256(user.encode()).hexdigest()[:16]
 
 
 def read_job(record: dict[str, Any]) -> Job:

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 # After its job, a hold waits this long for its owner to release it with an outcome.
 _OUTCOME_SECONDS = 1
 _LONGEST_REVIEW_SECONDS = 30
-# Reporters are told of a batch's job after this long. Many have ended by then, and cost them less.
+# Reporters are told of a job of `run` or `batch` after this long, and so never of a short one.
 _INTRODUCTION_SECONDS = 0.1
 _MOST_LOST = 1000
 # A job with more copies is not saved again as each one ends; the reporters remember those.
@@ -139,7 +139,7 @@ class Jobs:
             facts, started, hold.key, request.session or "", start["serial"], is_detached, copies
         )
         hold.jobs += (job,)
-        if facts["batch"]:
+        if request.job_id and not is_detached:
             self._introductions.set(job, now + _INTRODUCTION_SECONDS)
         else:
             self._introduce(job, hold)

@@ -6,7 +6,6 @@ the first that asks for each different thing. That one can then pass larger jobs
 
 from __future__ import annotations
 
-import heapq
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -75,7 +74,7 @@ class Task:
     def shape(self) -> Hashable:
         return self.needs, frozenset(self.avoid)
 
-    @property
+    @cached_property
     def place(self) -> tuple[int, int]:
         return self.request.get("priority", 0), self.line.number
 
@@ -87,7 +86,7 @@ class Backlog:
     """A task must not change between `add` and `left_the_queue`."""
 
     def __init__(self) -> None:
-        self._by_shape: dict[Hashable, list[Task]] = {}
+        self._by_shape: dict[Hashable, SortedList[Task]] = {}
         self._heads: SortedList[Task] = SortedList()
         self._waiting: Counter[Hashable] = Counter()
 
@@ -99,12 +98,26 @@ class Backlog:
         """Whether all that are here or waiting ask for the same."""
         return len(self._by_shape) <= 1 and self._waiting.keys() <= self._by_shape.keys()
 
+    def first(self, count: int) -> list[Task]:
+        """Of a backlog that is uniform."""
+        return [task for alike in self._by_shape.values() for task in alike[:count]]
+
     def add(self, task: Task) -> None:
-        alike = self._by_shape.setdefault(task.shape, [])
-        if alike:
+        if alike := self._by_shape.get(task.shape):
             self._heads.remove(alike[0])
-        heapq.heappush(alike, task)
+        else:
+            alike = self._by_shape[task.shape] = SortedList()
+        alike.add(task)
         self._heads.add(alike[0])
+
+    def remove(self, task: Task) -> None:
+        alike = self._by_shape[task.shape]
+        self._heads.remove(alike[0])
+        alike.remove(task)
+        if alike:
+            self._heads.add(alike[0])
+        else:
+            del self._by_shape[task.shape]
 
     def take(self) -> Task | None:
         """The next to ask for room, if one should now. It counts as waiting from here on."""
@@ -116,12 +129,7 @@ class Backlog:
                 break
         else:
             return None
-        alike = self._by_shape[task.shape]
-        self._heads.remove(heapq.heappop(alike))
-        if alike:
-            self._heads.add(alike[0])
-        else:
-            del self._by_shape[task.shape]
+        self.remove(task)
         self._waiting[task.shape] += 1
         return task
 

@@ -137,24 +137,31 @@ class Dispatcher:
 
     def _on_step(self, attempt: Attempt, step: Step) -> None:
         self.tally.is_in_line |= step is not Step.CLOSED
-        if step is Step.QUEUED:
-            return
         if step is Step.CLOSED:
             self._follow_up(attempt)
+        elif step is Step.AHEAD:
+            self._prepare(attempt)
+        elif step is Step.DROPPED:
+            self._logins.forget(attempt)
         elif step is Step.ENDED:
             self.tally.running -= 1
             self._record(attempt)
             self._close(attempt)
+        elif attempt not in self._holds.holding:
+            pass
         elif attempt.problem or self._holds.is_stopping or self._signals.ended_by:
             self._close(attempt)
-        elif step is Step.GRANTED:
-            attempt.output = self._log.new_output(attempt.task.line)
-            attempt.job.receipt = self._log.receipt(attempt.output)
-            self._logins.prepare(attempt)
-        elif step is Step.PREPARED:
-            self._holds.confirm(attempt)
-        else:
+        elif step is Step.CONFIRMED:
             self._start(attempt)
+        elif attempt.copy:
+            self._holds.confirm(attempt)
+        elif attempt not in self._logins:
+            self._prepare(attempt)
+
+    def _prepare(self, attempt: Attempt) -> None:
+        attempt.output = self._log.new_output(attempt.task.line)
+        attempt.job.receipt = self._log.receipt(attempt.output)
+        self._logins.prepare(attempt)
 
     def _close(self, attempt: Attempt) -> None:
         self._logins.forget(attempt)
@@ -296,5 +303,6 @@ class Dispatcher:
 
     def _stop(self) -> None:
         self._holds.stop()
-        for attempt in self._logins.unanswered():
-            self._close(attempt)
+        for attempt in self._holds.holding:
+            if attempt in self._logins and not attempt.copy:
+                self._close(attempt)

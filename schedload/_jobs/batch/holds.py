@@ -2,7 +2,8 @@
 
 Starts and ends go in rounds, many to a call. Room is asked for in the queue, where each waiter has
 a thread and a connection. But while like jobs end in quick succession and nobody else waits, the
-round that ends a job picks for the next, which costs far less and gives the same result.
+round that ends a job picks for the next. If the next job's process was made ahead, on the host
+that it is then given, that round confirms its start too.
 """
 
 from __future__ import annotations
@@ -10,51 +11,43 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from functools import partial
+from queue import SimpleQueue
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._client.api import ChooserApi
-from schedload._client.owned_hold import OwnedJob
-from schedload._client.rounds import End, Round, RoundAnswer
+from schedload._client.owned_hold import OwnedHold
+from schedload._client.rounds import Pick, Round, RoundAnswer
 from schedload._jobs.batch.attempt import Attempt, OnStep, Post, Step
 from schedload._jobs.batch.backlog import Backlog, Task
-from schedload._jobs.job import HoldLapsed, StartError
-from schedload._jobs.launch import result_of
-from schedload._model.endings import UNSTARTED, Ending
+from schedload._model.endings import Ending
 from schedload._model.errors import Error
 from schedload._model.keywords import MAX_IN_A_ROUND
 
 if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding, JobResult, Started
+    from schedload._model.messages import Started
 
-# The queue is skipped for this long after a job has ended.
+# The queue is skipped for this long after a job has ended. A job that took less is short.
 _QUICK_SECONDS = 0.1
 # Meanwhile, room that has appeared elsewhere is looked for this often.
 _PROBE_SECONDS = 0.05
+# And a round waits this long for the other jobs, since a few large ones cost less than many.
+_GATHERING_SECONDS = 0.008
+# With more jobs at once than this, a batch is kept busy without preparing any ahead.
+_MOST_AHEAD = 32
 
 
-def _in_a_thread(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, daemon=True).start()
-
-
-def _end_of(attempt: Attempt) -> End:
-    ending, problem = attempt.ending, attempt.problem
-    endings: dict[int, CopyEnding] = {}
-    result: JobResult | None = None
-    if isinstance(ending, Ending):
-        endings[0] = ending.record()
-    elif not attempt.start_entry:
-        endings[0] = {"reason": UNSTARTED}
-    if ending and not (isinstance(ending, Ending) and ending.was_stopped):
-        result = result_of(attempt.host, ending)
-    elif isinstance(problem, StartError) and problem.is_hosts_fault:
-        result = {"host": attempt.host, "outcome": "unstarted"}
-    return End(attempt.hold, attempt.owned, endings, result)
+class _InRound(NamedTuple):
+    starts: list[Attempt]
+    ends: list[Attempt]
+    picks: list[Attempt]
+    asked: Round
 
 
 class Holds:
-    """Call `keep_up` after each event. Only the methods that say so run in other threads."""
+    """Call `keep_up` after each event. Calls to the chooser are made in other threads."""
 
     def __init__(
         self,
@@ -73,11 +66,15 @@ class Holds:
         self._asking: Attempt | None = None
         self._starts: list[Attempt] = []
         self._ends: list[Attempt] = []
-        self._round: Round | None = None
+        # For the first tasks of the backlog, where they stay.
+        self._ahead: dict[Task, Attempt] = {}
+        self._round: _InRound | None = None
+        self._rounds: SimpleQueue[_InRound] = SimpleQueue()
+        self._caller = threading.Thread(target=self._make_calls, daemon=True)
         self._others_wait = True
         # How many more jobs a round picks for than it ends. It doubles while they all fit.
         self._extra = 0
-        self._ended_at = self._probe_at = 0.0
+        self._ended_at = self._probe_at = self._gather_until = 0.0
         self.paused_until = 0.0
         self.is_stopping = False
 
@@ -87,9 +84,7 @@ class Holds:
         return bool(self.holding or self._round or has_more)
 
     def confirm(self, attempt: Attempt) -> None:
-        assert attempt.copy
-        # Closing the logins is what ends a batch's jobs.
-        attempt.owned = OwnedJob(attempt.job.start([attempt.copy]), lambda: None)
+        attempt.owned = attempt.to_own()
         self._send(attempt, self._starts, self._confirm_singly)
 
     def release(self, attempt: Attempt) -> None:
@@ -101,9 +96,11 @@ class Holds:
         self, attempt: Attempt, gathered: list[Attempt], singly: Callable[[Attempt], None]
     ) -> None:
         if "batch_round" in attempt.hold.confirmed_by.get("operations", ()):
+            if not self._starts and not self._ends:
+                self._gather_until = monotonic() + _GATHERING_SECONDS
             gathered.append(attempt)
         else:
-            _in_a_thread(partial(singly, attempt))
+            singly(attempt)
 
     def stop(self) -> None:
         """Ask for nothing more. A waiter that this misses is granted, and then released."""
@@ -114,16 +111,19 @@ class Holds:
 
     def keep_up(self) -> float:
         """Return the seconds within which this should be called again."""
-        now, quick_until = monotonic(), self._ended_at + _QUICK_SECONDS
+        now = monotonic()
         may_ask = not self.is_stopping and now >= self.paused_until and bool(self._backlog)
-        is_quick = may_ask and now < quick_until and self._backlog.is_uniform
+        is_quick = may_ask and now < self._ended_at + _QUICK_SECONDS and self._backlog.is_uniform
         skips_queue = is_quick and not self._others_wait
-        if (
-            may_ask
-            and not skips_queue
-            and not (self._asking or (self._round and self._round.picks))
-        ):
-            self._join_the_queue()
+        if not skips_queue:
+            while self._ahead:
+                self._on_step(self._ahead.popitem()[1], Step.DROPPED)
+            if may_ask and not self._asking and not (self._round and self._round.picks):
+                self._join_the_queue()
+        gathered = len(self._starts) + len(self._ends)
+        is_full = gathered >= min(len(self.holding), MAX_IN_A_ROUND)
+        if skips_queue and gathered and not is_full and now < self._gather_until:
+            return self._gather_until - now
         if not self._round:
             self._begin_round(now, skips_queue=skips_queue)
         return _PROBE_SECONDS if skips_queue else 1
@@ -134,53 +134,40 @@ class Holds:
         if step is not Step.QUEUED and attempt in self.waiting:
             self.waiting.remove(attempt)
             self._backlog.left_the_queue(attempt.task)
-        if step is Step.GRANTED:
+        if step is Step.CLOSED:
+            self.holding.discard(attempt)
+        elif step is not Step.QUEUED:
             self.holding.add(attempt)
             self.paused_until = 0
-        elif step is Step.CLOSED:
-            self.holding.discard(attempt)
         self._on_step(attempt, step)
-
-    def _notify(self, attempt: Attempt, step: Step) -> None:
-        self._post(partial(self._step, attempt, step))
 
     # One at a time
 
+    def _singly(self, attempt: Attempt, call: Callable[[], None], done: Step, failed: Step) -> None:
+        def run() -> None:
+            step = done
+            try:
+                call()
+            except Exception as error:
+                attempt.problem, step = attempt.problem or error, failed
+            self._post(partial(self._step, attempt, step))
+
+        threading.Thread(target=run, daemon=True).start()
+
     def _join_the_queue(self) -> None:
         if len(self.waiting) + len(self.holding) < self._at_once and (task := self._backlog.take()):
-            self._asking = self._new_attempt(task)
-            self.waiting.add(self._asking)
-            _in_a_thread(partial(self._wait_for_room, self._asking))
-
-    def _wait_for_room(self, attempt: Attempt) -> None:
-        """In a thread."""
-        try:
-            attempt.take(
-                self._api.hold(attempt.request, lambda _: self._notify(attempt, Step.QUEUED))
+            attempt = self._asking = self._new_attempt(task)
+            self.waiting.add(attempt)
+            queued = partial(self._post, partial(self._step, attempt, Step.QUEUED))
+            self._singly(
+                attempt, partial(attempt.wait, self._api, queued), Step.GRANTED, Step.CLOSED
             )
-        except Exception as error:
-            attempt.problem = error
-        self._notify(attempt, Step.CLOSED if attempt.problem else Step.GRANTED)
 
     def _confirm_singly(self, attempt: Attempt) -> None:
-        """In a thread."""
-        assert attempt.owned
-        try:
-            _note_answer(attempt, self._api.start_job(attempt.hold, attempt.owned))
-        except Exception as error:
-            attempt.problem = error
-        self._notify(attempt, Step.CONFIRMED)
+        self._singly(attempt, partial(attempt.confirm, self._api), Step.CONFIRMED, Step.CONFIRMED)
 
     def _release_singly(self, attempt: Attempt) -> None:
-        """In a thread."""
-        hold, job, endings, result = _end_of(attempt)
-        try:
-            if job:
-                self._api.end_job(hold, job, endings)
-            self._api.release(hold, *(result["outcome"], result.get("elapsed")) if result else ())
-        except Exception as error:
-            attempt.problem = attempt.problem or error
-        self._notify(attempt, Step.CLOSED)
+        self._singly(attempt, partial(attempt.release, self._api), Step.CLOSED, Step.CLOSED)
 
     # Rounds
 
@@ -188,71 +175,110 @@ class Holds:
         starts, ends = self._starts[:MAX_IN_A_ROUND], self._ends[:MAX_IN_A_ROUND]
         if self._asking and len(self.waiting) <= len(ends):
             ends = []  # Our waiters join the queue first, to have their turn at this room.
-        tasks: list[Task] = []
+        picks = []
         if skips_queue and not self.waiting:
             extra = self._extra or int(now >= self._probe_at)
             count = len(ends) + min(extra, self._at_once - len(self.holding))
-            taken = (self._backlog.take() for _ in range(min(count, MAX_IN_A_ROUND)))
-            tasks = list(filter(None, taken))
-        if not (starts or ends or tasks):
+            picks = list(map(self._take, self._backlog.first(min(count, MAX_IN_A_ROUND))))
+        if not (starts or ends or picks):
             return
         del self._starts[: len(starts)], self._ends[: len(ends)]
-        picks = list(map(self._new_attempt, tasks))
-        self._round = Round(
+        short = [one for one in ends if _was_short(one)]
+        asked = Round(
             [(attempt.hold, attempt.owned) for attempt in starts if attempt.owned],
-            list(map(_end_of, ends)),
-            [attempt.request for attempt in picks],
+            [attempt.end() for attempt in ends],
+            [_pick(attempt, {one.host for one in short}) for attempt in picks],
             unless_others_wait=skips_queue and len(self.waiting) < len(ends),
         )
-        _in_a_thread(partial(self._ask, self._round, starts, ends, picks))
+        self._round = _InRound(starts, ends, picks, asked)
+        self._rounds.put(self._round)
+        if not self._caller.ident:
+            self._caller.start()
+        if picks and len(self.holding) <= _MOST_AHEAD:
+            self._prepare_ahead(short)
 
-    def _ask(self, asked: Round, *attempts: list[Attempt]) -> None:
+    def _take(self, task: Task) -> Attempt:
+        self._backlog.remove(task)
+        return self._ahead.pop(task, None) or self._new_attempt(task)
+
+    def _prepare_ahead(self, ended: list[Attempt]) -> None:
+        """Expect each of these slots to come free again as soon."""
+        tasks = (one for one in self._backlog.first(len(self.holding)) if one not in self._ahead)
+        for earlier, task in zip(ended, tasks, strict=False):
+            if not earlier.hold.slots[0].keys() & {"gpus", "cpu_set"}:  # The next may get others.
+                attempt = self._ahead[task] = self._new_attempt(task)
+                attempt.take(copy(earlier.hold))
+                attempt.hold.key = attempt.key
+                self._on_step(attempt, Step.AHEAD)
+
+    def _make_calls(self) -> None:
         """In a thread."""
-        answer = None
-        try:
-            with suppress(Error):
-                answer = self._api.batch_round(asked)
-        finally:
-            self._post(partial(self._end_round, asked, answer, *attempts))
+        while True:
+            in_round, answer = self._rounds.get(), None
+            try:
+                answer = self._api.batch_round(in_round.asked)
+            except Exception:  # The single calls will meet it too, and then it is dealt with.
+                pass
+            self._post(partial(self._end_round, in_round, answer))
 
-    def _end_round(
-        self,
-        asked: Round,
-        answer: RoundAnswer | None,
-        starts: list[Attempt],
-        ends: list[Attempt],
-        picks: list[Attempt],
-    ) -> None:
+    def _end_round(self, in_round: _InRound, answer: RoundAnswer | None) -> None:
+        starts, ends, picks, asked = in_round
         self._round = None
-        started, holds, self._others_wait = answer or ([None] * len(starts), [], True)
+        started, granted, self._others_wait = answer or ([None] * len(starts), [], True)
         for attempt, its_answer in zip(starts, started, strict=True):
             if its_answer:
-                _note_answer(attempt, its_answer)
+                attempt.note_confirmation(its_answer)
                 self._step(attempt, Step.CONFIRMED)
             else:
-                _in_a_thread(partial(self._confirm_singly, attempt))
+                self._confirm_singly(attempt)
         if not answer:
             for attempt in ends:
-                _in_a_thread(partial(self._release_singly, attempt))
+                self._release_singly(attempt)
         elif asked.unless_others_wait and answer.others_wait:
             self._ends[:0] = ends
         else:
             for attempt in ends:
                 self._step(attempt, Step.CLOSED)
-        for attempt in picks:
-            self._backlog.left_the_queue(attempt.task)
-        for attempt, hold in zip(picks, holds, strict=False):
-            attempt.take(hold)
-            self._step(attempt, Step.GRANTED)
-        for attempt in picks[len(holds) :]:
+        for attempt, (hold, its_answer) in zip(picks, granted, strict=False):
+            self._granted(attempt, hold, its_answer)
+        for attempt, pick in list(zip(picks, asked.picks, strict=True))[len(granted) :]:
+            attempt.task.starts += bool(pick.job and not answer)  # Its id may have been used.
             self._backlog.add(attempt.task)
+            if attempt.host:
+                self._ahead[attempt.task] = attempt
         if len(picks) > len(ends):
-            self._extra = 2 * (len(picks) - len(ends)) if len(holds) == len(picks) else 0
+            self._extra = 2 * (len(picks) - len(ends)) if len(granted) == len(picks) else 0
             self._probe_at = monotonic() + _PROBE_SECONDS
 
+    def _granted(self, attempt: Attempt, hold: OwnedHold, started: Started | None) -> None:
+        if (
+            not hold.jobs
+            and attempt.host
+            and (attempt.problem or attempt.host != hold.hostnames[0])
+        ):
+            self._on_step(attempt, Step.DROPPED)
+            attempt = self._new_attempt(attempt.task)
+        attempt.take(hold)
+        if not hold.jobs:
+            self._step(attempt, Step.GRANTED)
+            return
+        (attempt.owned,) = hold.jobs
+        self.holding.add(attempt)
+        if started:
+            attempt.note_confirmation(started)
+            self._step(attempt, Step.CONFIRMED)
+        else:
+            self._confirm_singly(attempt)
 
-def _note_answer(attempt: Attempt, started: Started) -> None:
-    if started["state"] == "started":
-        attempt.reporter = started["reporters"][0]
-    else:
-        attempt.problem = attempt.problem or HoldLapsed(f"the hold {attempt.key} has ended")
+
+def _was_short(attempt: Attempt) -> bool:
+    ending = attempt.ending
+    return isinstance(ending, Ending) and not ending.status and ending.elapsed < _QUICK_SECONDS
+
+
+def _pick(attempt: Attempt, freed: set[str]) -> Pick:
+    request = attempt.request
+    if attempt.host in freed and "rating" not in request:
+        request.setdefault("favor_host", attempt.host)
+    is_ready = attempt.copy and not attempt.problem
+    return Pick(request, attempt.host, attempt.to_own() if is_ready else None)

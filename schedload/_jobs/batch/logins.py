@@ -16,7 +16,8 @@ from schedload._jobs.copies import warn_of_lost_hold
 from schedload._jobs.job import Context, HoldLapsed, StartError
 from schedload._jobs.preparing import READY_SECONDS, SILENCE_SECONDS
 from schedload._jobs.remote_process import lost_link
-from schedload._jobs.ssh_transport import ConnectionBroken, WrapperConnection, route_to
+from schedload._jobs.ssh_options import route_to
+from schedload._jobs.ssh_transport import ConnectionBroken, WrapperConnection
 from schedload._jobs.streams import writer
 from schedload._jobs.wrapper import frames
 from schedload._model.endings import CANCELLED, Ending
@@ -194,6 +195,9 @@ class Logins:
         logins.append(_Login(self, attempt.host, address))
         return logins[-1]
 
+    def __contains__(self, attempt: Attempt) -> bool:
+        return attempt in self._places
+
     def prepare(self, attempt: Attempt) -> None:
         login = self._login_for(attempt)
         if login.failure:
@@ -220,9 +224,6 @@ class Logins:
         for attempt in self._places:
             if attempt.start_entry:
                 self._send(attempt, frames.SIGNAL, signal.Signals(number).name.encode())
-
-    def unanswered(self) -> list[Attempt]:
-        return [attempt for attempt in self._places if not attempt.copy]
 
     def forget(self, attempt: Attempt) -> None:
         if attempt in self._places:

@@ -1,5 +1,6 @@
 """Runs the jobs of one login, side by side. Unless detached, they end if the submitter goes."""
 
+import os
 from time import monotonic
 
 from schedload._jobs.wrapper import frames
@@ -97,4 +98,5 @@ class Runner:
 
 
 def main() -> None:
+    os.closerange(3, 1024)  # What the submitter inherited, a job must not keep open.
     Runner().run()
