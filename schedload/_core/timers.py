@@ -18,6 +18,9 @@ class Timers(Generic[Item]):
         self._live: dict[Item, tuple[float, int, Item]] = {}
         self._tie_breaker = itertools.count()
 
+    def __contains__(self, item: Item) -> bool:
+        return item in self._live
+
     def set(self, item: Item, when: float) -> None:
         entry = self._live[item] = (when, next(self._tie_breaker), item)
         heapq.heappush(self._heap, entry)

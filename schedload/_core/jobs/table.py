@@ -44,7 +44,8 @@ if TYPE_CHECKING:
 # After its job, a hold waits this long for its owner to release it with an outcome.
 _OUTCOME_SECONDS = 1
 _LONGEST_REVIEW_SECONDS = 30
-# Reporters are told of a job of `run` or `batch` after this long, and so never of a short one.
+# A job that holds nothing exclusive is stored, and its reporter told, only once it has run this
+# long. Until then its submitter vouches for it, and a short one costs little.
 _INTRODUCTION_SECONDS = 0.1
 _MOST_LOST = 1000
 # A job with more copies is not saved again as each one ends; the reporters remember those.
@@ -139,17 +140,28 @@ class Jobs:
             facts, started, hold.key, request.session or "", start["serial"], is_detached, copies
         )
         hold.jobs += (job,)
-        if request.job_id and not is_detached:
-            self._introductions.set(job, now + _INTRODUCTION_SECONDS)
-        else:
-            self._introduce(job, hold)
         for copy in () if request.job else copies:
             self._outcomes.of_start(hold, copy.start["rank"], now, ok=True)
-        self._ledger.amended(hold)
         self._effects.durable |= is_detached
         self._enter(job, now)
-        self._save(job)
+        if request.job_id and len(copies) == 1 and not (is_detached or hold.stored):
+            self._introductions.set(job, now + _INTRODUCTION_SECONDS)
+        else:
+            self._introduce(job)
         return job
+
+    def _introduce(self, job: Job) -> None:
+        """Store it, and have its reporters measure and follow it."""
+        self._introductions.cancel(job)
+        hold = self.hold_of(job)
+        for copy in job.running:
+            if hold:
+                self._grants.attach(hold, copy.start["rank"], copy.start["session"], None)
+                self._effects.watches.append((hold, hold.slots[copy.start["rank"]]))
+            self._tell_reporter(job, copy)
+        if hold:
+            self._ledger.amended(hold)
+        self._save(job)
 
     def _enter(self, job: Job, now: float) -> None:
         self._lost.pop(job.id, None)
@@ -179,8 +191,6 @@ class Jobs:
             hold = self._ledger.find(job.user, job.key)
             if hold and job.is_charged and hold.request.session == job.session:
                 hold.jobs += (job,)
-                if not hold.slots[job.copies[0].start["rank"]].job:
-                    self._introductions.set(job, now)
             self._enter(job, now)
         for hold in list(self._ledger):
             if hold.is_released and not hold.jobs:  # The store was cut off between two records.
@@ -196,14 +206,6 @@ class Jobs:
                 self.submissions.remember(name, request)
 
     # Reporters
-
-    def _introduce(self, job: Job, hold: Hold | None) -> None:
-        """Have its reporters measure and follow it. The caller amends the ledger."""
-        for copy in job.running:
-            if hold:
-                self._grants.attach(hold, copy.start["rank"], copy.start["session"], None)
-                self._effects.watches.append((hold, hold.slots[copy.start["rank"]]))
-            self._tell_reporter(job, copy)
 
     def _tell_reporter(self, job: Job, copy: Copy) -> None:
         if copy.is_supervised and copy.ending is None:
@@ -261,6 +263,9 @@ class Jobs:
         if job.cancelled_by or self.find(job.id) is not job:
             return False
         job.cancelled_by = by
+        if job in self._introductions:
+            self._introduce(job)
+            return True
         self._save(job)
         for copy in job.copies:
             self._tell_reporter(job, copy)
@@ -341,6 +346,8 @@ class Jobs:
     def abandon(self, job: Job, now: float) -> Work[None]:
         """Its submitter has gone or given it up, so only supervised copies can be followed."""
         job.is_abandoned = True
+        if job in self._introductions:
+            self._introduce(job)
         unseen: dict[Copy, CopyEnding] = {
             copy: {"reason": LOST} for copy in job.running if not copy.is_supervised
         }
@@ -390,9 +397,7 @@ class Jobs:
 
     def tick(self, now: float) -> Work[None]:
         for job in self._introductions.due(now):
-            self._introduce(job, hold := self.hold_of(job))
-            if hold:
-                self._ledger.amended(hold)
+            self._introduce(job)
             yield
         for count, job in enumerate(self._reviews.due(now), 1):
             yield from self._review(job, self.policy.job_lost_after, now)

@@ -63,7 +63,7 @@ class Job:
         # The first process's status, once it has ended.
         self._code: int | None = None
         self._how = "itself"
-        self._began = self._elapsed = self._reaped_cpu = self._cpu = 0.0
+        self.began = self._elapsed = self._reaped_cpu = self._cpu = 0.0
         self._peak_mem = 0
         self._term_at = self._kill_at = _NEVER
 
@@ -165,8 +165,8 @@ class Job:
         if self.has_begun:  # It was called off.
             return
         self._name = self._reporter.begin(go)
-        self.has_begun, self._began = True, monotonic()
-        self._term_at = self._began + float(self._settings.get(frames.TIMEOUT, _NEVER))
+        self.has_begun, self.began = True, monotonic()
+        self._term_at = self.began + float(self._settings.get(frames.TIMEOUT, _NEVER))
         try:
             os.write(self._gate, b"\n")
         except OSError:
@@ -206,7 +206,7 @@ class Job:
                 self._how = how
             self._term_at, self._kill_at = _NEVER, monotonic() + GRACE_SECONDS
             if not self.has_begun:
-                self.has_begun, self._began = True, monotonic()
+                self.has_begun, self.began = True, monotonic()
                 os.kill(self._session.leader, signal.SIGKILL)
             self._members()
             self._session.signal(signal.SIGTERM, signal.SIGCONT)
@@ -220,7 +220,7 @@ class Job:
         if not pid:
             return
         self._code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        self._elapsed = monotonic() - self._began
+        self._elapsed = monotonic() - self.began
         self._reaped_cpu = usage.ru_utime + usage.ru_stime
         self._peak_mem = usage.ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)
         if self._kill_at == _NEVER:

@@ -14,7 +14,7 @@ CANCEL_SIGNAL = signal.SIGUSR1
 _RECONNECT_SECONDS = 0.5
 _HAND_OVER_SECONDS = 0.05
 # The reporter is written to at most this often, so that many short jobs cost it little.
-_GROUPING_SECONDS = 0.04
+_GROUPING_SECONDS = 0.25
 # These fit in a socket's buffer.
 _LINES_A_WRITE = 256
 
@@ -184,16 +184,17 @@ class Submitter:
 
     def flush(self) -> None:
         while self.outgoing and not self.is_gone:
-            self.wait([], [], 3600)
+            self.wait([], [1], 3600)
 
     def wait(self, sources: "list[int]", sinks: "list[int]", seconds: float) -> "set[int]":
-        """Wait once for I/O, do that of the two connections, and return what is ready."""
+        """Wait once for I/O, do that of the two connections, and return what is ready.
+
+        What is to be sent is written if 1 is among the `sinks`.
+        """
         reporter = self._reporter
         seconds = max(0, min(seconds, reporter.keep_up()))
         own = [0] * self.is_connected + [reporter.descriptor] * (reporter.descriptor >= 0)
-        readable, writable, _ = select.select(
-            [self._woken, *own, *sources], [1] * bool(self.outgoing) + sinks, [], seconds
-        )
+        readable, writable, _ = select.select([self._woken, *own, *sources], sinks, [], seconds)
         if self._woken in readable:
             self.caught.update(os.read(self._woken, CHUNK))
         if reporter.descriptor in readable:

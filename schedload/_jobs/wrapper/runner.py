@@ -12,6 +12,8 @@ from schedload._jobs.wrapper.links import CANCEL_SIGNAL, ENDING_SIGNALS, Reporte
 _ALIVE_SECONDS = 5
 # With this much unsent, no more output is read.
 _BACKLOG = 4 * CHUNK
+# While a job that began this recently still runs, frames wait for its end to go with them.
+_GATHERING_SECONDS = 0.005
 # How long an ending is kept for a reporter that is away: of a detached job, and of another.
 _DETACHED_PATIENCE, _PATIENCE = 86400, 600
 
@@ -68,13 +70,18 @@ class Runner:
         if monotonic() >= self._alive_at:
             submitter.send(frames.ALIVE)
             self._alive_at = monotonic() + _ALIVE_SECONDS
-        if submitter.outgoing:
+        gather_until = max([job.began for job in self._jobs.values()] or [0]) + _GATHERING_SECONDS
+        is_gathering = monotonic() < gather_until and len(self._jobs) > 1
+        if submitter.outgoing and is_gathering:
+            until = min(until, gather_until)
+        elif submitter.outgoing:
             submitter.write_some()
             until = until if submitter.is_connected else 0
         has_room = len(submitter.outgoing) < _BACKLOG
         ready = submitter.wait(
             [descriptor for io in streams for descriptor in io.outputs if has_room],
-            [io.stdin for io in streams if io.unfed],
+            [io.stdin for io in streams if io.unfed]
+            + [1] * (bool(submitter.outgoing) and not is_gathering),
             until - monotonic(),
         )
         for io in streams:
