@@ -14,3 +14,6 @@ timeout: 10s
 
 # How run, batch, slrsh and slpolice reach a host.
 ssh: ssh
+
+# Variables that follow every job: names, patterns or NAME=VALUE. '*' is --env-all.
+# env: [PATH, LD_LIBRARY_PATH, 'LM_*']

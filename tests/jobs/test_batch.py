@@ -39,6 +39,7 @@ def test_outputs_are_kept_apart_and_every_end_is_logged(remote):
         "--timeout 0.1 -- sleep 600",
     )
     summary = remote.json("batch", "jobs", status=1)
+    assert [(one["line"], one["status"]) for one in summary.pop("failures")] == [(2, 9), (3, 124)]
     assert summary == {"jobs": 3, "ok": 1, "failed": 2, "unfinished": 0, "log": str(LOG)}
     outputs = [words_in(f"jobs.out/{name}") for name in ("1.1.out", "1.1.err", "2.1.out")]
     assert outputs == [["out", "1"], ["err"], ["3"]]
@@ -190,6 +191,36 @@ def test_a_log_that_cannot_be_read_is_left_as_it_is(here, old, new, cause):
     write_jobs("true")
     assert cause in here.run("batch", "jobs", "--resume", status=2).stderr
     assert LOG.read_text() == text
+
+
+def test_stdin_names_another_shell_and_the_list_of_failures(remote):
+    remote.add_host("a", 4)
+    lines = [
+        "--name alu -- echo $0; [[ a == b ]]",
+        "--shell /bin/sh -- echo $0",
+        "exit 3",
+    ]
+    done = remote.run("batch", "-", "--shell", "bash", input="\r\n".join(lines), status=1)
+    outputs = [words_in(f"stdin.out/{name}.1.out") for name in ("alu", "2")]
+    assert outputs == [["bash"], ["/bin/sh"]]
+    listed = [
+        "rschedule: failed: line 1 (alu): status 1 on a, stdin.out/alu.1.out and .err",
+        "rschedule: failed: line 3 (exit 3): status 3 on a, stdin.out/3.1.out and .err",
+    ]
+    assert done.stderr.splitlines()[-3:-1] == listed
+    assert "alu: echo" in remote.run("history").stdout
+    resumed = remote.run("batch", "-", "--resume", input="\n".join(lines), status=1)
+    assert resumed.stderr.splitlines()[:-1] == listed
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("../up", "letters"), ("7", "line's number"), ("ALU", "line 1 has the name ALU too")],
+)
+def test_a_bad_name_is_refused(here, name, cause):
+    write_jobs("--name alu -- true", f"--name {name} -- true")
+    stderr = here.run("batch", "jobs", status=2).stderr
+    assert "line 2" in stderr and cause in stderr
 
 
 def test_a_terminal_shows_progress(here):

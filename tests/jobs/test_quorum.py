@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs.watching import records
+from tests.jobs.watching import records, script
 
 
 @pytest.fixture(autouse=True)
@@ -89,3 +89,33 @@ def test_a_job_that_times_out_everywhere_gets_no_tie_breaker(remote):
     add_hosts(remote, *"abc")
     done = quorum(remote, "sleep 600", "--timeout", 0.2, status=124)
     assert (done.stderr.count("time limit"), marked(remote)) == (2, [])
+
+
+WITHIN_ONE = 'echo chatter; d=$(($(cat "$1/n") - $(cat "$2/../stdout"))); [ ${d#-} -le 1 ]'
+
+
+def answering(**answers):
+    cases = " ".join(f"{host}) n={answer};;" for host, answer in answers.items())
+    return f'case $SCHEDLOAD_HOST in {cases} esac; echo $n | tee "$SCHEDLOAD_OUTPUT_DIR/n"'
+
+
+def test_the_users_own_program_says_who_agrees(remote, work):
+    add_hosts(remote, *"abc")
+    words = ["--compare-with", script(work / "near", WITHIN_ONE)]
+    done = quorum(remote, answering(a=900, b=100, c=101), *words)
+    assert (done.stdout, Path("n").read_text(), marked(remote)) == ("100\n", "100\n", ["a"])
+
+
+def test_each_of_a_quorum_agrees_with_all_the_others(remote, work):
+    add_hosts(remote, *"abcd")
+    script(work / "near", WITHIN_ONE)
+    words = ["--quorum", 3, "--app", "sim", "--compare-with", "sh ./near"]
+    remote.run("run", *words, "--", "sh", "-c", answering(a=101, b=100, c=102, d=102))
+    assert marked(remote) == ["b"]
+
+
+def test_a_comparison_that_crashes_marks_no_host(remote, work):
+    add_hosts(remote, *"abc")
+    words = ["--compare-with", script(work / "near", "kill -9 $$")]
+    assert "signal 9" in quorum(remote, "true", *words, status=125).stderr
+    assert marked(remote) == []

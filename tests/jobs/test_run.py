@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from schedload._cli.commands import COMMANDS
+from schedload._cli.parse import flag
 from schedload._core.features.track_records.records import ANY_APP
 from schedload._jobs import wrapper
 from tests.daemons import PATIENCE, eventually
@@ -181,6 +183,19 @@ def test_count_runs_a_copy_in_each_slot_with_whole_lines(remote):
     assert sorted(row[1:3] for row in rows) == [["a", "0"], ["a", "1"], ["b", "0"]]
 
 
+def test_copies_that_end_without_a_newline_give_a_line_each(one):
+    assert one.run("run", "--count", 2, "--", "printf", 42).stdout == "42\n42\n"
+    assert one.run("run", "--", "printf", 42).stdout == "42"
+
+
+def test_help_puts_the_most_used_options_first_and_loses_none(farm):
+    for command in ("run", "batch", "shell", "best"):
+        groups = farm.run(command, "--help").stdout.split("\n\n")[3:-1]
+        assert groups[0].startswith("most used:\n  --cpus") and groups[0].count("\n") < 10
+        flags = [line.split()[0] for group in groups for line in group.splitlines()[1:]]
+        assert sorted(flags) == sorted(map(flag, COMMANDS[command].options))
+
+
 def test_no_copy_starts_unless_all_can(remote, work):
     remote.add_host("a", 1)
     remote.add_host("down-1", 1)
@@ -251,6 +266,8 @@ def test_the_hold_is_attached_to_the_jobs_first_process(remote):
         (["-t", "--count", "2"], "-t gives a terminal to one job"),
         (["--compare", "x"], "--compare needs --quorum"),
         (["--quorum", "2", "--compare", "../x"], "in the output directory"),
+        (["--compare-with", "cmp"], "--compare-with needs --quorum"),
+        (["--quorum", "2", "--compare-with", "no-such-cmp"], "no such program"),
         (["--quorum", "2"], "needs 2 different hosts"),
     ],
 )

@@ -1,0 +1,125 @@
+"""Batches of short jobs, which skip the queue and are prepared ahead. Nothing else may differ."""
+
+import json
+import random
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.daemons import PATIENCE, eventually
+from tests.jobs.lab import gated, let_end, started
+from tests.jobs.test_batch import logged, words_in, write_jobs
+
+
+def counting(count, job="echo {} >> ran"):
+    write_jobs(*map(job.format, range(count)))
+    return [str(number) for number in range(count)]
+
+
+def under_way(count=60):
+    eventually(lambda: len(words_in("ran")) > count)
+
+
+def test_one_slot_runs_them_in_order_each_under_its_own_hold(remote):
+    remote.add_host("a", 1)
+    numbers = counting(200, "echo {} >> ran; echo $SCHEDLOAD_HOLD_KEY >> keys")
+    remote.run("batch", "jobs")
+    assert words_in("ran") == numbers and len(set(words_in("keys"))) == 200
+    client = remote.client()
+    assert client.holds() == []
+    assert Counter(row["status"] for row in client.history() if row["started"]) == {0: 200}
+
+
+def test_each_runs_where_the_chooser_says_and_no_licence_is_oversold(cluster, sshd, work):
+    cluster.start_chooser({"counters": {"vcs": 2}})
+    for name in "abc":
+        cluster.add_host(name, 2)
+    ssh = work.parent / "hop"
+    ssh.write_text(f'#!/bin/sh\nexec {sshd.command} "$1" "export REALLY=$1; $2"')
+    ssh.chmod(0o755)
+    job = "echo + >> seats; echo $SCHEDLOAD_JOB_ID $SCHEDLOAD_HOST $REALLY >> ran; echo - >> seats"
+    counting(150, job)
+    cluster.run("batch", "jobs", "--use", "vcs", "--ssh", ssh)
+    hosts = {
+        row["id"]: row["hostnames"] * 2 for row in cluster.client().history() if row["started"]
+    }
+    assert {name: rest for name, *rest in map(str.split, Path("ran").read_text().splitlines())} == hosts
+    steps = [1 if sign == "+" else -1 for sign in words_in("seats")]
+    assert max(sum(steps[:end]) for end in range(len(steps))) <= 2 and len(hosts) == 150
+
+
+@pytest.mark.parametrize(("priority", "goes_first"), [(0, True), (9, False)])
+def test_another_waiter_has_its_fair_turn(remote, priority, goes_first):
+    remote.add_host("a", 1)
+    numbers = counting(400)
+    batch = remote.spawn("batch", "jobs", "--priority", 5)
+    under_way()
+    with remote.client().hold(wait=4 * PATIENCE, priority=priority):
+        assert (len(words_in("ran")) < len(numbers)) == goes_first
+    assert batch.wait(PATIENCE) == 0 and words_in("ran") == numbers
+
+
+def test_a_drained_host_gets_no_more(remote):
+    remote.start_reporter("a", "cpus=999", fake=False)
+    numbers = counting(600)
+    batch = remote.spawn("batch", "jobs", "--max-jobs", 4)
+    under_way()
+    client = remote.client()
+    remote.run("drain", "--host", "a")
+    eventually(
+        lambda: {row["state"] for row in client.ps()} == {"waiting"} and len(client.ps()) == 4
+    )
+    assert len(words_in("ran")) < len(numbers)
+    remote.run("undrain", "--host", "a")
+    assert batch.wait(PATIENCE) == 0 and sorted(words_in("ran"), key=int) == numbers
+
+
+def test_none_runs_twice_or_stays_charged_when_the_chooser_is_killed(lab):
+    numbers = counting(500)
+    batch = lab.spawn("batch", "jobs", "--max-jobs", 4)
+    for count in (60, 200):
+        under_way(count)
+        lab.chooser.restart()
+    assert batch.wait(2 * PATIENCE) == 0, batch.stderr.read()
+    assert sorted(words_in("ran"), key=int) == numbers
+    eventually(lambda: not lab.client.holds() and not lab.client.ps())
+
+
+def test_resuming_after_kills_repeats_none_that_ended_and_skips_none(lab):
+    numbers, rng = counting(400), random.Random(0)
+    for _ in range(3):
+        batch = lab.spawn("batch", "jobs", "--resume", "--max-jobs", 4)
+        under_way(len(words_in("ran")) + rng.randrange(45, 70))
+        batch.send_signal(signal.SIGKILL)
+        batch.wait()
+        eventually(lambda: not lab.client.holds())
+    lab.run("batch", "jobs", "--resume")
+    ends = logged("end", "line", "outcome")
+    assert sorted(line for line, outcome in ends if outcome == "ok") == list(range(1, 401))
+    # One that was ended after its last command may have left its mark.
+    interrupted = Counter(str(line - 1) for line, outcome in ends if outcome == "interrupted")
+    assert Counter(numbers) <= Counter(words_in("ran")) <= Counter(numbers) + interrupted
+
+
+def test_max_failures_and_a_cancel_stop_it(lab):
+    counting(600, "echo {0} >> ran; [ {0} != 99 ]")
+    lab.run("batch", "jobs", "--max-failures", 1, "--max-jobs", 1, status=1)
+    assert len(words_in("ran")) == 100
+    batch = lab.spawn("batch", "jobs", "--resume", "--max-jobs", 2)
+    under_way(160)
+    lab.run("cancel", logged("start", "id")[-1][0].partition(".")[0])
+    assert batch.wait(PATIENCE) == 1 and len(words_in("ran")) < 600
+    assert lab.client.holds() == []
+
+
+def test_cancelling_one_job_of_a_login_spares_the_others(lab):
+    write_jobs(*(gated(name)[2] for name in ("one", "two")))
+    batch = lab.spawn("--json", "batch", "jobs")
+    (job_id, _, wrapper), (_, _, other) = started("one"), started("two")
+    assert wrapper == other
+    lab.run("cancel", job_id)
+    let_end("two")
+    summary = json.loads(batch.communicate(timeout=PATIENCE)[0])
+    assert (summary["ok"], summary["unfinished"]) == (1, 1)
