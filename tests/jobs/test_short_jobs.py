@@ -45,7 +45,8 @@ def test_each_runs_where_the_chooser_says_and_no_licence_is_oversold(cluster, ss
     hosts = {
         row["id"]: row["hostnames"] * 2 for row in cluster.client().history() if row["started"]
     }
-    assert {name: rest for name, *rest in map(str.split, Path("ran").read_text().splitlines())} == hosts
+    ran = map(str.split, Path("ran").read_text().splitlines())
+    assert {name: rest for name, *rest in ran} == hosts
     steps = [1 if sign == "+" else -1 for sign in words_in("seats")]
     assert max(sum(steps[:end]) for end in range(len(steps))) <= 2 and len(hosts) == 150
 
