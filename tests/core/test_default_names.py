@@ -69,11 +69,14 @@ def test_a_host_that_fails_everything_swallows_few_jobs(core, at_once, worked_be
     assert 1 <= run_jobs(core, 40, at_once, lambda host: host == "bad")[0]["bad"] <= 5
 
 
+@pytest.mark.parametrize("app", [None, "sim"])
 @pytest.mark.parametrize("seed", [0, 2, 3])
-def test_chance_failures_elsewhere_do_not_clear_a_host_that_fails_everything(core, seed):
+def test_chance_failures_elsewhere_do_not_clear_a_host_that_fails_everything(core, seed, app):
     three_hosts(core)
     chance = random.Random(seed)
-    failures, _ = run_jobs(core, 200, 200, lambda host: host == "bad" or chance.random() < 0.1)
+    failures, _ = run_jobs(
+        core, 200, 200, lambda host: host == "bad" or chance.random() < 0.1, app=app
+    )
     assert failures["bad"] <= 15
 
 

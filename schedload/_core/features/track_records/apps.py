@@ -130,7 +130,7 @@ class App:
         self.failing = bad > good and bad > good + len(
             self.busy.difference(self.suspects, self._latest)
         )
-        if self.failing and self.is_own:
+        if self.failing:
             # Chance failures on good hosts must not clear a bad one.
             recent = self.suspects.intersection(self._latest)
             worst = {one for one in recent if self._keeps_failing(self.records[one])}
