@@ -15,9 +15,10 @@ from benchmarks.jobs import REMOTE, farm_with_sshd
 from tests.daemons import BIN
 
 SLOTS = 8
-# Prints the seconds from submitting to the last end. Its server and worker are started first.
+# Prints the seconds from submitting until the last job's output file is made, since `wait_for_jobs`
+# looks only once a second. Its server and worker are started first.
 HYPERQUEUE = """
-import sys, time
+import pathlib, sys, time
 from hyperqueue import Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
 
@@ -27,11 +28,13 @@ with LocalCluster(worker_config=WorkerConfig(cores=slots)) as cluster:
     warm_up = Job()
     warm_up.program(["true"])
     client.wait_for_jobs([client.submit(warm_up)])
-    began = time.perf_counter()
+    began = time.time()
     for _ in range(jobs):
         job.program(["true"])
     assert client.wait_for_jobs([client.submit(job)])
-    print(time.perf_counter() - began)
+made = [path.stat().st_mtime for path in pathlib.Path().glob("*.stdout")]
+assert len(made) == jobs
+print(max(made) - began)
 """
 
 
@@ -51,7 +54,10 @@ def _batch(jobs, folder, env, *options):
 
 
 def _hyperqueue(jobs, folder, env):
-    said = _timed([sys.executable, "-c", HYPERQUEUE, str(jobs), str(SLOTS)], cwd=folder)[1]
+    outputs = folder / "hyperqueue"
+    shutil.rmtree(outputs, ignore_errors=True)
+    outputs.mkdir()
+    said = _timed([sys.executable, "-c", HYPERQUEUE, str(jobs), str(SLOTS)], cwd=outputs)[1]
     return float(said.split()[-1])
 
 
