@@ -43,12 +43,12 @@ def test_env_all_leaves_out_the_manuals_list_and_shows_no_value_to_ps(one):
     assert set(re.findall("`(.+?)`", section)) == set(STAYS_HERE.split())
     staying = {name.replace("*", "X"): "stays" for name in STAYS_HERE.split()}
     del staying["SHELL"]  # ssh runs it.
-    odd = {"SECRET": "hunter2 'x'\n$y", "BASH_FUNC_module%%": "() {  :\n}", "EMPTY": ""}
+    odd = {"SECRET": "swordfish 'x'\n$y", "BASH_FUNC_module%%": "() {  :\n}", "EMPTY": ""}
     seen = seen_by_a_job(one, "--env-all", "--env", "DISPLAY", env=staying | odd)
     assert odd.items() <= seen.items()
     assert [name for name in staying if seen.get(name) == "stays"] == ["DISPLAY"]
     listing = one.run("run", "--env-all", "--", "sh", "-c", "cat /proc/*/cmdline; :", env=odd)
-    assert "python3" in listing.stdout and "hunter2" not in listing.stdout
+    assert "python3" in listing.stdout and "swordfish" not in listing.stdout
 
 
 def test_patterns_and_the_sites_defaults(one, tmp_path, monkeypatch):
