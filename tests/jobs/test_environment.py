@@ -35,7 +35,8 @@ def test_env_all_brings_a_virtual_environment(one, tmp_path):
     env = {"PATH": f"{venv}/bin:{os.defpath}", "VIRTUAL_ENV": str(venv)}
     job = ["--", "python", "-c", "import only_here"]
     assert one.run("run", "--env-all", *job, env=env).stdout == "found\n"
-    assert one.run("run", *job, env=env, status=None).returncode in (1, 127)
+    quiet_job = ["--", "sh", "-c", "python -c 'import only_here' 2>/dev/null || echo missing"]
+    assert one.run("run", *quiet_job, env=env).stdout == "missing\n"
 
 
 def test_env_all_leaves_out_the_manuals_list_and_shows_no_value_to_ps(one):
