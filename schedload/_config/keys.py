@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+import re
+
 import yaml
 
 from schedload._config import schema
 from schedload._model.addresses import DEFAULT_PORT, parse_choosers, parse_port
+from schedload._model.errors import UsageError
 from schedload._model.text import parse_text
-from schedload._model.units import parse_duration
+from schedload._model.units import brief, parse_duration
 
 
 def _dhost(text: str, _what: str) -> str:
     parse_choosers(text, DEFAULT_PORT)
     return text
+
+
+def _variable(text: str, what: str) -> str:
+    """A name that is not set is skipped, so a mistyped list would go unnoticed."""
+    name = text.partition("=")[0]
+    if not re.fullmatch(r"[^\s,$]+", name):
+        raise UsageError(
+            f"each entry of {what} is one NAME, NAME=VALUE or pattern, not {brief(name)};"
+            " write several as [A, B]"
+        )
+    return parse_text(text, what)
 
 
 def _tls_ca(node: yaml.Node, what: str) -> str:
@@ -31,5 +45,5 @@ CLIENT_KEYS: dict[str, schema.Reader] = {
     **CONNECTION_KEYS,
     "timeout": schema.scalar(parse_duration),
     "ssh": schema.scalar(parse_text),
-    "env": schema.list_of(schema.scalar(parse_text)),
+    "env": schema.list_of(schema.scalar(_variable)),
 }
