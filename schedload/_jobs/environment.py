@@ -63,6 +63,8 @@ def passed_variables(defaults: Iterable[str], words: Iterable[str] = ()) -> dict
         given = {}
         for word in some:
             name, equals, value = word.partition("=")
+            if not name:
+                raise UsageError("--env must name a variable")
             if equals or name in here:
                 given[name] = value if equals else here[name]
             elif any(sign in name for sign in "*?["):

@@ -6,6 +6,7 @@ import os
 import shlex
 
 from schedload._jobs.environment import check_variables, current_umask, soft_limits
+from schedload._jobs.ssh_options import without_harmful_flags
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT, encodable
 from schedload._model.units import brief
@@ -58,7 +59,7 @@ class Context:
     def __init__(self, ssh: list[str], env: Mapping[str, str], cwd: str) -> None:
         check_variables(env)
         _check_words([cwd])
-        self.ssh = ssh
+        self.ssh = without_harmful_flags(ssh)
         self.env = env
         self.cwd = cwd
         self.umask = current_umask()

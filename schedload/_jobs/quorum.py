@@ -155,8 +155,16 @@ class _Vote:
     def _compare(self, one: _Replica, other: _Replica) -> bool:
         if one.answer != other.answer or not self._comparer:
             return one.answer == other.answer
-        # Its stdout must not mix with the job's.
-        argv = [*self._comparer, str(one.files), str(other.files)]
+        # The shell runs a script that has no #! line. Its stdout must not mix with the job's.
+        argv = [
+            "/bin/sh",
+            "-c",
+            'exec "$@"',
+            "sh",
+            *self._comparer,
+            str(one.files),
+            str(other.files),
+        ]
         status = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=2, check=False).returncode
         if not 0 <= status < _CANNOT_RUN:
             how = f"signal {-status}" if status < 0 else f"status {status}"

@@ -30,6 +30,8 @@ _OVERRIDES = {
 # Otherwise the first command's ssh carries the others, which end with it or keep it waiting.
 _PERSIST = "-oControlPersist=2"
 _MOST_HOPS = 4
+# The flags for some of those settings, which no option can undo; and the flags that take a value.
+_HARMFUL_FLAGS, _FLAGS_WITH_VALUES = "qnNf", "BbcDEeFIiJLlmOoPpQRSWw"
 
 # By an ssh command with its address, that command with its options.
 _known: dict[tuple[str, ...], list[str]] = {}
@@ -49,6 +51,22 @@ def is_ssh(name: str) -> bool:
     with open(path, "rb") as file:
         start = file.read(256)
     return b"\0" in start and not start.startswith(b"#!")
+
+
+def without_harmful_flags(ssh: list[str]) -> list[str]:
+    if not ssh[1:] or not is_ssh(ssh[0]):
+        return ssh
+    kept, words = ssh[:1], iter(ssh[1:])
+    for word in words:
+        if not word.startswith("-") or word.startswith("--"):
+            return [*kept, word, *words]
+        for at, letter in enumerate(word[1:], 2):
+            if letter in _FLAGS_WITH_VALUES:
+                kept += f"-{letter}", word[at:] or next(words, "")
+                break
+            if letter not in _HARMFUL_FLAGS:
+                kept.append(f"-{letter}")
+    return kept
 
 
 def _settings(words: list[str]) -> dict[str, str]:

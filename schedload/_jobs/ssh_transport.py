@@ -14,7 +14,7 @@ from functools import cache
 
 from schedload._jobs import ssh_failures
 from schedload._jobs.child import Child
-from schedload._jobs.ssh_options import route_to, ssh_argv
+from schedload._jobs.ssh_options import route_to, ssh_argv, without_harmful_flags
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import RefusedError
 from schedload._model.fields import parse_address
@@ -168,7 +168,7 @@ class Errands:
 
     def __init__(self, ssh: list[str], host: str, address: str | None, here: str) -> None:
         self._host = host
-        route = route_to(host, address, here)
+        route, ssh = route_to(host, address, here), without_harmful_flags(ssh)
         login = ssh_argv(ssh, parse_address(route, "host")) if route else None
         self._connection = WrapperConnection(login, _ERRANDS)
 

@@ -196,11 +196,11 @@ def test_a_log_that_cannot_be_read_is_left_as_it_is(here, old, new, cause):
 def test_stdin_names_another_shell_and_the_list_of_failures(remote):
     remote.add_host("a", 4)
     lines = [
-        "--name alu -- echo $0; [[ a == b ]]",
+        "--name alu -- echo $0; [[ a == b ]]; true",
         "--shell /bin/sh -- echo $0",
         "exit 3",
     ]
-    done = remote.run("batch", "-", "--shell", "bash", input="\r\n".join(lines), status=1)
+    done = remote.run("batch", "-", "--shell", "bash -e", input="\r\n".join(lines), status=1)
     outputs = [words_in(f"stdin.out/{name}.1.out") for name in ("alu", "2")]
     assert outputs == [["bash"], ["/bin/sh"]]
     listed = [

@@ -68,7 +68,7 @@ def test_patterns_and_the_sites_defaults(one, tmp_path, monkeypatch):
 @pytest.mark.parametrize("entry", ["LM_*, SEED", "LM_* SEED", "$SEED", "export A=1", "=1"])
 def test_an_entry_that_would_silently_match_nothing_is_refused(tmp_path, entry):
     (path := tmp_path / "client.yaml").write_text(f"port: 1\nenv: {entry}\n")
-    with pytest.raises(schedload.UsageError, match="client.yaml:2: .*one NAME"):
+    with pytest.raises(schedload.UsageError, match=r"client\.yaml:2: .*one NAME"):
         schedload.Client(config=path)
 
 

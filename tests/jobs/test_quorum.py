@@ -102,6 +102,7 @@ def answering(**answers):
 def test_the_users_own_program_says_who_agrees(remote, work):
     add_hosts(remote, *"abc")
     words = ["--compare-with", script(work / "near", WITHIN_ONE)]
+    Path("near").write_text(WITHIN_ONE)  # Like a job, it needs no #! line.
     done = quorum(remote, answering(a=900, b=100, c=101), *words)
     assert (done.stdout, Path("n").read_text(), marked(remote)) == ("100\n", "100\n", ["a"])
 

@@ -1,8 +1,10 @@
 """Batches of short jobs, which skip the queue and are prepared ahead. Nothing else may differ."""
 
 import json
+import os
 import random
 import signal
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import pytest
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import gated, let_end, started
 from tests.jobs.test_batch import logged, words_in, write_jobs
+from tests.jobs.watching import have_ended
 
 
 def counting(count, job="echo {} >> ran"):
@@ -49,6 +52,42 @@ def test_each_runs_where_the_chooser_says_and_no_licence_is_oversold(cluster, ss
     assert {name: rest for name, *rest in ran} == hosts
     steps = [1 if sign == "+" else -1 for sign in words_in("seats")]
     assert max(sum(steps[:end]) for end in range(len(steps))) <= 2 and len(hosts) == 150
+
+
+@pytest.mark.parametrize(("earlier", "later", "seen"), [("1", "--gpus 1", "1:0"), ("4", "", "1:")])
+def test_none_is_told_of_an_earlier_jobs_slot(remote, earlier, later, seen):
+    remote.add_host("a", 4, gpus=1)
+    job = f"--timeout 1h {later} -- echo $SCHEDLOAD_CPUS:$CUDA_VISIBLE_DEVICES >> ran"
+    write_jobs(*[f"--cpus {earlier} -- true"] * 60, *[job] * 10)
+    remote.run("batch", "jobs", "--max-jobs", 1)
+    assert words_in("ran") == [seen] * 10
+
+
+def test_a_syntax_error_is_in_the_jobs_output(remote):
+    remote.add_host("a", 2)
+    write_jobs('echo "x')
+    remote.run("batch", "jobs", status=1)
+    assert "sh: " in Path("jobs.out/1.1.err").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_job_that_ended_before_its_wrapper_looked_is_not_repeated(remote, number):
+    remote.add_host("a", 2)
+    write_jobs("echo $PPID $$ > pids; until [ -e go ]; do sleep 0.05; done; echo x >> ran")
+    batch = remote.spawn("batch", "jobs")
+    wrapper, job = map(int, eventually(lambda: words_in("pids")))
+    os.kill(wrapper, signal.SIGSTOP)
+    try:
+        Path("go").touch()
+        eventually(lambda: have_ended([job]))
+        batch.send_signal(number)
+        time.sleep(0.5)  # For the news to reach the wrapper's stdin.
+    finally:
+        os.kill(wrapper, signal.SIGCONT)
+    batch.wait(PATIENCE)
+    eventually(lambda: have_ended([wrapper]))
+    remote.run("batch", "jobs", "--resume")
+    assert words_in("ran") == ["x"]
 
 
 @pytest.mark.parametrize(("priority", "goes_first"), [(0, True), (9, False)])

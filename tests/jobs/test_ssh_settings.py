@@ -1,5 +1,6 @@
 """Jobs through a stock sshd, with the client settings that people really have."""
 
+import getpass
 import os
 import shutil
 import subprocess
@@ -93,6 +94,15 @@ def test_a_jump_on_the_command_line(remote, configure):
     )
 
 
+@pytest.mark.parametrize("flags", ["-q", "-xnq", "-N -f", "-qoBatchMode=yes", "-ql {user}", "-tt"])
+def test_flags_for_other_uses_do_no_harm(remote, sshd, flags):
+    remote.add_host("a", 4)
+    ssh = f"{sshd.command} {flags.format(user=getpass.getuser())}"
+    assert remote.run("run", "--ssh", ssh, "--", "cat", input="hi").stdout == "hi"
+    refused = remote.run("run", "--ssh", f"{ssh} -oPubkeyAuthentication=no", "--", "x", status=125)
+    assert "Permission denied" in refused.stderr
+
+
 def test_a_wrapper_named_ssh_gets_the_host_and_the_command_alone(remote, sshd, work):
     remote.add_host("a", 4)
     ssh = script(work / "ssh", f'echo "$# $1" >> calls; exec {sshd.command} "$@"')
@@ -122,6 +132,13 @@ def test_the_users_own_failure_is_shown_and_held_against_no_host(
     with remote.client().hold() as hold, pytest.raises(schedload.RefusedError, match=reason):
         hold.run(["true"])
     assert records(remote) == {}
+
+
+def test_a_refused_key_stops_a_batch_of_unlike_jobs_too(remote, configure):
+    configure("PubkeyAuthentication no")
+    remote.add_host("a", 4)
+    Path("jobs").write_text("true\n--cpus 2 -- true\n" * 100)
+    assert "no job could start on a" in remote.run("batch", "jobs", status=1).stderr
 
 
 def test_a_host_that_its_jump_host_cannot_reach_is_blamed(remote, configure):

@@ -12,7 +12,7 @@ from typing import TypedDict
 
 from schedload._client.api import ChooserApi
 from schedload._jobs.batch.attempt import Attempt, Step
-from schedload._jobs.batch.backlog import Backlog, Task
+from schedload._jobs.batch.backlog import Backlog, Needs, Task
 from schedload._jobs.batch.holds import Holds
 from schedload._jobs.batch.job_file import Line
 from schedload._jobs.batch.job_log import JobLog
@@ -95,6 +95,8 @@ class Dispatcher:
         self._logins = Logins(api, context, post, self._on_step, self._warn_of)
         self._new_failures = 0
         self._has_started_any = False
+        # Kinds of job that have not been kept from every host by a cause of the user's own.
+        self._hopeful: set[Needs] = set()
         self._said: set[str] = set()
         self._signals = Forwarding(lambda number: post(partial(self._signal, number)))
         self.tally = Tally(len(tasks))
@@ -102,7 +104,6 @@ class Dispatcher:
         self.error: Exception | None = None
         for task in tasks:
             self._admit(task)
-        self._is_uniform = self._backlog.is_uniform
 
     def _admit(self, task: Task) -> None:
         ends = self._log.earlier_ends(task.line)
@@ -114,6 +115,7 @@ class Dispatcher:
             self._note_failure(task)
         else:
             self._backlog.add(task)
+            self._hopeful.add(task.needs)
 
     def run(self, show: Callable[[Tally], None]) -> int | None:
         """Returns the signal that stopped the batch, if one did."""
@@ -270,7 +272,9 @@ class Dispatcher:
     def _give_up_starting(self, task: Task) -> None:
         """If the cause is the user's own key or directory, every other job would meet it too."""
         tried, errors = ", ".join(task.unstarted_on), task.start_errors
-        if self._has_started_any or not self._is_uniform or any(e.is_hosts_fault for e in errors):
+        if not any(error.is_hosts_fault for error in errors):
+            self._hopeful.discard(task.needs)
+        if self._has_started_any or self._hopeful:
             self._give_up(task, f"it could not start on {tried}")
             return
         is_usage = all(" cannot enter " in str(error) for error in errors)

@@ -205,7 +205,9 @@ class Holds:
         """Expect each of these slots to come free again as soon."""
         tasks = (one for one in self._backlog.first(len(self.holding)) if one not in self._ahead)
         for earlier, task in zip(ended, tasks, strict=False):
-            if not earlier.hold.slots[0].keys() & {"gpus", "cpu_set"}:  # The next may get others.
+            # Its process is told of its slot now, so the slot must be sure to look the same.
+            is_alike = earlier.task.needs == task.needs
+            if is_alike and not earlier.hold.slots[0].keys() & {"gpus", "cpu_set"}:
                 attempt = self._ahead[task] = self._new_attempt(task)
                 attempt.take(copy(earlier.hold))
                 attempt.hold.key = attempt.key

@@ -8,7 +8,8 @@ from schedload._jobs.wrapper.links import CANCEL_SIGNAL, ENDING_SIGNALS
 from schedload._jobs.wrapper.processes import signal
 
 SHELL = b"/bin/sh"
-_GATE = b"read _ || exit; "
+# bash's `read` would give up after TMOUT seconds.
+_GATE = b"TMOUT= read _ || exit; "
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 

@@ -82,6 +82,7 @@ class Job:
             self.io.take_input(body)
         elif kind == frames.SIGNAL:
             number = getattr(signal, body.decode())
+            self._reap()
             if number in ENDING_SIGNALS and self._code is None and self._how == "itself":
                 self._how = "stopped"
             self._session.signal_group(number)
@@ -202,6 +203,7 @@ class Job:
         if not self._session.leader:
             self.is_over = True
         elif self._kill_at == _NEVER:
+            self._reap()  # One that has just ended by itself must not count as cut off.
             if self._code is None:
                 self._how = how
             self._term_at, self._kill_at = _NEVER, monotonic() + GRACE_SECONDS
@@ -216,6 +218,8 @@ class Job:
             self._session.signal(signal.SIGKILL)
 
     def _reap(self) -> None:
+        if not self.has_begun or self._code is not None:
+            return
         pid, status, usage = os.wait4(self._session.leader, os.WNOHANG)
         if not pid:
             return
@@ -248,8 +252,7 @@ class Job:
         """Do what is due. Return the time by which this must be called again."""
         if not self.has_begun:
             return _NEVER
-        if self._code is None:
-            self._reap()
+        self._reap()
         if self._name in self._reporter.cancelled:
             self.terminate("cancelled")
         now, pause = monotonic(), _NEVER

@@ -66,7 +66,9 @@ class Runner:
         return due
 
     def _wait(self, until: float) -> None:
-        submitter, streams = self._submitter, [job.io for job in self._jobs.values()]
+        submitter = self._submitter
+        # A shell reports a syntax error before its go, when the submitter has no file for it yet.
+        streams = [job.io for job in self._jobs.values() if job.has_begun]
         if monotonic() >= self._alive_at:
             submitter.send(frames.ALIVE)
             self._alive_at = monotonic() + _ALIVE_SECONDS
