@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # A shell's statuses from here up say that a program did not run to its end.
 _CANNOT_RUN = 126
+# So that a script with no #! line runs.
+_THROUGH_SH = ("/bin/sh", "-c", 'exec "$@"', "sh")
 
 
 class Quorum(NamedTuple):
@@ -155,16 +157,8 @@ class _Vote:
     def _compare(self, one: _Replica, other: _Replica) -> bool:
         if one.answer != other.answer or not self._comparer:
             return one.answer == other.answer
-        # The shell runs a script that has no #! line. Its stdout must not mix with the job's.
-        argv = [
-            "/bin/sh",
-            "-c",
-            'exec "$@"',
-            "sh",
-            *self._comparer,
-            str(one.files),
-            str(other.files),
-        ]
+        # Its stdout must not mix with the job's.
+        argv = [*_THROUGH_SH, *self._comparer, str(one.files), str(other.files)]
         status = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=2, check=False).returncode
         if not 0 <= status < _CANNOT_RUN:
             how = f"signal {-status}" if status < 0 else f"status {status}"

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 import shlex
+from itertools import chain
 
 from schedload._jobs.child import Child
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterator, Sequence
 
 # By setting: the value that replaces it, and others that do no harm.
 _OVERRIDES = {
@@ -30,8 +31,9 @@ _OVERRIDES = {
 # Otherwise the first command's ssh carries the others, which end with it or keep it waiting.
 _PERSIST = "-oControlPersist=2"
 _MOST_HOPS = 4
-# The flags for some of those settings, which no option can undo; and the flags that take a value.
-_HARMFUL_FLAGS, _FLAGS_WITH_VALUES = "qnNf", "BbcDEeFIiJLlmOoPpQRSWw"
+# These set some of `_OVERRIDES`, and no option can undo a flag.
+_HARMFUL_FLAGS = ("-q", "-n", "-N", "-f")
+_FLAGS_WITH_VALUES = "BbcDEeFIiJLlmOoPpQRSWw"
 
 # By an ssh command with its address, that command with its options.
 _known: dict[tuple[str, ...], list[str]] = {}
@@ -53,20 +55,25 @@ def is_ssh(name: str) -> bool:
     return b"\0" in start and not start.startswith(b"#!")
 
 
+def _flags(arguments: Sequence[str]) -> Iterator[list[str]]:
+    """Each flag by itself, with its value if it takes one. Last comes whatever follows them."""
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("-") or word.startswith("--"):
+            yield [word, *words]
+            return
+        for at, letter in enumerate(word[1:], 2):
+            if letter in _FLAGS_WITH_VALUES:
+                yield [f"-{letter}", word[at:] or next(words, "")]
+                break
+            yield [f"-{letter}"]
+
+
 def without_harmful_flags(ssh: list[str]) -> list[str]:
     if not ssh[1:] or not is_ssh(ssh[0]):
         return ssh
-    kept, words = ssh[:1], iter(ssh[1:])
-    for word in words:
-        if not word.startswith("-") or word.startswith("--"):
-            return [*kept, word, *words]
-        for at, letter in enumerate(word[1:], 2):
-            if letter in _FLAGS_WITH_VALUES:
-                kept += f"-{letter}", word[at:] or next(words, "")
-                break
-            if letter not in _HARMFUL_FLAGS:
-                kept.append(f"-{letter}")
-    return kept
+    kept = (flag for flag in _flags(ssh[1:]) if flag[0] not in _HARMFUL_FLAGS)
+    return [ssh[0], *chain.from_iterable(kept)]
 
 
 def _settings(words: list[str]) -> dict[str, str]:
@@ -84,9 +91,7 @@ def _jump_command(words: list[str], jump: str, hops: int) -> str | None:
     """The command that ssh would run for a ProxyJump, if that needs options."""
     earlier, _, last = jump.rpartition(",")
     hop = [words[0], *[f"-oProxyJump={earlier}"] * bool(earlier)]
-    for word, following in zip(words, [*words[1:], ""], strict=True):
-        if word.startswith("-F"):
-            hop += ["-F", word[2:] or following]
+    hop += chain.from_iterable(flag for flag in _flags(words[1:]) if flag[0] == "-F")
     hop.append("ssh://" + last.removeprefix("ssh://"))
     options = _sharing(hop, _settings(hop), hops + 1)
     command = shlex.join([hop[0], *options, *hop[1:]]).replace("%", "%%")
@@ -118,9 +123,11 @@ def _sharing(words: list[str], settings: dict[str, str], hops: int = 0) -> list[
 
 def _with_options(words: Sequence[str], options: list[str], *, no_terminal: bool) -> list[str]:
     # ssh refuses a ProxyCommand beside -J, but not beside the same thing spelled out.
-    own = "\0".join(words[:-1]).replace("\0-J\0", "\0-J").replace("\0-J", "\0-oProxyJump=")
+    own = chain.from_iterable(
+        [f"-oProxyJump={flag[1]}"] if flag[0] == "-J" else flag for flag in _flags(words[1:-1])
+    )
     # The first value of an option wins, but the last flag does.
-    return [words[0], *options, *own.split("\0")[1:], *["-T"] * no_terminal, words[-1]]
+    return [words[0], *options, *own, *["-T"] * no_terminal, words[-1]]
 
 
 def _argv(words: list[str]) -> list[str]:

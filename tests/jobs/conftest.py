@@ -22,6 +22,13 @@ def remote(farm, sshd, work, monkeypatch):
 
 
 @pytest.fixture
+def one(remote):
+    """Such a farm with one host."""
+    remote.add_host("a", 4)
+    return remote
+
+
+@pytest.fixture
 def here(farm, work, monkeypatch):
     """A farm of this machine alone, for which ssh would fail."""
     monkeypatch.setenv("SCHEDLOAD_SSH", "false")

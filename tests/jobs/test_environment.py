@@ -17,12 +17,6 @@ from tests.jobs.watching import script
 MANUAL = Path(__file__).parents[2] / "docs" / "jobs.md"
 
 
-@pytest.fixture
-def one(remote):
-    remote.add_host("a", 4)
-    return remote
-
-
 def seen_by_a_job(farm, *words, **options):
     listing = farm.run("run", *words, "--", "/usr/bin/env", "-0", **options).stdout
     return dict(entry.split("=", 1) for entry in listing.split("\0")[:-1])

@@ -23,12 +23,6 @@ AWKWARD = ["a b", "", "$HOME", ";", "x\ny", "'\"\\", "!!", "--json", "é", os.fs
 SHOW_ARGUMENTS = [sys.executable, "-ISc", "import sys; print(ascii(sys.argv[1:]))"]
 
 
-@pytest.fixture
-def one(remote):
-    remote.add_host("a", 4)
-    return remote
-
-
 def test_arguments_arrive_exactly(one):
     assert one.run("run", "--", *SHOW_ARGUMENTS, *AWKWARD).stdout == ascii(AWKWARD) + "\n"
 

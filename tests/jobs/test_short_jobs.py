@@ -13,7 +13,7 @@ import pytest
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import gated, let_end, started
 from tests.jobs.test_batch import logged, words_in, write_jobs
-from tests.jobs.watching import have_ended
+from tests.jobs.watching import have_ended, script
 
 
 def counting(count, job="echo {} >> ran"):
@@ -39,9 +39,7 @@ def test_each_runs_where_the_chooser_says_and_no_licence_is_oversold(cluster, ss
     cluster.start_chooser({"counters": {"vcs": 2}})
     for name in "abc":
         cluster.add_host(name, 2)
-    ssh = work.parent / "hop"
-    ssh.write_text(f'#!/bin/sh\nexec {sshd.command} "$1" "export REALLY=$1; $2"')
-    ssh.chmod(0o755)
+    ssh = script(work.parent / "hop", f'exec {sshd.command} "$1" "export REALLY=$1; $2"')
     job = "echo + >> seats; echo $SCHEDLOAD_JOB_ID $SCHEDLOAD_HOST $REALLY >> ran; echo - >> seats"
     counting(150, job)
     cluster.run("batch", "jobs", "--use", "vcs", "--ssh", ssh)

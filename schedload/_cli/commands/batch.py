@@ -143,7 +143,8 @@ def batch(call: Call) -> int:
         own = line.options.get
         # The shell gets the file's own bytes, whatever the locale.
         command = os.fsdecode(line.command.encode(errors="surrogateescape"))
-        argv = [*((own("shell") or get("shell") or "").split() or ["/bin/sh"]), "-c", command]
+        shell = own("shell", get("shell", "")).split() or ["/bin/sh"]
+        argv = [*shell, "-c", command]
         shown = f"{line.name}: {line.command}" if line.name else line.command
         job = Job(
             argv, context, timeout=own("timeout", get("timeout")), command=shown, job_id=job_id

@@ -95,8 +95,8 @@ class Dispatcher:
         self._logins = Logins(api, context, post, self._on_step, self._warn_of)
         self._new_failures = 0
         self._has_started_any = False
-        # Kinds of job that have not been kept from every host by a cause of the user's own.
-        self._hopeful: set[Needs] = set()
+        # One is dropped when the user's own key or directory keeps it from every host.
+        self._needs_that_may_start: set[Needs] = set()
         self._said: set[str] = set()
         self._signals = Forwarding(lambda number: post(partial(self._signal, number)))
         self.tally = Tally(len(tasks))
@@ -115,7 +115,7 @@ class Dispatcher:
             self._note_failure(task)
         else:
             self._backlog.add(task)
-            self._hopeful.add(task.needs)
+            self._needs_that_may_start.add(task.needs)
 
     def run(self, show: Callable[[Tally], None]) -> int | None:
         """Returns the signal that stopped the batch, if one did."""
@@ -273,8 +273,8 @@ class Dispatcher:
         """If the cause is the user's own key or directory, every other job would meet it too."""
         tried, errors = ", ".join(task.unstarted_on), task.start_errors
         if not any(error.is_hosts_fault for error in errors):
-            self._hopeful.discard(task.needs)
-        if self._has_started_any or self._hopeful:
+            self._needs_that_may_start.discard(task.needs)
+        if self._has_started_any or self._needs_that_may_start:
             self._give_up(task, f"it could not start on {tried}")
             return
         is_usage = all(" cannot enter " in str(error) for error in errors)
