@@ -36,6 +36,14 @@ def eventually(check, seconds=PATIENCE):
         time.sleep(0.02)
 
 
+def await_clear_lead(holds, key):
+    """Wait until a waiter is so far ahead of the next that a restart cannot swap them.
+
+    A request that is sent again says how long it has waited, so its time in transit is lost.
+    """
+    eventually(lambda: any(hold["key"] == key and hold["waited"] > 2 for hold in holds()))
+
+
 def free_port():
     """A port that stays ours while its daemon is down: below the ephemeral range, and locked."""
     folder = Path(tempfile.gettempdir(), f"schedload-ports-{os.getuid()}")
@@ -111,8 +119,8 @@ class Daemon:
 class Wire:
     """A bare connection that speaks frames, with none of the product's code."""
 
-    def __init__(self, port, tls=None):
-        self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
+    def __init__(self, port=None, tls=None, *, accepted=None):
+        self.socket = accepted or socket.create_connection(("127.0.0.1", port), PATIENCE)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_hostname="localhost")
         self._file = self.socket.makefile("rb")

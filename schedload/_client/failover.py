@@ -62,8 +62,16 @@ class _Waiter:
     def __init__(self, seconds: float, on_waiting: OnWaiting | None) -> None:
         self.seconds = seconds
         self.on_waiting = on_waiting
+        self._began = monotonic()
+        self.is_retrying = False
         # When a chooser last said that it is in the queue.
         self.queued_at: float | None = None
+
+    def with_time_waited(self, request: Message) -> Message:
+        """That time sets its place in line, so call this after connecting, which may be slow."""
+        waited = monotonic() - self._began
+        left = max(0.001, self.seconds - waited)
+        return request | {"wait": left, "waited": request.get("waited", 0) + waited}
 
 
 class Choosers:
@@ -180,6 +188,8 @@ class Choosers:
     def _attempt(self, request: Message, timeout: float, waiter: _Waiter | None) -> Any:
         channel = self._borrow(request)
         self._busy.add(channel)
+        if waiter and waiter.is_retrying:
+            request = waiter.with_time_waited(request)
         try:
             answer = channel.ask(
                 request, timeout, partial(self._on_waiting, channel, waiter) if waiter else None
@@ -224,7 +234,7 @@ class Choosers:
         `wait` ends. Otherwise, or without `retry`, try each chooser once.
         """
         began = monotonic()
-        was_answering, waited_before = self.current is not None, request.get("waited", 0)
+        was_answering = self.current is not None
         waiter = _Waiter(wait, on_waiting) if (wait := request.get("wait")) else None
         while True:
             try:
@@ -245,9 +255,7 @@ class Choosers:
                     ) from None
                 sleep(_RETRY_SECONDS)
             if waiter:
-                waited = monotonic() - began
-                left = max(0.001, waiter.seconds - waited)
-                request = request | {"wait": left, "waited": waited_before + waited}
+                waiter.is_retrying = True
 
     def _close_idle(self) -> None:
         idle, self._idle = self._idle, []

@@ -1,7 +1,9 @@
 """Restarts, standbys and replicas, with real processes."""
 
 import resource
+import socket
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import schedload
-from tests.daemons import eventually
+from tests.daemons import PATIENCE, Wire, await_clear_lead, eventually
 from tests.etcd import Relay, needs_etcd, start_etcd
 
 
@@ -42,7 +44,7 @@ def test_holds_and_places_in_line_survive_kill_9_of_the_chooser(cluster):
         waiters = []
         for key in ("w1", "w2", "w3"):
             waiters.append(pool.submit(cluster.client().hold, hold_key=key, wait=120))
-            eventually(lambda key=key: key in keys(client))
+            await_clear_lead(client.holds, key)
         cluster.chooser.restart()
         eventually(lambda: keys(client) == ["owned", "seat", "timed", "w1", "w2", "w3"])
         assert [hold["key"] for hold in client.holds() if hold["state"] == "waiting"] == [
@@ -54,6 +56,27 @@ def test_holds_and_places_in_line_survive_kill_9_of_the_chooser(cluster):
         for waiter in waiters:
             owned.release()
             owned = waiter.result()
+
+
+def test_a_slow_reconnection_counts_as_time_spent_in_line():
+    def next_pick(listener, delay):
+        wire = Wire(accepted=listener.accept()[0])
+        wire.receive()
+        time.sleep(delay)
+        wire.send({"op": "welcome", "epoch": "one"})
+        return wire, wire.receive()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(PATIENCE)
+        dhost = f"127.0.0.1:{listener.getsockname()[1]}"
+        with schedload.Client(dhost=dhost, timeout=PATIENCE) as client:
+            asking = pool.submit(client.best, wait=600)
+            next_pick(listener, 0)[0].close()
+            wire, pick = next_pick(listener, 1)
+            wire.send({"op": "error", "code": "usage", "message": "enough"})
+            assert str(asking.exception()) == "enough"
+            wire.close()
+    assert pick["waited"] > 1 and pick["wait"] == pytest.approx(600 - pick["waited"])
 
 
 def test_a_hold_released_while_the_chooser_was_down_does_not_come_back(cluster):

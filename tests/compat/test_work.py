@@ -10,7 +10,7 @@ import pytest
 import schedload
 from tests.compat.comparing import changes
 from tests.compat.releases import ALL_NEW, ALL_OLD, NEW, NEW_CHOOSER, OLD, OLD_CHOOSER, Python
-from tests.daemons import PATIENCE, eventually
+from tests.daemons import PATIENCE, await_clear_lead, eventually
 
 
 def states(python):
@@ -58,7 +58,7 @@ def test_owners_get_their_holds_and_places_back_after_a_restart(cluster, mix, ne
     python("waiters = []")
     for key in ("w1", "w2"):
         python("waiters.append(background.submit(farm.hold, hold_key=key, wait=300))", key=key)
-        eventually(lambda key=key: (key, "waiting") in states(python))
+        await_clear_lead(lambda: python("farm.holds()"), key)
     before = by_key(python("farm.holds()"))
     cluster.chooser.argv[0] = next_chooser / "slchoosed"
     cluster.chooser.restart()
