@@ -91,13 +91,12 @@ def test_a_limit_stays_within_the_hosts_hard_one(one, sshd, tmp_path):
     assert one.run("run", "--ssh", ssh, "--", "sh", "-c", "ulimit -n").stdout == "200\n"
 
 
-@pytest.mark.parametrize("words", [[], ["--env-all"], ["--local"]])
-def test_no_locale_is_added(one, monkeypatch, words):
+@pytest.mark.parametrize(("where", "words"), [("one", []), ("one", ["--env-all"]), ("here", [])])
+def test_no_locale_is_added(request, monkeypatch, where, words):
+    farm = request.getfixturevalue(where)
     for name in [name for name in os.environ if name.startswith(("LC_", "LANG"))]:
         monkeypatch.delenv(name)
-    if words == ["--local"]:
-        words = ["--local", "--load", "0"]
-    assert not [name for name in seen_by_a_job(one, *words) if name.startswith(("LC_", "LANG"))]
+    assert not [name for name in seen_by_a_job(farm, *words) if name.startswith(("LC_", "LANG"))]
 
 
 def test_scripts_with_no_interpreter_or_a_missing_one(one, work):
