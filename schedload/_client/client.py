@@ -8,7 +8,7 @@ from schedload._client.api import ChooserApi
 from schedload._client.failover import DEFAULT_TIMEOUT
 from schedload._client.hold import Hold
 from schedload._client.requests import ResourceReq, check_names, split
-from schedload._config.settings import Connection, read_client_config
+from schedload._config.settings import Connection, describe_config, read_client_config
 from schedload._model import keywords
 from schedload._model.errors import NoHostError, UsageError
 from schedload._model.units import parse_time_limit, parse_wait
@@ -47,9 +47,10 @@ class Client:
         tls_ca: PathOrText | None = None,
         timeout: float | str | None = None,
     ) -> None:
-        file = read_client_config(os.fsdecode(config) if config else None)
+        flag = os.fsdecode(config) if config else None
+        file, about = read_client_config(flag), describe_config("client.yaml", flag)
         authority = os.fsdecode(tls_ca) if tls_ca else None
-        connection = Connection(file, dhost=dhost, port=port, token=token, tls_ca=authority)
+        connection = Connection(file, about, dhost=dhost, port=port, token=token, tls_ca=authority)
         seconds = file.get("timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
         self._api = ChooserApi(connection, parse_time_limit(seconds, "timeout"), file)
 

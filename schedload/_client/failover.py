@@ -145,7 +145,7 @@ class Choosers:
                 problems.append(f"{format_address(address)}: {failure}")
                 is_transient |= failure.is_transient
             except AuthError as error:
-                refusal = refusal or error
+                refusal = refusal or AuthError(self.connection.with_origin(error))
         raise refusal or ChooserUnreachable("; ".join(problems), is_transient=is_transient)
 
     def fail_back(self) -> None:
@@ -250,9 +250,10 @@ class Choosers:
                 if not may_return or monotonic() >= give_up_at:
                     if retry:
                         self.current = None
-                    raise UnavailableError(
+                    problem = (
                         f"no chooser answered ({failure}); check dhost, and that slchoosed runs"
-                    ) from None
+                    )
+                    raise UnavailableError(self.connection.with_origin(problem)) from None
                 sleep(_RETRY_SECONDS)
             if waiter:
                 waiter.is_retrying = True

@@ -42,7 +42,7 @@ def _secured(plain: socket.socket, tls: ssl.SSLContext, host: str) -> socket.soc
     import ssl
 
     try:
-        return tls.wrap_socket(plain, server_hostname=host)
+        return tls.wrap_socket(plain, server_hostname=host.encode())
     except ssl.SSLCertVerificationError as error:
         raise AuthError(
             f"the certificate of {host} is not trusted: {error.verify_message}; check tls_ca"
@@ -68,7 +68,7 @@ class Channel:
         self._timeout = timeout
         host, port = address
         try:
-            # Passing the name as bytes avoids importing the idna codec.
+            # Passing the name as bytes, here and to TLS, avoids importing the idna codec.
             self._socket = socket.create_connection((host.encode(), port), timeout)  # type: ignore[arg-type]
         except OSError as error:
             raise _unreachable(error) from None

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 
-import yaml
-
 from schedload._config import schema
 from schedload._model.addresses import DEFAULT_PORT, parse_choosers, parse_port
 from schedload._model.errors import UsageError
 from schedload._model.text import parse_text
 from schedload._model.units import brief, parse_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import yaml
 
 
 def _dhost(text: str, _what: str) -> str:

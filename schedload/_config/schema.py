@@ -6,10 +6,8 @@ nodes, and each scalar reaches its reader as the text that was written.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+import os
+import re
 
 import yaml
 
@@ -17,10 +15,25 @@ from schedload._model.errors import UsageError, suggestion
 from schedload._model.fields import check_fields, field_from_text
 from schedload._model.text import parse_name
 
+# Every `rschedule best` on a real farm reads a file, so this imports no typing or pathlib.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any
+
+    Reader = Callable[[yaml.Node, str], Any]
+
 # Far above any real configuration; it stops a wrong path from being parsed for minutes.
 MAX_FILE_BYTES = 1024 * 1024
 
-Reader = Callable[[yaml.Node, str], Any]
+# What text that is pasted from a web page or a chat brings along, unseen.
+_ODD_SPACES = "\u00a0\u2002\u2003\u2007\u2009\u200b\u202f\u2060\u3000"
+_PASTING_SLIPS = {
+    f"^[^#\n]*[{_ODD_SPACES}]": "has a no-break space, or the like; retype it as a plain one",
+    "^[^#\n]*[\u2018\u2019\u201c\u201d]": "has curly quotes; retype them as straight ones",
+    "^ *\t": "is indented with a tab; use spaces",
+    "^```": "is a Markdown fence; remove it",
+}
 
 
 class ConfigError(UsageError):
@@ -31,10 +44,9 @@ def fault(node: yaml.Node, message: str) -> ConfigError:
     return ConfigError(f"{node.start_mark.name}:{node.start_mark.line + 1}: {message}")
 
 
-@contextmanager
-def _blaming(node: yaml.Node) -> Iterator[None]:
+def _blaming(node: yaml.Node, parse: Callable[..., Any], *arguments: object) -> Any:
     try:
-        yield
+        return parse(*arguments)
     except UsageError as error:
         raise fault(node, str(error)) from None
 
@@ -43,10 +55,20 @@ def _is_blank(node: yaml.Node) -> bool:
     return node.tag.endswith(":null")
 
 
+def _is_quoted(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and bool(node.style)
+
+
 def _text(node: yaml.Node, what: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise fault(node, f"{what} must be a single value")
-    return str(node.value)
+    # A key that starts with an odd space was meant to be indented, so that stays a fault.
+    return str(node.value) if _is_quoted(node) else str(node.value).rstrip(_ODD_SPACES + " ")
+
+
+def _value(node: yaml.Node, what: str) -> str:
+    text = _text(node, what)
+    return text if _is_quoted(node) else text.lstrip(_ODD_SPACES + " ")
 
 
 def entries(node: yaml.Node, what: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
@@ -67,27 +89,20 @@ def entries(node: yaml.Node, what: str) -> dict[str, tuple[yaml.Node, yaml.Node]
 
 def scalar(parse: Callable[[str, str], Any]) -> Reader:
     """One value, typed by `parse(text, what)`."""
-
-    def read(node: yaml.Node, what: str) -> Any:
-        text = _text(node, what)
-        with _blaming(node):
-            return parse(text, what)
-
-    return read
+    return lambda node, what: _blaming(node, parse, _value(node, what), what)
 
 
-def _path(node: yaml.Node, what: str) -> str:
-    text = _text(node, what)
+def path(node: yaml.Node, what: str) -> str:
+    """A relative path starts at the file that names it, so a folder of files can be moved whole."""
+    text = _value(node, what)
     if not text or "\0" in text:
         raise fault(node, f"{what} must be a path")
-    try:
-        return str(Path(node.start_mark.name).absolute().parent / Path(text).expanduser())
-    except RuntimeError as error:
-        raise fault(node, f"{what}: {error}") from None
-
-
-# A relative path starts at the file that names it, so a folder of files can be moved whole.
-path: Reader = _path
+    if (text := os.path.expanduser(text)).startswith("~"):
+        raise fault(node, f"{what}: there is no home directory {text.partition('/')[0]}")
+    whole = os.path.join(os.path.dirname(node.start_mark.name), text)
+    whole = whole if os.path.isabs(whole) else os.path.join(os.getcwd(), whole)
+    # normpath would also drop `..`, which means something else after a symbolic link.
+    return "/" + "/".join(part for part in whole.split("/") if part not in ("", "."))
 
 
 def list_of(read_item: Reader) -> Reader:
@@ -108,8 +123,7 @@ def named(read_value: Reader, parse_key: Callable[[str, str], str] = parse_name)
     def read(node: yaml.Node, what: str) -> dict[str, Any]:
         values = {}
         for key, (key_node, value_node) in entries(node, what).items():
-            with _blaming(key_node):
-                name = parse_key(key, f"a name in {what}")
+            name = _blaming(key_node, parse_key, key, f"a name in {what}")
             values[name] = read_value(value_node, name)
         return values
 
@@ -138,22 +152,43 @@ def host_fields(node: yaml.Node, what: str) -> dict[str, Any]:
     """Host fields, typed like `field=value` words. Quotes keep a site's own field as text."""
     fields: dict[str, Any] = {}
     for name, (key_node, value_node) in entries(node, what).items():
-        text = _text(value_node, name)
-        quoted = isinstance(value_node, yaml.ScalarNode) and bool(value_node.style)
-        with _blaming(key_node):
-            fields |= check_fields({name: text}) if quoted else {name: field_from_text(name, text)}
+        text = _value(value_node, name)
+        if _is_quoted(value_node):
+            fields |= _blaming(key_node, check_fields, {name: text})
+        else:
+            fields[name] = _blaming(key_node, field_from_text, name, text)
     return fields
 
 
 def load(filename: str, read: Reader) -> dict[str, Any]:
     """Read a file whose top level is the section `read`. Any fault is a ConfigError."""
     try:
-        if Path(filename).stat().st_size > MAX_FILE_BYTES:
-            raise ConfigError(f"{filename} is larger than the limit of {MAX_FILE_BYTES} bytes")
         with open(filename, "rb") as file:
-            root = yaml.compose(file, yaml.SafeLoader)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {filename}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{filename} is larger than the limit of {MAX_FILE_BYTES} bytes")
+    try:
+        return _parse(filename, data, read)
+    except ConfigError as error:
+        raise ConfigError(f"{error}{_pasting_slip(data.decode(errors='replace'))}") from None
+
+
+def _pasting_slip(text: str) -> str:
+    """YAML's own complaint is often about a later line, and never names such a cause."""
+    for pattern, words in _PASTING_SLIPS.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            return f" (line {line} {words})"
+    return ""
+
+
+def _parse(filename: str, data: bytes, read: Reader) -> dict[str, Any]:
+    try:
+        loader = yaml.SafeLoader(data)
+        loader.name = filename
+        root = loader.get_single_node()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{filename}:{line}: not valid YAML: {error.problem}") from None

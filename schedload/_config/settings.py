@@ -23,15 +23,30 @@ if TYPE_CHECKING:
 SYSTEM_CONFIG_DIR = "/etc/schedload"
 
 
+def _places(basename: str, flag: str | None) -> list[str]:
+    """Where a program looks for its file. It reads the first that exists."""
+    chosen = flag or os.environ.get("SCHEDLOAD_CONFIG")
+    if chosen:
+        return [os.path.join(chosen, basename) if os.path.isdir(chosen) else chosen]
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return [os.path.join(home, "schedload", basename), os.path.join(SYSTEM_CONFIG_DIR, basename)]
+
+
 def find_config(basename: str, flag: str | None) -> str | None:
     """The file that a program should read, or None. One that was asked for must exist."""
     chosen = flag or os.environ.get("SCHEDLOAD_CONFIG")
     if chosen and not os.path.isdir(chosen):
         return chosen
-    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    folders = [chosen] if chosen else [os.path.join(home, "schedload"), SYSTEM_CONFIG_DIR]
-    paths = (os.path.join(folder, basename) for folder in folders)
-    return next(filter(os.path.exists, paths), None)
+    return next(filter(os.path.exists, _places(basename, flag)), None)
+
+
+def describe_config(basename: str, flag: str | None) -> str:
+    """Which file is read, and which one it hides."""
+    places = _places(basename, flag)
+    found = list(filter(os.path.exists, places))
+    if not found:
+        return f"found no {' or '.join(places)}"
+    return "read " + ", which hides ".join(found)
 
 
 def default_state_dir() -> str:
@@ -71,32 +86,47 @@ def _read_token(filename: str) -> str:
 class Connection:
     """How to reach the choosers. It has no repr of its own, which keeps the token out of logs."""
 
-    __slots__ = ("addresses", "tls_ca", "token")
+    __slots__ = ("addresses", "tls_ca", "token", "origin")
 
     def __init__(
         self,
         file: dict[str, Any],
+        about_file: str = "",
         *,
         dhost: str | Iterable[str] | None = None,
         port: int | str | None = None,
         token: str | None = None,
         tls_ca: str | None = None,
     ) -> None:
-        environment = os.environ.get
-        dhost = dhost or environment("SLCHOOSED_HOST") or file.get("dhost") or DEFAULT_HOST
+        notes = [about_file]
+
+        def choose(given: Any, variable: str, key: str) -> Any:
+            if not given and (given := os.environ.get(variable)):
+                notes.append(f"{variable} is set")
+            return given or file.get(key)
+
+        dhost = choose(dhost, "SLCHOOSED_HOST", "dhost") or DEFAULT_HOST
         self.addresses = parse_choosers(dhost, resolve_port(file, port))
-        self.tls_ca: str | None = tls_ca or environment("SCHEDLOAD_TLS_CA") or file.get("tls_ca")
-        self.token: str | None = token or environment("SCHEDLOAD_TOKEN") or file.get("token")
-        if not self.token and "token_file" in file:
-            self.token = _read_token(file["token_file"])
+        self.tls_ca: str | None = choose(tls_ca, "SCHEDLOAD_TLS_CA", "tls_ca")
+        self.token: str | None = choose(token, "SCHEDLOAD_TOKEN", "token")
+        if not self.token and (filename := file.get("token_file")):
+            self.token = _read_token(filename)
+            notes.append(f"token_file {filename} {'has the token' if self.token else 'is empty'}")
+        # Where all this came from, for the message when a chooser is not reached or refuses us.
+        self.origin = "; ".join(filter(None, notes))
         if self.token and not self.tls_ca:
             for host, _ in self.addresses:
                 if not is_loopback(host):
-                    raise UsageError(f"a token is not sent to {host} in the clear; set tls_ca")
+                    problem = f"a token is not sent to {host} in the clear; set tls_ca"
+                    raise UsageError(self.with_origin(problem))
+
+    def with_origin(self, problem: object) -> str:
+        return f"{problem} ({self.origin})" if self.origin else str(problem)
 
     @classmethod
     def exactly(cls, addresses: list[Address], token: str | None, tls_ca: str | None) -> Connection:
         """These settings, with nothing taken from the environment or a file."""
         connection = object.__new__(cls)
         connection.addresses, connection.token, connection.tls_ca = addresses, token, tls_ca
+        connection.origin = ""
         return connection
