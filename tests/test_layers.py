@@ -19,10 +19,10 @@ MAY_IMPORT = {
     "schedload_agent": PLUMBING,
     "_jobs": PLUMBING | {"_client"},
     **dict.fromkeys(("_cli", "_rtop", "_tools"), PLUMBING | {"_client", "_jobs", "_cli"}),
+    "_setup": PLUMBING | {"_chooser", "_client", "_cli", "schedload_agent"},
 }
 EXCEPTIONS = {
     "schedload._cli.local": {"_chooser", "schedload_agent"},
-    "schedload._cli.slcreds": {"_chooser"},
     "schedload._client.client": {"_jobs"},
     "schedload._client.hold": {"_jobs"},
     # It must find a job's processes just as the wrapper does.

@@ -30,6 +30,10 @@ class Token(NamedTuple):
     # Whether whoever has it is believed about their user name.
     shared: bool = False
 
+    @property
+    def is_personal(self) -> bool:
+        return self.role != "reporter" and not self.shared
+
 
 def _digest(secret: str) -> str:
     # A token is 256 random bits, so a fast hash with no salt is enough.
@@ -83,9 +87,7 @@ class Tokens:
 
     def _use(self, tokens: list[Token]) -> None:
         self._by_digest = {token.sha256: token for token in tokens}
-        self._personal_names = {
-            token.name for token in tokens if token.role != "reporter" and not token.shared
-        }
+        self._personal_names = {token.name for token in tokens if token.is_personal}
 
     def refresh(self) -> bool:
         """Read the file again if it has changed, and say whether any token was withdrawn."""
@@ -124,5 +126,9 @@ class Tokens:
         if not token.shared:
             return token.name
         if stated in self._personal_names:
-            raise AuthError(f"{stated} has a personal token, so the shared one is not accepted")
+            raise AuthError(
+                f"{stated} has a personal token, so the shared one is not accepted; get your own"
+                " client.yaml from an administrator and save it in ~/.config/schedload/,"
+                " or put the token in SCHEDLOAD_TOKEN"
+            )
         return stated

@@ -6,23 +6,25 @@ import argparse
 import fcntl
 import json
 import os
+import pwd
+import shlex
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from schedload._chooser.auth.certificates import make_certificate
 from schedload._chooser.auth.tokens import ROLES, Token, mint, read_tokens, write_tokens
 from schedload._chooser.config import read_settings
 from schedload._cli.table import print_table
-from schedload._config.settings import resolve_port
+from schedload._config.settings import find_config, read_client_config, resolve_port
 from schedload._model.addresses import format_address, parse_choosers
 from schedload._model.errors import RefusedError, UsageError, suggestion
 from schedload._model.fields import parse_hostname
 from schedload._model.text import parse_name
+from schedload._chooser.auth.certificates import make_certificate, trust_warning
 from schedload._system import program, tls
 from schedload._system.files import replace_file
 
@@ -35,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         PROGRAM,
         "Make a farm's certificate, tokens and configuration files, and manage its tokens.\n\n"
         "  init DIR      write everything into DIR, for the choosers named by --dhost\n"
-        "  add NAME      print a new token\n"
+        "  add NAME      print a new token, or write it with --output\n"
         "  list          show the tokens\n"
         "  revoke NAME   withdraw a token; its connections close within a second\n\n"
         "add, list and revoke work on the tokens_file that the chooser's --config names.",
@@ -50,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--role", choices=ROLES, default="user", help="add: the token's role (default user)")
     add("--host", metavar="NAME", help="add: the only host that a reporter token may report as")
     add("--shared", action="store_true", help="add: a user token that trusts the stated user name")
+    add("--output", metavar="FILE", help="add: write a ready configuration file with the token")
     add("--json", action="store_true", help="list: print JSON")
     return parser
 
@@ -68,6 +71,8 @@ def _certificate(flags: argparse.Namespace, hosts: list[str]) -> tuple[bytes, by
     tls.server_context(flags.cert, flags.key)
     if flags.ca:
         tls.client_context(flags.ca)
+    if warning := trust_warning(flags.cert, flags.key, flags.ca or "system", hosts):
+        program.complain(PROGRAM, f"warning: {warning}")
     authority = Path(flags.ca).read_bytes() if flags.ca else None
     return Path(flags.cert).read_bytes(), Path(flags.key).read_bytes(), authority
 
@@ -114,12 +119,12 @@ def _init(flags: argparse.Namespace) -> None:
     for name, (data, mode) in files.items():
         replace_file(folder / name, data, mode=mode)
     write_tokens(str(folder / "tokens.json"), [token for _, token in minted.values()])
-    trusted = " ca.crt" if authority else ""
+    word = shlex.quote(str(folder))
     print(
-        f"Wrote {folder}. Copy these into /etc/schedload/, keeping their modes:\n"
-        "  on each chooser: chooser.yaml chooser.crt chooser.key tokens.json\n"
-        f"  on each host:    reporter.yaml client.yaml{trusted}\n"
-        "The user that runs a daemon must own its private files. Keep admin.yaml to yourself."
+        f"Wrote {folder}. Keep it from users. With a copy of it on each machine, run as root:\n"
+        f"  slsetup chooser {word}    on each chooser\n"
+        f"  slsetup host {word}       on each host\n"
+        f"  slsetup client {word}     where people only type commands"
     )
 
 
@@ -145,6 +150,25 @@ def _editing(path: str) -> Iterator[list[Token]]:
         os.close(folder)
 
 
+def _write_ready_file(flags: argparse.Namespace, token: Token, secret: str) -> None:
+    """A personal client.yaml hides the site's, so it needs all of that one's settings."""
+    output = Path(flags.output)
+    if os.path.lexists(output):
+        raise RefusedError(f"{output} exists, and add never overwrites a file")
+    site = Path(str(find_config("chooser.yaml", flags.config))).with_name("client.yaml")
+    values = read_client_config(str(site))
+    values.pop("token_file", None)
+    owner = None
+    with suppress(KeyError):
+        account = pwd.getpwnam(token.name if token.is_personal else "")
+        owner = account.pw_uid, account.pw_gid
+    data = _yaml("This has a token. Keep it from others.", values | {"token": secret})
+    try:
+        replace_file(output, data, mode=_PRIVATE, owner=owner)
+    except OSError as error:
+        raise RefusedError(f"cannot write {output}: {error.strerror}") from None
+
+
 def _add(flags: argparse.Namespace) -> None:
     if flags.host and flags.role != "reporter":
         raise UsageError("--host is for --role reporter")
@@ -156,8 +180,19 @@ def _add(flags: argparse.Namespace) -> None:
     with _editing(_tokens_file(flags)) as tokens:
         if any(other.name == name for other in tokens):
             raise RefusedError(f"there is a token named {name}; revoke it first")
+        if flags.output:
+            _write_ready_file(flags, token, secret)
         tokens.append(token)
-    print(secret)
+    if not flags.output:
+        print(secret)
+    if token.is_personal:
+        step = (
+            f"save {flags.output} as their ~/.config/schedload/client.yaml"
+            if flags.output
+            else "put this one in their SCHEDLOAD_TOKEN. With --output FILE, add writes their"
+            " client.yaml instead"
+        )
+        program.complain(PROGRAM, f"a shared token no longer works for {name}; {step}")
 
 
 def _revoke(flags: argparse.Namespace) -> None:

@@ -1,0 +1,101 @@
+# Sets up, or upgrades, every machine of an inventory. Running it again changes nothing.
+#
+#   pip wheel --no-deps .
+#   slcreds init farm --dhost chooser1
+#   ansible-playbook -i inventory conf/playbook.yaml \
+#     -e schedload_farm="$PWD/farm" -e schedload_wheel="$(ls "$PWD"/schedload-*.whl)"
+#
+# The inventory's groups are schedload_choosers, schedload_hosts and schedload_clients, and a
+# machine may be in several. To upgrade, run it with the new wheel. These variables are optional:
+#
+#   schedload_python     a Python of 3.11 or newer, with venv (default python3)
+#   schedload_extras     such as gpu, for hosts with NVIDIA GPUs
+#   schedload_pip_args   a list, such as [--no-index, --find-links, /mnt/wheels]
+#   schedload_replace    true overwrites files that were edited on a machine, keeping a copy
+#   schedload_root       only write the files, below this directory, as for an image
+
+- name: Set up the choosers, one at a time so that the others go on serving
+  hosts: schedload_choosers
+  serial: 1
+  any_errors_fatal: true
+  become: true
+  gather_facts: false
+  vars: &vars
+    root: "{{ schedload_root | default('') }}"
+    prefix: "{{ root }}/opt/schedload"
+    wheel: "{{ prefix }}/{{ schedload_wheel | basename }}"
+    requirement: "{{ wheel + ('[' + schedload_extras + ']' if schedload_extras | default('') else '') }}"
+    pip: bin/python -m pip install {{ schedload_pip_args | default([]) | map('quote') | join(' ') }}
+    machine_roles: >-
+      {{ ['chooser'] * ('schedload_choosers' in group_names)
+         + ['host'] * ('schedload_hosts' in group_names) or ['client'] }}
+    # A machine is sent only what its roles need, so no host has the chooser's key.
+    patterns: >-
+      {{ ['client.*', 'ca.crt']
+         + ['reporter.*', 'sensors/*'] * ('host' in machine_roles)
+         + ['chooser.*', 'tokens.json', 'etcd*'] * ('chooser' in machine_roles) }}
+  tasks: &tasks
+    - name: Make the directories
+      ansible.builtin.file: {path: "{{ prefix }}{{ item.0 }}", state: directory, mode: "{{ item.1 }}"}
+      loop: [["", "0755"], [/farm, "0700"], [/farm/sensors, "0700"]]
+
+    - name: Copy the wheel
+      ansible.builtin.copy: {src: "{{ schedload_wheel }}", dest: "{{ wheel }}", mode: "0644"}
+      register: copied
+
+    - name: See whether it is the one that is installed
+      ansible.builtin.copy: &mark
+        {content: "{{ copied.checksum }}", dest: "{{ prefix }}/installed-wheel", mode: "0644"}
+      check_mode: true
+      register: mark
+
+    - name: Install it
+      ansible.builtin.shell: |
+        set -e
+        umask 022
+        cd {{ prefix | quote }}
+        [ -x bin/python ] || {{ schedload_python | default('python3') | quote }} -m venv .
+        {{ pip }} {{ requirement | quote }}
+        # pip skips a new wheel whose version is the same.
+        {{ pip }} --force-reinstall --no-deps {{ wheel | quote }}
+      when: mark is changed
+
+    - name: Note that it is installed
+      ansible.builtin.copy: *mark
+
+    - name: Put the commands on the path
+      ansible.builtin.file:
+        {src: "/opt/schedload/bin/{{ item }}", dest: "/usr/local/bin/{{ item }}", state: link}
+      loop: [rschedule, rhosts, rloads, rtop, slchoosed, slcreds, slpolice, slreportd, slrsh, slsetup]
+      when: not root
+
+    - name: Copy the farm's files
+      ansible.builtin.copy:
+        src: "{{ item }}"
+        dest: "{{ prefix }}/farm/{{ item | relpath(schedload_farm) }}"
+        mode: "0600"
+      loop: "{{ query('fileglob', *[schedload_farm] | product(patterns) | map('join', '/')) }}"
+      diff: false  # They hold tokens.
+
+    - name: Run slsetup
+      ansible.builtin.command:
+        argv: >-
+          {{ [prefix + '/bin/slsetup', item, prefix + '/farm']
+             + (['--root', root] if root else [])
+             + (['--replace'] if schedload_replace | default(false) | bool else []) }}
+      loop: "{{ machine_roles }}"
+      register: slsetup
+      changed_when: not slsetup.stdout.endswith('is up to date.')
+
+    - name: Show the edited files that it kept or replaced
+      ansible.builtin.debug: {msg: "{{ item }}"}
+      loop: >-
+        {{ slsetup.results | map(attribute='stdout_lines', default=[]) | flatten
+           | select('search', 'changed here') }}
+
+- name: Set up the hosts and the clients
+  hosts: schedload_hosts:schedload_clients:!schedload_choosers
+  become: true
+  gather_facts: false
+  vars: *vars
+  tasks: *tasks

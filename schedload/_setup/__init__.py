@@ -1,0 +1,1 @@
+"""Setting a farm up: `slcreds` makes its credentials, and `slsetup` puts them on a machine."""

@@ -1,0 +1,170 @@
+"""The steps that bring the files below a root up to date. Planning them changes nothing."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+import pwd
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import NamedTuple
+
+from schedload._config.settings import SYSTEM_CONFIG_DIR
+from schedload._model.errors import RefusedError, UsageError
+from schedload._setup.roles import PRIVATE, PUBLIC, UNIT_DIR, USER, File
+from schedload._system.files import replace_file
+
+# What slsetup last wrote, by which it tells a file that has been edited from one that is just old.
+RECORD = Path(SYSTEM_CONFIG_DIR, ".slsetup.json")
+RECORD_VERSION = 1
+
+
+class Step(NamedTuple):
+    text: str
+    action: Callable[[], object] | None = None
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _read_record(path: Path) -> dict[str, str]:
+    try:
+        contents = json.loads(path.read_bytes())
+        if contents["version"] != RECORD_VERSION:
+            raise ValueError(f"its format is {contents['version']}, not {RECORD_VERSION}")
+        return dict(contents["sha256"])
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged: {error}; remove it, and run this again") from None
+
+
+def _make_parents(path: Path) -> None:
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir()
+            folder.chmod(0o755)  # Whatever the umask, every user must reach client.yaml.
+
+
+def daemon_ids() -> tuple[int, int] | None:
+    with suppress(KeyError):
+        account = pwd.getpwnam(USER)
+        return account.pw_uid, account.pw_gid
+    return None
+
+
+class Installer:
+    """With a `root`, owners are left alone, since its users are not this machine's."""
+
+    def __init__(self, root: str | None, *, replaces_edits: bool) -> None:
+        self._root = Path(root or "/").resolve()
+        self._sets_owners = root is None
+        self._replaces_edits = replaces_edits
+        self._record = _read_record(self._below_root(RECORD))
+        self._new_record = dict(self._record)
+        self._written: list[Path] = []
+        self.steps: list[Step] = []
+        self.needs_restart = False
+
+    def _below_root(self, path: Path) -> Path:
+        target = self._root / path.relative_to("/")
+        if not target.resolve().is_relative_to(self._root):
+            raise RefusedError(f"{target} leads out of {self._root}, by a symbolic link")
+        return target
+
+    def _plan(self, target: Path, text: str, action: Callable[[], object]) -> None:
+        self._written.append(target)
+        self.steps.append(Step(text, action))
+
+    def _owner(self, file: File) -> tuple[int, int] | None:
+        return daemon_ids() if self._sets_owners and file.mode == PRIVATE else None
+
+    def _rights(self, file: File) -> str:
+        owner = f", owner {USER}" if self._sets_owners and file.mode == PRIVATE else ""
+        return f"mode {file.mode:o}{owner}"
+
+    def _has_its_rights(self, file: File, status: os.stat_result) -> bool:
+        mode = stat.S_IMODE(status.st_mode)
+        if file.mode != PRIVATE:
+            # A site may keep the shared token to one group.
+            return mode in (file.mode, file.mode & ~0o007)
+        is_owned = not self._sets_owners or status.st_uid == (self._owner(file) or (None,))[0]
+        return mode == PRIVATE and is_owned
+
+    def _set_rights(self, file: File, target: Path) -> None:
+        target.chmod(file.mode)
+        if owner := self._owner(file):
+            os.chown(target, *owner)
+
+    def _write(self, file: File, target: Path) -> None:
+        _make_parents(target)
+        replace_file(target, file.data, mode=file.mode, owner=self._owner(file))
+
+    def _replace(self, file: File, target: Path, copy: Path) -> None:
+        old = target.stat()
+        replace_file(copy, target.read_bytes(), mode=PRIVATE)
+        replace_file(target, file.data, mode=old.st_mode & 0o777, owner=(old.st_uid, old.st_gid))
+
+    def add(self, file: File) -> None:
+        target, wanted = self._below_root(file.path), _digest(file.data)
+        if not target.exists():
+            text = f"install {target}, {self._rights(file)}"
+            self._plan(target, text, partial(self._write, file, target))
+        else:
+            if not self._has_its_rights(file, target.stat()):
+                text = f"give {target} {self._rights(file)}"
+                self._plan(target, text, partial(self._set_rights, file, target))
+            if (found := _digest(target.read_bytes())) == wanted:
+                self._new_record[str(file.path)] = wanted
+                return
+            was = "" if found == self._record.get(str(file.path)) else ", which was changed here"
+            if was and not self._replaces_edits:
+                self.steps.append(Step(f"keep {target}{was}; --replace overwrites it"))
+                return
+            copies = (Path(f"{target}.{number}.bak") for number in itertools.count(1))
+            copy = next(itertools.filterfalse(os.path.lexists, copies))
+            text = f"replace {target}{was}, keeping a copy as {copy}"
+            self._plan(target, text, partial(self._replace, file, target, copy))
+        self._new_record[str(file.path)] = wanted
+        self.needs_restart |= file.restarts
+
+    def note_release(self, daemon: str) -> None:
+        """Restart the daemon if schedload has been installed anew since the last time."""
+        digest = _digest((distribution("schedload").read_text("RECORD") or "").encode())
+        self.needs_restart |= digest != self._record.get(daemon)
+        self._new_record[daemon] = digest
+
+    def enable(self, unit: Path) -> None:
+        """What `systemctl enable` does, which cannot be counted on where an image is built."""
+        link = self._below_root(UNIT_DIR / "multi-user.target.wants") / unit.name
+
+        def make_link() -> None:
+            _make_parents(link)
+            link.symlink_to(unit)
+
+        if not link.is_symlink():
+            self._plan(link, f"enable {unit.name}", make_link)
+
+    def finish(self) -> None:
+        if self._new_record != self._record:
+            contents = {"version": RECORD_VERSION, "sha256": self._new_record}
+            file = File(RECORD, (json.dumps(contents, indent=2) + "\n").encode(), PUBLIC)
+            target = self._below_root(RECORD)
+            text = f"note in {target} what was installed"
+            self._plan(target, text, partial(self._write, file, target))
+
+    def check_rights(self) -> None:
+        for target in self._written:
+            folder = next(filter(Path.exists, target.parents))
+            if not folder.is_dir():
+                raise RefusedError(f"cannot write {target}: {folder} is not a directory")
+            if not os.access(folder, os.W_OK | os.X_OK):
+                why = "is read-only" if os.geteuid() == 0 else "is not yours; run this as root"
+                raise RefusedError(f"cannot write {target}: {folder} {why}")

@@ -1,0 +1,129 @@
+"""The files that a machine needs for its role, taken from a farm's directory."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from schedload._chooser import config as chooser_config
+from schedload._chooser.auth.tokens import read_tokens
+from schedload._config import schema
+from schedload._config.settings import SYSTEM_CONFIG_DIR, read_client_config
+from schedload._model.errors import UsageError
+from schedload._system import tls
+from schedload_agent import _settings as reporter_settings
+
+USER = "schedload"
+# The line of sysusers.d(5) that makes it.
+USER_LINE = f'u {USER} - "schedload daemons"'
+DAEMONS = {"chooser": "slchoosed", "host": "slreportd", "client": None}
+PRIVATE, PUBLIC, PROGRAM = 0o600, 0o644, 0o755
+UNIT_DIR = Path("/etc/systemd/system")
+
+
+class File(NamedTuple):
+    """A PRIVATE one belongs to USER, and the others to root."""
+
+    path: Path
+    data: bytes
+    mode: int
+    # Whether the daemon must restart when it changes.
+    restarts: bool = False
+
+
+# A path that a configuration file names, or None, and the mode that it needs.
+Named = Iterator[tuple[Any, int]]
+
+
+def _named_by_connection(farm: Path, name: str, values: dict[str, Any], mode: int) -> Named:
+    if not values.get("dhost"):
+        raise UsageError(f"{farm / name} names no chooser in dhost")
+    yield farm / name, mode
+    yield values.get("token_file"), mode
+    yield (authority := values.get("tls_ca")), PUBLIC
+    if _is_in(farm, authority):
+        tls.client_context(str(authority))
+
+
+def _named_by_client(farm: Path) -> Named:
+    values = read_client_config(str(farm / "client.yaml"))
+    return _named_by_connection(farm, "client.yaml", values, PUBLIC)
+
+
+def _named_by_reporter(farm: Path) -> Named:
+    values = schema.load(str(farm / "reporter.yaml"), reporter_settings._FILE)
+    yield from _named_by_connection(farm, "reporter.yaml", values, PRIVATE)
+    for sensor in values.get("sensors", {}).values():
+        yield sensor["command"][0], PROGRAM
+
+
+def _named_by_chooser(farm: Path) -> Named:
+    get = schema.load(str(farm / "chooser.yaml"), chooser_config._FILE).get
+    yield from [(farm / "chooser.yaml", PUBLIC), (get("tls_cert"), PUBLIC)]
+    yield from [(get("tls_key"), PRIVATE), (get("tokens_file"), PRIVATE)]
+    if etcd := get("etcd"):
+        yield from [(etcd.ca, PUBLIC), (etcd.cert, PUBLIC)]
+        yield from [(etcd.key, PRIVATE), (getattr(etcd, "password_file", None), PRIVATE)]
+    if _is_in(farm, get("tls_cert")) and _is_in(farm, get("tls_key")):
+        tls.server_context(get("tls_cert", ""), get("tls_key", ""))
+    if _is_in(farm, get("tokens_file")):
+        read_tokens(get("tokens_file", ""))
+
+
+_OWN_FILES = {
+    "chooser": ("chooser.yaml", _named_by_chooser),
+    "host": ("reporter.yaml", _named_by_reporter),
+    "client": ("client.yaml", _named_by_client),
+}
+
+
+def _is_in(farm: Path, path: str | Path | None) -> bool:
+    """A file that is named by a path outside the farm's directory is the site's to install."""
+    return bool(path) and Path(os.path.normpath(path or "")).is_relative_to(farm)
+
+
+def farm_files(role: str, folder: str) -> list[File]:
+    """The configuration files, checked, and the files in `folder` that they name."""
+    farm, files = Path(folder).resolve(), {}
+    # Every machine gets the client's files, so that `rschedule` works there.
+    for one in ("client", role):
+        name, named = _OWN_FILES[one]
+        try:
+            if not (farm / name).exists():
+                problem = f"it has no {name}" if farm.is_dir() else "there is no such directory"
+                raise UsageError(
+                    f"{folder} is not a farm's directory: {problem}; `slcreds init` makes one"
+                )
+            for path, mode in named(farm):
+                if _is_in(farm, path):
+                    target = SYSTEM_CONFIG_DIR / Path(os.path.normpath(path)).relative_to(farm)
+                    # The chooser follows its tokens without a restart.
+                    restarts = one != "client" and target.name != "tokens.json"
+                    files[target] = File(target, Path(path).read_bytes(), mode, restarts)
+        except OSError as error:
+            raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
+    return list(files.values())
+
+
+def unit_file(program: Path) -> File:
+    """The unit of the daemon at this path."""
+    if re.search(r"""[\x00-\x1f\x7f"'\\$]""", str(program)):
+        raise UsageError(f"systemd cannot start {program}; install schedload at a plainer path")
+    name, word = f"{program.name}.service", os.fsencode(program).replace(b"%", b"%%")
+    shipped = Path(__file__).with_name("units").joinpath(name).read_bytes()
+    line = b'ExecStart="%s"' % word if b" " in word else b"ExecStart=" + word
+    return File(UNIT_DIR / name, re.sub(rb"ExecStart=.*", line, shipped), PUBLIC, restarts=True)
+
+
+def first_boot_files(role: str, files: list[File]) -> list[File]:
+    """An image has no USER yet, so systemd makes it when the image boots, and sets the owners."""
+    owners = "".join(
+        f'z "{file.path}" {PRIVATE:04o} {USER}\n' for file in files if file.mode == PRIVATE
+    )
+    return [
+        File(Path("/etc/sysusers.d/schedload.conf"), f"{USER_LINE}\n".encode(), PUBLIC),
+        File(Path(f"/etc/tmpfiles.d/schedload-{role}.conf"), os.fsencode(owners), PUBLIC),
+    ]

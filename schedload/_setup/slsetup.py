@@ -1,0 +1,102 @@
+"""The `slsetup` command: make this machine a chooser, a host or a client of a farm."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from schedload._model.errors import RefusedError
+from schedload._model.text import printable
+from schedload._setup import machine, roles
+from schedload._setup.installer import Installer, Step
+from schedload._system import program
+from schedload._version import __version__
+
+PROGRAM = "slsetup"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=PROGRAM,
+        description="Set this machine up from the directory that `slcreds init` made: install its"
+        " files in /etc/schedload, start its daemon under systemd, and check that it works.",
+        epilog=f"example: sudo {PROGRAM} host farm",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("role", choices=roles.DAEMONS, help="a client only asks for hosts")
+    add("farm", metavar="FARM_DIR", help="the farm's directory")
+    add("--dry-run", action="store_true", help="print the steps, and change nothing")
+    add("--root", metavar="DIR", help="only write the files, below DIR, for an image or a package")
+    add("--replace", action="store_true", help="overwrite edited files too, keeping a copy")
+    add("--version", action="version", version=f"{PROGRAM} {__version__}")
+    return parser
+
+
+def _installed(daemon: str, root: str | None) -> Path:
+    """Where the daemon is: beside this program, and as seen from `root` if it is below that."""
+    path = Path(sys.argv[0]).resolve().with_name(daemon)
+    if not path.exists():
+        raise RefusedError(f"{path} is missing; install schedload again")
+    top = Path(root or "/").resolve()
+    return "/" / path.relative_to(top) if path.is_relative_to(top) else path
+
+
+def _plan(flags: argparse.Namespace) -> list[Step]:
+    """Whatever can be refused is refused here, before anything changes."""
+    role, daemon, is_live = flags.role, roles.DAEMONS[flags.role], flags.root is None
+    files = roles.farm_files(role, flags.farm)
+    if daemon:
+        path = _installed(daemon, flags.root)
+        files.append(unit := roles.unit_file(path))
+        if not is_live:
+            files += roles.first_boot_files(role, files)
+        elif not flags.dry_run:
+            machine.check_can_run(path)
+    installer = Installer(flags.root, replaces_edits=flags.replace)
+    for file in files:
+        installer.add(file)
+    if daemon:
+        installer.enable(unit.path)
+        if is_live:
+            installer.note_release(daemon)
+    installer.finish()
+    if not flags.dry_run:
+        installer.check_rights()
+    steps = installer.steps
+    if daemon and is_live:
+        start = machine.start_steps(daemon, needs_restart=installer.needs_restart)
+        steps = [*machine.user_steps(), *steps, *start]
+    return steps
+
+
+def _run(flags: argparse.Namespace) -> None:
+    try:
+        steps = _plan(flags)
+    except OSError as error:
+        advice = "; run this as root" * isinstance(error, PermissionError)
+        raise RefusedError(f"cannot read {error.filename}: {error.strerror}{advice}") from None
+    is_change = any(step.action for step in steps)
+    if flags.root is None:
+        steps.append(machine.check_step(flags.role))
+    for step in steps:
+        print(printable(step.text), flush=True)
+        if step.action and not flags.dry_run:
+            step.action()
+    # conf/playbook.yaml reads this line.
+    if not is_change:
+        print(f"The {flags.role} is up to date.")
+    elif flags.dry_run:
+        print("This was a dry run, and nothing has changed.")
+    else:
+        print(f"The {flags.role} is set up.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    flags = parser.parse_args(argv)
+    if flags.root == "":
+        parser.error("--root needs a directory")
+    return program.exit_status(PROGRAM, lambda: _run(flags))

@@ -1,0 +1,79 @@
+"""conf/playbook.yaml, run by the real Ansible on machines that are directories."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import yaml
+
+from tests.daemons import BIN
+from tests.setup.machines import lend_dependencies
+
+PLAYBOOK = Path(__file__).parents[2] / "conf/playbook.yaml"
+GROUPS = {"choosers": ["both"], "hosts": ["both", "node"], "clients": ["laptop"]}
+CLIENT = {"ca.crt", "client.yaml"}
+HOST = CLIENT | {"reporter.yaml"}
+CHOOSER = {"chooser.yaml", "chooser.crt", "chooser.key", "tokens.json"}
+FILES = {"both": HOST | CHOOSER, "node": HOST, "laptop": CLIENT}
+
+
+def with_another_unit(wheel, folder):
+    """A later build, of the same version."""
+    folder.mkdir()
+    with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(folder / wheel.name, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name) + b"# newer\n" * name.endswith("slreportd.service"))
+    return folder / wheel.name
+
+
+def test_it_sets_up_an_inventory_changes_nothing_again_and_upgrades(tmp_path, wheel, farm_dir):
+    variables = {
+        "ansible_connection": "local",
+        "ansible_become": False,
+        "ansible_python_interpreter": sys.executable,
+        "schedload_farm": str(farm_dir),
+        "schedload_root": f"{tmp_path}/{{{{ inventory_hostname }}}}",
+        # The dependencies are lent, so it needs no network. Compiling is slow.
+        "schedload_pip_args": ["--no-index", "--no-compile"],
+    }
+    groups = {f"schedload_{name}": {"hosts": dict.fromkeys(one)} for name, one in GROUPS.items()}
+    inventory = tmp_path / "inventory.yaml"
+    inventory.write_text(yaml.safe_dump({"all": {"vars": variables, "children": groups}}))
+    for name in FILES:
+        lend_dependencies(tmp_path / name / "opt/schedload")
+
+    def play(wheel, *words):
+        argv = [BIN / "ansible-playbook", "-i", inventory, PLAYBOOK, "--diff", "-v", *words]
+        done = subprocess.run(
+            [*argv, "-e", f"schedload_wheel={wheel}"],
+            env=os.environ | settings,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "slt_" not in done.stdout and "PRIVATE KEY" not in done.stdout
+        return done.stdout
+
+    settings = {
+        "ANSIBLE_HOME": str(tmp_path / "ansible"),
+        "ANSIBLE_REMOTE_TMP": str(tmp_path / "ansible"),
+        "ANSIBLE_PIPELINING": "1",
+        "LC_ALL": "C.UTF-8",
+    }
+    play(wheel)
+    for name, files in FILES.items():
+        for folder in ("etc/schedload", "opt/schedload/farm"):
+            assert {path.name for path in (tmp_path / name / folder).glob("[!.]*.*")} == files
+    unit = tmp_path / "node/etc/systemd/system/slreportd.service"
+    assert "\nExecStart=/opt/schedload/bin/slreportd\n" in unit.read_text()
+
+    with open(tmp_path / "node/etc/schedload/reporter.yaml", "a") as edited:
+        edited.write("fields: {rack: r1}\n")
+    assert re.search(r"node +: ok=\d+ +changed=0 ", play(wheel, "--limit", "node"))
+    shown = play(with_another_unit(wheel, tmp_path / "later"), "--limit", "node")
+    assert unit.read_text().endswith("# newer\n")
+    assert re.search(r'"msg": "keep .*reporter.yaml, which was changed here', shown)

@@ -1,0 +1,192 @@
+"""`slsetup --root`, which needs neither root nor systemd."""
+
+import os
+import shutil
+import stat
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from schedload._model.errors import UsageError
+from schedload._setup.roles import unit_file
+from tests.daemons import BIN, eventually
+
+CLIENT = {"ca.crt": 0o644, "client.yaml": 0o644, ".slsetup.json": 0o644}
+CHOOSER = {"chooser.yaml": 0o644, "chooser.crt": 0o644, "chooser.key": 0o600, "tokens.json": 0o600}
+ROLES = {"client": CLIENT, "host": CLIENT | {"reporter.yaml": 0o600}, "chooser": CLIENT | CHOOSER}
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "an image"
+
+
+@pytest.fixture
+def slsetup(cluster, farm_dir, root):
+    def run(role, *words, farm=farm_dir, **options):
+        return cluster.run(role, farm, "--root", root, *words, program="slsetup", **options)
+
+    return run
+
+
+def modes(folder):
+    return {path.name: stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}
+
+
+def snapshot(folder):
+    return {path: (path.lstat().st_ino, path.lstat().st_ctime_ns) for path in folder.rglob("*")}
+
+
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_role_gets_just_its_files_and_a_second_run_changes_nothing(slsetup, root, role):
+    planned = slsetup(role, "--dry-run").stdout
+    assert not root.exists()
+    done = slsetup(role, umask=0o077).stdout
+    assert done.splitlines()[:-1] == planned.splitlines()[:-1] and "slt_" not in done
+    assert (
+        modes(root / "etc/schedload") == ROLES[role] and modes(root / "etc")["schedload"] == 0o755
+    )
+    before = snapshot(root)
+    assert slsetup(role).stdout == f"The {role} is up to date.\n"
+    assert snapshot(root) == before
+
+
+def test_the_files_give_a_working_farm_and_status_works_on_the_chooser(cluster, slsetup, root):
+    etc = root / "etc/schedload"
+    slsetup("chooser")
+    argv = [BIN / "slchoosed", "--config", etc, "--listen", "127.0.0.1"]
+    cluster.start_daemon(argv, port=cluster.ports[0])
+    cluster.run("status", "--config", etc, env={"SLCHOOSED_HOST": ""})
+    slsetup("host")
+    cluster.start_daemon([BIN / "slreportd", "--config", etc, "--fake", "hostname=a"])
+    eventually(lambda: cluster.run("hostnames", "--config", etc).stdout == "a\n")
+
+
+@pytest.mark.skipif(
+    os.geteuid() != 0 or not shutil.which("systemd-sysusers"), reason="needs root and systemd"
+)
+def test_systemd_gives_an_image_its_user_and_owners_and_finds_the_unit_enabled(slsetup, root):
+    slsetup("chooser")
+    for argv in (["systemd-sysusers"], ["systemd-tmpfiles", "--create"]):
+        subprocess.run([*argv, "--root", root], check=True, capture_output=True)
+    name, _, uid, *_ = (root / "etc/passwd").read_text().split(":")
+    owned = {path.name for path in root.rglob("*") if path.lstat().st_uid == int(uid)}
+    assert (name, owned) == ("schedload", {"chooser.key", "tokens.json"})
+    subprocess.run(["systemctl", "--root", root, "--quiet", "is-enabled", "slchoosed"], check=True)
+    unit = (root / "etc/systemd/system/slchoosed.service").read_text()
+    assert f"\nExecStart={BIN.resolve()}/slchoosed\n" in unit
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs the package systemd")
+def test_systemd_finds_a_program_at_an_awkward_path(tmp_path):
+    program = tmp_path / "100% é %h" / "slreportd"
+    program.parent.mkdir()
+    program.symlink_to(BIN / "slreportd")
+    (unit := tmp_path / "slreportd.service").write_bytes(unit_file(program).data)
+    assert subprocess.run(["systemd-analyze", "verify", unit]).returncode == 0
+    with pytest.raises(UsageError, match="plainer path"):
+        unit_file(Path('/opt/"x"\n/slreportd'))
+
+
+def test_an_edited_file_is_kept_until_it_is_replaced_with_a_copy(slsetup, root, farm_dir):
+    installed = root / "etc/schedload/reporter.yaml"
+    slsetup("host")
+    append(installed, "fields: {rack: r1}\n")
+    edited, before = installed.read_text(), snapshot(root)
+    for change in ("", "interval: 5\n"):
+        append(farm_dir / "reporter.yaml", change)
+        assert f"keep {installed}, which was changed here" in slsetup("host").stdout
+        assert snapshot(root) == before
+    assert f"keeping a copy as {installed}.1.bak" in slsetup("host", "--replace").stdout
+    assert Path(f"{installed}.1.bak").read_text() == edited
+    # No longer edited, it follows the farm's, and the first copy stays.
+    append(farm_dir / "reporter.yaml", "fake: true\n")
+    slsetup("host")
+    assert installed.read_text() == (farm_dir / "reporter.yaml").read_text()
+    assert Path(f"{installed}.1.bak").read_text() == edited
+    assert {mode for name, mode in modes(installed.parent).items() if "reporter" in name} == {0o600}
+
+
+def test_a_file_that_was_installed_by_hand_is_kept(slsetup, root):
+    (etc := root / "etc/schedload").mkdir(parents=True)
+    (etc / "client.yaml").write_text("dhost: old")
+    slsetup("client")
+    assert (etc / "client.yaml").read_text() == "dhost: old"
+
+
+def test_wrong_modes_are_mended_but_a_token_kept_to_a_group_stays_so(slsetup, root):
+    slsetup("chooser")
+    etc = root / "etc/schedload"
+    for name, mode in {"chooser.key": 0o644, "ca.crt": 0o600, "client.yaml": 0o640}.items():
+        (etc / name).chmod(mode)
+    slsetup("chooser")
+    assert modes(etc) == ROLES["chooser"] | {"client.yaml": 0o640}
+
+
+def test_the_files_that_a_configuration_names_come_along(slsetup, root, farm_dir):
+    (farm_dir / "sensors").mkdir()
+    for name in ("sensors/temp", "reporter.token", "etcd.password"):
+        (farm_dir / name).write_text("x")
+    sensors = {"temp": {"command": "sensors/temp"}, "other": {"command": ["/bin/date", "-u"]}}
+    settings = {"dhost": "a", "token_file": "reporter.token", "sensors": sensors}
+    (farm_dir / "reporter.yaml").write_text(yaml.safe_dump(settings))
+    etcd = "etcd: {endpoints: 'http://localhost:1', user: u, password_file: etcd.password}\n"
+    append(farm_dir / "chooser.yaml", etcd)
+    slsetup("host")
+    slsetup("chooser")
+    found = modes(root / "etc/schedload")
+    assert (found["reporter.token"], found["etcd.password"]) == (0o600, 0o600)
+    assert modes(root / "etc/schedload/sensors") == {"temp": 0o755}
+
+
+@pytest.mark.parametrize(
+    ("role", "name", "text", "message"),
+    [
+        ("client", "client.yaml", None, "not a farm's directory: it has no client.yaml"),
+        ("host", "reporter.yaml", None, "not a farm's directory: it has no reporter.yaml"),
+        ("chooser", "chooser.yaml", None, "not a farm's directory: it has no chooser.yaml"),
+        ("client", "client.yaml", "", "names no chooser"),
+        ("client", "ca.crt", None, "ca.crt: No such file"),
+        ("host", "reporter.yaml", "dhost: a\nfeilds: {}", "reporter.yaml:2: unknown key feilds"),
+        ("host", "reporter.yaml", "dhost: a\ntoken_file: t", "/t: No such file"),
+        ("chooser", "chooser.key", "nonsense", "cannot use tls_cert"),
+        ("chooser", "tokens.json", "{", "tokens.json is damaged"),
+    ],
+)
+def test_a_directory_that_is_not_a_farms_changes_nothing(
+    slsetup, root, farm_dir, role, name, text, message
+):
+    (farm_dir / name).unlink()
+    if text is not None:
+        (farm_dir / name).write_text(text)
+    assert message in slsetup(role, status=2).stderr
+    assert not root.exists()
+
+
+def test_a_missing_directory_is_named(slsetup):
+    assert "nowhere is not a farm's directory" in slsetup("host", farm="nowhere", status=2).stderr
+
+
+def test_nothing_is_written_unless_all_can_be_and_nothing_outside_the_root(slsetup, root, tmp_path):
+    (root / "etc").mkdir(parents=True)
+    (root / "etc/systemd").symlink_to(tmp_path)
+    assert "by a symbolic link" in slsetup("host", status=1).stderr
+    (root / "etc/systemd").unlink()
+    (root / "etc/systemd").touch()
+    assert "systemd is not a directory" in slsetup("host", status=1).stderr
+    assert not (root / "etc/schedload").exists()
+
+
+def test_a_record_of_version_1_opens_and_a_newer_one_is_left_alone(slsetup, root):
+    (etc := root / "etc/schedload").mkdir(parents=True)
+    shutil.copy(Path(__file__).parents[1] / "data/slsetup-v1.json", etc / ".slsetup.json")
+    (etc / "client.yaml").write_text("dhost: chooser1\n")
+    assert f"replace {etc}/client.yaml, keeping" in slsetup("client").stdout
+    (etc / ".slsetup.json").write_text('{"version": 2}')
+    assert "its format is 2" in slsetup("client", status=2).stderr

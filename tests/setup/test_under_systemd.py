@@ -1,0 +1,97 @@
+"""`slsetup` as an administrator runs it: as root, from a wheel, under a real systemd."""
+
+import json
+import shutil
+import subprocess
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.daemons import eventually
+from tests.setup.machines import PYTHON, Machine, why_not
+
+pytestmark = pytest.mark.skipif(bool(why_not()), reason=str(why_not()))
+FARM = "/mnt/shared/farm"
+STATE = (
+    "find /etc/schedload /etc/systemd/system /etc/passwd -printf '%p %m %u %T@\\n' | sort;"
+    " systemctl show --property MainPID slchoosed slreportd"
+)
+
+
+def install(machine, prefix="/opt/schedload", options=""):
+    machine.run(
+        f"{PYTHON} -m venv --without-pip {prefix}"
+        f" && echo /mnt/packages > $(echo {prefix}/lib/*/site-packages)/lent.pth"
+        f" && {prefix}/bin/python -m pip install --no-index --no-deps --ignore-installed"
+        f" --no-compile {options} /mnt/shared/*.whl"
+    )
+
+
+@pytest.fixture
+def machines(tmp_path, wheel, spawn):
+    (tmp_path / "shared").mkdir()
+    shutil.copy(wheel, tmp_path / "shared")
+    script = "ip link set lo up && echo up && exec sleep 3600"
+    holder = spawn("unshare", "--net", "sh", "-c", script, stdout=subprocess.PIPE)
+    assert holder.stdout.readline() == b"up\n"
+    with ExitStack() as stack:
+        started = [
+            stack.enter_context(closing(Machine(name, tmp_path, f"/proc/{holder.pid}/ns/net")))
+            for name in ("chooser1", "node1", "laptop")
+        ]
+        for machine in started:
+            machine.await_boot()
+            machine.run("echo 127.0.0.9 chooser1 > /etc/hosts")
+            install(machine)
+        yield started
+
+
+def test_init_and_one_slsetup_for_each_role_give_a_working_farm(machines):
+    chooser, host, client = machines
+    chooser.run(f"slcreds init {FARM} --dhost chooser1 && chmod -R a+rX {FARM}")
+
+    # What is refused changes nothing.
+    before = chooser.run(STATE).stdout
+    as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+    assert "needs root" in chooser.run(f"{as_nobody} slsetup chooser {FARM}", 1).stderr
+    assert "run this as root" in chooser.run(f"{as_nobody} slsetup client {FARM}", 1).stderr
+    assert "start slchoosed" in chooser.run(f"{as_nobody} slsetup chooser {FARM} --dry-run").stdout
+    install(chooser, "/home/private")
+    chooser.run("chmod 700 /home/private")
+    assert "hides /home" in chooser.run(f"/home/private/bin/slsetup chooser {FARM}", 1).stderr
+    assert "could not run" in chooser.run(f"/home/private/bin/slsetup host {FARM}", 1).stderr
+    assert chooser.run(STATE).stdout == before
+
+    assert "no chooser answered" in client.run(f"slsetup client {FARM}", 1).stderr
+    roles = [(chooser, "chooser"), (host, "host"), (client, "client")]
+    for machine, role in roles:
+        machine.run(f"umask 077 && slsetup {role} {FARM}")
+    for machine, role in roles:
+        shown = json.loads(machine.run(f"{as_nobody} rschedule --json status").stdout)
+        assert [(row["hostname"], row["state"]) for row in shown["hosts"]] == [("node1", "up")]
+        before = machine.run(STATE).stdout
+        assert "up to date" in machine.run(f"slsetup {role} {FARM}").stdout
+        assert machine.run(STATE).stdout == before
+    assert "/etc/schedload/chooser.key 600 schedload" in chooser.run(STATE).stdout
+    assert "/etc/schedload/reporter.yaml 600 schedload" in host.run(STATE).stdout
+    assert host.run("systemctl is-enabled slreportd").stdout == "enabled\n"
+    # DOCTOR
+
+    # A token that is added on the chooser outlasts the next run, and works elsewhere.
+    chooser.run("slcreds add root --output /mnt/shared/mine.yaml")
+    assert "keep /etc/schedload/tokens.json" in chooser.run(f"slsetup chooser {FARM}").stdout
+    client.run("rschedule status", 5)
+    client.run("rschedule status --config /mnt/shared/mine.yaml")
+    chooser.run("slcreds revoke root")
+
+    # A change in the farm's directory, or a new installation, restarts the daemon.
+    host.run(f"echo 'fields: {{class_sim: true}}' >> {FARM}/reporter.yaml")
+    assert "restart slreportd" in host.run(f"slsetup host {FARM}").stdout
+    eventually(lambda: client.run("rschedule hostnames --class sim", None).stdout == "node1\n")
+    install(host, options="--compile")
+    assert "restart slreportd" in host.run(f"slsetup host {FARM}").stdout
+
+    # A daemon that does not start is explained by its log.
+    chooser.run("systemctl stop slchoosed && echo 'colour: red' >> /etc/schedload/chooser.yaml")
+    assert "unknown key colour" in chooser.run(f"slsetup chooser {FARM}", 1).stderr
+    assert "chooser.yaml.1.bak" in chooser.run(f"slsetup chooser {FARM} --replace").stdout
