@@ -23,7 +23,12 @@ def argument_parser() -> argparse.ArgumentParser:
         f"{PROGRAM} --dhost chooser1,chooser2 class_sim=1 reservable=1",
     )
     add = parser.add_argument
-    add("--fake", action="store_true", help="report a resource with no machine behind it")
+    add(
+        "--fake",
+        action="store_true",
+        default=None,
+        help="report a resource with no machine behind it",
+    )
     add(
         "--stored_filename",
         "--stored-filename",

@@ -149,7 +149,7 @@ def read_settings(flags: argparse.Namespace) -> Settings:
     hostname = fields.get("hostname") or parse_hostname(
         socket.gethostname(), "this machine's name (hostname=NAME gives another)"
     )
-    fake = bool(flags.fake or fields.get("fake", file.get("fake")))
+    fake = bool(fields.get("fake", file.get("fake")) if flags.fake is None else flags.fake)
     interval = file.get("interval", DEFAULT_INTERVAL)
     if flags.interval is not None:
         interval = _interval(flags.interval, "--interval")

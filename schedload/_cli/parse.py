@@ -85,7 +85,9 @@ class CommandLine:
     def _read_option(self, word: str) -> None:
         typed, equals, text = word.partition("=")
         name = typed.removeprefix("-").removeprefix("-").replace("-", "_")
-        name = options.ALIASES.get(name, name)
+        if len(name.removeprefix("no").removeprefix("_")) > 1:  # One letter keeps its case.
+            name = name.lower()
+        name = "no_favor" if name == "nofavor" else options.ALIASES.get(name, name)
         value: Any = True
         if name not in OPTIONS:
             name, value = name.removeprefix("no").removeprefix("_"), False

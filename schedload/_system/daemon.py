@@ -20,6 +20,8 @@ def add_fork_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--nofork", dest="fork", action="store_false", help="stay in the foreground (the default)"
     )
+    # Schedule::Load's init scripts may give this. The log goes to stderr either way.
+    parser.add_argument("--quiet", action="store_true", help=argparse.SUPPRESS)
 
 
 class _OneLineFormatter(logging.Formatter):

@@ -19,10 +19,12 @@ BROKEN_PIPE = 141
 
 
 def argument_parser(program: str, description: str, example: str) -> argparse.ArgumentParser:
-    """A parser with the flags that all programs share."""
+    """A parser with the flags that all programs share. Declare one spelling of each other flag."""
     import argparse
 
-    parser = argparse.ArgumentParser(
+    from schedload._system.spellings import Parser
+
+    parser = Parser(
         prog=program,
         description=description,
         epilog=f"example:\n  {example}",

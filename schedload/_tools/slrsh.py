@@ -56,24 +56,13 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--noprefix", "--no-prefix", action="store_true", help="put no host name before each line")
     add("--summary", action="store_true", help="print each distinct output once, with its hosts")
     add("--ssh", metavar="COMMAND", help="the ssh command, with any options")
-    for opposite, name in (
-        ("--noparallel", "parallel"),
-        ("--prefix", "noprefix"),
-        ("--nosummary", "summary"),
-    ):
-        add(opposite, dest=name, action="store_false", default=False, help=argparse.SUPPRESS)
     add("command", nargs=argparse.REMAINDER, help="joined by spaces, and read by the remote shell")
     return parser
 
 
-def _read_flags(words: list[str]) -> argparse.Namespace:
-    # argparse takes `--hosts -name` for two options, unless the value starts with a space.
-    padded = [
-        " " + word if before == "--hosts" else word
-        for before, word in zip(["", *words], words, strict=False)
-    ]
-    flags = argument_parser().parse_args(padded)
-    command = words[len(words) - len(flags.command) :]
+def _read_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    flags = argument_parser().parse_args(argv)
+    command = flags.command
     flags.command = " ".join(command[1:] if command[:1] == ["--"] else command)
     return flags
 
@@ -183,5 +172,5 @@ def _run(flags: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = _read_flags(list(sys.argv[1:] if argv is None else argv))
+    flags = _read_flags(argv)
     return program.exit_status(PROGRAM, lambda: _run(flags))

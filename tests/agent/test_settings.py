@@ -129,3 +129,8 @@ def test_an_unusable_tls_ca_is_found_at_the_start(config):
     config.write_text("tls_ca: absent.pem")
     with pytest.raises(UsageError, match="cannot use tls_ca"):
         settings()
+
+
+def test_nofake_beats_the_file(config):
+    config.write_text("fake: on")
+    assert (settings().fake, settings("--nofake").fake) == (True, False)
