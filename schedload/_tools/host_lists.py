@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from schedload._client.client import Client, api_of
 from schedload._model.errors import NoHostError, UsageError, suggestion
+from schedload._model.host_ranges import expand_hosts
 
 
 class Roster:
@@ -16,14 +17,14 @@ class Roster:
     def __init__(self, client: Client) -> None:
         self._api = api = api_of(client)
         rows = api.host_fields({}, ["address", "fake", "archname", "osvers"])
-        self._names = {row["hostname"].lower(): row["hostname"] for row in rows}
+        self._names = _by_name(row["hostname"] for row in rows)
         # Of the real hosts only.
         self.addresses: dict[str, str] = {
             row["hostname"]: row.get("address") or row["hostname"]
             for row in rows
             if not row.get("fake")
         }
-        self.groups: dict[str, list[str]] = defaultdict(list, ALL=list(self._names.values()))
+        self.groups: dict[str, list[str]] = defaultdict(list, ALL=[row["hostname"] for row in rows])
         for host in api.host_classes({}):
             for name in host["classes"]:
                 self.groups[f"CLASS_{name.upper()}"].append(host["hostname"])
@@ -33,7 +34,8 @@ class Roster:
 
     def choose(self, lists: Iterable[str], current: Sequence[str] = ()) -> list[str]:
         """`current` is what HOSTS stands for, and what a list that starts with a `-` takes from."""
-        words = [word for text in lists for word in re.split(r"[\s,:]+", text) if word]
+        text = " ".join(lists)
+        words = expand_hosts(text)
         if not words:
             raise UsageError("the list of hosts is empty; give names, classes or ALL")
         current = current or self.groups["ALL"]
@@ -47,28 +49,49 @@ class Roster:
                     chosen[host] = None
         if real := [host for host in chosen if host in self.addresses]:
             return real
-        raise NoHostError(f"no real host is in {' '.join(words)}; `rschedule hosts` lists them")
+        raise NoHostError(f"no real host is in {text}; `rschedule hosts` lists them")
+
+    @cached_property
+    def _remembered(self) -> dict[str, list[str]]:
+        """With the hosts that have stopped reporting."""
+        return _by_name(row["hostname"] for row in self._api.status()["rows"])
 
     def _meaning(self, word: str, is_removal: bool) -> list[str]:
-        if word != "ALL" and (hosts := _named(word, self._names.values())):
+        name = word.lower()
+        if word == "ALL" or name not in self._names:
+            for group in (word, f"CLASS_{word.upper()}", word.upper()):
+                if group in self.groups:
+                    return self.groups[group]
+            # As in the chooser, a long name that is unknown means the host with its short name.
+            related = self._remembered.get(_short(name), ())
+            if name not in self._remembered and _short(name) in map(str.lower, related):
+                name = _short(name)
+        hosts = self._names.get(name, [])
+        if name != word.lower():  # Never a host of another domain.
+            hosts = [host for host in hosts if host.lower() == name]
+        if hosts:
             if len(hosts) > 1:
                 raise UsageError(f"{word} could be {' and '.join(hosts)}; give the full name")
             if hosts[0] not in self.addresses and not is_removal:
                 raise UsageError(f"{hosts[0]} is a fake host, with no machine to log in to")
             return hosts
-        for group in (word, f"CLASS_{word.upper()}", word.upper()):
-            if group in self.groups:
-                return self.groups[group]
         # Refuse an unknown name even after a `-`: a typo would run the command on that host.
-        if not _named(word, (row["hostname"] for row in self._api.status()["rows"])):
-            known = [*self._names, *(name.lower().removeprefix("class_") for name in self.groups)]
+        if name not in self._remembered:
+            known = [*self._names, *(group.lower().removeprefix("class_") for group in self.groups)]
             raise UsageError(f"no host or class is called {word}{suggestion(word, known)}")
         if not is_removal:
             raise NoHostError(f"{word} is not reporting; `rschedule status` says since when")
         return []
 
 
-def _named(word: str, hostnames: Iterable[str]) -> list[str]:
-    wanted = word.lower()
-    found = [name for name in hostnames if wanted in (name.lower(), name.lower().split(".")[0])]
-    return [name for name in found if name.lower() == wanted] or found
+def _short(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _by_name(hostnames: Iterable[str]) -> dict[str, list[str]]:
+    """The hosts that each full or short name means, in lower case. A full name wins."""
+    full = {name.lower(): [name] for name in hostnames}
+    short: dict[str, list[str]] = defaultdict(list)
+    for name, hosts in full.items():
+        short[_short(name)] += hosts
+    return {**short, **full}

@@ -43,7 +43,7 @@ def argument_parser() -> argparse.ArgumentParser:
         "--hosts",
         action="append",
         metavar="LIST",
-        help="names, classes or ALL (the default); -NAME takes away; may be repeated",
+        help="names, node[01-16], classes or ALL (the default); -NAME takes away; may be repeated",
     )
     add("--parallel", action="store_true", help="run on several hosts at once, with no input")
     add("--stdin", action="store_true", help="with --parallel, send the input to every host")

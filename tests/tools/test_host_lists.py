@@ -13,15 +13,16 @@ def roster(tmp_path_factory):
     (folder / "client.yaml").write_text("timeout: 30")
     with closing(Cluster(folder)) as farm:
         farm.start_chooser()
-        farm.add_host("a", class_sim=1, archname="x86_64")
+        farm.add_host("a", class_sim=1, archname="x86_64", osvers="b.1")
         farm.add_host("b", class_sim=1, class_build=1)
         farm.add_host("Sim7.lab.example", class_build=1)
         farm.add_host("twin.east")
         farm.add_host("twin.west")
         farm.add_host("licence", fake=1, class_sim=1, class_vcs=1)
         farm.add_host("away").close()
+        farm.add_host("b.old").close()
         client = farm.client(config=folder)
-        eventually(lambda: "away" not in client.hostnames())
+        eventually(lambda: not {"away", "b.old"} & set(client.hostnames()))
         yield Roster(client)
 
 
@@ -37,6 +38,11 @@ def roster(tmp_path_factory):
         (["-sim,-build"], "twin.east twin.west"),
         (["X86_64"], "a"),
         (["sim,-licence,-away"], "a b"),
+        (["sim[7],a"], "Sim7.lab.example a"),
+        (["build", "-sim[7,7-7].lab.example"], "b"),
+        (["A.example.com"], "a"),
+        (["sim,-a.example.com,-away.example.com"], "b"),
+        (["b.1"], "a"),
     ],
 )
 def test_lists_add_and_take_away(roster, lists, hosts):
@@ -60,6 +66,12 @@ def test_the_current_hosts_can_be_built_on(roster):
         ("vcs", NoHostError, "no real host"),
         ("a,-a", NoHostError, "no real host"),
         ("away", NoHostError, "away is not reporting"),
+        ("away.example.com", NoHostError, "is not reporting"),
+        ("b.old", NoHostError, "b.old is not reporting"),
+        ("twin.north", UsageError, "no host or class"),
+        ("sim7.other.example", UsageError, "no host or class"),
+        ("sim[7-8]", UsageError, "no host or class is called sim8"),
+        ("sim[7", UsageError, "unmatched bracket"),
     ],
 )
 def test_a_bad_list_names_its_fault(roster, text, error, message):

@@ -41,6 +41,13 @@ def test_options_end_where_the_command_starts(slrsh):
     assert done.stdout == "in\n--hosts -x b\n"
 
 
+def test_ranges_work_in_the_option_and_at_the_prompt(slrsh, farm):
+    for number in (1, 2, 3):
+        farm.add_host(f"n0{number}")
+    done = slrsh("-hosts", "n[01-02,03]", input="hosts -n[01, 03]\necho hi\n")
+    assert done.stdout == "Hosts: n02\nn02: hi\n"
+
+
 def test_failures_are_named_and_the_rest_still_run(slrsh, farm):
     farm.add_host("absent", address="down-1")
     done = slrsh("--parallel", "echo ran; test @HOST = b || exit 3", status=1)
