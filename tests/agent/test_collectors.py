@@ -75,6 +75,54 @@ def test_layered_devices_are_not_counted_twice(tmp_path):
     assert activity._hardware({"veth0": (1,)}, tmp_path) == {"veth0": (1,)}
 
 
+def write_disks(linux, names, read_ms=0, write_ms=0, in_progress=0):
+    counts = f"{read_ms} 0 {read_ms} {read_ms} 0 0 0 {write_ms} {in_progress} 7 7"
+    linux.write("proc/diskstats", "".join(f"   8  0 {name} {counts}\n" for name in names.split()))
+
+
+@pytest.mark.parametrize(
+    ("names", "hardware"),
+    [
+        ("sda sda1 nvme0n1 nvme0n1p2 dm-0 md0 loop1 zd16", "sda nvme0n1"),
+        ("vda vda1 mmcblk0 mmcblk0p1 dm-0 md127 loop1", ""),
+        ("nvme0c0n1 nvme0c1n1 nvme0n1", "nvme0c0n1 nvme0c1n1 nvme0n1"),
+    ],
+    ids=["layers", "no sysfs", "two paths"],
+)
+def test_the_time_and_queue_of_two_disks_count_once(linux, names, hardware):
+    for name in hardware.split():
+        linux.write(f"sys/block/{name}/device", "")
+    write_disks(linux, names, in_progress=3)
+    rates = activity.disk_rates(0, linux.root)
+    write_disks(linux, names, read_ms=1280, write_ms=3000, in_progress=3)
+    assert rates.sample(2) == {
+        "disk_rd_num": 1280,
+        "disk_rd_bytes": 1280 * 512,
+        "disk_rd_sec": 1.3,
+        "disk_wr_num": 0,
+        "disk_wr_bytes": 0,
+        "disk_wr_sec": 3,
+        "disk_inprog_num": 6,
+    }
+
+
+def test_an_idle_disks_flush_changes_no_field(linux):
+    write_disks(linux, "sda")
+    rates = activity.disk_rates(0, linux.root)
+    for second, in_progress in enumerate((0, 4, 0), 1):
+        write_disks(linux, "sda", write_ms=30 * second, in_progress=in_progress)
+        assert set(rates.sample(second).values()) == {0}
+
+
+def test_without_diskstats_psutil_gives_all_but_the_queue(linux, monkeypatch):
+    disk = SimpleNamespace(read_count=0, write_count=0, read_bytes=0, write_bytes=0, read_time=0)
+    monkeypatch.setattr(psutil, "disk_io_counters", lambda **_: {"disk0": disk})
+    rates = activity.disk_rates(0, linux.root)
+    disk.read_time = 500
+    fields = rates.sample(1)
+    assert (fields["disk_rd_sec"], "disk_inprog_num" in fields) == (0.5, False)
+
+
 def test_noise_does_not_change_a_figure():
     assert {steady(100, noisy, 10) for noisy in (93, 100, 107)} == {100}
     assert steady(100, 109, 10) == 110

@@ -75,7 +75,7 @@ class Machine:
         now = trio.current_time()
         self._meter = LoadMeter(self._scope, self.table, now)
         self._rates = [
-            activity.Rates(activity.DISK_FIELDS, activity.disk_counters, now),
+            activity.disk_rates(now),
             activity.Rates(activity.NETWORK_FIELDS, activity.network_counters, now),
         ]
         async with trio.open_nursery() as self._nursery:
