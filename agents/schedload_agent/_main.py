@@ -42,8 +42,8 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 def _serve(flags: argparse.Namespace) -> None:
-    settings = read_settings(flags)
     daemon.start_logging(PROGRAM, debug=flags.debug)
+    settings = read_settings(flags)
     started = background.detach() if flags.fork else None
     with closing(StoredFile(settings.stored_filename)) as stored_file:
         reporter = Reporter(settings, stored_file)

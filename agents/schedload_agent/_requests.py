@@ -16,6 +16,7 @@ from schedload_agent._collectors.machine import Machine
 from schedload_agent._collectors.procfs import Process
 from schedload_agent._collectors.trees import EVERY_CPU, FixedLoad
 from schedload_agent._collectors.users import UserNames
+from schedload_agent._settings import warn_if_closing
 from schedload_agent._state import HostState, Rank, Source
 from schedload_agent._stored import StoredFields
 from schedload_agent._supervisor import Supervisor
@@ -83,6 +84,7 @@ class Requests:
         self._state.check_room(_SET_CONST, fields)
         self._state.publish(_SET_CONST, fields)
         log.info("set %s until a restart", changes)
+        warn_if_closing(changes, "set_const")
 
     async def _fixed_load(self, request: Message) -> None:
         load = parse_number(request.get("load"), "load")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import re
 import socket
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from schedload_agent._uplink import Chooser
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
+
+log = logging.getLogger(__name__)
 
 DEFAULT_INTERVAL = 1
 DEFAULT_PROCESS_INTERVAL = 10
@@ -59,6 +62,12 @@ def _interval(text: str, what: str) -> float:
 
 def _period(text: str, what: str) -> float:
     return _duration_between(text, what, 0.1, DAY)
+
+
+def warn_if_closing(fields: Fields, source: str) -> None:
+    """Schedule::Load took a load_limit of 0 for no limit."""
+    if fields.get("load_limit") == 0:
+        log.warning("load_limit=0 in %s closes this host; for no limit, remove the field", source)
 
 
 def _check_const(name: str) -> None:
@@ -146,6 +155,7 @@ def read_settings(flags: argparse.Namespace) -> Settings:
     for name in words:
         _check_const(name)
     fields = file.get("fields", {}) | words
+    warn_if_closing(fields, "the command line" if "load_limit" in words else str(filename))
     hostname = fields.get("hostname") or parse_hostname(
         socket.gethostname(), "this machine's name (hostname=NAME gives another)"
     )

@@ -18,6 +18,7 @@ from schedload._model.fields import DRAIN_FIELDS, RESERVATION_FIELDS, check_fiel
 from schedload._model.text import parse_name
 from schedload._model.units import brief
 from schedload._system.files import replace_file
+from schedload_agent._settings import warn_if_closing
 from schedload_agent._state import HostState, Rank, Source, without_nil
 
 if TYPE_CHECKING:
@@ -113,6 +114,7 @@ class StoredFields:
         self._lock = trio.Lock()
         self._changed = trio.Event()
         state.publish(_SOURCE, _without_expired(file.fields_at_start, time.time()))
+        warn_if_closing(file.fields_at_start, str(file.path))
 
     @property
     def _fields(self) -> Fields:
@@ -129,6 +131,7 @@ class StoredFields:
             await trio.to_thread.run_sync(self._file.write, fields)
             self._state.publish(_SOURCE, fields)
             self._changed.set()
+            warn_if_closing(changes, "set_stored")
 
     async def expire_when_due(self) -> None:
         while True:

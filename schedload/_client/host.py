@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import msgpack
 
+from schedload._model import keywords
 from schedload._model.fields import LOAD_FIELDS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping, Sequence, Set
     from typing import Any
 
     from schedload._model.fields import Fields
@@ -63,6 +64,33 @@ class Host:
     def fields(self) -> dict[str, Any]:
         """Every field by name: dynamic over stored over const, and those the chooser works out."""
         return dict(self._fields)
+
+    def classes_match(self, classes: str | Sequence[str] | Set[str] | None) -> bool:
+        """Whether it is in any of these classes. With none given, it matches."""
+        get = self._fields.get
+        fields = keywords.SELECTION["classes"](classes or (), "classes")
+        return not fields or any(get(name, get(name.removeprefix("class_"))) for name in fields)
+
+    def eval_match(self, match: str | Callable[[Host], object] | None) -> bool:
+        """Whether an expression, or a function of a host, is true of it. None is true."""
+        if match is None or callable(match):
+            return match is None or bool(match(self))
+        from schedload._expr.expression import compile_expression
+
+        expression = compile_expression(keywords.SELECTION["match"](match, "match"))
+        return bool(expression.evaluate_values(*map(self._fields.get, expression.names)))
+
+    def host_match(
+        self,
+        *,
+        classes: str | Sequence[str] | Set[str] | None = None,
+        match: str | Callable[[Host], object] | None = None,
+        allow_reserved: bool | None = None,
+    ) -> bool:
+        """Whether `Client.hosts` would have listed it, given these keywords."""
+        if self.get("reserved") and allow_reserved is not None and not allow_reserved:
+            return False
+        return self.classes_match(classes) and self.eval_match(match)
 
     @property
     def cpus_slash(self) -> str:

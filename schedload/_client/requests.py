@@ -27,13 +27,24 @@ def check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
 
 
 class ResourceReq:
-    """One of the things that `Client.schedule` takes together, such as a host or a licence."""
+    """One of the things that `Client.schedule` takes together, such as a host or a licence.
+
+    Each keyword is also an attribute: None if it was left out, though `classes` is always a list.
+    """
 
     __slots__ = ("_keywords",)
 
     def __init__(self, **request: Unpack[PartKeywords]) -> None:
         check_names(request, keywords.PART)
         self._keywords = request
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in keywords.PART:
+            raise AttributeError(f"a ResourceReq has no {name}{suggestion(name, keywords.PART)}")
+        value: Any = self._keywords.get(name)
+        if name == "classes":
+            return [value] if isinstance(value, str) else list(value or ())
+        return value
 
     def __repr__(self) -> str:
         given = ", ".join(f"{name}={value!r}" for name, value in self._keywords.items())

@@ -17,7 +17,18 @@ DEFAULT_PORT = 1752
 
 
 def parse_port(value: object, what: str) -> int:
-    return parse_count(value, what, minimum=1, maximum=65535)
+    """A number, or the name of a service."""
+    try:
+        return parse_count(value, what, minimum=1, maximum=65535)
+    except UsageError:
+        import socket
+
+    try:
+        return socket.getservbyname(str(value), "tcp")
+    except (OSError, ValueError):
+        raise UsageError(
+            f"{what} must be 1 to 65535 or a name in /etc/services, not {brief(value)}"
+        ) from None
 
 
 def _is_ipv6(text: str) -> bool:
@@ -39,7 +50,7 @@ def _parse_item(item: str, default_port: int) -> list[Address]:
         host, bracket, rest = item[1:].partition("]")
         if not bracket or not _is_ipv6(host) or rest[:1] not in ("", ":"):
             raise UsageError(f"dhost {brief(item)} is not of the form [::1] or [::1]:1752")
-        return [(host, parse_port(rest[1:], "a port in dhost") if rest else default_port)]
+        return [(host, parse_port(rest[1:], "a port in dhost") if rest[1:] else default_port)]
     addresses: list[Address] = []
     port_may_follow = False
     for word in item.split(":"):
@@ -47,9 +58,9 @@ def _parse_item(item: str, default_port: int) -> list[Address]:
             addresses[-1] = (addresses[-1][0], parse_port(word, "a port in dhost"))
         elif word.isdigit():
             raise UsageError(f"dhost {brief(item)} has a port where a host name should be")
-        else:
+        elif word:
             addresses.append((parse_address(word, "a host in dhost"), default_port))
-        port_may_follow = not word.isdigit()
+        port_may_follow = bool(word) and not word.isdigit()
     return addresses
 
 
@@ -57,9 +68,10 @@ def parse_choosers(dhost: str | Iterable[str], default_port: int) -> list[Addres
     """Read `a`, `a:b`, `a,b`, `a:1800,b:1801`, `::1` or `[::1]:1800`, or a list of such."""
     text = dhost if isinstance(dhost, str) else ",".join(dhost)
     items = text.replace(",", " ").split()
-    if not items:
+    addresses = [one for item in items for one in _parse_item(item, default_port)]
+    if not addresses:
         raise UsageError("dhost names no chooser")
-    return list(dict.fromkeys(one for item in items for one in _parse_item(item, default_port)))
+    return list(dict.fromkeys(addresses))
 
 
 def format_address(address: Address) -> str:

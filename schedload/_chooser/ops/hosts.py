@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from schedload._chooser.ops.pick import pick
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.session import Session, arguments
 from schedload._core.hosts.membership import UNDRAINED
+from schedload._core.hosts.state import HostState
 from schedload._model import keywords
 from schedload._model.errors import AuthError, RefusedError
 from schedload._model.fields import DRAIN_FIELDS, RESERVATION_FIELDS, check_settable
 from schedload._model.text import MAX_TEXT, parse_name, parse_text
-from schedload._model.units import parse_duration, parse_positive
+from schedload._model.units import DAY, parse_duration, parse_positive
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -32,6 +34,8 @@ _ARGUMENTS: dict[str, keywords.Parser] = {
 _DONE = {"op": "ok"}
 # The drain is in force already; this is only the wait for the reporter to store it too.
 _HAND_OVER_SECONDS = 2
+# A hold with no owner must have a time.
+_UNTRACKED_SECONDS = 3650 * DAY
 
 
 def _reporter(session: Session, name: str) -> Reporter:
@@ -131,20 +135,48 @@ async def set_fields(session: Session, frame: Message, now: float) -> Message:
     return _DONE
 
 
+async def _mark_untracked(session: Session, host: HostState, key: str, given: Message) -> None:
+    """Keep a fixed load and a comment in a hold, for a PID that nobody follows."""
+    service, user, pid = session.service, session.caller.user, given["pid"]
+    old = service.farm.find_hold(user, key)
+    load = given.get("load", old.slots[0].load if old else 0)
+    comment = given.get("comment", old.request.comment if old else "")
+    if load or given.get("comment"):
+        part = {"host": host.name, "hold_load": load, "allow_reserved": True}
+        frame = {"hold_key": key, "hold_time": _UNTRACKED_SECONDS, "comment": comment}
+        frame |= {"parts": [part], "fixed_pid": None if host.real else pid}
+        await pick(session, frame, trio.current_time())
+    elif old:
+        await service.run(service.farm.release(user, key, trio.current_time()))
+        await service.commit()
+    elif "load" in given and (others := service.farm.users_of_key(key)):
+        raise RefusedError(
+            f"that fixed load is {others[0]}'s; an administrator can end it with"
+            f" `rschedule hold_release {key} --user {others[0]}`"
+        )
+
+
 async def annotate(session: Session, frame: Message, now: float) -> Message:
     op, caller = frame["op"], session.caller
     what = "load" if op == "fixed_load" else "comment"
     given = arguments(frame, _ARGUMENTS, "host", "pid", what)
     reporter = _reporter(session, given["host"])
-    if op == "fixed_load" and not reporter.host.real:
-        return {"op": "ok", "fake": reporter.host.name}  # The caller follows its own process.
-    owner = None if caller.admin else caller.user
-    await reporter.ask(
-        {"op": op, "pid": given["pid"], what: given[what], "req_host": caller.host, "owner": owner}
-    )
-    session.audit(
-        f"set the {what} of process {given['pid']} on {reporter.host.name}: {given[what]}"
-    )
+    host, pid = reporter.host, given["pid"]
+    mark, is_tracked = {"pid": pid, what: given[what]}, host.fields.get("pid_track") != 0
+    key = f"fixed-{pid}-{host.name[:100]}"
+    if session.service.farm.find_hold(caller.user, key) or not (is_tracked or host.real):
+        await _mark_untracked(session, host, key, mark)
+    elif op == "fixed_load" and not host.real:
+        return {"op": "ok", "fake": host.name}  # The caller follows its own process.
+    else:
+        owner = None if caller.admin else caller.user
+        try:
+            await reporter.ask({"op": op, **mark, "req_host": caller.host, "owner": owner})
+        except RefusedError as error:
+            if is_tracked or not str(error).startswith("there is no process"):
+                raise
+            await _mark_untracked(session, host, key, mark)
+    session.audit(f"set the {what} of process {pid} on {host.name}: {given[what]}")
     return _DONE
 
 
