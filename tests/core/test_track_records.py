@@ -76,10 +76,23 @@ def test_a_host_that_fails_everything_gets_few_jobs_and_returns_once_mended(core
     landed = run_jobs(core, 500, at_once, lambda host: "failed" if host == "bad" else "ok")
     assert 5 <= landed["bad"] <= 25
     assert allowances(core)["bad"] == 1
-    assert any("bad fails at app sim" in note for note in core.notes())
+    assert "bad fails at app sim: it gets only probes" in core.notes()
     assert "bad ranks last" in core.explain(app="sim")["text"]
     assert run_jobs(core, 300, at_once, lambda host: "ok")["bad"] >= 20
     assert allowances(core)["bad"] == CEILING
+    assert core.notes()[-1] == "bad is back in full use for app sim"
+
+
+def test_flaky_tests_are_summarised_and_a_bad_host_still_stands_out(core):
+    ten_hosts(core)
+    chance = random.Random(2)
+    run_jobs(
+        core, 2000, 30, lambda host: "failed" if host == "bad" or chance.random() < 0.1 else "ok"
+    )
+    notes = core.notes()
+    assert len(notes) < 20
+    assert notes.count("bad fails at app sim: it gets only probes") == 1
+    assert "failures have cut allowances for app sim 100 times" in notes
 
 
 @pytest.mark.parametrize("at_once", [1, 500])

@@ -73,6 +73,10 @@ class App:
         self.suspects: set[str] = set()
         # Hosts whose allowance is below the ceiling.
         self.limited: set[str] = set()
+        # Hosts that have been announced as failing, and whether as benched.
+        self.announced: dict[str, bool] = {}
+        # How many cuts of an allowance were too slight to announce.
+        self.slight_cuts = 0
         # Whether it fails on most hosts, which clears them of blame.
         self.failing = False
         self._latest: OrderedDict[str, bool] = OrderedDict()
@@ -106,6 +110,7 @@ class App:
         del self.records[host]
         self.suspects.discard(host)
         self.limited.discard(host)
+        self.announced.pop(host, None)
         self._latest.pop(host, None)
         self._refunds.pop(host, None)
 

@@ -24,6 +24,31 @@ PROBE_JOBS = 49
 REST_SECONDS = 600
 # With many bad hosts, probes must not become most of the work.
 _JOBS_BETWEEN_PROBES = 4
+# An allowance this low is announced. It takes three more failures than successes.
+_LOW_ALLOWANCE = CEILING // 8
+_WORK = {ANY_APP: "starting jobs", UNNAMED_APP: "jobs with no app"}
+
+
+def _news_of(app: App, host: str, *, is_cut: bool) -> str | None:
+    """Chance failures cut allowances all the time, so slight cuts are only counted."""
+    record = app.records[host]
+    what = _WORK.get(app.name, f"app {app.name}")
+    is_benched, was_benched = app.is_benched(record), app.announced.get(host)
+    is_newly_limited = record.allowance <= _LOW_ALLOWANCE and was_benched is None
+    if is_newly_limited or (is_benched and not was_benched):
+        app.announced[host] = is_benched
+        state = "it gets only probes" if is_benched else f"its allowance is now {record.allowance}"
+        return f"{host} fails at {what}: {state}"
+    if was_benched is not None and record.allowance == CEILING and not is_benched:
+        del app.announced[host]
+        return f"{host} is back in full use for {what}"
+    if is_cut and was_benched is None:
+        app.slight_cuts += 1
+        if app.slight_cuts == 1:
+            return f"{host} failed at {what}: its allowance is now {record.allowance}"
+        if math.log10(app.slight_cuts).is_integer():
+            return f"failures have cut allowances for {what} {app.slight_cuts} times"
+    return None
 
 
 class Records:
@@ -59,6 +84,8 @@ class Records:
             self.apps[name].suspects.add(host)
         if saved["allowance"] < CEILING:
             self.apps[name].limited.add(host)
+        if saved["allowance"] <= _LOW_ALLOWANCE:  # So that its recovery is announced.
+            self.apps[name].announced[host] = False
 
     def _read(self, key: str) -> dict[str, Any] | None:
         _, host, name = key.split("/", 2)
@@ -122,16 +149,11 @@ class Records:
         before = {one: app.records[one].allowance for one in (host, *app.suspects)}
         changed = list(judge(app))
         self._save(app, changed)
-        what = {ANY_APP: "starting jobs", UNNAMED_APP: "jobs with no app"}.get(name, f"app {name}")
         for one in changed:
             allowance = app.records[one].allowance
             (app.limited.add if allowance < CEILING else app.limited.discard)(one)
-            if allowance < before.get(one, CEILING):
-                self._effects.notes.append(
-                    f"{one} fails at {what}: its allowance is now {allowance}"
-                )
-            elif allowance == CEILING > before.get(one, CEILING):
-                self._effects.notes.append(f"{one} is back in full use for {what}")
+            if news := _news_of(app, one, is_cut=allowance < before.get(one, CEILING)):
+                self._effects.notes.append(news)
 
     def succeeded(self, name: str, host: str) -> None:
         self._weigh(name, host, lambda app: app.succeeded(host))
