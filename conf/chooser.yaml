@@ -15,6 +15,8 @@ port: 1752
 # etcd:
 #   endpoints: [https://etcd1:2379, https://etcd2:2379, https://etcd3:2379]
 #   ca: etcd-ca.crt
+#   user: schedload
+#   password_file: etcd-password
 
 # metrics: {port: 9752, listen: 127.0.0.1}
 # resource_log: {path: /var/lib/schedload/resources.csv, max_size: 100M, keep: 5}

@@ -4,24 +4,83 @@ import select
 import shutil
 import socket
 import threading
+from base64 import b64encode
 from contextlib import suppress
 
+import httpx
 import pytest
 
-from tests.daemons import free_port
+from tests.daemons import PATIENCE, eventually, free_port
 
 needs_etcd = pytest.mark.skipif(not shutil.which("etcd"), reason="needs the package etcd-server")
 
 
-def start_etcd(cluster):
+def start_etcd(cluster, *flags, scheme="http"):
     port, peers = free_port(), f"http://127.0.0.1:{free_port()}"
-    clients = f"http://127.0.0.1:{port}"
-    argv = ["etcd", "--data-dir", cluster.folder / "etcd", "--initial-cluster", f"default={peers}"]
+    clients = f"{scheme}://127.0.0.1:{port}"
+    argv = ["etcd", "--data-dir", cluster.folder / f"etcd-{port}"]
+    argv += ["--initial-cluster", f"default={peers}"]
     argv += ["--listen-client-urls", clients, "--advertise-client-urls", clients]
     argv += ["--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers]
-    argv += ["--heartbeat-interval", "20", "--election-timeout", "200"]
+    argv += ["--heartbeat-interval", "20", "--election-timeout", "200", *flags]
     cluster.start_daemon(argv, port=port)
     return port
+
+
+def encoded(text):
+    return b64encode(text.encode()).decode()
+
+
+class Operator:
+    """Starts an etcd, and makes the calls that etcdctl would. That is in another package."""
+
+    def __init__(self, cluster, *flags):
+        self.port = start_etcd(cluster, "--bcrypt-cost", "4", *flags)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._has_auth = False
+        eventually(lambda: self.post("kv/range", key=encoded("a")).is_success)
+
+    def post(self, method, token=None, **body):
+        headers = {"Authorization": token} if token else {}
+        url = f"{self.url}/v3/{method}"
+        return httpx.post(
+            url, json=body, headers=headers, timeout=PATIENCE, trust_env=False, verify=False
+        )
+
+    def call(self, method, **body):
+        token = None
+        if self._has_auth:
+            token = self.post("auth/authenticate", name="root", password="root").json()["token"]
+        return self.post(method, token, **body).raise_for_status().json()
+
+    def waste(self, size):
+        """Write one more revision of a key, and say whether etcd took it."""
+        return self.post("kv/put", key=encoded("junk"), value=encoded("x" * size)).is_success
+
+    def fill(self):
+        eventually(lambda: not self.waste(100_000))
+
+    def make_room(self):
+        """The steps in docs/operations.md."""
+        revision = self.call("maintenance/status")["header"]["revision"]
+        self.call("kv/compaction", revision=revision, physical=True)
+        self.call("maintenance/defragment")
+        for alarm in self.call("maintenance/alarm").get("alarms", ()):
+            self.call("maintenance/alarm", action="DEACTIVATE", **alarm)
+
+    def allow(self, permission):
+        prefix = {"key": encoded("/schedload/"), "range_end": encoded("/schedload0")}
+        self.call("auth/role/grant", name="schedload", perm={"permType": permission, **prefix})
+
+    def enable_auth(self, password):
+        """Make the user schedload, whose role has only the prefix."""
+        for name, its_password in (("root", "root"), ("schedload", password)):
+            self.call("auth/user/add", name=name, password=its_password)
+            self.call("auth/role/add", name=name)
+            self.call("auth/user/grant", user=name, role=name)
+        self.allow("READWRITE")
+        self.call("auth/enable")
+        self._has_auth = True
 
 
 class Relay:

@@ -34,12 +34,15 @@ from schedload._model.units import (
 
 @dataclass(frozen=True)
 class EtcdSettings:
-    endpoints: list[str]
+    # One may hold a password.
+    endpoints: list[str] = field(repr=False)
     prefix: str = "/schedload"
     lease: int = 5
     ca: str | None = None
     cert: str | None = None
     key: str | None = None
+    user: str | None = None
+    password_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,8 @@ def _history_size(text: str, what: str) -> int:
 
 def _endpoint(text: str, what: str) -> str:
     if not text.startswith(("http://", "https://")):
-        raise UsageError(f"{what} must be URLs such as http://etcd1:2379, not {brief(text)}")
+        # The text is not quoted, since it may hold a password.
+        raise UsageError(f"{what} must be URLs that start with http:// or https://")
     return text.rstrip("/")
 
 
@@ -160,14 +164,22 @@ def _pools(node: yaml.Node, what: str) -> dict[str, Pool]:
 def _etcd(node: yaml.Node, what: str) -> EtcdSettings:
     endpoints = schema.list_of(schema.scalar(_endpoint))
     if isinstance(node, yaml.MappingNode):
-        paths = dict.fromkeys(("ca", "cert", "key"), schema.path)
+        for key, _ in node.value:
+            if {*":@"} & {*str(key.value)}:  # "Unknown key" would quote it, with any password.
+                raise schema.fault(key, "a key of etcd looks like a URL; write endpoints: [A, B]")
+        paths = dict.fromkeys(("ca", "cert", "key", "password_file"), schema.path)
         lease = schema.scalar(lambda text, what: int(_lease(text, what)))
         readers = {"endpoints": endpoints, "prefix": _NAME, "lease": lease, **paths}
+        readers["user"] = schema.scalar(lambda text, _what: text)
         etcd: EtcdSettings = _built(EtcdSettings, readers, "endpoints")(node, what)
     else:
         etcd = EtcdSettings(endpoints(node, what))
     if not etcd.endpoints:
         raise schema.fault(node, "etcd names no endpoint")
+    if bool(etcd.user) != bool(etcd.password_file):
+        raise schema.fault(node, "etcd's user and password_file go together")
+    if etcd.user and any("@" in endpoint for endpoint in etcd.endpoints):
+        raise schema.fault(node, "etcd's user cannot be combined with a password in an endpoint")
     return etcd
 
 

@@ -18,6 +18,7 @@ from schedload._chooser.config import Settings, read_settings
 from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.server import Server, open_listeners, raise_descriptor_limit
 from schedload._chooser.service import Service
+from schedload._chooser.startup import is_systemd_service, keep_trying
 from schedload._chooser.storage.sqlite import SqliteStore
 from schedload._model.errors import Error, UsageError
 from schedload._system import background, daemon, program, tls
@@ -98,17 +99,19 @@ async def _serve(
 ) -> None:
     listeners = await open_listeners(settings.listen, settings.port)
     with ExitStack() as cleanups:
+        for listener in listeners:
+            cleanups.callback(listener.socket.close)
         async with trio.open_nursery() as nursery:
             service = Service(settings, nursery)
             server = Server(service)
             _configure(service, server, settings)
-            _start_store(service, cleanups)
             if settings.metrics:
                 from schedload._chooser.metrics import Metrics
 
                 service.metrics = cleanups.enter_context(
                     closing(Metrics(service, settings.metrics))
                 )
+            _start_store(service, cleanups)
             nursery.start_soon(service.keep_time)
             nursery.start_soon(service.history.keep_writing)
             for listener in listeners:
@@ -122,16 +125,9 @@ async def _serve(
             nursery.cancel_scope.cancel()
 
 
-def _run(flags: argparse.Namespace) -> None:
-    settings = read_settings(flags)
-    daemon.start_logging(PROGRAM, debug=flags.debug)
-    started = background.detach() if flags.fork else None
-    raise_descriptor_limit()
-    # Hosts and connections live long, and walking 10,000 of them would stall every pick.
-    gc.freeze()
-    gc.set_threshold(5_000, 3, 700)
-    # The thread that formats metrics would otherwise keep the event loop waiting 5 ms at a time.
-    sys.setswitchinterval(0.0005)
+def _run_loop(
+    settings: Settings, flags: argparse.Namespace, started: Callable[[], None] | None
+) -> None:
     try:
         trio.run(_serve, settings, flags, started)
     except ExceptionGroup as group:
@@ -142,6 +138,24 @@ def _run(flags: argparse.Namespace) -> None:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         raise error or group from None
+
+
+def _run(flags: argparse.Namespace) -> None:
+    settings = read_settings(flags)
+    daemon.start_logging(PROGRAM, debug=flags.debug)
+    is_service = is_systemd_service()  # Forking changes the process id.
+    started = background.detach() if flags.fork else None
+    raise_descriptor_limit()
+    # Hosts and connections live long, and walking 10,000 of them would stall every pick.
+    gc.freeze()
+    gc.set_threshold(5_000, 3, 700)
+    # The thread that formats metrics would otherwise keep the event loop waiting 5 ms at a time.
+    sys.setswitchinterval(0.0005)
+    serve = partial(_run_loop, settings, flags, started)
+    if is_service:
+        keep_trying(serve)
+    else:
+        serve()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

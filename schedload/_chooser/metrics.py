@@ -19,10 +19,10 @@ from prometheus_client.registry import Collector
 
 from schedload._chooser.config import MetricsSettings
 from schedload._chooser.service import Service
+from schedload._chooser.startup import listening_error
 from schedload._core.hosts.state import HostState
 from schedload._core.request import Selection
 from schedload._core.work import Work, chunks, collect
-from schedload._model.errors import UsageError
 
 _PICK_BUCKETS = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0025, 0.01, 0.025, 0.1, 1)
 _HOST_STATES = ("up", "reserved", "drained", "slow", "gone")
@@ -64,9 +64,7 @@ class Metrics(Collector):
         try:
             self._server, _ = start_http_server(settings.port, settings.listen, registry)
         except OSError as error:
-            raise UsageError(
-                f"cannot serve metrics on port {settings.port}: {error.strerror}"
-            ) from None
+            raise listening_error(f"serve metrics on port {settings.port}", error) from None
 
     def close(self) -> None:
         self._server.shutdown()

@@ -16,13 +16,13 @@ from schedload._chooser.auth.tokens import Token
 from schedload._chooser.clients import serve_client
 from schedload._chooser.reporters import serve_reporter
 from schedload._chooser.service import Service
+from schedload._chooser.startup import listening_error
 from schedload._model.errors import (
     AuthError,
     Error,
     NotLeaderError,
     ProtocolError,
     RefusedError,
-    UsageError,
     error_frame,
 )
 from schedload._model.units import brief
@@ -57,9 +57,9 @@ async def open_listeners(addresses: list[str], port: int) -> list[trio.SocketLis
             listeners += await trio.open_tcp_listeners(port, host=address)
         except OSError as error:
             if not (listeners and address in ("::", "::1") and error.errno in _NO_IPV6):
-                raise UsageError(
-                    f"cannot listen on {address} port {port}: {error.strerror}"
-                ) from None
+                for listener in listeners:
+                    listener.socket.close()
+                raise listening_error(f"listen on {address} port {port}", error) from None
     return listeners
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -53,6 +53,12 @@ class PickMeter(Protocol):
     def answered(self, outcome: str) -> None: ...
 
 
+def _kind_of(event: str) -> str:
+    """Its first word is often a name, and the next says what happened: "joined", "is gone"."""
+    words = event.split(maxsplit=3)
+    return " ".join(words[1 : 3 if words[1:2] == ["is"] else 2])
+
+
 class Service:
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         self.settings = settings
@@ -62,7 +68,8 @@ class Service:
         self.resource_log: ResourceLog | None = None
         self.reporters: dict[str, Reporter] = {}
         self.sessions: set[Peer] = set()
-        self.events: deque[tuple[float, str]] = deque(maxlen=_RECENT_EVENTS)
+        # The time, kind and text of each.
+        self.events: list[tuple[float, str, str]] = []
         # `trio.current_time`, at a third of its cost, for the code that every request runs.
         self.now = trio.lowlevel.current_clock().current_time
         self.started_at = self.now()
@@ -135,8 +142,11 @@ class Service:
         self.farm.effects.resource_events = deque() if resource_log and self._is_leading else None
 
     def note(self, text: str, level: int = logging.INFO) -> None:
-        """Log an event, and keep it for `status`."""
-        self.events.append((time.time(), text))
+        """Log an event, and keep it for `status`. The commonest kind makes way for it."""
+        self.events.append((time.time(), _kind_of(text), text))
+        if len(self.events) > _RECENT_EVENTS:
+            kinds = [kind for _, kind, _ in self.events]
+            del self.events[kinds.index(Counter(kinds).most_common(1)[0][0])]
         log.log(level, "%s", text)
 
     def record(self, event: str, hostname: str, user: str | None = None, text: str = "") -> None:

@@ -522,6 +522,11 @@ class ReporterRow(TypedDict):
     problems: list[str]
 
 
+class Room(TypedDict):
+    used: int
+    limit: int | None
+
+
 class ChooserStatus(TypedDict):
     hostname: str
     version: str
@@ -532,6 +537,7 @@ class ChooserStatus(TypedDict):
     holds: int
     waiters: int
     problems: NotRequired[list[str]]
+    room: NotRequired[Room | None]
 
 
 class Event(TypedDict):

@@ -1,6 +1,7 @@
 """Restarts, standbys and replicas, with real processes."""
 
 import resource
+import shutil
 import socket
 import sqlite3
 import time
@@ -129,8 +130,15 @@ def test_with_a_full_disk_a_hold_that_needs_the_store_is_refused_and_others_go_o
     with pytest.raises(schedload.RefusedError, match="cannot write its store"):
         client.best(hold_key="refused")
     assert client.best(hold_time=0) == "a"
+    status = farm.json("status")["chooser"]
+    assert "cannot write its store" in status["problems"][0]
+    disk = shutil.disk_usage(farm.folder)
+    assert status["room"] == pytest.approx(
+        {"used": disk.used, "limit": disk.used + disk.free}, abs=2**30
+    )
     resource.prlimit(farm.chooser.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     client.best(hold_key="kept", hold_time="1h")
+    assert not any("its store" in one for one in farm.json("status")["chooser"]["problems"])
     farm.chooser.restart()
     assert keys(client) == ["kept"]
 

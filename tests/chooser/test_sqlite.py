@@ -54,3 +54,7 @@ async def test_a_sync_that_fails_refuses_the_grant(disk, store, earlier):
     disk.error = OSError(5, "Input/output error")
     with pytest.raises(RefusedError, match="Input/output error"):
         await write(store, 1)
+    assert "Input/output error" in store.problem
+    disk.error = None
+    await write(store, 1)
+    assert store.problem is None

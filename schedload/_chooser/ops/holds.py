@@ -173,7 +173,8 @@ async def beat(session: Session, frame: Message, now: float) -> Message:
         claims = Claims(session.caller, name, holds, pending, serial, running)
         lost, adopted = await service.run(farm.reconcile(owner, claims, service.store_id, now))
         await service.run(_watch_again(service, adopted))
-        await service.commit()
+        with suppress(RefusedError):  # The owner must still hear what it has lost.
+            await service.commit()
     return {
         "op": "ok",
         "lost": lost,

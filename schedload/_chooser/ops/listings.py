@@ -263,6 +263,8 @@ async def status(session: Session, frame: Message, now: float) -> Message:
     service, farm = session.service, session.service.farm
     names = list(farm.listings.names.items())
     await session.send_rows(_status_row(service, key, name, now) for key, name in names)
+    room = await service.store.room()
+    problems = filter(None, [service.store.problem, service.history.problem])
     chooser = {
         "hostname": socket.gethostname(),
         "version": __version__,
@@ -272,9 +274,10 @@ async def status(session: Session, frame: Message, now: float) -> Message:
         "clients": len(service.sessions),
         "holds": farm.listings.hold_count,
         "waiters": farm.listings.waiter_count,
-        "problems": [*filter(None, [service.history.problem]), *farm.resources.problems(now)],
+        "problems": [*problems, *farm.resources.problems(now)],
+        "room": room,
     }
-    events = [{"time": when, "text": text} for when, text in service.events]
+    events = [{"time": when, "text": text} for when, _, text in service.events]
     return {"op": "ok", "chooser": chooser, "events": events}
 
 

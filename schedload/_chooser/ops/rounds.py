@@ -10,7 +10,7 @@ from schedload._chooser.session import Session, arguments, parse_maps
 from schedload._core.holds.hold import Hold
 from schedload._core.request import Request, check_request
 from schedload._core.work import Work
-from schedload._model.errors import Error, UsageError
+from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.keywords import MAX_IN_A_ROUND
 from schedload._model.text import parse_name
 from schedload._model.units import parse_switch
@@ -90,8 +90,16 @@ async def batch_round(session: Session, frame: Message, now: float) -> Message:
         check_request(request)
         if not request.key or sum(part.slots for part in request.parts) > 1:
             raise UsageError("each pick of a round needs a hold_key, and takes one slot")
+    if service.store.problem:  # Refuse before anything is done; single calls can go on.
+        await service.store.settled()
     answer = await service.run(_round(session, frame, requests, now), is_brief=True)
     service.flush()
-    await service.store.settled()
+    try:
+        await service.store.settled()
+    except RefusedError:
+        for grant in answer["grants"]:
+            if hold := service.farm.find_hold(session.caller.user, grant["key"]):
+                await service.run(service.farm.revoke(hold, service.now()))
+        raise
     service.check_leading(service.now())
     return answer

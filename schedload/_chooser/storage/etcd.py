@@ -1,34 +1,44 @@
-"""Talking to etcd's JSON gateway, and a store there that only the current leader can write."""
+"""Talking to etcd's JSON gateway."""
 
 from __future__ import annotations
 
 import ssl
-from base64 import b64decode, b64encode
-from itertools import islice
-from typing import Any
+from base64 import b64encode
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import httpx
-import msgpack
-import trio
 
 from schedload._chooser.config import EtcdSettings
-from schedload._chooser.storage.sqlite import Writes
-from schedload._model.errors import NotLeaderError, UsageError
-
-# etcd's own limits on one transaction are 128 operations and 1.5 MiB.
-_BATCH_RECORDS = 100
-_BATCH_BYTES = 512 * 1024
-_PAGE_RECORDS = 2000
+from schedload._chooser.storage.etcd_errors import (
+    AUTH_IS_OFF,
+    NO_TOKEN,
+    EtcdError,
+    answer_of,
+    unanswered,
+)
+from schedload._model.errors import UsageError
 
 Json = dict[str, Any]
 
 
-class EtcdError(Exception):
-    """No endpoint answered as it should."""
+class Endpoint(NamedTuple):
+    # It has no user or password, so it may be shown. A malformed one has only a description.
+    url: str
+    # For a proxy in front of etcd.
+    basic_auth: httpx.BasicAuth | None = None
+    is_valid: bool = True
 
 
-class Deposed(Exception):
-    """This chooser's term as leader is over."""
+def _endpoint(number: int, text: str) -> Endpoint:
+    with suppress(httpx.InvalidURL, ValueError):
+        url = httpx.URL(text)
+        # One of / ? # in a password ends the host early, and the rest would be shown.
+        if url.host and (url.port or 0) < 2**16 and "@" not in url.path and not {*"?#"} & {*text}:
+            auth = httpx.BasicAuth(url.username, url.password) if url.userinfo else None
+            return Endpoint(str(url.copy_with(userinfo=b"")), auth)
+    return Endpoint(f"endpoint {number}", is_valid=False)
 
 
 def encoded(value: str | bytes) -> str:
@@ -45,128 +55,91 @@ def _tls(settings: EtcdSettings) -> ssl.SSLContext:
     return context
 
 
+def _read_password(filename: str) -> str:
+    try:
+        password = Path(filename).read_text(encoding="utf-8-sig").strip("\n")
+    except OSError as error:
+        raise UsageError(f"cannot read etcd's password_file {filename}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"etcd's password_file {filename} is not UTF-8") from None
+    if not password.strip():
+        raise UsageError(f"etcd's password_file {filename} is empty")
+    return password
+
+
 class Etcd:
     """The caller closes `http`."""
 
     def __init__(self, settings: EtcdSettings) -> None:
         self.prefix = settings.prefix.rstrip("/") + "/"
-        self._endpoints = list(settings.endpoints)
+        self.endpoints = [_endpoint(*one) for one in enumerate(settings.endpoints, 1)]
+        self._user, self._password_file = settings.user, settings.password_file
+        if self._password_file:
+            _read_password(self._password_file)  # So that a bad one stops the start.
+        # None until it has logged in; empty if etcd's authentication is off.
+        self._token: str | None = None
         self.http = httpx.AsyncClient(
             verify=_tls(settings), timeout=settings.lease / 4, trust_env=False
         )
 
-    async def call(self, method: str, body: Json) -> Json:
-        """Try each endpoint once, starting with the last that worked."""
-        problem = ""
-        for endpoint in list(self._endpoints):
-            try:
-                response = await self.http.post(f"{endpoint}/v3/{method}", json=body)
-                answer: Json = response.json()
-                if response.is_success and "error" not in answer:
-                    return answer
-                problem = f"{endpoint}: {answer.get('message') or answer.get('error')}"
-            except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-                problem = f"{endpoint}: {str(error) or type(error).__name__}"
-            self._endpoints.sort(key=endpoint.__eq__)
-        raise EtcdError(problem)
-
     def key(self, name: str) -> str:
         return encoded(self.prefix + name)
 
-    async def read_records(self) -> Writes:
-        start = (self.prefix + "records/").encode()
-        end, skipped, records = self.key("records0"), len(start), {}
-        while True:
-            page = await self.call(
-                "kv/range", {"key": encoded(start), "range_end": end, "limit": _PAGE_RECORDS}
-            )
-            for pair in page.get("kvs", ()):
-                start = b64decode(pair["key"])
-                records[start[skipped:].decode()] = msgpack.unpackb(b64decode(pair["value"]))
-            if not page.get("more"):
-                return records
-            start += b"\0"
-
-
-class EtcdStore:
-    """Each transaction must find the `fence` key as the one before it left it.
-
-    A new leader overwrites the fence, so an old one cannot write. And a transaction that was
-    delayed on the way cannot land after its own retry.
-    """
-
-    def __init__(self, etcd: Etcd, term: str) -> None:
-        self._etcd = etcd
-        self._term = term
-        self._transactions = 0
-        self._unwritten: dict[str, bytes | None] = {}
-        self._submitted = self._written = 0
-        self._work, self._progress = trio.Event(), trio.Event()
-        self._is_over = False
-
-    def fence(self, ahead: int = 0) -> str:
-        return encoded(f"{self._term}:{self._transactions + ahead}")
-
-    def submit(self, changes: Writes, *, durable: bool) -> None:
-        for key, value in changes.items():
-            self._unwritten[key] = None if value is None else msgpack.packb(value)
-        self._submitted += 1
-        self._work.set()
-
-    async def settled(self) -> None:
-        wanted = self._submitted
-        while self._written < wanted:
-            if self._is_over:
-                raise NotLeaderError("this chooser is no longer the leader")
-            await self._progress.wait()
-
-    async def write_forever(self) -> None:
-        try:
-            while True:
-                await self._work.wait()
-                self._work = trio.Event()
-                changes, self._unwritten, covered = self._unwritten, {}, self._submitted
-                while changes:
-                    await self._commit(self._next_batch(changes))
-                self._written = covered
-                self._progress.set()
-                self._progress = trio.Event()
-        finally:
-            self._is_over = True
-            self._progress.set()
-
-    def _next_batch(self, changes: dict[str, bytes | None]) -> list[Json]:
-        operations: list[Json] = []
-        size = 0
-        for name in list(islice(changes, _BATCH_RECORDS)):
-            key, value = self._etcd.key("records/" + name), changes[name]
-            size += len(value or b"")
-            if operations and size > _BATCH_BYTES:
-                break
-            del changes[name]
-            operations.append(
-                {"request_delete_range": {"key": key}}
-                if value is None
-                else {"request_put": {"key": key, "value": encoded(value)}}
-            )
-        return operations
-
-    async def _commit(self, operations: list[Json]) -> None:
-        key = self._etcd.key("fence")
-        transaction = {
-            "compare": [{"key": key, "target": "VALUE", "value": self.fence()}],
-            "success": [*operations, {"request_put": {"key": key, "value": self.fence(1)}}],
-            "failure": [{"request_range": {"key": key}}],
-        }
-        while True:  # Until it is in, or the lease runs out and this task is cancelled.
+    async def call(self, method: str, body: Json) -> Json:
+        """Try each endpoint once, starting with the last that worked."""
+        errors = []
+        for endpoint in list(self.endpoints):
             try:
-                answer = await self._etcd.call("kv/txn", transaction)
-            except EtcdError:
-                await trio.sleep(0.2)
-                continue
-            if not answer.get("succeeded"):
-                found = answer["responses"][0]["response_range"].get("kvs", [{}])
-                if found[0].get("value") != self.fence(1):
-                    raise Deposed("another chooser has written to the store")
-            self._transactions += 1
-            return
+                return await self.call_at(endpoint, method, body)
+            except EtcdError as error:
+                if error.kind:  # The other members would say the same.
+                    raise
+                errors.append(error)
+            # Some versions of etcd hang up on a token that has expired.
+            self._token = None
+            self.endpoints.sort(key=endpoint.__eq__)
+        is_lasting = all(error.is_lasting for error in errors)
+        raise EtcdError("; ".join(sorted(map(str, errors))), is_lasting=is_lasting)
+
+    async def call_at(self, endpoint: Endpoint, method: str, body: Json) -> Json:
+        if self._token is not None or not self._user:
+            try:
+                return await self._post(endpoint, method, body, self._token)
+            except EtcdError as error:
+                if error.kind != NO_TOKEN or not self._user:
+                    raise
+        self._token = token = await self._log_in(endpoint)
+        return await self._post(endpoint, method, body, token)
+
+    async def _log_in(self, endpoint: Endpoint) -> str:
+        """The file is read each time, so a new password needs no restart."""
+        try:
+            login = {"name": self._user, "password": _read_password(self._password_file or "")}
+            return str((await self._post(endpoint, "auth/authenticate", login)).get("token", ""))
+        except UsageError as error:
+            raise EtcdError(str(error), "password", is_lasting=True) from None
+        except EtcdError as error:
+            if error.kind != AUTH_IS_OFF:
+                raise
+            return ""
+
+    async def _post(
+        self, endpoint: Endpoint, method: str, body: Json, token: str | None = None
+    ) -> Json:
+        headers = {"Authorization": token} if token else {}
+        response = await self.request(endpoint, "POST", f"v3/{method}", json=body, headers=headers)
+        return answer_of(endpoint.url, response)
+
+    async def request(
+        self, endpoint: Endpoint, verb: str, path: str, **more: Any
+    ) -> httpx.Response:
+        if not endpoint.is_valid:
+            raise EtcdError(
+                f"{endpoint.url} is not a valid URL; check its port, and percent-encode a password",
+                is_lasting=True,
+            )
+        try:
+            url = f"{endpoint.url}/{path}"
+            return await self.http.request(verb, url, auth=endpoint.basic_auth, **more)
+        except (httpx.HTTPError, ssl.SSLError, UnicodeError) as error:
+            raise unanswered(endpoint.url, error) from None

@@ -11,12 +11,16 @@ import trio
 
 from schedload._chooser.config import EtcdSettings
 from schedload._chooser.service import Service
-from schedload._chooser.storage.etcd import Deposed, Etcd, EtcdError, EtcdStore, encoded
+from schedload._chooser.storage.etcd import Etcd, encoded
+from schedload._chooser.storage.etcd_errors import EtcdError
+from schedload._chooser.storage.etcd_store import Deposed, EtcdStore
 from schedload._chooser.storage.sqlite import check_version
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.3
+# A refusal is not asked for again so soon: checking a password costs etcd 0.1 s.
+_REFUSED_SECONDS = 1
 # The leader stops this far into its lease, which leaves room for clocks that run apart.
 _TRUSTED_SHARE = 0.8
 
@@ -27,33 +31,44 @@ class Candidate:
         self._settings = settings
         self._address = address
         self._etcd = Etcd(settings)
+        # The reasons logged since there was last a leader. One fault may show in several ways.
+        self._logged: set[str] = set()
 
     async def run(self) -> None:
         async with self._etcd.http:
             while True:
+                pause = _POLL_SECONDS
                 try:
                     if await self._is_vacant():
                         await self._stand()
                 except* (EtcdError, Deposed) as errors:
-                    self._follow(f"it has no lease from etcd ({errors.exceptions[0]})")
-                await trio.sleep(_POLL_SECONDS)
+                    error = errors.exceptions[0]
+                    while isinstance(error, ExceptionGroup):
+                        error = error.exceptions[0]
+                    self._follow(f"it has no lease from etcd ({error})")
+                    if isinstance(error, EtcdError) and error.is_lasting:
+                        pause = _REFUSED_SECONDS
+                await trio.sleep(pause)
 
     def _follow(self, reason: str) -> None:
-        if reason != self._service.why_not_leader:
+        if reason not in self._logged:
             log.warning("not the leader: %s", reason)
-            self._service.why_not_leader = reason
+            self._logged.add(reason)
+        self._service.why_not_leader = reason
 
     async def _is_vacant(self) -> bool:
         found = await self._etcd.call("kv/range", {"key": self._etcd.key("leader")})
         for pair in found.get("kvs", ()):
-            self._follow(f"the leader is {b64decode(pair['value']).decode(errors='replace')}")
+            reason = f"the leader is {b64decode(pair['value']).decode(errors='replace')}"
+            self._logged &= {reason}
+            self._follow(reason)
         return "kvs" not in found
 
     async def _stand(self) -> None:
         etcd, leader = self._etcd, self._etcd.key("leader")
         asked_at = trio.current_time()
         lease = (await etcd.call("lease/grant", {"TTL": self._settings.lease}))["ID"]
-        store = EtcdStore(etcd, os.urandom(8).hex())
+        store = EtcdStore(etcd, os.urandom(8).hex(), self._service.note)
         try:
             outcome = await etcd.call(
                 "kv/txn",
@@ -67,7 +82,7 @@ class Candidate:
                                 "lease": lease,
                             }
                         },
-                        {"request_put": {"key": etcd.key("fence"), "value": store.fence()}},
+                        {"request_put": {"key": etcd.key("fence"), "value": encoded(store.fence)}},
                     ],
                 },
             )
@@ -85,10 +100,12 @@ class Candidate:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(store.write_forever)
                 nursery.start_soon(self._keep_alive, lease, term, trusted)
-                saved = await self._etcd.read_records()
+                saved = await store.read_records()
                 check_version(saved, "etcd")
                 self._service.take_charge(store, saved, term)
                 log.info("this chooser is the leader")
+                self._logged.clear()
+                nursery.start_soon(store.gauge.watch)
         raise Deposed("the lease could not be renewed in time")
 
     async def _keep_alive(self, lease: str, term: trio.CancelScope, trusted: float) -> None:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import sqlite3
 import time
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgpack
 import trio
 
+from schedload._chooser.startup import NotYetError
 from schedload._model.errors import RefusedError, UsageError
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Room
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +34,22 @@ Writes = dict[str, Any]
 
 
 class Store(Protocol):
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot be written, while that lasts."""
+
+    async def room(self) -> Room | None:
+        """How full it is, if that is known."""
+
     def submit(self, changes: Writes, *, durable: bool) -> None:
         """Begin writing. None deletes a record."""
 
     async def settled(self) -> None:
         """Return once all that was submitted is safe, or raise an Error."""
+
+
+def cannot_write(cause: object) -> str:
+    return f"the chooser cannot write its store: {cause}"
 
 
 def new_about() -> dict[str, Any]:
@@ -52,6 +68,11 @@ def check_version(saved: Writes, where: object) -> None:
 class NoStore:
     """For a chooser that lives inside one command."""
 
+    problem = None
+
+    async def room(self) -> Room | None:
+        return None
+
     def submit(self, changes: Writes, *, durable: bool) -> None:
         changes.clear()
 
@@ -67,6 +88,7 @@ class SqliteStore:
         self._path = Path(folder, FILENAME)
         self._unwritten: Writes = {}
         self._problem: str | None = None
+        self._sync_problem: str | None = None
         self._durable_writes = self._synced_writes = 0
         self._syncing = trio.Lock()
         # The write-ahead log, which SQLite keeps in place until it closes.
@@ -90,14 +112,30 @@ class SqliteStore:
                 f"cannot keep a store in {folder}: {error.strerror}; name another with --state-dir"
             ) from None
         except sqlite3.OperationalError as error:
-            hint = "; is another slchoosed using it?" if "locked" in str(error) else ""
-            raise UsageError(f"cannot open {self._path}: {error}{hint}") from None
+            problem = f"cannot open {self._path}: {error}"
+            if "locked" in str(error):
+                self._db.close()  # A later try must not meet this connection's own lock.
+                raise NotYetError(f"{problem}; is another slchoosed using it?") from None
+            raise UsageError(problem) from None
         except (sqlite3.Error, ValueError, TypeError) as error:
             raise UsageError(
                 f"the store {self._path} is damaged: {error}. It is left as it is; move it away"
                 " to start without its holds and track records"
             ) from None
         check_version(self.saved, self._path)
+
+    @property
+    def problem(self) -> str | None:
+        cause = self._problem or self._sync_problem
+        return cause and cannot_write(cause)
+
+    async def room(self) -> Room | None:
+        try:
+            disk = await trio.to_thread.run_sync(shutil.disk_usage, self._path.parent)
+        except OSError:
+            return None
+        # The total would include the blocks that only root may use.
+        return {"used": disk.used, "limit": disk.used + disk.free or None}
 
     def submit(self, changes: Writes, *, durable: bool) -> None:
         self._unwritten.update(changes)
@@ -135,7 +173,7 @@ class SqliteStore:
     async def settled(self) -> None:
         self.retry()
         if self._problem:
-            raise RefusedError(f"the chooser cannot write its store: {self._problem}")
+            raise RefusedError(self.problem)
         wanted = self._durable_writes
         if self._synced_writes < wanted and self._sync_seconds < _QUICK_SYNC_SECONDS:
             self._sync_log()
@@ -155,7 +193,9 @@ class SqliteStore:
                 self._log = os.open(f"{self._path}-wal", os.O_RDONLY)
             _sync_data(self._log)
         except OSError as error:
-            raise RefusedError(f"the chooser cannot write its store: {error.strerror}") from None
+            self._sync_problem = error.strerror
+            raise RefusedError(cannot_write(error.strerror)) from None
+        self._sync_problem = None
         self._sync_seconds += (time.perf_counter() - began - self._sync_seconds) / 10
 
     def close(self) -> None:
