@@ -121,7 +121,7 @@ _SENSOR_KEYS = {
 }
 
 # SCHEDLOAD_CONFIG may name one file for all programs, so the client's keys are allowed too.
-_FILE = schema.section(
+FILE = schema.section(
     {
         **keys.CLIENT_KEYS,
         "fields": _fields,
@@ -138,11 +138,12 @@ _FILE = schema.section(
 def _choosers(
     file: dict[str, Any], flags: argparse.Namespace, interval: float
 ) -> tuple[Chooser, ...]:
-    connection = settings.Connection(file, dhost=flags.dhost, port=flags.port)
+    about_file = settings.describe_config("reporter.yaml", flags.config)
+    connection = settings.Connection(file, about_file, dhost=flags.dhost, port=flags.port)
     if connection.tls_ca:
         client_context(connection.tls_ca)  # A bad file is a fault of the settings, not of a link.
     return tuple(
-        Chooser(address, interval, connection.tls_ca, connection.token)
+        Chooser(address, interval, connection.tls_ca, connection.token, connection.origin)
         for address in connection.addresses
     )
 
@@ -150,7 +151,7 @@ def _choosers(
 def read_settings(flags: argparse.Namespace) -> Settings:
     """Read everything afresh. Any fault is a UsageError."""
     filename = settings.find_config("reporter.yaml", flags.config)
-    file = schema.load(filename, _FILE) if filename else {}
+    file = schema.load(filename, FILE) if filename else {}
     words = dict(map(parse_assignment, flags.fields))
     for name in words:
         _check_const(name)

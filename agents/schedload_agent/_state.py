@@ -11,6 +11,8 @@ import trio
 
 from schedload._model.errors import RefusedError
 from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS
+from schedload._model.text import MAX_TEXT, encodable
+from schedload._wire import MAX_FAULTS
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -55,6 +57,9 @@ class HostState:
         # Those that use most memory, of the processes that are not in that list.
         self.large_processes: list[dict[str, Any]] = []
         self.gpu_processes: list[dict[str, Any]] = []
+        self._faults: dict[Source, str] = {}
+        # What is wrong with its collectors, as every user may see it.
+        self.faults: list[str] = []
         self._run_starts: dict[Source, float] = {}
         # For each field that a sensor gives, when the run that gave it began, on trio's clock.
         self.sensed_at: dict[str, float] = {}
@@ -110,6 +115,14 @@ class HostState:
         if fields:
             self._run_starts[source] = began
             self._update_sensed_at()
+            self._notify_changed()
+
+    def publish_fault(self, source: Source, fault: str) -> None:
+        """An empty `fault` means that all is well."""
+        if fault != self._faults.get(source, ""):
+            self._faults[source] = fault
+            texts = sorted(filter(None, self._faults.values()))[:MAX_FAULTS]
+            self.faults = [encodable(text[:MAX_TEXT]) for text in texts]
             self._notify_changed()
 
     def publish_processes(self, notable: list[dict[str, Any]], large: list[dict[str, Any]]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -53,6 +54,8 @@ class Chooser:
     interval: float
     tls_ca: str | None = None
     token: str | None = field(default=None, repr=False)
+    # Where these settings came from.
+    origin: str = field(default="", compare=False)
 
 
 def difference(old: Fields, new: Fields) -> Fields:
@@ -74,6 +77,7 @@ class _Connection:
             "processes": [],
             "large_processes": [],
             "gpu_processes": [],
+            "faults": [],
         }
         self._sent_sensed_at: dict[str, float] = {}
         self._sent_at = self._pinged_at = trio.current_time()
@@ -84,6 +88,7 @@ class _Connection:
             "version": PROTOCOL_VERSION,
             "role": "reporter",
             "interval": self._chooser.interval,
+            "time": time.time(),
             **identity,
             "jobs": self._sent_lists["jobs"],
             "large_processes": [],
@@ -164,7 +169,7 @@ class _Connection:
                 self._sent_at = now
                 if now >= self._pinged_at + PING_SECONDS:
                     self._pinged_at = now
-                    report["ping"] = True
+                    report |= {"ping": True, "time": time.time()}
                 await self._link.send({"op": "report", "dynamic": {}, **report})
             if then:
                 await self._link.send(then)
@@ -182,6 +187,7 @@ class _Connection:
             "processes": state.processes,
             "large_processes": state.large_processes,
             "gpu_processes": state.gpu_processes,
+            "faults": state.faults,
         }
         if ages := self._take_sensor_ages():
             report["sensed"] = ages
@@ -274,5 +280,5 @@ class Uplink:
 
     def _log_failure(self, failure: str) -> None:
         level = logging.DEBUG if failure == self._last_failure else logging.WARNING
-        log.log(level, "%s; trying again", failure)
+        log.log(level, "%s; trying again (%s)", failure, self._chooser.origin)
         self._last_failure = failure

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -101,6 +102,7 @@ async def serve_client(
             "op": "welcome",
             "version": PROTOCOL_VERSION,
             "software": __version__,
+            "time": time.time(),
             "epoch": service.farm.epoch,
             "store": service.store_id,
             "replicated": service.settings.etcd is not None,

@@ -248,7 +248,7 @@ _SERVER_KEYS: dict[str, schema.Reader] = {
     "handshake_timeout": _seconds_from(1),
 }
 # SCHEDLOAD_CONFIG may name one file for all programs, so the client's keys are allowed too.
-_FILE = schema.section({**keys.CLIENT_KEYS, **_SERVER_KEYS, **_POLICY_KEYS})
+FILE = schema.section({**keys.CLIENT_KEYS, **_SERVER_KEYS, **_POLICY_KEYS})
 
 
 def _only(file: dict[str, Any], names: dict[str, schema.Reader]) -> dict[str, Any]:
@@ -281,7 +281,7 @@ def _check_exposure(chosen: Settings) -> None:
 def read_settings(flags: argparse.Namespace) -> Settings:
     """Read everything afresh. Any fault is a UsageError."""
     filename = settings.find_config("chooser.yaml", flags.config)
-    file = schema.load(filename, _FILE) if filename else {}
+    file = schema.load(filename, FILE) if filename else {}
     from_file = Settings(**_only(file, _SERVER_KEYS), policy=_policy(file))
     for name in from_file.policy.counters.keys() & from_file.policy.host_counters.keys():
         raise UsageError(f"{filename}: {name} is in both counters and host_counters")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from schedload._chooser.auth.tokens import Token
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
 from schedload._model.errors import AuthError, RefusedError, UsageError, error_from_frame
+from schedload._model.units import parse_number
 from schedload._system.link import Link, LinkClosed
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ class Reporter:
     __slots__ = (
         "_nursery", "_link", "_scope", "_unsent", "_awaited", "is_gone", "identity", "token",
         "software", "can_administer", "lists_large", "packed_processes", "packed_large", "host",
+        "faults", "clock_ahead", "_last_ahead",
     )  # fmt: skip
 
     # These come from its hello.
@@ -51,6 +55,15 @@ class Reporter:
         self.is_gone = False
         self.token = token
         self.packed_processes = self.packed_large = b""
+        self.faults: tuple[str, ...] = ()
+        # Seconds by which its clock is ahead of ours, if it tells the time.
+        self.clock_ahead: float | None = None
+        self._last_ahead = math.inf
+
+    def read_clock(self, its_time: object) -> None:
+        """A frame that was held up makes a clock seem behind, so the nearer of two counts."""
+        ahead = parse_number(its_time, "time") - time.time()
+        self.clock_ahead, self._last_ahead = min(ahead, self._last_ahead, key=abs), ahead
 
     def drop(self) -> None:
         self._scope.cancel()

@@ -20,7 +20,7 @@ from schedload._model.errors import AuthError, Error, ProtocolError, RefusedErro
 from schedload._model.text import parse_name
 from schedload._model.units import parse_number
 from schedload._system.link import Link
-from schedload._wire import MAX_FRAME, PROTOCOL_VERSION
+from schedload._wire import CLOCK_SLACK_SECONDS, MAX_FRAME, PROTOCOL_VERSION
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -28,16 +28,24 @@ if TYPE_CHECKING:
 
 _DUPLICATE_PING_SECONDS = 1
 _HANGUP_SECONDS = 0.2
-# How far a reporter's clock may be ahead of ours.
-_CLOCK_SLACK_SECONDS = 5
+
+
+class ConnectedAlready(RefusedError):
+    """A reporter's second link. The first goes on, so nothing is lost."""
 
 
 async def serve_reporter(
-    service: Service, link: Link, hello: Message, token: Token | None, scope: trio.CancelScope
+    service: Service,
+    link: Link,
+    hello: Message,
+    token: Token | None,
+    scope: trio.CancelScope,
+    address: str,
 ) -> None:
     """Follow a reporter until it leaves, or raise the Error to close it with."""
     reporter = Reporter(service.nursery, link, token, scope)
     await _join(service, reporter, hello)
+    service.refusals.clear(address, reporter.host.name)
     hello.clear()
     try:
         reporter.post({"op": "welcome", "version": PROTOCOL_VERSION})
@@ -77,8 +85,12 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
     if reporter.can_administer and hello.get("job_socket"):
         report = report._replace(job_socket=reports.read_job_socket(hello["job_socket"]))
     reporter.packed_processes = reports.packed_processes(hello.get("processes") or [])
+    if "time" in hello:
+        reporter.read_clock(hello["time"])
 
     while (rival := service.reporters.get(name.lower())) and not await _outranks(reporter, rival):
+        if not rival.is_gone and reporter.identity == rival.identity and all(rival.identity):
+            raise ConnectedAlready("it is connected already, so dhost names this chooser twice")
         if not rival.is_gone:
             service.note(f"refused a second reporter for {name}", logging.WARNING)
             raise RefusedError(f"another reporter is live as {name}; stop it, or set hostname=")
@@ -92,13 +104,13 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
 
 async def _outranks(reporter: Reporter, rival: Reporter) -> bool:
     """Whether this is the same host come back, rather than a second claim to its name."""
-    (own_id, own_instance), (rival_id, rival_instance) = reporter.identity, rival.identity
+    (own_id, own_instance), (rival_id, _) = reporter.identity, rival.identity
     if rival.host.slow:
         return True
     if own_id is None or own_id != rival_id:
         await trio.sleep(_HANGUP_SECONDS)  # Its last connection may have only just closed.
         return False
-    if own_instance in (None, rival_instance) or not rival.can_administer:
+    if own_instance is None or not rival.can_administer:
         return True
     with suppress(Error):
         await rival.ask({"op": "ping"}, seconds=_DUPLICATE_PING_SECONDS)
@@ -114,6 +126,10 @@ async def _handle(service: Service, reporter: Reporter, frame: Message) -> None:
             reporter.packed_processes = reports.packed_processes(frame["processes"])
         if frame.get("large_processes") is not None:
             reporter.packed_large = reports.packed_processes(frame["large_processes"])
+        if "faults" in frame:
+            reporter.faults = reports.read_faults(frame["faults"])
+        if "time" in frame:
+            reporter.read_clock(frame["time"])
         if service.reporters.get(reporter.host.key) is reporter:
             if report.stored:
                 _record_expiries(service, reporter.host, report.stored)
@@ -139,7 +155,7 @@ def _record_expiries(service: Service, host: HostState, stored: Fields) -> None:
     """A reporter ends a reservation or a drain by itself when its time is up."""
     for state, event in (("reserved", "release"), ("drained", "undrain")):
         until = host.fields.get(f"{state}_until")
-        if until and until <= time.time() + _CLOCK_SLACK_SECONDS and stored.get(state) == 0:
+        if until and until <= time.time() + CLOCK_SLACK_SECONDS and stored.get(state) == 0:
             service.record(event, host.name, text="its time was up")
 
 

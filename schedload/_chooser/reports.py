@@ -23,6 +23,7 @@ from schedload._model.fields import (
 from schedload._model.job_frames import read_ending
 from schedload._model.text import parse_name, parse_text
 from schedload._model.units import parse_count, parse_number
+from schedload._wire import MAX_FAULTS
 
 if TYPE_CHECKING:
     from schedload._model.messages import CopyEnding
@@ -97,6 +98,12 @@ def read_endings(ended: object) -> Work[list[tuple[str, CopyEnding]]]:
     if not isinstance(ended, dict) or len(ended) > MAX_JOBS:
         raise UsageError(f"ended must be a map of at most {MAX_JOBS} jobs")
     return (yield from collect(((name, read_ending(one)) for name, one in ended.items()), 30))
+
+
+def read_faults(given: object) -> tuple[str, ...]:
+    if not isinstance(given, list) or len(given) > MAX_FAULTS:
+        raise UsageError(f"faults must be a list of at most {MAX_FAULTS}")
+    return tuple(parse_text(fault, "a fault") for fault in given)
 
 
 def read_job_socket(given: object) -> JobSocket:

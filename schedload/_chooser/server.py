@@ -8,13 +8,15 @@ import resource
 import socket
 import ssl
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
 
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.clients import serve_client
-from schedload._chooser.reporters import serve_reporter
+from schedload._chooser.refusals import claimed_name
+from schedload._chooser.reporters import ConnectedAlready, serve_reporter
 from schedload._chooser.service import Service
 from schedload._chooser.startup import listening_error
 from schedload._model.errors import (
@@ -121,14 +123,39 @@ class Server:
         if is_full:
             self._warn("full", f"refusing connections: {limit} is the limit")
         seconds = _PARTING_SECONDS if is_full else service.settings.handshake_timeout
-        hello = await self._handshake(plain, link, seconds)
-        if is_full:
-            raise RefusedError(f"the chooser has {limit} connections, its limit; try again later")
-        if hello is None:
-            raise ProtocolError(f"no hello arrived in {seconds:g} s")
-        token = self._identify(hello)
-        serve = serve_reporter if hello["role"] == "reporter" else serve_client
-        await serve(service, link, hello, token, scope)
+        address, hello = plain.socket.getpeername()[0], await self._greeting(plain, link, seconds)
+        name = claimed_name(hello) if hello and hello.get("role") == "reporter" else None
+        try:
+            if is_full:
+                raise RefusedError(
+                    f"the chooser has {limit} connections, its limit; try again later"
+                )
+            if hello is None:
+                raise ProtocolError(f"no hello arrived in {seconds:g} s")
+            token = self._identify(hello)
+            if hello["role"] == "reporter":
+                await serve_reporter(service, link, hello, token, scope, address)
+            else:
+                await serve_client(service, link, hello, token, scope)
+        except Error as error:
+            if name and not isinstance(error, ConnectedAlready):
+                service.refusals.add(address, name, error, service.now())
+            raise
+
+    async def _greeting(
+        self, plain: trio.SocketStream, link: Link, seconds: float
+    ) -> Message | None:
+        """The first frame. A peer whose TLS settings are wrong is known only by its address."""
+        refuse = partial(self._service.refusals.add, plain.socket.getpeername()[0], None)
+        try:
+            return await self._handshake(plain, link, seconds)
+        except AuthError as error:
+            refuse(error, self._service.now())
+            raise
+        except LinkClosed:
+            if link.stream is not plain:
+                refuse("it broke off TLS, as if it distrusts the certificate", self._service.now())
+            raise
 
     async def _handshake(
         self, plain: trio.SocketStream, link: Link, seconds: float
@@ -136,8 +163,8 @@ class Server:
         # Without this, a peer that lost power would keep its connection for ever.
         plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         with trio.move_on_after(seconds):
-            if self.tls:
-                if await plain.socket.recv(1, socket.MSG_PEEK) not in (_TLS_HANDSHAKE, b""):
+            if self.tls and (first := await plain.socket.recv(1, socket.MSG_PEEK)):
+                if first != _TLS_HANDSHAKE:
                     raise AuthError("this chooser needs TLS; set tls_ca in the configuration file")
                 link.stream = trio.SSLStream(
                     plain, self.tls, server_side=True, https_compatible=True

@@ -16,6 +16,7 @@ import trio
 from schedload._chooser.auth.tokens import Token, Tokens
 from schedload._chooser.config import Settings
 from schedload._chooser.history import History
+from schedload._chooser.refusals import Refusals
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.storage.history_file import FILENAME as HISTORY_FILE
@@ -67,6 +68,7 @@ class Service:
         self.metrics: PickMeter | None = None
         self.resource_log: ResourceLog | None = None
         self.reporters: dict[str, Reporter] = {}
+        self.refusals = Refusals()
         self.sessions: set[Peer] = set()
         # The time, kind and text of each.
         self.events: list[tuple[float, str, str]] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 
 from schedload._model.addresses import (
     DEFAULT_HOST,
@@ -12,6 +13,7 @@ from schedload._model.addresses import (
     parse_port,
 )
 from schedload._model.errors import UsageError
+from schedload._model.units import brief
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -67,11 +69,25 @@ def read_client_config(flag: str | None) -> dict[str, Any]:
     return schema.load(filename, schema.section(keys.CLIENT_KEYS))
 
 
+def parse_service(value: object, what: str) -> int:
+    """A port, by its number or its name."""
+    try:
+        return parse_port(value, what)
+    except UsageError:
+        pass
+    try:
+        return socket.getservbyname(str(value), "tcp")
+    except (OSError, ValueError):
+        raise UsageError(
+            f"{what} must be 1 to 65535 or a name in /etc/services, not {brief(value)}"
+        ) from None
+
+
 def resolve_port(file: dict[str, Any], flag: int | str | None) -> int:
     if flag is not None:
-        return parse_port(flag, "port")
+        return parse_service(flag, "port")
     if from_environment := os.environ.get("SLCHOOSED_PORT"):
-        return parse_port(from_environment, "SLCHOOSED_PORT")
+        return parse_service(from_environment, "SLCHOOSED_PORT")
     return int(file.get("port", DEFAULT_PORT))
 
 
@@ -91,7 +107,7 @@ class Connection:
     def __init__(
         self,
         file: dict[str, Any],
-        about_file: str = "",
+        about_file: str,
         *,
         dhost: str | Iterable[str] | None = None,
         port: int | str | None = None,
@@ -113,7 +129,7 @@ class Connection:
             self.token = _read_token(filename)
             notes.append(f"token_file {filename} {'has the token' if self.token else 'is empty'}")
         # Where all this came from, for the message when a chooser is not reached or refuses us.
-        self.origin = "; ".join(filter(None, notes))
+        self.origin = "; ".join(notes)
         if self.token and not self.tls_ca:
             for host, _ in self.addresses:
                 if not is_loopback(host):

@@ -17,18 +17,7 @@ DEFAULT_PORT = 1752
 
 
 def parse_port(value: object, what: str) -> int:
-    """A number, or the name of a service."""
-    try:
-        return parse_count(value, what, minimum=1, maximum=65535)
-    except UsageError:
-        import socket
-
-    try:
-        return socket.getservbyname(str(value), "tcp")
-    except (OSError, ValueError):
-        raise UsageError(
-            f"{what} must be 1 to 65535 or a name in /etc/services, not {brief(value)}"
-        ) from None
+    return parse_count(value, what, minimum=1, maximum=65535)
 
 
 def _is_ipv6(text: str) -> bool:

@@ -118,6 +118,7 @@ class JobResult(TypedDict):
 class Welcome(TypedDict):
     version: int
     software: str
+    time: NotRequired[float]
     epoch: str
     store: str
     replicated: bool
@@ -527,6 +528,13 @@ class Room(TypedDict):
     limit: int | None
 
 
+class RefusedPeer(TypedDict):
+    address: str
+    # None if it did not get as far as saying who it is.
+    hostname: str | None
+    reason: str
+
+
 class ChooserStatus(TypedDict):
     hostname: str
     version: str
@@ -538,6 +546,7 @@ class ChooserStatus(TypedDict):
     waiters: int
     problems: NotRequired[list[str]]
     room: NotRequired[Room | None]
+    refused: NotRequired[list[RefusedPeer]]
 
 
 class Event(TypedDict):

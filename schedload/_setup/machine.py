@@ -89,7 +89,7 @@ def start_steps(daemon: str, *, needs_restart: bool) -> list[Step]:
 
 
 def _reported_name() -> str:
-    values = schema.load(f"{SYSTEM_CONFIG_DIR}/reporter.yaml", reporter_settings._FILE)
+    values = schema.load(f"{SYSTEM_CONFIG_DIR}/reporter.yaml", reporter_settings.FILE)
     return str(values.get("fields", {}).get("hostname") or socket.gethostname())
 
 

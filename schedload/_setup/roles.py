@@ -54,19 +54,19 @@ def _named_by_client(farm: Path) -> Named:
 
 
 def _named_by_reporter(farm: Path) -> Named:
-    values = schema.load(str(farm / "reporter.yaml"), reporter_settings._FILE)
+    values = schema.load(str(farm / "reporter.yaml"), reporter_settings.FILE)
     yield from _named_by_connection(farm, "reporter.yaml", values, PRIVATE)
     for sensor in values.get("sensors", {}).values():
         yield sensor["command"][0], PROGRAM
 
 
 def _named_by_chooser(farm: Path) -> Named:
-    get = schema.load(str(farm / "chooser.yaml"), chooser_config._FILE).get
+    get = schema.load(str(farm / "chooser.yaml"), chooser_config.FILE).get
     yield from [(farm / "chooser.yaml", PUBLIC), (get("tls_cert"), PUBLIC)]
     yield from [(get("tls_key"), PRIVATE), (get("tokens_file"), PRIVATE)]
     if etcd := get("etcd"):
         yield from [(etcd.ca, PUBLIC), (etcd.cert, PUBLIC)]
-        yield from [(etcd.key, PRIVATE), (getattr(etcd, "password_file", None), PRIVATE)]
+        yield from [(etcd.key, PRIVATE), (etcd.password_file, PRIVATE)]
     if _is_in(farm, get("tls_cert")) and _is_in(farm, get("tls_key")):
         tls.server_context(get("tls_cert", ""), get("tls_key", ""))
     if _is_in(farm, get("tokens_file")):

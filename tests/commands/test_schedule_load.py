@@ -6,7 +6,8 @@ import socket
 import pytest
 
 import schedload
-from schedload._model.addresses import parse_choosers, parse_port
+from schedload._config.settings import parse_service
+from schedload._model.addresses import parse_choosers
 from tests.daemons import eventually, hello
 
 NO_PROCESS = 2**30
@@ -42,7 +43,7 @@ def test_a_port_may_be_the_name_of_a_service(farm, monkeypatch):
 @pytest.mark.parametrize("port", ["no-such-service", "a\0b", "caf\udce9", "0", "65536", ""])
 def test_a_bad_port_names_both_forms(port):
     with pytest.raises(schedload.UsageError, match="--port must be 1 to 65535 or a name in /etc/"):
-        parse_port(port, "--port")
+        parse_service(port, "--port")
 
 
 def test_a_host_can_be_tested_against_a_selection(farm):

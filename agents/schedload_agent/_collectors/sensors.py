@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import selectors
 import signal
 import subprocess
@@ -39,6 +40,12 @@ class Sensor:
     timeout: float = 10
 
 
+def _bare(text: str) -> str:
+    """A value without its quotes, or the comment after it. In other text, a # is text."""
+    found = re.fullmatch(r"""(?:"([^"]*)"|'([^']*)'|([-+.0-9eE]*[0-9]\.?))(?:\s+#.*)?""", text)
+    return found[found.lastindex or 0] if found else text
+
+
 def parse_output(output: bytes) -> tuple[Fields, list[str]]:
     """The fields on the good lines, and what is wrong with each of the others."""
     fields: Fields = {}
@@ -47,7 +54,8 @@ def parse_output(output: bytes) -> tuple[Fields, list[str]]:
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         try:
-            name, value = parse_assignment("=".join(part.strip() for part in line.split("=", 1)))
+            name, equals, text = line.partition("=")
+            name, value = parse_assignment(name.strip() + equals + _bare(text.strip()))
             if name in _FORBIDDEN_FIELDS:
                 raise UsageError(f"a sensor may not set {name}")
             fields[name] = value
@@ -119,11 +127,15 @@ async def report_sensor(sensor: Sensor, state: HostState) -> None:
                 output = await worker.call(runner.run, sensor.timeout + KILL_SECONDS)
                 fields, faults = parse_output(output)
                 state.check_room(source, fields)
+                # What it printed may be private, so only the log quotes it.
+                fault = f"sensor {sensor.name} prints lines that are ignored" * bool(faults)
             except (Error, OSError) as error:
-                fields, faults = {}, [str(error)]
+                fields, faults, fault = {}, [str(error)], f"sensor {sensor.name} fails: {error}"
             fault_log.note("; ".join(faults[:3]))
+            state.publish_fault(source, fault)
             state.publish_sensed(source, fields, began)
             await trio.sleep(sensor.interval)
     finally:
         runner.kill()
         state.publish(source, {})
+        state.publish_fault(source, "")

@@ -23,8 +23,9 @@ from schedload._core.work import STEP, Stream, T, Work, collect
 from schedload._model import keywords
 from schedload._model.fields import DERIVED_FIELDS
 from schedload._model.text import parse_name
-from schedload._model.units import parse_count, parse_switch
+from schedload._model.units import format_duration, parse_count, parse_switch
 from schedload._version import __version__
+from schedload._wire import CLOCK_SLACK_SECONDS
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -250,7 +251,10 @@ def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
         pool = host.fields.get("pool")
         if pool is not None and farm.policy.pools and pool not in farm.policy.pools:
             row["problems"].append(f"unknown pool {pool}")
-        row["problems"] += gpu_problems(host)
+        row["problems"] += [*gpu_problems(host), *reporter.faults]
+        if abs(ahead := reporter.clock_ahead or 0) > CLOCK_SLACK_SECONDS:
+            way = "ahead" if ahead > 0 else "behind"
+            row["problems"].append(f"clock is {format_duration(abs(ahead))} {way}")
     else:
         left_at = farm.listings.left_at(key)
         row |= {"age": None, "silence": left_at and max(0, time.time() - left_at)}
@@ -276,6 +280,7 @@ async def status(session: Session, frame: Message, now: float) -> Message:
         "waiters": farm.listings.waiter_count,
         "problems": [*problems, *farm.resources.problems(now)],
         "room": room,
+        "refused": service.refusals.rows(now),
     }
     events = [{"time": when, "text": text} for when, _, text in service.events]
     return {"op": "ok", "chooser": chooser, "events": events}

@@ -1,0 +1,46 @@
+"""The would-be reporters that are being turned away, for `status` and `doctor`."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from schedload._model.errors import UsageError
+from schedload._model.fields import parse_hostname
+
+if TYPE_CHECKING:
+    from schedload._model.messages import RefusedPeer
+
+# A refused reporter tries again within 30 s, so one that is silent for this long has stopped.
+_KEPT_SECONDS = 45
+_MOST_KEPT = 1000
+_LONGEST_REASON = 300
+
+
+def claimed_name(hello: dict[str, Any]) -> str | None:
+    with suppress(UsageError, KeyError, TypeError):
+        return parse_hostname(hello["const"]["hostname"], "hostname")
+    return None
+
+
+class Refusals:
+    def __init__(self) -> None:
+        # By address and host name, oldest first. Before its hello, a peer has no name.
+        self._latest: dict[tuple[str, str | None], tuple[float, str]] = {}
+
+    def add(self, address: str, name: str | None, reason: object, now: float) -> None:
+        self._latest.pop((address, name), None)
+        self._latest[address, name] = now, str(reason)[:_LONGEST_REASON]
+        if len(self._latest) > _MOST_KEPT:
+            del self._latest[next(iter(self._latest))]
+
+    def clear(self, address: str, name: str) -> None:
+        self._latest.pop((address, name), None)
+        self._latest.pop((address, None), None)
+
+    def rows(self, now: float) -> list[RefusedPeer]:
+        return [
+            {"address": address, "hostname": name, "reason": reason}
+            for (address, name), (when, reason) in self._latest.items()
+            if now - when < _KEPT_SECONDS
+        ]
