@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import warnings
+from typing import TypeGuard
 
+from schedload._expr.runtime import version
 from schedload._model import units
 from schedload._model.errors import ExpressionError, suggestion
 
@@ -22,6 +24,7 @@ FUNCTIONS = {
     "log": (1, 1),
     "defined": (1, 1),
     "glob": (2, 2),
+    "version": (1, 1),
 }
 
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
@@ -41,6 +44,7 @@ _SYNTAX_HINTS = (
     (("=~",), 'use glob(field, "pattern")'),
     (("0G", "1G", "2G", "4G", "6G", "8G", "0M", "2M", "6M"), "write a size as 8*GB"),
     ((" = ",), "compare with =="),
+    (("version(", "osvers"), 'put a version in quotes, as in version(osvers) >= "5.10.1"'),
 )
 
 
@@ -71,7 +75,13 @@ def _is_text(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
+def _is_version(node: ast.expr) -> TypeGuard[ast.Call]:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "version"
+
+
 class _Checker:
+    """It also puts `version()` round whatever is compared with a version."""
+
     def __init__(self, text: str) -> None:
         self._text = text
 
@@ -105,6 +115,10 @@ class _Checker:
                 return [test, body, orelse]
             case ast.Compare():
                 return self._compared(node)
+            case ast.Call() if _is_version(node):
+                raise self._refuse(
+                    node, 'version() is only for comparisons, such as version(osvers) >= "5.10"'
+                )
             case ast.Call():
                 return self._arguments(node)
         raise self._refuse(node, _REFUSED.get(type(node), "this is not allowed"))
@@ -121,7 +135,32 @@ class _Checker:
                 children += right.elts
             else:
                 children.append(right)
-        return children
+        is_in_text = any(isinstance(operator, ast.In | ast.NotIn) for operator in node.ops)
+        is_in_text &= not isinstance(node.comparators[0], _LISTS)
+        if is_in_text or not any(map(_is_version, children)):
+            return children
+        calls = [self._as_version(child) for child in children]
+        node.left, *others = calls
+        if isinstance(node.comparators[0], _LISTS) and isinstance(node.ops[0], ast.In | ast.NotIn):
+            node.comparators[0].elts[:] = others
+        else:
+            node.comparators[:] = others
+        return [call.args[0] for call in calls]
+
+    def _as_version(self, node: ast.expr) -> ast.Call:
+        call = node if _is_version(node) else ast.Call(ast.Name("version"), [node], [])
+        pending = list(self._arguments(ast.copy_location(call, node)))
+        while pending:
+            match given := pending.pop():
+                case ast.BoolOp(values=values):
+                    pending += values
+                case ast.IfExp(body=body, orelse=orelse):
+                    pending += body, orelse
+                case ast.Constant(value=float()):  # As a number, 5.10 would be 5.1.
+                    given.value = ast.get_source_segment(self._text, given)
+                case ast.Constant(value=str(text)) if version(text) is None:
+                    raise self._refuse(given, f"{units.brief(text)} is not a version")
+        return call
 
     def _arguments(self, node: ast.Call) -> list[ast.expr]:
         if not isinstance(node.func, ast.Name):

@@ -10,6 +10,7 @@ from typing import Any
 from schedload._expr.check import CONSTANTS, checked_tree
 from schedload._expr.generate import exact_function_for, function_for
 from schedload._expr.runtime import EVALUATION_ERRORS
+from schedload._model.units import as_number
 
 
 def _split(node: ast.expr, joint: type[ast.boolop]) -> Iterator[ast.expr]:
@@ -33,14 +34,15 @@ def _field_names(node: ast.AST) -> Iterator[str]:
                 yield from _field_names(child)
 
 
-def _is_glob(call: ast.Call) -> bool:
-    return isinstance(call.func, ast.Name) and call.func.id == "glob"
-
-
-def _glob_cost(call: ast.Call) -> int:
-    """A pattern that comes from a field may have to be compiled for each host."""
-    pattern = call.args[1]
-    return 2 + len(str(pattern.value)) // 8 if isinstance(pattern, ast.Constant) else 200
+def _call_cost(node: ast.AST) -> int:
+    match node:
+        case ast.Call(func=ast.Name(id="glob"), args=[_, ast.Constant(value=pattern)]):
+            return 2 + len(str(pattern)) // 8
+        case ast.Call(func=ast.Name(id="glob")):
+            return 200  # A pattern that comes from a field may have to be compiled for each host.
+        case ast.Call(func=ast.Name(id="version")):
+            return 4
+    return 0
 
 
 class Expression:
@@ -80,8 +82,7 @@ class Expression:
     def cost(self) -> int:
         """Roughly how long one evaluation takes, in quarters of a microsecond."""
         nodes = list(ast.walk(self._tree))
-        globs = [node for node in nodes if isinstance(node, ast.Call) and _is_glob(node)]
-        return 1 + len(nodes) // 8 + sum(map(_glob_cost, globs))
+        return 1 + len(nodes) // 8 + sum(map(_call_cost, nodes))
 
     @cached_property
     def clauses(self) -> list[Expression]:
@@ -108,7 +109,7 @@ class Expression:
 
     def gap(self, host: object) -> float:
         """How far apart, from 0 to 1, the two sides of a comparison of numbers are."""
-        match [side(host) for side in self._sides]:
+        match [as_number(side(host)) for side in self._sides]:
             case [int(left) | float(left), int(right) | float(right)]:
                 return min(1.0, abs(left - right) / (abs(left) + abs(right) or 1))
         return 1

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from schedload._expr.check import CONSTANTS
 from schedload._expr.runtime import EVALUATION_ERRORS, OPERATIONS
+from schedload._model.units import as_number
 
-_EQUALITY = {ast.Eq: "==", ast.NotEq: "!=", ast.Is: "==", ast.IsNot: "!="}
+_NEGATIVE = (ast.NotEq, ast.IsNot, ast.NotIn)
 # Python's own operators will do for these: they cannot repeat text or make numbers huge.
 _PLAIN_ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Div: "/"}
 _ORDERING = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
@@ -25,10 +26,22 @@ class _Code(NamedTuple):
     source: str
     is_constant: bool = False
     value: Any = None
+    # A variable that has the value once `source` has run.
+    variable: str | None = None
 
 
 def _constant(value: object) -> _Code:
     return _Code(repr(value), True, value)
+
+
+def _cannot_be_number(code: _Code) -> bool:
+    return code.is_constant and not isinstance(as_number(code.value), int | float)
+
+
+def _plainly_among(source: str, items: list[_Code]) -> str:
+    if len(items) == 1:
+        return f"{source} == {items[0].source}"
+    return f"{source} in [{', '.join(item.source for item in items)}]"
 
 
 def _call(name: str, arguments: list[_Code]) -> _Code:
@@ -79,45 +92,72 @@ class _Writer:
                 return _Code(f"({self._field(field)} is not None)")
             case ast.Call(func=ast.Name(id=name), args=arguments):
                 return _call(name, [self.write(argument) for argument in arguments])
-            case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
-                return _Code(f"[{', '.join(self.write(item).source for item in items)}]")
         assert isinstance(node, ast.Compare)
         return self._comparison(node)
 
-    def _remembered(self, code: _Code) -> tuple[str, _Code]:
-        """Source that evaluates `code`, and code that reads the value again for nothing."""
+    def _remembered(self, code: _Code) -> tuple[_Code, _Code]:
+        """Code that evaluates `code`, and code that reads the value again for nothing."""
         if code.is_constant:
-            return code.source, code
-        self._temporaries += 1
-        name = f"t{self._temporaries}"
-        return f"({name} := {code.source})", _Code(name)
+            return code, code
+        source = name = code.source
+        if not name.isidentifier():
+            self._temporaries += 1
+            name = f"t{self._temporaries}"
+            source = f"({name} := {source})"
+        return _Code(source, variable=name), _Code(name, variable=name)
+
+    def _ordered(self, left: _Code, sign: type[ast.cmpop], right: _Code) -> str:
+        return f"{sign.__name__}({left.source}, {right.source})"
+
+    def _among(self, value: _Code, items: list[_Code]) -> str:
+        """Source for whether the value equals any of the items. It evaluates each just once."""
+        if _cannot_be_number(value) or all(map(_cannot_be_number, items)):
+            return _plainly_among(value.source, items)
+        return f"among({', '.join(code.source for code in (value, *items))})"
 
     def _comparison(self, node: ast.Compare) -> _Code:
         terms = []
         left_first, left = self._remembered(self.write(node.left))
         for operator, operand in zip(node.ops, node.comparators, strict=True):
-            right_first, right = self._remembered(self.write(operand))
             kind = type(operator)
-            negation = "not " if kind is ast.NotIn else ""
-            if kind in _EQUALITY:
-                terms.append(f"{left_first} {_EQUALITY[kind]} {right_first}")
-            elif kind in _ORDERING:
-                for first, code in ((left_first, left), (right_first, right)):
+            negation = "not " if kind in _NEGATIVE else ""
+            if isinstance(operand, ast.List | ast.Tuple | ast.Set):
+                items = [self.write(item) for item in operand.elts]
+                return _Code(f"({negation}{self._among(left_first, items)})")
+            right_first, right = self._remembered(self.write(operand))
+            if kind in _ORDERING:
+                for code in (left_first, right_first):
                     if not code.is_constant:
-                        terms.append(f"{first} is not None")
+                        terms.append(f"{code.source} is not None")
                     elif code.value is None:
                         terms.append("False")
-                terms.append(f"{left.source} {_ORDERING[kind]} {right.source}")
-            elif isinstance(operand, ast.List | ast.Tuple | ast.Set):
-                terms.append(f"{left_first} {negation}in {right_first}")
+                terms.append(self._ordered(left, kind, right))
+            elif kind in (ast.In, ast.NotIn):
+                terms.append(f"{negation}contains({left_first.source}, {right_first.source})")
             else:
-                terms.append(f"{negation}contains({left_first}, {right_first})")
-            left_first, left = right.source, right
+                terms.append(negation + self._among(left_first, [right_first]))
+            left_first = left = right
         return _Code(f"({' and '.join(terms)})")
 
 
 class _HopefulWriter(_Writer):
-    """Writes code that runs as fast as plain Python, but raises where a value is missing."""
+    """Writes code that runs as fast as plain Python, but raises where a value is missing, or
+    where text meets a number."""
+
+    def _ordered(self, left: _Code, sign: type[ast.cmpop], right: _Code) -> str:
+        return f"{left.source} {_ORDERING[sign]} {right.source}"
+
+    def _among(self, value: _Code, items: list[_Code]) -> str:
+        if value.is_constant and len(items) == 1:
+            value, items = items[0], [value]
+        # `==` alone would find text unequal to a number, but a sign or `<=` raises.
+        mine, theirs = value.variable, items[0].variable if items else None
+        if mine and all(isinstance(item.value, int | float) for item in items):
+            return f"({value.source} is not None and {_plainly_among('+' + mine, items)})"
+        if mine and theirs:
+            tried = f"{mine} is not None and {theirs} is not None and {mine} <= {theirs} <= {mine}"
+            return f"({_plainly_among(value.source, items)} or {tried})"
+        return super()._among(value, items)
 
     def write(self, node: ast.expr) -> _Code:
         match node:
@@ -130,8 +170,7 @@ class _HopefulWriter(_Writer):
                 # A unary plus refuses text, which `+` alone would join.
                 return _Code(f"(+{first.source} {_PLAIN_ARITHMETIC[type(sign)]} {second.source})")
             case ast.Compare(left=left, ops=[sign], comparators=[right]) if type(sign) in _ORDERING:
-                first, second = self.write(left), self.write(right)
-                return _Code(f"({first.source} {_ORDERING[type(sign)]} {second.source})")
+                return _Code(f"({self._ordered(self.write(left), type(sign), self.write(right))})")
         return super().write(node)
 
 
@@ -158,7 +197,10 @@ def function_for(
     def carefully(*arguments: object) -> Any:
         try:
             value = exact()(*arguments)
-            return value if not as_rating or value - value == 0 else math.inf
+            if not as_rating:
+                return value
+            value = as_number(value)
+            return value if value - value == 0 else math.inf
         except EVALUATION_ERRORS:
             return math.inf if as_rating else None
 

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
-from schedload._model.units import MAX_NUMBER
+from schedload._model.units import MAX_NUMBER, as_number
 
 # What a host's own values can cause. It fails that host alone.
 EVALUATION_ERRORS = (TypeError, ArithmeticError, ValueError)
+
+_PRERELEASES = ("dev", "alpha", "beta", "pre", "rc")
+# The kinds of piece that may follow a version's dotted numbers, in order.
+_PRERELEASE, _END, _WORD, _NUMBER = range(4)
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -19,7 +25,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
         if left is None or right is None:
             return None
         if type(left) is str or type(right) is str:
-            raise TypeError("arithmetic on text")
+            left, right = +as_number(left), +as_number(right)  # The sign refuses other text.
         result = operation(left, right)
         # Integers would grow without bound, and their cost with them.
         return result if -MAX_NUMBER <= result <= MAX_NUMBER else float(result)
@@ -27,8 +33,59 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
     return apply
 
 
-def _passing_none(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *values: None if None in values else function(*values)
+def _of_number(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: (
+        None if value is None else function(as_number(value) if type(value) is str else value)
+    )
+
+
+def _extreme(choose: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*values: Any) -> Any:
+        if None in values:
+            return None
+        try:
+            if type(chosen := choose(values)) is not str:
+                return chosen
+        except TypeError:
+            pass  # Text has met a number.
+        numbers = list(map(as_number, values))
+        return choose(values if str in map(type, numbers) else numbers)
+
+    return apply
+
+
+def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+    """Text counts as a number only against something that is not text."""
+    return lambda left, right: (
+        compare(left, right)
+        if (type(left) is str) == (type(right) is str)
+        else compare(as_number(left), as_number(right))
+    )
+
+
+_equal = _comparison(operator.eq)
+
+
+def _among(value: Any, *items: Any) -> bool:
+    return value in items or (value is not None and any(_equal(value, item) for item in items))
+
+
+@lru_cache(maxsize=4096, typed=True)
+def version(value: object) -> tuple[object, ...] | None:
+    """A key that orders versions, or None for a value with no digit."""
+    found = re.search(r"([0-9]+(?:\.[0-9]+)*)(.*)", str(value)[:100].lower())
+    if not found:
+        return None
+    release = [int(number) for number in found[1].split(".")]
+    while release and not release[-1]:
+        release.pop()
+    rest: list[tuple[int, object]] = []
+    for piece in re.findall("[0-9]+|[a-z]+", found[2]):
+        if piece in _PRERELEASES:
+            rest.append((_PRERELEASE, _PRERELEASES.index(piece)))
+        else:
+            rest.append((_NUMBER, int(piece)) if piece.isdigit() else (_WORD, piece))
+    return tuple(release), *rest, (_END, 0)
 
 
 def _contains(part: Any, text: Any) -> bool:
@@ -50,12 +107,18 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Div": _arithmetic(operator.truediv),
     "FloorDiv": _arithmetic(operator.floordiv),
     "Mod": _arithmetic(operator.mod),
-    "USub": lambda value: None if value is None else -value,
-    "UAdd": lambda value: None if value is None else +value,
+    "USub": _of_number(operator.neg),
+    "UAdd": _of_number(operator.pos),
+    "Lt": _comparison(operator.lt),
+    "LtE": _comparison(operator.le),
+    "Gt": _comparison(operator.gt),
+    "GtE": _comparison(operator.ge),
+    "among": _among,
     "contains": _contains,
-    "min": _passing_none(min),
-    "max": _passing_none(max),
-    "abs": _passing_none(abs),
-    "log": _passing_none(math.log),
+    "min": _extreme(min),
+    "max": _extreme(max),
+    "abs": _of_number(abs),
+    "log": _of_number(math.log),
     "glob": _glob,
+    "version": version,
 }

@@ -6,6 +6,10 @@ import re
 
 from schedload._model.errors import UsageError
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 KB, MB, GB, TB = 1024, 1024**2, 1024**3, 1024**4
 MINUTE, HOUR, DAY = 60, 3600, 86400
 FOREVER = float("inf")
@@ -29,6 +33,19 @@ def _finite(value: object) -> float | None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
     return value if -MAX_NUMBER <= value <= MAX_NUMBER else None
+
+
+def as_number(value: Any) -> Any:
+    """The number that text such as `41.50` or `007` spells. Any other value is left as it is."""
+    if type(value) is not str or value.strip("+-.0123456789eE"):
+        return value
+    try:
+        number = float(value)
+        if value.lstrip("+-").isdigit() and abs(number) <= MAX_NUMBER:
+            return int(value)
+    except ValueError:
+        return value
+    return number if number - number == 0 else value
 
 
 def _scaled(value: object, unit_pattern: str, units: dict[str, int]) -> float | None:

@@ -281,3 +281,12 @@ def test_a_waiter_with_a_tiny_load_is_served_and_stops_no_timer(make, load):
     waiter = core.queue(hold_load=load, count=2)
     core.advance(10, step=1)
     assert waiter.hold.hostnames == ["odd", "odd"]
+
+
+def test_text_that_spells_a_number_is_matched_rated_and_explained_as_one(core):
+    for name, temp in {"a": "100.00", "b": "41.50", "c": 50, "d": "n/a"}.items():
+        core.add(name, temp=temp)
+    assert core.best(match="temp < 45") == "b"
+    assert core.best(rating="-temp") == "a"
+    assert "winner: b, rating 41.5 (temp = '41.50')" in core.explain(rating="temp")["text"]
+    assert [miss["hostname"] for miss in core.explain(match="temp < 40")["nearest"]] == [*"bca"]

@@ -79,7 +79,7 @@ def by_expression(query: Query, policy: Policy) -> Rating | None:
     rate = expression.rate
 
     def terms(host: HostState) -> tuple[Any, dict[str, Any]]:
-        return expression.evaluate(host), {name: host.fields.get(name) for name in expression.names}
+        return rate(host), {name: host.fields.get(name) for name in expression.names}
 
     def fault(host: HostState) -> str:
         values = ", ".join(show_value(name, host.fields.get(name)) for name in expression.names)
