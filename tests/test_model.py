@@ -1,15 +1,19 @@
 import math
 import random
+import time
 
 import msgpack
 import pytest
 
 from schedload import UsageError
+from schedload._cli.commands import COMMANDS, OPTIONS
+from schedload._cli.parse import flag
+from schedload._client.history import parse_moment
 from schedload._model.addresses import parse_choosers
-from schedload._model.errors import ProtocolError
+from schedload._model.errors import ProtocolError, suggestion
 from schedload._model.fields import check_fields, check_settable, parse_assignment
 from schedload._model.text import csv_cell, printable
-from schedload._model.units import GB, parse_duration, parse_size
+from schedload._model.units import GB, format_duration, parse_duration, parse_size
 from schedload._wire import Decoder, encode
 
 
@@ -20,10 +24,62 @@ def test_sizes(text):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("90", 90), ("90s", 90), ("10m", 600), ("2h", 7200), ("1d", 86400), (0.5, 0.5)],
-)
+    [
+        ("90", 90), ("90s", 90), ("10m", 600), ("2H", 7200), ("1d", 86400), (0.5, 0.5),
+        ("1.5 h", 5400), ("1h30m", 5400), (" 1h 30m ", 5400), ("2d12h", 216000),
+        ("1:30:00", 5400), ("100:00:01.5", 360001.5), ("2-12", 216000), ("2-12:30", 217800),
+        ("2-12:30:15", 217815), ("90 min", 5400), ("2 hours", 7200), ("1w", 604800),
+        ("500ms", 0.5), ("1 day, 2 hrs and 5 secs", 93605),
+    ],
+)  # fmt: skip
 def test_durations(text, seconds):
     assert parse_duration(text, "wait") == seconds
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1h30", "30m1h", "1h1h", "h", "1h-30m", "1:75:00", "2-24", "1:2:3:4", "1 month", "1 2", "٣h"],
+)
+def test_a_duration_that_could_be_a_slip_is_refused(text):
+    with pytest.raises(UsageError, match="wait must be a duration such as"):
+        parse_duration(text, "wait")
+
+
+def test_a_duration_with_one_colon_is_ambiguous():
+    with pytest.raises(UsageError, match="wait 1:30 is ambiguous; write 1h30m or 1m30s"):
+        parse_duration("1:30", "wait")
+
+
+@pytest.mark.parametrize("seconds", [0, 59, 61, 3600, 3660, 86400, 400 * 86400 + 3600])
+def test_a_printed_duration_reads_back(seconds):
+    assert parse_duration(format_duration(seconds), "wait") == seconds
+
+
+def test_a_moment_is_a_duration_ago_unless_it_looks_like_a_clock_or_a_date():
+    for text, seconds in {"1h30m": 5400, "1:30:00": 5400, "2-12": 216000, "1 week": 604800}.items():
+        before = time.time()
+        assert before <= parse_moment(text, "since") + seconds + 1e-3 <= time.time() + 1
+    assert time.localtime(parse_moment("18:00", "since"))[3:6] == (18, 0, 0)
+    for text in ("18:00:00", "2026-12", "12-20", "20261224"):
+        with pytest.raises(UsageError, match=f"since {text} could be a"):
+            parse_moment(text, "since")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *((word, None) for word in ("remove", "delete", "stop", "start", "list", "ls", "submit")),
+        *((word, None) for word in ("--nodes", "--queue", "--partition", "--force-it-all")),
+        ("bets", "best"), ("rnu", "run"), ("resreve", "reserve"), ("drian", "drain"),
+        ("HOSTS", "hosts"), ("histroy", "history"), ("capcaty", "capacity"),
+        ("renew", "hold_renew"), ("hold-renw", "hold_renew"), ("hostname", "hostnames"),
+        ("--allow-res", "--allow-reserved"), ("--cla", "--class"), ("--memory", "--mem"),
+        ("--mem-gpu", "--gpu-mem"), ("--timout", "--timeout"), ("--gpu", "--gpus"), ("-x", "-X"),
+    ],
+)  # fmt: skip
+def test_only_a_near_word_is_suggested(typed, meant):
+    known = map(flag, OPTIONS) if typed.startswith("-") else COMMANDS
+    assert suggestion(typed, known) == (f"; did you mean {meant}?" if meant else "")
 
 
 @pytest.mark.parametrize("parse", [parse_size, parse_duration])
@@ -72,6 +128,8 @@ def test_bad_chooser_lists(dhost):
         ("class_sim=no", 0),
         ("rating_mult=1.50", 1.5),
         ("mem_total=8G", 8 * GB),
+        ("64bit=1", 1),
+        ("class_c++=yes", 1),
     ],
 )
 def test_a_value_is_a_number_only_if_it_reads_back_unchanged(word, value):
@@ -100,6 +158,12 @@ def test_a_value_is_a_number_only_if_it_reads_back_unchanged(word, value):
 def test_a_bad_field_is_refused_by_name(fields):
     with pytest.raises(UsageError, match=f"^{next(iter(fields))} "):
         check_fields(fields)
+
+
+@pytest.mark.parametrize("name", ["64", "5.10", "+x", "-x", "a b", "a,b", "é", "x" * 101, ""])
+def test_a_bad_name_of_a_field_is_refused(name):
+    with pytest.raises(UsageError, match="a field name must be"):
+        check_fields({name: 1})
 
 
 @pytest.mark.parametrize("name", ["reserved", "drained_by", "hostname"])

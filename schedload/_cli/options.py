@@ -152,8 +152,8 @@ BOUNDS = {
 FORMAT = {
     "format": Option(
         "TOOL",
-        keywords.one_of(("parallel", "distcc", "mpi")),
-        "free slots for parallel, distcc or mpi",
+        keywords.one_of(("parallel", "distcc", "mpi", "mpich")),
+        "free slots for parallel, distcc, mpi (Open MPI) or mpich",
     )
 }
 KILL = {

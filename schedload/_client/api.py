@@ -15,7 +15,7 @@ from schedload._client.host import Host
 from schedload._config.settings import Connection
 from schedload._model import keywords
 from schedload._model.errors import Error, UnavailableError, UsageError
-from schedload._model.units import DAY, parse_duration
+from schedload._model.units import DAY, MB, parse_duration, parse_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,6 +33,26 @@ if TYPE_CHECKING:
 
 # Longer than the chooser itself waits for a reporter.
 _REPORTER_SECONDS = 6
+# These are sent as plain numbers, since a chooser of release 1.0.0 reads fewer of their forms.
+_NUMBERS = {
+    **dict.fromkeys(("hold_time", "duration"), parse_duration),
+    **dict.fromkeys(("hold_load", "load"), keywords.parse_load),
+}
+
+
+def _put_numbers(given: dict[str, Any]) -> dict[str, Any]:
+    """In place, since an owned hold keeps its options and sends them again."""
+    for name in given:
+        if name in _NUMBERS and given[name] is not None:
+            given[name] = _NUMBERS[name](given[name], name)
+    return given
+
+
+def memory_warning(request: Mapping[str, Any]) -> str | None:
+    """Other schedulers take a bare number as megabytes."""
+    if 0 < (size := parse_size(request.get("mem") or 0, "mem")) < MB:
+        return f"mem is only {size} bytes; for more, give a unit, as in {size}M"
+    return None
 
 
 def _by_hostname(rows: list[Any]) -> list[Any]:
@@ -58,8 +78,9 @@ class ChooserApi:
         self.here = socket.gethostname()
         # The keys of the configuration file.
         self.config = config or {}
-        # Shows a chooser's warning about a request.
+        # Shows a warning about a request.
         self.warn: Callable[[str], None] = _warn_in_python
+        self.warns_of_memory = True
         self._heartbeat: Heartbeat | None = None
         self._heartbeat_lock = allocate_lock()
 
@@ -79,13 +100,27 @@ class ChooserApi:
     def ping(self) -> None:
         self._call("ping")
 
+    def _warn_of_versions(self, text: object) -> None:
+        if isinstance(text, str) and ("<" in text or ">" in text):
+            from schedload._expr.hints import version_hint
+
+            if hint := version_hint(text):
+                self.warn(hint)
+
     # Picking
 
     def _request_frame(self, op: str, parts: list[Keywords], options: Keywords) -> Message:
         for index, part in enumerate(parts):
-            if part and (callable(part.get("match")) or callable(part.get("rating"))):
-                parts[index] = requests.with_candidates(part, options, self.hosts)
-        return {"op": op, "parts": parts, **options}
+            _put_numbers(part)
+            if "mem" in part and self.warns_of_memory and (warning := memory_warning(part)):
+                self.warn(warning)
+            if "match" in part or "rating" in part:
+                match, rating = part.get("match"), part.get("rating")
+                self._warn_of_versions(match)
+                self._warn_of_versions(rating)
+                if callable(match) or callable(rating):
+                    parts[index] = requests.with_candidates(part, options, self.hosts)
+        return {"op": op, "parts": parts, **_put_numbers(options)}
 
     def _best_frame(self, op: str, request: Mapping[str, Any]) -> Message:
         part, options = requests.split(request)
@@ -139,7 +174,7 @@ class ChooserApi:
     def _owned_pick(self, parts: list[Keywords], options: Keywords) -> tuple[Message, Keywords]:
         """The frame, and its hold's options. Have the heartbeat `keep` or `abandon` it."""
         frame = self._request_frame("pick", parts, options)
-        if "hold_time" in options and not parse_duration(options["hold_time"], "hold_time"):
+        if options.get("hold_time") == 0:
             raise UsageError("an owned hold needs a hold_time above 0, or none")
         heartbeat = self._heartbeat or self._start_heartbeat()
         key, serial = heartbeat.begin(options.get("hold_key"))
@@ -272,7 +307,7 @@ class ChooserApi:
         return self._call("force_release", key=key, user=user)
 
     def renew(self, key: str, hold_time: float | str | None, *, user: str | None = None) -> None:
-        self._call("hold_renew", key=key, hold_time=hold_time, user=user)
+        self._call("hold_renew", key=key, user=user, **_put_numbers({"hold_time": hold_time}))
 
     def job_results(self, job: str, results: list[messages.JobResult], *, replicas: bool) -> None:
         """Give each host's outcome for a job whose holds have been released without one."""
@@ -283,7 +318,8 @@ class ChooserApi:
     def _list(self, op: str, selection: Mapping[str, Any], **details: Any) -> Any:
         requests.check_names(selection, keywords.SELECTION)
         chosen = requests.split(selection)[0]
-        if not callable(chosen.get("match")):
+        if not callable(match := chosen.get("match")):
+            self._warn_of_versions(match)
             return self._call(op, **chosen, **details)
         names = {host["hostname"] for host in self.hosts(chosen)}
         answer = self._call(op, **chosen | {"match": None}, **details)
@@ -365,7 +401,7 @@ class ChooserApi:
     def change_host(self, op: str, host: str | None, **arguments: object) -> Message:
         """Send an operation that the host's reporter carries out. None is this machine."""
         request = {"op": op, "host": self.here if host is None else host, **arguments}
-        return self.choosers.call(request, extra_time=_REPORTER_SECONDS)
+        return self.choosers.call(_put_numbers(request), extra_time=_REPORTER_SECONDS)
 
 
 class EachChooser:

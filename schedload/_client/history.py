@@ -20,6 +20,16 @@ Moment = float | str | datetime
 _EARLIEST_DATE = 10**9
 # Standbys each note a host's coming and going, this close together.
 _SAME_EVENT_SECONDS = 5
+# These would all be read as durations.
+_AMBIGUOUS = {
+    "20[0-9]{2}[01][0-9][0-3][0-9]": "a date or seconds; write it with dashes, or an s",
+    "(20[0-9]{2}|0[1-9]|1[0-2])-[0-3][0-9]": (
+        "a date or days and hours; write it like 2026-12-24 or 12d20h"
+    ),
+    "([01][0-9]|2[0-3])(:[0-9]{2}){2}": (
+        "a time of day or a duration; write it like 18:30 or 18h30m"
+    ),
+}
 
 
 def _named_moment(text: str) -> datetime:
@@ -36,6 +46,9 @@ def _named_moment(text: str) -> datetime:
 
 def parse_moment(value: object, what: str) -> float:
     """Seconds since 1970."""
+    for pattern, doubt in _AMBIGUOUS.items():
+        if re.fullmatch(pattern, str(value).strip()):
+            raise UsageError(f"{what} {value} could be {doubt}")
     try:
         if isinstance(value, datetime):
             return value.timestamp()
@@ -50,10 +63,6 @@ def parse_moment(value: object, what: str) -> float:
         ) from None
     if seconds >= _EARLIEST_DATE and not str(value).strip()[-1].isalpha():
         return seconds
-    if re.fullmatch(r"20[0-9]{2}[01][0-9][0-3][0-9]", str(value).strip()):
-        raise UsageError(
-            f"{what} {value} could be a date or seconds; write it with dashes, or an s"
-        )
     return time.time() - seconds
 
 

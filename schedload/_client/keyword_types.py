@@ -19,7 +19,7 @@ Redirection = int | IO[Any] | None
 
 class SelectionKeywords(TypedDict, total=False):
     classes: str | Sequence[str] | Set[str] | None
-    """Hosts in any of these classes."""
+    """Hosts in any of these classes. Where no host has the class, a true field will do."""
     match: str | Callable[[Host], object] | None
     """Hosts for which this is true: an expression such as `"mem_free > 8*GB"`, or a function."""
     allow_reserved: bool | None
@@ -86,7 +86,7 @@ class HoldKeywords(_LoadKeyword, total=False):
     hold_key: str | None
     """Name the hold, or replace your hold with this key."""
     hold_time: float | str | None
-    """How long the hold lasts: seconds, or text such as `"1h"`. With `best`, 0 places none."""
+    """How long the hold lasts: seconds, or text such as `"1h30m"`. With `best`, 0 places none."""
     comment: str | None
     """A note for others to read in listings."""
     account: str | None

@@ -135,8 +135,36 @@ def error_from_frame(frame: dict[str, Any]) -> Error:
     return kind(message)
 
 
-def suggestion(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str:
-    """Return "; did you mean X?" for the known word nearest to `word`, or nothing."""
+def _is_within(slips: int, first: str, second: str) -> bool:
+    """A slip is a letter added, left out or changed, or two letters swapped."""
+    while first and first[:1] == second[:1]:
+        first, second = first[1:], second[1:]
+    if first == second or not slips:
+        return first == second
+    swapped = first[1:2] + first[:1] + first[2:]
+    mended = (first[1:], second), (first, second[1:]), (first[1:], second[1:]), (swapped, second)
+    return any(_is_within(slips - 1, *pair) for pair in mended)
+
+
+def _is_near(typed: str, known: str) -> bool:
+    shorter = min(len(typed), len(known))
+    if shorter < 3:
+        return typed == known
+    if known.startswith(typed) or (typed.startswith(known) and len(typed) <= 2 * len(known)):
+        return True
+    if set(typed.split("_")) <= set(known.split("_")):
+        return True
+    if shorter == 3 and typed[0] not in known[:2]:  # Such as `stop` and `top`.
+        return False
+    return _is_within(1 if shorter < 6 or max(len(typed), len(known)) < 8 else 2, typed, known)
+
+
+def _plain(word: str) -> str:
+    return word.lower().lstrip("-").replace("-", "_")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return "; did you mean X?" if `word` could be a slip for a known word, or nothing."""
     import difflib
 
     word, near = word[:100], list(known)
@@ -145,5 +173,8 @@ def suggestion(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str:
         if len(near) > _MOST_COMPARED:
             piece = word[start : start + 3]
             near = [one for one in near if piece in one] or near
-    nearest = difflib.get_close_matches(word, near[:_MOST_COMPARED], n=1, cutoff=cutoff)
-    return f"; did you mean {nearest[0]}?" if nearest else ""
+    word, by_plain = _plain(word), {_plain(one): one for one in near[:_MOST_COMPARED]}
+    for one in difflib.get_close_matches(word, by_plain, n=10, cutoff=0.3):
+        if _is_near(word, one):
+            return f"; did you mean {by_plain[one]}?"
+    return ""

@@ -9,7 +9,9 @@ from schedload._model.errors import UsageError
 from schedload._model.text import parse_text
 from schedload._model.units import (
     MAX_NUMBER,
+    MB,
     brief,
+    format_size,
     parse_count,
     parse_number,
     parse_size,
@@ -35,8 +37,13 @@ LOAD_FIELDS = ("total_load", "report_load", "fixed_load", "total_pctcpu")
 RESERVATION_FIELDS = ("reserved", "reserved_by", "reserved_at", "reserved_until")
 DRAIN_FIELDS = ("drained", "drained_by", "drained_at", "drained_until")
 CLOSURE_FIELDS = frozenset(RESERVATION_FIELDS + DRAIN_FIELDS)
+# These are text, whatever they spell.
+LABEL_FIELDS = ("osname", "osvers", "archname", "cpu_model", "distro", "libc", "pool")
 
-_FIELD_NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,99}"
+_BYTE_ENDINGS = ("_bytes", "_rss", "mem_total", "mem_free", "mem_used", "swap_used", "total_size")
+_AMOUNT_ENDINGS = ("_free", "_size", "_used")
+
+_FIELD_NAME = r"(?=.{1,100}$)[0-9]*[A-Za-z_][A-Za-z0-9_.+-]*"
 # These end up on ssh's command line, so nothing that a shell or ssh would interpret.
 _HOST_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
 _IPV6_ADDRESS = r"[0-9A-Fa-f]{0,4}(:[0-9A-Fa-f.]{0,15}){2,7}"
@@ -61,8 +68,8 @@ def parse_field_name(value: object, what: str = "a field name") -> str:
     if isinstance(value, str) and re.fullmatch(_FIELD_NAME, value):
         return value
     raise UsageError(
-        f"{what} must be up to 100 letters, digits, '_', '.' and '-', and start with a letter,"
-        f" not {brief(value)}"
+        f"{what} must be up to 100 letters, digits, '_', '.', '+' and '-', and start with a letter"
+        f" or with digits and a letter, not {brief(value)}"
     )
 
 
@@ -71,6 +78,17 @@ def class_field(name: object) -> str:
     if not isinstance(name, str) or not name.removeprefix("class_"):
         raise UsageError(f"a class must be a name, not {brief(name)}")
     return parse_field_name("class_" + name.removeprefix("class_"), "a class")
+
+
+def as_size(name: str, value: object) -> str | None:
+    """A field's value with a unit, if it is a number of bytes."""
+    if not isinstance(value, int | float):
+        return None
+    is_amount = name.endswith(_AMOUNT_ENDINGS)
+    is_certain = name.endswith(_BYTE_ENDINGS) or (is_amount and name.startswith("fs_"))
+    # A site's `scratch_free` is bytes, and its `seats_free` is not: only the value tells.
+    is_likely = (is_amount or "mem" in name) and value >= MB
+    return format_size(value) if is_certain or is_likely else None
 
 
 def _any_value(value: object, what: str) -> object:
@@ -131,9 +149,7 @@ _CHECKS: dict[str, Callable[[object, str], object]] = {
         ("reserved_at", "reserved_until", "drained_at", "drained_until"), _not_negative
     ),
     **dict.fromkeys(("reservable", "fake", "by_request", "load_pctcpu"), _switch),
-    **dict.fromkeys(
-        ("osname", "osvers", "archname", "cpu_model", "distro", "libc", "pool"), _label
-    ),
+    **dict.fromkeys(LABEL_FIELDS, _label),
 }
 
 

@@ -88,9 +88,9 @@ def _gpu_size(value: object, what: str) -> int:
 
 def parse_load(value: object, what: str) -> float:
     load = parse_number(value, what)
-    if load != EVERY_CPU and not 0 <= load <= MAX_CPUS:
+    if load > MAX_CPUS:
         raise UsageError(f"{what} must be 0 to {MAX_CPUS}, or -1 for every CPU, not {brief(value)}")
-    return round(load, 3)
+    return EVERY_CPU if load < 0 else round(load, 3)
 
 
 def parse_use(value: object, what: str) -> tuple[tuple[str, int], ...]:

@@ -18,9 +18,17 @@ FOREVER = float("inf")
 MAX_NUMBER = 2**62
 
 _SIZE_UNITS = {"": 1, "k": KB, "m": MB, "g": GB, "t": TB, "p": 1024 * TB}
-_DURATION_UNITS = {"": 1, "s": 1, "m": MINUTE, "h": HOUR, "d": DAY}
+_DURATION_UNITS = {
+    "ms msec msecs millisecond milliseconds": 0.001,
+    "s sec secs second seconds": 1,
+    "m min mins minute minutes": MINUTE,
+    "h hr hrs hour hours": HOUR,
+    "d day days": DAY,
+    "w wk wks week weeks": 7 * DAY,
+}
 _SWITCHES = {"1": 1, "true": 1, "yes": 1, "on": 1, "0": 0, "false": 0, "no": 0, "off": 0}
 _DECIMAL = r"([0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+) ?"
+_MINUTES_AND_SECONDS = r"(?::([0-5]?[0-9])(?::([0-5]?[0-9](?:\.[0-9]+)?))?)?"
 
 
 def brief(value: object) -> str:
@@ -46,14 +54,6 @@ def as_number(value: Any) -> Any:
     except ValueError:
         return value
     return number if number - number == 0 else value
-
-
-def _scaled(value: object, unit_pattern: str, units: dict[str, int]) -> float | None:
-    if isinstance(value, str):
-        found = re.fullmatch(_DECIMAL + unit_pattern, value.strip().lower())
-        value = float(found[1]) * units[found[2] or ""] if found else None
-    number = _finite(value)
-    return None if number is None or number < 0 else number
 
 
 def parse_number(value: object, what: str, *, minimum: float = -MAX_NUMBER) -> float:
@@ -87,16 +87,58 @@ def parse_count(value: object, what: str, *, minimum: int = 0, maximum: int = MA
 
 
 def parse_size(value: object, what: str) -> int:
-    size = _scaled(value, "(?:([kmgtp])(?:i?b)?|b)?", _SIZE_UNITS)
-    if size is None:
+    size = value
+    if isinstance(value, str):
+        found = re.fullmatch(_DECIMAL + "(?:([kmgtp])(?:i?b)?|b)?", value.strip().lower())
+        size = found and float(found[1]) * _SIZE_UNITS[found[2] or ""]
+    if (size := _finite(size)) is None or size < 0:
         raise UsageError(f"{what} must be a size such as 512M or 8G, not {brief(value)}")
     return int(size)
 
 
+def _sum_of_units(text: str) -> float | None:
+    """`90`, `1h30m` or `2 days, 3 hours`. Each unit must be smaller than the one before."""
+    total, last = 0.0, FOREVER
+    while True:
+        found = re.fullmatch(_DECIMAL + r"(?:([a-z]+)(?:,? *(?:and )?([0-9.].*))?)?", text)
+        if not found:
+            return None
+        amount, word, text = found.groups()
+        if not word:
+            return float(amount) if last == FOREVER else None
+        unit = next((its for words, its in _DURATION_UNITS.items() if word in words.split()), last)
+        if unit >= last:
+            return None
+        total, last = total + float(amount) * unit, unit
+        if not text:
+            return total
+
+
+def _clock_form(text: str, what: str) -> float | None:
+    """`1:30:00`; or Slurm's forms with days: `2-12`, `2-12:30` and `2-12:30:00`."""
+    found = re.fullmatch("(?:([0-9]{1,9})-)?([0-9]{1,9})" + _MINUTES_AND_SECONDS, text)
+    if not found:
+        return None
+    days, hours, minutes, seconds = (float(part or 0) for part in found.groups())
+    if not (found[1] or found[4]):
+        first, second = found[2], found[3]
+        raise UsageError(
+            f"{what} {text} is ambiguous; write {first}h{second}m or {first}m{second}s"
+        )
+    if found[1] and hours >= 24:
+        return None
+    return days * DAY + hours * HOUR + minutes * MINUTE + seconds
+
+
 def parse_duration(value: object, what: str) -> float:
-    seconds = _scaled(value, "([smhd])?", _DURATION_UNITS)
-    if seconds is None:
-        raise UsageError(f"{what} must be a duration such as 90s, 10m or 2h, not {brief(value)}")
+    seconds = value
+    if isinstance(value, str):
+        text = " ".join(value.lower().split())
+        seconds = _clock_form(text, what) if ":" in text or "-" in text else _sum_of_units(text)
+    if (seconds := _finite(seconds)) is None or seconds < 0:
+        raise UsageError(
+            f"{what} must be a duration such as 90s, 10m, 1h30m or 1:30:00, not {brief(value)}"
+        )
     return seconds
 
 

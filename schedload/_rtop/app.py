@@ -15,6 +15,7 @@ from textual.widgets import Footer, Static
 from schedload._client.client import Client, api_of
 from schedload._model.addresses import format_address
 from schedload._model.errors import Error, UsageError
+from schedload._model.text import printable
 from schedload._model.units import format_duration
 from schedload._rtop import summary
 from schedload._rtop.cells import plain
@@ -100,6 +101,8 @@ class Rtop(App[None]):
         self._lines = {
             name: Static(id=name) for name in ("totals", "tabs", "chooser", "filters", "problem")
         }
+        self._last_warning = ""
+        self._api.warn = self._warn
         self._feed = Feed(
             self._api,
             Subscription(selection, frozenset({"hosts"})),
@@ -166,6 +169,12 @@ class Rtop(App[None]):
         self._draw("chooser", plain("  ".join(remarks)))
 
     # Answers
+
+    def _warn(self, text: str) -> None:
+        """The feed's thread calls this, for each question."""
+        if text != self._last_warning:
+            self._last_warning = text
+            self.notify(printable(text), severity="warning", timeout=15, markup=False)
 
     def on_feed_answer(self, message: FeedAnswer) -> None:
         topic, answer = message.topic, message.answer

@@ -18,8 +18,9 @@ from textual.widgets import Input, Static
 
 from schedload._client.host import Host
 from schedload._model.errors import UsageError
+from schedload._model.fields import as_size
 from schedload._model.text import printable_lines
-from schedload._model.units import MB, format_duration, format_size
+from schedload._model.units import format_duration, format_size
 from schedload._rtop import cells
 from schedload._rtop.cells import plain
 from schedload._rtop.tracker import Row
@@ -27,7 +28,6 @@ from schedload._rtop.tracker import Row
 if TYPE_CHECKING:
     from schedload._model.messages import Explanation
 
-_BYTE_SUFFIXES = ("_free", "_size", "_bytes", "_rss", "_used", "mem_total")
 _TIME_FIELDS = ("reserved_at", "reserved_until", "drained_at", "drained_until")
 _LAST_DATE = 2**33
 # A longer value gets a line to itself, so that it does not widen every column.
@@ -52,8 +52,8 @@ On a GPU, * marks a user who did not come through schedload."""
 
 
 def _field(name: str, value: object) -> Text:
-    if isinstance(value, int | float) and name.endswith(_BYTE_SUFFIXES) and value >= MB:
-        value = format_size(value)
+    if size := as_size(name, value):
+        value = size
     elif isinstance(value, int | float) and name in _TIME_FIELDS and value < _LAST_DATE:
         value = time.strftime("%Y-%m-%d %H:%M", time.localtime(value))
     elif name == "rating" and isinstance(value, float):

@@ -33,6 +33,10 @@ def test_seats_that_are_taken_outside_are_not_offered(core):
     assert read(core, 4) == 0 and waiter.hold
 
 
+def test_a_reading_may_be_text_that_spells_a_number(core):
+    assert [read(core, free) for free in ("007", "3.00", "many")] == [7, 3, 0]
+
+
 def test_a_grant_counts_on_top_of_the_reading_and_then_as_part_of_it(core):
     read(core, 5)
     hold = core.pick(use="vcs=2")

@@ -289,3 +289,12 @@ def test_a_device_is_marked_once_it_has_been_held_and_idle_for_long(make):
     assert idle_after(1, gpu0_util=50) == [None] * 3
     assert idle_after(1000, gpu0_util=0) == [None] * 3
     assert idle_after(700) == [700, None, None]
+
+
+def test_a_sensor_may_give_a_devices_figures_as_text(make):
+    core = make(gpu_idle_after=10)
+    core.add("a", gpus=1, dynamic={"gpu0_util": "0.00", "gpu0_mem_used": "1e3"})
+    core.pick(gpus=1)
+    core.advance(60)
+    (row,) = core.gpu_rows()
+    assert (row["util"], row["mem_used"], row["idle"]) == (0, 1000, 60)

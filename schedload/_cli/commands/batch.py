@@ -14,6 +14,7 @@ from schedload._cli.call import Call
 from schedload._cli.detaching import Background
 from schedload._cli.options import NOT_FOR_BATCH
 from schedload._cli.parse import flag
+from schedload._client.api import memory_warning
 from schedload._jobs.batch.backlog import Task
 from schedload._jobs.batch.dispatch import Dispatcher, Failure, Limits, Tally
 from schedload._jobs.batch.job_file import Line, read_job_file, shown_as
@@ -45,6 +46,16 @@ def _task(line: Line, shared: dict[str, Any], filename: str) -> Task:
     if "cpus" in line.options:
         request.pop("hold_load", None)
     return Task(line, job_request(request, line.name or line.command, filename))
+
+
+def _warn_of_memory(call: Call, tasks: list[Task], filename: str) -> None:
+    """Once, and before any job starts."""
+    call.api.warns_of_memory = False
+    for task in tasks:
+        if warning := memory_warning(task.request):
+            is_own = "mem" in task.line.options
+            warn(f"{filename}, line {task.line.number}: {warning}" if is_own else warning)
+            return
 
 
 def _most_at_once(call: Call) -> int:
@@ -161,6 +172,7 @@ def batch(call: Call) -> int:
     shared = call.request() | {"batch": ended["id"]}
     shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
     tasks = [_task(line, shared, filename) for line in lines]
+    _warn_of_memory(call, tasks, filename)
     limits = Limits(get("retries", 0), get("max_failures", FOREVER), _most_at_once(call))
     check_possible(call.api, tasks, filename)
     folder = Path(get("output_dir") or f"{filename}.out")

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import sys
+
 from schedload._cli.call import Call
 from schedload._cli.table import print_table
 from schedload._client.host import cpus_slash
 from schedload._model.errors import NoHostError, UsageError, suggestion
-from schedload._model.units import format_duration
+from schedload._model.fields import LABEL_FIELDS, as_size
+from schedload._model.units import as_number, format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
+    from schedload._model.messages import SlotsRow
 
 _TABLE_FIELDS = (
     "cpus", "physical_cpus", "max_clock", "total_pctcpu", "adj_load", "rating_text", "reservable",
     "load_limit", "archname", "osname", "osvers", "reserved", "drained",
 )  # fmt: skip
+# For each tool: its entry, and how an IPv6 address is written there. MPICH has no way to.
 _SLOT_FORMATS = {
-    "parallel": "{slots}/{host}",
-    "distcc": "{host}/{slots}",
-    "mpi": "{host} slots={slots}",
+    "parallel": ("{slots}/{host}", "{address}"),
+    "distcc": ("{host}/{slots}", "[{address}]"),
+    "mpi": ("{host} slots={slots}", "{address}"),
+    "mpich": ("{host}:{slots}", "{hostname}"),
 }
 
 
@@ -47,8 +53,12 @@ def _host_line(host: Fields) -> list[object]:
 def _sorted_by(rows: list[Fields], field: str) -> list[Fields]:
     """Numbers come before text, and hosts without the field come last either way."""
     name = field.removeprefix("-")
-    having = [row for row in rows if name in row]
-    having.sort(key=lambda row: (isinstance(row[name], str), row[name]), reverse=name != field)
+
+    def key(row: Fields) -> tuple[bool, object]:
+        value = row[name] if name in LABEL_FIELDS else as_number(row[name])
+        return isinstance(value, str), value
+
+    having = sorted((row for row in rows if name in row), key=key, reverse=name != field)
     return having + [row for row in rows if name not in row]
 
 
@@ -76,6 +86,8 @@ def hosts(call: Call) -> None:
         return
     if columns:
         columns = [name for name in columns if name != "hostname"]
+        if sys.stdout.isatty():
+            rows = [{name: as_size(name, its) or its for name, its in row.items()} for row in rows]
         lines = ([row["hostname"], *map(row.get, columns)] for row in rows)
         print_table(["HOST", *columns], lines)
     else:
@@ -88,13 +100,19 @@ def _print_names(call: Call, names: list[str]) -> None:
         print(*names)
 
 
+def _slot_entry(tool: str, row: SlotsRow) -> str:
+    entry, ipv6 = _SLOT_FORMATS[tool]
+    host = row["address"] or row["hostname"]
+    return entry.format(host=ipv6.format_map(row) if ":" in host else host, slots=row["slots"])
+
+
 def hostnames(call: Call) -> None:
     tool = call.values.get("format")
     if tool is None:
         _print_names(call, call.client.hostnames(**call.selection()))
         return
     entries = [
-        _SLOT_FORMATS[tool].format(host=row["address"] or row["hostname"], slots=row["slots"])
+        _slot_entry(tool, row)
         for row in call.api.slots(call.selection())
         if row["slots"] and not row["fake"]
     ]

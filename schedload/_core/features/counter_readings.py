@@ -7,7 +7,7 @@ import math
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
 from schedload._core.policy import CounterSensor
-from schedload._model.units import brief, format_duration
+from schedload._model.units import as_number, brief, format_duration
 
 
 class Reading:
@@ -27,7 +27,7 @@ class Reading:
         taken_at = host.sensed_at.get(field, now)
         if taken_at < self._taken_at and host is not self._host:
             return
-        self._host, self._value, self._taken_at = host, host.fields[field], taken_at
+        self._host, self._value, self._taken_at = host, as_number(host.fields[field]), taken_at
         cutoff = taken_at - self.sensor.checkout_time
         self.unseen = {hold: its for hold, its in self.unseen.items() if its[0] > cutoff}
 

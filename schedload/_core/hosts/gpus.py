@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._model.errors import UsageError
 from schedload._model.fields import MAX_GPUS
-from schedload._model.units import MB, parse_size
+from schedload._model.units import MB, as_number, parse_size
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -65,7 +65,7 @@ class Device(NamedTuple):
 def size_of(value: object) -> int:
     """A site may set a fake host's sizes to any value, such as `40G`."""
     try:
-        return parse_size(value, "size")
+        return parse_size(as_number(value), "size")
     except UsageError:
         return 0
 
@@ -130,4 +130,4 @@ def memory_freed(fields: Fields, dynamic: Fields, index: int) -> int:
 def is_working(fields: Fields, index: int) -> bool | None:
     """Whether a device is computing. None if that is not measured."""
     measured = fields.get(FIELDS[index].util, fields.get(FIELDS[index].busy))
-    return None if measured is None else bool(measured)
+    return None if measured is None else bool(as_number(measured))

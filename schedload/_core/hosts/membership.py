@@ -72,6 +72,7 @@ class Membership:
         self._table.remember_name(record["name"])
         if record["left_at"] is None:
             self.awaited.add(record["name"].lower())
+            self._table.set_awaiting(True)
         else:
             self.left_at[record["name"].lower()] = record["left_at"]
 
@@ -107,6 +108,7 @@ class Membership:
         host.heard_at = host.joined_at = now
         self._timers.set(host, host.slow_after)
         self._set_layers(host, const, stored, dynamic)
+        self._table.set_awaiting(bool(self.awaited))
         if report.sensed:
             _note_readings(host, report.sensed, now)
         self._effects.log_resources(host, "join")
@@ -165,6 +167,7 @@ class Membership:
         while self.awaited:
             self._note_absence(self.awaited.pop(), now)
             yield
+        self._table.set_awaiting(False)
 
     def set_drain(self, key: str, fields: Fields | None) -> None:
         """Keep a drain or undrain for a host; None once its reporter has stored it."""

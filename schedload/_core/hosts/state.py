@@ -18,7 +18,7 @@ from schedload._core.hosts.gpus import (
     read_devices,
     under_holds,
 )
-from schedload._model.fields import LOAD_FIELDS
+from schedload._model.fields import DERIVED_FIELDS, LOAD_FIELDS
 from schedload._model.units import MAX_NUMBER
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Topology = tuple[tuple[tuple[int, ...], ...], ...]
 
 DEFAULT_CLOCK = 2000
+MAX_CLASSES = 10_000
 # A CPU that is up to 30% busy still counts as free. The rest absorbs rounding in sums of loads.
 FREE_CPU_SLACK = 0.7 + 1e-9
 
@@ -49,6 +50,27 @@ class JobSocket(NamedTuple):
     namespace: str
 
 
+class FarmClasses(set[str]):
+    """Every `class_` field that any host has had since the chooser started.
+
+    None is forgotten, so that a class's jobs never go elsewhere while its hosts are down.
+    """
+
+    # Hosts that are not back after a restart may have any class.
+    awaits_hosts = False
+
+    @property
+    def is_full(self) -> bool:
+        return len(self) >= MAX_CLASSES
+
+    def stand_ins(self, classes: Iterable[str]) -> list[str]:
+        """For each `class_x` that the farm does not have, the field `x`, which then selects."""
+        if self.awaits_hosts or self.is_full:
+            return []
+        names = [name.removeprefix("class_") for name in classes if name not in self]
+        return [name for name in names if name not in DERIVED_FIELDS]
+
+
 class HostState:
     """After changing a host, call `HostTable.changed`; after changing a draft, `recompute`."""
 
@@ -59,11 +81,12 @@ class HostState:
         "held_counters", "cpus", "bindable_cpus", "clock", "load_limit", "adj_load", "free_cpus",
         "free_mem", "rating", "answering", "undrained", "unreserved", "general", "real",
         "under_limit", "job_socket", "gpu_shares", "gpu_processes", "gpu_worked_at", "sensed_at",
-        "_unheld_devices", "_devices",
+        "farm_classes", "_unheld_devices", "_devices",
     )  # fmt: skip
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, farm_classes: FarmClasses) -> None:
         self.name = name
+        self.farm_classes = farm_classes
         self.key = name.lower()
         self.const: Fields = {"hostname": name, "cpus": 1}
         self.stored: Fields = {}

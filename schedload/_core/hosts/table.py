@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 
-from schedload._core.hosts.state import HostState
+from schedload._core.hosts.state import FarmClasses, HostState
 from schedload._model.errors import RefusedError, UsageError, suggestion
 from schedload._model.fields import CLOSURE_FIELDS, DERIVED_FIELDS, LOAD_FIELDS
 
@@ -31,6 +31,7 @@ class HostTable:
         # How many hosts have each field, and on how many it is dynamic.
         self.known_fields = Counter(DERIVED_FIELDS.union(LOAD_FIELDS))
         self.moving_fields = self.known_fields.copy()
+        self.classes = FarmClasses()
 
     def changed(self, host: HostState) -> None:
         host.recompute()
@@ -38,6 +39,11 @@ class HostTable:
         if host.joined:
             self._log[host] = self.version
             self._log.move_to_end(host)
+
+    def _log_every_host(self) -> None:
+        """Have views and waiters look at each host again."""
+        self.version += 1
+        self._log = OrderedDict.fromkeys(self._log, self.version)
 
     def changed_since(self, version: int) -> list[HostState]:
         changed = []
@@ -65,7 +71,7 @@ class HostTable:
         """The host of exactly this name. If there is none, an unjoined one is made."""
         host = self.find(name.lower())
         if host is None:
-            host = self.unjoined[name.lower()] = HostState(name)
+            host = self.unjoined[name.lower()] = HostState(name, self.classes)
         return host
 
     def admit(self, host: HostState) -> None:
@@ -107,11 +113,29 @@ class HostTable:
 
     def count_fields(self, host: HostState, sign: int) -> None:
         """Call this with -1 before a host's layers change, and with +1 after."""
+        known = len(self.known_fields)
         for counts, names in (self.known_fields, host.fields), (self.moving_fields, host.dynamic):
             for name in names:
                 counts[name] += sign
                 if not counts[name]:
                     del counts[name]
+        if len(self.known_fields) > known:
+            self._note_classes(host)
+
+    def _note_classes(self, host: HostState) -> None:
+        classes, shuts_out_a_field = self.classes, False
+        for name in host.fields:
+            if name.startswith("class_") and name not in classes and not classes.is_full:
+                classes.add(name)
+                is_field = name.removeprefix("class_") in self.known_fields
+                shuts_out_a_field |= is_field or classes.is_full
+        if shuts_out_a_field:
+            self._log_every_host()
+
+    def set_awaiting(self, awaits_hosts: bool) -> None:
+        if awaits_hosts != self.classes.awaits_hosts:
+            self.classes.awaits_hosts = awaits_hosts
+            self._log_every_host()
 
     def is_moving(self, name: str) -> bool:
         """Whether a field gets new values, on any host, with nobody configuring it."""

@@ -64,8 +64,9 @@ class Columns(Follower):
         # These lists stay in step with each other, even if the columns are cleared meanwhile.
         hosts, rows = self._hosts, range(len(self._hosts))
         filters: list[tuple[Callable[..., Any], list[list[Any]], int]] = []
-        if 0 < len(selection.classes) <= _MAX_NAMES:
-            filters.append((_any_of, list(map(self._column, selection.classes)), 1))
+        classes = [*selection.classes, *self._table.classes.stand_ins(selection.classes)]
+        if 0 < len(classes) <= _MAX_NAMES:
+            filters.append((_any_of, list(map(self._column, classes)), 1))
         match = compile_expression(selection.match) if selection.match else None
         if match and 0 < len(match.names) <= _MAX_NAMES:
             filters.append(

@@ -13,7 +13,8 @@ from schedload._core.placement.rule import Rule, always, never
 from schedload._core.policy import Policy
 from schedload._core.request import Part, Query
 from schedload._expr.expression import Expression, compile_expression
-from schedload._model.units import format_size
+from schedload._model.fields import as_size
+from schedload._model.units import as_number
 
 # A host of the wrong kind is further from what was meant than one that fails a few conditions.
 _WRONG_KIND = 100.0
@@ -26,9 +27,8 @@ def _wrong_kind(host: HostState) -> float:
 def show_value(name: str, value: object) -> str:
     if value is None:
         return f"{name} is missing"
-    is_bytes = "mem" in name or name.endswith(("_free", "_size", "_bytes", "_rss", "_used"))
-    if is_bytes and isinstance(value, int) and value >= 1024**2:
-        return f"{name} = {format_size(value)}"
+    if size := as_size(name, value):
+        return f"{name} = {size}"
     return f"{name} = {value:.6g}" if isinstance(value, float) else f"{name} = {value!r}"
 
 
@@ -55,17 +55,36 @@ def listed(query: Query, policy: Policy) -> Iterable[Rule]:
 
 def in_class(query: Query, policy: Policy) -> Iterable[Rule]:
     if classes := query.selection.classes:
-        first, others = classes[0], classes[1:]
+        first, others, wanted = classes[0], classes[1:], frozenset(classes)
+
+        def has_true_field(host: HostState) -> bool:
+            for name in host.farm_classes.stand_ins(classes):
+                if as_number(host.fields.get(name)):
+                    return True
+            return False
 
         def test(host: HostState) -> Any:
             get = host.fields.get
-            return get(first) or (others and any(map(get, others)))
+            return (
+                get(first)
+                or (others and any(map(get, others)))
+                or (not host.farm_classes >= wanted and has_true_field(host))
+            )
+
+        def actual(host: HostState) -> str:
+            names = filter(host.fields.__contains__, host.farm_classes.stand_ins(classes))
+            values = "".join(f"; {show_value(name, host.fields[name])}" for name in names)
+            return f"its classes are {', '.join(host_classes(host)) or 'none'}{values}"
+
+        def could_join(host: HostState, table: HostTable) -> bool:
+            names = *classes, *table.classes.stand_ins(classes)
+            return any(table.may_change(host, name) for name in names)
 
         yield Rule(
             "in class " + " or ".join(name.removeprefix("class_") for name in classes),
             test,
-            lambda host: "its classes are " + (", ".join(host_classes(host)) or "none"),
-            lambda host, table: any(table.may_change(host, name) for name in classes),
+            actual,
+            could_join,
             _wrong_kind,
             cost=1 + len(classes) // 3,
         )

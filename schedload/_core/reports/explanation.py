@@ -173,7 +173,7 @@ class Explainer:
             return
         query, known = part.compiled.query, self._table.known_fields
         for field in query.selection.classes:
-            if field not in known:
+            if not known.keys() & {field, *self._table.classes.stand_ins([field])}:
                 classes = [one.removeprefix("class_") for one in known if one.startswith("class_")]
                 name = field.removeprefix("class_")
                 yield f"no host has a class {name}{suggestion(name, classes)}"

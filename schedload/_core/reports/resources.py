@@ -17,7 +17,7 @@ from schedload._core.placement.fit import counter_total
 from schedload._core.placement.place import Placer
 from schedload._core.queue.buckets import Queue
 from schedload._core.work import Pace, Stream, Work
-from schedload._model.units import MAX_NUMBER
+from schedload._model.units import MAX_NUMBER, as_number
 
 if TYPE_CHECKING:
     from schedload._model.messages import CounterRow, GpuProcess, GpuRow
@@ -85,7 +85,7 @@ class Resources:
 
     def _gpu_row(self, host: HostState, device: Device, held: _OnDevice, now: float) -> GpuRow:
         index, names = device.number, FIELDS[device.number]
-        util, used = host.fields.get(names.util), host.fields.get(names.mem_used)
+        util, used = as_number(host.fields.get(names.util)), host.fields.get(names.mem_used)
         processes, idle = _processes(host, index, held), _idle_seconds(host, index, held, now)
         users = [hold.user for hold, _ in held]
         users += [one["user"] for one in processes if one["outside"] and one["user"]]

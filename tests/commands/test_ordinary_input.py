@@ -1,0 +1,125 @@
+"""What people type without reading the manual."""
+
+import os
+import warnings
+from contextlib import closing
+from unittest import mock
+
+import pytest
+
+from schedload._client.failover import Choosers
+from schedload._model.units import GB, KB
+from schedload._rtop.app import Rtop
+from schedload._rtop.selection import Selection
+from tests.daemons import BIN
+from tests.tools.terminal import Terminal
+
+
+def test_hosts_sorts_text_that_spells_a_number_as_one(farm):
+    temps = {"a": "100.00", "b": "n/a", "c": 50, "d": "9.50"}
+    for (name, temp), osvers in zip(temps.items(), ["6.1", "5.15.0", "6.2", "4.9.1"], strict=True):
+        farm.add_host(name, temp=temp, osvers=osvers)
+    rows = farm.run("hosts", "--fields", "temp", "--sort", "temp").stdout.split()
+    assert rows[2:] == ["d", "9.50", "c", "50", "a", "100.00", "b", "n/a"]
+    assert [row["hostname"] for row in farm.json("hosts", "--sort", "osvers")] == [*"dbac"]
+
+
+def test_ordering_versions_as_text_works_as_before_with_one_warning(farm):
+    farm.add_host("old", osvers="5.4.0")
+    farm.add_host("new", osvers="5.15.0-91-generic")
+    for chain in ("best", "explain", "capacity", "hosts", "jobs", "hostnames best"):
+        done = farm.run(*chain.split(), "--match", 'osvers >= "5.10"')
+        assert done.stderr.count('write version(osvers) >= version("5.10")') == 1
+    assert done.stdout.startswith("new old\n")
+    done = farm.run("hostnames", "--match", 'version(osvers) >= version("5.10")')
+    assert (done.stdout, done.stderr) == ("new\n", "")
+    with pytest.warns(RuntimeWarning, match=r"version\(osvers\)"):
+        farm.client().best(rating='0 if osvers > "5.10" else 1')
+
+
+def test_rtop_shows_that_warning_once(farm):
+    farm.add_host("a", osvers="5.4.0")
+    app = Rtop(client := farm.client(), Selection())
+    with mock.patch.object(app, "notify") as notify:
+        for _ in range(2):
+            client.hostnames(match='osvers >= "5.10"')
+    (call,) = notify.call_args_list
+    assert "version(osvers)" in call.args[0]
+
+
+def test_a_little_memory_is_still_bytes_with_one_warning(farm):
+    farm.add_host("a", 64, mem_total=8 * GB)
+    for chain in ("best", "capacity", "explain hold"):
+        done = farm.run(*chain.split(), "--mem", "64000")
+        assert done.stderr.count("mem is only 64000 bytes") == 1
+    assert farm.run("run", "--class", "no", "--mem", "9", "--", "true", status=125).stderr.count(
+        "only 9 bytes"
+    )
+    assert [farm.run("best", "--mem", size).stderr for size in ("0", "1M")] == ["", ""]
+    client = farm.client()
+    with pytest.warns(RuntimeWarning, match="only 4096 bytes"):
+        client.hold(mem="4096")
+    with warnings.catch_warnings(action="error"):
+        client.best(mem=None)
+
+
+def test_a_job_file_with_little_memory_gets_one_warning_with_its_line(farm, tmp_path):
+    farm.add_host("a", mem_total=8 * GB)
+    (tmp_path / "jobs").write_text("--mem 1G -- x\n--mem 2000 -- x\n--mem 4000 --cpus 9 -- x\n")
+    stderr = farm.run("batch", tmp_path / "jobs", status=3).stderr
+    assert "jobs, line 2: mem is only 2000 bytes" in stderr and stderr.count("is only") == 1
+
+
+def test_the_library_sends_durations_and_loads_in_the_forms_that_any_chooser_reads(
+    farm, monkeypatch
+):
+    farm.start_reporter("a", "reservable=1", fake=False)
+    client, call, sent = farm.client(), Choosers.call, []
+    monkeypatch.setattr(
+        Choosers,
+        "call",
+        lambda self, frame, **how: sent.append(frame) or call(self, frame, **how),
+    )
+    client.best(hold_key="k", hold_time="1h30m", wait="0:01:00", hold_load=-2)
+    client.hold_renew("k", "2-12")
+    client.hold(hold_time="2 min")
+    client.reserve("a", duration="1w")
+    client.fixed_load(os.getpid(), load=-3, host="a")
+    names = ("hold_time", "wait", "duration", "load")
+    values = [frame[name] for frame in sent for name in names if name in frame]
+    assert values == [5400, 60, 216000, 120, 604800, -1]
+    assert sent[0]["parts"][0]["hold_load"] == -1
+
+
+def test_sizes_have_units_on_a_terminal_only(farm):
+    fields = {"gpu1_mem_used": 40 * GB, "disk_rd_bytes": 64 * KB, "seats_free": 2048}
+    farm.add_host("a", dynamic=fields)
+    words = ["hosts", "--fields", ",".join(fields)]
+    with closing(Terminal([BIN / "rschedule", *words], farm.environment())) as terminal:
+        assert terminal.expect(r"\na (.*)\n").split() == ["40G", "64K", "2048"]
+    assert farm.run(*words).stdout.split()[-3:] == list(map(str, fields.values()))
+
+
+@pytest.mark.parametrize(
+    ("tool", "expected"),
+    [
+        ("mpich", "a:2\n10.0.0.2:2\nc:2\n"),
+        ("distcc", "a/2 10.0.0.2/2 [fd00::3]/2\n"),
+        ("parallel", "2/a\n2/10.0.0.2\n2/fd00::3\n"),
+    ],
+)
+def test_each_tool_gets_addresses_as_it_reads_them(farm, tool, expected):
+    farm.add_host("a", 2)
+    farm.add_host("b", 2, address="10.0.0.2")
+    farm.add_host("c", 2, address="fd00::3")
+    assert farm.run("hostnames", "--format", tool).stdout == expected
+
+
+def test_names_and_loads_that_schedule_load_took(farm):
+    farm.start_reporter("a", "64bit=1", "reservable=1", "cpus=6")
+    farm.add_host("b")
+    farm.run("allow_class", "c++", "--host", "a")
+    for name in ("c++", "64bit", "reservable"):
+        assert farm.run("hostnames", "--class", name).stdout == "a\n"
+    farm.run("hold", "--class", "c++", "--load", "-2")
+    assert [hold["load"] for hold in farm.json("holds")] == [6]
