@@ -36,6 +36,7 @@ BENCHMARKS = {
     "cycle-tls": partial(picks.on_one_cpu, tls=True),
     "largest": partial(picks.largest_farm, tls=False),
     "largest-tls": partial(picks.largest_farm, tls=True),
+    "command": picks.command_with_tls,
     "sizes": picks.by_farm_size,
     "shapes": shapes.measure,
     "gpus": gpus.measure,

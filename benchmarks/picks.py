@@ -176,15 +176,25 @@ def restart(rig):
 
 
 def whole_command(rig):
+    """With TLS, everything comes from client.yaml, as on a real farm."""
+    environment, modules = rig.cluster.environment(), "argparse, socket, msgpack"
+    if rig.tls:
+        environment = os.environ | {"SCHEDLOAD_CONFIG": str(rig.credentials)}
+        modules += ", ssl, yaml"
+
     def runs(*argv):
-        environment = rig.cluster.environment()
         return lambda: subprocess.run(argv, env=environment, check=True, stdout=subprocess.DEVNULL)
 
     actions = {
-        "python": runs(sys.executable, "-P", "-c", "import argparse, socket, msgpack"),
+        "python": runs(sys.executable, "-P", "-c", f"import {modules}"),
         "rschedule best": runs(BIN / "rschedule", "best"),
     }
     return against("python", interleaved(actions, rounds=31, repeats=1))
+
+
+def command_with_tls():
+    with Rig(100, tls=True) as rig:
+        return whole_command(rig)
 
 
 def largest_farm(*, tls):

@@ -45,7 +45,7 @@ class Rig(ExitStack):
 
     def _make_credentials(self):
         folder, cluster = self.credentials, self.cluster
-        cluster.run("init", folder, "--dhost", "localhost", program="slcreds")
+        cluster.run("init", folder, "--dhost", f"localhost:{cluster.ports[0]}", program="slcreds")
         for name, settings in [
             ("client", cluster.client_settings),
             ("reporter", cluster.reporter_settings),

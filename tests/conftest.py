@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from tests.daemons import Cluster
+from tests.secure import Secure
 from tests.sshd import SSHD, Sshd
 
 # Seeded, and with no deadline: a busy machine must not fail a property.
@@ -52,6 +53,11 @@ def farm(cluster):
     """A cluster whose chooser is running."""
     cluster.start_chooser()
     return cluster
+
+
+@pytest.fixture
+def secure(cluster):
+    return Secure(cluster)
 
 
 @pytest.fixture(scope="session")

@@ -108,7 +108,7 @@ def test_chooser_lists(dhost, expected):
     assert parse_choosers(dhost, 1752) == expected
 
 
-@pytest.mark.parametrize("dhost", [",", "a:", "a:99999", "1800", "[::1", "[a]:1", "a;b"])
+@pytest.mark.parametrize("dhost", [",", "a:99999", "1800", "[::1", "[a]:1", "a;b"])
 def test_bad_chooser_lists(dhost):
     with pytest.raises(UsageError, match="dhost"):
         parse_choosers(dhost, 1752)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
+from schedload._config.settings import parse_service
 from schedload._model import keywords
-from schedload._model.addresses import parse_port
 from schedload._model.errors import UsageError
 from schedload._model.fields import class_field
 from schedload._model.text import parse_name, parse_text
@@ -105,7 +105,7 @@ def _flags(*names: str) -> dict[str, Option]:
 
 GENERAL = {
     "dhost": Option("HOST", parse_text, "the choosers, first choice first", repeats=True),
-    "port": Option("N", parse_port, "the chooser's port (default 1752)"),
+    "port": Option("N", parse_service, "the chooser's port (default 1752)"),
     "config": Option("FILE", None, "the configuration file"),
     "local": Option(None, None, "use no daemon, and look at this machine alone"),
     "json": Option(None, None, "print one line of JSON for each command"),

@@ -11,7 +11,7 @@ from schedload._client.requests import ResourceReq, check_names, split
 from schedload._config.settings import Connection, describe_config, read_client_config
 from schedload._model import keywords
 from schedload._model.errors import NoHostError, UsageError
-from schedload._model.units import parse_time_limit, parse_wait
+from schedload._model.units import parse_duration, parse_time_limit, parse_wait
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -116,9 +116,10 @@ class Client:
 
     def hold_renew(self, key: str, hold_time: float | str | None = None) -> None:
         """Let a hold last `hold_time` from now; by default, as long as it was first given."""
-        self._api.renew(key, hold_time)
+        seconds = None if hold_time is None else parse_duration(hold_time, "hold_time")
+        self._api.renew(key, seconds)
         if hold := self._api.find_owned(key):
-            hold.note_renewal(hold_time)
+            hold.note_renewal(seconds)
 
     # Jobs
 

@@ -48,7 +48,7 @@ class OwnedHold:
     def hostnames(self) -> list[str]:
         return [slot["host"] for slot in self.slots]
 
-    def note_renewal(self, hold_time: float | str | None) -> None:
+    def note_renewal(self, hold_time: float | None) -> None:
         if hold_time is not None:
             self.options["hold_time"] = hold_time
         self._renewed_at = monotonic()

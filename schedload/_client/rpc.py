@@ -103,6 +103,14 @@ class Channel:
                 return f"it does not know the keyword {name}, and would ignore it"
         return None
 
+    def certificate_expiry(self) -> float | None:
+        """Seconds since 1970, or None without TLS."""
+        import ssl
+
+        if not isinstance(self._socket, ssl.SSLSocket):
+            return None
+        return ssl.cert_time_to_seconds(str((self._socket.getpeercert() or {})["notAfter"]))
+
     def _set_timeout(self, seconds: float) -> None:
         self._timeout = seconds
         self._socket.settimeout(seconds)

@@ -164,7 +164,7 @@ class WrapperConnection:
 
 
 class Errands:
-    """A login on a job's host. Close it."""
+    """A login on a host. Close it."""
 
     def __init__(self, ssh: list[str], host: str, address: str | None, here: str) -> None:
         self._host = host

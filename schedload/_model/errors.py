@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -11,11 +13,19 @@ if TYPE_CHECKING:
 RUN_FAILED = 125
 
 
+def without_tokens(message: str) -> str:
+    """A message may quote a token that was typed in the wrong place."""
+    return re.sub(r"slt_[\w-]{20,}", "slt_...", message) if "slt_" in message else message
+
+
 class Error(Exception):
     """The base of every schedload error."""
 
     _code = "error"
     _exit_status = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_tokens(one) if isinstance(one, str) else one for one in args))
 
 
 class NoHostError(Error):

@@ -61,6 +61,7 @@ def _watch(flags: argparse.Namespace) -> int:
         else:
             client = Client(flags.dhost, flags.port, config=flags.config)
         stack.enter_context(client)
+        api_of(client).warn = lambda text: None  # The live view shows it.
         # A wrong address, token or pool is an error now. Later, trouble is only shown.
         api_of(client).holds(selection.keywords(), limit=1)
 

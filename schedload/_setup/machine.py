@@ -58,7 +58,10 @@ def check_can_run(program: Path) -> None:
     try:
         subprocess.run(
             [program, "--version"],
-            **{"user": user, "group": group, "extra_groups": [], "cwd": "/"},
+            user=user,
+            group=group,
+            extra_groups=[],
+            cwd="/",
             capture_output=True,
             check=True,
         )

@@ -16,6 +16,7 @@ from typing import Any
 
 import yaml
 
+from schedload._chooser.auth.certificates import make_certificate, trust_warning
 from schedload._chooser.auth.tokens import ROLES, Token, mint, read_tokens, write_tokens
 from schedload._chooser.config import read_settings
 from schedload._cli.table import print_table
@@ -24,7 +25,6 @@ from schedload._model.addresses import format_address, parse_choosers
 from schedload._model.errors import RefusedError, UsageError, suggestion
 from schedload._model.fields import parse_hostname
 from schedload._model.text import parse_name
-from schedload._chooser.auth.certificates import make_certificate, trust_warning
 from schedload._system import program, tls
 from schedload._system.files import replace_file
 

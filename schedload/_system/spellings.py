@@ -6,9 +6,9 @@ import argparse
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
-from schedload._model.errors import suggestion
+from schedload._model.errors import suggestion, without_tokens
 
 _OPTION = re.compile(r"--?[A-Za-z][\w-]*")
 
@@ -30,6 +30,9 @@ class Parser(argparse.ArgumentParser):
         self, args: Iterable[str] | None = None, namespace: Any = None
     ) -> Any:
         return super().parse_known_intermixed_args(list(self._respelt(args)), namespace)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(without_tokens(message))
 
     def _respelt(self, args: Iterable[str] | None) -> Iterator[str]:
         words = list(sys.argv[1:] if args is None else args)[::-1]

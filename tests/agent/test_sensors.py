@@ -24,6 +24,25 @@ def test_output_is_typed_like_field_words():
 
 
 @pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ('"41.5"', 41.5),
+        ("'41.5' # quoted", 41.5),
+        ("12 # free", 12),
+        ("-1.5e3\t#free", "-1.5e3"),
+        ("41.50 # as written", "41.50"),
+        ('"two # words"', "two # words"),
+        ('""', ""),
+        ("build #12", "build #12"),
+        ("12#3", "12#3"),
+        ('"a" or "b"', '"a" or "b"'),
+    ],
+)
+def test_quotes_and_a_comment_are_not_part_of_a_value(text, value):
+    assert parse_output(f"a={text}".encode()) == ({"a": value}, [])
+
+
+@pytest.mark.parametrize(
     "line",
     ["hostname=b", "address=b", "reserved=0", "drained_until=1", "rating=1", "cpus=0", "words"],
 )
@@ -49,9 +68,10 @@ async def test_a_failing_sensor_loses_its_fields(tmp_path, nursery, caplog, fail
     await until(lambda: state.field("a"))
     broken.touch()
     await until(lambda: not state.field("a"))
-    assert reason in caplog.text
+    assert reason in caplog.text and reason in state.faults[0]
     broken.unlink()
     await until(lambda: state.field("a"))
+    assert state.faults == []
 
 
 async def test_a_missing_program_is_named(tmp_path, nursery, caplog):

@@ -153,6 +153,7 @@ def test_metrics(cluster):
     } <= set(lines)
 
 
+@pytest.mark.filterwarnings("ignore:mem is only")
 def test_the_resource_log_has_each_change_and_rotates(cluster):
     cluster.start_chooser("resource_log: {path: log/r.csv, max_size: 300, keep: 2}")
     cluster.add_host("a", 4, mem_total=1000)

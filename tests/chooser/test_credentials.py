@@ -1,16 +1,15 @@
 import shutil
-import ssl
 import stat
 from pathlib import Path
 
 import psutil
 import pytest
-import yaml
 
 import schedload
 from schedload._chooser.auth.certificates import make_certificate
 from schedload._chooser.clients import OPERATIONS
 from tests.daemons import eventually, hello
+from tests.secure import Secure
 
 # The least role that may do each thing, with arguments that make it a valid request.
 RULES = [
@@ -43,37 +42,6 @@ RULES = [
     ("admin", "set_const", {"host": "a", "fields": {"x": 1}}),
     ("admin", "health_reset", {"host": "a"}),
 ]
-
-
-class Secure:
-    """A farm set up by `slcreds init`, but listening on loopback."""
-
-    def __init__(self, cluster, *init_words):
-        self.cluster, self.folder = cluster, cluster.folder / "farm"
-        cluster.run("init", self.folder, "--dhost", cluster.dhost, *init_words, program="slcreds")
-        self.ca = str(self.folder / "ca.crt")
-        self.tokens = {
-            name: yaml.safe_load((self.folder / f"{name}.yaml").read_text())["token"]
-            for name in ("reporter", "client", "admin")
-        }
-        files = {"tls_cert": "chooser.crt", "tls_key": "chooser.key", "tokens_file": "tokens.json"}
-        cluster.start_chooser({key: f"farm/{name}" for key, name in files.items()})
-        cluster.client_settings = {"tls_ca": self.ca, "token": self.tokens["client"]}
-        cluster.reporter_settings = {"tls_ca": self.ca, "token": self.tokens["reporter"]}
-
-    def slcreds(self, *words, **options):
-        config = self.folder / "chooser.yaml"
-        return self.cluster.run(
-            "--config", config, *words, program="slcreds", **options
-        ).stdout.strip()
-
-    def wire(self):
-        return self.cluster.wire(ssl.create_default_context(cafile=self.ca))
-
-
-@pytest.fixture
-def secure(cluster):
-    return Secure(cluster)
 
 
 def test_every_operation_with_no_token_a_revoked_one_and_each_role(secure):

@@ -118,6 +118,22 @@ def test_best_imports_nothing_slow(farm):
     assert "a" in printed and not set(printed) & set(slow.split())
 
 
+def test_with_a_file_and_tls_best_imports_only_what_those_need(secure):
+    secure.cluster.start_reporter("a")
+
+    def modules(script):
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        argv = [sys.executable, "-Sc", f"{script}; import sys; print(*sys.modules)"]
+        return set(subprocess.check_output(argv, env=env, text=True).split())
+
+    words = ["best", "--config", str(secure.folder)]
+    ours = modules(f"import schedload._cli.main as m; m.rschedule({words})")
+    more = ours - modules("import socket, msgpack, ssl, yaml")
+    assert {name for name in more if not name.startswith("schedload")} - {"pwd"} == {
+        "a", "__future__", "gc",
+    }  # fmt: skip
+
+
 def test_twenty_parallel_picks_on_four_equal_hosts_give_five_each(farm):
     for name in "abcd":
         farm.add_host(name)

@@ -16,6 +16,12 @@ STATE = (
     "find /etc/schedload /etc/systemd/system /etc/passwd -printf '%p %m %u %T@\\n' | sort;"
     " systemctl show --property MainPID slchoosed slreportd"
 )
+PORT_HOLDER = """
+import os, socket, time
+port = socket.create_server(("", 1752))
+socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b"READY=1", os.environ["NOTIFY_SOCKET"])
+time.sleep(600)
+"""
 
 
 def install(machine, prefix="/opt/schedload", options=""):
@@ -75,7 +81,7 @@ def test_init_and_one_slsetup_for_each_role_give_a_working_farm(machines):
     assert "/etc/schedload/chooser.key 600 schedload" in chooser.run(STATE).stdout
     assert "/etc/schedload/reporter.yaml 600 schedload" in host.run(STATE).stdout
     assert host.run("systemctl is-enabled slreportd").stdout == "enabled\n"
-    # DOCTOR
+    client.run("rschedule doctor")
 
     # A token that is added on the chooser outlasts the next run, and works elsewhere.
     chooser.run("slcreds add root --output /mnt/shared/mine.yaml")
@@ -90,6 +96,14 @@ def test_init_and_one_slsetup_for_each_role_give_a_working_farm(machines):
     eventually(lambda: client.run("rschedule hostnames --class sim", None).stdout == "node1\n")
     install(host, options="--compile")
     assert "restart slreportd" in host.run(f"slsetup host {FARM}").stdout
+
+    # A port that is in use for a while only delays the chooser.
+    chooser.run("systemctl stop slchoosed")
+    chooser.run(f"systemd-run --unit other -p Type=notify {PYTHON} -c '{PORT_HOLDER}'")
+    chooser.run("systemctl start --no-block slchoosed")
+    eventually(lambda: "in use; trying again" in chooser.run("journalctl -u slchoosed").stdout)
+    chooser.run("systemctl stop other")
+    eventually(lambda: not client.run("rschedule status", None).returncode)
 
     # A daemon that does not start is explained by its log.
     chooser.run("systemctl stop slchoosed && echo 'colour: red' >> /etc/schedload/chooser.yaml")

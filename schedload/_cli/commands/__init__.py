@@ -133,6 +133,9 @@ COMMANDS = {
     "status": Command(
         "reports:status", "show the chooser, its reporters and recent events",
         "rschedule status", {}),
+    "doctor": Command(
+        "doctor:doctor", "find what is wrong; with a selection, try ssh to those hosts too",
+        "rschedule doctor --host sim7", SELECTION | options.SSH),
     "shares": Command(
         "reports:shares", "show what each account holds and deserves", "rschedule shares", {}),
     "health": Command(

@@ -1,4 +1,4 @@
-"""What a login on a job's host can do for its user: end the job, and read its log."""
+"""What a login on a host can do for its user: end a job, read its log, and try a directory."""
 
 import os
 import socket
@@ -74,10 +74,20 @@ def read_log(path: bytes, offset: int) -> bytes:
         raise Unfit(f"cannot read {os.fsdecode(path)}: {error.strerror}") from None
 
 
+def _enter(directory: bytes) -> bytes:
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise Unfit(f"cannot enter {os.fsdecode(directory)}: {error.strerror}") from None
+    return b""
+
+
 def _answer(kind: int, body: bytes) -> bytes:
     try:
         if kind == frames.CANCEL:
             return frame(frames.DONE, _cancel(body))
+        if kind == frames.ENTER:
+            return frame(frames.DONE, _enter(body))
         offset, _, path = body.partition(b" ")
         return frame(frames.DONE, read_log(path, int(offset)))
     except Unfit as error:

@@ -17,7 +17,7 @@ WINDOW, INPUT, SIGNAL, CLOSE, STOP = range(15, 20)
 READY, UNFIT, STDOUT, STDERR, INPUT_TAKEN, ALIVE, FILE, FILE_DATA, WARNING, EXIT = range(20, 30)
 DETACHED = 30
 # Errands. Each is answered by DONE or UNFIT.
-CANCEL, READ, DONE = range(31, 34)
+CANCEL, READ, DONE, ENTER = range(31, 35)
 
 CHUNK = 65536
 # From TERM to KILL; and how long a job's leftover processes may go on.

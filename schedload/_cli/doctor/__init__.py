@@ -1,0 +1,1 @@
+"""The checks of `rschedule doctor`. Each gives findings."""

@@ -1,0 +1,69 @@
+"""Settings as people really paste and mistype them."""
+
+import pytest
+
+import schedload
+from schedload._config.settings import read_client_config
+from tests.daemons import eventually
+
+TOKEN = "slt_" + "Ab-_9" * 8 + "xyz"
+
+
+def test_an_empty_token_file_is_named_by_a_client_and_a_reporter(secure, tmp_path):
+    cluster = secure.cluster
+    (tmp_path / "token").write_text("\n")
+    (tmp_path / "client.yaml").write_text("token_file: token")
+    cluster.client_settings.pop("token")
+    cluster.reporter_settings.pop("token")
+    cause = f"token_file {tmp_path}/token is empty"
+    assert cause in cluster.run("status", status=5).stderr
+    reporter = cluster.start_reporter("a", settings={"token_file": "token"}, wait=False)
+    eventually(lambda: cause in reporter.log)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("port: 1\ndhost:\u00a0a\ntimeout: 1", "line 2 has a no-break space"),
+        ("dhost:\u202fa", "line 1 has a no-break space"),
+        ("env:\n\u00a0\u00a0- A", "line 2 has a no-break space"),
+        ("port: 1\n\u00a0timeout: 1", "line 2 has a no-break space"),
+        ("# it\u2019s\ndhost: \u201ca\u201d", "line 2 has curly quotes"),
+        ("dhost:\n\t- a", "line 2 is indented with a tab"),
+        ("```yaml\ndhost: a\n```", "line 1 is a Markdown fence"),
+    ],
+)
+def test_a_pasted_file_names_its_fault(tmp_path, text, cause):
+    (tmp_path / "client.yaml").write_text(text)
+    with pytest.raises(schedload.UsageError, match=f"^{tmp_path}/client.yaml:.*{cause}"):
+        schedload.Client()
+
+
+def test_a_no_break_space_that_changes_no_meaning_is_a_space(tmp_path):
+    (tmp_path / "client.yaml").write_text("token\u00a0: \u00a0t\u00a0\nssh: 'a\u00a0'")
+    assert read_client_config(None) == {"token": "t", "ssh": "a\u00a0"}
+
+
+@pytest.mark.parametrize(
+    ("program", "words", "text"),
+    [
+        ("rschedule", ["status"], f"token_file: {TOKEN}"),
+        ("rschedule", ["status"], f"port: 1\n  token {TOKEN}"),
+        ("rschedule", ["status"], f"token={TOKEN}: x"),
+        ("rschedule", [TOKEN], ""),
+        ("slchoosed", [TOKEN], ""),
+        ("slreportd", [TOKEN], ""),
+        ("slcreds", ["--config", "farm", "revoke", TOKEN], ""),
+    ],
+)
+def test_a_token_in_the_wrong_place_is_not_repeated(cluster, farm_dir, program, words, text):
+    (cluster.folder / "client.yaml").write_text(text)
+    done = cluster.run(*words, program=program, status=None, cwd=cluster.folder)
+    assert done.returncode and "slt_..." in done.stderr and TOKEN[:12] not in done.stderr
+
+
+def test_a_reporter_with_two_names_for_one_chooser_stays_joined(farm):
+    reporter = farm.start_reporter("a", "--dhost", f"localhost:{farm.ports[0]}", "--debug")
+    eventually(lambda: reporter.log.count("names this chooser twice") >= 3)
+    assert farm.chooser.log.count("a joined") == 1
+    assert farm.json("status")["chooser"]["refused"] == []
