@@ -280,5 +280,6 @@ class Uplink:
 
     def _log_failure(self, failure: str) -> None:
         level = logging.DEBUG if failure == self._last_failure else logging.WARNING
-        log.log(level, "%s; trying again (%s)", failure, self._chooser.origin)
+        origin = self._chooser.origin and f" ({self._chooser.origin})"
+        log.log(level, "%s; trying again%s", failure, origin)
         self._last_failure = failure

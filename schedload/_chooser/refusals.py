@@ -18,6 +18,7 @@ _LONGEST_REASON = 300
 
 
 def claimed_name(hello: dict[str, Any]) -> str | None:
+    """The host that a reporter's hello names, whether or not it is accepted."""
     with suppress(UsageError, KeyError, TypeError):
         return parse_hostname(hello["const"]["hostname"], "hostname")
     return None

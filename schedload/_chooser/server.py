@@ -8,7 +8,6 @@ import resource
 import socket
 import ssl
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -99,10 +98,11 @@ class Server:
         self._connections += 1
         try:
             with trio.CancelScope() as scope:
+                address = plain.socket.getpeername()[0]
                 try:
-                    await self._converse(plain, link, scope)
+                    await self._converse(plain, link, scope, address)
                 except Error as error:
-                    await self._part(plain, link, error)
+                    await self._part(plain, link, error, address)
         except (LinkClosed, OSError):
             pass
         except Exception:
@@ -113,7 +113,7 @@ class Server:
             plain.socket.close()
 
     async def _converse(
-        self, plain: trio.SocketStream, link: Link, scope: trio.CancelScope
+        self, plain: trio.SocketStream, link: Link, scope: trio.CancelScope, address: str
     ) -> None:
         service = self._service
         limit = min(
@@ -123,9 +123,10 @@ class Server:
         if is_full:
             self._warn("full", f"refusing connections: {limit} is the limit")
         seconds = _PARTING_SECONDS if is_full else service.settings.handshake_timeout
-        address, hello = plain.socket.getpeername()[0], await self._greeting(plain, link, seconds)
-        name = claimed_name(hello) if hello and hello.get("role") == "reporter" else None
+        hello = name = None
         try:
+            hello = await self._handshake(plain, link, seconds)
+            name = claimed_name(hello or {})
             if is_full:
                 raise RefusedError(
                     f"the chooser has {limit} connections, its limit; try again later"
@@ -137,24 +138,17 @@ class Server:
                 await serve_reporter(service, link, hello, token, scope, address)
             else:
                 await serve_client(service, link, hello, token, scope)
+        except ConnectedAlready:
+            raise
         except Error as error:
-            if name and not isinstance(error, ConnectedAlready):
+            # A peer whose TLS settings are wrong is known only by its address.
+            if name or (hello is None and isinstance(error, AuthError)):
                 service.refusals.add(address, name, error, service.now())
             raise
-
-    async def _greeting(
-        self, plain: trio.SocketStream, link: Link, seconds: float
-    ) -> Message | None:
-        """The first frame. A peer whose TLS settings are wrong is known only by its address."""
-        refuse = partial(self._service.refusals.add, plain.socket.getpeername()[0], None)
-        try:
-            return await self._handshake(plain, link, seconds)
-        except AuthError as error:
-            refuse(error, self._service.now())
-            raise
         except LinkClosed:
-            if link.stream is not plain:
-                refuse("it broke off TLS, as if it distrusts the certificate", self._service.now())
+            if hello is None and link.stream is not plain:
+                reason = "it broke off TLS, as if it distrusts the certificate"
+                service.refusals.add(address, None, reason, service.now())
             raise
 
     async def _handshake(
@@ -191,11 +185,9 @@ class Server:
             raise AuthError("a user's token may not report; use a reporter's")
         return token
 
-    async def _part(self, plain: trio.SocketStream, link: Link, error: Error) -> None:
+    async def _part(self, plain: trio.SocketStream, link: Link, error: Error, address: str) -> None:
         if not isinstance(error, NotLeaderError | RefusedError):
-            self._warn(
-                error._code, f"closed a connection from {plain.socket.getpeername()[0]}: {error}"
-            )
+            self._warn(error._code, f"closed a connection from {address}: {error}")
         with trio.move_on_after(_PARTING_SECONDS), suppress(trio.BusyResourceError):
             await link.send(error_frame(error))
             # Closing with bytes unread would reset the connection, and the error could be lost.

@@ -178,7 +178,7 @@ async def test_silence_before_the_hello_is_cut_off(nursery, autojump_clock):
     link = Link(plain)
     server = Server(Service(Settings(), nursery))
     with ours, theirs, pytest.raises(ProtocolError, match="no hello arrived in 20 s"):
-        await server._converse(plain, link, trio.CancelScope())
+        await server._converse(plain, link, trio.CancelScope(), "::1")
     assert trio.current_time() == 20
 
 
