@@ -6,7 +6,8 @@
 #     -e schedload_farm="$PWD/farm" -e schedload_wheel="$(ls "$PWD"/schedload-*.whl)"
 #
 # The inventory's groups are schedload_choosers, schedload_hosts and schedload_clients, and a
-# machine may be in several. To upgrade, run it with the new wheel. These variables are optional:
+# machine may be in several. To upgrade, run it with the new wheel. In the farm's directory, keep
+# sensors in sensors/, and start the names of etcd's files with etcd. These variables are optional:
 #
 #   schedload_python     a Python of 3.11 or newer, with venv (default python3)
 #   schedload_extras     such as gpu, for hosts with NVIDIA GPUs
@@ -35,6 +36,12 @@
          + ['reporter.*', 'sensors/*'] * ('host' in machine_roles)
          + ['chooser.*', 'tokens.json', 'etcd*'] * ('chooser' in machine_roles) }}
   tasks: &tasks
+    - name: Check the farm's directory
+      ansible.builtin.assert:
+        that: schedload_farm is abs and (schedload_farm + '/client.yaml') is file
+        fail_msg: schedload_farm must be the absolute path of what `slcreds init` made
+        quiet: true
+
     - name: Make the directories
       ansible.builtin.file: {path: "{{ prefix }}{{ item.0 }}", state: directory, mode: "{{ item.1 }}"}
       loop: [["", "0755"], [/farm, "0700"], [/farm/sensors, "0700"]]
@@ -45,7 +52,9 @@
 
     - name: See whether it is the one that is installed
       ansible.builtin.copy: &mark
-        {content: "{{ copied.checksum }}", dest: "{{ prefix }}/installed-wheel", mode: "0644"}
+        content: "{{ copied.checksum }} {{ requirement | basename }}"
+        dest: "{{ prefix }}/installed-wheel"
+        mode: "0644"
       check_mode: true
       register: mark
 
@@ -85,7 +94,7 @@
              + (['--replace'] if schedload_replace | default(false) | bool else []) }}
       loop: "{{ machine_roles }}"
       register: slsetup
-      changed_when: not slsetup.stdout.endswith('is up to date.')
+      changed_when: not slsetup.stdout.endswith('Nothing has changed.')
 
     - name: Show the edited files that it kept or replaced
       ansible.builtin.debug: {msg: "{{ item }}"}

@@ -38,7 +38,7 @@ def test_durations(text, seconds):
 
 @pytest.mark.parametrize(
     "text",
-    ["1h30", "30m1h", "1h1h", "h", "1h-30m", "1:75:00", "2-24", "1:2:3:4", "1 month", "1 2", "٣h"],
+    ["1h30", "30m1h", "1h1h", "h", "1h-30m", "1:75:00", "1:2:3:4", "1 month", "1 2", "٣h"],
 )
 def test_a_duration_that_could_be_a_slip_is_refused(text):
     with pytest.raises(UsageError, match="wait must be a duration such as"):
@@ -56,11 +56,16 @@ def test_a_printed_duration_reads_back(seconds):
 
 
 def test_a_moment_is_a_duration_ago_unless_it_looks_like_a_clock_or_a_date():
-    for text, seconds in {"1h30m": 5400, "1:30:00": 5400, "2-12": 216000, "1 week": 604800}.items():
+    for text, seconds in {
+        "1h30m": 5400,
+        "1:30:00": 5400,
+        "0-36": 129600,
+        "1 week": 604800,
+    }.items():
         before = time.time()
         assert before <= parse_moment(text, "since") + seconds + 1e-3 <= time.time() + 1
     assert time.localtime(parse_moment("18:00", "since"))[3:6] == (18, 0, 0)
-    for text in ("18:00:00", "2026-12", "12-20", "20261224"):
+    for text in ("18:00:00", "2026-1", "2026-12", "12-20", "20261224"):
         with pytest.raises(UsageError, match=f"since {text} could be a"):
             parse_moment(text, "since")
 

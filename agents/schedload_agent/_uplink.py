@@ -19,10 +19,11 @@ from schedload._model.errors import (
     UnavailableError,
     error_from_frame,
 )
+from schedload._model.fields import is_name_of_1_0
 from schedload._system.link import Link, LinkClosed
 from schedload._system.tls import client_context
 from schedload._wire import MAX_HELLO, PROTOCOL_VERSION, encode
-from schedload_agent._state import LAYERS, HostState
+from schedload_agent._state import LAYERS, HostState, Layer
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -71,7 +72,10 @@ class _Connection:
         self._chooser = chooser
         self._state = state
         self._send_lock = trio.StrictFIFOLock()
-        self._sent_layers = dict(state.layers)
+        # Until the welcome says otherwise, the chooser may be of release 1.0.0.
+        self._is_chooser_old = True
+        self._withheld: set[str] = set()
+        self._sent_layers = self._layers()
         self._sent_lists: Message = {
             "jobs": state.jobs,
             "processes": [],
@@ -81,6 +85,20 @@ class _Connection:
         }
         self._sent_sensed_at: dict[str, float] = {}
         self._sent_at = self._pinged_at = trio.current_time()
+
+    def _layers(self) -> dict[Layer, Fields]:
+        layers = dict(self._state.layers)
+        for layer, fields in layers.items() if self._is_chooser_old else ():
+            if not all(map(is_name_of_1_0, fields)):
+                layers[layer] = {name: fields[name] for name in filter(is_name_of_1_0, fields)}
+        return layers
+
+    def _warn_of_withheld(self, layers: dict[Layer, Fields]) -> None:
+        for layer, fields in self._state.layers.items():
+            if layers[layer] is not fields:
+                for name in sorted(fields.keys() - layers[layer].keys() - self._withheld):
+                    self._withheld.add(name)
+                    log.warning("%s is not sent to a chooser that needs upgrading", name)
 
     async def handshake(self, identity: Message) -> None:
         hello: Message = {
@@ -109,8 +127,10 @@ class _Connection:
                 del hello["sensed"]
                 self._sent_sensed_at = {}
         await self._link.send(hello)
-        if (await self._receive())["op"] != "welcome":
+        welcome = await self._receive()
+        if welcome["op"] != "welcome":
             raise ProtocolError("the answer to our hello was not a welcome")
+        self._is_chooser_old = "software" not in welcome
 
     async def run(self, answer: Callable[[Message], Awaitable[Message]]) -> None:
         """Report and answer until the connection fails, and raise the reason."""
@@ -176,10 +196,11 @@ class _Connection:
 
     def _take_changes(self) -> Message:
         """What differs from what this link last sent. Nothing queues up behind a slow chooser."""
-        state = self._state
+        state, layers = self._state, self._layers()
+        self._warn_of_withheld(layers)
         report: Message = {}
         for layer in LAYERS:
-            old, new = self._sent_layers[layer], state.layers[layer]
+            old, new = self._sent_layers[layer], layers[layer]
             if old is not new and (changed := difference(old, new)):
                 report[layer] = changed
         lists = {
@@ -195,7 +216,7 @@ class _Connection:
             names = list(islice(unsent, MAX_ENDINGS_A_REPORT))
             report["ended"] = {name: unsent.pop(name) for name in names}
         report |= difference(self._sent_lists, lists)
-        self._sent_layers, self._sent_lists = dict(state.layers), lists
+        self._sent_layers, self._sent_lists = layers, lists
         return report
 
     def _take_sensor_ages(self) -> dict[str, float]:

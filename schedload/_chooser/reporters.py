@@ -20,6 +20,7 @@ from schedload._model.errors import AuthError, Error, ProtocolError, RefusedErro
 from schedload._model.text import parse_name
 from schedload._model.units import parse_number
 from schedload._system.link import Link
+from schedload._version import __version__
 from schedload._wire import CLOCK_SLACK_SECONDS, MAX_FRAME, PROTOCOL_VERSION
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ async def serve_reporter(
     service.refusals.clear(address, reporter.host.name)
     hello.clear()
     try:
-        reporter.post({"op": "welcome", "version": PROTOCOL_VERSION})
+        reporter.post({"op": "welcome", "version": PROTOCOL_VERSION, "software": __version__})
         service.flush()  # After the welcome, since it may have requests for this reporter.
         service.bring_up_to_date(reporter)
         link.decoder.limit = MAX_FRAME

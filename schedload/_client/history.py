@@ -23,7 +23,7 @@ _SAME_EVENT_SECONDS = 5
 # These would all be read as durations.
 _AMBIGUOUS = {
     "20[0-9]{2}[01][0-9][0-3][0-9]": "a date or seconds; write it with dashes, or an s",
-    "(20[0-9]{2}|0[1-9]|1[0-2])-[0-3][0-9]": (
+    "(20[0-9]{2}|0[1-9]|1[0-2])-[0-3]?[0-9]": (
         "a date or days and hours; write it like 2026-12-24 or 12d20h"
     ),
     "([01][0-9]|2[0-3])(:[0-9]{2}){2}": (

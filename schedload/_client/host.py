@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgpack
 
 from schedload._model import keywords
-from schedload._model.fields import LOAD_FIELDS
+from schedload._model.fields import LOAD_FIELDS, stands_in
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -67,9 +67,10 @@ class Host:
 
     def classes_match(self, classes: str | Sequence[str] | Set[str] | None) -> bool:
         """Whether it is in any of these classes. With none given, it matches."""
-        get = self._fields.get
-        fields = keywords.SELECTION["classes"](classes or (), "classes")
-        return not fields or any(get(name, get(name.removeprefix("class_"))) for name in fields)
+        own, names = self._fields, keywords.SELECTION["classes"](classes or (), "classes")
+        return not names or any(
+            own.get(name, stands_in(own, name.removeprefix("class_"))) for name in names
+        )
 
     def eval_match(self, match: str | Callable[[Host], object] | None) -> bool:
         """Whether an expression, or a function of a host, is true of it. None is true."""
@@ -87,7 +88,7 @@ class Host:
         match: str | Callable[[Host], object] | None = None,
         allow_reserved: bool | None = None,
     ) -> bool:
-        """Whether `Client.hosts` would have listed it, given these keywords."""
+        """Whether it passes these keywords of `Client.hosts`, going by its own fields."""
         if self.get("reserved") and allow_reserved is not None and not allow_reserved:
             return False
         return self.classes_match(classes) and self.eval_match(match)

@@ -7,7 +7,7 @@ import re
 from schedload._config import schema
 from schedload._model.addresses import DEFAULT_PORT, parse_choosers, parse_port
 from schedload._model.errors import UsageError
-from schedload._model.text import parse_text
+from schedload._model.text import bare_token, parse_text
 from schedload._model.units import brief, parse_duration
 
 TYPE_CHECKING = False
@@ -39,7 +39,7 @@ CONNECTION_KEYS: dict[str, schema.Reader] = {
     "dhost": schema.list_of(schema.scalar(_dhost)),
     "port": schema.scalar(parse_port),
     "tls_ca": _tls_ca,
-    "token": schema.scalar(parse_text),
+    "token": schema.scalar(lambda text, what: bare_token(parse_text(text, what))),
     "token_file": schema.path,
 }
 

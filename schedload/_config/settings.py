@@ -13,6 +13,7 @@ from schedload._model.addresses import (
     parse_port,
 )
 from schedload._model.errors import UsageError
+from schedload._model.text import bare_token
 from schedload._model.units import brief
 
 TYPE_CHECKING = False
@@ -94,7 +95,7 @@ def resolve_port(file: dict[str, Any], flag: int | str | None) -> int:
 def _read_token(filename: str) -> str:
     try:
         with open(filename, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(4096).strip()
+            return bare_token(file.read(4096))
     except OSError as error:
         raise UsageError(f"cannot read token_file {filename}: {error.strerror}") from None
 

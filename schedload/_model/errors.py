@@ -13,9 +13,13 @@ if TYPE_CHECKING:
 RUN_FAILED = 125
 
 
-def without_tokens(message: str) -> str:
-    """A message may quote a token that was typed in the wrong place."""
-    return re.sub(r"slt_[\w-]{20,}", "slt_...", message) if "slt_" in message else message
+def without_secrets(message: str) -> str:
+    """A message may quote a token, or a URL's password, that was typed in the wrong place."""
+    if "slt_" in message:
+        message = re.sub(r"slt_[\w-]{20,}", "slt_...", message)
+    if "://" in message:  # A long quotation is cut short, perhaps before the @.
+        message = re.sub(r"://[^\s/:]*:\S*(@|\.\.\.)", "://...@", message)
+    return message
 
 
 class Error(Exception):
@@ -25,7 +29,7 @@ class Error(Exception):
     _exit_status = 1
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(without_tokens(one) if isinstance(one, str) else one for one in args))
+        super().__init__(*(without_secrets(one) if isinstance(one, str) else one for one in args))
 
 
 class NoHostError(Error):

@@ -10,6 +10,7 @@ from schedload._model.text import parse_text
 from schedload._model.units import (
     MAX_NUMBER,
     MB,
+    as_number,
     brief,
     format_size,
     parse_count,
@@ -40,7 +41,16 @@ CLOSURE_FIELDS = frozenset(RESERVATION_FIELDS + DRAIN_FIELDS)
 # These are text, whatever they spell.
 LABEL_FIELDS = ("osname", "osvers", "archname", "cpu_model", "distro", "libc", "pool")
 
-_BYTE_ENDINGS = ("_bytes", "_rss", "mem_total", "mem_free", "mem_used", "swap_used", "total_size")
+_BYTE_ENDINGS = (
+    "_bytes",
+    "_rss",
+    "mem_total",
+    "mem_free",
+    "mem_used",
+    "swap_used",
+    "swap_total",
+    "total_size",
+)
 _AMOUNT_ENDINGS = ("_free", "_size", "_used")
 
 _FIELD_NAME = r"(?=.{1,100}$)[0-9]*[A-Za-z_][A-Za-z0-9_.+-]*"
@@ -80,6 +90,17 @@ def class_field(name: object) -> str:
     return parse_field_name("class_" + name.removeprefix("class_"), "a class")
 
 
+def stands_in(fields: Fields, name: str) -> bool:
+    """Whether the field `name` puts a host in the class of that name, if there is no such class."""
+    is_open = name not in DERIVED_FIELDS and not fields.get("by_request")
+    return is_open and bool(as_number(fields.get(name)))
+
+
+def is_name_of_1_0(name: str) -> bool:
+    """A chooser of release 1.0.0 refuses the whole host for any other field name."""
+    return "+" not in name and not name[0].isdigit()
+
+
 def as_size(name: str, value: object) -> str | None:
     """A field's value with a unit, if it is a number of bytes."""
     if not isinstance(value, int | float):
@@ -87,7 +108,7 @@ def as_size(name: str, value: object) -> str | None:
     is_amount = name.endswith(_AMOUNT_ENDINGS)
     is_certain = name.endswith(_BYTE_ENDINGS) or (is_amount and name.startswith("fs_"))
     # A site's `scratch_free` is bytes, and its `seats_free` is not: only the value tells.
-    is_likely = (is_amount or "mem" in name) and value >= MB
+    is_likely = (is_amount or "mem" in name) and "inode" not in name and value >= MB
     return format_size(value) if is_certain or is_likely else None
 
 

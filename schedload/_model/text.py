@@ -45,6 +45,11 @@ def parse_name(value: object, what: str) -> str:
     return name
 
 
+def bare_token(text: str) -> str:
+    """Without the spaces or quotes that pasting may bring along."""
+    return text.strip().strip("'\"\u2018\u2019\u201c\u201d")
+
+
 def csv_cell(value: object) -> object:
     """Stop a spreadsheet from reading text as a formula."""
     if not isinstance(value, str):

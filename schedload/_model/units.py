@@ -125,8 +125,6 @@ def _clock_form(text: str, what: str) -> float | None:
         raise UsageError(
             f"{what} {text} is ambiguous; write {first}h{second}m or {first}m{second}s"
         )
-    if found[1] and hours >= 24:
-        return None
     return days * DAY + hours * HOUR + minutes * MINUTE + seconds
 
 

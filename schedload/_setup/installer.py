@@ -23,6 +23,11 @@ from schedload._system.files import replace_file
 # What slsetup last wrote, by which it tells a file that has been edited from one that is just old.
 RECORD = Path(SYSTEM_CONFIG_DIR, ".slsetup.json")
 RECORD_VERSION = 1
+# Release 1.0.0 had no slsetup, so its units were copied by hand.
+_UNITS_OF_1_0 = (
+    "2117accc088515ae0e162dbc8c1ac969c68f8193ff6d522f42c346241f5f6d78",
+    "8cb5d9bd78d4598b6d9ff31ea0515a2c7e87b5b5aaaedcad7ee4dd5c6f6871d6",
+)
 
 
 class Step(NamedTuple):
@@ -117,23 +122,34 @@ class Installer:
         if not target.exists():
             text = f"install {target}, {self._rights(file)}"
             self._plan(target, text, partial(self._write, file, target))
-        else:
-            if not self._has_its_rights(file, target.stat()):
-                text = f"give {target} {self._rights(file)}"
-                self._plan(target, text, partial(self._set_rights, file, target))
-            if (found := _digest(target.read_bytes())) == wanted:
-                self._new_record[str(file.path)] = wanted
-                return
-            was = "" if found == self._record.get(str(file.path)) else ", which was changed here"
-            if was and not self._replaces_edits:
-                self.steps.append(Step(f"keep {target}{was}; --replace overwrites it"))
-                return
-            copies = (Path(f"{target}.{number}.bak") for number in itertools.count(1))
-            copy = next(itertools.filterfalse(os.path.lexists, copies))
-            text = f"replace {target}{was}, keeping a copy as {copy}"
-            self._plan(target, text, partial(self._replace, file, target, copy))
+        elif not self._update(file, target, wanted):
+            return
         self._new_record[str(file.path)] = wanted
         self.needs_restart |= file.restarts
+
+    def _update(self, file: File, target: Path, wanted: str) -> bool:
+        """Plan for a file that is there already, and say whether it is to be replaced."""
+        if not target.is_file():
+            hint = "; `systemctl unmask` undoes a mask" * (target.resolve() == Path(os.devnull))
+            raise RefusedError(f"{target} is not a file{hint}")
+        # What a link leads to is the site's.
+        if not target.is_symlink() and not self._has_its_rights(file, target.stat()):
+            text = f"give {target} {self._rights(file)}"
+            self._plan(target, text, partial(self._set_rights, file, target))
+        found, recorded = _digest(target.read_bytes()), self._record.get(str(file.path))
+        if found == wanted:
+            self._new_record[str(file.path)] = wanted
+            return False
+        was = "" if found in (recorded, *_UNITS_OF_1_0) else ", which was changed here"
+        if was and not self._replaces_edits:
+            lost = "" if wanted == recorded else ", so the new one is NOT installed"
+            self.steps.append(Step(f"keep {target}{was}{lost}; --replace overwrites it"))
+            return False
+        copies = (Path(f"{target}.{number}.bak") for number in itertools.count(1))
+        copy = next(itertools.filterfalse(os.path.lexists, copies))
+        text = f"replace {target}{was}, keeping a copy as {copy}"
+        self._plan(target, text, partial(self._replace, file, target, copy))
+        return True
 
     def note_release(self, daemon: str) -> None:
         """Restart the daemon if schedload has been installed anew since the last time."""

@@ -1,26 +1,19 @@
-"""What slsetup does on a running machine: the daemon's user, systemd, and the final check."""
+"""What slsetup does on a running machine: making the daemon's user, and driving systemd."""
 
 from __future__ import annotations
 
 import os
 import shlex
-import socket
 import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
-from schedload._client.client import Client
-from schedload._config import schema
-from schedload._config.settings import SYSTEM_CONFIG_DIR
-from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError
+from schedload._model.errors import RefusedError
 from schedload._setup.installer import Step, daemon_ids
 from schedload._setup.roles import DAEMONS, USER, USER_LINE
-from schedload_agent import _settings as reporter_settings
 
-# Time for a reporter's first report, or for an election.
-_CHECK_SECONDS = 15
 _NOBODY = (65534, 65534)
 # By ProtectHome and PrivateTmp.
 _HIDDEN_FROM_THE_CHOOSER = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
@@ -74,7 +67,7 @@ def user_steps() -> list[Step]:
     return [] if daemon_ids() else [Step(f"make the user {USER}", make)]
 
 
-def _with_log(daemon: str, problem: object) -> RefusedError:
+def with_log(daemon: str, problem: object) -> RefusedError:
     _, lines = _output("journalctl", "--unit", daemon, "--lines", "6", "--output", "cat")
     return RefusedError(f"{problem}\nThe log of {daemon} ends:\n{lines}")
 
@@ -82,7 +75,7 @@ def _with_log(daemon: str, problem: object) -> RefusedError:
 def _restart(daemon: str) -> None:
     _run("systemctl", "daemon-reload")
     if _output("systemctl", "restart", daemon)[0]:
-        raise _with_log(daemon, f"{daemon} did not start")
+        raise with_log(daemon, f"{daemon} did not start")
 
 
 def start_steps(daemon: str, *, needs_restart: bool) -> list[Step]:
@@ -91,42 +84,8 @@ def start_steps(daemon: str, *, needs_restart: bool) -> list[Step]:
     return [Step(text, partial(_restart, daemon))] if needs_restart or not is_active else []
 
 
-def _reported_name() -> str:
-    values = schema.load(f"{SYSTEM_CONFIG_DIR}/reporter.yaml", reporter_settings.FILE)
-    return str(values.get("fields", {}).get("hostname") or socket.gethostname())
-
-
-def _ask(client: Client, host: str | None) -> None:
-    client.ping()
-    if host and not client.get_host(host):
-        raise UnavailableError(f"the chooser answers, but has not heard from {host}")
-
-
-def _check(role: str) -> None:
-    # The daemons and other users do not have this shell's settings.
-    for variable in ("SLCHOOSED_HOST", "SLCHOOSED_PORT", "SCHEDLOAD_TLS_CA"):
-        os.environ.pop(variable, None)
-    os.environ["LOGNAME"] = USER  # The shared token is no good for root if root has its own.
-    try:
-        client = Client(config=SYSTEM_CONFIG_DIR, timeout=3)
-    except schema.ConfigError:
-        raise
-    except UsageError as error:  # As where each user has a token_file of their own.
-        print(f"not checked: {error}")
-        return
-    daemon, host = DAEMONS[role], _reported_name() if role == "host" else None
-    give_up_at = time.monotonic() + _CHECK_SECONDS * bool(daemon)
-    with client:
-        while True:
-            try:
-                return _ask(client, host)
-            except Error as error:
-                if not isinstance(error, UnavailableError) or time.monotonic() > give_up_at:
-                    problem = f"the files are in place, but the check failed: {error}"
-                    raise _with_log(daemon, problem) if daemon else RefusedError(problem) from None
-            time.sleep(0.25)
-
-
-def check_step(role: str) -> Step:
-    what = "has heard from this host" if role == "host" else "answers"
-    return Step(f"check that the chooser {what}", partial(_check, role))
+def running_time(daemon: str) -> float:
+    _, microseconds = _output(
+        "systemctl", "show", "--value", "--property=ExecMainStartTimestampMonotonic", daemon
+    )
+    return time.monotonic() - int(microseconds) / 1e6

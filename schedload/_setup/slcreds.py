@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import fcntl
+import filecmp
 import json
 import os
 import pwd
@@ -20,7 +21,12 @@ from schedload._chooser.auth.certificates import make_certificate, trust_warning
 from schedload._chooser.auth.tokens import ROLES, Token, mint, read_tokens, write_tokens
 from schedload._chooser.config import read_settings
 from schedload._cli.table import print_table
-from schedload._config.settings import find_config, read_client_config, resolve_port
+from schedload._config.settings import (
+    SYSTEM_CONFIG_DIR,
+    find_config,
+    read_client_config,
+    resolve_port,
+)
 from schedload._model.addresses import format_address, parse_choosers
 from schedload._model.errors import RefusedError, UsageError, suggestion
 from schedload._model.fields import parse_hostname
@@ -121,7 +127,7 @@ def _init(flags: argparse.Namespace) -> None:
     write_tokens(str(folder / "tokens.json"), [token for _, token in minted.values()])
     word = shlex.quote(str(folder))
     print(
-        f"Wrote {folder}. Keep it from users. With a copy of it on each machine, run as root:\n"
+        f"Wrote {folder}. Keep it safe. With a copy of it on each machine, run as root:\n"
         f"  slsetup chooser {word}    on each chooser\n"
         f"  slsetup host {word}       on each host\n"
         f"  slsetup client {word}     where people only type commands"
@@ -158,6 +164,13 @@ def _write_ready_file(flags: argparse.Namespace, token: Token, secret: str) -> N
     site = Path(str(find_config("chooser.yaml", flags.config))).with_name("client.yaml")
     values = read_client_config(str(site))
     values.pop("token_file", None)
+    if Path(values.get("tls_ca", "")).parent == site.absolute().parent:
+        # Users cannot read a farm's directory, but slsetup gives them its certificate.
+        installed = Path(SYSTEM_CONFIG_DIR, Path(values["tls_ca"]).name)
+        if installed.exists() and filecmp.cmp(installed, values["tls_ca"], shallow=False):
+            values["tls_ca"] = str(installed)
+        else:
+            program.complain(PROGRAM, f"{output} names {values['tls_ca']}, which they must reach")
     owner = None
     with suppress(KeyError):
         account = pwd.getpwnam(token.name if token.is_personal else "")

@@ -10,6 +10,7 @@ from pathlib import Path
 from schedload._model.errors import RefusedError
 from schedload._model.text import printable
 from schedload._setup import machine, roles
+from schedload._setup.check import check_step
 from schedload._setup.installer import Installer, Step
 from schedload._system import program
 from schedload._version import __version__
@@ -80,18 +81,14 @@ def _run(flags: argparse.Namespace) -> None:
         raise RefusedError(f"cannot read {error.filename}: {error.strerror}{advice}") from None
     is_change = any(step.action for step in steps)
     if flags.root is None:
-        steps.append(machine.check_step(flags.role))
+        steps.append(check_step(flags.role))
     for step in steps:
         print(printable(step.text), flush=True)
         if step.action and not flags.dry_run:
             step.action()
     # conf/playbook.yaml reads this line.
-    if not is_change:
-        print(f"The {flags.role} is up to date.")
-    elif flags.dry_run:
-        print("This was a dry run, and nothing has changed.")
-    else:
-        print(f"The {flags.role} is set up.")
+    is_done = is_change and not flags.dry_run
+    print(f"The {flags.role} is set up." if is_done else "Nothing has changed.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-from schedload._model.errors import suggestion, without_tokens
+from schedload._model.errors import suggestion, without_secrets
 
 _OPTION = re.compile(r"--?[A-Za-z][\w-]*")
 
@@ -32,7 +32,7 @@ class Parser(argparse.ArgumentParser):
         return super().parse_known_intermixed_args(list(self._respelt(args)), namespace)
 
     def error(self, message: str) -> NoReturn:
-        super().error(without_tokens(message))
+        super().error(without_secrets(message))
 
     def _respelt(self, args: Iterable[str] | None) -> Iterator[str]:
         words = list(sys.argv[1:] if args is None else args)[::-1]

@@ -29,6 +29,7 @@ def test_output_is_typed_like_field_words():
         ('"41.5"', 41.5),
         ("'41.5' # quoted", 41.5),
         ("12 # free", 12),
+        ("12# free", 12),
         ("-1.5e3\t#free", "-1.5e3"),
         ("41.50 # as written", "41.50"),
         ('"two # words"', "two # words"),

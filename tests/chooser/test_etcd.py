@@ -67,6 +67,18 @@ def test_a_full_etcd_refuses_the_picks_that_need_it_until_room_is_made(cluster):
     assert eventually(lambda: keys(client)) == ["after", "before"]
 
 
+def test_on_a_full_etcd_a_drain_is_stored_by_its_host_or_said_to_be_unsafe(cluster):
+    etcd = Operator(cluster, "--quota-backend-bytes", QUOTA)
+    _, client = lead(cluster, etcd)
+    cluster.start_reporter("keeps")
+    cluster.start_reporter("away").stop()
+    etcd.fill()
+    client.drain("keeps")
+    assert "drained" in (cluster.folder / "stored-keeps.json").read_text()
+    with pytest.raises(schedload.RefusedError, match=r"in force, but .*space exceeded"):
+        client.drain("away")
+
+
 def test_a_chooser_that_starts_on_a_full_etcd_says_so_and_leads_once_room_is_made(cluster):
     etcd = Operator(cluster, "--quota-backend-bytes", QUOTA)
     chooser, client = lead(cluster, etcd)

@@ -73,6 +73,12 @@ def a_mistyped_key(it):
 
 
 @breakage
+def a_token_in_place_of_a_file(it):
+    it.words = ["--config", it.secure.tokens["client"]]
+    return r"broken config : cannot read slt_\.\.\.: No such file or directory -> correct the path"
+
+
+@breakage
 def a_missing_authority(it):
     it.env = {"SCHEDLOAD_TLS_CA": "/no/ca.crt"}
     return "broken config .*/no/ca.crt: No such file"

@@ -66,6 +66,15 @@ def test_a_host_can_be_tested_against_a_selection(farm):
     assert reserved.host_match() and not reserved.host_match(allow_reserved=False)
 
 
+def test_a_host_and_the_chooser_agree_on_a_field_that_stands_in_for_a_class(farm):
+    farm.add_host("a", lic="0.00", rack="r1")
+    farm.add_host("b", lic=2, rack=1, by_request=1)
+    client = farm.client()
+    for name, wanted in {"lic": [], "rack": ["a"], "free_cpus": []}.items():
+        matching = [host.hostname for host in client.hosts() if host.classes_match(name)]
+        assert matching == client.hostnames(classes=name) == wanted
+
+
 def test_a_resource_request_gives_back_its_keywords():
     request = schedload.ResourceReq(classes="sim", max_jobs=-0.5)
     assert (request.classes, request.max_jobs, request.favor_host) == (["sim"], -0.5, None)

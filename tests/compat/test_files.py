@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from base64 import b64encode
 
@@ -165,3 +166,15 @@ def test_the_example_configuration(cluster):
     cluster.run(*words, "--hold-time", "1m", "--account", "verification", "--config", folder)
     (share,) = [row for row in cluster.json("shares") if row["held"]]
     assert (share["account"], share["weight"]) == ("verification", 200)
+
+
+@pytest.mark.parametrize(("role", "unit"), [("chooser", "slchoosed"), ("host", "slreportd")])
+def test_slsetup_takes_over_the_releases_farm_and_its_unit(cluster, role, unit):
+    farm, root = cluster.folder / "farm", cluster.folder / "root"
+    cluster.command_bin = OLD
+    cluster.run("init", farm, "--dhost", "chooser1", program="slcreds")
+    (units := root / "etc/systemd/system").mkdir(parents=True)
+    shutil.copy(OLD_SOURCE / f"systemd/{unit}.service", units)
+    cluster.command_bin = NEW
+    said = cluster.run(role, farm, "--root", root, program="slsetup").stdout
+    assert f"replace {units}/{unit}.service, keeping a copy" in said

@@ -245,3 +245,13 @@ def test_with_an_old_reporter_run_works_and_detach_says_why_not(cluster, sshd, m
     cluster.run("wait", cluster.run("run", "--detach", "--", "true").stdout.strip())
     rows = cluster.json("history")
     assert [(row["hostnames"], row["status"]) for row in rows] == [(["old"], 1), (["new"], 0)]
+
+
+def test_a_new_reporter_keeps_from_an_old_chooser_the_names_that_it_would_refuse(cluster):
+    cluster.chooser_bin = OLD
+    cluster.start_chooser()
+    sensors = {"load": {"command": ["printf", r"5min_load=3\nplain=1"]}}
+    reporter = cluster.start_reporter("a", "class_c++=1", settings={"sensors": sensors})
+    eventually(lambda: cluster.client().hostnames(match="plain") == ["a"])
+    eventually(lambda: "5min_load" in reporter.log and "class_c++" in reporter.log)
+    assert cluster.chooser.log.count("a joined") == 1

@@ -66,3 +66,9 @@ def test_the_names_of_classes_are_not_remembered_without_bound(core, monkeypatch
     for name in ("p", "q", "r", "gpu"):
         host = core.add("b", **{f"class_{name}": 0})
     assert len(host.farm_classes) == 3 and core.best(classes="gpu") is None
+
+
+def test_a_field_does_not_open_a_host_that_is_only_for_its_own_classes(core):
+    core.add("a", rack=1)
+    core.add("licence", cpus=64, by_request=1, class_vcs=1, rack=1)
+    assert set(core.free_slots(classes="rack")) == {"a"}

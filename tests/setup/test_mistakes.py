@@ -39,8 +39,8 @@ def test_a_pasted_file_names_its_fault(tmp_path, text, cause):
         schedload.Client()
 
 
-def test_a_no_break_space_that_changes_no_meaning_is_a_space(tmp_path):
-    (tmp_path / "client.yaml").write_text("token\u00a0: \u00a0t\u00a0\nssh: 'a\u00a0'")
+def test_pasted_spaces_and_quotes_that_change_no_meaning_are_dropped(tmp_path):
+    (tmp_path / "client.yaml").write_text("token\u00a0: \u00a0\u201ct\u201d\u00a0\nssh: 'a\u00a0'")
     assert read_client_config(None) == {"token": "t", "ssh": "a\u00a0"}
 
 
@@ -67,3 +67,11 @@ def test_a_reporter_with_two_names_for_one_chooser_stays_joined(farm):
     eventually(lambda: reporter.log.count("names this chooser twice") >= 3)
     assert farm.chooser.log.count("a joined") == 1
     assert farm.json("status")["chooser"]["refused"] == []
+
+
+@pytest.mark.parametrize("text", ["{etcd:URL}", "port: 3\n  etcd:URL", f"port: {'x' * 28} URL"])
+def test_a_password_in_a_misplaced_url_is_not_repeated(cluster, text):
+    url = "http://user:SECRET-and-much-more-of-it@127.0.0.1:1"
+    (cluster.folder / "chooser.yaml").write_text(text.replace("URL", url))
+    said = cluster.run(program="slchoosed", status=2).stderr
+    assert "http://" in said and "SECRET" not in said

@@ -45,7 +45,7 @@ def test_it_sets_up_an_inventory_changes_nothing_again_and_upgrades(tmp_path, wh
     for name in FILES:
         lend_dependencies(tmp_path / name / "opt/schedload")
 
-    def play(wheel, *words):
+    def play(wheel, *words, status=0):
         argv = [BIN / "ansible-playbook", "-i", inventory, PLAYBOOK, "--diff", "-v", *words]
         done = subprocess.run(
             [*argv, "-e", f"schedload_wheel={wheel}"],
@@ -54,7 +54,7 @@ def test_it_sets_up_an_inventory_changes_nothing_again_and_upgrades(tmp_path, wh
             capture_output=True,
             text=True,
         )
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == status, done.stdout + done.stderr
         assert "slt_" not in done.stdout and "PRIVATE KEY" not in done.stdout
         return done.stdout
 
@@ -64,6 +64,7 @@ def test_it_sets_up_an_inventory_changes_nothing_again_and_upgrades(tmp_path, wh
         "ANSIBLE_PIPELINING": "1",
         "LC_ALL": "C.UTF-8",
     }
+    assert "must be the absolute path" in play(wheel, "-e", "schedload_farm=/none", status=2)
     play(wheel)
     for name, files in FILES.items():
         for folder in ("etc/schedload", "opt/schedload/farm"):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from schedload._model.errors import UsageError
+from schedload._model.errors import UnavailableError, UsageError
+from schedload._setup.check import _check_chooser
 from schedload._setup.roles import unit_file
 from tests.daemons import BIN, eventually
 
@@ -53,7 +54,7 @@ def test_a_role_gets_just_its_files_and_a_second_run_changes_nothing(slsetup, ro
         modes(root / "etc/schedload") == ROLES[role] and modes(root / "etc")["schedload"] == 0o755
     )
     before = snapshot(root)
-    assert slsetup(role).stdout == f"The {role} is up to date.\n"
+    assert slsetup(role).stdout == "Nothing has changed.\n"
     assert snapshot(root) == before
 
 
@@ -101,7 +102,9 @@ def test_an_edited_file_is_kept_until_it_is_replaced_with_a_copy(slsetup, root, 
     edited, before = installed.read_text(), snapshot(root)
     for change in ("", "interval: 5\n"):
         append(farm_dir / "reporter.yaml", change)
-        assert f"keep {installed}, which was changed here" in slsetup("host").stdout
+        said = slsetup("host").stdout
+        assert f"keep {installed}, which was changed here" in said
+        assert ("the new one is NOT installed" in said) == bool(change)
         assert snapshot(root) == before
     assert f"keeping a copy as {installed}.1.bak" in slsetup("host", "--replace").stdout
     assert Path(f"{installed}.1.bak").read_text() == edited
@@ -127,6 +130,15 @@ def test_wrong_modes_are_mended_but_a_token_kept_to_a_group_stays_so(slsetup, ro
         (etc / name).chmod(mode)
     slsetup("chooser")
     assert modes(etc) == ROLES["chooser"] | {"client.yaml": 0o640}
+
+
+def test_what_a_link_leads_to_keeps_its_rights(slsetup, root):
+    slsetup("chooser")
+    key = (root / "etc/schedload/chooser.key").rename(root / "site.key")
+    key.chmod(0o640)
+    (root / "etc/schedload/chooser.key").symlink_to(key)
+    assert slsetup("chooser").stdout == "Nothing has changed.\n"
+    assert modes(root)["site.key"] == 0o640
 
 
 def test_the_files_that_a_configuration_names_come_along(slsetup, root, farm_dir):
@@ -190,3 +202,12 @@ def test_a_record_of_version_1_opens_and_a_newer_one_is_left_alone(slsetup, root
     assert f"replace {etc}/client.yaml, keeping" in slsetup("client").stdout
     (etc / ".slsetup.json").write_text('{"version": 2}')
     assert "its format is 2" in slsetup("client", status=2).stderr
+
+
+def test_a_chooser_that_is_down_does_not_pass_because_another_answers(cluster):
+    cluster.add_standby_ports(1)
+    cluster.start_chooser()
+    with pytest.raises(UnavailableError, match=f":{cluster.ports[1]} does not answer"):
+        _check_chooser(cluster.client()._api)
+    cluster.start_chooser()
+    _check_chooser(cluster.client()._api)

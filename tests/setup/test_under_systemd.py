@@ -76,12 +76,19 @@ def test_init_and_one_slsetup_for_each_role_give_a_working_farm(machines):
         shown = json.loads(machine.run(f"{as_nobody} rschedule --json status").stdout)
         assert [(row["hostname"], row["state"]) for row in shown["hosts"]] == [("node1", "up")]
         before = machine.run(STATE).stdout
-        assert "up to date" in machine.run(f"slsetup {role} {FARM}").stdout
+        assert "Nothing has changed" in machine.run(f"slsetup {role} {FARM}").stdout
         assert machine.run(STATE).stdout == before
     assert "/etc/schedload/chooser.key 600 schedload" in chooser.run(STATE).stdout
     assert "/etc/schedload/reporter.yaml 600 schedload" in host.run(STATE).stdout
     assert host.run("systemctl is-enabled slreportd").stdout == "enabled\n"
     client.run("rschedule doctor")
+
+    # A masked unit is refused, and a second host of one name does not pass for the first.
+    client.run("systemctl mask slreportd")
+    assert "systemctl unmask" in client.run(f"slsetup host {FARM} --replace", 1).stderr
+    client.run("systemctl unmask slreportd && hostname node1")
+    assert "has not heard from this node1" in client.run(f"slsetup host {FARM}", 1).stderr
+    client.run("systemctl stop slreportd")
 
     # A token that is added on the chooser outlasts the next run, and works elsewhere.
     chooser.run("slcreds add root --output /mnt/shared/mine.yaml")
@@ -89,6 +96,8 @@ def test_init_and_one_slsetup_for_each_role_give_a_working_farm(machines):
     client.run("rschedule status", 5)
     client.run("rschedule status --config /mnt/shared/mine.yaml")
     chooser.run("slcreds revoke root")
+    chooser.run(f"cp -r {FARM} /root/farm && slcreds --config /root/farm add u --output /root/u")
+    assert "tls_ca: /etc/schedload/ca.crt" in chooser.run("cat /root/u").stdout
 
     # A change in the farm's directory, or a new installation, restarts the daemon.
     host.run(f"echo 'fields: {{class_sim: true}}' >> {FARM}/reporter.yaml")

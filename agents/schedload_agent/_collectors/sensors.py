@@ -42,7 +42,9 @@ class Sensor:
 
 def _bare(text: str) -> str:
     """A value without its quotes, or the comment after it. In other text, a # is text."""
-    found = re.fullmatch(r"""(?:"([^"]*)"|'([^']*)'|([-+.0-9eE]*[0-9]\.?))(?:\s+#.*)?""", text)
+    found = re.fullmatch(
+        r"""(?:"([^"]*)"|'([^']*)'|([-+.0-9eE]*[0-9]\.?))(?:(?:\s+#|#\s).*)?""", text
+    )
     return found[found.lastindex or 0] if found else text
 
 

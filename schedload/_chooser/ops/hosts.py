@@ -99,7 +99,11 @@ async def _set_drain(session: Session, name: str, fields: Fields, event: str) ->
     service = session.service
     key = service.farm.listings.resolve(name)
     service.farm.set_drain(key, fields, trio.current_time())
-    await service.commit()
+    unstored = None
+    try:
+        await service.commit()
+    except RefusedError as error:
+        unstored = error  # Its host may still store it.
     name = service.farm.listings.names[key]
     session.audit(f"{event}ed {name}: {fields['drained'] or 'it is open'}")
     service.record(event, name, session.caller.user, fields["drained"] or "")
@@ -107,6 +111,8 @@ async def _set_drain(session: Session, name: str, fields: Fields, event: str) ->
     if reporter and reporter.can_administer:
         with trio.move_on_after(_HAND_OVER_SECONDS):
             await service.hand_over_drain(reporter)
+    if unstored and service.farm.listings.pending_drain(key):
+        raise RefusedError(f"the {event} is in force, but a restart would lose it: {unstored}")
     return _DONE
 
 

@@ -12,9 +12,9 @@ from schedload._cli.doctor.choosers import Visit
 from schedload._cli.doctor.findings import BROKEN, OK, WARNING, Finding, gathered
 from schedload._cli.doctor.hosts import check_hosts
 from schedload._cli.doctor.logins import check_login
-from schedload._config.settings import describe_config
+from schedload._config.settings import find_config
 from schedload._jobs.job import current_directory, ssh_command
-from schedload._model.errors import Error, NoHostError, UsageError
+from schedload._model.errors import Error, NoHostError, UsageError, without_secrets
 from schedload._model.text import counted, printable
 
 T = TypeVar("T")
@@ -50,8 +50,11 @@ def _findings(call: Call) -> Iterator[Finding]:
     try:
         choosers = call.api.choosers
     except UsageError as error:
-        yield Finding(OK, "config", describe_config("client.yaml", call.values.get("config")))
-        yield Finding(BROKEN, "config", str(error), "correct it, or run `slsetup client` again")
+        message, file = str(error), find_config("client.yaml", call.values.get("config"))
+        message += f" (read {file})" if file and without_secrets(file) not in message else ""
+        is_unread = "cannot read" in message or "cannot use" in message
+        advice = "correct the path, or get the right to read it" if is_unread else "correct that"
+        yield Finding(BROKEN, "config", message, advice)
         return
     connection = choosers.connection
     yield Finding(OK, "config", connection.origin or "none is read")

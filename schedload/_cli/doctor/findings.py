@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from schedload._model.errors import without_secrets
+
 # Broken: something that is meant to work does not. A warning: it works, but needs looking after.
 OK, WARNING, BROKEN = "ok", "warning", "broken"
 
@@ -21,7 +23,8 @@ def gathered(findings: Iterable[Finding]) -> list[Finding]:
     """One finding for all the hosts of which the same is said."""
     hosts: dict[Finding, set[str]] = {}
     for finding in findings:
-        hosts.setdefault(finding._replace(hosts=()), set()).update(finding.hosts)
+        said = finding._replace(message=without_secrets(finding.message), hosts=())
+        hosts.setdefault(said, set()).update(finding.hosts)
     return [one._replace(hosts=tuple(sorted(its, key=str.lower))) for one, its in hosts.items()]
 
 

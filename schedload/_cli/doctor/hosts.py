@@ -35,8 +35,8 @@ _NOTES = (
 )  # fmt: skip
 _TO_BE_ACCEPTED = {
     "another reporter": "give each host its own name, or stop the second reporter",
-    "token": "give it the farm's reporter.yaml with `slsetup host`; each chooser needs the same"
-    " tokens.json",
+    "token": "put the farm's token in its reporter.yaml, as `slsetup host` does if that is"
+    " unedited; each chooser needs the same tokens.json",
     "its limit": "raise max_connections in chooser.yaml",
 }
 

@@ -13,8 +13,7 @@ from schedload._core.placement.rule import Rule, always, never
 from schedload._core.policy import Policy
 from schedload._core.request import Part, Query
 from schedload._expr.expression import Expression, compile_expression
-from schedload._model.fields import as_size
-from schedload._model.units import as_number
+from schedload._model.fields import as_size, stands_in
 
 # A host of the wrong kind is further from what was meant than one that fails a few conditions.
 _WRONG_KIND = 100.0
@@ -58,10 +57,8 @@ def in_class(query: Query, policy: Policy) -> Iterable[Rule]:
         first, others, wanted = classes[0], classes[1:], frozenset(classes)
 
         def has_true_field(host: HostState) -> bool:
-            for name in host.farm_classes.stand_ins(classes):
-                if as_number(host.fields.get(name)):
-                    return True
-            return False
+            names = host.farm_classes.stand_ins(classes)
+            return any(stands_in(host.fields, name) for name in names)
 
         def test(host: HostState) -> Any:
             get = host.fields.get

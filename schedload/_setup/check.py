@@ -1,0 +1,92 @@
+"""The last step of slsetup: seeing that this machine does its part in the farm."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+
+from schedload._cli.doctor.choosers import Visit
+from schedload._client.api import ChooserApi
+from schedload._client.client import Client, api_of
+from schedload._config import schema
+from schedload._config.settings import SYSTEM_CONFIG_DIR
+from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError
+from schedload._setup import machine
+from schedload._setup.installer import Step
+from schedload._setup.roles import DAEMONS, USER
+from schedload_agent import _settings as reporter_settings
+
+# Time for a reporter's first report, or for an election.
+_PATIENCE_SECONDS = 15
+_ANSWER_SECONDS = 3
+
+
+def _is_this_machine(host: str) -> bool:
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.bind(address)
+    except (OSError, UnicodeError):
+        return False
+    return True
+
+
+def _check_chooser(api: ChooserApi) -> None:
+    """Another chooser may answer for the farm, so this one is asked alone too."""
+    connection = api.choosers.connection
+    for address in connection.addresses:
+        if _is_this_machine(address[0]):
+            visit = Visit(address, connection, _ANSWER_SECONDS)
+            if not (visit.status or visit.is_follower):
+                raise UnavailableError(visit.findings[-1].message)
+    api.ping()
+
+
+def _check_host(api: ChooserApi) -> None:
+    values = schema.load(f"{SYSTEM_CONFIG_DIR}/reporter.yaml", reporter_settings.FILE)
+    name = str(values.get("fields", {}).get("hostname") or socket.gethostname())
+    ages = [row["age"] for row in api.status()["rows"] if row["hostname"].lower() == name.lower()]
+    # A reporter that joined before ours began is another machine's.
+    if not any(age is not None and age <= machine.running_time("slreportd") for age in ages):
+        raise UnavailableError(f"the chooser answers, but has not heard from this {name}")
+
+
+_CHECKS: dict[str, tuple[str, Callable[[ChooserApi], None]]] = {
+    "chooser": ("this chooser answers", _check_chooser),
+    "host": ("the chooser has heard from this host", _check_host),
+    "client": ("the chooser answers", ChooserApi.ping),
+}
+
+
+def _run(role: str) -> None:
+    # The daemons and other users do not have this shell's settings.
+    for variable in ("SLCHOOSED_HOST", "SLCHOOSED_PORT", "SCHEDLOAD_TLS_CA"):
+        os.environ.pop(variable, None)
+    os.environ["LOGNAME"] = USER  # The shared token is no good for root if root has its own.
+    try:
+        client = Client(config=SYSTEM_CONFIG_DIR, timeout=_ANSWER_SECONDS)
+    except schema.ConfigError:
+        raise
+    except UsageError as error:  # As where each user has a token_file of their own.
+        print(f"not checked: {error}")
+        return
+    daemon = DAEMONS[role]
+    give_up_at = time.monotonic() + _PATIENCE_SECONDS * bool(daemon)
+    with client:
+        while True:
+            try:
+                return _CHECKS[role][1](api_of(client))
+            except Error as error:
+                if not isinstance(error, UnavailableError) or time.monotonic() > give_up_at:
+                    problem = f"the files are in place, but the check failed: {error}"
+                    raise (
+                        machine.with_log(daemon, problem) if daemon else RefusedError(problem)
+                    ) from None
+            time.sleep(0.5)
+
+
+def check_step(role: str) -> Step:
+    return Step(f"check that {_CHECKS[role][0]}", partial(_run, role))
