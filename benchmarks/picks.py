@@ -189,7 +189,7 @@ def whole_command(rig):
         "python": runs(sys.executable, "-P", "-c", f"import {modules}"),
         "rschedule best": runs(BIN / "rschedule", "best"),
     }
-    return against("python", interleaved(actions, rounds=31, repeats=1))
+    return against("python", interleaved(actions, rounds=101, repeats=1))
 
 
 def command_with_tls():

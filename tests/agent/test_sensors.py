@@ -19,7 +19,7 @@ def shell(script, **timing):
 
 
 def test_output_is_typed_like_field_words():
-    output = b"\xef\xbb\xbfa=1\r\n\n# note\n b = 5.10 \nclass_x=yes\nc=x=\xff"
+    output = b"\xef\xbb\xbfa=1\r\n\n# note\n b = 5.10 \rclass_x=yes\nc=x=\xff"
     assert parse_output(output) == ({"a": 1, "b": "5.10", "class_x": 1, "c": "x=\ufffd"}, [])
 
 

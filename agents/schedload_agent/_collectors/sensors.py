@@ -52,7 +52,7 @@ def parse_output(output: bytes) -> tuple[Fields, list[str]]:
     """The fields on the good lines, and what is wrong with each of the others."""
     fields: Fields = {}
     faults = []
-    for number, line in enumerate(output.decode("utf-8-sig", "replace").split("\n"), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", output.decode("utf-8-sig", "replace")), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         try:
