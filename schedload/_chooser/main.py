@@ -20,7 +20,7 @@ from schedload._chooser.server import Server, open_listeners, raise_descriptor_l
 from schedload._chooser.service import Service
 from schedload._chooser.startup import is_systemd_service, keep_trying
 from schedload._chooser.storage.sqlite import SqliteStore
-from schedload._model.errors import Error, UsageError
+from schedload._model.errors import Error, UsageError, first_in
 from schedload._system import background, daemon, program, tls
 from schedload._version import __version__
 
@@ -131,13 +131,9 @@ def _run_loop(
     try:
         trio.run(_serve, settings, flags, started)
     except ExceptionGroup as group:
-        ours, others = group.split(Error)
-        if others:
+        if group.split(Error)[1]:
             raise
-        error: Exception | None = ours
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        raise error or group from None
+        raise first_in(group) from None
 
 
 def _run(flags: argparse.Namespace) -> None:

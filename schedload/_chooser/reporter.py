@@ -56,8 +56,8 @@ class Reporter:
         self.token = token
         self.packed_processes = self.packed_large = b""
         self.faults: tuple[str, ...] = ()
-        # Seconds by which its clock is ahead of ours, if it tells the time.
-        self.clock_ahead: float | None = None
+        # Seconds by which its clock is ahead of ours; 0 if it does not tell the time.
+        self.clock_ahead = 0.0
         self._last_ahead = math.inf
 
     def read_clock(self, its_time: object) -> None:

@@ -90,11 +90,12 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
         reporter.read_clock(hello["time"])
 
     while (rival := service.reporters.get(name.lower())) and not await _outranks(reporter, rival):
-        if not rival.is_gone and reporter.identity == rival.identity and all(rival.identity):
+        if rival.is_gone:
+            continue
+        if reporter.identity == rival.identity and all(rival.identity):
             raise ConnectedAlready("it is connected already, so dhost names this chooser twice")
-        if not rival.is_gone:
-            service.note(f"refused a second reporter for {name}", logging.WARNING)
-            raise RefusedError(f"another reporter is live as {name}; stop it, or set hostname=")
+        service.note(f"refused a second reporter for {name}", logging.WARNING)
+        raise RefusedError(f"another reporter is live as {name}; stop it, or set hostname=")
     host = service.farm.join(report, trio.current_time(), interval=interval, topology=topology)
     reporter.host = host
     displaced, service.reporters[host.key] = service.reporters.get(host.key), reporter

@@ -15,7 +15,7 @@ from schedload._client.host import Host
 from schedload._config.settings import Connection
 from schedload._model import keywords
 from schedload._model.errors import Error, UnavailableError, UsageError
-from schedload._model.units import DAY, MB, parse_duration, parse_size
+from schedload._model.units import DAY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,31 +28,12 @@ if TYPE_CHECKING:
     from schedload._client.rounds import Round, RoundAnswer
     from schedload._client.rpc import OnWaiting
     from schedload._model import messages
+    from schedload._model.addresses import Address
     from schedload._model.fields import Fields
     from schedload._wire import Message
 
 # Longer than the chooser itself waits for a reporter.
 _REPORTER_SECONDS = 6
-# These are sent as plain numbers, since a chooser of release 1.0.0 reads fewer of their forms.
-_NUMBERS = {
-    **dict.fromkeys(("hold_time", "duration"), parse_duration),
-    **dict.fromkeys(("hold_load", "load"), keywords.parse_load),
-}
-
-
-def _put_numbers(given: dict[str, Any]) -> dict[str, Any]:
-    """In place, since an owned hold keeps its options and sends them again."""
-    for name in given:
-        if name in _NUMBERS and given[name] is not None:
-            given[name] = _NUMBERS[name](given[name], name)
-    return given
-
-
-def memory_warning(request: Mapping[str, Any]) -> str | None:
-    """Other schedulers take a bare number as megabytes."""
-    if 0 < (size := parse_size(request.get("mem") or 0, "mem")) < MB:
-        return f"mem is only {size} bytes; for more, give a unit, as in {size}M"
-    return None
 
 
 def _by_hostname(rows: list[Any]) -> list[Any]:
@@ -94,6 +75,13 @@ class ChooserApi:
             if self._heartbeat:
                 self._heartbeat.close()
 
+    def alone(self, address: Address) -> ChooserApi:
+        """An interface to just this one of the choosers, leader or not. Close it."""
+        given, seconds = self.choosers.connection, self.choosers.answer_timeout
+        api = ChooserApi(Connection.exactly([address], given.token, given.tls_ca), seconds)
+        api.choosers.takes_followers = True
+        return api
+
     def _call(self, op: str, **arguments: Any) -> Any:
         return self.choosers.call({"op": op, **arguments})
 
@@ -111,8 +99,12 @@ class ChooserApi:
 
     def _request_frame(self, op: str, parts: list[Keywords], options: Keywords) -> Message:
         for index, part in enumerate(parts):
-            _put_numbers(part)
-            if "mem" in part and self.warns_of_memory and (warning := memory_warning(part)):
+            requests.put_numbers(part)
+            if (
+                "mem" in part
+                and self.warns_of_memory
+                and (warning := requests.memory_warning(part))
+            ):
                 self.warn(warning)
             if "match" in part or "rating" in part:
                 match, rating = part.get("match"), part.get("rating")
@@ -120,7 +112,7 @@ class ChooserApi:
                 self._warn_of_versions(rating)
                 if callable(match) or callable(rating):
                     parts[index] = requests.with_candidates(part, options, self.hosts)
-        return {"op": op, "parts": parts, **_put_numbers(options)}
+        return {"op": op, "parts": parts, **requests.put_numbers(options)}
 
     def _best_frame(self, op: str, request: Mapping[str, Any]) -> Message:
         part, options = requests.split(request)
@@ -306,8 +298,8 @@ class ChooserApi:
     def force_release(self, key: str, user: str | None) -> messages.Release:
         return self._call("force_release", key=key, user=user)
 
-    def renew(self, key: str, hold_time: float | str | None, *, user: str | None = None) -> None:
-        self._call("hold_renew", key=key, user=user, **_put_numbers({"hold_time": hold_time}))
+    def renew(self, key: str, hold_time: float | None, *, user: str | None = None) -> None:
+        self._call("hold_renew", key=key, hold_time=hold_time, user=user)
 
     def job_results(self, job: str, results: list[messages.JobResult], *, replicas: bool) -> None:
         """Give each host's outcome for a job whose holds have been released without one."""
@@ -401,7 +393,7 @@ class ChooserApi:
     def change_host(self, op: str, host: str | None, **arguments: object) -> Message:
         """Send an operation that the host's reporter carries out. None is this machine."""
         request = {"op": op, "host": self.here if host is None else host, **arguments}
-        return self.choosers.call(_put_numbers(request), extra_time=_REPORTER_SECONDS)
+        return self.choosers.call(requests.put_numbers(request), extra_time=_REPORTER_SECONDS)
 
 
 class EachChooser:
@@ -411,14 +403,8 @@ class EachChooser:
     """
 
     def __init__(self, api: ChooserApi) -> None:
-        given, seconds = api.choosers.connection, api.choosers.answer_timeout
-        self._apis = [
-            ChooserApi(Connection.exactly([address], given.token, given.tls_ca), seconds)
-            for address in given.addresses
-            if len(given.addresses) > 1
-        ]
-        for one in self._apis:
-            one.choosers.takes_followers = True
+        addresses = api.choosers.connection.addresses
+        self._apis = [api.alone(address) for address in addresses if len(addresses) > 1]
 
     def __enter__(self) -> list[ChooserApi]:
         return self._apis

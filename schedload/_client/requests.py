@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
-from schedload._model.units import parse_wait
+from schedload._model.units import MB, parse_duration, parse_size, parse_wait
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +18,26 @@ if TYPE_CHECKING:
     Keywords = dict[str, Any]
 
 _SETS = (set, frozenset)
+# These are sent as plain numbers, since a chooser of release 1.0.0 reads fewer of their forms.
+_NUMBERS = {
+    **dict.fromkeys(("hold_time", "duration"), parse_duration),
+    **dict.fromkeys(("hold_load", "load"), keywords.parse_load),
+}
+
+
+def put_numbers(given: dict[str, Any]) -> dict[str, Any]:
+    """In place, since an owned hold keeps its options and sends them again."""
+    for name in given:
+        if name in _NUMBERS and given[name] is not None:
+            given[name] = _NUMBERS[name](given[name], name)
+    return given
+
+
+def memory_warning(request: Mapping[str, Any]) -> str | None:
+    """Other schedulers take a bare number as megabytes."""
+    if 0 < (size := parse_size(request.get("mem") or 0, "mem")) < MB:
+        return f"mem is only {size} bytes; for more, give a unit, as in {size}M"
+    return None
 
 
 def check_names(given: Mapping[str, Any], known: Collection[str]) -> None:

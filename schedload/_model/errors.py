@@ -134,6 +134,12 @@ _BY_CODE = {
 _MOST_COMPARED = 200
 
 
+def first_in(group: ExceptionGroup[Exception]) -> Exception:
+    """The first error, however deeply the nurseries have wrapped it."""
+    error = group.exceptions[0]
+    return first_in(error) if isinstance(error, ExceptionGroup) else error
+
+
 def error_frame(error: Error) -> dict[str, Any]:
     frame = {"op": "error", "code": error._code, "message": error.args[0]}
     if isinstance(error, NoHostError):

@@ -36,10 +36,9 @@ def _is_this_machine(host: str) -> bool:
 
 def _check_chooser(api: ChooserApi) -> None:
     """Another chooser may answer for the farm, so this one is asked alone too."""
-    connection = api.choosers.connection
-    for address in connection.addresses:
+    for address in api.choosers.connection.addresses:
         if _is_this_machine(address[0]):
-            visit = Visit(address, connection, _ANSWER_SECONDS)
+            visit = Visit(api, address)
             if not (visit.status or visit.is_follower):
                 raise UnavailableError(visit.findings[-1].message)
     api.ping()

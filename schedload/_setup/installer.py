@@ -6,10 +6,8 @@ import hashlib
 import itertools
 import json
 import os
-import pwd
 import stat
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
@@ -17,8 +15,8 @@ from typing import NamedTuple
 
 from schedload._config.settings import SYSTEM_CONFIG_DIR
 from schedload._model.errors import RefusedError, UsageError
-from schedload._setup.roles import PRIVATE, PUBLIC, UNIT_DIR, USER, File
-from schedload._system.files import replace_file
+from schedload._setup.roles import UNIT_DIR, USER, File
+from schedload._system.files import PRIVATE, PUBLIC, ids_of, replace_file
 
 # What slsetup last wrote, by which it tells a file that has been edited from one that is just old.
 RECORD = Path(SYSTEM_CONFIG_DIR, ".slsetup.json")
@@ -58,13 +56,6 @@ def _make_parents(path: Path) -> None:
             folder.chmod(0o755)  # Whatever the umask, every user must reach client.yaml.
 
 
-def daemon_ids() -> tuple[int, int] | None:
-    with suppress(KeyError):
-        account = pwd.getpwnam(USER)
-        return account.pw_uid, account.pw_gid
-    return None
-
-
 class Installer:
     """With a `root`, owners are left alone, since its users are not this machine's."""
 
@@ -89,7 +80,7 @@ class Installer:
         self.steps.append(Step(text, action))
 
     def _owner(self, file: File) -> tuple[int, int] | None:
-        return daemon_ids() if self._sets_owners and file.mode == PRIVATE else None
+        return ids_of(USER) if self._sets_owners and file.mode == PRIVATE else None
 
     def _rights(self, file: File) -> str:
         owner = f", owner {USER}" if self._sets_owners and file.mode == PRIVATE else ""

@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 
 from schedload._model.errors import RefusedError
-from schedload._setup.installer import Step, daemon_ids
+from schedload._setup.installer import Step
 from schedload._setup.roles import DAEMONS, USER, USER_LINE
+from schedload._system.files import ids_of
 
 _NOBODY = (65534, 65534)
 # By ProtectHome and PrivateTmp.
@@ -47,7 +48,7 @@ def check_can_run(program: Path) -> None:
         for place in (Path(one).resolve() for one in (program, sys.executable, __file__)):
             for folder in filter(place.is_relative_to, _HIDDEN_FROM_THE_CHOOSER):
                 raise RefusedError(f"the unit hides {folder}, and so {place}; {_ELSEWHERE}")
-    user, group = daemon_ids() or _NOBODY
+    user, group = ids_of(USER) or _NOBODY
     try:
         subprocess.run(
             [program, "--version"],
@@ -64,7 +65,7 @@ def check_can_run(program: Path) -> None:
 
 def user_steps() -> list[Step]:
     make = partial(_run, "systemd-sysusers", "--inline", USER_LINE)
-    return [] if daemon_ids() else [Step(f"make the user {USER}", make)]
+    return [] if ids_of(USER) else [Step(f"make the user {USER}", make)]
 
 
 def with_log(daemon: str, problem: object) -> RefusedError:

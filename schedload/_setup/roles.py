@@ -14,13 +14,13 @@ from schedload._config import schema
 from schedload._config.settings import SYSTEM_CONFIG_DIR, read_client_config
 from schedload._model.errors import UsageError
 from schedload._system import tls
+from schedload._system.files import PRIVATE, PROGRAM, PUBLIC
 from schedload_agent import _settings as reporter_settings
 
 USER = "schedload"
 # The line of sysusers.d(5) that makes it.
 USER_LINE = f'u {USER} - "schedload daemons"'
 DAEMONS = {"chooser": "slchoosed", "host": "slreportd", "client": None}
-PRIVATE, PUBLIC, PROGRAM = 0o600, 0o644, 0o755
 UNIT_DIR = Path("/etc/systemd/system")
 
 

@@ -7,11 +7,10 @@ import fcntl
 import filecmp
 import json
 import os
-import pwd
 import shlex
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +30,10 @@ from schedload._model.addresses import format_address, parse_choosers
 from schedload._model.errors import RefusedError, UsageError, suggestion
 from schedload._model.fields import parse_hostname
 from schedload._model.text import parse_name
-from schedload._system import program, tls
-from schedload._system.files import replace_file
+from schedload._system import program
+from schedload._system.files import PRIVATE, PUBLIC, ids_of, replace_file
 
 PROGRAM = "slcreds"
-_PRIVATE, _PUBLIC = 0o600, 0o644
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -74,9 +72,6 @@ def _certificate(flags: argparse.Namespace, hosts: list[str]) -> tuple[bytes, by
         return certificate, key, certificate
     if not (flags.cert and flags.key):
         raise UsageError("a site's own certificate needs both --cert and --key")
-    tls.server_context(flags.cert, flags.key)
-    if flags.ca:
-        tls.client_context(flags.ca)
     if warning := trust_warning(flags.cert, flags.key, flags.ca or "system", hosts):
         program.complain(PROGRAM, f"warning: {warning}")
     authority = Path(flags.ca).read_bytes() if flags.ca else None
@@ -104,16 +99,16 @@ def _init(flags: argparse.Namespace) -> None:
         "tokens_file": "tokens.json",
     }
     files = {
-        "chooser.yaml": (_yaml("For each chooser.", chooser), _PUBLIC),
-        "chooser.crt": (certificate, _PUBLIC),
-        "chooser.key": (key, _PRIVATE),
+        "chooser.yaml": (_yaml("For each chooser.", chooser), PUBLIC),
+        "chooser.crt": (certificate, PUBLIC),
+        "chooser.key": (key, PRIVATE),
     }
     if authority:
-        files["ca.crt"] = (authority, _PUBLIC)
+        files["ca.crt"] = (authority, PUBLIC)
     for name, heading, mode in (
-        ("reporter", "For each host. Keep it from users.", _PRIVATE),
-        ("client", "For everyone who may use the farm.", _PUBLIC),
-        ("admin", "For administrators: rschedule --config admin.yaml", _PRIVATE),
+        ("reporter", "For each host. Keep it from users.", PRIVATE),
+        ("client", "For everyone who may use the farm.", PUBLIC),
+        ("admin", "For administrators: rschedule --config admin.yaml", PRIVATE),
     ):
         values = {
             "dhost": [format_address(address) for address in addresses],
@@ -171,13 +166,10 @@ def _write_ready_file(flags: argparse.Namespace, token: Token, secret: str) -> N
             values["tls_ca"] = str(installed)
         else:
             program.complain(PROGRAM, f"{output} names {values['tls_ca']}, which they must reach")
-    owner = None
-    with suppress(KeyError):
-        account = pwd.getpwnam(token.name if token.is_personal else "")
-        owner = account.pw_uid, account.pw_gid
+    owner = ids_of(token.name) if token.is_personal else None
     data = _yaml("This has a token. Keep it from others.", values | {"token": secret})
     try:
-        replace_file(output, data, mode=_PRIVATE, owner=owner)
+        replace_file(output, data, mode=PRIVATE, owner=owner)
     except OSError as error:
         raise RefusedError(f"cannot write {output}: {error.strerror}") from None
 

@@ -3,8 +3,18 @@
 from __future__ import annotations
 
 import os
+import pwd
 from contextlib import suppress
 from pathlib import Path
+
+PRIVATE, PUBLIC, PROGRAM = 0o600, 0o644, 0o755
+
+
+def ids_of(user: str) -> tuple[int, int] | None:
+    with suppress(KeyError):
+        account = pwd.getpwnam(user)
+        return account.pw_uid, account.pw_gid
+    return None
 
 
 def replace_file(

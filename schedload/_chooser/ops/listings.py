@@ -252,7 +252,7 @@ def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
         if pool is not None and farm.policy.pools and pool not in farm.policy.pools:
             row["problems"].append(f"unknown pool {pool}")
         row["problems"] += [*gpu_problems(host), *reporter.faults]
-        if abs(ahead := reporter.clock_ahead or 0) > CLOCK_SLACK_SECONDS:
+        if abs(ahead := reporter.clock_ahead) > CLOCK_SLACK_SECONDS:
             way = "ahead" if ahead > 0 else "behind"
             row["problems"].append(f"clock is {format_duration(abs(ahead))} {way}")
     else:

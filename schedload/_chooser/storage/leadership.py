@@ -15,6 +15,7 @@ from schedload._chooser.storage.etcd import Etcd, encoded
 from schedload._chooser.storage.etcd_errors import EtcdError
 from schedload._chooser.storage.etcd_store import Deposed, EtcdStore
 from schedload._chooser.storage.sqlite import check_version
+from schedload._model.errors import first_in
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +43,7 @@ class Candidate:
                     if await self._is_vacant():
                         await self._stand()
                 except* (EtcdError, Deposed) as errors:
-                    error = errors.exceptions[0]
-                    while isinstance(error, ExceptionGroup):
-                        error = error.exceptions[0]
+                    error = first_in(errors)
                     self._follow(f"it has no lease from etcd ({error})")
                     if isinstance(error, EtcdError) and error.is_lasting:
                         pause = _REFUSED_SECONDS

@@ -14,7 +14,7 @@ from schedload._cli.call import Call
 from schedload._cli.detaching import Background
 from schedload._cli.options import NOT_FOR_BATCH
 from schedload._cli.parse import flag
-from schedload._client.api import memory_warning
+from schedload._client.requests import memory_warning
 from schedload._jobs.batch.backlog import Task
 from schedload._jobs.batch.dispatch import Dispatcher, Failure, Limits, Tally
 from schedload._jobs.batch.job_file import Line, read_job_file, shown_as

@@ -48,7 +48,7 @@ def _logins(call: Call, selection: dict[str, Any]) -> list[Finding]:
 
 def _findings(call: Call) -> Iterator[Finding]:
     try:
-        choosers = call.api.choosers
+        connection = call.api.choosers.connection
     except UsageError as error:
         message, file = str(error), find_config("client.yaml", call.values.get("config"))
         message += f" (read {file})" if file and without_secrets(file) not in message else ""
@@ -56,13 +56,11 @@ def _findings(call: Call) -> Iterator[Finding]:
         advice = "correct the path, or get the right to read it" if is_unread else "correct that"
         yield Finding(BROKEN, "config", message, advice)
         return
-    connection = choosers.connection
     yield Finding(OK, "config", connection.origin or "none is read")
     if "which hides" in connection.origin and "dhost" not in call.api.config:
         advice = "copy dhost and tls_ca into it; `slcreds add --output` writes a whole file"
         yield Finding(WARNING, "config", "your own client.yaml names no chooser", advice)
-    visit = partial(Visit, connection=connection, timeout=choosers.answer_timeout)
-    visits = _in_parallel(visit, connection.addresses)
+    visits = _in_parallel(partial(Visit, call.api), connection.addresses)
     for one in visits:
         yield from one.findings
     if serving := {one.name: one.status for one in visits if one.status}:

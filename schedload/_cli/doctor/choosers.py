@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from schedload._cli.doctor.findings import BROKEN, OK, WARNING, Finding, first_match
 from schedload._cli.doctor.store import TO_MEND_ETCD, check_store
-from schedload._client.failover import Choosers
+from schedload._client.api import ChooserApi
 from schedload._client.rpc import Channel, ChooserUnreachable
-from schedload._config.settings import Connection
 from schedload._model.addresses import format_address, is_loopback
 from schedload._model.errors import AuthError, Error, error_from_frame
 from schedload._model.units import DAY, format_duration
@@ -50,19 +49,16 @@ _TO_BE_ACCEPTED = {
 class Visit:
     """What one chooser had to say. `status` is None unless it serves."""
 
-    def __init__(self, address: Address, connection: Connection, timeout: float) -> None:
+    def __init__(self, api: ChooserApi, address: Address) -> None:
         self.name = format_address(address)
         self.findings: list[Finding] = []
         self.status: Status | None = None
         self.is_follower = False
-        choosers = Choosers(
-            Connection.exactly([address], connection.token, connection.tls_ca), timeout
-        )
-        choosers.takes_followers = True
+        choosers = api.alone(address).choosers
         try:
             with closing(choosers.connect()) as channel:
-                self.findings += self._greeting(channel, has_token=bool(connection.token))
-                self._ask(channel, timeout)
+                self.findings += self._greeting(channel, has_token=bool(choosers.connection.token))
+                self._ask(channel, choosers.answer_timeout)
         except ChooserUnreachable as failure:
             self._not_serving(str(failure).removeprefix(f"{self.name}: "))
         except AuthError as error:
