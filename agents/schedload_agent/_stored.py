@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.fields import DRAIN_FIELDS, RESERVATION_FIELDS, check_fields
+from schedload._model.fields import check_fields, without_expired
 from schedload._model.text import parse_name
 from schedload._model.units import brief
 from schedload._system.files import replace_file
@@ -98,13 +98,6 @@ class StoredFile:
         os.close(self._lock)
 
 
-def _without_expired(fields: Fields, now: float) -> Fields:
-    for flag, *details, until in (RESERVATION_FIELDS, DRAIN_FIELDS):
-        if 0 < fields.get(until, 0) <= now:
-            fields = without_nil(fields | dict.fromkeys((*details, until)) | {flag: 0})
-    return fields
-
-
 class StoredFields:
     """The stored layer. A change is on disk before it is published."""
 
@@ -113,7 +106,7 @@ class StoredFields:
         self._state = state
         self._lock = trio.Lock()
         self._changed = trio.Event()
-        state.publish(_SOURCE, _without_expired(file.fields_at_start, time.time()))
+        state.publish(_SOURCE, without_expired(file.fields_at_start, time.time()))
         warn_if_closing(file.fields_at_start, str(file.path))
 
     @property
@@ -144,7 +137,7 @@ class StoredFields:
                 await self._changed.wait()
 
     async def _expire(self) -> None:
-        fields = _without_expired(self._fields, time.time())
+        fields = without_expired(self._fields, time.time())
         if fields == self._fields:
             return
         log.info("a reservation or drain has run out")

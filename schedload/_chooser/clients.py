@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import trio
 
 from schedload._chooser.auth.tokens import Token
-from schedload._chooser.ops import holds, hosts, jobs, listings, pick, rounds
+from schedload._chooser.ops import bookings, calendar, holds, hosts, jobs, listings, pick, rounds
+from schedload._chooser.ops.each_host import Operation, on_each_host
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
 from schedload._core.request import Caller
@@ -24,7 +24,7 @@ from schedload._wire import MAX_FRAME, PROTOCOL_VERSION
 if TYPE_CHECKING:
     from schedload._wire import Message
 
-OPERATIONS: dict[str, Callable[[Session, Message, float], Awaitable[Message]]] = {
+OPERATIONS: dict[str, Operation] = {
     "pick": pick.pick,
     "explain": pick.explain_request,
     "hold_release": holds.hold_release,
@@ -43,15 +43,19 @@ OPERATIONS: dict[str, Callable[[Session, Message, float], Awaitable[Message]]] =
     "find_job": jobs.find_job,
     "cancel": jobs.cancel,
     "history": jobs.history,
-    "reserve": hosts.reserve,
-    "release": hosts.release,
-    "drain": hosts.drain,
-    "undrain": hosts.undrain,
-    "set_stored": hosts.set_fields,
-    "set_const": hosts.set_fields,
-    "fixed_load": hosts.annotate,
-    "cmnd_comment": hosts.annotate,
-    "health_reset": hosts.health_reset,
+    "reserve": on_each_host(bookings.reserve),
+    "release": on_each_host(bookings.release),
+    "drain": on_each_host(bookings.drain),
+    "undrain": on_each_host(bookings.undrain),
+    "reserve_best": bookings.reserve_best,
+    "cancel_booking": bookings.cancel_booking,
+    "reservations": calendar.reservations,
+    "set_stored": on_each_host(hosts.set_fields),
+    "set_const": on_each_host(hosts.set_fields),
+    "fixed_load": on_each_host(hosts.annotate),
+    "cmnd_comment": on_each_host(hosts.annotate),
+    "health_reset": on_each_host(hosts.health_reset),
+    "forget": on_each_host(hosts.forget),
     "hosts": listings.hosts,
     "slots": listings.slots,
     "processes": listings.processes,

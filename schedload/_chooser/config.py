@@ -219,6 +219,7 @@ _POLICY_KEYS: dict[str, schema.Reader] = {
     "starvation_age": schema.scalar(parse_duration),
     "owner_silence": _seconds_from(3),
     "job_lost_after": _seconds_from(1),
+    "max_reservation": _seconds_from(1),
     "queue_limit": schema.scalar(bounded(2, MAX_NUMBER)),
     "daily_quota": _AT_LEAST_ONE,
     "average_weight": schema.scalar(_fraction),

@@ -72,6 +72,10 @@ class Reporter:
     def is_sending(self) -> bool:
         return bool(self._unsent)
 
+    @property
+    def is_asked(self) -> bool:
+        return bool(self._awaited)
+
     def take_answer(self, frame: Message) -> None:
         if type(frame.get("id")) is int and (answered := self._awaited.pop(frame["id"], None)):
             answered(frame)

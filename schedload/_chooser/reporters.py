@@ -13,7 +13,7 @@ from schedload._chooser import reports
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.service import Service
-from schedload._core.hosts.state import HostState
+from schedload._core.bookings.calendar import EVENTS
 from schedload._core.work import Work
 from schedload._model import keywords
 from schedload._model.errors import AuthError, Error, ProtocolError, RefusedError, UsageError
@@ -134,7 +134,7 @@ async def _handle(service: Service, reporter: Reporter, frame: Message) -> None:
             reporter.read_clock(frame["time"])
         if service.reporters.get(reporter.host.key) is reporter:
             if report.stored:
-                _record_expiries(service, reporter.host, report.stored)
+                _note_expiries(service, reporter, report.stored)
             service.farm.report(reporter.host, report, trio.current_time())
             if "ended" in frame:
                 await service.run(_end_copies(service, reporter, frame["ended"]))
@@ -153,12 +153,17 @@ def _end_copies(service: Service, reporter: Reporter, ended: object) -> Work[Non
         yield
 
 
-def _record_expiries(service: Service, host: HostState, stored: Fields) -> None:
+def _note_expiries(service: Service, reporter: Reporter, stored: Fields) -> None:
     """A reporter ends a reservation or a drain by itself when its time is up."""
-    for state, event in (("reserved", "release"), ("drained", "undrain")):
-        until = host.fields.get(f"{state}_until")
-        if until and until <= time.time() + CLOCK_SLACK_SECONDS and stored.get(state) == 0:
+    host = reporter.host
+    # If it has been asked for something, an early end is more likely a release than a fast clock.
+    slack = 0 if reporter.is_asked else CLOCK_SLACK_SECONDS
+    latest = time.time() + max(0, reporter.clock_ahead) + slack
+    for kind, (_, event) in EVENTS.items():
+        until = host.stored.get(f"{kind}_until")
+        if until and until <= latest and stored.get(kind) == 0:
             service.record(event, host.name, text="its time was up")
+            service.farm.start_adjoining(host.key, until, trio.current_time())
 
 
 def _leave(service: Service, reporter: Reporter) -> None:

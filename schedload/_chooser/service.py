@@ -234,8 +234,11 @@ class Service:
             if not hold.has_ended and (reporter := self.reporters.get(slot.host.key)):
                 reporter.watch(hold, slot, checks_owners=bool(self.tokens))
         while effects.host_events:
-            event, hostname, text = effects.host_events.popleft()
-            self.record(event, hostname, text=text)
+            event, hostname, text, user = effects.host_events.popleft()
+            self.record(event, hostname, user, text)
+        while effects.hand_overs:
+            if reporter := self.reporters.get(effects.hand_overs.popleft()):
+                self._start_handing_over(reporter)
         while effects.endings:
             self.history.add(effects.endings.popleft())
         while effects.notes:
@@ -264,20 +267,25 @@ class Service:
     def bring_up_to_date(self, reporter: Reporter) -> None:
         """Tell a reporter what happened while it was away."""
         if reporter.host.attached:
-            for hold in self.farm.listings.holds_on(reporter.host):
+            for hold in self.farm.listings.holds_on(reporter.host.key):
                 reporter.watch_again(hold, checks_owners=bool(self.tokens))
-        if reporter.host.overlay and reporter.can_administer:
-            self.nursery.start_soon(self.hand_over_drain, reporter)
+        self._start_handing_over(reporter)
 
-    async def hand_over_drain(self, reporter: Reporter) -> None:
-        """Have a reporter store a drain that the chooser keeps, so that every chooser sees it."""
-        key = reporter.host.key
-        if fields := self.farm.listings.pending_drain(key):
+    def _start_handing_over(self, reporter: Reporter) -> None:
+        if reporter.host.overlay and reporter.can_administer and not self.is_stopping:
+            self.nursery.start_soon(self.hand_over, reporter)
+
+    async def hand_over(self, reporter: Reporter) -> None:
+        """Have a reporter store its reservation and drain, so that every chooser sees them."""
+        farm, key = self.farm, reporter.host.key
+        if pending := farm.calendar.pending(key):
             with suppress(Error):
+                fields = {name: value for one in pending.values() for name, value in one.items()}
                 await reporter.ask({"op": "set_stored", "fields": fields})
-                if self.farm.listings.pending_drain(key) is fields:
-                    self.farm.set_drain(key, None, trio.current_time())
-                    self.flush()
+                for kind, its in farm.calendar.pending(key).items():
+                    if its is pending.get(kind):
+                        farm.set_pending(kind, key, None, trio.current_time())
+                self.flush()
 
     async def keep_time(self) -> None:
         last = trio.current_time()

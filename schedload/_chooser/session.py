@@ -13,7 +13,7 @@ import trio
 
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.service import SLICE_SECONDS, Service
-from schedload._core.request import Caller, Part, Request, build_part
+from schedload._core.request import Caller, Part, Request, Selection, build_part
 from schedload._core.work import T, Work
 from schedload._model import keywords
 from schedload._model.errors import AuthError, NoMatchError, RefusedError, UsageError
@@ -83,15 +83,30 @@ class Session:
         self.quiet_since = math.inf
         self.drop()
 
+    def _resolve(self, typed: Message) -> Work[None]:
+        """Say in a selection which hosts its names mean, and which user `mine` means."""
+        if names := typed.get("hosts", [typed["host"]] if "host" in typed else ()):
+            typed["hosts"] = yield from self.service.farm.listings.resolve_all(names)
+        if typed.get("mine"):
+            typed["mine"] = self.caller.user
+
+    async def read_selection(self, frame: Message, *, for_work: bool = False) -> Selection:
+        """A listing shows reserved hosts and licences too; a count of free slots does not."""
+        given = keywords.read_keywords(frame, keywords.WIRE_SELECTION)
+        await self.look(self._resolve(given))
+        policy = self.service.farm.policy
+        part = build_part({"allow_reserved": not for_work} | given, policy, allow_none=True)
+        selection = part.query.selection
+        return selection._replace(named=selection.named or not for_work)
+
     def _read_parts(self, given: list[object], allow_none: bool) -> Work[tuple[Part, ...]]:
         farm, parts = self.service.farm, []
         for part in given:
             typed = keywords.read_keywords(part, keywords.WIRE_PART)
-            if "host" in typed:
-                try:
-                    typed["host"] = farm.listings.resolve(typed["host"])
-                except RefusedError as error:
-                    raise NoMatchError(error.args[0]) from None
+            try:
+                yield from self._resolve(typed)
+            except RefusedError as error:
+                raise NoMatchError(error.args[0]) from None
             yield
             parts.append(build_part(typed, farm.policy, allow_none=allow_none))
             yield
@@ -110,8 +125,9 @@ class Session:
         if parts is None:
             policy = service.farm.policy
             parts = await self.look(self._read_parts(given, allow_none))
-            # What a host's name means can change as hosts come and go.
-            is_lasting = not any(part.query.selection.named for part in parts)
+            # What a host's name means can change as hosts come and go, and `mine` by caller.
+            selections = (part.query.selection for part in parts)
+            is_lasting = not any(one.named or one.reserved_by for one in selections)
             if (
                 is_lasting
                 and len(fingerprint) <= _MAX_KNOWN_BYTES

@@ -91,18 +91,16 @@ class WaitLine:
 
     def _show(self, progress: Waiting) -> None:
         if progress.get("place"):
-            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            self._write(
-                printable(f"waiting, number {progress['place']} in line: {progress['reason']}")[
-                    : width - 1
-                ]
-            )
-            self._is_shown = True
+            self.write(f"waiting, number {progress['place']} in line: {progress['reason']}")
 
-    def _write(self, text: str) -> None:
-        print("\r\x1b[K" + text, end="", file=sys.stderr, flush=True)
+    def write(self, text: str) -> None:
+        width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        print("\r\x1b[K" + printable(text)[: width - 1], end="", file=sys.stderr, flush=True)
+        self._is_shown = bool(text)
+
+    def clear(self) -> None:
+        if self._is_shown:
+            self.write("")
 
     def __exit__(self, *exception: object) -> None:
-        if self._is_shown:
-            self._write("")
-            self._is_shown = False
+        self.clear()

@@ -65,7 +65,7 @@ def _run_chain(program: str, line: CommandLine) -> int:
                 __import__("schedload._cli.commands." + module, fromlist=[function]), function
             )
             began = monotonic()
-            status: int | None = runner(Call(farm.connect, line.values, argument))
+            status: int | None = runner(Call(farm.connect, line.values_for(name), argument))
             sys.stdout.flush()
             if (
                 line.values.get("debug")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from schedload._client.requests import put_hosts
 from schedload._config.settings import parse_service
 from schedload._model import keywords
 from schedload._model.errors import UsageError
@@ -89,8 +90,15 @@ def _moment(value: object, what: str) -> object:
     return value
 
 
+def _hosts(value: object, what: str) -> object:
+    keywords.read_keywords(put_hosts({"host": value}), keywords.WIRE_SELECTION)
+    return value
+
+
 # These flags take text in a form of their own, or check more than the keyword's parser does.
-_FLAG_PARSERS = {"classes": _class, "match": _expression, "rating": _expression, "use": _use}
+_FLAG_PARSERS = {
+    "classes": _class, "match": _expression, "rating": _expression, "use": _use, "host": _hosts,
+}  # fmt: skip
 _REQUEST = {
     name: Option(
         row.metavar, _FLAG_PARSERS.get(name, row.parse), row.help, keyword=name, repeats=row.repeats
@@ -101,6 +109,10 @@ _REQUEST = {
 
 def _flags(*names: str) -> dict[str, Option]:
     return {keywords.PUBLIC[name].flag: _REQUEST[name] for name in names}
+
+
+def _reworded(name: str, help: str) -> Option:
+    return Option(_REQUEST[name].metavar, _REQUEST[name].parse, help)
 
 
 GENERAL = {
@@ -133,7 +145,24 @@ CAPACITY = {
     "verbose": Option(None, None, "break the number down by pool"),
 }
 NOT_FOR_BATCH = _flags(*(row.name for row in keywords.TABLE if not row.batch))
-CLOSING = {**HOST, **COMMENT, "for": Option("TIME", parse_duration, "end it after this long")}
+CLOSING = {
+    **HOST,
+    **COMMENT,
+    "for": Option("TIME", parse_duration, "end it after this long"),
+    "from": Option("WHEN", None, "book it for 14:00, 'tomorrow 9:30', 'fri 18:00' or an ISO time"),
+    "until": Option("WHEN", None, "end it then"),
+}
+RESERVE = {
+    **CLOSING,
+    "if_free": Option(None, None, "fail if the host is reserved already, even by you"),
+    **_flags("classes", "match", "pool"),
+    "similar": SELECTION["similar"],
+    "count": _reworded("count", "take this many of the best free hosts, all or none"),
+    "wait": _reworded("wait", "wait this long for them to be free"),
+}
+DRAIN = {**CLOSING, "wait": _reworded("wait", "return once the jobs have ended; TIME is optional")}
+RELEASE = {**HOST, "id": Option("ID", parse_name, "cancel this one of `rschedule reservations`")}
+ALL = {"all": Option(None, None, "include the hosts that are down")}
 USER = {"user": Option("NAME", parse_name, "whose hold it is (administrators only)")}
 FORCE = {"force": Option(None, None, "free it though a job runs under it (administrators only)")}
 OUTCOME = {
@@ -166,9 +195,9 @@ OF_USER = {"user": Option("NAME", parse_name, "only this user's")}
 FOLLOW = {"follow": Option(None, None, "go on printing until the job ends")}
 HISTORY = {
     "since": Option("WHEN", _moment, "such as 2h, 18:00 or 2026-12-24 (default one day)"),
-    "until": Option("WHEN", _moment, "likewise (default now)"),
+    "until": Option("WHEN", None, "likewise (default now)"),
     **OF_USER,
-    "host": Option("HOST", keywords.parse_host, "only this host's"),
+    "host": _reworded("host", "only this host's"),
     "app": Option("NAME", parse_name, "only this app's"),
     "events": Option(None, None, "show reservations, drains, and hosts coming and going"),
 }

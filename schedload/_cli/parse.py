@@ -8,7 +8,7 @@ from __future__ import annotations
 from schedload._cli import options
 from schedload._cli.commands import COMMANDS, OPTIONS
 from schedload._model.errors import UsageError, suggestion
-from schedload._model.units import parse_switch
+from schedload._model.units import FOREVER, parse_switch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ _RESTARTS = {
     "restart_chooser": "slchoosed",
     "restart_reporter": "slreportd",
 }
+_ONCE_SIMPLE = ("reserve", "drain")
 
 
 def flag(name: str) -> str:
@@ -33,6 +34,22 @@ class CommandLine:
         self.values: dict[str, Any] = {}
         self._given: list[str] = []
         self._words: list[str] = []
+        self._is_wait_bare = False
+
+    def values_for(self, command: str) -> dict[str, Any]:
+        """`reserve` and `drain` leave to the other commands of a chain what 1.0.0 left to them.
+
+        A chain with `--mine` is newer than that, and means to work on what it reserves.
+        """
+        if command not in _ONCE_SIMPLE or len(self.chain) == 1 or self.values.get("mine"):
+            return self.values
+        shared = {
+            option.keyword or name
+            for other, _ in self.chain
+            for name, option in COMMANDS[other].options.items()
+            if other not in _ONCE_SIMPLE and name not in options.CLOSING
+        }
+        return {name: value for name, value in self.values.items() if name not in shared}
 
     def read(self, words: list[str]) -> None:
         self._words = words[::-1]
@@ -97,6 +114,8 @@ class CommandLine:
         option = OPTIONS[name]
         if name == "kill" and not equals:
             value = self._optional_signal()
+        elif name == "wait" and not equals and not self._has_value():
+            value, self._is_wait_bare = FOREVER, True
         elif option.metavar:
             if not equals and not self._words:
                 raise UsageError(f"{flag(name)} needs a value: {flag(name)} {option.metavar}")
@@ -112,6 +131,11 @@ class CommandLine:
         else:
             self.values[keyword] = value
         self._given.append(name)
+
+    def _has_value(self) -> bool:
+        word = self._words[-1] if self._words else "--"
+        is_option = word.startswith("-") and not word[1:2].isdigit()
+        return not (is_option or word.replace("-", "_") in COMMANDS)
 
     def _optional_signal(self) -> str:
         try:
@@ -146,5 +170,26 @@ class CommandLine:
             raise UsageError(f"top sorts by mem or cpu, not {values['sort']}")
         if values.get("force") and "outcome" in values:
             raise UsageError("give only one of --force and --outcome")
-        if values.get("reset") and "host" not in values:
-            raise UsageError("--reset needs --host")
+        for needy, is_given in ("--reset", values.get("reset")), ("forget", "forget" in names):
+            if is_given and "host" not in values:
+                raise UsageError(f"{needy} needs --host")
+        if "id" in values and "host" in values:
+            raise UsageError("give only one of --id and --host")
+        waiters = {name for name in names if "wait" in COMMANDS[name].options}
+        if self._is_wait_bare and not waiters.issubset(_ONCE_SIMPLE):
+            raise UsageError("--wait needs a value: --wait TIME")
+        if "from" in values or "until" in values:
+            self._check_times(names)
+
+    def _check_times(self, names: list[str]) -> None:
+        """`--until` looks back for `history`, and ahead for a booking."""
+        from schedload._client.history import parse_moment
+        from schedload._client.times import parse_period
+
+        get = self.values.get
+        if "history" in names and get("until") is not None:
+            parse_moment(get("until"), "--until")
+        if not {*names}.isdisjoint(_ONCE_SIMPLE):
+            if "for" in self.values and "until" in self.values:
+                raise UsageError("give only one of --until and --for")
+            parse_period(get("from"), get("until"), ("--from", "--until"))

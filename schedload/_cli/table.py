@@ -7,7 +7,7 @@ import sys
 import time
 
 from schedload._model.text import printable
-from schedload._model.units import format_size
+from schedload._model.units import LAST_DATE, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,7 +42,19 @@ def users_of_gpu(gpu: Mapping[str, Any]) -> tuple[list[str], list[str]]:
 
 
 def format_time(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(moment, LAST_DATE)))
+
+
+def closure_notes(host: Mapping[str, Any]) -> list[str]:
+    """Since when a host is down, and why and until when it is drained or reserved."""
+    notes = [f"down since {format_time(since)}"] if (since := host.get("down_since")) else []
+    for kind in ("drained", "reserved"):
+        if host.get(kind):
+            until = host.get(f"{kind}_until")
+            notes.append(
+                f"{kind}: {host[kind]}" + (f" (until {format_time(until)})" if until else "")
+            )
+    return notes
 
 
 def print_table(

@@ -111,7 +111,9 @@ class ChooserApi:
                 self._warn_of_versions(match)
                 self._warn_of_versions(rating)
                 if callable(match) or callable(rating):
-                    parts[index] = requests.with_candidates(part, options, self.hosts)
+                    part = parts[index] = requests.with_candidates(part, options, self.hosts)
+            if "host" in part:
+                requests.put_hosts(part)
         return {"op": op, "parts": parts, **requests.put_numbers(options)}
 
     def _best_frame(self, op: str, request: Mapping[str, Any]) -> Message:
@@ -312,9 +314,9 @@ class ChooserApi:
         chosen = requests.split(selection)[0]
         if not callable(match := chosen.get("match")):
             self._warn_of_versions(match)
-            return self._call(op, **chosen, **details)
-        names = {host["hostname"] for host in self.hosts(chosen)}
-        answer = self._call(op, **chosen | {"match": None}, **details)
+            return self._call(op, **requests.put_hosts(chosen), **details)
+        names = {host["hostname"] for host in self.hosts(chosen, with_down=op == "reservations")}
+        answer = self._call(op, **requests.put_hosts(chosen | {"match": None}), **details)
         answer["rows"] = [
             row
             for row in answer["rows"]
@@ -322,27 +324,41 @@ class ChooserApi:
         ]
         return answer
 
-    def hosts(self, selection: Mapping[str, Any]) -> list[Host]:
+    def hosts(self, selection: Mapping[str, Any], *, with_down: bool = False) -> list[Host]:
         if callable(match := selection.get("match")):
-            return list(filter(match, self.hosts({**selection, "match": None})))
-        return _by_hostname(list(map(Host, self._list("hosts", selection, form="layers")["rows"])))
+            return list(
+                filter(match, self.hosts({**selection, "match": None}, with_down=with_down))
+            )
+        rows = self._list("hosts", selection, form="layers", all=with_down or None)["rows"]
+        return _by_hostname(list(map(Host, rows)))
 
     def host(self, name: str) -> Host | None:
         rows = self._call("hosts", host=name, form="layers", if_known=True)["rows"]
         return Host(rows[0]) if rows else None
 
     def host_fields(
-        self, selection: Mapping[str, Any], fields: Sequence[str] | None = None
+        self,
+        selection: Mapping[str, Any],
+        fields: Sequence[str] | None = None,
+        *,
+        with_down: bool = False,
     ) -> list[Fields]:
         """Each host's `hostname` and `slow`, and those of `fields` that it has; by default all."""
-        return _by_hostname(self._list("hosts", selection, fields=fields)["rows"])
+        answer = self._list("hosts", selection, fields=fields, all=with_down or None)
+        return _by_hostname(answer["rows"])
 
     def host_changes(
-        self, selection: Mapping[str, Any], fields: Sequence[str], since: tuple[str, int] | None
+        self,
+        selection: Mapping[str, Any],
+        fields: Sequence[str],
+        since: tuple[str, int] | None,
+        *,
+        with_down: bool,
     ) -> messages.HostListing:
         """`since` is the epoch and version of an earlier answer."""
         epoch, version = since or (None, None)
-        return self._list("hosts", selection, fields=fields, epoch=epoch, since=version)
+        details = {"fields": fields, "epoch": epoch, "since": version, "all": with_down or None}
+        return self._list("hosts", selection, **details)
 
     def host_classes(self, selection: Mapping[str, Any]) -> list[messages.ClassesRow]:
         return _by_hostname(self._list("hosts", selection, form="classes")["rows"])
@@ -366,6 +382,11 @@ class ChooserApi:
     def gpus(self, selection: Mapping[str, Any], limit: int | None = None) -> list[messages.GpuRow]:
         return _by_hostname(self._list("gpus", selection, limit=limit)["rows"])
 
+    def reservations(self, selection: Mapping[str, Any]) -> list[messages.ReservationRow]:
+        """In order of their starts."""
+        rows = _by_hostname(self._list("reservations", selection)["rows"])
+        return sorted(rows, key=lambda row: row["from"])
+
     # Reports on the whole farm
 
     def counters(self) -> list[messages.CounterRow]:
@@ -387,13 +408,10 @@ class ChooserApi:
 
     # Changes
 
-    def reset_health(self, host: str, app: str | None) -> None:
-        self._call("health_reset", host=host, app=app)
-
-    def change_host(self, op: str, host: str | None, **arguments: object) -> Message:
-        """Send an operation that the host's reporter carries out. None is this machine."""
-        request = {"op": op, "host": self.here if host is None else host, **arguments}
-        return self.choosers.call(requests.put_numbers(request), extra_time=_REPORTER_SECONDS)
+    def change(self, request: Message, on_waiting: OnWaiting | None = None) -> Message:
+        """Send an operation that reporters may have to carry out. `changes.py` builds them."""
+        request = requests.put_hosts(requests.put_numbers(request | {"progress": bool(on_waiting)}))
+        return self.choosers.call(request, extra_time=_REPORTER_SECONDS, on_waiting=on_waiting)
 
 
 class EachChooser:

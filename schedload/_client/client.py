@@ -22,11 +22,14 @@ if TYPE_CHECKING:
     from schedload._client.host import Host
     from schedload._client.keyword_types import (
         HoldKeywords,
+        Hosts,
         PathOrText,
         RequestKeywords,
+        ReserveKeywords,
         SelectionKeywords,
         StandaloneKeywords,
     )
+    from schedload._client.times import Moment
 
 
 class Client:
@@ -175,9 +178,12 @@ class Client:
 
     # Listing
 
-    def hosts(self, **selection: Unpack[SelectionKeywords]) -> list[Host]:
-        """The selected hosts by name, reserved ones included unless `allow_reserved=False`."""
-        return self._api.hosts(selection)
+    def hosts(self, *, all: bool = False, **selection: Unpack[SelectionKeywords]) -> list[Host]:
+        """The selected hosts by name, reserved ones included unless `allow_reserved=False`.
+
+        With `all`, those that are down too. They have the fields `down` and `down_since`.
+        """
+        return self._api.hosts(selection, with_down=bool(all))
 
     def get_host(self, name: str) -> Host | None:
         """The host of that name, or None if no such host is reporting."""
@@ -212,6 +218,10 @@ class Client:
         """Each GPU of the selected hosts, by host and index, with its state and its users."""
         return [dict(row) for row in self._api.gpus(selection)]
 
+    def reservations(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
+        """Present and booked reservations and drains, by their starts. `mine` lists your own."""
+        return [dict(row) for row in self._api.reservations(selection)]
+
     def counters(self) -> list[dict[str, Any]]:
         """Each counter, such as a licence, by name: its total, what is used, and by whom."""
         return [dict(row) for row in self._api.counters()]
@@ -226,71 +236,121 @@ class Client:
         self._api.ping()
         return True
 
-    # Changing hosts. A host that is None is this machine.
+    # Changing hosts. A host that is None is this machine. Of several, every name is checked
+    # first; then each is tried, and the error has a line for each that failed.
+
+    def _change(self, op: str, host: Hosts | None, **arguments: Any) -> list[dict[str, Any]]:
+        from schedload._client.changes import change_hosts
+
+        return change_hosts(self._api, op, host, **arguments)
 
     def reserve(
         self,
-        host: str | None = None,
+        host: Hosts | None = None,
         comment: str | None = None,
         duration: float | str | None = None,
-    ) -> None:
-        """Keep picks off a reservable host, until `release` or for `duration`."""
-        self._api.change_host("reserve", host, comment=comment, duration=duration)
+        *,
+        start: Moment | None = None,
+        until: Moment | None = None,
+        if_free: bool = False,
+        count: int | None = None,
+        wait: float | str | bool | None = None,
+        **selection: Unpack[ReserveKeywords],
+    ) -> list[dict[str, Any]] | None:
+        """Keep others' picks off reservable hosts, until `release`, `until` or for `duration`.
 
-    def release(self, host: str | None = None) -> bool:
-        """End a reservation, and say whether there was one."""
-        return bool(self._api.change_host("release", host)["released"])
+        With a selection or a `count`, it takes the best free ones. With those, `start` or `until`,
+        it returns what it made, as `reservations` would list it. `if_free` refuses a host that you
+        have reserved already.
+        """
+        from schedload._client.changes import reserve
+
+        check_names(selection, ("classes", "match", "pool"))
+        rows = reserve(
+            self._api, {"host": host, **selection}, comment=comment, duration=duration,
+            start=start, until=until, if_free=if_free, count=count, wait=wait,
+        )  # fmt: skip
+        is_plain = all(one is None for one in (start, until, count, *selection.values()))
+        return None if is_plain else [dict(row) for row in rows]
+
+    def release(self, host: Hosts | None = None, *, id: str | None = None) -> bool:
+        """End present reservations, and say whether there was one.
+
+        With `id`, cancel that reservation or drain, started or not. An unknown id is refused.
+        """
+        if id is None:
+            return any(answer["released"] for answer in self._change("release", host))
+        if host is not None:
+            raise UsageError("give only one of host and id")
+        from schedload._client.changes import cancel_booking
+
+        cancel_booking(self._api, id)
+        return True
 
     def drain(
         self,
-        host: str | None = None,
+        host: Hosts | None = None,
         comment: str | None = None,
         duration: float | str | None = None,
-    ) -> None:
-        """Close a host to new work, even one that is down."""
-        self._api.change_host("drain", host, comment=comment, duration=duration)
+        *,
+        start: Moment | None = None,
+        until: Moment | None = None,
+        wait: float | str | bool | None = None,
+    ) -> list[dict[str, Any]] | None:
+        """Close hosts to new work, even ones that are down. `wait` waits for their jobs to end.
 
-    def undrain(self, host: str | None = None) -> None:
-        """Open a drained host to new work."""
-        self._api.change_host("undrain", host)
+        With `start` or `until` it returns what it made, as `reservations` would list it.
+        """
+        from schedload._client.changes import drain
 
-    def set_stored(self, host: str | None = None, **fields: Any) -> None:
-        """Set fields that the host keeps across reboots. None removes one."""
-        self._api.change_host("set_stored", host, fields=fields)
+        rows = drain(
+            self._api, host, comment=comment, duration=duration, start=start, until=until, wait=wait
+        )
+        return None if start is None and until is None else [dict(row) for row in rows]
 
-    def set_const(self, host: str | None = None, **fields: Any) -> None:
-        """Set fields until the host's reporter restarts."""
-        self._api.change_host("set_const", host, fields=fields)
+    def undrain(self, host: Hosts | None = None) -> None:
+        """Open drained hosts to new work."""
+        self._change("undrain", host)
+
+    def forget(self, host: Hosts) -> None:
+        """Remove hosts that are down for good, with their bookings and track records."""
+        self._change("forget", host or "")
+
+    def set_stored(self, host: Hosts | None = None, **fields: Any) -> None:
+        """Set fields that a host keeps across reboots. None removes one."""
+        self._change("set_stored", host, fields=fields)
+
+    def set_const(self, host: Hosts | None = None, **fields: Any) -> None:
+        """Set fields until a host's reporter restarts."""
+        self._change("set_const", host, fields=fields)
 
     def fixed_load(
-        self, pid: int | None = None, *, load: float = 1, host: str | None = None
+        self, pid: int | None = None, *, load: float = 1, host: Hosts | None = None
     ) -> None:
         """Count a process and its descendants as `load` until it ends; 0 removes a fixed load.
 
         The process, by default this one, is on `host`; for a fake host it is on this machine.
         """
-        pid = os.getpid() if pid is None else pid
-        fake = self._api.change_host("fixed_load", host, pid=pid, load=load).get("fake")
-        if fake is None:
-            return
-        key = f"fixed-{pid}-{self._api.here[:50]}-{fake[:60]}"
-        if not load:
-            self.hold_release(key)
-            return
         from schedload._client.follower import follow
 
-        follow(
-            self._api.choosers.connection,
-            {"host": fake, "hold_load": load, "hold_key": key, "fixed_pid": pid},
-        )
+        pid = os.getpid() if pid is None else pid
+
+        def follow_fakes(answers: list[dict[str, Any]]) -> None:
+            for fake in (answer["fake"] for answer in answers if "fake" in answer):
+                key = f"fixed-{pid}-{self._api.here[:50]}-{fake[:60]}"
+                if load:
+                    request = {"host": fake, "hold_load": load, "hold_key": key, "fixed_pid": pid}
+                    follow(self._api.choosers.connection, request)
+                else:
+                    self.hold_release(key)
+
+        self._change("fixed_load", host, on_done=follow_fakes, pid=pid, load=load)
 
     def cmnd_comment(
-        self, pid: int | None = None, *, comment: str, host: str | None = None
+        self, pid: int | None = None, *, comment: str, host: Hosts | None = None
     ) -> None:
         """Label a process and its descendants in listings, until it ends."""
-        self._api.change_host(
-            "cmnd_comment", host, pid=os.getpid() if pid is None else pid, comment=comment
-        )
+        self._change("cmnd_comment", host, pid=os.getpid() if pid is None else pid, comment=comment)
 
 
 def api_of(client: Client) -> ChooserApi:

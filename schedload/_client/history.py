@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any
 
 from schedload._client.api import ChooserApi, EachChooser
+from schedload._client.requests import is_list
 from schedload._model.errors import Error, UsageError
 from schedload._model.units import DAY, brief, parse_duration
 
@@ -95,6 +96,8 @@ def read_history(
     api: ChooserApi, since: Moment | None, until: Moment | None, **filters: object
 ) -> tuple[list[Row], list[str]]:
     """The rows, oldest first, and why any may be missing."""
+    if is_list(str(filters.get("host"))):
+        raise UsageError("history takes one host, not a list")
     end = None if until is None else parse_moment(until, "until")
     start = min(end or time.time(), time.time()) - DAY
     if since is not None:

@@ -14,6 +14,7 @@ from schedload._client.host import Host
 PathOrText = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 # Names are text or bytes. With a union of two mappings, mypy rejects a literal of mixed values.
 Environment = Mapping[Any, PathOrText]
+Hosts = str | Sequence[str] | Set[str]
 Redirection = int | IO[Any] | None
 
 
@@ -24,10 +25,21 @@ class SelectionKeywords(TypedDict, total=False):
     """Hosts for which this is true: an expression such as `"mem_free > 8*GB"`, or a function."""
     allow_reserved: bool | None
     """Include reserved hosts. By default listings do; picks and counts of free slots do not."""
+    mine: bool | None
+    """Only the hosts that you have reserved."""
     pool: str | None
     """Hosts in this pool and those below it."""
-    host: str | None
-    """This host only."""
+    host: Hosts | None
+    """This host only; or these, as a list or as text such as `"node[01-16],gpu3"`."""
+
+
+class ReserveKeywords(TypedDict, total=False):
+    classes: str | Sequence[str] | Set[str] | None
+    """Hosts in any of these classes. Where no host has the class, a true field will do."""
+    match: str | None
+    """Hosts for which this expression is true, such as `"mem_total > 64*GB"`."""
+    pool: str | None
+    """Hosts in this pool and those below it."""
 
 
 class _LoadKeyword(TypedDict, total=False):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
+from schedload._model.text import parse_text
 from schedload._model.units import MB, parse_duration, parse_size, parse_wait
+from schedload._wire import MAX_FRAME
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     Keywords = dict[str, Any]
 
 _SETS = (set, frozenset)
+_LIST_MARKS = frozenset(",[] \t\n")
 # These are sent as plain numbers, since a chooser of release 1.0.0 reads fewer of their forms.
 _NUMBERS = {
     **dict.fromkeys(("hold_time", "duration"), parse_duration),
@@ -31,6 +34,26 @@ def put_numbers(given: dict[str, Any]) -> dict[str, Any]:
         if name in _NUMBERS and given[name] is not None:
             given[name] = _NUMBERS[name](given[name], name)
     return given
+
+
+def put_hosts(given: dict[str, Any]) -> dict[str, Any]:
+    """In place: a `host` that lists several becomes the list `hosts`."""
+    host = given.get("host")
+    if isinstance(host, (list, tuple, *_SETS)) or (isinstance(host, str) and is_list(host)):
+        from schedload._model.host_ranges import expand_hosts
+
+        items = (
+            [host] if isinstance(host, str) else sorted(host) if isinstance(host, _SETS) else host
+        )
+        names = expand_hosts(",".join(parse_text(one, "host", limit=MAX_FRAME) for one in items))
+        if sum(map(len, names)) + 3 * len(names) > 0.9 * MAX_FRAME:
+            raise UsageError(f"the names of {len(names):,} hosts are too long for one request")
+        given["host"], given["hosts"] = None, list(dict.fromkeys(names))
+    return given
+
+
+def is_list(host: str) -> bool:
+    return not _LIST_MARKS.isdisjoint(host)
 
 
 def memory_warning(request: Mapping[str, Any]) -> str | None:
@@ -97,7 +120,7 @@ def with_candidates(
     found = [
         host
         for host in found
-        if selection.keys() & {"classes", "host"} or not host.get("by_request")
+        if selection.keys() & {"classes", "host"} or part.get("mine") or not host.get("by_request")
     ]
     if callable(match):
         found = list(filter(match, found))

@@ -100,6 +100,8 @@ class Channel:
             return f"it cannot {keywords.ADDED_OPERATIONS[op]}"
         for name in self._unknown_keywords:
             if any(given.get(name) is not None for given in (request, *request.get("parts", ()))):
+                if name == "hosts":
+                    return "it cannot take a list of hosts"
                 return f"it does not know the keyword {name}, and would ignore it"
         return None
 

@@ -39,8 +39,10 @@ class Effects:
         self.watches: deque[tuple[Hold, Slot]] = deque()
         # Rows for the history.
         self.endings: deque[HistoryRow] = deque()
-        # Events for the history: what, the host's name, and a remark.
-        self.host_events: deque[tuple[str, str, str]] = deque(maxlen=20_000)
+        # The keys of hosts whose reporters should store a reservation or a drain, or its end.
+        self.hand_overs: deque[str] = deque()
+        # Events for the history: what, the host's name, a remark, and whose doing it was.
+        self.host_events: deque[tuple[str, str, str, str | None]] = deque(maxlen=20_000)
         # None while nobody keeps a resource log.
         self.resource_events: deque[ResourceEvent] | None = None
         self.notes: deque[str] = deque(maxlen=10_000)
@@ -50,6 +52,9 @@ class Effects:
 
     def unwatch(self, host: HostState, job: str) -> None:
         self.requests.append((host.key, {"op": "unwatch", "job": job}))
+
+    def record_event(self, event: str, name: str, text: str = "", user: str | None = None) -> None:
+        self.host_events.append((event, name, text, user))
 
     def record_ending(self, row: HistoryRow) -> None:
         """The store keeps the row until the history has it, so that a crash loses none."""

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from schedload._core.bookings.booking import Booking
+from schedload._core.bookings.calendar import Calendar
+from schedload._core.bookings.rules import BookingRules
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
 from schedload._core.features import counters
@@ -56,7 +59,8 @@ _CATCH_UP_STEPS = 6
 
 
 class Farm:
-    """`listings`, `resources`, `explainer` and others' calls to `job_control` only read."""
+    """`listings`, `resources`, `explainer`, and others' calls to `job_control` and `calendar`,
+    only read."""
 
     def __init__(self, policy: Policy, *, epoch: str = "0", wall_offset: float = 0) -> None:
         self.policy = policy
@@ -67,6 +71,8 @@ class Farm:
         table = self._table = HostTable()
         ledger = self._ledger = Ledger(effects)
         self._membership = Membership(table, effects)
+        calendar = self.calendar = Calendar(table, self._membership, effects)
+        bookings = self._bookings = BookingRules(calendar)
         self._owners = Owners()
         self._restarted_at: float | None = None
         # The wall clock's offset when the stored holds were last all written.
@@ -80,14 +86,13 @@ class Farm:
         self._outcomes = Outcomes(table, records, self._usage, groups)
         set_aside = self._set_aside = SetAside(changes)
 
-        placer = self._placer = Placer(
-            table,
-            policy,
-            build_pipeline(ledger, farm_counters, shares, groups, TrackRules(records), set_aside),
+        pipeline = build_pipeline(
+            ledger, farm_counters, shares, groups, TrackRules(records), set_aside, bookings
         )
+        placer = self._placer = Placer(table, policy, pipeline)
         grants = self._grants = Grants(
-            table, placer, ledger, self._owners, farm_counters, shares, self._outcomes, effects,
-            changes, epoch,
+            table, placer, ledger, self._owners, farm_counters, shares, self._outcomes, calendar,
+            effects, changes, epoch,
         )  # fmt: skip
         jobs = self._jobs = Jobs(
             table, self._membership, ledger, self._owners, grants, self._outcomes, effects, policy,
@@ -108,7 +113,7 @@ class Farm:
         )
         self.resources = Resources(table, placer, ledger, queue, farm_counters)
         self.explainer = Explainer(
-            table, placer, ledger, queue, set_aside, shares, records, self.check_possible
+            table, placer, ledger, queue, set_aside, shares, records, bookings, self.check_possible
         )
 
     def set_policy(self, policy: Policy, now: float) -> None:
@@ -120,13 +125,13 @@ class Farm:
 
     def restore(self, saved: Mapping[str, Any], now: float) -> None:
         """Load a store into a new farm."""
-        membership, holds, jobs, endings = self._membership, [], [], []
+        membership, holds, jobs, endings, closures = self._membership, [], [], [], []
         for key, record in saved.items():
             kind, _, name = key.partition("/")
             if kind == "host":
                 membership.restore_host(record)
-            elif kind == "drain":
-                membership.drains[name] = record
+            elif kind in ("booking", "reserve", "drain"):
+                closures.append((kind, name, record))
             elif kind == "record":
                 self._records.restore_record(name, record)
             elif kind == "app":
@@ -144,7 +149,9 @@ class Farm:
             elif kind == "ended":
                 endings.append(record)
         self.effects.endings.extend(sorted(endings, key=lambda row: row["ended"]))
-        membership.left_at = dict(sorted(membership.left_at.items(), key=lambda pair: pair[1]))
+        for closure in closures:
+            self.calendar.restore(*closure, now)
+        membership.finish_restoring(now)
         offset = self.effects.wall_offset
         for record in holds:
             hold = read_hold(
@@ -153,6 +160,7 @@ class Farm:
             finish(self._grants.reinstate(hold, now, self.policy, if_free=False))
         self.effects.changes.clear()
         finish(self._jobs.restore(jobs, now))
+        finish(self.calendar.tick(now))
         if saved:
             self._restarted_at, self._service.is_paused = now, True
 
@@ -183,8 +191,36 @@ class Farm:
         self._membership.leave(host, now)
         self._service.serve(now)
 
-    def set_drain(self, key: str, fields: Fields | None, now: float) -> None:
-        self._membership.set_drain(key, fields)
+    def forget(self, key: str, now: float) -> Work[None]:
+        """Drop all that is known of a host that is down."""
+        self._forget(key, now)
+        yield from self.reset_records(key, None, now)
+
+    def _forget(self, key: str, now: float) -> None:
+        self.calendar.forget(key, now)
+        self._membership.forget(key, now)
+
+    # Reservations and drains
+
+    def book(self, booking: Booking, now: float) -> None:
+        """Of what `calendar.fit` has just given. If it starts now, have its reporter store it."""
+        self.calendar.add(booking, now)
+
+    def cancel_booking(self, booking: Booking, now: float) -> None:
+        self.calendar.cancel(booking, now)
+        self._service.serve(now)
+
+    def set_pending(self, kind: str, key: str, fields: Fields | None, now: float) -> None:
+        self.calendar.set_pending(kind, key, fields, now)
+        self._service.serve(now)
+
+    def start_adjoining(self, key: str, end: float, now: float) -> None:
+        """A reporter has ended a booking by its own clock. Leave no gap before one that adjoins."""
+        self.calendar.start_through(key, end, now)
+
+    def set_asked(self, booking: Booking, now: float, *, is_asked: bool) -> None:
+        """Keep a host for a reservation while its reporter is asked to store that."""
+        self.calendar.set_asked(booking, now, is_asked=is_asked)
         self._service.serve(now)
 
     # Picking and waiting
@@ -310,6 +346,9 @@ class Farm:
 
     def renew(self, hold: Hold, hold_time: float | None, now: float) -> None:
         if hold_time is not None:
+            # A renewal for as long again is how running work keeps its hold, so it always passes.
+            if hold_time > (lifetime(hold.request) or 0):
+                self._bookings.check_renewal(hold, hold_time, now)
             hold.request.hold_time = hold_time
         if (seconds := lifetime(hold.request)) is not None and not hold.is_released:
             hold.expires = now + seconds
@@ -447,7 +486,11 @@ class Farm:
 
     def tick(self, now: float) -> Work[None]:
         self._grants.latest, pace = now, Pace()
+        yield from self.calendar.tick(now)
         yield from self._membership.tick(now)
+        for key in self._membership.overdue(now):
+            self._forget(key, now)
+            yield
         for end, event, holds in (
             (self._grants.end, "expire", self._ledger.expiries.due(now)),
             (self._jobs.let_go, "lapse", self._owners.lapsed(now)),

@@ -46,6 +46,7 @@ class Policy:
     starvation_age: float = 300
     owner_silence: float = 30
     job_lost_after: float = 600
+    max_reservation: float | None = None
     queue_limit: int | None = None
     daily_quota: int | None = None
     average_weight: float = 0.01

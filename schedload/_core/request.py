@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any, NamedTuple
 
+from schedload._core.bookings.booking import Terms
 from schedload._core.hosts.charge import Counters
 from schedload._core.hosts.state import HostState
 from schedload._core.policy import Policy
@@ -23,6 +24,13 @@ PACK, FASTEST = "pack", "fastest"
 _arrivals = itertools.count()
 
 
+class Unbooked(NamedTuple):
+    """No booking starts at or before `through`, by the wall clock, bar `user`'s reservations."""
+
+    through: float
+    user: str
+
+
 class Selection(NamedTuple):
     """Which hosts are meant, however busy they are."""
 
@@ -37,6 +45,11 @@ class Selection(NamedTuple):
     named: bool = False
     # A level, and the platform class at that level.
     platform: tuple[str, str] | None = None
+    reserved_by: str | None = None
+    unbooked: Unbooked | None = None
+
+
+WHOLE_FARM = Selection(allow_reserved=True, named=True)
 
 
 class DeviceNeeds(NamedTuple):
@@ -123,7 +136,8 @@ class Part(NamedTuple):
 
 _HAVE_FIELDS = frozenset(
     {*Selection._fields, *Needs._fields, *Query._fields, *Gate._fields, *Part._fields}
-    | {"host", "hold_load", "use", "count", "here", "gpu_mem", "gpu_model", "gpu_shared"}
+    | {"host", "hosts", "mine", "hold_load", "use", "count", "here"}
+    | {"gpu_mem", "gpu_model", "gpu_shared"}
 )
 
 
@@ -161,7 +175,7 @@ class Request:
     __slots__ = (
         "parts", "caller", "account", "key", "hold_time", "priority", "comment", "wait", "app",
         "size", "group", "platform", "job", "session", "serial", "since", "fixed_pid",
-        "options", "arrival", "job_id",
+        "options", "arrival", "job_id", "terms",
     )  # fmt: skip
 
     def __init__(
@@ -196,7 +210,14 @@ class Request:
         self.serial: int = get("serial", 0)
         self.since: float = now - get("waited", 0)
         self.fixed_pid: int | None = get("fixed_pid")
+        # If given, its hosts are reserved on these terms, and it places no hold.
+        self.terms: Terms | None = None
         self.arrival = next(_arrivals)
+
+    @property
+    def length(self) -> float | None:
+        """The longest that its work runs, if that is known."""
+        return self.options.get("time_limit", self.hold_time) or None
 
     @property
     def origin(self) -> tuple[str | None, int]:
@@ -246,7 +267,7 @@ def _needs(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Needs:
 
 
 def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Part:
-    """Make a part from checked keywords, in which `host` has been resolved to a key."""
+    """Make a part from checked keywords, in which `hosts` are keys and `mine` is a user."""
     pool, match, rating = given.get("pool"), given.get("match"), given.get("rating")
     if pool is not None:
         policy.pools_in_order(pool)
@@ -261,8 +282,9 @@ def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Pa
         allow_reserved=given.get("allow_reserved", False),
         pool=pool,
         real=given.get("real", False),
-        among=(given["host"],) if "host" in given else given.get("among"),
-        named="host" in given,
+        among=given.get("hosts", given.get("among")),
+        named="hosts" in given,
+        reserved_by=given.get("mine") or None,
     )
     needs = _needs(given, policy, allow_none=allow_none)
     gate = Gate(**{name: given[name] for name in Gate._fields if name in given})

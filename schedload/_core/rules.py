@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from schedload._core.bookings.rules import BookingRules
 from schedload._core.features import detach, platform_groups, same
 from schedload._core.features.counters import Counters
 from schedload._core.features.shares import Shares
@@ -27,6 +28,7 @@ def build_pipeline(
     groups: platform_groups.Groups,
     track_records: TrackRules,
     set_aside: SetAside,
+    bookings: BookingRules,
 ) -> Pipeline:
     return Pipeline(
         quotas=[
@@ -38,6 +40,7 @@ def build_pipeline(
         refiners=[
             groups.keep_to_platform,
             track_records.with_timings,
+            bookings.by_length,
         ],
         host_rules=HostRules(
             selection=[
@@ -47,7 +50,8 @@ def build_pipeline(
                 match.real,
                 platform_groups.on_platform,
                 match.matching,
-                match.unreserved,
+                match.reservation,
+                bookings.unbooked,
             ],
             availability=[
                 match.reporting,
@@ -75,6 +79,7 @@ def build_pipeline(
             shares.small_enough_hosts,
             track_records.rules,
             set_aside.host_rule,
+            bookings.rules,
             groups.choose_platform,
             same.rules,
         ],

@@ -10,6 +10,7 @@ from schedload._jobs.ssh_options import without_harmful_flags
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT, encodable
 from schedload._model.units import brief
+from schedload._system.ids import new_id
 from schedload._system.program import complain
 
 TYPE_CHECKING = False
@@ -19,20 +20,6 @@ if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import PathOrText
     from schedload._model.messages import CopyStart, JobStart
-
-# Without those that are easily misread.
-_ID_LETTERS, _ID_DIGITS = "abcdefghjkmnpqrstuvwxyz", "23456789"
-_ID_LENGTH = 10
-
-
-def new_id() -> str:
-    """Random, so that it needs no chooser. It starts with a letter, so it reads as no number."""
-    number = int.from_bytes(os.urandom(16))
-    characters = []
-    for alphabet in [_ID_LETTERS] + [_ID_LETTERS + _ID_DIGITS] * (_ID_LENGTH - 1):
-        number, index = divmod(number, len(alphabet))
-        characters.append(alphabet[index])
-    return "".join(characters)
 
 
 class StartError(RefusedError):
@@ -108,9 +95,9 @@ class Job:
         self.log: str | None = None
 
     @property
-    def labels(self) -> dict[str, str]:
+    def labels(self) -> dict[str, object]:
         """The keywords that tie a request to this job."""
-        return {"job_id": self.id, "command": self.command}
+        return {"job_id": self.id, "command": self.command, "time_limit": self.timeout}
 
     def start(self, copies: list[CopyStart]) -> JobStart:
         return {

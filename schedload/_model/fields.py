@@ -35,9 +35,13 @@ MAX_BOUND_CPUS = 8192
 
 DERIVED_FIELDS = frozenset({"adj_load", "free_cpus", "rating", "rating_text"})
 LOAD_FIELDS = ("total_load", "report_load", "fixed_load", "total_pctcpu")
-RESERVATION_FIELDS = ("reserved", "reserved_by", "reserved_at", "reserved_until")
-DRAIN_FIELDS = ("drained", "drained_by", "drained_at", "drained_until")
-CLOSURE_FIELDS = frozenset(RESERVATION_FIELDS + DRAIN_FIELDS)
+# The two ways to close a host. Each is a field that holds 0 or a text, and has others beside it.
+RESERVED, DRAINED = "reserved", "drained"
+CLOSURES = {
+    kind: (kind, f"{kind}_by", f"{kind}_at", f"{kind}_id", f"{kind}_until")
+    for kind in (RESERVED, DRAINED)
+}
+CLOSURE_FIELDS = frozenset(CLOSURES[RESERVED] + CLOSURES[DRAINED])
 # These are text, whatever they spell.
 LABEL_FIELDS = ("osname", "osvers", "archname", "cpu_model", "distro", "libc", "pool")
 
@@ -94,6 +98,23 @@ def stands_in(fields: Fields, name: str) -> bool:
     """Whether the field `name` puts a host in the class of that name, if there is no such class."""
     is_open = name not in DERIVED_FIELDS and not fields.get("by_request")
     return is_open and bool(as_number(fields.get(name)))
+
+
+def reopened(kind: str) -> Fields:
+    """The change of stored fields that ends a reservation or a drain."""
+    return {**dict.fromkeys(CLOSURES[kind]), kind: 0}
+
+
+def without_expired(fields: Fields, now: float) -> Fields:
+    for kind, names in CLOSURES.items():
+        if 0 < fields.get(f"{kind}_until", 0) <= now:
+            fields = {name: its for name, its in fields.items() if name not in names} | {kind: 0}
+    return fields
+
+
+def comment_in(closure: object) -> str:
+    """The value of `reserved` or `drained`, less the "user at date" that usually starts it."""
+    return re.sub(r"^\S+ at \d\d-\w+ \d\d:\d\d ?", "", str(closure or ""))
 
 
 def is_name_of_1_0(name: str) -> bool:

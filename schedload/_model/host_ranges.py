@@ -7,9 +7,9 @@ import math
 import re
 
 from schedload._model.errors import UsageError
+from schedload._model.keywords import MAX_NAMES
 from schedload._model.units import brief
 
-MAX_NAMES = 100_000
 _LONGEST_NAME = 253
 
 _WORD = re.compile(r"(?:\[[^\[\]]*\]|[^\s,:])+")

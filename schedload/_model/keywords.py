@@ -36,6 +36,8 @@ MAX_LISTED = 100
 # Starts, ends and picks in one `batch_round`.
 MAX_IN_A_ROUND = 32
 MAX_CANDIDATES = 50_000
+# In a list of hosts, once its ranges are expanded.
+MAX_NAMES = 100_000
 EVERY_CPU = -1
 
 OUTCOMES = ("ok", "failed", "timeout")
@@ -67,6 +69,13 @@ def parse_host(value: object, what: str) -> str:
 def parse_hosts(value: object, what: str) -> tuple[str, ...]:
     names = _items(value, what, MAX_CANDIDATES)
     return tuple(dict.fromkeys(parse_host(name, what).lower() for name in names))
+
+
+def _host_list(value: object, what: str) -> list[object]:
+    """Its names are checked one by one, as they are looked up."""
+    if not (names := _items(value, what, MAX_NAMES)):
+        raise UsageError("the list of hosts is empty")
+    return names
 
 
 def _expression(value: object, what: str) -> str:
@@ -203,7 +212,7 @@ class Keyword:
         self.name, self.scope, self.parse = name, scope, parse
         self.metavar, self.help, self.flag, self.repeats = metavar, help, flag or name, repeats
         self.public, self.stored, self.added, self.label = public, stored, added, label
-        self.capacity, self.batch = capacity or scope == "selection", batch
+        self.capacity, self.batch = capacity or (public and scope == "selection"), batch
         self.job_file, self.shapes = job_file, shapes
 
 
@@ -214,9 +223,11 @@ TABLE = (
             "hosts in this class; repeat for any of several", flag="class", repeats=True),
     Keyword("match", "selection", _expression, "EXPR", "hosts for which the expression is true"),
     Keyword("allow_reserved", "selection", parse_switch, None, "include reserved hosts"),
+    Keyword("mine", "selection", parse_switch, None, "only the hosts that you have reserved",
+            added=True),
     Keyword("pool", "selection", parse_name, "POOL", "hosts in this pool and those below it"),
     Keyword("host", "selection", parse_host, "HOST",
-            "this host only; for a change, by default this machine"),
+            "this host, or these: 'node[01-16],gpu3'; for a change, by default this machine"),
 
     Keyword("cpus", "part", bounded(1, MAX_CPUS), "N", "free CPUs that each slot needs",
             capacity=True, job_file=True, shapes="amount"),
@@ -269,6 +280,8 @@ TABLE = (
     Keyword("platform", "hold", one_of(PLATFORM_LEVELS), "LEVEL",
             "how alike a group's hosts are: coarse or fine"),
 
+    Keyword("hosts", "selection", _host_list, None, "the names that `host` lists",
+            public=False, added=True),
     Keyword("here", "part", parse_host, None,
             "the caller's machine, favoured under the default rating", public=False),
     Keyword("among", "part", parse_hosts, None,
@@ -295,6 +308,8 @@ TABLE = (
             public=False, stored=True, added=True, label=True),
     Keyword("program", "hold", parse_name, None, "stands in for `app`, among this user's jobs",
             public=False, stored=True, added=True, label=True),
+    Keyword("time_limit", "hold", parse_duration, None, "the longest that it runs; 0 if unknown",
+            public=False, stored=True, added=True, label=True),
     Keyword("batch", "hold", parse_job_id, None, "the id of that job's batch",
             public=False, stored=True, added=True, label=True),
     Keyword("batch_log", "hold", parse_log, None, "where a detached batch writes its messages",
@@ -306,10 +321,13 @@ PUBLIC = {row.name: row for row in TABLE if row.public}
 SELECTION = {row.name: row.parse for row in PUBLIC.values() if row.scope == "selection"}
 PART = {row.name: row.parse for row in PUBLIC.values() if row.scope != "hold"}
 HOLD = {row.name: row.parse for row in PUBLIC.values() if row.scope == "hold"}
+WIRE_SELECTION = {row.name: row.parse for row in TABLE if row.scope == "selection"}
 WIRE_PART = {row.name: row.parse for row in TABLE if row.scope != "hold"}
 WIRE_HOLD = {row.name: row.parse for row in TABLE if row.scope == "hold"}
 STORED = [row.name for row in TABLE if row.stored]
 ADDED = [row.name for row in TABLE if row.added and not row.label]
+# And the keys that are new to `reserve`, `drain` and `hosts`.
+ADDED += ["from", "until", "if_free", "all"]
 # The operations that are newer than release 1.0.0, and what a chooser without each cannot do.
 ADDED_OPERATIONS = {
     **dict.fromkeys(("start_job", "end_job", "end_submission", "find_job"), "follow jobs"),
@@ -322,6 +340,10 @@ ADDED_OPERATIONS = {
     "large_processes": "list processes by memory",
     "gpus": "list GPUs",
     "counters": "list counters",
+    "reserve_best": "choose hosts to reserve",
+    "reservations": "list reservations",
+    "cancel_booking": "release by id",
+    "forget": "forget a host",
 }
 
 

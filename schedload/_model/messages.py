@@ -455,6 +455,32 @@ class CounterRow(TypedDict):
     problem: str | None
 
 
+class Running(TypedDict):
+    """A hold, with its `key`; or else a busy process, with its `pid`."""
+
+    user: str
+    key: str | None
+    jobs: list[str]
+    pid: int | None
+    command: str
+
+
+ReservationRow = TypedDict(
+    "ReservationRow",
+    {
+        "id": str,
+        "hostname": str,
+        "user": str,
+        "from": float,
+        "until": float | None,
+        "comment": str,
+        # "reservation" or "drain".
+        "kind": str,
+        "running": list[Running],
+    },
+)
+
+
 class AccountRow(TypedDict):
     account: str
     weight: float
@@ -521,6 +547,12 @@ class ReporterRow(TypedDict):
     age: float | None
     silence: float | None
     problems: list[str]
+    # Where they apply. Times are seconds since 1970.
+    down_since: NotRequired[float | None]
+    reserved: NotRequired[str]
+    reserved_until: NotRequired[float | None]
+    drained: NotRequired[str]
+    drained_until: NotRequired[float | None]
 
 
 class Room(TypedDict):

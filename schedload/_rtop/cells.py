@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import time
 
 from rich.text import Text
 
 from schedload._cli.table import cell, users_of_gpu
+from schedload._model.fields import comment_in
 from schedload._model.units import format_duration, format_size
 from schedload._rtop.tracker import Row
 
 _TRACK, _HISTORY = "#3a3f4b", "#5580b8"
-# The comment of a reservation or a drain usually starts so, and a note has said who already.
-_WHO_AND_WHEN = re.compile(r"^\S+ at \d\d-\w+ \d\d:\d\d ?")
 _APP_NAMES = {"*": "starting jobs", "-": "no app"}
 _GPU_STYLES = {"free": "green", "busy": "yellow", "failed": "bold red", "withheld": "dim"}
 
@@ -40,6 +38,8 @@ def bar(used: float, whole: float, width: int, *, promised: float = 0) -> Text:
 
 
 def load(host: Row, width: int) -> Text:
+    if host.get("down"):
+        return Text()
     used = host["adj_load"]
     figures = f" {used:4.{int(used < 99.95)}f}/{host['cpus']:<3g}"
     promised = used - host["report_load"]
@@ -52,7 +52,7 @@ def memory_share(host: Row) -> float:
 
 
 def memory(host: Row, width: int) -> Text:
-    if not host.get("mem_total"):
+    if host.get("down") or not host.get("mem_total"):
         return Text()
     free = f" {format_size(host['mem_free' if 'mem_free' in host else 'mem_total']):>6}"
     return bar(memory_share(host), 1, width - len(free)) + free
@@ -63,7 +63,7 @@ def history(samples: str, width: int) -> Text:
 
 
 def host_name(host: Row, width: int) -> Text:
-    is_closed = host["slow"] or host.get("drained") or host.get("reserved")
+    is_closed = any(map(host.get, ("slow", "down", "drained", "reserved")))
     return plain(host["hostname"], "dim" if is_closed else "bold")
 
 
@@ -78,6 +78,11 @@ def _closure(host: Row, kind: str, colour: str) -> Text:
 def notes(host: Row, width: int) -> Text:
     """What is unusual about a host, the most pressing first, since the end may be cut off."""
     found = []
+    if host.get("down"):
+        since = host["down_since"]
+        found.append(
+            Text("down" + (f" {format_duration(time.time() - since)}" if since else ""), "red")
+        )
     if host["slow"]:
         found.append(Text("slow", "bold red"))
     if host.get("drained"):
@@ -91,13 +96,13 @@ def notes(host: Row, width: int) -> Text:
         is_full = host["adj_load"] >= host["load_limit"]
         found.append(Text(f"limit {host['load_limit']:g}", "yellow" if is_full else "dim"))
     for kind in ("drained", "reserved"):
-        if comment := _WHO_AND_WHEN.sub("", str(host.get(kind) or "")):
+        if comment := comment_in(host.get(kind)):
             found.append(plain(comment, "dim"))
     return Text("  ").join(found)
 
 
 def urgency(host: Row) -> tuple[bool, ...]:
-    flags = ("slow", "troubles", "idle", "drained", "reserved")
+    flags = ("down", "slow", "troubles", "idle", "drained", "reserved")
     return tuple(bool(host.get(name)) for name in flags)
 
 

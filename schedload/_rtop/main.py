@@ -31,6 +31,7 @@ def argument_parser() -> argparse.ArgumentParser:
     )
     add("--match", metavar="EXPR", help="hosts for which the expression is true")
     add("--pool", metavar="POOL", help="hosts in this pool and those below it")
+    add("--mine", action="store_true", help="only the hosts that you have reserved")
     add("--local", action="store_true", help="use no daemon, and look at this machine alone")
     add("--once", action="store_true", help="print the hosts and their busy processes, and exit")
     return parser
@@ -39,7 +40,7 @@ def argument_parser() -> argparse.ArgumentParser:
 def _print_once(flags: argparse.Namespace) -> int:
     words = [f"--dhost={name}" for name in flags.dhost or ()]
     words += [f"--class={name}" for name in flags.classes or ()]
-    for name in ("port", "config", "match", "pool", "local", "debug"):
+    for name in ("port", "config", "match", "pool", "mine", "local", "debug"):
         if value := getattr(flags, name):
             words.append(f"--{name}={value}")
     return rschedule([*words, "hosts", "top"])
@@ -51,6 +52,7 @@ def _watch(flags: argparse.Namespace) -> int:
         .changed("classes", ",".join(flags.classes or ()))
         .changed("match", flags.match or "")
         .changed("pool", flags.pool or "")
+        .changed("mine", "yes" * flags.mine)
     )
     with ExitStack() as stack:
         if flags.local:

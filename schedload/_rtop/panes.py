@@ -88,7 +88,7 @@ _HOSTS = [
     Column(
         "RATE",
         lambda host, _: Text(host["rating_text"]),
-        lambda host: (host["rating_text"] in ("inf", "slow"), host["rating"]),
+        lambda host: (host["rating_text"] in ("inf", "slow", "down"), host["rating"]),
         width=5,
         right=True,
         optional=2,

@@ -14,6 +14,7 @@ class Selection(NamedTuple):
     classes: str = ""
     match: str = ""
     pool: str = ""
+    mine: str = ""
 
     def changed(self, part: str, text: str) -> Selection:
         """Raises UsageError for a bad class name or expression."""
@@ -25,5 +26,5 @@ class Selection(NamedTuple):
 
     def keywords(self) -> dict[str, Any]:
         classes = [class_field(name) for name in self.classes.replace(",", " ").split()]
-        given = {"classes": classes, "match": self.match, "pool": self.pool}
+        given = {"classes": classes, "match": self.match, "pool": self.pool, "mine": self.mine}
         return {name: value for name, value in given.items() if value}

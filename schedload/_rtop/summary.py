@@ -19,6 +19,7 @@ def _counts(totals: Totals, queue: Row) -> Text:
     for number, what, style in (
         (totals.reserved, "reserved" + f" ({totals.idle} idle)" * bool(totals.idle), "blue"),
         (totals.drained, "drained", "yellow"),
+        (totals.down, "down", "red"),
         (totals.slow, "slow", "red"),
         (totals.troubled, "failing", "red"),
     ):

@@ -30,6 +30,7 @@ _LEVELS = "▁▂▃▄▅▆▇"
 @dataclass
 class Totals:
     hosts: int = 0
+    down: int = 0
     slow: int = 0
     drained: int = 0
     reserved: int = 0
@@ -43,6 +44,9 @@ class Totals:
     history: str = ""
 
     def add(self, host: Row) -> None:
+        if host.get("down"):
+            self.down += 1
+            return
         self.hosts += 1
         self.slow += host["slow"]
         self.drained += bool(host.get("drained"))
@@ -111,14 +115,14 @@ class Tracker:
 
     def _annotate(self, key: str, host: Row, now: float, is_sample: bool) -> None:
         if is_sample or key not in self._histories:
-            before = self._histories.get(key, "")
-            self._histories[key] = _extended(before, host["adj_load"], host["cpus"])
+            before, cpus = self._histories.get(key, ""), 0 if host.get("down") else host["cpus"]
+            self._histories[key] = _extended(before, host["adj_load"], cpus)
         if host["adj_load"] >= IDLE_LOAD:
             self._busy_at[key] = now
         # Nothing measures the use of a fake host, and a slow one's load is out of date.
         host["idle"] = (
             bool(host.get("reserved"))
-            and not (host.get("fake") or host["slow"])
+            and not (host.get("fake") or host["slow"] or host.get("down"))
             and now - self._busy_at.get(key, -math.inf) >= IDLE_SECONDS
         )
         host["history"] = self._histories[key]

@@ -30,6 +30,10 @@ RULES = [
     ("admin", "force_release", {"key": "k"}),
     ("user", "reserve", {"host": "a"}),
     ("user", "release", {"host": "a"}),
+    ("user", "reserve_best", {"id": "r", "classes": ["none"]}),
+    ("user", "reservations", {}),
+    ("user", "cancel_booking", {"id": "unknown"}),
+    ("admin", "forget", {"host": "a"}),
     ("admin", "pick", {"priority": -1}),
     ("admin", "hold_release", {"key": "k", "user": "other"}),
     ("admin", "hold_renew", {"key": "k", "user": "other"}),
@@ -50,6 +54,9 @@ def test_every_operation_with_no_token_a_revoked_one_and_each_role(secure):
     cluster.start_reporter("a", "reservable=1", fake=False)
     cluster.start_reporter("theirs", "reservable=1")
     cluster.run("reserve", "--host", "theirs", env={"LOGNAME": "other"})
+    as_admin = {"SCHEDLOAD_TOKEN": secure.tokens["admin"]}
+    (later,) = cluster.json("drain", "--host", "theirs", "--from", "+1d", env=as_admin)
+    rules = [*RULES, ("admin", "cancel_booking", {"id": later["id"]})]
     revoked = secure.slcreds("add", "leaver", "--role", "admin")
     secure.slcreds("revoke", "leaver")
     for token, may in [
@@ -60,7 +67,7 @@ def test_every_operation_with_no_token_a_revoked_one_and_each_role(secure):
         (secure.slcreds("add", "builder"), ("user",)),
         (secure.tokens["admin"], ("user", "admin")),
     ]:
-        for least, op, arguments in RULES:
+        for least, op, arguments in rules:
             wire = secure.wire()
             wire.send({"op": "hello", "version": 1, "role": "client", "user": "ci", "token": token})
             answer = wire.ask({"op": op, **arguments})

@@ -81,7 +81,7 @@ class Driver:
         self.settle()
 
     def set_drain(self, name, **fields):
-        self.farm.set_drain(name, fields, self.now)
+        self.farm.set_pending("drained", name, fields, self.now)
         self.settle()
 
     def resolve(self, name):
@@ -94,15 +94,20 @@ class Driver:
         allow_none = bool(options.get("allow_none") or options.get("wait"))
         policy = self.farm.policy
         built = tuple(
-            build_part(
-                keywords.read_keywords(part, keywords.WIRE_PART), policy, allow_none=allow_none
-            )
+            build_part(self._resolved(part, user), policy, allow_none=allow_none)
             for part in parts or [given]
         )
         account = policy.account_for(user, options.get("account"))
         request = Request(built, Caller(user, admin=True), account, options, self.now)
         check_request(request)
         return request
+
+    @staticmethod
+    def _resolved(part, user):
+        typed = keywords.read_keywords(part, keywords.WIRE_PART)
+        if "host" in typed:
+            typed["hosts"] = (typed["host"],)
+        return typed | {"mine": typed.get("mine") and user}
 
     def _pick(self, request):
         found = finish(self.farm.pick(request, self.now))
@@ -282,7 +287,9 @@ class Driver:
             assert set(host.gpu_shares) == {slot for slot in mine if slot.gpu_mem}
             whole = [gpu for slot in mine if not slot.gpu_mem for gpu in slot.gpus]
             assert all(host.held_gpus.count(gpu) == 1 for gpu in whole)
-            assert {slot for hold in farm.listings.holds_on(host) for slot in hold.slots} >= {*mine}
+            assert {slot for hold in farm.listings.holds_on(host.key) for slot in hold.slots} >= {
+                *mine
+            }
         used = sum((Counter(dict(slot.farm_use)) for slot in slots), Counter())
         assert +Counter(farm._counters.held) == used
         assert all({*holds} >= one.unseen.keys() for one in farm._counters.readings.values())

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import trio
 
-from schedload._chooser.ops.listings import selection_of
 from schedload._chooser.ops.pick import reason_for
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session, arguments, parse_maps
 from schedload._chooser.storage.history_file import Query
 from schedload._core.jobs.control import starting_row, waiter_row
 from schedload._core.jobs.job import Copy, Job
+from schedload._core.request import WHOLE_FARM
 from schedload._core.work import Work, collect
 from schedload._model import keywords
 from schedload._model.errors import AuthError, RefusedError
@@ -110,9 +110,9 @@ async def end_submission(session: Session, frame: Message, now: float) -> Messag
 async def ps(session: Session, frame: Message, now: float) -> Message:
     """Running jobs, then those that are starting, then the waiters in their order."""
     farm, user = session.service.farm, arguments(frame, _ARGUMENTS).get("user")
-    control, selection = farm.job_control, selection_of(session, frame)
+    control, selection = farm.job_control, await session.read_selection(frame)
     running, starting = control.running(), await session.look(control.starting())
-    if selection == selection_of(session, {}):
+    if selection == WHOLE_FARM:
         waiters = await session.look(farm.listings.waiters())
     else:
         listings, waiters = farm.listings, []

@@ -18,10 +18,16 @@ from schedload._core.hosts.state import HostState
 from schedload._core.placement.match import host_classes
 from schedload._core.reports.listings import Listings, hold_row, waiter_row
 from schedload._core.reports.resources import gpu_problems
-from schedload._core.request import Selection, build_part
+from schedload._core.request import WHOLE_FARM, Selection
 from schedload._core.work import STEP, Stream, T, Work, collect
 from schedload._model import keywords
-from schedload._model.fields import DERIVED_FIELDS
+from schedload._model.fields import (
+    CLOSURE_FIELDS,
+    CLOSURES,
+    DERIVED_FIELDS,
+    DRAINED,
+    without_expired,
+)
 from schedload._model.text import parse_name
 from schedload._model.units import format_duration, parse_count, parse_switch
 from schedload._version import __version__
@@ -38,21 +44,11 @@ _LISTING: dict[str, keywords.Parser] = {
     "limit": parse_count,
     "troubled": parse_switch,
     "if_known": parse_switch,
+    "all": parse_switch,
     "host": keywords.parse_host,
     "app": parse_name,
 }
 _DONE = {"op": "ok"}
-
-
-def selection_of(session: Session, frame: Message, *, for_work: bool = False) -> Selection:
-    """A listing shows reserved hosts and licences too; a count of free slots does not."""
-    farm = session.service.farm
-    given = keywords.read_keywords(frame, keywords.SELECTION)
-    if "host" in given:
-        given["host"] = farm.listings.resolve(given["host"])
-    part = build_part({"allow_reserved": not for_work} | given, farm.policy, allow_none=True)
-    selection = part.query.selection
-    return selection._replace(named=selection.named or not for_work)
 
 
 def _layers(service: Service, host: HostState) -> Fields:
@@ -62,9 +58,25 @@ def _layers(service: Service, host: HostState) -> Fields:
         "stored": host.stored | (host.overlay or {}),
         "dynamic": host.dynamic,
         "derived": {name: host.fields[name] for name in DERIVED_FIELDS},
-        "holds": [hold_row(hold, now) for hold in service.farm.listings.holds_on(host)],
+        "holds": [hold_row(hold, now) for hold in service.farm.listings.holds_on(host.key)],
         "processes": reporter.packed_processes if reporter else b"",
     }
+
+
+def _down_row(service: Service, host: HostState, given: Message) -> Fields:
+    """What was last known of a host, as a row of the same form as the others."""
+    stored = {name: value for name, value in host.fields.items() if name in CLOSURE_FIELDS}
+    stored = without_expired(
+        {name: value for name, value in host.stored.items() if name not in CLOSURE_FIELDS} | stored,
+        time.time(),
+    )
+    state = {"down": True, "down_since": service.farm.listings.left_at(host.key)}
+    derived = {"adj_load": 0, "free_cpus": 0, "rating": 0, "rating_text": "down", **state}
+    if given.get("form") == "layers":
+        return _layers(service, host) | {"stored": stored, "derived": derived}
+    fields = host.const | stored | derived
+    names = ("hostname", *given.get("fields", fields))
+    return {name: fields[name] for name in names if name in fields} | state | {"slow": False}
 
 
 def _row_maker(service: Service, given: Message) -> Callable[[HostState], Fields]:
@@ -92,27 +104,33 @@ async def hosts(session: Session, frame: Message, now: float) -> Message:
     listings = farm.listings
     if given.get("if_known") and not listings.keys_for(given.get("host", "")):
         return _DONE
-    selection, version = selection_of(session, frame), listings.version
-    is_same_run = frame.get("epoch") == farm.epoch
-    changed = listings.changed_since(given.get("since", -1)) if is_same_run else None
+    selection, version = await session.read_selection(frame), listings.version
+    since = given.get("since", -1) if frame.get("epoch") == farm.epoch else -1
+    with_down = given.get("all", False)
+    changed = listings.changed_since(since, with_down=with_down)
     is_update = changed is not None
     considered = listings.considered(selection) if changed is None else changed
     is_listed, make_row = listings.is_listed(selection), _row_maker(service, given)
     gone: list[str] = []
 
     def rows() -> Stream[Fields]:
+        absent = []
         for host in considered:
             listed = is_listed(host)
             if is_update and not listed:
                 gone.append(host.name)
+                absent += [host.key] * (not host.present)
             yield make_row(host) if listed else None
+        if with_down:
+            for one in listings.down(selection, absent if is_update else None):
+                yield _down_row(service, one, given) if one else None
 
     await session.send_rows(rows())
     return {"op": "ok", "epoch": farm.epoch, "version": version, "update": is_update, "gone": gone}
 
 
 async def slots(session: Session, frame: Message, now: float) -> Message:
-    selection = selection_of(session, frame, for_work=True)
+    selection = await session.read_selection(frame, for_work=True)
     await session.send_rows(session.service.farm.listings.slot_rows(selection, now))
     return _DONE
 
@@ -145,14 +163,14 @@ def _busiest(rows: Stream[Fields], limit: int) -> Stream[Fields]:
 async def processes(session: Session, frame: Message, now: float) -> Message:
     """With `limit`, only that many of the busiest."""
     service, limit = session.service, arguments(frame, _LISTING).get("limit")
-    rows = _process_rows(service, selection_of(session, frame), with_large=False)
+    rows = _process_rows(service, await session.read_selection(frame), with_large=False)
     await session.send_rows(rows if limit is None else _busiest(rows, limit))
     return _DONE
 
 
 async def large_processes(session: Session, frame: Message, now: float) -> Message:
     """The idle ones that use most memory too. `without` names the hosts that do not list those."""
-    service, selection = session.service, selection_of(session, frame)
+    service, selection = session.service, await session.read_selection(frame)
     await session.send_rows(_process_rows(service, selection, with_large=True))
     hosts = await session.look(collect(service.farm.listings.selected(selection), 10))
     reporters = (service.reporters.get(host.key) for host in hosts if host and host.real)
@@ -165,7 +183,7 @@ async def large_processes(session: Session, frame: Message, now: float) -> Messa
 def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
     found: dict[Hold, None] = {}
     for host in listings.selected(selection):
-        found |= dict.fromkeys(listings.holds_on(host) if host else ())
+        found |= dict.fromkeys(listings.holds_on(host.key) if host else ())
         yield
     return list(found)
 
@@ -173,8 +191,8 @@ def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
 async def holds(session: Session, frame: Message, now: float) -> Message:
     """With `limit`, that many holds and that many waiters."""
     listings = session.service.farm.listings
-    selection, limit = selection_of(session, frame), arguments(frame, _LISTING).get("limit")
-    if selection == selection_of(session, {}):
+    selection, limit = await session.read_selection(frame), arguments(frame, _LISTING).get("limit")
+    if selection == WHOLE_FARM:
         held, waiting = listings.holds(limit), await session.look(listings.waiters(limit))
     else:
         held, waiting = (await session.look(_holds_on(listings, selection)))[:limit], []
@@ -202,7 +220,7 @@ def _first(rows: Stream[T], count: int) -> Stream[T]:
 async def gpus(session: Session, frame: Message, now: float) -> Message:
     """With `limit`, only that many, in no order."""
     farm, limit = session.service.farm, arguments(frame, _LISTING).get("limit")
-    rows = farm.resources.gpu_rows(farm.listings.selected(selection_of(session, frame)), now)
+    rows = farm.resources.gpu_rows(farm.listings.selected(await session.read_selection(frame)), now)
     await session.send_rows(rows if limit is None else _first(rows, limit))
     return _DONE
 
@@ -242,10 +260,8 @@ async def usage(session: Session, frame: Message, now: float) -> Message:
 def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
     farm, reporter = service.farm, service.reporters.get(key)
     row: dict[str, Any] = {"hostname": name, "state": "gone", "version": None, "problems": []}
-    drained = (farm.listings.pending_drain(key) or {}).get("drained")
     if reporter:
         host = reporter.host
-        drained = host.fields.get("drained")
         row |= {"state": "slow" if host.slow else "up", "version": reporter.software}
         row |= {"age": now - host.joined_at, "silence": now - host.heard_at}
         pool = host.fields.get("pool")
@@ -258,8 +274,12 @@ def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
     else:
         left_at = farm.listings.left_at(key)
         row |= {"age": None, "silence": left_at and max(0, time.time() - left_at)}
-    if drained:
-        row["problems"].append(f"drained: {drained}")
+        row["down_since"] = left_at
+    for kind in CLOSURES:
+        if booking := farm.calendar.present(kind, key, now):
+            row |= {kind: booking.text, f"{kind}_until": booking.until}
+    if DRAINED in row:
+        row["problems"].append(f"drained: {row[DRAINED]}")
     return row
 
 

@@ -59,10 +59,9 @@ def granted_slot(slot: Slot) -> SlotRecord:
     return granted
 
 
-async def pick(session: Session, frame: Message, now: float) -> Message:
+async def grant(session: Session, request: Request, frame: Message, now: float) -> Hold:
+    """Place a request, waiting in line if it may, and store its hold if that must be."""
     service = session.service
-    request = await session.read_request(frame, now)
-    check_request(request)
     farm, outcome = service.farm, "refused"
     try:
         found = await service.run(farm.pick(request, now), session.keep_alive_if_possible)
@@ -81,6 +80,13 @@ async def pick(session: Session, frame: Message, now: float) -> Message:
     finally:
         if service.metrics:
             service.metrics.answered(outcome)
+    return found
+
+
+async def pick(session: Session, frame: Message, now: float) -> Message:
+    service, request = session.service, await session.read_request(frame, now)
+    check_request(request)
+    found = await grant(session, request, frame, now)
     slots = map(granted_slot, found.slots)
     granted = (
         list(slots) if len(found.slots) < _SLOTS_AT_ONCE else await service.run(collect(slots, 10))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from schedload._cli import options
-from schedload._cli.options import CLOSING, COMMENT, HOST, LOAD, PICK, SELECTION, USER
+from schedload._cli.options import COMMENT, HOST, LOAD, PICK, SELECTION, USER
 from schedload._model import keywords
 from schedload._model.fields import check_settable, class_field, parse_assignment
 from schedload._model.text import parse_name
@@ -106,7 +106,8 @@ COMMANDS = {
         'n=$(rschedule jobs --min 1 --max 32) && make -j"$n"', SELECTION | options.BOUNDS),
     "hosts": Command(
         "listings:hosts", "show each host's load and rating",
-        "rschedule hosts --fields cpus,mem_free --sort -mem_free", SELECTION | options.COLUMNS),
+        "rschedule hosts --fields cpus,mem_free --sort -mem_free",
+        SELECTION | options.ALL | options.COLUMNS),
     "hostnames": Command(
         "listings:hostnames", "print the hosts' names",
         "rschedule hostnames --class build --format parallel", SELECTION | options.FORMAT),
@@ -144,15 +145,21 @@ COMMANDS = {
     "usage": Command(
         "reports:usage", "show CPU time by user, account and host", "rschedule usage", {}),
     "reserve": Command(
-        "changes:reserve", "keep picks off a host",
-        "rschedule reserve --host sim7 --for 2h --comment benchmarking", CLOSING),
+        "reservations:reserve", "keep others off hosts, now or later; --mine then uses them",
+        "rschedule reserve --class gpu --from 'tomorrow 9:30' --for 4h", options.RESERVE),
     "release": Command(
-        "changes:release", "end a reservation", "rschedule release --host sim7", HOST),
+        "reservations:release", "end a reservation, or cancel a booking",
+        "rschedule release --host sim7", options.RELEASE),
+    "reservations": Command(
+        "reservations:reservations", "show present and booked reservations and drains",
+        "rschedule reservations --mine", SELECTION),
     "drain": Command(
-        "changes:drain", "close a host to new work",
-        "rschedule drain --host sim7 --comment 'new disk'", CLOSING),
+        "reservations:drain", "close hosts to new work, now or later",
+        "rschedule drain --host 'node[01-16]' --comment 'new disks' --wait", options.DRAIN),
     "undrain": Command(
-        "changes:undrain", "open a drained host", "rschedule undrain --host sim7", HOST),
+        "reservations:undrain", "open drained hosts", "rschedule undrain --host sim7", HOST),
+    "forget": Command(
+        "changes:forget", "remove a retired host", "rschedule forget --host sim7", HOST),
     "allow_class": Command(
         "changes:allow_class", "put a host in a class",
         "rschedule allow_class sim --host sim7", HOST, "CLASS", _class),

@@ -20,11 +20,12 @@ from schedload._jobs.batch.dispatch import Dispatcher, Failure, Limits, Tally
 from schedload._jobs.batch.job_file import Line, read_job_file, shown_as
 from schedload._jobs.batch.job_log import JobLog
 from schedload._jobs.batch.precheck import check_possible
-from schedload._jobs.job import Job, current_directory, new_id
+from schedload._jobs.job import Job, current_directory
 from schedload._jobs.launch import job_request, warn
 from schedload._model.errors import UsageError
 from schedload._model.text import MAX_TEXT, counted, encodable
 from schedload._model.units import FOREVER
+from schedload._system.ids import new_id
 from schedload._system.program import status_of
 
 if TYPE_CHECKING:

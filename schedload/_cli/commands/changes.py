@@ -5,31 +5,15 @@ from __future__ import annotations
 import time
 
 from schedload._cli.call import Call
-from schedload._system.program import complain
+from schedload._client.changes import change_hosts
 
 
-def reserve(call: Call) -> None:
-    get = call.values.get
-    call.client.reserve(get("host"), get("comment"), get("for"))
-
-
-def release(call: Call) -> None:
-    host = call.values.get("host")
-    if not call.client.release(host):
-        complain("rschedule", f"note: {host or call.api.here} was not reserved")
-
-
-def drain(call: Call) -> None:
-    get = call.values.get
-    call.client.drain(get("host"), get("comment"), get("for"))
-
-
-def undrain(call: Call) -> None:
-    call.client.undrain(call.values.get("host"))
+def forget(call: Call) -> None:
+    call.client.forget(call.values["host"])
 
 
 def _set(call: Call, op: str, fields: dict[str, object]) -> None:
-    call.api.change_host(op, call.values.get("host"), fields=fields)
+    change_hosts(call.api, op, call.values.get("host"), fields=fields)
 
 
 def allow_class(call: Call) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from schedload._cli.call import Call
-from schedload._cli.table import print_table
+from schedload._cli.table import closure_notes, print_table
 from schedload._client.host import cpus_slash
 from schedload._model.errors import NoHostError, UsageError, suggestion
 from schedload._model.fields import LABEL_FIELDS, as_size
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 _TABLE_FIELDS = (
     "cpus", "physical_cpus", "max_clock", "total_pctcpu", "adj_load", "rating_text", "reservable",
-    "load_limit", "archname", "osname", "osvers", "reserved", "drained",
+    "load_limit", "archname", "osname", "osvers", "reserved", "drained", "reserved_until",
+    "drained_until",
 )  # fmt: skip
 # For each tool: its entry, and how an IPv6 address is written there. MPICH has no way to.
 _SLOT_FORMATS = {
@@ -37,13 +38,14 @@ def _limit_letters(host: Fields) -> str:
 
 def _host_line(host: Fields) -> list[object]:
     system = "-".join(str(host[name]) for name in ("archname", "osname", "osvers") if name in host)
-    notes = [f"{name.title()}: {host[name]}" for name in ("drained", "reserved") if host.get(name)]
+    notes = [note[0].upper() + note[1:] for note in closure_notes(host)]
+    is_up = host["rating_text"] != "down"
     return [
         host["hostname"],
         cpus_slash(host),
         round(host["max_clock"]) if host.get("max_clock") else None,
-        f"{host['total_pctcpu']:.1f}%",
-        f"{host['adj_load']:.2f}",
+        f"{host['total_pctcpu']:.1f}%" if is_up else None,
+        f"{host['adj_load']:.2f}" if is_up else None,
         host["rating_text"],
         _limit_letters(host),
         "  ".join([system or "-", *notes]),
@@ -78,7 +80,7 @@ def hosts(call: Call) -> None:
         if call.values.get("json") and not columns
         else [*named, *(() if columns else _TABLE_FIELDS)]
     )
-    rows = call.api.host_fields(call.selection(), wanted)
+    rows = call.api.host_fields(call.selection(), wanted, with_down=call.values.get("all", False))
     _check_known(call, rows, named)
     if order:
         rows = _sorted_by(rows, order)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from schedload._cli.call import Call
-from schedload._cli.table import format_limit, format_time, print_table
+from schedload._cli.table import closure_notes, format_limit, format_time, print_table
+from schedload._client.changes import change_hosts
 from schedload._model.text import counted, printable
 from schedload._model.units import GB, HOUR, format_duration, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from schedload._model.messages import Capacity, HealthRow
+    from schedload._model.messages import Capacity, HealthRow, ReporterRow
 
 _EVENTS_SHOWN = 20
 _TABLE_MEMORY = [2**power * GB for power in range(11)]
@@ -24,6 +25,12 @@ def _duration(seconds: float | None) -> str | None:
     if seconds is None:
         return None
     return f"{seconds:.2f}s" if seconds < 10 else format_duration(seconds)
+
+
+def _status_notes(row: ReporterRow) -> str:
+    """A chooser of release 1.0.0 gives a drain only among the problems."""
+    shown = f"drained: {row.get('drained')}"
+    return "; ".join([*closure_notes(row), *(one for one in row["problems"] if one != shown)])
 
 
 def status(call: Call) -> None:
@@ -45,7 +52,7 @@ def status(call: Call) -> None:
             [
                 *map(row.get, ("hostname", "state", "version")),
                 *(seconds and format_duration(seconds) for seconds in (row["age"], row["silence"])),
-                "; ".join(row["problems"]),
+                _status_notes(row),
             ]
             for row in hosts
         ),
@@ -143,7 +150,7 @@ def _health_line(row: HealthRow) -> list[object]:
 def health(call: Call) -> None:
     host, app = call.values.get("host"), call.values.get("app")
     if call.values.get("reset"):
-        call.api.reset_health(call.values["host"], app)
+        change_hosts(call.api, "health_reset", host, app=app)
         return
     answer = call.api.health(host, app)
     rows = sorted(answer["rows"], key=lambda row: (row["app"], row["hostname"].lower()))

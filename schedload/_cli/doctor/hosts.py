@@ -21,7 +21,7 @@ _STATES = {
     "gone": (
         WARNING,
         "gone: the reporter is not connected",
-        f"if the host should be up, read {_ITS_LOG}; if not, drain it",
+        f"if the host should be up, read {_ITS_LOG}; if not, drain or forget it",
     ),
 }
 # How a note in `status` starts, a phrase in it, and what to make of it. The first that fits counts.

@@ -194,7 +194,7 @@ class Shares:
                 yield _Limit(topic, kind, most, amount, spare)
 
     def quotas(self, attempt: Attempt) -> Iterable[Quota]:
-        if not self.has_limits:
+        if not self.has_limits or attempt.request.terms:
             return ()
         asked = asked_for(attempt.request.parts)
         if attempt.load_taken:

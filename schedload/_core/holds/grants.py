@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
+from schedload._core.bookings.booking import Booking, Terms, numbered
+from schedload._core.bookings.calendar import Calendar
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
 from schedload._core.features.counters import Counters, taken_by
@@ -67,13 +69,14 @@ class Grants:
         counters: Counters,
         shares: Shares,
         outcomes: Outcomes,
+        calendar: Calendar,
         effects: Effects,
         changes: Changes,
         epoch: str,
     ) -> None:
         self._table, self._placer, self._ledger, self._owners = table, placer, ledger, owners
         self._counters, self._shares, self._outcomes = counters, shares, outcomes
-        self._effects, self._changes = effects, changes
+        self._calendar, self._effects, self._changes = calendar, effects, changes
         self._keys = (f"auto-{epoch}-{number}" for number in itertools.count(1))
         # The time of the last tick. A grant that took many steps is dated by it.
         self.latest = 0.0
@@ -83,6 +86,8 @@ class Grants:
 
     def grant(self, request: Request, key: str | None, now: float) -> Work[Hold | Refusal]:
         """Place a request. If it replaces a hold, call `confirm` or `revoke` afterwards."""
+        if request.terms:
+            return (yield from self._reserve(request, request.terms, key or self.new_key(), now))
         user, seconds = request.caller.user, lifetime(request)
         before = self._ledger.find(user, request.key)
         if before and before.jobs:
@@ -113,6 +118,37 @@ class Grants:
             yield from self.confirm(hold, now)
         return hold
 
+    def _reserve(
+        self, request: Request, terms: Terms, key: str, now: float
+    ) -> Work[Hold | Refusal]:
+        """Book the best hosts. The hold only names them and their bookings; it is in no ledger."""
+        while True:
+            slots = yield from self._placer.place(self._placer.attempt(request, now))
+            if isinstance(slots, Refusal):
+                return slots
+            hold = Hold(key, request, slots, now)
+            try:
+                yield from self._book(hold, terms, now)
+            except RefusedError:
+                yield from self.revoke(hold, now)
+                raise
+            if len(hold.bookings) == len(slots):
+                return hold
+            yield from self.revoke(hold, now)
+            now = max(now, self.latest)
+
+    def _book(self, hold: Hold, terms: Terms, now: float) -> Work[None]:
+        """It stops at a host that another request has booked between the steps."""
+        for index, slot in enumerate(hold.slots):
+            own = terms._replace(id=numbered(terms.id, index, len(hold.slots)))
+            booking = self._calendar.fit(own, slot.host.key, max(now, self.latest))
+            if not (isinstance(booking, Booking) and slot.host.joined):
+                return
+            self._calendar.add(booking, max(now, self.latest))
+            hold.bookings += (booking,)
+            if index % 4 == 3:
+                yield
+
     def _fixed(self, attempt: Attempt) -> list[Slot] | Refusal:
         """The process is already running, so skip every rule but the limit on holds."""
         refusal = self._placer.check_quotas(attempt)
@@ -135,6 +171,10 @@ class Grants:
         if hold.jobs:
             return  # Its client asked again, and heard of it then.
         hold.is_revoked = True
+        for booking in hold.bookings:
+            self._calendar.cancel(booking, now)
+            self._effects.hand_overs.append(booking.key)
+            yield
         if hold not in self._ledger:
             return  # It has ended, or will with the confirming or revoking of a newer one.
         self._remove(hold, is_loss=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from schedload._core.bookings.booking import Booking
 from schedload._core.hosts.charge import Charge, Counters
 from schedload._core.hosts.state import HostState
 from schedload._core.jobs.job import Job
@@ -73,7 +74,7 @@ def lifetime(request: Request) -> float | None:
 class Hold:
     __slots__ = (
         "key", "request", "user", "slots", "granted_at", "expires", "exclusive", "stored",
-        "replaces", "is_revoked", "has_ended", "jobs", "is_released", "is_disowned",
+        "replaces", "is_revoked", "has_ended", "jobs", "is_released", "is_disowned", "bookings",
     )  # fmt: skip
 
     def __init__(self, key: str, request: Request, slots: list[Slot], granted_at: float) -> None:
@@ -91,6 +92,8 @@ class Hold:
         self.replaces: Hold | None = None
         self.is_revoked = self.has_ended = False
         self.jobs: tuple[Job, ...] = ()
+        # Only for a request with `terms`.
+        self.bookings: tuple[Booking, ...] = ()
         # Whether it lasts only until its jobs have ended; and whether its owner has let go of it.
         self.is_released = self.is_disowned = False
 

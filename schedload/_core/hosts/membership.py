@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._core.effects import Effects
 from schedload._core.hosts.gpus import Process
+from schedload._core.hosts.last_seen import (
+    HostRecord,
+    as_host,
+    has_facts_of,
+    host_record,
+    layers_of,
+)
 from schedload._core.hosts.state import HostState, JobSocket, Topology
 from schedload._core.hosts.table import HostTable
 from schedload._core.timers import Timers
 from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.fields import DRAIN_FIELDS, LOAD_FIELDS, MAX_FIELDS
+from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
 
 # A host that has gone may be rebooting, so requests that only it can serve wait this long.
+# For a drained host, this counts from the end of its drain.
 GONE_SECONDS = 600
-# How long the name of a host that is down can still be drained, and shows in `status`.
+# How long a host that is down can still be drained or booked, and shows in listings.
 REMEMBERED_SECONDS = 90 * 86400
 MAX_REMEMBERED = 50_000
-
-UNDRAINED = {**dict.fromkeys(DRAIN_FIELDS), "drained": 0}
 
 # Fields that `HostState.merge_layers` copies; a report without them can skip that step.
 _FACTS = frozenset(
@@ -65,16 +72,38 @@ class Membership:
         self.left_at: dict[str, float] = {}
         # Hosts that were here when the last chooser stopped, and are not back yet.
         self.awaited: set[str] = set()
-        # Drains, and undrains, that a reporter has not stored yet.
-        self.drains: dict[str, Fields] = {}
+        # The record of each host that is absent or awaited.
+        self._last_seen: dict[str, HostRecord] = {}
+        self._overlays: dict[str, Fields] = {}
+        # The table's version when a host that is not in it last changed.
+        self.absent_version = 0
 
-    def restore_host(self, record: Fields) -> None:
+    def restore_host(self, record: HostRecord) -> None:
         self._table.remember_name(record["name"])
+        self._last_seen[record["name"].lower()] = record
         if record["left_at"] is None:
             self.awaited.add(record["name"].lower())
             self._table.set_awaiting(True)
         else:
             self.left_at[record["name"].lower()] = record["left_at"]
+
+    def finish_restoring(self, now: float) -> None:
+        self.left_at = dict(sorted(self.left_at.items(), key=lambda pair: pair[1]))
+        for key in self.left_at:
+            self._expect_back(key, now)
+
+    def closure_fields(self, key: str) -> Fields:
+        """Fields that include a host's reservation and drain, whether or not it is up."""
+        if host := self._table.hosts.get(key):
+            return host.fields
+        fields = self._last_seen[key].get("closures", {}) if key in self._last_seen else {}
+        return _updated(fields, self._overlays.get(key))
+
+    def last_known(self, key: str) -> HostState | None:
+        """If the host is down, a copy with no measurements. None if it is forgotten."""
+        if key not in self._last_seen:
+            return self._table.hosts.get(key)
+        return as_host(self._last_seen[key], self._overlays.get(key), self._table.classes)
 
     def absent_entry(self, name: str, now: float) -> HostState:
         """The host that a hold names, whether or not its reporter is here."""
@@ -92,14 +121,13 @@ class Membership:
         host.name = const["hostname"]
         if not host.joined:
             self._table.admit(host)
-        if host.key not in self.awaited and not host.present:
-            self._effects.changes["host/" + host.key] = {"name": const["hostname"], "left_at": None}
-        if host.key not in self.awaited and not host.answering:
-            self._effects.host_events.append(("join", host.name, ""))
+        record, was_awaited = self._last_seen.pop(host.key, {}), host.key in self.awaited
+        if not was_awaited and not host.answering:
+            self._effects.record_event("join", host.name)
         self.awaited.discard(host.key)
         self.left_at.pop(host.key, None)
         self._table.present_count += not host.present
-        host.overlay = self.drains.get(host.key)
+        host.overlay = self._overlays.get(host.key)
         host.jobs, host.ended_jobs = report.jobs or {}, frozenset()
         host.gpu_processes, host.sensed_at = report.gpu_processes or (), {}
         host.interval, host.topology, host.job_socket = interval, topology, report.job_socket
@@ -108,11 +136,17 @@ class Membership:
         host.heard_at = host.joined_at = now
         self._timers.set(host, host.slow_after)
         self._set_layers(host, const, stored, dynamic)
+        if not (was_awaited and has_facts_of(record, host)):
+            self._save(host)
         self._table.set_awaiting(bool(self.awaited))
         if report.sensed:
             _note_readings(host, report.sensed, now)
         self._effects.log_resources(host, "join")
         return host
+
+    def _save(self, host: HostState) -> None:
+        """It may go down while no chooser runs, so its record cannot wait until it leaves."""
+        self._effects.changes["host/" + host.key] = host_record(host, None)
 
     def _set_layers(self, host: HostState, const: Fields, stored: Fields, dynamic: Fields) -> None:
         self._table.count_fields(host, -1)
@@ -130,7 +164,7 @@ class Membership:
         if was_slow:
             self._timers.set(host, host.slow_after)
             self._effects.notes.append(f"{host.name} is answering again")
-            self._effects.host_events.append(("join", host.name, "it is answering again"))
+            self._effects.record_event("join", host.name, "it is answering again")
         if jobs is not None:
             host.jobs = jobs
             host.ended_jobs = host.ended_jobs.intersection(jobs)
@@ -149,37 +183,62 @@ class Membership:
         layers = const, _updated(host.stored, report.stored), _updated(host.dynamic, report.dynamic)
         _check_layers(*layers)
         self._set_layers(host, *layers)
+        if report.const or report.stored:
+            self._save(host)
 
     def leave(self, host: HostState, now: float) -> None:
         host.present = False
-        host.gone_at = now
+        host.gone_at, host.lost_at = now, now + GONE_SECONDS
         self._table.present_count -= 1
         self._table.changed(host)
-        self._timers.set(host, now + GONE_SECONDS)
-        self._note_absence(host.key, now)
+        self._note_absence(host.key, host_record(host, None), now)
 
-    def _note_absence(self, key: str, now: float) -> None:
+    def _note_absence(self, key: str, record: HostRecord, now: float) -> None:
         left_at = self.left_at[key] = now + self._effects.wall_offset
-        self._effects.changes["host/" + key] = {"name": self._table.names[key], "left_at": left_at}
-        self._effects.host_events.append(("leave", self._table.names[key], ""))
+        self._effects.changes["host/" + key] = self._last_seen[key] = record | {"left_at": left_at}
+        self._effects.record_event("leave", self._table.names[key])
+        self._expect_back(key, now)
 
     def stop_awaiting(self, now: float) -> Work[None]:
         while self.awaited:
-            self._note_absence(self.awaited.pop(), now)
+            key = self.awaited.pop()
+            self._note_absence(key, self._last_seen[key], now)
             yield
         self._table.set_awaiting(False)
 
-    def set_drain(self, key: str, fields: Fields | None) -> None:
-        """Keep a drain or undrain for a host; None once its reporter has stored it."""
-        if fields is None:
-            self.drains.pop(key, None)
+    def _expect_back(self, key: str, now: float) -> None:
+        """Keep a host that is down in the table for as long as requests should wait for it."""
+        fields, host = self.closure_fields(key), self._table.hosts.get(key)
+        lost_at = min(host.lost_at, now + GONE_SECONDS) if host else now
+        if fields.get("drained"):
+            forgotten_at = self.left_at[key] + REMEMBERED_SECONDS
+            end = min(fields.get("drained_until") or forgotten_at, forgotten_at)
+            lost_at = max(lost_at, end - self._effects.wall_offset + GONE_SECONDS)
+        if host is None and lost_at > now and "layers" in self._last_seen[key]:
+            host = self.absent_entry(self._table.names[key], now)
+            self._table.admit(host)
+            host.overlay = self._overlays.get(key)
+            self._set_layers(host, *layers_of(self._last_seen[key]))
+        if host:
+            host.lost_at = lost_at
+            self._timers.set(host, lost_at)
         else:
-            self.drains[key] = fields
-        self._effects.changes["drain/" + key] = fields
-        self._effects.durable = True
+            self._note_absent_change()
+
+    def _note_absent_change(self) -> None:
+        self._table.version += 1
+        self.absent_version = self._table.version
+
+    def set_overlay(self, key: str, overlay: Fields, now: float) -> None:
+        """Let these fields stand over those that the host reports."""
+        self._overlays[key] = overlay
+        if not overlay:
+            del self._overlays[key]
         if host := self._table.hosts.get(key):
-            host.overlay = fields
+            host.overlay = overlay or None
             self._set_layers(host, host.const, host.stored, host.dynamic)
+        if key in self.left_at:
+            self._expect_back(key, now)
 
     def discount_stall(self, stall: float, now: float) -> None:
         for host in self._table.hosts.values():
@@ -196,37 +255,35 @@ class Membership:
                 host.slow = True
                 self._table.changed(host)
                 self._effects.notes.append(f"{host.name} is slow: it has stopped reporting")
-                self._effects.host_events.append(("leave", host.name, "it has stopped reporting"))
+                self._effects.record_event("leave", host.name, "it has stopped reporting")
             if pace.is_due(200):
                 yield
-        wall = now + self._effects.wall_offset
-        for key, fields in list(self.drains.items()):
-            is_over = 0 < (fields.get("drained_until") or 0) <= wall
-            if is_over and self.drains.get(key) is fields:
-                self.set_drain(key, UNDRAINED)
-                name = self._table.names.get(key, key)
-                self._effects.host_events.append(("undrain", name, "its time was up"))
-            if pace.is_due(200 if is_over else 1):
-                yield
-        self._forget_oldest(wall)
 
     def _drop(self, host: HostState, now: float) -> None:
         if host.slot_count:
             self._timers.set(host, now + GONE_SECONDS)
         else:
             self._table.remove(host)
+            self._note_absent_change()
 
-    def _forget_oldest(self, wall: float) -> None:
+    def overdue(self, now: float) -> Iterator[str]:
+        """The hosts that have been down too long to be remembered. Forget each before the next."""
         while self.left_at:
             key, left_at = next(iter(self.left_at.items()))
             has_room = len(self.left_at) <= MAX_REMEMBERED
-            if key in self._table.hosts or (has_room and left_at + REMEMBERED_SECONDS > wall):
+            if has_room and left_at + REMEMBERED_SECONDS > now + self._effects.wall_offset:
                 return
-            del self.left_at[key]
-            self._table.forget_name(key)
-            self._effects.changes["host/" + key] = None
-            if key in self.drains:
-                self.set_drain(key, None)
+            yield key
+
+    def forget(self, key: str, now: float) -> None:
+        """Of a host that is down. Holds on it stay until they end."""
+        if host := self._table.hosts.get(key):
+            self._table.dismiss(host)
+            self._timers.set(host, now + GONE_SECONDS)
+        del self.left_at[key], self._last_seen[key]
+        self._table.forget_name(key)
+        self._effects.changes["host/" + key] = None
+        self._note_absent_change()
 
 
 def _note_readings(host: HostState, ages: dict[str, float], now: float) -> None:

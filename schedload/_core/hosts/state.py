@@ -76,7 +76,7 @@ class HostState:
 
     __slots__ = (
         "name", "key", "const", "stored", "dynamic", "overlay", "fields", "topology", "jobs",
-        "interval", "heard_at", "joined_at", "gone_at", "joined", "present", "slow",
+        "interval", "heard_at", "joined_at", "gone_at", "lost_at", "joined", "present", "slow",
         "slot_count", "attached", "ended_jobs", "held_load", "held_mem", "held_gpus", "held_cpus",
         "held_counters", "cpus", "bindable_cpus", "clock", "load_limit", "adj_load", "free_cpus",
         "free_mem", "rating", "answering", "undrained", "unreserved", "general", "real",
@@ -91,7 +91,7 @@ class HostState:
         self.const: Fields = {"hostname": name, "cpus": 1}
         self.stored: Fields = {}
         self.dynamic: Fields = {}
-        # A drain that the reporter has not stored yet.
+        # A reservation or a drain, or its end, that the reporter has not stored yet.
         self.overlay: Fields | None = None
         self.topology: Topology = ()
         self.bindable_cpus = 0
@@ -106,6 +106,8 @@ class HostState:
 
         self.interval: float = 1
         self.heard_at = self.joined_at = self.gone_at = 0.0
+        # If it is gone, requests that only it can serve wait until then.
+        self.lost_at = 0.0
         # Until a host has joined, nothing is known of it but its name.
         self.joined = False
         self.present = False

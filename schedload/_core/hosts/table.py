@@ -15,7 +15,7 @@ def _short(key: str) -> str:
 
 class HostTable:
     def __init__(self) -> None:
-        # Present hosts, those gone for a short while, and those that still have holds.
+        # Present hosts; and those gone for a short while, or drained, or that still have holds.
         self.hosts: dict[str, HostState] = {}
         # Hosts known only from a hold that names them. No request sees them until they join.
         self.unjoined: dict[str, HostState] = {}
@@ -85,6 +85,11 @@ class HostTable:
         if host.joined:
             self.oldest_version = max(self.oldest_version, self._log.pop(host, 0))
             self.count_fields(host, -1)
+
+    def dismiss(self, host: HostState) -> None:
+        """The reverse of `admit`."""
+        self.remove(host)
+        self.unjoined[host.key], host.joined = host, False
 
     def keys_for(self, name: str) -> list[str]:
         """The hosts that a name may mean. A short name means its long ones, and the reverse."""

@@ -21,7 +21,7 @@ from schedload._core.index.columns import Columns
 from schedload._core.index.compiled_query import CompiledQuery, Entry, HostRules, passing
 from schedload._core.index.follower import Follower
 from schedload._core.policy import Policy
-from schedload._core.request import Needs, Query, Selection
+from schedload._core.request import WHOLE_FARM, Needs, Query, Selection
 from schedload._core.work import STEP, Pace, Stream, Work, chunks
 
 # A view of 10,000 hosts takes about 1 MB, and as long to build as several scans.
@@ -34,7 +34,7 @@ _HEAD = 40
 # A query that costs more than this for each host is tried on fewer.
 _CHEAP = 2 * STEP // _HEAD
 
-_EVERY_HOST = Query(Selection(allow_reserved=True, named=True), Needs(load=0))
+_EVERY_HOST = Query(WHOLE_FARM, Needs(load=0))
 _host_of = itemgetter(2)
 
 

@@ -58,7 +58,8 @@ def sift(part: PartRules, explanation: Explanation) -> Work[None]:
     hosts = list(attempt.table.hosts.values())
     total = len(hosts)
     if selection.named:  # The other hosts are no near misses. The first rule removes them.
-        hosts = [host for host in hosts if host.key in (selection.among or ())]
+        named = set(selection.among or ())
+        hosts = [host for host in hosts if host.key in named]
     rules = yield from _conditions(part)
     removed = [total - len(hosts)] + [0] * (len(rules) - 1)
     misses: list[tuple[float, str, HostState]] = []

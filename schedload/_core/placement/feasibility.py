@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from schedload._core.hosts.membership import GONE_SECONDS
 from schedload._core.placement.attempt import EMPTY
 from schedload._core.placement.cover import Cover, Shortfall, cover
 from schedload._core.placement.pipeline import PartRules
@@ -51,11 +50,7 @@ def why_never(placer: Placer, request: Request, now: float) -> Work[Refusal | No
     table = attempt.table
     if table.present_count < len(table.hosts):
         # A host that is still in the table only for its holds does not count.
-        lost = {
-            host
-            for host in table.hosts.values()
-            if not host.present and host.gone_at + GONE_SECONDS <= now
-        }
+        lost = {host for host in table.hosts.values() if not host.present and host.lost_at <= now}
         if len(lost) == len(table.hosts):
             return None
         for index, its in enumerate(hosts if lost else ()):

@@ -39,12 +39,16 @@ def host_classes(host: HostState) -> list[str]:
     )
 
 
+def _one_of(keys: tuple[str, ...]) -> str:
+    return f"the host {keys[0]}" if len(keys) == 1 else f"one of the {len(keys)} hosts named"
+
+
 def listed(query: Query, policy: Policy) -> Iterable[Rule]:
     keys, is_named = query.selection.among, query.selection.named
     if keys is not None:
         allowed = frozenset(keys)
         yield Rule(
-            f"the host {keys[0]}" if is_named else "accepted by the caller's function",
+            _one_of(keys) if is_named else "accepted by the caller's function",
             lambda host: host.key in allowed,
             lambda host: "it is not",
             never if is_named else always,
@@ -85,7 +89,7 @@ def in_class(query: Query, policy: Policy) -> Iterable[Rule]:
             _wrong_kind,
             cost=1 + len(classes) // 3,
         )
-    elif not query.selection.named:
+    elif not (query.selection.named or query.selection.reserved_by):
         yield Rule(
             "open to requests that name no class",
             attrgetter("general"),
@@ -150,13 +154,19 @@ def matching(query: Query, policy: Policy) -> Iterable[Rule]:
         yield _is_true(compile_expression(query.selection.match))
 
 
-def unreserved(query: Query, policy: Policy) -> Iterable[Rule]:
-    if not query.selection.allow_reserved:
+def _reservation(host: HostState) -> str:
+    return "it is not reserved" if host.unreserved else f"reserved: {host.fields['reserved']}"
+
+
+def reservation(query: Query, policy: Policy) -> Iterable[Rule]:
+    if user := query.selection.reserved_by:
         yield Rule(
-            "not reserved",
-            attrgetter("unreserved"),
-            lambda host: f"reserved: {host.fields['reserved']}",
+            f"reserved by {user}",
+            lambda host: not host.unreserved and host.fields.get("reserved_by") == user,
+            _reservation,
         )
+    elif not query.selection.allow_reserved:
+        yield Rule("not reserved", attrgetter("unreserved"), _reservation)
 
 
 def reporting(query: Query, policy: Policy) -> Iterable[Rule]:

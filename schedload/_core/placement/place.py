@@ -10,12 +10,13 @@ from itertools import chain
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
+from schedload._core.index.compiled_query import CompiledQuery
 from schedload._core.index.ranked_views import Index
 from schedload._core.placement.attempt import CHARGE_COST, HOLDS_ENDED, NOW, Attempt, Horizon
 from schedload._core.placement.cover import Cover, Shortfall, cover
 from schedload._core.placement.gates import Gates
 from schedload._core.placement.pipeline import Offer, PartRules, Pipeline
-from schedload._core.placement.rule import NORMAL, PREFERRED, Kind, Quota, Refusal
+from schedload._core.placement.rule import BOOKED_SOON, NORMAL, PREFERRED, Kind, Quota, Refusal
 from schedload._core.policy import Policy
 from schedload._core.request import Part, Query, Request
 from schedload._core.work import STEP, Work
@@ -176,6 +177,15 @@ class Placer:
         hosts = self.index.considered(later.compiled.query.selection)
         return isinstance((yield from cover([later], [hosts])), Cover)
 
+    def _searches(self, part: PartRules) -> list[tuple[CompiledQuery, int]]:
+        """Queries to go through in turn, each with the best rank that is left to be found."""
+        query = part.compiled.query
+        for rule in part.live:
+            if rule.normal_hosts:
+                narrower = query._replace(selection=rule.normal_hosts(query.selection))
+                return [(self.index.compiled(narrower), NORMAL), (part.compiled, BOOKED_SOON)]
+        return [(part.compiled, NORMAL)]
+
     def offers(self, part: PartRules, wanted: float) -> Work[list[Offer]]:
         """The best `wanted` hosts for a part, and perhaps more, best first."""
         attempt = part.attempt
@@ -189,13 +199,14 @@ class Placer:
             found[host] = part.offer(host)
             if attempt.pace.is_due(part.cost):
                 yield
-        for listed in self.index.in_order(part.compiled):
-            if listed is not None and listed not in found:
-                offer = found[listed] = part.offer(listed)
-                if offer and offer[0] == NORMAL and (wanted := wanted - 1) <= 0:
-                    break
-            if listed is None or attempt.pace.is_due(part.cost):
-                yield
+        for compiled, best_rank in self._searches(part) if part.live else [(part.compiled, NORMAL)]:
+            for listed in self.index.in_order(compiled) if wanted > 0 else ():
+                if listed is not None and listed not in found:
+                    offer = found[listed] = part.offer(listed)
+                    if offer and offer[0] <= best_rank and (wanted := wanted - 1) <= 0:
+                        break
+                if listed is None or attempt.pace.is_due(part.cost):
+                    yield
         offers = sorted(filter(None, found.values()))
         for preference in part.preferences:
             if chosen := preference.choose([(offer[-1], offer[0]) for offer in offers]):
@@ -224,8 +235,8 @@ class Placer:
             return _refusal_for(found, parts)
         # Between the steps, others may have taken a counter or given the group its platform.
         refusal = self.check_quotas(attempt)
-        selection = self._refined(attempt, first.part).selection
-        if refusal or selection != first.compiled.query.selection:
+        platform = self._refined(attempt, first.part).selection.platform
+        if refusal or platform != first.compiled.query.selection.platform:
             yield from attempt.undo(found)
             return refusal or (yield from self.place(attempt))
         return found

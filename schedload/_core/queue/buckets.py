@@ -3,9 +3,9 @@
 Waiters that ask for the same thing share a bucket: if its first does not fit, none does. Within
 it, one user's waiters of one priority and account share a lane, oldest first.
 
-Waiters of different programs share a bucket too, as do owned and timed holds. One that is refused
-by a track record that the others need not obey moves to a sibling bucket. So the number of buckets
-grows with the number of records that get in the way, and not with the number of programs.
+Waiters of different programs and lengths share a bucket too, as do owned and timed holds. One that
+is refused by a track record or a booking that the others need not obey moves to a sibling bucket.
+So the number of buckets grows only with what gets in the way.
 """
 
 from __future__ import annotations
@@ -78,15 +78,16 @@ class Shape(NamedTuple):
 
     # Sibling buckets have this in common.
     asked: Hashable
-    # Which track records its waiters obey, if they were moved apart.
-    records: Hashable
+    # Which track records and bookings its waiters obey, if they were moved apart.
+    apart: Hashable
 
 
 def shape_of(request: Request, replaces: Hold | None, *, is_apart: bool) -> Shape:
     parts = tuple(part._replace(favor_host=None) for part in request.parts)
     group = (request.caller.user, request.group, request.platform) if request.group else None
-    asked = parts, request.named_app or bool(request.app), group, replaces
-    return Shape(asked, (request.app, bool(request.job)) if is_apart else None)
+    asked = parts, request.named_app or bool(request.app), group, replaces, bool(request.terms)
+    bookings = request.terms or (request.length and (request.length, request.caller.user))
+    return Shape(asked, (request.app, bool(request.job), bookings) if is_apart else None)
 
 
 class Bucket:

@@ -7,10 +7,9 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 
-from schedload._core.changes import Changes
+from schedload._core.changes import UNSHARED, Changes
 from schedload._core.effects import Effects
 from schedload._core.features.platform_groups import Groups
-from schedload._core.features.track_records.rules import UNSHARED_RECORD
 from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
@@ -86,7 +85,7 @@ class QueueService:
         else:
             self._check_room(user, platform)
         waiter = Waiter(request, request.key or self._grants.new_key())
-        waiter.platform, waiter.is_apart = platform, UNSHARED_RECORD in refusal.topics
+        waiter.platform, waiter.is_apart = platform, UNSHARED in refusal.topics
         if earlier and earlier.request.since == request.since:
             waiter.age = earlier.age
         lane = self._enqueue(waiter, now)
@@ -316,7 +315,7 @@ class QueueService:
         if not isinstance(answer, Refusal):
             self._answer(waiter, answer, self._now)
             return True
-        if UNSHARED_RECORD in answer.topics and not waiter.is_apart:
+        if UNSHARED in answer.topics and not waiter.is_apart:
             waiter.is_apart = True
             self._change_bucket(waiter)
             return True

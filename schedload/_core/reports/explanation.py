@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from schedload._core.bookings.rules import BookingRules
 from schedload._core.features.shares import Shares
 from schedload._core.features.track_records.records import ANY_APP, Records
 from schedload._core.features.track_records.rules import crowding
@@ -43,11 +44,12 @@ class Explainer:
         set_aside: SetAside,
         shares: Shares,
         records: Records,
+        bookings: BookingRules,
         check_possible: Callable[[Request, float], Work[None]],
     ) -> None:
         self._table, self._placer, self._ledger, self._queue = table, placer, ledger, queue
         self._set_aside, self._shares, self._records = set_aside, shares, records
-        self._check_possible = check_possible
+        self._bookings, self._check_possible = bookings, check_possible
 
     def explain(self, request: Request, now: float, *, is_brief: bool = False) -> Work[Explanation]:
         """`is_brief` leaves out the tally of hosts, unless the request is impossible."""
@@ -123,6 +125,8 @@ class Explainer:
     def _add_details(self, explanation: Explanation, part: PartRules) -> Work[None]:
         notes = explanation["notes"]
         notes += self._doubted_hosts(part)
+        if explanation["hostname"] or part.attempt.request.length:  # Else they are no obstacle.
+            notes += yield from self._bookings.notes(part)
         yield from sift(part, explanation)
         if not explanation["hostname"]:
             for note in islice(self._unknown_names(part), _MOST_MISSPELT):

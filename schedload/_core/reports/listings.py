@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,8 @@ from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.queue.buckets import Queue, Waiter
 from schedload._core.request import Caller, Needs, Part, Query, Request, Selection
 from schedload._core.work import Pace, Stream, Work
+from schedload._model.errors import RefusedError
+from schedload._model.keywords import parse_host
 from schedload._model.units import MAX_NUMBER
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ if TYPE_CHECKING:
         SlotsRow,
         UsageRow,
     )
+
+_MOST_NAMED = 20
 
 
 def waiter_row(waiter: Waiter, now: float) -> HoldRow:
@@ -110,6 +114,24 @@ class Listings:
         """The key of the one host that a name means. It need not be up."""
         return self._table.resolve(name)
 
+    def resolve_all(self, names: Sequence[object]) -> Work[tuple[str, ...]]:
+        """Their keys, each once. The error lists the names that are unknown."""
+        keys: dict[str, None] = {}
+        unknown, pace = [], Pace()
+        for one in names:
+            if self.keys_for(name := parse_host(one, "a host")):
+                keys[self.resolve(name)] = None
+            else:
+                unknown.append(name)
+            if pace.is_due(15):
+                yield
+        if len(unknown) == 1:
+            self.resolve(unknown[0])
+        elif unknown:
+            more = f" and {len(unknown) - _MOST_NAMED} more" * (len(unknown) > _MOST_NAMED)
+            raise RefusedError(f"unknown hosts {', '.join(unknown[:_MOST_NAMED])}{more}")
+        return tuple(keys)
+
     def keys_for(self, name: str) -> list[str]:
         """The keys of the hosts that a name may mean."""
         return self._table.keys_for(name)
@@ -119,9 +141,15 @@ class Listings:
         """The name of every host that is remembered, by key."""
         return self._table.names
 
-    def pending_drain(self, key: str) -> Fields | None:
-        """A drain or undrain that the host's reporter has not stored yet."""
-        return self._membership.drains.get(key)
+    def last_known(self, key: str) -> HostState | None:
+        return self._membership.last_known(key)
+
+    def down(self, selection: Selection, keys: Sequence[str] | None) -> Stream[HostState]:
+        """The selected hosts, among `keys` if given, that are not connected, as last seen."""
+        is_selected, hosts = self.is_selected(selection), self._table.hosts
+        for key in selection.among or list(self.names) if keys is None else keys:
+            host = None if key in hosts and hosts[key].present else self.last_known(key)
+            yield host if host and is_selected(host) else None
 
     def left_at(self, key: str) -> float | None:
         return self._membership.left_at.get(key)
@@ -130,10 +158,11 @@ class Listings:
     def version(self) -> int:
         return self._table.version
 
-    def changed_since(self, version: int) -> list[HostState] | None:
+    def changed_since(self, version: int, *, with_down: bool) -> list[HostState] | None:
         """None if that can no longer be told."""
         table = self._table
-        is_known = table.oldest_version <= version <= table.version
+        oldest = max(table.oldest_version, self._membership.absent_version * with_down)
+        is_known = oldest <= version <= table.version
         return table.changed_since(version) if is_known else None
 
     def is_selected(self, selection: Selection) -> Callable[[HostState], bool]:
@@ -215,8 +244,8 @@ class Listings:
     def waiters(self, limit: int | None = None) -> Work[list[Waiter]]:
         return self._queue.in_order(limit)
 
-    def holds_on(self, host: HostState) -> list[Hold]:
-        return self._ledger.on_host(host.key)
+    def holds_on(self, key: str) -> list[Hold]:
+        return self._ledger.on_host(key)
 
     def fixed_load_rows(self, host: HostState) -> list[Fields]:
         """The processes, wherever they run, that put a fixed load on a fake host."""
@@ -231,7 +260,7 @@ class Listings:
                 "req_host": hold.request.caller.host,
                 "remote": True,
             }
-            for hold in self.holds_on(host)
+            for hold in self.holds_on(host.key)
             if hold.request.fixed_pid
         ]
 

@@ -72,7 +72,8 @@ class Task:
 
     @property
     def shape(self) -> Hashable:
-        return self.needs, frozenset(self.avoid)
+        # A shorter job may fit before a booking.
+        return self.needs, frozenset(self.avoid), self.line.options.get("timeout")
 
     @cached_property
     def place(self) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from schedload._core.changes import UNSHARED
 from schedload._core.features.track_records.apps import FAILURES_TO_BENCH, SPEED_SAMPLES, App
 from schedload._core.features.track_records.records import ANY_APP, Records
 from schedload._core.hosts.state import HostState
@@ -12,9 +13,6 @@ from schedload._core.placement.rating import Rating
 from schedload._core.placement.rule import DOUBTED, FAILING, NORMAL, Preference, Rule, never
 from schedload._core.policy import Policy
 from schedload._core.request import FASTEST, Part, Query, is_default_name
-
-# The topic of a refusal by a record that others who ask for the same need not obey.
-UNSHARED_RECORD = ("record", "unshared")
 
 # Under `fastest`, one job in this many tries a little-known host from among the first few.
 _EXPLORE_EVERY = 4
@@ -83,7 +81,7 @@ class TrackRules:
             cost=8,
             rank=lambda host: FAILING if failures(host) else NORMAL,
             is_temporary=True,
-            topics=(UNSHARED_RECORD,),
+            topics=(UNSHARED,),
             is_waivable=True,
         )
 
@@ -91,7 +89,7 @@ class TrackRules:
         records, now = self._records, attempt.now
         due = list(filter(None, map(attempt.table.hosts.get, records.due_for_probe(name))))
         due_keys = {host.key for host in due}
-        topics = (UNSHARED_RECORD,) if is_default_name(name) and records.has_doubts(name) else ()
+        topics = (UNSHARED,) if is_default_name(name) and records.has_doubts(name) else ()
 
         def allowance(host: HostState) -> float:
             free = records.free_allowance(name, host, now, once_idle=attempt.horizon is not NOW)

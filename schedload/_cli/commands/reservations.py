@@ -1,0 +1,140 @@
+"""The commands that reserve and drain hosts, end those, and list them."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from schedload._cli.call import Call, WaitLine
+from schedload._cli.table import format_time, print_table
+from schedload._client import changes
+from schedload._client.times import parse_period, show_time, with_local_times
+from schedload._model.text import counted
+from schedload._system.program import complain
+
+if TYPE_CHECKING:
+    from schedload._model.messages import ReservationRow, Running
+    from schedload._wire import Message
+
+_COMMAND_LENGTH = 40
+_MOST_RUNNING = 5
+
+
+def _say(text: str) -> None:
+    complain("rschedule", with_local_times(text))
+
+
+def _show_notes(answers: list[Message]) -> None:
+    for answer in answers:
+        for note in answer.get("notes", ()):
+            _say(f"note: {note}")
+
+
+def _one_running(one: Running) -> str:
+    what = f"process {one['pid']}" if one["pid"] else f"hold {one['key']}"
+    what = f"job {' '.join(one['jobs'])}" if one["jobs"] else what
+    command = f" ({one['command'][:_COMMAND_LENGTH]})" if one["command"] else ""
+    return f"{one['user']}'s {what}{command}"
+
+
+def _running(row: ReservationRow) -> str:
+    more = len(row["running"]) - _MOST_RUNNING
+    shown = ", ".join(map(_one_running, row["running"][:_MOST_RUNNING]))
+    return shown + f" and {more} more" * (more > 0)
+
+
+def _period(call: Call) -> dict[str, Any]:
+    """Times are read once, so that what is echoed is what is booked."""
+    get = call.values.get
+    start, until = parse_period(get("from"), get("until"), ("--from", "--until"))
+    if get("from") or get("until"):
+        end = until or (get("for") and (start or time.time()) + call.values["for"])
+        ending = f"until {show_time(end)}" if end else "with no end"
+        _say(f"from {show_time(start) if start else 'now'} {ending}")
+    period = {"comment": get("comment"), "duration": get("for"), "start": start, "until": until}
+    return period | {"wait": get("wait")}
+
+
+def _show_booked(call: Call, answers: list[Message], *, prints_names: bool) -> None:
+    rows: list[ReservationRow] = [one["reservation"] for one in answers if "reservation" in one]
+    is_booking = not call.values.keys().isdisjoint(("from", "until"))
+    if (is_booking or prints_names) and not call.print_json(rows) and prints_names:
+        print(*(row["hostname"] for row in rows), sep="\n")
+    by_id: dict[str, list[str]] = defaultdict(list)
+    for row in rows if is_booking else ():
+        by_id[row["id"].partition(".")[0]].append(row["hostname"])
+    for name, hosts in by_id.items():
+        _say(f"booked {hosts[0] if len(hosts) == 1 else counted(len(hosts), 'host')}, id {name}")
+    _show_notes(answers)
+    for row in rows:
+        if row["running"]:
+            _say(f"note: still running on {row['hostname']}: {_running(row)}")
+
+
+def reserve(call: Call) -> None:
+    values, selection = call.values, call.selection()
+    for name in ("mine", "allow_reserved"):  # They are for other commands of the chain.
+        selection.pop(name, None)
+    chooses = "count" in values or bool(selection.keys() - {"host"})
+    period, line = _period(call), WaitLine()
+
+    def show(answers: list[Message]) -> None:
+        line.clear()
+        _show_booked(call, answers, prints_names=chooses)
+
+    with line as on_waiting:
+        changes.reserve(
+            call.api,
+            selection,
+            **period,
+            if_free=values.get("if_free", False),
+            count=values.get("count"),
+            on_done=show,
+            on_waiting=on_waiting,
+        )
+
+
+def drain(call: Call) -> None:
+    period, line = _period(call), WaitLine()
+    show = partial(_show_booked, call, prints_names=False)
+    with line as is_terminal:
+        on_running = line.write if is_terminal else None
+        host = call.values.get("host")
+        changes.drain(call.api, host, **period, on_done=show, on_running=on_running)
+
+
+def release(call: Call) -> None:
+    def show(answers: list[Message]) -> None:
+        for one in answers:
+            if not one["released"]:
+                _say(f"note: {one['hostname']} was not reserved")
+        _show_notes(answers)
+
+    if "id" in call.values:
+        changes.cancel_booking(call.api, call.values["id"])
+    else:
+        changes.change_hosts(call.api, "release", call.values.get("host"), show)
+
+
+def undrain(call: Call) -> None:
+    changes.change_hosts(call.api, "undrain", call.values.get("host"), _show_notes)
+
+
+def reservations(call: Call) -> None:
+    rows = call.api.reservations(call.selection())
+    if call.print_json(rows):
+        return
+    print_table(
+        ["ID", "HOST", "USER", "KIND", "FROM", "UNTIL", "COMMENT", "STILL_RUNNING"],
+        (
+            [
+                *map(row.get, ("id", "hostname", "user", "kind")),
+                *(moment and format_time(moment) for moment in (row["from"], row["until"])),
+                row["comment"],
+                _running(row),
+            ]
+            for row in rows
+        ),
+    )

@@ -1,0 +1,175 @@
+"""Changing one host or many, and reserving and draining them."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from schedload._client import requests
+from schedload._client.api import ChooserApi
+from schedload._client.times import parse_period, with_local_times
+from schedload._model.errors import Error, RefusedError, UsageError, error_from_frame
+from schedload._model.units import format_duration, parse_switch, parse_wait
+from schedload._system.ids import new_id
+
+if TYPE_CHECKING:
+    from schedload._client.keyword_types import Hosts
+    from schedload._client.rpc import OnWaiting
+    from schedload._model.messages import ReservationRow
+    from schedload._wire import Message
+
+    # It is given the answers of the hosts that were changed, even if others then raise an error.
+    OnDone = Callable[[list[Message]], None]
+
+_POLL_SECONDS = 0.25
+_MOST_NAMED = 10
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _failure(failed: list[Message], count: int) -> Error:
+    """A line for each host that failed, or for all that failed alike."""
+    by_message: dict[str, list[str]] = defaultdict(list)
+    for row in failed:
+        by_message[row["message"]].append(row["hostname"])
+    lines = [f"{', '.join(hosts)}: {message}" for message, hosts in by_message.items()]
+    code = failed[0]["code"] if len({row["code"] for row in failed}) == 1 else "refused"
+    message = "\n".join([f"{len(failed)} of {count} hosts failed", *lines])
+    return error_from_frame({"code": code, "message": with_local_times(message)})
+
+
+def _send(
+    api: ChooserApi, request: Message, on_done: OnDone | None, on_waiting: OnWaiting | None = None
+) -> list[Message]:
+    """Each host's answer, with its `hostname` if the request gave one."""
+    try:
+        answer = api.change(request, on_waiting)
+    except (RefusedError, UsageError) as error:
+        raise type(error)(with_local_times(error.args[0])) from None
+    answers: list[Message] = answer["rows"] or [answer | {"hostname": request["host"]}]
+    done = [one for one in answers if one["op"] == "ok"]
+    for one in done:
+        if "warning" in one:
+            api.warn(with_local_times(one["warning"]))
+    if on_done:
+        on_done(done)
+    if len(done) < len(answers):
+        raise _failure([one for one in answers if one["op"] != "ok"], len(answers))
+    return done
+
+
+def change_hosts(
+    api: ChooserApi, op: str, host: Hosts | None, on_done: OnDone | None = None, **arguments: object
+) -> list[Message]:
+    """None is this machine."""
+    return _send(api, {"op": op, "host": api.here if host is None else host, **arguments}, on_done)
+
+
+def cancel_booking(api: ChooserApi, name: str) -> None:
+    _send(api, {"op": "cancel_booking", "id": name}, None)
+
+
+def _period(comment: str | None, duration: object, start: object, until: object) -> Message:
+    if duration is not None and until is not None:
+        raise UsageError("give only one of until and duration")
+    start, until = parse_period(start, until)
+    period = {"comment": comment, "duration": duration, "from": start, "until": until}
+    return period | {"id": new_id() if start else None}
+
+
+def _rows(answers: list[Message]) -> list[ReservationRow]:
+    return [one["reservation"] for one in answers if "reservation" in one]
+
+
+def reserve(
+    api: ChooserApi,
+    selection: Mapping[str, Any],
+    *,
+    comment: str | None,
+    duration: object,
+    start: object,
+    until: object,
+    if_free: bool,
+    count: int | None,
+    wait: object,
+    on_done: OnDone | None = None,
+    on_waiting: OnWaiting | None = None,
+) -> list[ReservationRow]:
+    """Reserve every host that is named. With more of a selection, or a `count`, choose them."""
+    request = _period(comment, duration, start, until)
+    part = {name: one for name, one in requests.split(selection)[0].items() if one is not None}
+    seconds = parse_wait(wait or 0, "wait")
+    if count is None and part.keys() <= {"host"}:
+        host = part.setdefault("host", api.here)
+        if not seconds:
+            if parse_switch(if_free, "if_free"):
+                request |= {"if_free": True, "id": new_id()}
+            return _rows(change_hosts(api, "reserve", host, on_done, **request))
+        count = len(requests.put_hosts({"host": host}).get("hosts", [host]))
+    if callable(part.get("match")):
+        raise UsageError("reserve cannot use a function as its match; write an expression")
+    request |= {"op": "reserve_best", "id": new_id(), "count": count, "wait": seconds}
+    return _rows(_send(api, request | part, on_done, on_waiting))
+
+
+def drain(
+    api: ChooserApi,
+    host: Hosts | None,
+    *,
+    comment: str | None,
+    duration: object,
+    start: object,
+    until: object,
+    wait: object,
+    on_done: OnDone | None = None,
+    on_running: Callable[[str], None] | None = None,
+) -> list[ReservationRow]:
+    request, seconds = _period(comment, duration, start, until), parse_wait(wait or 0, "wait")
+    if seconds:
+        api.reservations(
+            {"host": api.here if host is None else host}
+        )  # The chooser may be too old.
+    rows = _rows(change_hosts(api, "drain", host, on_done, **request))
+    if seconds:
+        _await_idle(api, rows, seconds, on_running)
+    return rows
+
+
+def _await_idle(
+    api: ChooserApi,
+    drains: list[ReservationRow],
+    seconds: float,
+    on_running: Callable[[str], None] | None,
+) -> None:
+    """Return once each host is drained and nothing is held on it."""
+    give_up_at = time.monotonic() + seconds
+    left = {row["hostname"]: row for row in drains}
+    while True:
+        rows = [row for row in api.reservations({"host": list(left)}) if row["kind"] == "drain"]
+        ids, now = {row["id"] for row in rows}, time.time()
+        by_host = {row["hostname"]: row for row in rows if row["from"] <= now}
+        unstarted = {name for name, one in left.items() if one["from"] > now and one["id"] in ids}
+        for name, row in list(left.items()):
+            if name in unstarted:
+                continue
+            if name not in by_host:
+                raise RefusedError(f"the drain of {name} has ended before its jobs")
+            left[name] = row = by_host[name]
+            if not any(one["key"] for one in row["running"]):
+                del left[name]
+        if not left:
+            return
+        busy = _some(list(left))
+        if time.monotonic() >= give_up_at:
+            raise RefusedError(
+                f"after {format_duration(seconds)}, still waiting for {busy}; the drain stays, and"
+                " `rschedule reservations` shows what runs there"
+            )
+        if on_running:
+            on_running(f"waiting for {busy}")
+        time.sleep(max(0, min(_POLL_SECONDS + len(left) / 1000, give_up_at - time.monotonic())))

@@ -1,0 +1,201 @@
+"""The bookings that have yet to start, and the changes that reporters have yet to store."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from sortedcontainers import SortedList
+
+from schedload._core.bookings.booking import Booking, Overlap, Terms, fit, in_force
+from schedload._core.effects import Effects
+from schedload._core.hosts.membership import Membership
+from schedload._core.hosts.table import HostTable
+from schedload._core.timers import Timers
+from schedload._core.work import Pace, Work
+from schedload._model.errors import RefusedError
+from schedload._model.fields import CLOSURES, DRAINED, RESERVED, reopened
+
+if TYPE_CHECKING:
+    from schedload._model.fields import Fields
+
+MAX_BOOKINGS = 100_000
+MAX_ON_A_HOST = 1000
+# For each kind: the event that starts it, which also begins its key in the store, and that ends it.
+EVENTS = {RESERVED: ("reserve", "release"), DRAINED: ("drain", "undrain")}
+
+
+def _store_key(booking: Booking) -> str:
+    return f"booking/{booking.key}/{booking.id}"
+
+
+class Calendar:
+    def __init__(self, table: HostTable, membership: Membership, effects: Effects) -> None:
+        self._table, self._membership, self._effects = table, membership, effects
+        # Those that have yet to start, in order: all of them, and by the host's key.
+        self.upcoming: SortedList[Booking] = SortedList()
+        self.by_host: dict[str, list[Booking]] = {}
+        self.by_user: Counter[str] = Counter()
+        # By kind and key, the fields that are in force although the reporter does not have them.
+        self._pending: dict[tuple[str, str], Fields] = {}
+        self._pending_ends: Timers[tuple[str, str]] = Timers()
+        # Reservations that a reporter is being asked for. Meanwhile nobody else gets the host.
+        self._asked: dict[str, Booking] = {}
+
+    def wall(self, now: float) -> float:
+        return now + self._effects.wall_offset
+
+    # These only read.
+
+    def present(self, kind: str, key: str, now: float) -> Booking | None:
+        return in_force(self._membership.closure_fields(key), kind, key, self.wall(now))
+
+    def on_host(self, key: str, now: float) -> list[Booking]:
+        """Present and future, in order of their starts."""
+        fields, wall = self._membership.closure_fields(key), self.wall(now)
+        present = sorted(filter(None, (in_force(fields, kind, key, wall) for kind in CLOSURES)))
+        return present + self.by_host.get(key, [])
+
+    def named(self, name: str, now: float) -> Work[list[Booking]]:
+        found, pace = [], Pace()
+        for key in list(self._table.names):
+            bookings = self.on_host(key, now)
+            found += [one for one in bookings if one.is_named(name)]
+            if pace.is_due(8 + 3 * len(bookings)):
+                yield
+        return found
+
+    def fit(self, terms: Terms, key: str, now: float) -> Booking | Overlap:
+        return fit(terms, key, self.on_host(key, now), self.wall(now))
+
+    def pending(self, key: str) -> dict[str, Fields]:
+        """By kind."""
+        return {kind: its for kind in CLOSURES if (its := self._pending.get((kind, key)))}
+
+    def is_upcoming(self, booking: Booking) -> bool:
+        return booking in self.by_host.get(booking.key, ())
+
+    # Changes
+
+    def restore(self, kind: str, key: str, record: Any, now: float) -> None:
+        if kind == "booking":
+            self._enter(Booking(**record | {"end": record["end"] or math.inf}))
+        else:
+            self.set_pending(RESERVED if kind == "reserve" else DRAINED, key, record, now)
+
+    def add(self, booking: Booking, now: float) -> None:
+        """Of a booking that `fit` has just given."""
+        if booking.start <= self.wall(now):
+            self.set_pending(booking.kind, booking.key, booking.fields(), now)
+            return
+        if len(self.upcoming) >= MAX_BOOKINGS:
+            raise RefusedError(f"the farm may have {MAX_BOOKINGS:,} bookings")
+        if len(self.by_host.get(booking.key, ())) >= MAX_ON_A_HOST:
+            raise RefusedError(f"a host may have {MAX_ON_A_HOST:,} bookings")
+        self._enter(booking)
+        self._effects.changes[_store_key(booking)] = booking._asdict() | {"end": booking.until}
+        self._effects.durable = True
+
+    def _enter(self, booking: Booking) -> None:
+        self.upcoming.add(booking)
+        self.by_user[booking.user] += 1
+        self._set_bookings(booking.key, sorted([*self.by_host.get(booking.key, ()), booking]))
+
+    def _remove(self, booking: Booking) -> None:
+        self.upcoming.remove(booking)
+        self.by_user[booking.user] -= 1
+        if not self.by_user[booking.user]:
+            del self.by_user[booking.user]
+        self._set_bookings(
+            booking.key, [one for one in self.by_host[booking.key] if one != booking]
+        )
+        self._effects.changes[_store_key(booking)] = None
+        self._effects.durable = True
+
+    def _set_bookings(self, key: str, bookings: list[Booking]) -> None:
+        self.by_host[key] = bookings
+        if not bookings:
+            del self.by_host[key]
+        if host := self._table.hosts.get(key):
+            self._table.changed(host)
+
+    def cancel(self, booking: Booking, now: float) -> None:
+        """Whether or not it has started. One that is over or was replaced is left alone."""
+        present = self.present(booking.kind, booking.key, now)
+        if self.is_upcoming(booking):
+            self._remove(booking)
+        elif present and (present.id, present.user) == (booking.id, booking.user):
+            self.set_pending(booking.kind, booking.key, reopened(booking.kind), now)
+
+    def set_pending(self, kind: str, key: str, fields: Fields | None, now: float) -> None:
+        """None once the host's reporter has stored them."""
+        self._pending_ends.cancel((kind, key))
+        if fields is None:
+            self._pending.pop((kind, key), None)
+        else:
+            self._pending[kind, key] = fields
+            if until := fields.get(f"{kind}_until"):
+                self._pending_ends.set((kind, key), until)
+        self._effects.changes[f"{EVENTS[kind][0]}/{key}"] = fields
+        self._effects.durable = True
+        self._set_overlay(key, now)
+
+    def set_asked(self, booking: Booking, now: float, *, is_asked: bool) -> None:
+        if is_asked:
+            self._asked[booking.key] = booking
+        elif self._asked.get(booking.key) is booking:
+            del self._asked[booking.key]
+        self._set_overlay(booking.key, now)
+
+    def _set_overlay(self, key: str, now: float) -> None:
+        overlay: Fields = {}
+        for fields in self.pending(key).values():
+            overlay |= fields
+        if key in self._asked:
+            overlay |= self._asked[key].fields()
+        self._membership.set_overlay(key, overlay, now)
+
+    def forget(self, key: str, now: float) -> None:
+        for booking in self.by_host.get(key, ()):
+            self._remove(booking)
+        for kind in self.pending(key):
+            self.set_pending(kind, key, None, now)
+
+    # Time
+
+    def tick(self, now: float) -> Work[None]:
+        """Starts go first, so that no waiter gets a host between two bookings that adjoin."""
+        wall, pace = self.wall(now), Pace()
+        while self.upcoming and self.upcoming[0].start <= wall:
+            self._start(self.upcoming[0], now)
+            if pace.is_due(300):
+                yield
+        for kind, key in self._pending_ends.due(wall):
+            self.set_pending(kind, key, reopened(kind), now)
+            self._note(EVENTS[kind][1], key, None, "its time was up")
+            if pace.is_due(200):
+                yield
+
+    def start_through(self, key: str, moment: float, now: float) -> None:
+        for booking in self.by_host.get(key, ()):
+            if booking.start <= moment:
+                self._start(booking, now)
+
+    def _start(self, booking: Booking, now: float) -> None:
+        self._remove(booking)
+        kind, key = booking.kind, booking.key
+        present = self.present(kind, key, now)
+        # Its end must not open a host that is drained, or that its own user holds, for longer.
+        is_covered = (
+            present
+            and present.end >= booking.end
+            and (kind == DRAINED or present.user == booking.user)
+        )
+        if booking.end > self.wall(now) and not is_covered:
+            self.set_pending(kind, key, booking.fields(), now)
+            self._note(EVENTS[kind][0], key, booking.user, booking.text)
+
+    def _note(self, event: str, key: str, user: str | None, text: str) -> None:
+        self._effects.record_event(event, self._table.names.get(key, key), text, user)
+        self._effects.hand_overs.append(key)

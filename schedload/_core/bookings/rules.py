@@ -1,0 +1,169 @@
+"""What bookings add to the pipeline.
+
+Work of known length is kept off a host that is booked before it would end. Other work takes a
+host last if a booking is near. Both are asked of the index as `Selection.unbooked`.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Iterable
+
+from schedload._core.bookings.booking import Booking, Overlap, Terms
+from schedload._core.bookings.calendar import Calendar
+from schedload._core.changes import UNSHARED
+from schedload._core.holds.hold import Hold
+from schedload._core.hosts.state import HostState
+from schedload._core.placement.attempt import EMPTY, NOW, Attempt
+from schedload._core.placement.pipeline import PartRules
+from schedload._core.placement.rule import BOOKED_SOON, NORMAL, Rule
+from schedload._core.policy import Policy
+from schedload._core.request import Part, Query, Selection, Unbooked
+from schedload._core.work import Work
+from schedload._model.errors import RefusedError
+from schedload._model.fields import DRAINED
+from schedload._model.units import HOUR, MINUTE, format_duration
+
+# A booking is near from an hour before its start. That moves in steps, so that a view lasts.
+_NEAR_SECONDS = HOUR
+_NEAR_STEP = 5 * MINUTE
+_MOST_NAMED = 3
+_FITS = "no booking before the work would end"
+
+_RESERVABLE = Rule(
+    "reservable",
+    lambda host: host.fields.get("reservable"),
+    lambda host: "its reporter does not have reservable=1",
+    lambda host, table: "reservable" in host.dynamic,
+)
+
+
+def near_until(wall: float) -> float:
+    return math.ceil((wall + _NEAR_SECONDS) / _NEAR_STEP) * _NEAR_STEP
+
+
+def _describe(booking: Booking) -> str:
+    what = "drain" if booking.kind == DRAINED else "reservation"
+    return f"{booking.user} has booked a {what} ({booking.id})"
+
+
+class BookingRules:
+    def __init__(self, calendar: Calendar) -> None:
+        self._calendar = calendar
+
+    def _to_keep_off(self, user: str, length: float | None, now: float) -> Unbooked | None:
+        """The bookings that matter to some work, in a form that many requests have in common."""
+        calendar = self._calendar
+        wall = calendar.wall(now)
+        end = wall + length if length else near_until(wall)
+        if not (count := calendar.upcoming.bisect_left((end,))):  # type: ignore[arg-type]
+            return None
+        return Unbooked(calendar.upcoming[count - 1].start, user * (user in calendar.by_user))
+
+    def _first_in_the_way(
+        self, selection: Selection, unbooked: Unbooked
+    ) -> Callable[[HostState], Booking | None]:
+        (through, user), by_host = unbooked, self._calendar.by_host
+
+        def first(host: HostState) -> Booking | None:
+            for one in by_host.get(host.key, ()):
+                if one.start > through:
+                    break
+                if one.kind == DRAINED or not (selection.allow_reserved or one.user == user):
+                    return one
+            return None
+
+        return first
+
+    def unbooked(self, query: Query, policy: Policy) -> Iterable[Rule]:
+        if query.selection.unbooked:
+            first = self._first_in_the_way(query.selection, query.selection.unbooked)
+            yield Rule(
+                _FITS,
+                lambda host: not first(host),
+                lambda host: _describe(booking) if (booking := first(host)) else "it had one",
+                cost=3,
+            )
+
+    def by_length(self, attempt: Attempt, query: Query) -> Query:
+        request = attempt.request
+        if not (self._calendar.by_host and request.length) or attempt.horizon is EMPTY:
+            return query
+        if not (unbooked := self._to_keep_off(request.caller.user, request.length, attempt.now)):
+            return query
+        if UNSHARED not in attempt.topics:
+            attempt.topics += (UNSHARED,)
+        return query._replace(selection=query.selection._replace(unbooked=unbooked))
+
+    def rules(self, attempt: Attempt, part: Part) -> Iterable[Rule]:
+        request = attempt.request
+        rules = self._to_reserve(attempt, request.terms) if request.terms else []
+        is_unknown = self._calendar.by_host and not request.length and attempt.horizon is NOW
+        if is_unknown and (unbooked := self._to_keep_off(request.caller.user, None, attempt.now)):
+            first = self._first_in_the_way(part.query.selection, unbooked)
+            rules.append(
+                Rule(
+                    "no booking soon",
+                    bool,
+                    str,
+                    cost=3,
+                    rank=lambda host: BOOKED_SOON if first(host) else NORMAL,
+                    normal_hosts=lambda selection: selection._replace(unbooked=unbooked),
+                )
+            )
+        return rules
+
+    def _to_reserve(self, attempt: Attempt, terms: Terms) -> list[Rule]:
+        def overlap(host: HostState) -> Overlap | None:
+            found = self._calendar.fit(terms, host.key, attempt.now)
+            return found if isinstance(found, Overlap) else None
+
+        is_free = Rule(
+            "no other booking at that time",
+            lambda host: not overlap(host),
+            lambda host: _describe(found.booking) if (found := overlap(host)) else "it had one",
+            cost=30,
+            is_temporary=True,
+            topics=(UNSHARED,),
+        )
+        return [_RESERVABLE, is_free]
+
+    def _in_words(self, host: HostState, booking: Booking, now: float) -> str:
+        left = format_duration(booking.start - self._calendar.wall(now))
+        return f"on {host.name}, {_describe(booking)} that starts in {left}"
+
+    def check_renewal(self, hold: Hold, seconds: float, now: float) -> None:
+        """Raise if a hold would then run into a booking."""
+        if unbooked := self._to_keep_off(hold.user, seconds, now):
+            parts = hold.request.parts
+            first = self._first_in_the_way(
+                parts[0].query.selection if parts else Selection(), unbooked
+            )
+            for slot in hold.slots:
+                if booking := first(slot.host):
+                    why = self._in_words(slot.host, booking, now)
+                    raise RefusedError(f"the hold cannot last {format_duration(seconds)}: {why}")
+
+    def notes(self, part: PartRules) -> Work[list[str]]:
+        """For `explain`: the soonest bookings that a request is kept from, or avoids."""
+        attempt, selection = part.attempt, part.part.query.selection
+        request, now = attempt.request, attempt.now
+        if not (unbooked := self._to_keep_off(request.caller.user, request.length, now)):
+            return []
+        first, found = self._first_in_the_way(selection, unbooked), []
+        for host in filter(None, map(attempt.table.hosts.get, list(self._calendar.by_host))):
+            booking = first(host)
+            if booking and all(
+                rule.test(host) for rule in part.compiled.matching_rules if rule.condition != _FITS
+            ):
+                found.append((booking, host))
+            if attempt.pace.is_due(part.cost):
+                yield
+        outcome = "so that host ranks last for work of unknown length"
+        if request.length:
+            outcome = f"and this work may take {format_duration(request.length)}"
+        return [
+            f"{self._in_words(host, booking, now)}, {outcome}"
+            for booking, host in heapq.nsmallest(_MOST_NAMED, found, key=lambda pair: pair[0])
+        ]
