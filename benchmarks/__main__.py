@@ -1,6 +1,6 @@
 """Run the benchmarks: python -m benchmarks [NAME ...]. Plots are written to build/.
 
-queues, shapes and stalls also take some of their cases alone: NAME:CASE[,CASE ...].
+bookings, queues, shapes and stalls also take some of their cases alone: NAME:CASE[,CASE ...].
 """
 
 import shutil
@@ -14,6 +14,7 @@ sys.path.append(sys.path.pop(0))
 import yaml
 
 from benchmarks import (
+    bookings,
     core,
     failover,
     gpus,
@@ -40,6 +41,7 @@ BENCHMARKS = {
     "sizes": picks.by_farm_size,
     "shapes": shapes.measure,
     "gpus": gpus.measure,
+    "bookings": bookings.measure,
     "licences": licences.measure,
     "queues": queues.measure,
     "stalls": stalls.measure,

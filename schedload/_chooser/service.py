@@ -254,6 +254,11 @@ class Service:
         if self.flush():
             await self.store.settled()
 
+    async def sync(self) -> None:
+        """Like `commit`, but for changes that an earlier `flush` may have taken."""
+        self.flush()
+        await self.store.settled()
+
     def drop_revoked(self) -> None:
         peers: list[Peer] = [*self.sessions, *self.reporters.values()]
         for peer in peers:

@@ -81,8 +81,7 @@ def _run_chain(program: str, line: CommandLine) -> int:
     return 0
 
 
-def _main(program: str, words: list[str]) -> int:
-    line = CommandLine()
+def _main(program: str, words: list[str], line: CommandLine) -> int:
     try:
         line.read(words)
         if line.values.get("version"):
@@ -106,7 +105,7 @@ def _entry(program: str, implied: list[str], argv: Sequence[str] | None) -> int:
     if argv is None:
         gc.freeze()  # Collecting then skips the modules, which would take longer than a pick.
     words = [*implied, *(sys.argv[1:] if argv is None else argv)]
-    status = exit_status(program, lambda: _main(program, words))
+    status = exit_status(program, lambda: _main(program, words, CommandLine()))
     if argv is None and not status and "atexit" not in sys.modules:
         os._exit(0)  # All is flushed and closed, and taking Python apart is as slow.
     return status
@@ -114,6 +113,13 @@ def _entry(program: str, implied: list[str], argv: Sequence[str] | None) -> int:
 
 def rschedule(argv: Sequence[str] | None = None) -> int:
     return _entry("rschedule", [], argv)
+
+
+def rtop_once(options: list[str]) -> int:
+    """Like `rschedule hosts --all top`, but a chooser that cannot list down hosts will do."""
+    line = CommandLine()
+    line.values["all_if_able"] = True
+    return exit_status("rschedule", lambda: _main("rschedule", [*options, "hosts", "top"], line))
 
 
 def rhosts(argv: Sequence[str] | None = None) -> int:

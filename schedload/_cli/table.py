@@ -58,12 +58,16 @@ def closure_notes(host: Mapping[str, Any]) -> list[str]:
 
 
 def print_table(
-    headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()
+    headings: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    right: Collection[str] = (),
+    cuts: bool = True,
 ) -> None:
-    """`right` names the columns that are aligned to the right."""
+    """`right` names the columns that are aligned to the right. Without `cuts`, long lines wrap."""
     lines = [list(headings), *([cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    limit = os.get_terminal_size().columns or None if sys.stdout.isatty() else None
+    limit = os.get_terminal_size().columns or None if cuts and sys.stdout.isatty() else None
     for line in lines:
         cells = (
             text.rjust(width) if heading in right else text.ljust(width)

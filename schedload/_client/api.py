@@ -88,6 +88,10 @@ class ChooserApi:
     def ping(self) -> None:
         self._call("ping")
 
+    def knows(self, keyword: str) -> bool:
+        """Whether the chooser in use knows one of `keywords.ADDED`."""
+        return keyword in self._call("ping")["welcome"].get("keywords", ())
+
     def _warn_of_versions(self, text: object) -> None:
         if isinstance(text, str) and ("<" in text or ">" in text):
             from schedload._expr.hints import version_hint

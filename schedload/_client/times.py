@@ -19,7 +19,7 @@ _MONTHS = (
 )  # fmt: skip
 _CLOCK = re.compile(
     r"(?<![\w:.])([0-9]{1,2})(?=:| ?[ap]m\b)(?::([0-9]{2})(?::([0-9]{2}))?)? ?([ap]m)?"
-    r"(?: ?([+-][0-9]{2}(?::?[0-9]{2})?))?(?![\w:])"
+    r"(?: ?(z|[+-][0-9]{2}(?::?[0-9]{2})?))?(?![\w:])"
 )
 # A smaller number is not seconds since 1970.
 _EARLIEST_DATE = 10**9
@@ -129,7 +129,7 @@ def _from_words(text: str, now: float, base: float) -> float:
         clock, text = _time_of_day(found), f"{text[: found.start()]} {text[found.end() :]}"
         zone = _offset(found[5]) if found[5] else None
     words = [word for word in text.replace(",", " ").split() if word not in ("at", "on")]
-    if words and words[-1] in ("utc", "gmt", "z"):
+    if words and words[-1] in ("utc", "gmt"):
         zone, words = UTC, words[:-1]
     elif words and words[-1] in map(str.lower, time.tzname):
         zone_name = words.pop()
@@ -142,7 +142,7 @@ def _from_words(text: str, now: float, base: float) -> float:
 
 
 def _offset(text: str) -> tzinfo | None:
-    return datetime.fromisoformat(f"2000-01-01T00:00{text}").tzinfo
+    return datetime.fromisoformat(f"2000-01-01T00:00{text.upper()}").tzinfo
 
 
 def _from_text(typed: str, what: str, now: float, base: float) -> float:

@@ -71,7 +71,7 @@ class Farm:
         table = self._table = HostTable()
         ledger = self._ledger = Ledger(effects)
         self._membership = Membership(table, effects)
-        calendar = self.calendar = Calendar(table, self._membership, effects)
+        calendar = self.calendar = Calendar(table, self._membership, effects, changes)
         bookings = self._bookings = BookingRules(calendar)
         self._owners = Owners()
         self._restarted_at: float | None = None
@@ -205,6 +205,7 @@ class Farm:
     def book(self, booking: Booking, now: float) -> None:
         """Of what `calendar.fit` has just given. If it starts now, have its reporter store it."""
         self.calendar.add(booking, now)
+        self._service.serve(now)
 
     def cancel_booking(self, booking: Booking, now: float) -> None:
         self.calendar.cancel(booking, now)

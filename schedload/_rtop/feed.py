@@ -6,7 +6,6 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -58,7 +57,6 @@ class Feed:
         self._is_stopped = False
         self._costs: dict[str, deque[float]] = defaultdict(lambda: deque([0], maxlen=2))
         self._has_new_hosts = False
-        self._lists_down = True
         # When the oldest question that is still unanswered was asked.
         self.asking_since: float | None = None
 
@@ -132,15 +130,11 @@ class Feed:
             self._tracked = subscription.selection
             self._tracker.start_over()
         before = self._tracker.position
-        ask = partial(self._api.host_changes, subscription.selection.keywords(), FIELDS, before)
-        try:
-            answer = ask(with_down=self._lists_down)
-        except ChooserTooOld:
-            self._lists_down = False
-            answer = ask(with_down=False)
+        answer = self._api.host_changes(
+            subscription.selection.keywords(), FIELDS, before, with_down=self._api.knows("all")
+        )
         if before and before[0] != answer["epoch"]:
             self._answered.clear()  # A new chooser may have other pools and accounts.
-            self._lists_down = True
         known = self._tracker.classes
         self._has_new_hosts |= any(
             row["hostname"] not in known and not row.get("down") for row in answer["rows"]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from schedload._cli.main import rschedule
+from schedload._cli.main import rtop_once
 from schedload._client.client import Client, api_of
 from schedload._rtop.selection import Selection
 from schedload._system import program
@@ -43,7 +43,7 @@ def _print_once(flags: argparse.Namespace) -> int:
     for name in ("port", "config", "match", "pool", "mine", "local", "debug"):
         if value := getattr(flags, name):
             words.append(f"--{name}={value}")
-    return rschedule([*words, "hosts", "top"])
+    return rtop_once(words)
 
 
 def _watch(flags: argparse.Namespace) -> int:

@@ -7,6 +7,7 @@ from unittest import mock
 import msgpack
 import pytest
 
+from schedload._core.bookings.booking import Booking, Terms
 from schedload._core.farm import Farm
 from schedload._core.features.track_records import records
 from schedload._core.features.track_records.outcomes import Result
@@ -32,6 +33,7 @@ class Driver:
         self._numbers = itertools.count()
         self._answered = []
         self._unconfirmed = []
+        self._saved = {}
 
     def run(self, work):
         result = finish(work)
@@ -84,10 +86,37 @@ class Driver:
         self.farm.set_pending("drained", name, fields, self.now)
         self.settle()
 
+    @property
+    def wall(self):
+        return self.now + self.farm.effects.wall_offset
+
+    def terms(self, user, kind="reserved", start=None, **terms):
+        """`start` is in seconds from now."""
+        start = start and self.wall + start
+        return Terms(kind, user, f"{user}'s", f"id{next(self._numbers)}", start, **terms)
+
+    def book(self, name, user, kind="reserved", **terms):
+        """The booking, or the overlap that refused it."""
+        found = self.farm.calendar.fit(self.terms(user, kind, **terms), name, self.now)
+        if isinstance(found, Booking):
+            self.farm.book(found, self.now)
+            self.settle()
+        return found
+
+    def cancel_booking(self, booking):
+        self.farm.cancel_booking(booking, self.now)
+        self.settle()
+
+    def bookings(self, name):
+        return self.farm.calendar.on_host(name, self.now)
+
+    def forget(self, name):
+        self.run(self.farm.forget(name, self.now))
+
     def resolve(self, name):
         return self.farm.listings.resolve(name)
 
-    def request(self, *parts, user="user", **given):
+    def request(self, *parts, user="user", terms=None, **given):
         """A request that lasts, and has a key, unless it says otherwise."""
         given = {"hold_key": f"key{next(self._numbers)}", "hold_time": NEVER} | given
         options = keywords.read_keywords(given, keywords.WIRE_HOLD)
@@ -100,6 +129,7 @@ class Driver:
         account = policy.account_for(user, options.get("account"))
         request = Request(built, Caller(user, admin=True), account, options, self.now)
         check_request(request)
+        request.terms = terms
         return request
 
     @staticmethod
@@ -219,9 +249,10 @@ class Driver:
 
     def restore_from(self, old, down_for=0):
         """Start from the store that `old` leaves when it is stopped cleanly."""
-        effects = old.farm.effects
+        effects, self._numbers = old.farm.effects, old._numbers
         old.farm.save_figures(old.now, everything=True)
-        saved = {key: value for key, value in effects.changes.items() if value is not None}
+        records = old._saved | effects.changes
+        saved = self._saved = {key: value for key, value in records.items() if value is not None}
         offset = old.now + effects.wall_offset + down_for
         self.farm = Farm(self.farm.policy, epoch="new", wall_offset=offset)
         self.farm.restore(msgpack.unpackb(msgpack.packb(saved)), self.now)
@@ -300,6 +331,10 @@ class Driver:
             assert {user: held.jobs for user, held in shares._by_user.items()} == jobs
         known = Counter(name for host in table.hosts.values() for name in host.fields)
         assert known <= table.known_fields and len(table.known_fields - known) == 8
+
+        calendar = farm.calendar
+        assert list(calendar.upcoming) == sorted(itertools.chain(*calendar.by_host.values()))
+        assert calendar.by_user == Counter(one.user for one in calendar.upcoming)
 
         waiters = self.waiters()
         assert len(waiters) == queue.length == sum(len(lane.waiters) for lane in queue.lanes())

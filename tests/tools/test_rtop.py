@@ -79,7 +79,12 @@ async def test_hosts_show_their_load_and_what_is_unusual(farm, add_host):
         )
         busy.send({"op": "report", "dynamic": {"report_load": 1}})
         leaving.close()
-        await viewer.sees(r"busy .* 1\.0/8", r"quiet .* slow", "1 slow", without="leaving")
+        await viewer.sees(r"busy .* 1\.0/8", r"quiet .* slow", "1 slow")
+        await viewer.sees("5 hosts .* 1 down", r"leaving +▁* +down \d+s")
+        farm.run("drain", "--host", "leaving", "--comment", "new fan")
+        await viewer.sees(r"leaving .* down \d+s  drained \w+  new")
+        farm.run("forget", "--host", "leaving")
+        await viewer.sees("5 hosts", without="leaving|down")
 
 
 @on_asyncio
@@ -206,7 +211,7 @@ async def test_it_outlives_a_chooser_restart(farm):
         await viewer.sees("Not updated for .*no chooser answered", "before")
         farm.chooser.start()
         farm.add_host("after")
-        await viewer.sees("after", without="Not updated|before")
+        await viewer.sees("after", "before .* down", without="Not updated")
 
 
 @on_asyncio

@@ -90,7 +90,7 @@ def _refusal(name: str, overlap: Overlap, wall: float) -> RefusedError:
         reason = f"{name} is booked then: {in_words(booking)}"
     if next_free == math.inf:
         return RefusedError(f"{reason}; there is no free time until someone releases it")
-    return RefusedError(f"{reason}; it is next free at {utc(next_free)}")
+    return RefusedError(f"{reason}; it is next free at {utc(math.ceil(next_free))}")
 
 
 def _answer(session: Session, booking: Booking, terms: Terms) -> Message:
@@ -130,7 +130,7 @@ async def _store(session: Session, keys: Sequence[str]) -> RefusedError | None:
     """Have the store and the hosts' reporters keep a change. Return the store's error, if any."""
     service, unstored = session.service, None
     try:
-        await service.commit()
+        await service.sync()
     except RefusedError as error:
         unstored = error
     with trio.move_on_after(_HAND_OVER_SECONDS):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from typing import TYPE_CHECKING
 
@@ -27,7 +26,7 @@ _SETTLING_SECONDS = 2
 
 def utc(moment: float) -> str:
     """For a message. A client shows times of this form in its own zone."""
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(math.ceil(moment), LAST_DATE)))
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(moment, LAST_DATE)))
 
 
 def in_words(booking: Booking) -> str:

@@ -126,5 +126,5 @@ async def forget(session: Session, frame: Message, now: float) -> Message:
     await service.run(service.farm.forget(key, now))
     session.audit(f"forgot {name}")
     service.record("forget", name, session.caller.user)
-    await service.commit()
+    await service.sync()
     return _DONE

@@ -22,7 +22,6 @@ from schedload._core.request import WHOLE_FARM, Selection
 from schedload._core.work import STEP, Stream, T, Work, collect
 from schedload._model import keywords
 from schedload._model.fields import (
-    CLOSURE_FIELDS,
     CLOSURES,
     DERIVED_FIELDS,
     DRAINED,
@@ -51,13 +50,13 @@ _LISTING: dict[str, keywords.Parser] = {
 _DONE = {"op": "ok"}
 
 
-def _layers(service: Service, host: HostState) -> Fields:
+def _layers(service: Service, host: HostState, derived: Fields) -> Fields:
     reporter, now = service.reporters.get(host.key), trio.current_time()
     return {
         "const": host.const,
         "stored": host.stored | (host.overlay or {}),
         "dynamic": host.dynamic,
-        "derived": {name: host.fields[name] for name in DERIVED_FIELDS},
+        "derived": {name: host.fields[name] for name in DERIVED_FIELDS} | derived,
         "holds": [hold_row(hold, now) for hold in service.farm.listings.holds_on(host.key)],
         "processes": reporter.packed_processes if reporter else b"",
     }
@@ -65,15 +64,14 @@ def _layers(service: Service, host: HostState) -> Fields:
 
 def _down_row(service: Service, host: HostState, given: Message) -> Fields:
     """What was last known of a host, as a row of the same form as the others."""
-    stored = {name: value for name, value in host.fields.items() if name in CLOSURE_FIELDS}
+    layer = host.stored | (host.overlay or {})
     stored = without_expired(
-        {name: value for name, value in host.stored.items() if name not in CLOSURE_FIELDS} | stored,
-        time.time(),
+        {name: its for name, its in layer.items() if its is not None}, time.time()
     )
     state = {"down": True, "down_since": service.farm.listings.left_at(host.key)}
     derived = {"adj_load": 0, "free_cpus": 0, "rating": 0, "rating_text": "down", **state}
     if given.get("form") == "layers":
-        return _layers(service, host) | {"stored": stored, "derived": derived}
+        return _layers(service, host, derived) | {"stored": stored}
     fields = host.const | stored | derived
     names = ("hostname", *given.get("fields", fields))
     return {name: fields[name] for name in names if name in fields} | state | {"slow": False}
@@ -81,7 +79,10 @@ def _down_row(service: Service, host: HostState, given: Message) -> Fields:
 
 def _row_maker(service: Service, given: Message) -> Callable[[HostState], Fields]:
     if given.get("form") == "layers":
-        return lambda host: _layers(service, host)
+        return lambda host: _layers(service, host, {"down": False} if given.get("all") else {})
+    if given.get("all"):
+        make_row = _row_maker(service, given | {"all": False})
+        return lambda host: make_row(host) | {"down": False}
     if given.get("form") == "classes":
         return lambda host: {"hostname": host.name, "classes": host_classes(host)}
     if "fields" not in given:

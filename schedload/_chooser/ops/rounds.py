@@ -93,9 +93,8 @@ async def batch_round(session: Session, frame: Message, now: float) -> Message:
     if service.store.problem:  # Refuse before anything is done; single calls can go on.
         await service.store.settled()
     answer = await service.run(_round(session, frame, requests, now), is_brief=True)
-    service.flush()
     try:
-        await service.store.settled()
+        await service.sync()
     except RefusedError:
         for grant in answer["grants"]:
             if hold := service.farm.find_hold(session.caller.user, grant["key"]):

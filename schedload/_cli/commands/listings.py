@@ -80,7 +80,8 @@ def hosts(call: Call) -> None:
         if call.values.get("json") and not columns
         else [*named, *(() if columns else _TABLE_FIELDS)]
     )
-    rows = call.api.host_fields(call.selection(), wanted, with_down=call.values.get("all", False))
+    with_down = call.values.get("all") or (call.values.get("all_if_able") and call.api.knows("all"))
+    rows = call.api.host_fields(call.selection(), wanted, with_down=bool(with_down))
     _check_known(call, rows, named)
     if order:
         rows = _sorted_by(rows, order)
@@ -94,7 +95,8 @@ def hosts(call: Call) -> None:
         print_table(["HOST", *columns], lines)
     else:
         headings = ["HOST", "CPUs", "FREQ", "TotCPU%", "LOAD", "RATE", "RL", "ARCH/OS"]
-        print_table(headings, map(_host_line, rows), right=headings[1:6])
+        cuts = not any(map(closure_notes, rows))
+        print_table(headings, map(_host_line, rows), right=headings[1:6], cuts=cuts)
 
 
 def _print_names(call: Call, names: list[str]) -> None:

@@ -56,6 +56,7 @@ def status(call: Call) -> None:
             ]
             for row in hosts
         ),
+        cuts=False,
     )
     print("\nRecent events:")
     for event in events[-_EVENTS_SHOWN:]:

@@ -137,4 +137,5 @@ def reservations(call: Call) -> None:
             ]
             for row in rows
         ),
+        cuts=False,
     )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Sequence
+from hashlib import blake2s
 from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._model.fields import CLOSURES, DRAINED, RESERVED
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def _derived_id(kind: str, key: str, user: str, start: float) -> str:
     """Names what was given no id, the same at every chooser."""
-    return f"{kind[0]}{zlib.crc32(f'{key} {user} {int(start)}'.encode()):08x}"
+    return kind[0] + blake2s(f"{key} {user} {int(start)}".encode(), digest_size=5).hexdigest()
 
 
 def numbered(name: str | None, index: int, count: int) -> str | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sortedcontainers import SortedList
 
 from schedload._core.bookings.booking import Booking, Overlap, Terms, fit, in_force
+from schedload._core.changes import UNSHARED, Changes
 from schedload._core.effects import Effects
 from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.table import HostTable
@@ -27,12 +28,15 @@ EVENTS = {RESERVED: ("reserve", "release"), DRAINED: ("drain", "undrain")}
 
 
 def _store_key(booking: Booking) -> str:
-    return f"booking/{booking.key}/{booking.id}"
+    return f"booking/{booking.key}/{booking.start}/{booking.id}"
 
 
 class Calendar:
-    def __init__(self, table: HostTable, membership: Membership, effects: Effects) -> None:
-        self._table, self._membership, self._effects = table, membership, effects
+    def __init__(
+        self, table: HostTable, membership: Membership, effects: Effects, changes: Changes
+    ) -> None:
+        self._table, self._membership = table, membership
+        self._effects, self._changes = effects, changes
         # Those that have yet to start, in order: all of them, and by the host's key.
         self.upcoming: SortedList[Booking] = SortedList()
         self.by_host: dict[str, list[Booking]] = {}
@@ -99,6 +103,8 @@ class Calendar:
 
     def _enter(self, booking: Booking) -> None:
         self.upcoming.add(booking)
+        if booking.user not in self.by_user:  # Its waiters take every booking for another's.
+            self._changes.announce(UNSHARED)
         self.by_user[booking.user] += 1
         self._set_bookings(booking.key, sorted([*self.by_host.get(booking.key, ()), booking]))
 

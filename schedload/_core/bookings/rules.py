@@ -146,17 +146,16 @@ class BookingRules:
                     raise RefusedError(f"the hold cannot last {format_duration(seconds)}: {why}")
 
     def notes(self, part: PartRules) -> Work[list[str]]:
-        """For `explain`: the soonest bookings that a request is kept from, or avoids."""
+        """For `explain`: the soonest bookings on hosts that a request could otherwise have."""
         attempt, selection = part.attempt, part.part.query.selection
         request, now = attempt.request, attempt.now
         if not (unbooked := self._to_keep_off(request.caller.user, request.length, now)):
             return []
         first, found = self._first_in_the_way(selection, unbooked), []
+        rules = part.compiled.matching_rules + part.compiled.room_rules
+        tests = [rule.test for rule in rules if rule.condition != _FITS]
         for host in filter(None, map(attempt.table.hosts.get, list(self._calendar.by_host))):
-            booking = first(host)
-            if booking and all(
-                rule.test(host) for rule in part.compiled.matching_rules if rule.condition != _FITS
-            ):
+            if (booking := first(host)) and all(test(host) for test in tests):
                 found.append((booking, host))
             if attempt.pace.is_due(part.cost):
                 yield

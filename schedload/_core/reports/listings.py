@@ -158,7 +158,7 @@ class Listings:
     def version(self) -> int:
         return self._table.version
 
-    def changed_since(self, version: int, *, with_down: bool) -> list[HostState] | None:
+    def changed_since(self, version: int, *, with_down: bool = False) -> list[HostState] | None:
         """None if that can no longer be told."""
         table = self._table
         oldest = max(table.oldest_version, self._membership.absent_version * with_down)

@@ -1,0 +1,127 @@
+"""Times to come, as people type them."""
+
+import random
+import time
+from datetime import UTC, date, datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from schedload import UsageError
+from schedload._client.times import parse_period, parse_time, show_time, with_local_times
+
+BERLIN = ZoneInfo("Europe/Berlin")
+# A Tuesday. The clocks go forward on 28 March, and back on 31 October.
+NOW = datetime(2027, 3, 2, 12, 10, 30, tzinfo=BERLIN).timestamp()
+
+
+@pytest.fixture(autouse=True)
+def in_berlin(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "Europe/Berlin")
+        patch.setattr(time, "time", lambda: NOW)
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def seconds(text):
+    return text and datetime.fromisoformat(text).replace(tzinfo=BERLIN).timestamp()
+
+
+@pytest.mark.parametrize(
+    ("meant", "typed"),
+    [
+        ("2027-03-02 14:00", ["14:00", " 2pm", "2:00 PM", "today 14:00", "14:00:00", "tue 14:00"]),
+        ("2027-03-02 14:00", ["13:00 UTC", "13:00z", "15:00 +02:00", "14:00 CET", "8:00-0500"]),
+        ("2027-03-03 09:30", ["tomorrow 9:30", "Tomorrow at 09:30", "9:30am tomorrow", "wed,9:30"]),
+        ("2027-03-03 02:00", ["2:00", "2am", "tomorrow\u00a02:00"]),
+        ("2027-03-03 00:00", ["tomorrow", "midnight", "24:00", "12am", "wednesday", "2027-03-03"]),
+        ("2027-03-03 00:00", ["20270303", date(2027, 3, 3), "2027-W09-3"]),
+        ("2027-03-05 18:00", ["fri 18:00", "Friday 6pm", "on fri at 18:00", "mar 5 18:00"]),
+        ("2027-03-05 18:00", ["5 March 18:00", "March 5th, 2027 6pm", "Fri 5 Mar 18:00"]),
+        ("2027-03-05 18:00", ["2027-03-05T18:00", "2027-03-05 18:00:00", "2027/3/5 18:00"]),
+        ("2027-03-05 18:00", ["2027-03-05T17:00:00Z", "2027-03-05T12:00-05:00", "20270305T1800"]),
+        ("2027-03-05 18:00", ["2027-03-05T17:00:00.000+00:00", "2027-03-05 17:00 UTC"]),
+        ("2027-03-05 18:00", [1804266000, "1804266000", "@1804266000", datetime(2027, 3, 5, 18)]),
+        ("2027-03-05 09:30", ["2027-03-05 9:30", datetime(2027, 3, 5, 8, 30, tzinfo=UTC)]),
+        ("2027-03-04 12:00", ["thurs noon", "thu 12pm"]),
+        ("2027-03-09 07:00", ["tue 7:00"]),
+        ("2028-01-05 00:00", ["jan 5"]),
+        ("2028-02-29 00:00", ["feb 29"]),
+        ("2027-03-02 14:10:30", ["+2h", "in 2 hours"]),
+        ("2027-10-31 02:30", ["2027-10-31T02:30+02:00", "2027-10-31 02:30 CEST"]),
+        (None, ["now", "12:10", NOW - 1]),
+    ],
+)
+def test_a_start(meant, typed):
+    assert [parse_period(one, None)[0] for one in typed] == [seconds(meant)] * len(typed)
+
+
+@pytest.mark.parametrize(
+    ("start", "until", "meant"),
+    [
+        ("tomorrow 9:30", "18:00", "2027-03-03 18:00"),
+        ("22:00", "6:00", "2027-03-03 06:00"),
+        ("fri 18:00", "mon 8:00", "2027-03-08 08:00"),
+        ("22:00", "tomorrow 6:00", "2027-03-03 06:00"),
+        ("mar 27 22:00", "+8h", "2027-03-28 07:00"),
+        (None, "18:00", "2027-03-02 18:00"),
+    ],
+)
+def test_an_end_follows_its_start(start, until, meant):
+    assert parse_period(start, until)[1] == seconds(meant)
+
+
+@pytest.mark.parametrize(
+    ("why", "typed"),
+    [
+        ("in the past", ["12:00", "11am", "yesterday 14:00", "today", "2026-03-05", "mar 1"]),
+        ("in the past", ["tue 11:00", NOW - 10, "today 2:00"]),
+        ("the day or the month", ["3/4", "3/4 14:00", "03/04/2027", "3.4.2027", "3-4", "25/12"]),
+        ("comes twice; write 2027-10-31T02:30:00\\+02:00 or", ["2027-10-31T02:30", "oct 31 2:30"]),
+        ("comes twice", [datetime(2027, 10, 31, 2, 30)]),
+        ("clocks skip 02:30", ["2027-03-28T02:30", "mar 28 2:30", datetime(2027, 3, 28, 2, 30)]),
+        ("is ambiguous", ["9", "1400", "next fri", "fri midnight"]),
+        ("is not a Monday", ["mon 2027-03-05"]),
+        ("not this machine's on that day", ["2027-07-01 14:00 CET"]),
+        ("must be a time", ["", "soon", "25:00", "14:60", "13pm", "2h", "feb 30", "2027-13-01"]),
+        ("must be a time", ["14:00 15:00", "14:00 EST", "fri soon", "x" * 10**6, "+", "+soon"]),
+        ("must be a time", [True, 3600, float("nan"), 1e18, [], "9999-12-31 24:00", "\u0661:00"]),
+    ],
+)
+def test_a_bad_start_says_why(why, typed):
+    for one in typed:
+        with pytest.raises(UsageError, match=f"^start.*{why}"):
+            parse_period(one, None)
+
+
+@pytest.mark.parametrize(
+    ("start", "until", "why"),
+    [
+        ("14:00", "13:00", "not after the start, Tue 2027-03-02 14:00 CET"),
+        ("14:00", "14:00", "not after the start"),
+        ("fri 9:00", "tomorrow 9:00", "not after the start"),
+        (None, "11:00", "in the past"),
+    ],
+)
+def test_an_end_before_its_start(start, until, why):
+    with pytest.raises(UsageError, match=why):
+        parse_period(start, until)
+
+
+@pytest.mark.parametrize(
+    "zone", ["Europe/Berlin", "America/Sao_Paulo", "Australia/Lord_Howe", "UTC"]
+)
+def test_a_time_that_is_shown_reads_back_as_itself(zone, monkeypatch):
+    monkeypatch.setenv("TZ", zone)
+    time.tzset()
+    chance, repeated_hour = random.Random(zone), seconds("2027-10-31 01:30")
+    moments = [NOW + chance.randrange(10**8) for _ in range(200)]
+    for moment in moments + [repeated_hour + 1800 * step for step in range(6)]:
+        assert parse_time(show_time(moment), "start", NOW, NOW) == moment
+
+
+def test_a_choosers_times_are_shown_in_the_callers_zone():
+    shown = with_local_times("free at 2027-07-01T12:00:00Z (9999-99-99T99:99:99Z)")
+    assert shown == "free at Thu 2027-07-01 14:00 CEST (9999-99-99T99:99:99Z)"
