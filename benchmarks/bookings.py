@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 from benchmarks import picks
-from benchmarks.rig import against, chosen, interleaved
+from benchmarks.rig import Rig, against, chosen, interleaved
 
 USERS = 50
 SOON, WEEK = 1800, 7 * 86400
@@ -48,7 +48,15 @@ def _measure(case, rig):
     return found | {"never seen before": picks.never_seen_before(rig), "MB": picks.memory(rig)}
 
 
+def _as_largest():
+    """The week's bookings, measured as `largest` does: on any CPU, and under traffic too."""
+    with Rig(picks.LARGEST) as rig:
+        CASES["week"](rig)
+        steps = picks.by_request, picks.whole_command, picks.under_traffic, picks.restart
+        return {step.__name__: step(rig) for step in steps}
+
+
 def measure(*names):
-    return {
-        case: picks.on_one_cpu(measure=partial(_measure, case)) for case in chosen(names, CASES)
-    }
+    runs = {case: partial(picks.on_one_cpu, measure=partial(_measure, case)) for case in CASES}
+    runs["largest"] = _as_largest
+    return {name: runs[name]() for name in chosen(names, runs)}

@@ -25,10 +25,12 @@ _arrivals = itertools.count()
 
 
 class Unbooked(NamedTuple):
-    """No booking starts at or before `through`, by the wall clock, bar `user`'s reservations."""
+    """No booking starts at or before `through`, by the wall clock."""
 
     through: float
+    # Whose reservations do not count; or that nobody's do, which leaves the drains.
     user: str
+    allow_reserved: bool
 
 
 class Selection(NamedTuple):

@@ -41,6 +41,8 @@ class Calendar:
         self.upcoming: SortedList[Booking] = SortedList()
         self.by_host: dict[str, list[Booking]] = {}
         self.by_user: Counter[str] = Counter()
+        # The last answer of `last_start_before`, with the moments between which it holds.
+        self._last_start: tuple[float | None, float, float] = (None, 0, 0)
         # By kind and key, the fields that are in force although the reporter does not have them.
         self._pending: dict[tuple[str, str], Fields] = {}
         self._pending_ends: Timers[tuple[str, str]] = Timers()
@@ -60,6 +62,15 @@ class Calendar:
         fields, wall = self._membership.closure_fields(key), self.wall(now)
         present = sorted(filter(None, (in_force(fields, kind, key, wall) for kind in CLOSURES)))
         return present + self.by_host.get(key, [])
+
+    def last_start_before(self, moment: float) -> float | None:
+        start, after, through = self._last_start
+        if not after < moment <= through:
+            upcoming, count = self.upcoming, self.upcoming.bisect_left((moment,))  # type: ignore[arg-type]
+            start = upcoming[count - 1].start if count else None
+            through = upcoming[count].start if count < len(upcoming) else math.inf
+            self._last_start = start, start or 0, through
+        return start
 
     def named(self, name: str, now: float) -> Work[list[Booking]]:
         found, pace = [], Pace()
@@ -120,7 +131,7 @@ class Calendar:
         self._effects.durable = True
 
     def _set_bookings(self, key: str, bookings: list[Booking]) -> None:
-        self.by_host[key] = bookings
+        self.by_host[key], self._last_start = bookings, (None, 0, 0)
         if not bookings:
             del self.by_host[key]
         if host := self._table.hosts.get(key):

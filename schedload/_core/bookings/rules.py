@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 
 from schedload._core.bookings.booking import Booking, Overlap, Terms
 from schedload._core.bookings.calendar import Calendar
@@ -29,6 +30,8 @@ from schedload._model.units import HOUR, MINUTE, format_duration
 _NEAR_SECONDS = HOUR
 _NEAR_STEP = 5 * MINUTE
 _MOST_NAMED = 3
+# Rules and queries that are kept, since making them would add a tenth to a pick.
+_KEPT = 64
 _FITS = "no booking before the work would end"
 
 _RESERVABLE = Rule(
@@ -48,29 +51,35 @@ def _describe(booking: Booking) -> str:
     return f"{booking.user} has booked a {what} ({booking.id})"
 
 
+@lru_cache(_KEPT)
+def _narrowed(unbooked: Unbooked, query: Query) -> Query:
+    return query._replace(selection=query.selection._replace(unbooked=unbooked))
+
+
 class BookingRules:
     def __init__(self, calendar: Calendar) -> None:
         self._calendar = calendar
+        self._avoiding = lru_cache(_KEPT)(self._make_avoiding)
 
-    def _to_keep_off(self, user: str, length: float | None, now: float) -> Unbooked | None:
+    def _to_keep_off(
+        self, user: str, length: float | None, selection: Selection, now: float
+    ) -> Unbooked | None:
         """The bookings that matter to some work, in a form that many requests have in common."""
         calendar = self._calendar
         wall = calendar.wall(now)
-        end = wall + length if length else near_until(wall)
-        if not (count := calendar.upcoming.bisect_left((end,))):  # type: ignore[arg-type]
+        through = calendar.last_start_before(wall + length if length else near_until(wall))
+        if through is None:
             return None
-        return Unbooked(calendar.upcoming[count - 1].start, user * (user in calendar.by_user))
+        return Unbooked(through, user * (user in calendar.by_user), selection.allow_reserved)
 
-    def _first_in_the_way(
-        self, selection: Selection, unbooked: Unbooked
-    ) -> Callable[[HostState], Booking | None]:
-        (through, user), by_host = unbooked, self._calendar.by_host
+    def _first_in_the_way(self, unbooked: Unbooked) -> Callable[[HostState], Booking | None]:
+        (through, user, allow_reserved), by_host = unbooked, self._calendar.by_host
 
         def first(host: HostState) -> Booking | None:
             for one in by_host.get(host.key, ()):
                 if one.start > through:
                     break
-                if one.kind == DRAINED or not (selection.allow_reserved or one.user == user):
+                if one.kind == DRAINED or not (allow_reserved or one.user == user):
                     return one
             return None
 
@@ -78,7 +87,7 @@ class BookingRules:
 
     def unbooked(self, query: Query, policy: Policy) -> Iterable[Rule]:
         if query.selection.unbooked:
-            first = self._first_in_the_way(query.selection, query.selection.unbooked)
+            first = self._first_in_the_way(query.selection.unbooked)
             yield Rule(
                 _FITS,
                 lambda host: not first(host),
@@ -90,29 +99,32 @@ class BookingRules:
         request = attempt.request
         if not (self._calendar.by_host and request.length) or attempt.horizon is EMPTY:
             return query
-        if not (unbooked := self._to_keep_off(request.caller.user, request.length, attempt.now)):
+        user = request.caller.user
+        if not (unbooked := self._to_keep_off(user, request.length, query.selection, attempt.now)):
             return query
         if UNSHARED not in attempt.topics:
             attempt.topics += (UNSHARED,)
-        return query._replace(selection=query.selection._replace(unbooked=unbooked))
+        return _narrowed(unbooked, query)
 
     def rules(self, attempt: Attempt, part: Part) -> Iterable[Rule]:
         request = attempt.request
         rules = self._to_reserve(attempt, request.terms) if request.terms else []
-        is_unknown = self._calendar.by_host and not request.length and attempt.horizon is NOW
-        if is_unknown and (unbooked := self._to_keep_off(request.caller.user, None, attempt.now)):
-            first = self._first_in_the_way(part.query.selection, unbooked)
-            rules.append(
-                Rule(
-                    "no booking soon",
-                    bool,
-                    str,
-                    cost=3,
-                    rank=lambda host: BOOKED_SOON if first(host) else NORMAL,
-                    normal_hosts=lambda selection: selection._replace(unbooked=unbooked),
-                )
-            )
+        if self._calendar.by_host and not request.length and attempt.horizon is NOW:
+            user, selection = request.caller.user, part.query.selection
+            if unbooked := self._to_keep_off(user, None, selection, attempt.now):
+                rules.append(self._avoiding(unbooked))
         return rules
+
+    def _make_avoiding(self, unbooked: Unbooked) -> Rule:
+        first = self._first_in_the_way(unbooked)
+        return Rule(
+            "no booking soon",
+            test=bool,
+            actual=str,
+            cost=3,
+            rank=lambda host: BOOKED_SOON if first(host) else NORMAL,
+            normal_hosts=partial(_narrowed, unbooked),
+        )
 
     def _to_reserve(self, attempt: Attempt, terms: Terms) -> list[Rule]:
         def overlap(host: HostState) -> Overlap | None:
@@ -135,11 +147,10 @@ class BookingRules:
 
     def check_renewal(self, hold: Hold, seconds: float, now: float) -> None:
         """Raise if a hold would then run into a booking."""
-        if unbooked := self._to_keep_off(hold.user, seconds, now):
-            parts = hold.request.parts
-            first = self._first_in_the_way(
-                parts[0].query.selection if parts else Selection(), unbooked
-            )
+        parts = hold.request.parts  # One that was restored or adopted has none.
+        selection = parts[0].query.selection if parts else Selection()
+        if unbooked := self._to_keep_off(hold.user, seconds, selection, now):
+            first = self._first_in_the_way(unbooked)
             for slot in hold.slots:
                 if booking := first(slot.host):
                     why = self._in_words(slot.host, booking, now)
@@ -149,9 +160,9 @@ class BookingRules:
         """For `explain`: the soonest bookings on hosts that a request could otherwise have."""
         attempt, selection = part.attempt, part.part.query.selection
         request, now = attempt.request, attempt.now
-        if not (unbooked := self._to_keep_off(request.caller.user, request.length, now)):
+        if not (unbooked := self._to_keep_off(request.caller.user, request.length, selection, now)):
             return []
-        first, found = self._first_in_the_way(selection, unbooked), []
+        first, found = self._first_in_the_way(unbooked), []
         rules = part.compiled.matching_rules + part.compiled.room_rules
         tests = [rule.test for rule in rules if rule.condition != _FITS]
         for host in filter(None, map(attempt.table.hosts.get, list(self._calendar.by_host))):

@@ -21,7 +21,7 @@ from schedload._core.index.columns import Columns
 from schedload._core.index.compiled_query import CompiledQuery, Entry, HostRules, passing
 from schedload._core.index.follower import Follower
 from schedload._core.policy import Policy
-from schedload._core.request import WHOLE_FARM, Needs, Query, Selection
+from schedload._core.request import WHOLE_FARM, Needs, Query, Selection, Unbooked
 from schedload._core.work import STEP, Pace, Stream, Work, chunks
 
 # A view of 10,000 hosts takes about 1 MB, and as long to build as several scans.
@@ -179,8 +179,23 @@ class Index:
         view = self._views[query] = _View(self.compiled(query), self._table)
         view.last_read = self._reads
 
+    def _few_hosts(self, unbooked: Unbooked) -> Work[list[HostState] | None]:
+        """When most of the farm is booked, as for maintenance, only the rest need be scanned."""
+        query = Query(WHOLE_FARM._replace(unbooked=unbooked), Needs(load=0), rating="0")
+        if not (view := self._views.get(query)):
+            self._note_scan(query)
+            return None
+        view.last_read = self._reads
+        yield from view.catch_up()
+        is_few = 4 * len(view.sorted) < len(self._table.hosts)
+        return list(map(_host_of, view.sorted)) if is_few else None
+
     def _scan(self, compiled: CompiledQuery) -> Stream[HostState]:
         query = compiled.query
+        unbooked = query.selection.unbooked
+        if unbooked and (few := (yield from self._few_hosts(unbooked))) is not None:
+            yield from _sorted(compiled, few)
+            return
         if not query.rates_by_expression or compiled.tiers:
             hosts, _ = yield from self._columns.select(query.selection)
             yield from _sorted(compiled, hosts)

@@ -179,11 +179,10 @@ class Placer:
 
     def _searches(self, part: PartRules) -> list[tuple[CompiledQuery, int]]:
         """Queries to go through in turn, each with the best rank that is left to be found."""
-        query = part.compiled.query
         for rule in part.live:
             if rule.normal_hosts:
-                narrower = query._replace(selection=rule.normal_hosts(query.selection))
-                return [(self.index.compiled(narrower), NORMAL), (part.compiled, BOOKED_SOON)]
+                narrower = self.index.compiled(rule.normal_hosts(part.compiled.query))
+                return [(narrower, NORMAL), (part.compiled, BOOKED_SOON)]
         return [(part.compiled, NORMAL)]
 
     def offers(self, part: PartRules, wanted: float) -> Work[list[Offer]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from schedload._core.changes import Topic
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
-from schedload._core.request import Query, Selection
+from schedload._core.request import Query
 
 Test = Callable[[HostState], Any]
 
@@ -49,9 +49,9 @@ class Rule(NamedTuple):
     field: str | None = None
     # The rank of a host that passes.
     rank: Callable[[HostState], int] | None = None
-    # For a rule that may rank most of the farm as BOOKED_SOON: narrows a selection to the hosts
+    # For a rule that may rank most of the farm as BOOKED_SOON: narrows a query to the hosts
     # that it ranks as NORMAL, so that the index can find those without a scan.
-    normal_hosts: Callable[[Selection], Selection] | None = None
+    normal_hosts: Callable[[Query], Query] | None = None
     # Whether it may let a host through later though the host has not changed. A waiter that it
     # blocks is then tried again every second or so, and at once when one of `topics` comes up.
     is_temporary: bool = False
