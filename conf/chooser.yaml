@@ -58,3 +58,4 @@ handshake_timeout: 20s
 # Off by default.
 # queue_limit: 5000
 # daily_quota: 1000
+# max_reservation: 2d
