@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING
 import trio
 
 from schedload._chooser.auth.tokens import Token
-from schedload._chooser.ops import bookings, calendar, holds, hosts, jobs, listings, pick, rounds
+from schedload._chooser.ops import (
+    calendar,
+    holds,
+    hosts,
+    jobs,
+    listings,
+    pick,
+    release,
+    reserve,
+    rounds,
+)
 from schedload._chooser.ops.each_host import Operation, on_each_host
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
@@ -43,19 +53,19 @@ OPERATIONS: dict[str, Operation] = {
     "find_job": jobs.find_job,
     "cancel": jobs.cancel,
     "history": jobs.history,
-    "reserve": on_each_host(bookings.reserve),
-    "release": on_each_host(bookings.release),
-    "drain": on_each_host(bookings.drain),
-    "undrain": on_each_host(bookings.undrain),
-    "reserve_best": bookings.reserve_best,
-    "cancel_booking": bookings.cancel_booking,
+    "reserve": on_each_host(reserve.reserve),
+    "release": on_each_host(release.release),
+    "drain": on_each_host(reserve.drain),
+    "undrain": on_each_host(release.undrain),
+    "reserve_best": reserve.reserve_best,
+    "cancel_booking": release.cancel_booking,
     "reservations": calendar.reservations,
     "set_stored": on_each_host(hosts.set_fields),
     "set_const": on_each_host(hosts.set_fields),
     "fixed_load": on_each_host(hosts.annotate),
     "cmnd_comment": on_each_host(hosts.annotate),
     "health_reset": on_each_host(hosts.health_reset),
-    "forget": on_each_host(hosts.forget),
+    "forget": on_each_host(hosts.forget, exactly=True),
     "hosts": listings.hosts,
     "slots": listings.slots,
     "processes": listings.processes,

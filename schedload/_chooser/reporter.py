@@ -30,6 +30,10 @@ _MAX_UNSENT = 10_000
 _request_ids = itertools.count(1)
 
 
+class NoAnswer(RefusedError):
+    """The request may still be carried out."""
+
+
 class Reporter:
     __slots__ = (
         "_nursery", "_link", "_scope", "_unsent", "_awaited", "is_gone", "identity", "token",
@@ -128,7 +132,7 @@ class Reporter:
         finally:
             self._awaited.pop(number, None)
         if not answers:
-            raise RefusedError(
+            raise NoAnswer(
                 f"the reporter of {name} did not answer in {seconds:g} s; it may yet do so"
             )
         if answers[0]["op"] == "failed":

@@ -7,7 +7,6 @@ import os
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -238,7 +237,7 @@ class Service:
             self.record(event, hostname, user, text)
         while effects.hand_overs:
             if reporter := self.reporters.get(effects.hand_overs.popleft()):
-                self._start_handing_over(reporter)
+                self.hand_over(reporter)
         while effects.endings:
             self.history.add(effects.endings.popleft())
         while effects.notes:
@@ -274,23 +273,32 @@ class Service:
         if reporter.host.attached:
             for hold in self.farm.listings.holds_on(reporter.host.key):
                 reporter.watch_again(hold, checks_owners=bool(self.tokens))
-        self._start_handing_over(reporter)
+        self.hand_over(reporter)
 
-    def _start_handing_over(self, reporter: Reporter) -> None:
-        if reporter.host.overlay and reporter.can_administer and not self.is_stopping:
-            self.nursery.start_soon(self.hand_over, reporter)
+    def hand_over(self, reporter: Reporter) -> trio.Event | None:
+        """Have a reporter store its reservation and drain, so that every chooser sees them.
 
-    async def hand_over(self, reporter: Reporter) -> None:
-        """Have a reporter store its reservation and drain, so that every chooser sees them."""
+        If there is anything to do, the event is set once that has been tried.
+        """
+        if not (reporter.host.overlay and reporter.can_administer) or self.is_stopping:
+            return None
+        self.nursery.start_soon(self._hand_over, reporter, done := trio.Event())
+        return done
+
+    async def _hand_over(self, reporter: Reporter, done: trio.Event) -> None:
         farm, key = self.farm, reporter.host.key
-        if pending := farm.calendar.pending(key):
-            with suppress(Error):
-                fields = {name: value for one in pending.values() for name, value in one.items()}
+        pending = farm.calendar.pending(key)
+        try:
+            if fields := {name: value for one in pending.values() for name, value in one.items()}:
                 await reporter.ask({"op": "set_stored", "fields": fields})
-                for kind, its in farm.calendar.pending(key).items():
-                    if its is pending.get(kind):
-                        farm.set_pending(kind, key, None, trio.current_time())
-                self.flush()
+        except Error as error:
+            log.warning("%s has not stored its reservation or drain: %s", key, error)
+        else:
+            for kind, its in farm.calendar.pending(key).items():
+                if its is pending.get(kind):
+                    farm.set_pending(kind, key, None, trio.current_time())
+            self.flush()
+        done.set()
 
     async def keep_time(self) -> None:
         last = trio.current_time()

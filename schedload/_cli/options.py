@@ -215,6 +215,7 @@ _JOB = {
     **_TIMEOUT,
     "detach": Option(None, None, "print the id, and go on in the background"),
 }
+EXPLAIN = {**PICK, "timeout": Option("TIME", parse_time_limit, "as for a job with this limit")}
 _ONE_SLOT = {name: option for name, option in PICK.items() if name not in NOT_FOR_BATCH}
 SHELL = {**_ONE_SLOT, **ENVIRONMENT, **_TIMEOUT, "X": Option(None, None, "forward X11")}
 QUORUM = {

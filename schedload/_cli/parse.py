@@ -20,6 +20,8 @@ _RESTARTS = {
     "restart_reporter": "slreportd",
 }
 _ONCE_SIMPLE = ("reserve", "drain")
+_NEW_WORDS = {"mine", "from", "until", "if_free", "all", "reservations"}
+_CHOOSING = {"classes", "match", "pool", "similar"}
 
 
 def flag(name: str) -> str:
@@ -37,11 +39,8 @@ class CommandLine:
         self._is_wait_bare = False
 
     def values_for(self, command: str) -> dict[str, Any]:
-        """`reserve` and `drain` leave to the other commands of a chain what 1.0.0 left to them.
-
-        A chain with `--mine` is newer than that, and means to work on what it reserves.
-        """
-        if command not in _ONCE_SIMPLE or len(self.chain) == 1 or self.values.get("mine"):
+        """In a chain that 1.0.0 took, `reserve` and `drain` leave to the others what they did."""
+        if command not in _ONCE_SIMPLE or len(self.chain) == 1:
             return self.values
         shared = {
             option.keyword or name
@@ -49,7 +48,11 @@ class CommandLine:
             for name, option in COMMANDS[other].options.items()
             if other not in _ONCE_SIMPLE and name not in options.CLOSING
         }
-        return {name: value for name, value in self.values.items() if name not in shared}
+        words = {*self.values, *(name for name, _ in self.chain)}
+        if words & _NEW_WORDS or "count" in words - shared:
+            return self.values
+        own = {name: value for name, value in self.values.items() if name not in shared}
+        return own | {"leaves_selection": bool(words & _CHOOSING) and "host" not in words}
 
     def read(self, words: list[str]) -> None:
         self._words = words[::-1]
@@ -97,6 +100,8 @@ class CommandLine:
             self.chain.append((name, None))
         else:
             hint = suggestion(name, COMMANDS) or "; `rschedule --help` lists them"
+            if self._given[-1:] in (["from"], ["until"]):
+                hint = "; put a time of several words in quotes"
             raise UsageError(f"unknown command {word}{hint}")
 
     def _read_option(self, word: str) -> None:

@@ -45,6 +45,11 @@ def format_time(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(moment, LAST_DATE)))
 
 
+def format_end(moment: float) -> str:
+    """Rounded up, so that a booking can start at the time that is shown."""
+    return format_time(-(-moment // 1))
+
+
 def closure_notes(host: Mapping[str, Any]) -> list[str]:
     """Since when a host is down, and why and until when it is drained or reserved."""
     notes = [f"down since {format_time(since)}"] if (since := host.get("down_since")) else []
@@ -52,7 +57,7 @@ def closure_notes(host: Mapping[str, Any]) -> list[str]:
         if host.get(kind):
             until = host.get(f"{kind}_until")
             notes.append(
-                f"{kind}: {host[kind]}" + (f" (until {format_time(until)})" if until else "")
+                f"{kind}: {host[kind]}" + (f" (until {format_end(until)})" if until else "")
             )
     return notes
 

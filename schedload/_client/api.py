@@ -319,7 +319,11 @@ class ChooserApi:
         if not callable(match := chosen.get("match")):
             self._warn_of_versions(match)
             return self._call(op, **requests.put_hosts(chosen), **details)
-        names = {host["hostname"] for host in self.hosts(chosen, with_down=op == "reservations")}
+        is_calendar = op == "reservations"  # Its hosts may be down, and not the caller's yet.
+        hosts = self.hosts(
+            chosen | {"mine": None} if is_calendar else chosen, with_down=is_calendar
+        )
+        names = {host["hostname"] for host in hosts}
         answer = self._call(op, **requests.put_hosts(chosen | {"match": None}), **details)
         answer["rows"] = [
             row
@@ -336,8 +340,9 @@ class ChooserApi:
         rows = self._list("hosts", selection, form="layers", all=with_down or None)["rows"]
         return _by_hostname(list(map(Host, rows)))
 
-    def host(self, name: str) -> Host | None:
-        rows = self._call("hosts", host=name, form="layers", if_known=True)["rows"]
+    def host(self, name: str, *, with_down: bool = False) -> Host | None:
+        details = {"host": name, "form": "layers", "if_known": True, "all": with_down or None}
+        rows = self._call("hosts", **details)["rows"]
         return Host(rows[0]) if rows else None
 
     def host_fields(

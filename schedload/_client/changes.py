@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from schedload._client import requests
 from schedload._client.api import ChooserApi
 from schedload._client.times import parse_period, with_local_times
+from schedload._model.addresses import format_address
 from schedload._model.errors import Error, RefusedError, UsageError, error_from_frame
+from schedload._model.text import some_of
 from schedload._model.units import format_duration, parse_switch, parse_wait
 from schedload._system.ids import new_id
 
@@ -25,11 +27,6 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.25
 _MOST_NAMED = 10
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _failure(failed: list[Message], count: int) -> Error:
@@ -49,18 +46,33 @@ def _send(
     """Each host's answer, with its `hostname` if the request gave one."""
     try:
         answer = api.change(request, on_waiting)
-    except (RefusedError, UsageError) as error:
-        raise type(error)(with_local_times(error.args[0])) from None
+    except Error as error:
+        error.args = (with_local_times(error.args[0]),)
+        raise
     answers: list[Message] = answer["rows"] or [answer | {"hostname": request["host"]}]
     done = [one for one in answers if one["op"] == "ok"]
     for one in done:
         if "warning" in one:
             api.warn(with_local_times(one["warning"]))
+    failed = [one for one in answers if one["op"] != "ok"]
+    if done and failed and request.get("if_free"):  # As a lock, it takes all or none.
+        cancel_booking(api, request["id"])
+        done = []
+    if done and request.get("from") and not answer["welcome"]["replicated"]:
+        _warn_of_standbys(api)
     if on_done:
         on_done(done)
-    if len(done) < len(answers):
-        raise _failure([one for one in answers if one["op"] != "ok"], len(answers))
+    if failed:
+        raise _failure(failed, len(answers))
     return done
+
+
+def _warn_of_standbys(api: ChooserApi) -> None:
+    if len(api.choosers.connection.addresses) > 1 and (address := api.choosers.current):
+        api.warn(
+            f"only the chooser at {format_address(address)} knows of this booking until it starts,"
+            " since the choosers do not share a store"
+        )
 
 
 def change_hosts(
@@ -110,7 +122,7 @@ def reserve(
             if parse_switch(if_free, "if_free"):
                 request |= {"if_free": True, "id": new_id()}
             return _rows(change_hosts(api, "reserve", host, on_done, **request))
-        count = len(requests.put_hosts({"host": host}).get("hosts", [host]))
+        request["each"] = True
     if callable(part.get("match")):
         raise UsageError("reserve cannot use a function as its match; write an expression")
     request |= {"op": "reserve_best", "id": new_id(), "count": count, "wait": seconds}
@@ -130,12 +142,12 @@ def drain(
     on_running: Callable[[str], None] | None = None,
 ) -> list[ReservationRow]:
     request, seconds = _period(comment, duration, start, until), parse_wait(wait or 0, "wait")
-    if seconds:
+    if waits := wait is not None and wait is not False:
         api.reservations(
             {"host": api.here if host is None else host}
         )  # The chooser may be too old.
     rows = _rows(change_hosts(api, "drain", host, on_done, **request))
-    if seconds:
+    if waits:
         _await_idle(api, rows, seconds, on_running)
     return rows
 
@@ -164,7 +176,7 @@ def _await_idle(
                 del left[name]
         if not left:
             return
-        busy = _some(list(left))
+        busy = some_of(list(left), _MOST_NAMED)
         if time.monotonic() >= give_up_at:
             raise RefusedError(
                 f"after {format_duration(seconds)}, still waiting for {busy}; the drain stays, and"

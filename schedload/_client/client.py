@@ -259,9 +259,9 @@ class Client:
     ) -> list[dict[str, Any]] | None:
         """Keep others' picks off reservable hosts, until `release`, `until` or for `duration`.
 
-        With a selection or a `count`, it takes the best free ones. With those, `start` or `until`,
-        it returns what it made, as `reservations` would list it. `if_free` refuses a host that you
-        have reserved already.
+        With a selection or a `count`, it takes the best free ones. `if_free` refuses a host that
+        you have reserved already. With any of those, `start` or `until`, it returns what it made,
+        as `reservations` would list it.
         """
         from schedload._client.changes import reserve
 
@@ -270,7 +270,9 @@ class Client:
             self._api, {"host": host, **selection}, comment=comment, duration=duration,
             start=start, until=until, if_free=if_free, count=count, wait=wait,
         )  # fmt: skip
-        is_plain = all(one is None for one in (start, until, count, *selection.values()))
+        is_plain = not if_free and all(
+            one is None for one in (start, until, count, *selection.values())
+        )
         return None if is_plain else [dict(row) for row in rows]
 
     def release(self, host: Hosts | None = None, *, id: str | None = None) -> bool:

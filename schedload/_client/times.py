@@ -19,13 +19,16 @@ _MONTHS = (
 )  # fmt: skip
 _CLOCK = re.compile(
     r"(?<![\w:.])([0-9]{1,2})(?=:| ?[ap]m\b)(?::([0-9]{2})(?::([0-9]{2}))?)? ?([ap]m)?"
-    r"(?: ?(z|[+-][0-9]{2}(?::?[0-9]{2})?))?(?![\w:])"
+    r"(?: ?(z|(?:\+|(?<= )-)[0-9]{2}(?::?[0-9]{2})?))?(?![\w:])"
 )
 # A smaller number is not seconds since 1970.
 _EARLIEST_DATE = 10**9
-# A time with no day, or a day with no year, means the next one, unless the last was this recent.
-_JUST_PASSED = timedelta(hours=3)
-_JUST_PASSED_DATE = timedelta(days=30)
+# A time, a weekday or a date with no year means the next one, unless the last was this recent.
+# Then it is more likely a mistake.
+_Recent = tuple[timedelta, timedelta, timedelta]
+_BEFORE_NOW = timedelta(hours=3), timedelta(hours=3), timedelta(days=30)
+_BEFORE_THE_START = timedelta(hours=6), timedelta(days=1), timedelta(days=180)
+_RANGE = re.compile(r"(?<![t0-9:])[0-9]{1,2}:[0-9]{2} ?(?:[-\u2013]|to) ?[0-9]{1,2}:[0-9]{2}")
 _LONGEST_TEXT = 100
 
 
@@ -84,27 +87,29 @@ def _time_of_day(found: re.Match[str]) -> timedelta:
     return timedelta(hours=hour, minutes=minute, seconds=second)
 
 
-def _dates(words: list[str], today: date, base: date) -> tuple[list[date], timedelta]:
+def _dates(
+    words: list[str], today: date, base: date, recent: _Recent
+) -> tuple[list[date], timedelta]:
     """The days that some words may mean, in order, and how long ago one still counts as meant."""
     text = " ".join(words)
     weekday = _index(words[0], _WEEKDAYS) if words else None
     if not words or (weekday is not None and len(words) == 1):
-        days = (base + timedelta(offset) for offset in range(-1, 9))
-        return [day for day in days if weekday in (None, day.weekday())], _JUST_PASSED
+        days = (base + timedelta(offset) for offset in range(8))
+        return [day for day in days if weekday in (None, day.weekday())], recent[bool(words)]
     if weekday is not None:
-        days_meant, recent = _dates(words[1:], today, base)
+        days_meant, slack = _dates(words[1:], today, base, recent)
         if not (agreeing := [day for day in days_meant if day.weekday() == weekday]):
             raise _Ambiguous(f"is not a {_WEEKDAYS[weekday].title()}")
-        return agreeing, recent
+        return agreeing, slack
     if text in _DAYS:
-        return [today + timedelta(_DAYS[text])], _JUST_PASSED
+        return [today + timedelta(_DAYS[text])], recent[0]
     if found := re.fullmatch(r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})", text):
-        return [date(*map(int, found.groups()))], _JUST_PASSED
+        return [date(*map(int, found.groups()))], recent[0]
     if re.fullmatch(r"[0-9]{1,2}[-/.][0-9]{1,2}([-/.][0-9]{0,4})?", text):
         raise _Ambiguous(
-            "is ambiguous: the day or the month may come first; write 2027-03-04 or mar 4"
+            "is ambiguous: the day or the month may come first; write 2027-03-04, mar 4 or 9:30"
         )
-    if words[0] in ("next", "this") and _index(words[-1], _WEEKDAYS) is not None:
+    if words[0] == "next" and _index(words[-1], _WEEKDAYS) is not None:
         raise _Ambiguous(f"is ambiguous; write {words[-1]} for the coming one, or give the date")
     months = [month for word in words[:2] if (month := _index(word, _MONTHS)) is not None]
     numbers = re.fullmatch(
@@ -113,22 +118,22 @@ def _dates(words: list[str], today: date, base: date) -> tuple[list[date], timed
     if not (len(months) == 1 and numbers and len(words) == 2 + bool(numbers[2])):
         raise ValueError
     if numbers[2]:
-        return [date(int(numbers[2]), months[0] + 1, int(numbers[1]))], _JUST_PASSED_DATE
+        return [date(int(numbers[2]), months[0] + 1, int(numbers[1]))], recent[2]
     firsts = (date(year, months[0] + 1, 1) for year in range(base.year - 1, base.year + 2))
     days = (first + timedelta(int(numbers[1]) - 1) for first in firsts)
-    return [day for day in days if day.month == months[0] + 1], _JUST_PASSED_DATE
+    return [day for day in days if day.month == months[0] + 1], recent[2]
 
 
 def _from_words(text: str, now: float, base: float) -> float:
     text = re.sub(r"\bnoon\b", "12:00", text)
     if "midnight" in text and text != "midnight":
         raise _Ambiguous("is ambiguous: a day has two; write 0:00 for its start, or 24:00")
-    text = text.replace("midnight", "0:00")
+    text = text.replace("midnight", "24:00")
     clock, zone, zone_name = timedelta(), None, None
     if found := _CLOCK.search(text):
         clock, text = _time_of_day(found), f"{text[: found.start()]} {text[found.end() :]}"
         zone = _offset(found[5]) if found[5] else None
-    words = [word for word in text.replace(",", " ").split() if word not in ("at", "on")]
+    words = [word for word in text.replace(",", " ").split() if word not in ("at", "on", "this")]
     if words and words[-1] in ("utc", "gmt"):
         zone, words = UTC, words[:-1]
     elif words and words[-1] in map(str.lower, time.tzname):
@@ -136,9 +141,10 @@ def _from_words(text: str, now: float, base: float) -> float:
     if not (found or words):
         raise ValueError
     today, start = (datetime.fromtimestamp(one, zone) for one in (now, base))
-    days, recent = _dates(words, today.date(), start.date())
+    recent = _BEFORE_NOW if base == now else _BEFORE_THE_START
+    days, slack = _dates(words, today.date(), start.date(), recent)
     moments = [datetime(day.year, day.month, day.day, tzinfo=zone) + clock for day in days]
-    return _seconds(next((one for one in moments if one > start - recent), moments[-1]), zone_name)
+    return _seconds(next((one for one in moments if one > start - slack), moments[-1]), zone_name)
 
 
 def _offset(text: str) -> tzinfo | None:
@@ -150,7 +156,9 @@ def _from_text(typed: str, what: str, now: float, base: float) -> float:
     if text == "now":
         return now
     if found := re.fullmatch(r"(\+|in )(.+)", text):
-        return (base if found[1] == "+" else now) + parse_duration(found[2], what)
+        return int((base if found[1] == "+" else now) + parse_duration(found[2], what))
+    if _RANGE.search(text):
+        raise _Ambiguous("is a range; give its start and its end apart, with --from and --until")
     if re.fullmatch(r"@?[0-9]{10}(\.[0-9]*)?", text):
         return float(text.removeprefix("@"))
     if re.fullmatch(r"[0-9]{1,4}", text):

@@ -44,6 +44,7 @@ from schedload._core.rules import build_pipeline
 from schedload._core.store_format import read_hold
 from schedload._core.work import Pace, Work, finish
 from schedload._model.errors import NoMatchError, RefusedError
+from schedload._model.units import format_duration
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -92,7 +93,7 @@ class Farm:
         placer = self._placer = Placer(table, policy, pipeline)
         grants = self._grants = Grants(
             table, placer, ledger, self._owners, farm_counters, shares, self._outcomes, calendar,
-            effects, changes, epoch,
+            bookings, effects, changes, epoch,
         )  # fmt: skip
         jobs = self._jobs = Jobs(
             table, self._membership, ledger, self._owners, grants, self._outcomes, effects, policy,
@@ -169,6 +170,8 @@ class Farm:
     def join(
         self, report: Report, now: float, *, interval: float = 1, topology: Topology = ()
     ) -> HostState:
+        name = (report.const or {}).get("hostname", "")
+        self.calendar.drop_stale_release(name.lower(), report.stored or {}, now)
         host = self._membership.join(report, interval=interval, topology=topology, now=now)
         self._counters.note_report(host, now, is_back=True)
         self._jobs.host_returned(host, now)
@@ -348,8 +351,11 @@ class Farm:
     def renew(self, hold: Hold, hold_time: float | None, now: float) -> None:
         if hold_time is not None:
             # A renewal for as long again is how running work keeps its hold, so it always passes.
-            if hold_time > (lifetime(hold.request) or 0):
-                self._bookings.check_renewal(hold, hold_time, now)
+            is_longer = hold_time > (lifetime(hold.request) or 0)
+            if why := is_longer and self._bookings.in_the_way(
+                hold.request, hold.slots, hold_time, now
+            ):
+                raise RefusedError(f"the hold cannot last {format_duration(hold_time)}: {why}")
             hold.request.hold_time = hold_time
         if (seconds := lifetime(hold.request)) is not None and not hold.is_released:
             hold.expires = now + seconds

@@ -49,6 +49,8 @@ class Selection(NamedTuple):
     platform: tuple[str, str] | None = None
     reserved_by: str | None = None
     unbooked: Unbooked | None = None
+    # Only to book a host for later.
+    allow_drained: bool = False
 
 
 WHOLE_FARM = Selection(allow_reserved=True, named=True)

@@ -95,9 +95,10 @@ def notes(host: Row, width: int) -> Text:
     if "load_limit" in host:
         is_full = host["adj_load"] >= host["load_limit"]
         found.append(Text(f"limit {host['load_limit']:g}", "yellow" if is_full else "dim"))
-    for kind in ("drained", "reserved"):
-        if comment := comment_in(host.get(kind)):
-            found.append(plain(comment, "dim"))
+    comments = filter(None, (comment_in(host.get(kind)) for kind in ("drained", "reserved")))
+    # Of a host that is down, the reason matters most.
+    place = 1 if host.get("down") else len(found)
+    found[place:place] = [plain(comment, "dim") for comment in comments]
     return Text("  ").join(found)
 
 

@@ -184,7 +184,7 @@ class Feed:
     def _host(self, subscription: Subscription) -> Row:
         details: Row = {
             "name": subscription.host,
-            "host": self._api.host(str(subscription.host)),
+            "host": self._api.host(str(subscription.host), with_down=self._api.knows("all")),
         }
         if details["host"]:
             details["explanation"] = self._api.explain(

@@ -28,7 +28,7 @@ from schedload._rtop.tracker import Row
 if TYPE_CHECKING:
     from schedload._model.messages import Explanation
 
-_TIME_FIELDS = ("reserved_at", "reserved_until", "drained_at", "drained_until")
+_TIME_FIELDS = ("reserved_at", "reserved_until", "drained_at", "drained_until", "down_since")
 _LAST_DATE = 2**33
 # A longer value gets a line to itself, so that it does not widen every column.
 _LONG_FIELD = 36

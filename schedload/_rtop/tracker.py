@@ -24,6 +24,7 @@ SAMPLES_KEPT = 120
 # A reserved host is idle when its load has stayed below this for so long.
 IDLE_LOAD = 0.5
 IDLE_SECONDS = 60
+_UNMEASURED = {"adj_load": 0, "rating": 0}
 _LEVELS = "▁▂▃▄▅▆▇"
 
 
@@ -97,7 +98,8 @@ class Tracker:
             self._hosts = {}
         for name in answer["gone"]:
             self._hosts.pop(name.lower(), None)
-        self._hosts.update((row["hostname"].lower(), row) for row in answer["rows"])
+        for row in answer["rows"]:
+            self._hosts[row["hostname"].lower()] = _UNMEASURED | row if row.get("down") else row
         self.position = answer["epoch"], answer["version"]
 
         is_sample = now - self._sampled_at >= SAMPLE_SECONDS

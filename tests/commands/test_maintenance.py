@@ -86,6 +86,8 @@ def test_a_host_that_is_down_shows_since_when_and_why_even_after_a_restart(farm)
         assert "down since 20" in line and "new disk (until 20" in line
     (host,) = client.hosts(all=True, classes="sim")
     assert host.down and host.drained_by and host.hostname == "a"
+    assert [host.hostname for host in client.hosts(all=True, match="down")] == ["a"]
+    assert farm.json("hosts", "--all", "--sort", "rating")[0]["hostname"] == "up"
     farm.run("best", "--class", "sim", status=1)
     assert "Nothing broken, 0 warnings" in farm.run("doctor").stdout
 
@@ -105,6 +107,15 @@ def test_forget_removes_a_host_only_if_it_is_down(farm):
     assert client.reservations() == []
 
 
+def test_forget_takes_a_hosts_old_short_name_and_says_which_bookings_go(farm):
+    client = farm.client()
+    shut_down(client, "node1", farm.add_host("node1", reservable=1))
+    (booking,) = client.reserve("node1", start="+1d")
+    farm.add_host("node1.example.com")
+    assert booking["id"] in farm.run("forget", "--host", "node1,").stderr
+    assert [host.hostname for host in client.hosts(all=True)] == ["node1.example.com"]
+
+
 def test_a_booked_drain_starts_by_itself_and_wait_returns_when_its_hosts_are_idle(farm):
     client = farm.client()
     for name in "ab":
@@ -112,7 +123,7 @@ def test_a_booked_drain_starts_by_itself_and_wait_returns_when_its_hosts_are_idl
     hold = client.hold(host="b")
     waiting = farm.spawn("drain", "--host", "a,b", "--from", "+2s", "--wait")
     eventually(lambda: drained(client) == ["a", "b"])
-    assert "still waiting for b" in farm.run("drain", "--wait", 0.3, "--host=b", status=1).stderr
+    assert "still waiting for b" in farm.run("drain", "--wait", 0, "--host=b", status=1).stderr
     farm.chooser.restart()
     farm.run("drain", "--wait", 1.5, "--host=b", status=1)
     assert waiting.poll() is None

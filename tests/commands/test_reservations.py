@@ -48,6 +48,8 @@ def test_mine_selects_the_callers_hosts_in_every_pick_and_listing(lab, monkeypat
     with client.schedule([schedload.ResourceReq(mine=True), schedload.ResourceReq()]) as hold:
         assert hold.hostnames == ["a", "b"]
     assert client.hostnames(mine=False) == ["a", "b"]
+    client.reserve("b", start="+1d")
+    assert len(client.reservations(mine=True, match=lambda host: True)) == 2
 
 
 def test_a_booking_is_echoed_in_the_callers_zone_listed_and_cancelled(lab):
@@ -95,6 +97,7 @@ def test_a_booking_is_echoed_in_the_callers_zone_listed_and_cancelled(lab):
         ("best --wait", "--wait needs a value"),
         ("drain --host n[1-999][1-999]", "the limit is 100,000"),
         ("forget", "forget needs --host"),
+        ("reserve --from tomorrow 9:30", "put a time of several words in quotes"),
     ],
 )
 def test_bad_input_is_refused_before_any_chooser_is_asked(cluster, words, why):
@@ -105,6 +108,43 @@ def test_if_free_is_a_lock(lab):
     racers = [lab.spawn("reserve", "--host", "a", "--if-free") for _ in range(6)]
     assert sorted(racer.wait(PATIENCE) for racer in racers) == [0, 1, 1, 1, 1, 1]
     lab.run("reserve", "--host", "a")
+    lab.run("reserve", "--host", "a,b", "--if-free", status=1)
+    (row,) = lab.json("reserve", "--host", "b", "--if-free")
+    lab.run("release", "--id", row["id"])
+    assert lab.run("reserve", "--host", "b,B", "--wait", "1m").stdout == ""
+
+
+def test_a_reservation_that_its_reporter_is_too_slow_to_store_is_undone(farm):
+    (reporter,) = start_hosts(farm, "a")
+    farm.run("reserve", "--host", "a", "--for", "1h", env=ANN)
+    (before,), client = farm.json("reservations"), farm.client()
+    reporter.freeze()
+    shortening = farm.spawn("reserve", "--host", "a", "--for", "1m", "--comment=-new", env=ANN)
+    eventually(lambda: client.get_host("a").reserved == "new")
+    farm.run("reserve", "--host", "a", "--from", "+10m", "--for", "1m", env=BOB, status=1)
+    assert shortening.wait(PATIENCE) == 1
+    reporter.thaw()
+    client.set_stored("a", after=1)
+    assert farm.json("reservations") == [before]
+
+
+def test_a_request_for_several_that_a_crash_cut_short_is_made_whole_when_sent_again(lab):
+    wire, period = lab.wire(), {"from": time.time() + 3600, "duration": 60}
+    wire.ask({"op": "hello", "version": 1, "role": "client", "user": "ann"})
+    wire.ask({"op": "reserve", "host": "b", "id": "once.1", **period})
+    wire.ask({"op": "reserve_best", "count": 2, "id": "once", **period})
+    assert listed(lab) == [("a", "ann"), ("b", "ann")]
+
+
+def test_a_booking_by_class_looks_at_its_own_time(lab):
+    lab.run("drain", "--host", "a", "--for", "10m")
+    lab.run("drain", "--host", "b")
+    words = "reserve", "--class", "gpu", "--for", "1h", "--from"
+    assert lab.run(*words, "+1d", env=ANN).stdout == "a\n"
+    refusal = lab.run(*words, "+1d", env=BOB, status=1).stderr
+    assert "no host is free then" in refusal and " JST; it is next free at " in refusal
+    shown_end = " ".join(lab.run("reservations", env=BOB).stdout.splitlines()[-1].split()[6:8])
+    lab.run(*words, shown_end, env=BOB)
 
 
 @pytest.mark.parametrize(
@@ -167,9 +207,13 @@ def test_a_selection_takes_the_best_waits_its_turn_and_can_be_booked(lab):
     assert listed(lab) == [("a", "bob"), ("b", "bob")]
 
 
-def test_in_a_chain_reserve_takes_a_selection_only_with_mine(farm):
+def test_in_a_chain_of_the_last_release_reserve_still_means_this_machine(farm):
     start_hosts(farm, "a")
-    assert "unknown host" in farm.run("reserve", "hosts", "--class", "gpu", status=1).stderr
+    told = farm.run("reserve", "hosts", "--class", "gpu", status=1).stderr
+    assert "unknown host" in told and "add --count 1" in told
+    for new in ["reservations"], ["hosts", "--until", "+1h"], ["hosts", "--count", 1]:
+        assert farm.run("reserve", "--class", "gpu", *new).stdout.startswith("a\n")
+        farm.run("release", "--host", "a")
     assert farm.run("reserve", "--class", "gpu", "best", "--mine").stdout == "a\na\n"
 
 
@@ -181,6 +225,7 @@ def test_the_owner_is_shown_what_still_runs_and_long_work_is_kept_off(lab):
     assert [one["key"] for one in lab.json("reservations")[0]["running"]] == ["sim"]
     told = lab.run("explain", "--host", "b", "--hold-time", "1h", env=BOB).stdout
     assert "on b, ann has booked a reservation" in told
+    assert lab.run("explain", "--host", "b", "--timeout", "1h", env=BOB).stdout[:20] == told[:20]
     lab.run("hold_renew", "brief", "--hold-time", "1h", env=BOB, status=1)
 
 

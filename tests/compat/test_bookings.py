@@ -12,7 +12,7 @@ def test_an_old_reporter_keeps_a_booking_and_an_old_client_sees_the_host_as_rese
     NEW_CHOOSER.apply(cluster).start_chooser()
     cluster.start_reporter("a", "reservable=1")
     cluster.command_bin = NEW
-    (booking,) = cluster.json("reserve", "--host=a", "--from=+1s", "--for=1h", env=ANN)
+    (booking,) = cluster.json("reserve", "--host=a", "--from=+2s", "--for=1h", env=ANN)
     cluster.run("reserve", "--host=a", "--from=+2h", "--for=1h", env=ANN)
     cluster.command_bin = OLD
     eventually(lambda: booking["id"] in (cluster.folder / "stored-a.json").read_text())

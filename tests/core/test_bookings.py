@@ -10,6 +10,7 @@ from schedload._core.bookings.booking import Booking, Overlap
 from schedload._core.hosts.membership import GONE_SECONDS, REMEMBERED_SECONDS
 from schedload._core.work import finish
 from schedload._model.errors import NoMatchError, RefusedError
+from schedload._model.fields import check_fields
 from schedload._model.units import DAY, HOUR, MINUTE
 
 # As a plain `best` or `run` has: work whose length is not known.
@@ -235,6 +236,75 @@ def test_two_requests_whose_steps_interleave_reserve_different_hosts(core):
     assert len(set(found)) == 40
     users = sorted(core.bookings(name)[0].user for name in found)
     assert users == ["ann"] * 20 + ["bob"] * 20
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_a_booking_that_is_made_between_the_steps_of_a_pick_is_obeyed(core, count):
+    names = [f"h{number:04}" for number in range(1500)]
+    for name in names:
+        core.add(name, 1, rack=name)
+    request = core.request(count=count, hold_time=2 * HOUR, rating="cpus", match='rack > "h"')
+    work = core.farm.pick(request, core.now)
+    next(work)
+    core.book(names[0], "bob", start=10 * MINUTE, duration=HOUR)
+    assert finish(work).hostnames == names[1 : count + 1]
+
+
+def test_a_wait_to_reserve_until_a_time_is_served_though_a_booking_begins_then(core):
+    core.add("a", reservable=1)
+    core.book("a", "ann", duration=10 * MINUTE)
+    core.book("a", "bob", start=HOUR, duration=HOUR)
+    waiter = core.queue(**to_reserve(core, "cy", until=HOUR))
+    core.advance(11 * MINUTE)
+    assert waiter.hold.bookings[0].end == HOUR
+
+
+def test_a_host_is_not_chosen_for_a_reservation_that_would_run_into_a_drain(lab):
+    lab.book("fast", "ops", "drained", start=2 * HOUR, duration=HOUR)
+    assert lab.best(**to_reserve(lab, "ann", duration=3 * HOUR)) == "slow"
+
+
+def test_a_release_of_a_host_that_was_down_spares_a_reservation_made_elsewhere_since(core):
+    anns = core.book("a", "ann")
+    core.farm.set_pending("reserved", "a", None, core.now)
+    core.add("a", stored=anns.fields())
+    core.leave("a")
+    core.cancel_booking(anns)
+    assert not core.add("a", stored=anns.fields()).fields["reserved"]
+    core.leave("a")
+    bobs = anns._replace(user="bob")
+    assert core.add("a", stored=bobs.fields()).fields["reserved_by"] == "bob"
+
+
+def test_the_history_says_when_a_booking_displaces_another_or_becomes_part_of_one(lab):
+    anns = lab.book("fast", "ann", start=HOUR, duration=HOUR)
+    lab.report("fast", stored={"reserved": "through a standby", "reserved_by": "bob"})
+    lab.book("slow", "ops", "drained", start=HOUR + 1, duration=HOUR)
+    endless = lab.book("slow", "ops", "drained")
+    lab.advance(HOUR + 1)
+    assert [event[:3] for event in lab.farm.effects.host_events][2:] == [
+        ("release", "fast", f"bob's reservation gave way to the booking {anns.id}"),
+        ("reserve", "fast", "ann's"),
+        ("unbook", "slow", f"id1 became part of {endless.id}"),
+    ]
+
+
+def test_users_bookings_cannot_crowd_out_a_drain(lab, monkeypatch):
+    monkeypatch.setattr(calendar, "MAX_ON_A_HOST", 1)
+    lab.book("fast", "ann", start=HOUR, duration=HOUR)
+    with pytest.raises(RefusedError, match="a host may have"):
+        lab.book("fast", "ann", start=DAY, duration=HOUR)
+    assert lab.book("fast", "ops", "drained", start=DAY) in lab.bookings("fast")
+
+
+def test_an_end_too_far_off_for_a_reporter_to_store_is_brought_forward(lab):
+    check_fields(lab.book("fast", "ann", start=DAY, duration=2**62).fields())
+
+
+def test_explain_points_an_owner_to_mine(lab):
+    lab.book("fast", "ann")
+    notes = lab.explain(user="ann", host="fast", hold_key=None)["notes"]
+    assert notes == ["you have reserved fast; to use it, add --mine"]
 
 
 def test_a_refusal_at_the_limit_leaves_no_booking_behind(lab, monkeypatch):

@@ -30,6 +30,7 @@ COMPLETIONS = [
     ("rschedule hostnames --format di", "rschedule hostnames --format distcc"),
     ("rschedule hostnames --format=di", "rschedule hostnames --format=distcc"),
     ("rschedule completion z", "rschedule completion zsh"),
+    ("rschedule drain --wait --host si", "rschedule drain --wait --host sim7"),
     ("rschedule reserve --host si", "rschedule reserve --host sim7"),
     ("rschedule allow_class ve", "rschedule allow_class verilog"),
     ("rschedule --class verilog idle_", "rschedule --class verilog idle_host_names"),

@@ -82,7 +82,11 @@ async def test_hosts_show_their_load_and_what_is_unusual(farm, add_host):
         await viewer.sees(r"busy .* 1\.0/8", r"quiet .* slow", "1 slow")
         await viewer.sees("5 hosts .* 1 down", r"leaving +▁* +down \d+s")
         farm.run("drain", "--host", "leaving", "--comment", "new fan")
-        await viewer.sees(r"leaving .* down \d+s  drained \w+  new")
+        await viewer.sees(r"leaving .* down \d+s  new fan  drained")
+        await viewer.enter("/", "leaving")
+        await viewer.press("enter")
+        await viewer.sees("down_since 20", "its reporter is gone", "new fan")
+        await viewer.press("escape", "escape")
         farm.run("forget", "--host", "leaving")
         await viewer.sees("5 hosts", without="leaving|down")
 

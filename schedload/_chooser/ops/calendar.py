@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from schedload._core.bookings.rules import near_until
 from schedload._core.holds.hold import Hold
 from schedload._core.work import Stream
 from schedload._model.fields import DRAINED, RESERVED, comment_in
+from schedload._model.text import printable
 from schedload._model.units import LAST_DATE
 
 if TYPE_CHECKING:
@@ -30,9 +32,9 @@ def utc(moment: float) -> str:
 
 
 def in_words(booking: Booking) -> str:
-    end = f"until {utc(booking.end)}" if booking.until else "with no end"
+    end = f"until {utc(math.ceil(booking.end))}" if booking.until else "with no end"
     whose = f"{booking.user}'s {NOUNS[booking.kind]} {booking.id}"
-    comment = f" ({comment})" if (comment := comment_in(booking.text)) else ""
+    comment = f" ({printable(comment)})" if (comment := comment_in(booking.text)) else ""
     return f"{whose} from {utc(booking.start)} {end}{comment}"
 
 

@@ -53,14 +53,14 @@ async def answer_for_each(
     await session.send_rows(rows)
 
 
-def on_each_host(operation: Operation) -> Operation:
+def on_each_host(operation: Operation, *, exactly: bool = False) -> Operation:
     """With `hosts`, every name is checked before any host is changed."""
 
     async def run(session: Session, frame: Message, now: float) -> Message:
         if frame.get("hosts") is None:
             return await operation(session, frame, now)
         names = arguments(frame, {"hosts": keywords.WIRE_SELECTION["hosts"]})["hosts"]
-        keys = await session.look(session.service.farm.listings.resolve_all(names))
+        keys = await session.look(session.service.farm.listings.resolve_all(names, exactly=exactly))
 
         async def change(index: int) -> Message:
             own = {"host": keys[index], "id": numbered(frame.get("id"), index, len(keys))}

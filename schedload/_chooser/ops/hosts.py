@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from schedload._chooser.ops.calendar import in_words
 from schedload._chooser.ops.pick import pick
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.session import Session, arguments
@@ -117,14 +118,17 @@ async def health_reset(session: Session, frame: Message, now: float) -> Message:
 async def forget(session: Session, frame: Message, now: float) -> Message:
     session.need_admin("forget a host")
     service, listings = session.service, session.service.farm.listings
-    key = listings.resolve(arguments(frame, _ARGUMENTS, "host")["host"])
+    key = listings.resolve(arguments(frame, _ARGUMENTS, "host")["host"], exactly=True)
     name = listings.names[key]
     if key in service.reporters:
         raise RefusedError(f"{name} is up; stop its reporter first")
     if listings.left_at(key) is None:
         raise RefusedError(f"{name} was up when this chooser last ran; give it 30 s to return")
+    dropped = [in_words(one) for one in service.farm.calendar.by_host.get(key, ())]
     await service.run(service.farm.forget(key, now))
+    for booking in dropped:
+        service.record("unbook", name, session.caller.user, booking)
     session.audit(f"forgot {name}")
     service.record("forget", name, session.caller.user)
     await service.sync()
-    return _DONE
+    return {"op": "ok", "notes": [f"{name} had {one}, which is cancelled" for one in dropped]}

@@ -68,13 +68,12 @@ def _down_row(service: Service, host: HostState, given: Message) -> Fields:
     stored = without_expired(
         {name: its for name, its in layer.items() if its is not None}, time.time()
     )
-    state = {"down": True, "down_since": service.farm.listings.left_at(host.key)}
-    derived = {"adj_load": 0, "free_cpus": 0, "rating": 0, "rating_text": "down", **state}
+    derived = {name: host.fields[name] for name in ("down", "down_since")} | {"rating_text": "down"}
     if given.get("form") == "layers":
-        return _layers(service, host, derived) | {"stored": stored}
-    fields = host.const | stored | derived
+        return _layers(service, host, {}) | {"stored": stored, "derived": derived}
+    fields = host.const | stored
     names = ("hostname", *given.get("fields", fields))
-    return {name: fields[name] for name in names if name in fields} | state | {"slow": False}
+    return {name: fields[name] for name in names if name in fields} | derived | {"slow": False}
 
 
 def _row_maker(service: Service, given: Message) -> Callable[[HostState], Fields]:

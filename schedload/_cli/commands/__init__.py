@@ -64,7 +64,7 @@ COMMANDS = {
         'host=$(rschedule best_or_none) || host=localhost', PICK),
     "explain": Command(
         "picks:explain", "say what best would do, and why",
-        "rschedule explain --match 'mem_free > 8*GB'", PICK),
+        "rschedule explain --match 'mem_free > 8*GB'", options.EXPLAIN),
     "hold": Command(
         "picks:hold", "like best, with a key to release; prints HOST KEY",
         "rschedule hold --class sim --hold-time 1h", PICK),
@@ -159,7 +159,7 @@ COMMANDS = {
     "undrain": Command(
         "reservations:undrain", "open drained hosts", "rschedule undrain --host sim7", HOST),
     "forget": Command(
-        "changes:forget", "remove a retired host", "rschedule forget --host sim7", HOST),
+        "reservations:forget", "remove a retired host", "rschedule forget --host sim7", HOST),
     "allow_class": Command(
         "changes:allow_class", "put a host in a class",
         "rschedule allow_class sim --host sim7", HOST, "CLASS", _class),

@@ -8,10 +8,6 @@ from schedload._cli.call import Call
 from schedload._client.changes import change_hosts
 
 
-def forget(call: Call) -> None:
-    call.client.forget(call.values["host"])
-
-
 def _set(call: Call, op: str, fields: dict[str, object]) -> None:
     change_hosts(call.api, op, call.values.get("host"), fields=fields)
 

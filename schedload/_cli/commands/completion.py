@@ -21,7 +21,7 @@ _READ_WORDS = """\
   local word last= expected= chain=() reach=()
   case ${{typed[@]:0:1}} in *rhosts) chain=(hosts) ;; *rloads) chain=(loads) ;; esac
   for word in "${{typed[@]:1}}"; do
-    if [[ $last == --* && -n $expected ]]; then
+    if [[ $last == --* && -n $expected && ( $last != --wait || $word != --* ) ]]; then
       case $last in --dhost|--port|--config) reach+=("$last=$word") ;; esac
       last= expected=
       continue

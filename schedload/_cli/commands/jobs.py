@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from schedload._cli.call import Call
 from schedload._cli.table import format_time, print_table
 from schedload._client.history import read_history
+from schedload._client.times import with_local_times
 from schedload._jobs import following
 from schedload._jobs.job import ssh_command
 from schedload._model.errors import RUN_FAILED, UsageError
@@ -163,8 +164,11 @@ def history(call: Call) -> None:
     if call.print_json(rows):
         return
     if get("events"):
-        cells = ("event", "hostname", "user", "text")
-        lines = ([format_time(row["time"]), *map(row.get, cells)] for row in rows)
+        cells = ("event", "hostname", "user")
+        lines = (
+            [format_time(row["time"]), *map(row.get, cells), with_local_times(row["text"])]
+            for row in rows
+        )
         print_table(["TIME", "EVENT", "HOST", "USER", "TEXT"], lines)
     else:
         headings = ["ID", "USER", "ENDED", "WAIT", "RUN", "STATUS", "WHY", "HOSTS"]

@@ -44,7 +44,7 @@ def hold(call: Call) -> None:
 
 
 def explain(call: Call) -> None:
-    explanation = call.api.explain(call.request())
+    explanation = call.api.explain(call.request() | {"time_limit": call.values.get("timeout")})
     if not call.print_json(explanation):
         print(printable_lines(explanation["text"]))
 

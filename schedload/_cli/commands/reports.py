@@ -7,6 +7,7 @@ from typing import Any
 from schedload._cli.call import Call
 from schedload._cli.table import closure_notes, format_limit, format_time, print_table
 from schedload._client.changes import change_hosts
+from schedload._client.times import with_local_times
 from schedload._model.text import counted, printable
 from schedload._model.units import GB, HOUR, format_duration, format_size
 
@@ -60,7 +61,7 @@ def status(call: Call) -> None:
     )
     print("\nRecent events:")
     for event in events[-_EVENTS_SHOWN:]:
-        print(f"  {format_time(event['time'])} {printable(event['text'])}")
+        print(f"  {format_time(event['time'])} {printable(with_local_times(event['text']))}")
 
 
 def _capacity_by_size(call: Call, request: dict[str, Any]) -> None:

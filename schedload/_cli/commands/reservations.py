@@ -8,10 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call, WaitLine
-from schedload._cli.table import format_time, print_table
+from schedload._cli.table import format_end, format_time, print_table
 from schedload._client import changes
 from schedload._client.times import parse_period, show_time, with_local_times
-from schedload._model.text import counted
+from schedload._model.text import counted, some_of
 from schedload._system.program import complain
 
 if TYPE_CHECKING:
@@ -40,9 +40,7 @@ def _one_running(one: Running) -> str:
 
 
 def _running(row: ReservationRow) -> str:
-    more = len(row["running"]) - _MOST_RUNNING
-    shown = ", ".join(map(_one_running, row["running"][:_MOST_RUNNING]))
-    return shown + f" and {more} more" * (more > 0)
+    return some_of(list(map(_one_running, row["running"])), _MOST_RUNNING)
 
 
 def _period(call: Call) -> dict[str, Any]:
@@ -60,7 +58,8 @@ def _period(call: Call) -> dict[str, Any]:
 def _show_booked(call: Call, answers: list[Message], *, prints_names: bool) -> None:
     rows: list[ReservationRow] = [one["reservation"] for one in answers if "reservation" in one]
     is_booking = not call.values.keys().isdisjoint(("from", "until"))
-    if (is_booking or prints_names) and not call.print_json(rows) and prints_names:
+    has_json = is_booking or prints_names or call.values.get("if_free")
+    if has_json and not call.print_json(rows) and prints_names:
         print(*(row["hostname"] for row in rows), sep="\n")
     by_id: dict[str, list[str]] = defaultdict(list)
     for row in rows if is_booking else ():
@@ -78,6 +77,8 @@ def reserve(call: Call) -> None:
     for name in ("mine", "allow_reserved"):  # They are for other commands of the chain.
         selection.pop(name, None)
     chooses = "count" in values or bool(selection.keys() - {"host"})
+    if values.get("leaves_selection"):
+        _say("note: in this chain, reserve means this machine; to choose a host, add --count 1")
     period, line = _period(call), WaitLine()
 
     def show(answers: list[Message]) -> None:
@@ -122,6 +123,10 @@ def undrain(call: Call) -> None:
     changes.change_hosts(call.api, "undrain", call.values.get("host"), _show_notes)
 
 
+def forget(call: Call) -> None:
+    changes.change_hosts(call.api, "forget", call.values["host"], _show_notes)
+
+
 def reservations(call: Call) -> None:
     rows = call.api.reservations(call.selection())
     if call.print_json(rows):
@@ -131,7 +136,8 @@ def reservations(call: Call) -> None:
         (
             [
                 *map(row.get, ("id", "hostname", "user", "kind")),
-                *(moment and format_time(moment) for moment in (row["from"], row["until"])),
+                row["from"] and format_time(row["from"]),
+                row["until"] and format_end(row["until"]),
                 row["comment"],
                 _running(row),
             ]

@@ -8,6 +8,7 @@ from hashlib import blake2s
 from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._model.fields import CLOSURES, DRAINED, RESERVED
+from schedload._model.units import LAST_DATE
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -85,6 +86,7 @@ class Terms(NamedTuple):
     def on(self, key: str, wall: float) -> Booking:
         begins = wall if self.start is None else self.start
         end = self.until or round(begins + (self.duration or self.longest), 3)
+        end = min(end, LAST_DATE) if self.has_end else end
         start = int(wall) if self.start is None else self.start
         name = self.id or _derived_id(self.kind, key, self.user, start)
         return Booking(start, end, self.kind, key, self.user, self.text, name)

@@ -41,6 +41,8 @@ class Calendar:
         self.upcoming: SortedList[Booking] = SortedList()
         self.by_host: dict[str, list[Booking]] = {}
         self.by_user: Counter[str] = Counter()
+        # Counts the bookings that have been made.
+        self.version = 0
         # The last answer of `last_start_before`, with the moments between which it holds.
         self._last_start: tuple[float | None, float, float] = (None, 0, 0)
         # By kind and key, the fields that are in force although the reporter does not have them.
@@ -104,9 +106,10 @@ class Calendar:
         if booking.start <= self.wall(now):
             self.set_pending(booking.kind, booking.key, booking.fields(), now)
             return
-        if len(self.upcoming) >= MAX_BOOKINGS:
+        is_limited = booking.kind == RESERVED  # So that users cannot crowd out maintenance.
+        if is_limited and len(self.upcoming) >= MAX_BOOKINGS:
             raise RefusedError(f"the farm may have {MAX_BOOKINGS:,} bookings")
-        if len(self.by_host.get(booking.key, ())) >= MAX_ON_A_HOST:
+        if is_limited and len(self.by_host.get(booking.key, ())) >= MAX_ON_A_HOST:
             raise RefusedError(f"a host may have {MAX_ON_A_HOST:,} bookings")
         self._enter(booking)
         self._effects.changes[_store_key(booking)] = booking._asdict() | {"end": booking.until}
@@ -114,6 +117,7 @@ class Calendar:
 
     def _enter(self, booking: Booking) -> None:
         self.upcoming.add(booking)
+        self.version += 1
         if booking.user not in self.by_user:  # Its waiters take every booking for another's.
             self._changes.announce(UNSHARED)
         self.by_user[booking.user] += 1
@@ -173,6 +177,13 @@ class Calendar:
             overlay |= self._asked[key].fields()
         self._membership.set_overlay(key, overlay, now)
 
+    def drop_stale_release(self, key: str, stored: Fields, now: float) -> None:
+        """Of a host about to join: it may have been reserved anew, through another chooser."""
+        if self._pending.get((RESERVED, key)) == reopened(RESERVED):
+            host = self._membership.last_known(key)
+            if host and any(host.stored.get(one) != stored.get(one) for one in CLOSURES[RESERVED]):
+                self.set_pending(RESERVED, key, None, now)
+
     def forget(self, key: str, now: float) -> None:
         for booking in self.by_host.get(key, ()):
             self._remove(booking)
@@ -203,15 +214,18 @@ class Calendar:
         self._remove(booking)
         kind, key = booking.kind, booking.key
         present = self.present(kind, key, now)
-        # Its end must not open a host that is drained, or that its own user holds, for longer.
-        is_covered = (
-            present
-            and present.end >= booking.end
-            and (kind == DRAINED or present.user == booking.user)
-        )
-        if booking.end > self.wall(now) and not is_covered:
-            self.set_pending(kind, key, booking.fields(), now)
-            self._note(EVENTS[kind][0], key, booking.user, booking.text)
+        if booking.end <= self.wall(now):
+            return
+        is_anothers = present and kind == RESERVED and present.user != booking.user
+        if present and present.end >= booking.end and not is_anothers:
+            # Its end must not open a host that is drained, or that its user holds, for longer.
+            self._note("unbook", key, None, f"{booking.id} became part of {present.id}")
+            return
+        if present and is_anothers and present.end > booking.start:
+            text = f"{present.user}'s reservation gave way to the booking {booking.id}"
+            self._note("release", key, None, text)
+        self.set_pending(kind, key, booking.fields(), now)
+        self._note(EVENTS[kind][0], key, booking.user, booking.text)
 
     def _note(self, event: str, key: str, user: str | None, text: str) -> None:
         self._effects.record_event(event, self._table.names.get(key, key), text, user)

@@ -10,19 +10,19 @@ import heapq
 import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
+from itertools import islice
 
 from schedload._core.bookings.booking import Booking, Overlap, Terms
 from schedload._core.bookings.calendar import Calendar
 from schedload._core.changes import UNSHARED
-from schedload._core.holds.hold import Hold
+from schedload._core.holds.hold import Slot
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.attempt import EMPTY, NOW, Attempt
 from schedload._core.placement.pipeline import PartRules
 from schedload._core.placement.rule import BOOKED_SOON, NORMAL, Rule
 from schedload._core.policy import Policy
-from schedload._core.request import Part, Query, Selection, Unbooked
+from schedload._core.request import Part, Query, Request, Selection, Unbooked
 from schedload._core.work import Work
-from schedload._model.errors import RefusedError
 from schedload._model.fields import DRAINED
 from schedload._model.units import HOUR, MINUTE, format_duration
 
@@ -30,6 +30,8 @@ from schedload._model.units import HOUR, MINUTE, format_duration
 _NEAR_SECONDS = HOUR
 _NEAR_STEP = 5 * MINUTE
 _MOST_NAMED = 3
+# Seconds. Work that ends as a booking begins must not seem to overlap it.
+_ROUNDING = 1e-6
 # Rules and queries that are kept, since making them would add a tenth to a pick.
 _KEPT = 64
 _FITS = "no booking before the work would end"
@@ -39,6 +41,11 @@ _RESERVABLE = Rule(
     lambda host: host.fields.get("reservable"),
     lambda host: "its reporter does not have reservable=1",
     lambda host, table: "reservable" in host.dynamic,
+)
+_DUE_BACK = Rule(
+    "no drain without an end",
+    lambda host: host.undrained or "drained_until" in host.fields,
+    lambda host: f"drained: {host.fields['drained']}",
 )
 
 
@@ -61,13 +68,23 @@ class BookingRules:
         self._calendar = calendar
         self._avoiding = lru_cache(_KEPT)(self._make_avoiding)
 
+    def _length(self, request: Request, now: float) -> float | None:
+        """How long it would have its hosts from now, if that is known."""
+        if not (terms := request.terms):
+            return request.length
+        if terms.start:
+            return None
+        return terms.until - self._calendar.wall(now) if terms.until else terms.duration
+
     def _to_keep_off(
         self, user: str, length: float | None, selection: Selection, now: float
     ) -> Unbooked | None:
         """The bookings that matter to some work, in a form that many requests have in common."""
         calendar = self._calendar
         wall = calendar.wall(now)
-        through = calendar.last_start_before(wall + length if length else near_until(wall))
+        through = calendar.last_start_before(
+            wall + length - _ROUNDING if length else near_until(wall)
+        )
         if through is None:
             return None
         return Unbooked(through, user * (user in calendar.by_user), selection.allow_reserved)
@@ -96,11 +113,12 @@ class BookingRules:
             )
 
     def by_length(self, attempt: Attempt, query: Query) -> Query:
-        request = attempt.request
-        if not (self._calendar.by_host and request.length) or attempt.horizon is EMPTY:
+        request, now = attempt.request, attempt.now
+        if not self._calendar.by_host or attempt.horizon is EMPTY:
             return query
-        user = request.caller.user
-        if not (unbooked := self._to_keep_off(user, request.length, query.selection, attempt.now)):
+        length = self._length(request, now)
+        unbooked = length and self._to_keep_off(request.caller.user, length, query.selection, now)
+        if not unbooked:
             return query
         if UNSHARED not in attempt.topics:
             attempt.topics += (UNSHARED,)
@@ -109,9 +127,10 @@ class BookingRules:
     def rules(self, attempt: Attempt, part: Part) -> Iterable[Rule]:
         request = attempt.request
         rules = self._to_reserve(attempt, request.terms) if request.terms else []
-        if self._calendar.by_host and not request.length and attempt.horizon is NOW:
-            user, selection = request.caller.user, part.query.selection
-            if unbooked := self._to_keep_off(user, None, selection, attempt.now):
+        if self._calendar.by_host and attempt.horizon is NOW:
+            user, selection, now = request.caller.user, part.query.selection, attempt.now
+            is_unknown = not self._length(request, now)
+            if is_unknown and (unbooked := self._to_keep_off(user, None, selection, now)):
                 rules.append(self._avoiding(unbooked))
         return rules
 
@@ -139,28 +158,33 @@ class BookingRules:
             is_temporary=True,
             topics=(UNSHARED,),
         )
-        return [_RESERVABLE, is_free]
+        return [_RESERVABLE, _DUE_BACK, is_free] if terms.start else [_RESERVABLE, is_free]
 
     def _in_words(self, host: HostState, booking: Booking, now: float) -> str:
         left = format_duration(booking.start - self._calendar.wall(now))
         return f"on {host.name}, {_describe(booking)} that starts in {left}"
 
-    def check_renewal(self, hold: Hold, seconds: float, now: float) -> None:
-        """Raise if a hold would then run into a booking."""
-        parts = hold.request.parts  # One that was restored or adopted has none.
-        selection = parts[0].query.selection if parts else Selection()
-        if unbooked := self._to_keep_off(hold.user, seconds, selection, now):
-            first = self._first_in_the_way(unbooked)
-            for slot in hold.slots:
-                if booking := first(slot.host):
-                    why = self._in_words(slot.host, booking, now)
-                    raise RefusedError(f"the hold cannot last {format_duration(seconds)}: {why}")
+    def in_the_way(
+        self, request: Request, slots: list[Slot], seconds: float, now: float
+    ) -> str | None:
+        """Which booking a request's slots would run into, if they lasted so long."""
+        user, pending = request.caller.user, iter(slots)
+        # A hold that was restored or adopted has no parts.
+        for part in request.parts or [Part(Query(), len(slots))]:
+            hosts = [slot.host for slot in islice(pending, part.slots)]
+            if unbooked := self._to_keep_off(user, seconds, part.query.selection, now):
+                first = self._first_in_the_way(unbooked)
+                for host in hosts:
+                    if booking := first(host):
+                        return self._in_words(host, booking, now)
+        return None
 
-    def notes(self, part: PartRules) -> Work[list[str]]:
+    def notes(self, part: PartRules, *, is_refused: bool) -> Work[list[str]]:
         """For `explain`: the soonest bookings on hosts that a request could otherwise have."""
         attempt, selection = part.attempt, part.part.query.selection
-        request, now = attempt.request, attempt.now
-        if not (unbooked := self._to_keep_off(request.caller.user, request.length, selection, now)):
+        now, length = attempt.now, self._length(attempt.request, attempt.now)
+        unbooked = self._to_keep_off(attempt.request.caller.user, length, selection, now)
+        if not unbooked or (is_refused and not length):
             return []
         first, found = self._first_in_the_way(unbooked), []
         rules = part.compiled.matching_rules + part.compiled.room_rules
@@ -171,8 +195,8 @@ class BookingRules:
             if attempt.pace.is_due(part.cost):
                 yield
         outcome = "so that host ranks last for work of unknown length"
-        if request.length:
-            outcome = f"and this work may take {format_duration(request.length)}"
+        if length:
+            outcome = f"and this work may take {format_duration(length)}"
         return [
             f"{self._in_words(host, booking, now)}, {outcome}"
             for booking, host in heapq.nsmallest(_MOST_NAMED, found, key=lambda pair: pair[0])

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from schedload._core.bookings.booking import Booking, Terms, numbered
 from schedload._core.bookings.calendar import Calendar
+from schedload._core.bookings.rules import BookingRules
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
 from schedload._core.features.counters import Counters, taken_by
@@ -70,13 +71,15 @@ class Grants:
         shares: Shares,
         outcomes: Outcomes,
         calendar: Calendar,
+        bookings: BookingRules,
         effects: Effects,
         changes: Changes,
         epoch: str,
     ) -> None:
         self._table, self._placer, self._ledger, self._owners = table, placer, ledger, owners
         self._counters, self._shares, self._outcomes = counters, shares, outcomes
-        self._calendar, self._effects, self._changes = calendar, effects, changes
+        self._calendar, self._bookings = calendar, bookings
+        self._effects, self._changes = effects, changes
         self._keys = (f"auto-{epoch}-{number}" for number in itertools.count(1))
         # The time of the last tick. A grant that took many steps is dated by it.
         self.latest = 0.0
@@ -93,11 +96,16 @@ class Grants:
         if before and before.jobs:
             raise _in_use(before)
         attempt = self._placer.attempt(request, now, replacing=before, is_real=seconds != 0)
+        booked = self._calendar.version
         slots = (
             self._fixed(attempt) if request.fixed_pid else (yield from self._placer.place(attempt))
         )
         if isinstance(slots, Refusal):
             return slots
+        length = booked != self._calendar.version and request.length
+        if length and self._bookings.in_the_way(request, slots, length, now):
+            yield from attempt.undo(slots)  # One of its hosts was booked between the steps.
+            return (yield from self.grant(request, key, now))
         now = max(now, self.latest)
         hold = Hold(key or self.new_key(), request, slots, now)
         if seconds != 0:

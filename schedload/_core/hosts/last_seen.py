@@ -53,4 +53,5 @@ def as_host(record: HostRecord, overlay: Fields | None, classes: FarmClasses) ->
     (host.const, host.stored, _), host.overlay = layers_of(record), overlay
     host.merge_layers()
     host.recompute()
+    host.fields |= {"down": True, "down_since": record["left_at"]}
     return host

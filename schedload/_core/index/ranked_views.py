@@ -137,7 +137,9 @@ class Index:
             yield from _sorted(compiled, self.considered(compiled.query.selection))
             return
         self._reads += 1
-        narrower, view = None, self._every_host if compiled.in_default_order else None
+        # The view of every host leaves out drained ones.
+        has_all = compiled.in_default_order and not compiled.query.selection.allow_drained
+        narrower, view = None, self._every_host if has_all else None
         for query in compiled.wider_queries:
             if kept := self._views.get(query):
                 view = kept
@@ -192,7 +194,7 @@ class Index:
 
     def _scan(self, compiled: CompiledQuery) -> Stream[HostState]:
         query = compiled.query
-        unbooked = query.selection.unbooked
+        unbooked = not query.selection.allow_drained and query.selection.unbooked
         if unbooked and (few := (yield from self._few_hosts(unbooked))) is not None:
             yield from _sorted(compiled, few)
             return

@@ -17,6 +17,7 @@ from schedload._model.fields import as_size, stands_in
 
 # A host of the wrong kind is further from what was meant than one that fails a few conditions.
 _WRONG_KIND = 100.0
+NOT_RESERVED = "not reserved"
 
 
 def _wrong_kind(host: HostState) -> float:
@@ -164,9 +165,10 @@ def reservation(query: Query, policy: Policy) -> Iterable[Rule]:
             f"reserved by {user}",
             lambda host: not host.unreserved and host.fields.get("reserved_by") == user,
             _reservation,
+            gap=_wrong_kind,
         )
     elif not query.selection.allow_reserved:
-        yield Rule("not reserved", attrgetter("unreserved"), _reservation)
+        yield Rule(NOT_RESERVED, attrgetter("unreserved"), _reservation)
 
 
 def reporting(query: Query, policy: Policy) -> Iterable[Rule]:
@@ -178,9 +180,12 @@ def reporting(query: Query, policy: Policy) -> Iterable[Rule]:
 
 
 def undrained(query: Query, policy: Policy) -> Iterable[Rule]:
-    yield Rule(
-        "not drained", attrgetter("undrained"), lambda host: f"drained: {host.fields['drained']}"
-    )
+    if not query.selection.allow_drained:
+        yield Rule(
+            "not drained",
+            attrgetter("undrained"),
+            lambda host: f"drained: {host.fields['drained']}",
+        )
 
 
 def not_avoided(attempt: Attempt, part: Part) -> Iterable[Rule]:

@@ -16,6 +16,7 @@ from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
 from schedload._core.placement.devices import is_model, model_warning
 from schedload._core.placement.explain import sift, try_out
+from schedload._core.placement.match import NOT_RESERVED
 from schedload._core.placement.pipeline import PartRules
 from schedload._core.placement.place import Placer
 from schedload._core.queue.buckets import Queue, Waiter
@@ -125,14 +126,14 @@ class Explainer:
     def _add_details(self, explanation: Explanation, part: PartRules) -> Work[None]:
         notes = explanation["notes"]
         notes += self._doubted_hosts(part)
-        if explanation["hostname"] or part.attempt.request.length:  # Else they are no obstacle.
-            notes += yield from self._bookings.notes(part)
+        notes += yield from self._bookings.notes(part, is_refused=not explanation["hostname"])
         yield from sift(part, explanation)
         if not explanation["hostname"]:
             for note in islice(self._unknown_names(part), _MOST_MISSPELT):
                 notes.append(note)
                 yield
             notes += yield from self._unknown_model(part)
+            notes += self._own_reservation(explanation, part)
             return
         explanation["nearest"] = []
         offers = yield from self._placer.offers(part, 2)
@@ -145,6 +146,15 @@ class Explainer:
             explanation["runner_up"] = self._rated(part, second[-1])
             if winner and winner[-1] is part.favoured and second[3:5] < winner[3:5]:
                 notes.append(f"{winner[-1].name} is the favoured host, and has a free CPU")
+
+    def _own_reservation(self, explanation: Explanation, part: PartRules) -> list[str]:
+        request = part.attempt.request
+        for miss in () if request.terms else explanation["nearest"]:
+            host = self._table.hosts.get(miss["hostname"].lower())
+            is_only_reserved = [fail["condition"] for fail in miss["fails"]] == [NOT_RESERVED]
+            if host and is_only_reserved and host.fields.get("reserved_by") == request.caller.user:
+                return [f"you have reserved {host.name}; to use it, add --mine"]
+        return []
 
     def _rated(self, part: PartRules, host: HostState) -> RatedHost:
         request, state = part.attempt.request, part.attempt.state_of(host)

@@ -28,6 +28,7 @@ from schedload._core.request import Caller, Needs, Part, Query, Request, Selecti
 from schedload._core.work import Pace, Stream, Work
 from schedload._model.errors import RefusedError
 from schedload._model.keywords import parse_host
+from schedload._model.text import some_of
 from schedload._model.units import MAX_NUMBER
 
 if TYPE_CHECKING:
@@ -110,17 +111,22 @@ class Listings:
 
     # Hosts
 
-    def resolve(self, name: str) -> str:
-        """The key of the one host that a name means. It need not be up."""
-        return self._table.resolve(name)
+    def resolve(self, name: str, *, exactly: bool = False) -> str:
+        """The key of the one host that a name means. It need not be up.
 
-    def resolve_all(self, names: Sequence[object]) -> Work[tuple[str, ...]]:
+        With `exactly`, a host of just that name beats one that is up under a longer name.
+        """
+        return name.lower() if exactly and name.lower() in self.names else self._table.resolve(name)
+
+    def resolve_all(
+        self, names: Sequence[object], *, exactly: bool = False
+    ) -> Work[tuple[str, ...]]:
         """Their keys, each once. The error lists the names that are unknown."""
         keys: dict[str, None] = {}
         unknown, pace = [], Pace()
         for one in names:
             if self.keys_for(name := parse_host(one, "a host")):
-                keys[self.resolve(name)] = None
+                keys[self.resolve(name, exactly=exactly)] = None
             else:
                 unknown.append(name)
             if pace.is_due(15):
@@ -128,8 +134,7 @@ class Listings:
         if len(unknown) == 1:
             self.resolve(unknown[0])
         elif unknown:
-            more = f" and {len(unknown) - _MOST_NAMED} more" * (len(unknown) > _MOST_NAMED)
-            raise RefusedError(f"unknown hosts {', '.join(unknown[:_MOST_NAMED])}{more}")
+            raise RefusedError(f"unknown hosts {some_of(unknown, _MOST_NAMED)}")
         return tuple(keys)
 
     def keys_for(self, name: str) -> list[str]:
