@@ -17,11 +17,11 @@ NOW = datetime(2027, 3, 2, 12, 10, 30, tzinfo=BERLIN).timestamp()
 
 @pytest.fixture(autouse=True)
 def in_berlin(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("TZ", "Europe/Berlin")
-        patch.setattr(time, "time", lambda: NOW)
-        time.tzset()
-        yield
+    monkeypatch.setenv("TZ", "Europe/Berlin")
+    monkeypatch.setattr(time, "time", lambda: NOW)
+    time.tzset()
+    yield
+    monkeypatch.undo()
     time.tzset()
 
 

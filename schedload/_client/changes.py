@@ -89,9 +89,9 @@ def cancel_booking(api: ChooserApi, name: str) -> None:
 def _period(comment: str | None, duration: object, start: object, until: object) -> Message:
     if duration is not None and until is not None:
         raise UsageError("give only one of until and duration")
+    name = None if start is None else new_id()
     start, until = parse_period(start, until)
-    period = {"comment": comment, "duration": duration, "from": start, "until": until}
-    return period | {"id": new_id() if start else None}
+    return {"comment": comment, "duration": duration, "from": start, "until": until, "id": name}
 
 
 def _rows(answers: list[Message]) -> list[ReservationRow]:

@@ -17,34 +17,27 @@ def start_chooser(cluster, store):
     return cluster.start_chooser({"etcd": {"endpoints": [Operator(cluster).url], "lease": 2}})
 
 
-def holder_when_asked(client):
-    """Who has the host, between which two times that was so."""
-    asked = time.time()
-    host = eventually(lambda: client.get_host("a"))
-    return host.get("reserved_by"), asked, time.time()
+def when_it_comes_true(client, is_reserved):
+    def look():
+        host = client.get_host("a")
+        return host and bool(host.reserved) == is_reserved and time.time()
+
+    return eventually(look)
 
 
 @pytest.mark.parametrize("store", STORES)
-def test_a_booking_starts_and_ends_on_time_across_kills_of_both_daemons(cluster, store):
-    chooser, reporter = start_chooser(cluster, store), cluster.start_reporter("a", "reservable=1")
+def test_a_booking_starts_and_ends_by_itself_across_kills_of_both_daemons(cluster, store):
+    """Neither is early. That neither is late is tested on the virtual clock."""
+    daemons = start_chooser(cluster, store), cluster.start_reporter("a", "reservable=1")
     client = cluster.client()
-    (booking,) = client.reserve("a", start="+7s", duration=7)
-    start, end, seen = booking["from"], booking["until"], set()
-    for kill_at in (0, start + 0.5, None):
-        while time.time() < (end + 1.5 if kill_at is None else kill_at):
-            holder, asked, answered = holder_when_asked(client)
-            # A tick, or a report, may be late on a busy machine. Nothing is ever early.
-            assert holder or not start + 1 < asked < answered < end
-            assert not holder or (start <= answered and asked < end + 1)
-            seen.add(holder)
-            time.sleep(0.05)
-        if kill_at is not None:
-            for daemon in (chooser, reporter):
-                daemon.kill()
-            for daemon in (chooser, reporter):
-                daemon.start()
-    assert not holder_when_asked(client)[0] and client.reservations() == []
-    assert booking["user"] in seen
+    (booking,) = client.reserve("a", start="+4s", duration=12)
+    for is_reserved, moment in (True, booking["from"]), (False, booking["until"]):
+        for daemon in daemons:
+            daemon.kill()
+        for daemon in daemons:
+            daemon.start()
+        assert when_it_comes_true(client, is_reserved) >= moment
+    assert client.reservations() == []
 
 
 def test_a_booking_that_has_started_is_on_its_hosts_disk_and_so_at_a_standby(cluster):

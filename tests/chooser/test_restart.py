@@ -166,6 +166,20 @@ def test_a_store_of_version_1_opens_whole(cluster):
     assert "on the group's platform, linux/x86_64" in told
 
 
+def test_bookings_and_a_host_that_is_down_in_a_store_of_version_1_are_kept(cluster):
+    store_from_sample(cluster, "store-v1-bookings.sql")
+    cluster.start_chooser()
+    rows = cluster.json("reservations", "--class", "sim")
+    assert [[row[key] for key in ("user", "kind", "until", "comment")] for row in rows] == [
+        ["ann", "reservation", 4102444800, "timing"],
+        ["ops", "drain", None, "new disk"],
+        ["bob", "reservation", None, "deadline"],
+    ]
+    assert (rows[2]["id"], rows[2]["from"]) == ("later", 4102444800)
+    (host,) = cluster.json("hosts", "--all")
+    assert (host["hostname"], host["cpus"], host["down"]) == ("a", 8, True)
+
+
 def test_shares_in_a_store_of_version_1_are_still_held(cluster):
     store_from_sample(cluster, "store-v1-gpu-shares.sql")
     cluster.start_chooser()

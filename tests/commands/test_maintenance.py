@@ -120,14 +120,14 @@ def test_a_booked_drain_starts_by_itself_and_wait_returns_when_its_hosts_are_idl
     client = farm.client()
     for name in "ab":
         farm.add_host(name)
-    hold = client.hold(host="b")
+    client.best(host="b", hold_key="k", hold_time="1h")
     waiting = farm.spawn("drain", "--host", "a,b", "--from", "+2s", "--wait")
     eventually(lambda: drained(client) == ["a", "b"])
     assert "still waiting for b" in farm.run("drain", "--wait", 0, "--host=b", status=1).stderr
     farm.chooser.restart()
-    farm.run("drain", "--wait", 1.5, "--host=b", status=1)
+    farm.run("drain", "--wait", 0.5, "--host=b", status=1)
     assert waiting.poll() is None
-    hold.release()
+    client.hold_release("k")
     assert waiting.wait(PATIENCE) == 0
 
 
