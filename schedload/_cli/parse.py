@@ -19,7 +19,8 @@ _RESTARTS = {
     "restart_chooser": "slchoosed",
     "restart_reporter": "slreportd",
 }
-_ONCE_SIMPLE = ("reserve", "drain")
+# In release 1.0.0 these took no selection and no --wait, and no line had any of the new words.
+_BOOKING_COMMANDS = ("reserve", "drain")
 _NEW_WORDS = {"mine", "from", "until", "if_free", "all", "reservations"}
 _CHOOSING = {"classes", "match", "pool", "similar"}
 
@@ -40,13 +41,13 @@ class CommandLine:
 
     def values_for(self, command: str) -> dict[str, Any]:
         """In a chain that 1.0.0 took, `reserve` and `drain` leave to the others what they did."""
-        if command not in _ONCE_SIMPLE or len(self.chain) == 1:
+        if command not in _BOOKING_COMMANDS or len(self.chain) == 1:
             return self.values
         shared = {
             option.keyword or name
             for other, _ in self.chain
             for name, option in COMMANDS[other].options.items()
-            if other not in _ONCE_SIMPLE and name not in options.CLOSING
+            if other not in _BOOKING_COMMANDS and name not in options.CLOSING
         }
         words = {*self.values, *(name for name, _ in self.chain)}
         if words & _NEW_WORDS or "count" in words - shared:
@@ -181,7 +182,7 @@ class CommandLine:
         if "id" in values and "host" in values:
             raise UsageError("give only one of --id and --host")
         waiters = {name for name in names if "wait" in COMMANDS[name].options}
-        if self._is_wait_bare and not waiters.issubset(_ONCE_SIMPLE):
+        if self._is_wait_bare and not waiters.issubset(_BOOKING_COMMANDS):
             raise UsageError("--wait needs a value: --wait TIME")
         if "from" in values or "until" in values:
             self._check_times(names)
@@ -194,7 +195,7 @@ class CommandLine:
         get = self.values.get
         if "history" in names and get("until") is not None:
             parse_moment(get("until"), "--until")
-        if not {*names}.isdisjoint(_ONCE_SIMPLE):
+        if not {*names}.isdisjoint(_BOOKING_COMMANDS):
             if "for" in self.values and "until" in self.values:
                 raise UsageError("give only one of --until and --for")
             parse_period(get("from"), get("until"), ("--from", "--until"))

@@ -143,9 +143,8 @@ def drain(
 ) -> list[ReservationRow]:
     request, seconds = _period(comment, duration, start, until), parse_wait(wait or 0, "wait")
     if waits := wait is not None and wait is not False:
-        api.reservations(
-            {"host": api.here if host is None else host}
-        )  # The chooser may be too old.
+        # A chooser that is too old to wait on must refuse before anything is drained.
+        api.reservations({"host": api.here if host is None else host})
     rows = _rows(change_hosts(api, "drain", host, on_done, **request))
     if waits:
         _await_idle(api, rows, seconds, on_running)
@@ -164,15 +163,13 @@ def _await_idle(
     while True:
         rows = [row for row in api.reservations({"host": list(left)}) if row["kind"] == "drain"]
         ids, now = {row["id"] for row in rows}, time.time()
-        by_host = {row["hostname"]: row for row in rows if row["from"] <= now}
-        unstarted = {name for name, one in left.items() if one["from"] > now and one["id"] in ids}
-        for name, row in list(left.items()):
-            if name in unstarted:
-                continue
-            if name not in by_host:
+        present = {row["hostname"]: row for row in rows if row["from"] <= now}
+        for name, booked in list(left.items()):
+            if booked["from"] > now and booked["id"] in ids:
+                continue  # It has yet to start.
+            if name not in present:
                 raise RefusedError(f"the drain of {name} has ended before its jobs")
-            left[name] = row = by_host[name]
-            if not any(one["key"] for one in row["running"]):
+            if not any(one["key"] for one in present[name]["running"]):
                 del left[name]
         if not left:
             return

@@ -21,12 +21,7 @@ from schedload._core.reports.resources import gpu_problems
 from schedload._core.request import WHOLE_FARM, Selection
 from schedload._core.work import STEP, Stream, T, Work, collect
 from schedload._model import keywords
-from schedload._model.fields import (
-    CLOSURES,
-    DERIVED_FIELDS,
-    DRAINED,
-    without_expired,
-)
+from schedload._model.fields import CLOSURES, DERIVED_FIELDS, DRAINED, without_expired
 from schedload._model.text import parse_name
 from schedload._model.units import format_duration, parse_count, parse_switch
 from schedload._version import __version__

@@ -118,7 +118,8 @@ class Calendar:
     def _enter(self, booking: Booking) -> None:
         self.upcoming.add(booking)
         self.version += 1
-        if booking.user not in self.by_user:  # Its waiters take every booking for another's.
+        # What this user's waiters watch for has no exception for their own bookings yet.
+        if booking.user not in self.by_user:
             self._changes.announce(UNSHARED)
         self.by_user[booking.user] += 1
         self._set_bookings(booking.key, sorted([*self.by_host.get(booking.key, ()), booking]))
