@@ -10,7 +10,7 @@ import msgpack
 import trio
 
 from schedload._model.errors import RefusedError
-from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS
+from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS, without_nil
 from schedload._model.text import MAX_TEXT, encodable
 from schedload._wire import MAX_FAULTS
 
@@ -40,10 +40,6 @@ class Source(NamedTuple):
     layer: Layer
     rank: Rank
     name: Hashable
-
-
-def without_nil(fields: Fields) -> Fields:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 class HostState:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 import trio
 
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.fields import check_fields, without_expired
+from schedload._model.fields import check_fields, without_expired, without_nil
 from schedload._model.text import parse_name
 from schedload._model.units import brief
 from schedload._system.files import replace_file
 from schedload_agent._settings import warn_if_closing
-from schedload_agent._state import HostState, Rank, Source, without_nil
+from schedload_agent._state import HostState, Rank, Source
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields

@@ -12,6 +12,7 @@ from schedload._client.api import ChooserApi
 from schedload._client.times import parse_period, with_local_times
 from schedload._model.addresses import format_address
 from schedload._model.errors import Error, RefusedError, UsageError, error_from_frame
+from schedload._model.fields import without_nil
 from schedload._model.text import some_of
 from schedload._model.units import format_duration, parse_switch, parse_wait
 from schedload._system.ids import new_id
@@ -114,7 +115,7 @@ def reserve(
 ) -> list[ReservationRow]:
     """Reserve every host that is named. With more of a selection, or a `count`, choose them."""
     request = _period(comment, duration, start, until)
-    part = {name: one for name, one in requests.split(selection)[0].items() if one is not None}
+    part = without_nil(requests.split(selection)[0])
     seconds = parse_wait(wait or 0, "wait")
     if count is None and part.keys() <= {"host"}:
         host = part.setdefault("host", api.here)

@@ -333,14 +333,14 @@ class Client:
 
         The process, by default this one, is on `host`; for a fake host it is on this machine.
         """
-        from schedload._client.follower import follow
-
         pid = os.getpid() if pid is None else pid
 
         def follow_fakes(answers: list[dict[str, Any]]) -> None:
             for fake in (answer["fake"] for answer in answers if "fake" in answer):
                 key = f"fixed-{pid}-{self._api.here[:50]}-{fake[:60]}"
                 if load:
+                    from schedload._client.follower import follow
+
                     request = {"host": fake, "hold_load": load, "hold_key": key, "fixed_pid": pid}
                     follow(self._api.choosers.connection, request)
                 else:

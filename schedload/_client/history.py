@@ -12,13 +12,11 @@ from typing import Any
 from schedload._client.api import ChooserApi, EachChooser
 from schedload._client.requests import is_list
 from schedload._model.errors import Error, UsageError
-from schedload._model.units import DAY, brief, parse_duration
+from schedload._model.units import DAY, EARLIEST_DATE, brief, parse_duration
 
 Row = dict[str, Any]
 Moment = float | str | datetime
 
-# A bare number is seconds ago, unless it is too large for that.
-_EARLIEST_DATE = 10**9
 # Standbys each note a host's coming and going, this close together.
 _SAME_EVENT_SECONDS = 5
 # These would all be read as durations.
@@ -62,7 +60,8 @@ def parse_moment(value: object, what: str) -> float:
             f"{what} must be a time such as 2h (ago), 18:00, yesterday or '2026-12-24 18:00',"
             f" not {brief(value)}"
         ) from None
-    if seconds >= _EARLIEST_DATE and not str(value).strip()[-1].isalpha():
+    # A bare number is seconds ago, unless it is too large for that.
+    if seconds >= EARLIEST_DATE and not str(value).strip()[-1].isalpha():
         return seconds
     return time.time() - seconds
 

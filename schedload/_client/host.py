@@ -5,14 +5,13 @@ from __future__ import annotations
 import msgpack
 
 from schedload._model import keywords
-from schedload._model.fields import LOAD_FIELDS, stands_in
+from schedload._model.fields import LOAD_FIELDS, stands_in, without_nil
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence, Set
     from typing import Any
 
-    from schedload._model.fields import Fields
     from schedload._model.messages import LayersRow
 
 
@@ -22,10 +21,6 @@ def cpus_slash(fields: Mapping[str, Any]) -> str:
     return f"{logical:g}" if physical == logical else f"{physical:g}/{logical:g}"
 
 
-def _without_nil(fields: Fields) -> Fields:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 class Host:
     """One host at the moment it was listed. Any field is an attribute, or `host["name"]`."""
 
@@ -33,7 +28,7 @@ class Host:
 
     def __init__(self, row: LayersRow) -> None:
         self.const: dict[str, Any] = row["const"]
-        self.stored: dict[str, Any] = _without_nil(row["stored"])
+        self.stored: dict[str, Any] = without_nil(row["stored"])
         self.dynamic: dict[str, Any] = row["dynamic"]
         self.holds: list[dict[str, Any]] = [dict(hold) for hold in row["holds"]]
         self._processes: bytes = row["processes"]

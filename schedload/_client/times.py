@@ -7,7 +7,7 @@ import time
 from datetime import UTC, date, datetime, timedelta, tzinfo
 
 from schedload._model.errors import UsageError
-from schedload._model.units import HOUR, LAST_DATE, MINUTE, brief, parse_duration
+from schedload._model.units import EARLIEST_DATE, HOUR, LAST_DATE, MINUTE, brief, parse_duration
 
 Moment = float | str | date
 
@@ -21,8 +21,6 @@ _CLOCK = re.compile(
     r"(?<![\w:.])([0-9]{1,2})(?=:| ?[ap]m\b)(?::([0-9]{2})(?::([0-9]{2}))?)? ?([ap]m)?"
     r"(?: ?(z|(?:\+|(?<= )-)[0-9]{2}(?::?[0-9]{2})?))?(?![\w:])"
 )
-# A smaller number is not seconds since 1970.
-_EARLIEST_DATE = 10**9
 # A time, a weekday or a date with no year means the next one, unless the last was this recent.
 # Then it is more likely a mistake.
 _Recent = tuple[timedelta, timedelta, timedelta]
@@ -181,7 +179,7 @@ def parse_time(value: object, what: str, now: float, base: float) -> float:
             return _seconds(datetime(value.year, value.month, value.day))
         if isinstance(value, str) and len(value) <= _LONGEST_TEXT:
             return _from_text(value, what, now, base)
-        if isinstance(value, int | float) and _EARLIEST_DATE <= value < LAST_DATE:
+        if isinstance(value, int | float) and EARLIEST_DATE <= value < LAST_DATE:
             return value
     except _Ambiguous as why:
         raise UsageError(f"{what} {brief(str(value))} {why}") from None

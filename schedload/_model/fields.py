@@ -105,6 +105,10 @@ def reopened(kind: str) -> Fields:
     return {**dict.fromkeys(CLOSURES[kind]), kind: 0}
 
 
+def without_nil(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def without_expired(fields: Fields, now: float) -> Fields:
     for kind, names in CLOSURES.items():
         if 0 < fields.get(f"{kind}_until", 0) <= now:

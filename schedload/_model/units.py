@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 KB, MB, GB, TB = 1024, 1024**2, 1024**3, 1024**4
 MINUTE, HOUR, DAY = 60, 3600, 86400
 FOREVER = float("inf")
+# A smaller number is not taken for seconds since 1970.
+EARLIEST_DATE = 10**9
 # In the year 9999. A later time is shown as this one.
 LAST_DATE = 253_400_000_000
 

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from schedload._model.fields import check_fields
+from schedload._model.fields import check_fields, without_nil
 from schedload_agent._collectors.procfs import read_file
 from schedload_agent._collectors.scope import Scope
-from schedload_agent._state import without_nil
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields

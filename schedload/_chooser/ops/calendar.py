@@ -14,7 +14,7 @@ from schedload._core.bookings.booking import Booking
 from schedload._core.bookings.rules import near_until
 from schedload._core.holds.hold import Hold
 from schedload._core.work import Stream
-from schedload._model.fields import DRAINED, RESERVED, comment_in
+from schedload._model.fields import RESERVED, comment_in
 from schedload._model.text import printable
 from schedload._model.units import LAST_DATE
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from schedload._model.messages import ReservationRow, Running
     from schedload._wire import Message
 
-NOUNS = {RESERVED: "reservation", DRAINED: "drain"}
 _SETTLING_SECONDS = 2
 
 
@@ -33,7 +32,7 @@ def utc(moment: float) -> str:
 
 def in_words(booking: Booking) -> str:
     end = f"until {utc(math.ceil(booking.end))}" if booking.until else "with no end"
-    whose = f"{booking.user}'s {NOUNS[booking.kind]} {booking.id}"
+    whose = f"{booking.user}'s {booking.noun} {booking.id}"
     comment = f" ({printable(comment)})" if (comment := comment_in(booking.text)) else ""
     return f"{whose} from {utc(booking.start)} {end}{comment}"
 
@@ -86,7 +85,7 @@ def booking_row(service: Service, booking: Booking, now: float) -> ReservationRo
         "from": booking.start,
         "until": booking.until,
         "comment": comment_in(booking.text),
-        "kind": NOUNS[booking.kind],
+        "kind": booking.noun,
         "running": _running(service, booking, now),
     }
 

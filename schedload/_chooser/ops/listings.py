@@ -21,7 +21,7 @@ from schedload._core.reports.resources import gpu_problems
 from schedload._core.request import WHOLE_FARM, Selection
 from schedload._core.work import STEP, Stream, T, Work, collect
 from schedload._model import keywords
-from schedload._model.fields import CLOSURES, DERIVED_FIELDS, DRAINED, without_expired
+from schedload._model.fields import CLOSURES, DERIVED_FIELDS, DRAINED, without_expired, without_nil
 from schedload._model.text import parse_name
 from schedload._model.units import format_duration, parse_count, parse_switch
 from schedload._version import __version__
@@ -59,10 +59,7 @@ def _layers(service: Service, host: HostState, derived: Fields) -> Fields:
 
 def _down_row(service: Service, host: HostState, given: Message) -> Fields:
     """What was last known of a host, as a row of the same form as the others."""
-    layer = host.stored | (host.overlay or {})
-    stored = without_expired(
-        {name: its for name, its in layer.items() if its is not None}, time.time()
-    )
+    stored = without_expired(without_nil(host.stored | (host.overlay or {})), time.time())
     derived = {name: host.fields[name] for name in ("down", "down_since")} | {"rating_text": "down"}
     if given.get("form") == "layers":
         return _layers(service, host, {}) | {"stored": stored, "derived": derived}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from schedload._chooser.ops import persist
-from schedload._chooser.ops.calendar import NOUNS, in_words
+from schedload._chooser.ops.calendar import in_words
 from schedload._chooser.ops.each_host import answer_for_each
 from schedload._chooser.ops.hosts import connected_reporter
 from schedload._chooser.session import Session, arguments
@@ -96,7 +96,7 @@ async def cancel_booking(session: Session, frame: Message, now: float) -> Messag
             " lists the rest"
         )
     if not (allowed := [one for one in named if _may_end(session, one)]):
-        what = f"{named[0].user}'s {NOUNS[named[0].kind]}"
+        what = f"{named[0].user}'s {named[0].noun}"
         raise AuthError(f"{name} is {what}; ask them or an administrator")
 
     async def end(index: int) -> Message:

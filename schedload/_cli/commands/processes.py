@@ -8,7 +8,7 @@ from schedload._cli.call import Call
 from schedload._cli.table import print_table
 from schedload._model.errors import UsageError
 from schedload._model.fields import parse_address
-from schedload._model.text import printable
+from schedload._model.text import printable, some_of
 from schedload._model.units import format_duration, format_size
 from schedload._system.program import complain
 
@@ -31,7 +31,7 @@ def _cpu_cells(row: ProcessRow) -> list[str]:
 def _by_memory(call: Call) -> list[ProcessRow]:
     answer = call.api.large_processes(call.selection())
     if old := answer["without"]:
-        hosts = ", ".join(sorted(old)[:5]) + (f" and {len(old) - 5} more" if len(old) > 5 else "")
+        hosts = some_of(sorted(old), 5)
         complain(
             "rschedule", f"note: idle processes are missing until reporters are upgraded: {hosts}"
         )

@@ -40,6 +40,10 @@ class Booking(NamedTuple):
     def until(self) -> float | None:
         return self.end if self.end < math.inf else None
 
+    @property
+    def noun(self) -> str:
+        return "drain" if self.kind == DRAINED else "reservation"
+
     def fields(self) -> Fields:
         is_derived = self.id == _derived_id(self.kind, self.key, self.user, self.start)
         values = self.text, self.user, self.start, None if is_derived else self.id, self.until

@@ -54,8 +54,7 @@ def near_until(wall: float) -> float:
 
 
 def _describe(booking: Booking) -> str:
-    what = "drain" if booking.kind == DRAINED else "reservation"
-    return f"{booking.user} has booked a {what} ({booking.id})"
+    return f"{booking.user} has booked a {booking.noun} ({booking.id})"
 
 
 @lru_cache(_KEPT)

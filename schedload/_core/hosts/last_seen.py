@@ -27,11 +27,11 @@ def _short(layer: Fields) -> Fields:
     }
 
 
-def host_record(host: HostState, left_at: float | None) -> HostRecord:
+def host_record(host: HostState) -> HostRecord:
     """The layers stay packed, since they are seldom read and there may be 50,000 records."""
     return {
         "name": host.name,
-        "left_at": left_at,
+        "left_at": None,
         "closures": {name: host.stored[name] for name in CLOSURE_FIELDS & host.stored.keys()},
         "layers": msgpack.packb([_short(host.const), _short(host.stored), _short(host.dynamic)]),
     }

@@ -19,7 +19,7 @@ from schedload._core.hosts.table import HostTable
 from schedload._core.timers import Timers
 from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS
+from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS, without_nil
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -59,8 +59,7 @@ def last_report(host: HostState) -> Report:
 
 
 def _updated(layer: Fields, changes: Fields | None) -> Fields:
-    merged = layer | (changes or {})
-    return {name: value for name, value in merged.items() if value is not None}
+    return without_nil(layer | (changes or {}))
 
 
 class Membership:
@@ -146,7 +145,7 @@ class Membership:
 
     def _save(self, host: HostState) -> None:
         """It may go down while no chooser runs, so its record cannot wait until it leaves."""
-        self._effects.changes["host/" + host.key] = host_record(host, None)
+        self._effects.changes["host/" + host.key] = host_record(host)
 
     def _set_layers(self, host: HostState, const: Fields, stored: Fields, dynamic: Fields) -> None:
         self._table.count_fields(host, -1)
@@ -191,7 +190,7 @@ class Membership:
         host.gone_at, host.lost_at = now, now + GONE_SECONDS
         self._table.present_count -= 1
         self._table.changed(host)
-        self._note_absence(host.key, host_record(host, None), now)
+        self._note_absence(host.key, host_record(host), now)
 
     def _note_absence(self, key: str, record: HostRecord, now: float) -> None:
         left_at = self.left_at[key] = now + self._effects.wall_offset
