@@ -7,15 +7,19 @@ OLD := build/compat
 OLDEST := build/oldest
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test compat oldest lint bench
+.PHONY: demo bytecode test compat oldest lint bench
 
 demo: $(VENV)/.has-package
 	$(VENV)/bin/python examples/demo.py
 
-test: $(VENV)/.has-test
+# Where Python may not write bytecode, each of the tests' thousands of processes would compile it.
+bytecode: $(VENV)/.has-package
+	$(VENV)/bin/python -m compileall -q schedload agents
+
+test: $(VENV)/.has-test bytecode
 	$(VENV)/bin/pytest --numprocesses 3 --quiet
 
-compat: $(OLD)/.has-$(OLD_RELEASE)
+compat: $(OLD)/.has-$(OLD_RELEASE) bytecode
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --quiet tests/compat
 
 # The tests, or those in ONLY, with each dependency at the minimum that pyproject.toml states.

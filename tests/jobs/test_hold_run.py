@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import schedload
-from schedload._jobs import remote_process
+from schedload._jobs import preparing
 from tests.daemons import eventually
 from tests.jobs.watching import have_ended, script
 
@@ -81,6 +81,6 @@ def test_what_cannot_start_says_why(hold, tmp_path):
 
 
 def test_a_host_that_never_answers_is_given_up(hold, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote_process, "READY_SECONDS", 1)
+    monkeypatch.setattr(preparing, "READY_SECONDS", 1)
     with pytest.raises(schedload.RefusedError, match="does not answer"):
         hold.run(["true"], ssh=str(script(tmp_path / "ssh", "exec sleep 600")))
