@@ -1,6 +1,6 @@
 """Pick the best machine for a job.
 
-These names are the whole public interface; every module of the package is private.
+These names are the whole public interface; every module of the package but `dask` is private.
 """
 
 from schedload._client.client import Client, best, best_or_none
@@ -19,7 +19,28 @@ from schedload._model.errors import (
 )
 from schedload._version import __version__
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from schedload._client.async_client import AsyncClient, AsyncHold
+else:
+
+    def __getattr__(name):
+        """An event loop's modules take longer to import than a whole `rschedule best`."""
+        if name not in ("AsyncClient", "AsyncHold"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from schedload._client import async_client
+
+        return getattr(async_client, name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
+del TYPE_CHECKING
+
 __all__ = [
+    "AsyncClient",
+    "AsyncHold",
     "AuthError",
     "Client",
     "Error",

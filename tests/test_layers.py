@@ -23,8 +23,7 @@ MAY_IMPORT = {
 }
 EXCEPTIONS = {
     "schedload._cli.local": {"_chooser", "schedload_agent"},
-    "schedload._client.client": {"_jobs"},
-    "schedload._client.hold": {"_jobs"},
+    **{f"schedload._client.{name}": {"_jobs"} for name in ("calls", "hold", "async_client")},
     # It must find a job's processes just as the wrapper does.
     "schedload_agent._supervisor": {"_jobs"},
 }

@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 from schedload._client import keyword_types
-from schedload._jobs.library import run_on_hold
+from schedload._jobs.command import Command
 from schedload._model import keywords
 
 ROOT = Path(__file__).parents[1]
+COMMAND = Command.__init__.__kwdefaults__
 PRELUDE = """\
 import os, subprocess, schedload
 from pathlib import Path
@@ -101,9 +102,10 @@ def test_mypy_accepts_every_documented_form_and_rejects_each_mistake(tmp_path):
         (keyword_types.PartKeywords, keywords.PART),
         (keyword_types.HoldKeywords, {*keywords.HOLD, "hold_load"}),
         (keyword_types.RequestKeywords, keywords.PUBLIC),
-        (keyword_types.RunKeywords, run_on_hold.__kwdefaults__),
+        (keyword_types.RunKeywords, {*COMMAND, "rank"}),
+        (keyword_types.JobKeywords, {*COMMAND, *keywords.PUBLIC}),
     ],
-    ids=["selection", "part", "hold", "request", "run"],
+    ids=["selection", "part", "hold", "request", "run", "job"],
 )
 def test_the_declared_keywords_are_those_that_are_accepted(declared, accepted):
     assert declared.__optional_keys__ == set(accepted)

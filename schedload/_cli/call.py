@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from schedload._client.blocking import block
 from schedload._client.client import Client, api_of
 from schedload._model import keywords
 from schedload._model.text import printable
@@ -48,7 +49,7 @@ class Call:
 
     def _similar(self) -> str:
         """Prefer this machine's reported fields to uname, since a site may have changed them."""
-        system, here = os.uname(), self.api.host(self.api.here)
+        system, here = os.uname(), block(self.api.host(self.api.here))
         archname = here.get("archname") if here else system.machine
         osvers = here.get("osvers") if here else system.release
         return f"archname == {archname!r} and osvers == {osvers!r}"

@@ -1,1 +1,1 @@
-"""The blocking library. Every `rschedule best` imports it, so it imports little itself."""
+"""The library. Every `rschedule best` imports it, so it imports little itself."""

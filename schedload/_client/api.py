@@ -1,4 +1,7 @@
-"""A chooser's operations, as typed methods. `Client`, `Hold` and the commands are built on them."""
+"""A chooser's operations, as typed methods. Both clients and the commands are built on them.
+
+This is the top of the protocol layer: see `steps.py`. Call a method through `block` or `drive`.
+"""
 
 # Frames arrive untyped, and each method's annotation says which message its answer is.
 # mypy: disable-error-code="no-any-return"
@@ -7,10 +10,10 @@ from __future__ import annotations
 
 import socket
 from _thread import allocate_lock
-from time import monotonic, sleep
+from time import monotonic
 
-from schedload._client import requests
-from schedload._client.failover import DEFAULT_TIMEOUT, Choosers
+from schedload._client import requests, steps
+from schedload._client.failover import DEFAULT_TIMEOUT, Choosers, Waiter
 from schedload._client.host import Host
 from schedload._config.settings import Connection
 from schedload._model import keywords
@@ -19,7 +22,7 @@ from schedload._model.units import DAY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Awaitable, Callable, Mapping, Sequence
     from typing import Any
 
     from schedload._client.heartbeat import Heartbeat
@@ -46,6 +49,15 @@ def _warn_in_python(text: str) -> None:
     warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
+async def _numbered(
+    heartbeat: Heartbeat, frame: Message, options: Keywords
+) -> tuple[Message, Keywords]:
+    """An owned pick's frame, and its hold's options. Have the heartbeat `keep` or `abandon` it."""
+    key, serial = await heartbeat.begin(options.get("hold_key"))
+    options = {**options, "hold_key": key, "session": heartbeat.session, "serial": serial}
+    return frame | options, options
+
+
 class ChooserApi:
     """Safe to share between threads. Unlike `Client`, it lets wire-only keywords through."""
 
@@ -65,32 +77,32 @@ class ChooserApi:
         self._heartbeat: Heartbeat | None = None
         self._heartbeat_lock = allocate_lock()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """Release the owned holds and hang up. Calls in other threads then raise."""
         try:
             for hold in self._heartbeat.holds() if self._heartbeat else ():
-                self.release(hold)
+                await self.release(hold)
         finally:
             self.choosers.close()
             if self._heartbeat:
                 self._heartbeat.close()
 
     def alone(self, address: Address) -> ChooserApi:
-        """An interface to just this one of the choosers, leader or not. Close it."""
+        """An interface to just this one of the choosers, leader or not. Close its `choosers`."""
         given, seconds = self.choosers.connection, self.choosers.answer_timeout
         api = ChooserApi(Connection.exactly([address], given.token, given.tls_ca), seconds)
         api.choosers.takes_followers = True
         return api
 
-    def _call(self, op: str, **arguments: Any) -> Any:
-        return self.choosers.call({"op": op, **arguments})
+    async def _call(self, op: str, **arguments: Any) -> Any:
+        return await self.choosers.call({"op": op, **arguments})
 
-    def ping(self) -> None:
-        self._call("ping")
+    async def ping(self) -> None:
+        await self._call("ping")
 
-    def knows(self, keyword: str) -> bool:
+    async def knows(self, keyword: str) -> bool:
         """Whether the chooser in use knows one of `keywords.ADDED`."""
-        return keyword in self._call("ping")["welcome"].get("keywords", ())
+        return keyword in (await self._call("ping"))["welcome"].get("keywords", ())
 
     def _warn_of_versions(self, text: object) -> None:
         if isinstance(text, str) and ("<" in text or ">" in text):
@@ -102,7 +114,7 @@ class ChooserApi:
     # Picking
 
     def _request_frame(self, op: str, parts: list[Keywords], options: Keywords) -> Message:
-        for index, part in enumerate(parts):
+        for part in parts:
             requests.put_numbers(part)
             if (
                 "mem" in part
@@ -111,11 +123,8 @@ class ChooserApi:
             ):
                 self.warn(warning)
             if "match" in part or "rating" in part:
-                match, rating = part.get("match"), part.get("rating")
-                self._warn_of_versions(match)
-                self._warn_of_versions(rating)
-                if callable(match) or callable(rating):
-                    part = parts[index] = requests.with_candidates(part, options, self.hosts)
+                self._warn_of_versions(part.get("match"))
+                self._warn_of_versions(part.get("rating"))
             if "host" in part:
                 requests.put_hosts(part)
         return {"op": op, "parts": parts, **requests.put_numbers(options)}
@@ -126,58 +135,69 @@ class ChooserApi:
             part["here"] = self.here
         return self._request_frame(op, [part], options)
 
-    def pick(
+    def _send_request(self, frame: Message, on_waiting: OnWaiting | None = None) -> Awaitable[Any]:
+        if on_waiting:
+            frame["progress"] = True
+        wait = frame["op"] == "pick" and frame.get("wait")
+        waiter = Waiter(wait, on_waiting) if wait else None
+        if requests.has_functions(frame["parts"]):
+            from schedload._client.functions import send_with_functions
+
+            return send_with_functions(self.choosers, self.hosts, frame, waiter)
+        return self.choosers.call(frame, waiter=waiter)
+
+    async def pick(
         self, request: Mapping[str, Any], on_waiting: OnWaiting | None = None
     ) -> messages.Grant:
         """Place a timed hold."""
-        return self._send_pick(self._best_frame("pick", request), on_waiting)
+        return await self._send_pick(self._best_frame("pick", request), on_waiting)
 
-    def _send_pick(self, frame: Message, on_waiting: OnWaiting | None) -> messages.Grant:
-        if on_waiting:
-            frame["progress"] = True
-        grant = self.choosers.call(frame, on_waiting=on_waiting)
+    async def _send_pick(self, frame: Message, on_waiting: OnWaiting | None) -> messages.Grant:
+        grant = await self._send_request(frame, on_waiting)
         if "warning" in grant:
             self.warn(grant["warning"])
         return grant
 
-    def explain(self, request: Mapping[str, Any], *, brief: bool = False) -> messages.Explanation:
+    async def explain(
+        self, request: Mapping[str, Any], *, brief: bool = False
+    ) -> messages.Explanation:
         """With `brief`, rely only on `outcome`, and on `text` if that is "impossible"."""
         frame = self._best_frame("explain", request)
         if brief:
             frame["brief"] = True
-        return self.choosers.call(frame)["explanation"]
+        return (await self._send_request(frame))["explanation"]
 
-    def capacity(self, request: Mapping[str, Any]) -> messages.Capacity:
+    async def capacity(self, request: Mapping[str, Any]) -> messages.Capacity:
         part, options = requests.split(request)
-        return self.choosers.call(self._request_frame("capacity", [part], options))["capacity"]
+        frame = self._request_frame("capacity", [part], options)
+        return (await self._send_request(frame))["capacity"]
 
     # Owned holds
 
-    def hold(self, request: Mapping[str, Any], on_waiting: OnWaiting | None = None) -> OwnedHold:
+    async def hold(
+        self, request: Mapping[str, Any], on_waiting: OnWaiting | None = None
+    ) -> OwnedHold:
         part, options = requests.split(request)
-        return self.schedule([part], options, on_waiting)
+        return await self.schedule([part], options, on_waiting)
 
-    def schedule(
+    async def schedule(
         self, parts: list[Keywords], options: Keywords, on_waiting: OnWaiting | None = None
     ) -> OwnedHold:
-        frame, options = self._owned_pick(parts, options)
-        heartbeat = self._start_heartbeat()
+        frame = self._owned_frame(parts, options)
+        heartbeat = self._heartbeat or self._start_heartbeat()
+        frame, options = await _numbered(heartbeat, frame, options)
         try:
-            grant = self._send_pick(frame, on_waiting)
+            grant = await self._send_pick(frame, on_waiting)
         except BaseException:
             heartbeat.abandon(options["serial"])
             raise
         return heartbeat.keep(options["serial"], options, grant)
 
-    def _owned_pick(self, parts: list[Keywords], options: Keywords) -> tuple[Message, Keywords]:
-        """The frame, and its hold's options. Have the heartbeat `keep` or `abandon` it."""
+    def _owned_frame(self, parts: list[Keywords], options: Keywords) -> Message:
         frame = self._request_frame("pick", parts, options)
         if options.get("hold_time") == 0:
             raise UsageError("an owned hold needs a hold_time above 0, or none")
-        heartbeat = self._heartbeat or self._start_heartbeat()
-        key, serial = heartbeat.begin(options.get("hold_key"))
-        options = {**options, "hold_key": key, "session": heartbeat.session, "serial": serial}
-        return frame | options, options
+        return frame
 
     def _start_heartbeat(self) -> Heartbeat:
         from schedload._client.heartbeat import Heartbeat
@@ -189,107 +209,118 @@ class ChooserApi:
     def find_owned(self, key: str) -> OwnedHold | None:
         return self._heartbeat.find(key) if self._heartbeat else None
 
-    def is_lost(self, hold: OwnedHold) -> bool:
+    async def is_lost(self, hold: OwnedHold) -> bool:
         """`hold.is_lost`, after waiting for a beat if the last one is too old to rely on."""
         if self._heartbeat and not hold.is_lost and not hold.is_released:
-            self._heartbeat.await_confirmation(hold)
+            await self._heartbeat.await_confirmation(hold)
         return hold.is_lost
 
-    def attach(self, hold: OwnedHold, pid: int, rank: int) -> None:
+    async def attach(self, hold: OwnedHold, pid: int, rank: int) -> None:
         request = {"op": "attach", "key": hold.key, "pid": pid, "rank": rank}
-        born = self.choosers.call(request, extra_time=_REPORTER_SECONDS)["born"]
+        born = (await self.choosers.call(request, extra_time=_REPORTER_SECONDS))["born"]
         hold.slots[rank].update({"pid": pid, "born": born})
 
-    def release(
+    async def release(
         self, hold: OwnedHold, outcome: str | None = None, elapsed: float | None = None
     ) -> None:
         """End its jobs, and then the hold. No chooser need be answering."""
         assert self._heartbeat
         was_released, hold.is_released = hold.is_released, True
         # A forked child has the hold's jobs in its memory, but they are not its own.
-        for job in hold.jobs if hold.options["session"] == self._heartbeat.session else ():
-            job.stop()
-        if not self._heartbeat.forget(hold) and (was_released or not outcome):
+        try:
+            for job in hold.jobs if hold.options["session"] == self._heartbeat.session else ():
+                await steps.off_loop(job.stop)
+        finally:
+            was_kept = self._heartbeat.forget(hold)
+        if not was_kept and (was_released or not outcome):
             return
         request = {"op": "hold_release", "key": hold.key, "session": hold.options["session"]}
         if outcome:
             request |= {"outcome": outcome, "elapsed": elapsed}
         try:
-            self.choosers.call(request, retry=False)
+            await self.choosers.call(request, retry=False)
         except UnavailableError:
             pass  # The heartbeat no longer claims it, so it ends at the next beat.
 
     # The jobs of owned holds
 
-    def start_job(self, hold: OwnedHold, job: OwnedJob) -> messages.Started:
+    async def start_job(self, hold: OwnedHold, job: OwnedJob) -> messages.Started:
         """Have the chooser confirm the hold, and charge it to the job. Then call `end_job`."""
         from schedload._client.starting import start_job
 
-        return start_job(self.choosers, self._start_heartbeat(), hold, job)
+        return await start_job(self.choosers, self._start_heartbeat(), hold, job)
 
-    def end_job(
+    async def end_job(
         self, hold: OwnedHold, job: OwnedJob, endings: Mapping[int, messages.CopyEnding]
     ) -> None:
         """Give the endings that are known, by rank. No chooser need be answering."""
         from schedload._client.starting import end_job
 
-        end_job(self.choosers, self._start_heartbeat(), hold, job, endings)
+        await end_job(self.choosers, self._start_heartbeat(), hold, job, endings)
 
-    def start_failed(self, hold: OwnedHold, rank: int) -> None:
+    async def start_failed(self, hold: OwnedHold, rank: int) -> None:
         """Put it on record that a slot's host could not start a job, if the chooser can."""
         try:
-            self.choosers.call({"op": "start_failed", "key": hold.key, "rank": rank}, retry=False)
+            await self.choosers.call(
+                {"op": "start_failed", "key": hold.key, "rank": rank}, retry=False
+            )
         except Error:
             pass
 
-    def batch_round(self, asked: Round) -> RoundAnswer:
+    async def batch_round(self, asked: Round) -> RoundAnswer:
         """Start, end and ask for many jobs in one call. If it raises, each can be done singly."""
         from schedload._client.rounds import batch_round
 
+        heartbeat = self._start_heartbeat()
         split = (requests.split(pick.request) for pick in asked.picks)
-        picks = [self._owned_pick([part], options) for part, options in split]
-        return batch_round(self.choosers, self._start_heartbeat(), asked, picks)
+        frames = [(self._owned_frame([part], options), options) for part, options in split]
+        picks = [await _numbered(heartbeat, *pair) for pair in frames]
+        return await batch_round(self.choosers, heartbeat, asked, picks)
 
-    def end_submission(self, ended: messages.EndedSubmission, *, is_detached: bool) -> None:
+    async def end_submission(self, ended: messages.EndedSubmission, *, is_detached: bool) -> None:
         """A detached command outwaits a chooser that is down, since only `wait` can tell of it."""
         give_up_at = monotonic() + DAY * is_detached
         while True:
             try:
-                self.choosers.call({"op": "end_submission", **ended}, retry=False)
+                await self.choosers.call({"op": "end_submission", **ended}, retry=False)
                 return
             except Error as error:
                 if not isinstance(error, UnavailableError) or monotonic() >= give_up_at:
                     return
-            sleep(1)
+            await steps.sleep(1)
 
     # Jobs by id
 
-    def ps(self, selection: Mapping[str, Any], user: str | None = None) -> list[messages.JobRow]:
-        return self._list("ps", selection, user=user)["rows"]
+    async def ps(
+        self, selection: Mapping[str, Any], user: str | None = None
+    ) -> list[messages.JobRow]:
+        return (await self._list("ps", selection, user=user))["rows"]
 
-    def find_job(self, name: str, seconds: float = 0) -> messages.JobState:
+    async def find_job(self, name: str, seconds: float = 0) -> messages.JobState:
         """Wait up to `seconds`, and at most one, for a job or a batch to end."""
-        return self.choosers.call({"op": "find_job", "id": name, "seconds": seconds}, extra_time=3)
+        return await self.choosers.call(
+            {"op": "find_job", "id": name, "seconds": seconds}, extra_time=3
+        )
 
-    def ending_of(self, name: str) -> messages.JobState:
+    async def ending_of(self, name: str) -> messages.JobState:
         """Like `find_job`, for a message that can do without the answer."""
         try:
-            return self.choosers.call({"op": "find_job", "id": name}, retry=False)
+            return await self.choosers.call({"op": "find_job", "id": name}, retry=False)
         except Error:
             return {"state": "unknown", "logs": []}
 
-    def cancel(self, name: str, seconds: float = 0) -> list[messages.CancelRow]:
+    async def cancel(self, name: str, seconds: float = 0) -> list[messages.CancelRow]:
         """The copies that still run, after waiting up to `seconds` for one to end."""
-        return self._call("cancel", id=name, seconds=seconds)["rows"]
+        return (await self._call("cancel", id=name, seconds=seconds))["rows"]
 
-    def history(self, **query: object) -> tuple[list[str], str | None]:
+    async def history(self, **query: object) -> tuple[list[str], str | None]:
         """Pages of JSON, and the chooser's trouble with its file."""
-        answer = self._call("history", **query)
+        answer = await self._call("history", **query)
         return answer["rows"], answer["problem"]
 
     # Holds by key. Only an administrator may name another `user`.
 
-    def release_key(
+    async def release_key(
         self,
         key: str,
         outcome: str | None = None,
@@ -299,32 +330,34 @@ class ChooserApi:
         retry: bool = True,
     ) -> messages.Release:
         details = {"key": key, "outcome": outcome, "elapsed": elapsed, "user": user}
-        return self.choosers.call({"op": "hold_release", **details}, retry=retry)
+        return await self.choosers.call({"op": "hold_release", **details}, retry=retry)
 
-    def force_release(self, key: str, user: str | None) -> messages.Release:
-        return self._call("force_release", key=key, user=user)
+    async def force_release(self, key: str, user: str | None) -> messages.Release:
+        return await self._call("force_release", key=key, user=user)
 
-    def renew(self, key: str, hold_time: float | None, *, user: str | None = None) -> None:
-        self._call("hold_renew", key=key, hold_time=hold_time, user=user)
+    async def renew(self, key: str, hold_time: float | None, *, user: str | None = None) -> None:
+        await self._call("hold_renew", key=key, hold_time=hold_time, user=user)
 
-    def job_results(self, job: str, results: list[messages.JobResult], *, replicas: bool) -> None:
+    async def job_results(
+        self, job: str, results: list[messages.JobResult], *, replicas: bool
+    ) -> None:
         """Give each host's outcome for a job whose holds have been released without one."""
-        self._call("job_results", job=job, results=results, replicas=replicas)
+        await self._call("job_results", job=job, results=results, replicas=replicas)
 
     # Listings of selected hosts. A plain list is in order of host name.
 
-    def _list(self, op: str, selection: Mapping[str, Any], **details: Any) -> Any:
+    async def _list(self, op: str, selection: Mapping[str, Any], **details: Any) -> Any:
         requests.check_names(selection, keywords.SELECTION)
         chosen = requests.split(selection)[0]
         if not callable(match := chosen.get("match")):
             self._warn_of_versions(match)
-            return self._call(op, **requests.put_hosts(chosen), **details)
+            return await self._call(op, **requests.put_hosts(chosen), **details)
         is_calendar = op == "reservations"  # Its hosts may be down, and not the caller's yet.
-        hosts = self.hosts(
+        hosts = await self.hosts(
             chosen | {"mine": None} if is_calendar else chosen, with_down=is_calendar
         )
         names = {host["hostname"] for host in hosts}
-        answer = self._call(op, **requests.put_hosts(chosen | {"match": None}), **details)
+        answer = await self._call(op, **requests.put_hosts(chosen | {"match": None}), **details)
         answer["rows"] = [
             row
             for row in answer["rows"]
@@ -332,20 +365,19 @@ class ChooserApi:
         ]
         return answer
 
-    def hosts(self, selection: Mapping[str, Any], *, with_down: bool = False) -> list[Host]:
+    async def hosts(self, selection: Mapping[str, Any], *, with_down: bool = False) -> list[Host]:
         if callable(match := selection.get("match")):
-            return list(
-                filter(match, self.hosts({**selection, "match": None}, with_down=with_down))
-            )
-        rows = self._list("hosts", selection, form="layers", all=with_down or None)["rows"]
+            hosts = await self.hosts({**selection, "match": None}, with_down=with_down)
+            return [host for host in hosts if requests.apply(match, host)]
+        rows = (await self._list("hosts", selection, form="layers", all=with_down or None))["rows"]
         return _by_hostname(list(map(Host, rows)))
 
-    def host(self, name: str, *, with_down: bool = False) -> Host | None:
+    async def host(self, name: str, *, with_down: bool = False) -> Host | None:
         details = {"host": name, "form": "layers", "if_known": True, "all": with_down or None}
-        rows = self._call("hosts", **details)["rows"]
+        rows = (await self._call("hosts", **details))["rows"]
         return Host(rows[0]) if rows else None
 
-    def host_fields(
+    async def host_fields(
         self,
         selection: Mapping[str, Any],
         fields: Sequence[str] | None = None,
@@ -353,10 +385,10 @@ class ChooserApi:
         with_down: bool = False,
     ) -> list[Fields]:
         """Each host's `hostname` and `slow`, and those of `fields` that it has; by default all."""
-        answer = self._list("hosts", selection, fields=fields, all=with_down or None)
+        answer = await self._list("hosts", selection, fields=fields, all=with_down or None)
         return _by_hostname(answer["rows"])
 
-    def host_changes(
+    async def host_changes(
         self,
         selection: Mapping[str, Any],
         fields: Sequence[str],
@@ -367,60 +399,65 @@ class ChooserApi:
         """`since` is the epoch and version of an earlier answer."""
         epoch, version = since or (None, None)
         details = {"fields": fields, "epoch": epoch, "since": version, "all": with_down or None}
-        return self._list("hosts", selection, **details)
+        return await self._list("hosts", selection, **details)
 
-    def host_classes(self, selection: Mapping[str, Any]) -> list[messages.ClassesRow]:
-        return _by_hostname(self._list("hosts", selection, form="classes")["rows"])
+    async def host_classes(self, selection: Mapping[str, Any]) -> list[messages.ClassesRow]:
+        return _by_hostname((await self._list("hosts", selection, form="classes"))["rows"])
 
-    def slots(self, selection: Mapping[str, Any]) -> list[messages.SlotsRow]:
-        return _by_hostname(self._list("slots", selection)["rows"])
+    async def slots(self, selection: Mapping[str, Any]) -> list[messages.SlotsRow]:
+        return _by_hostname((await self._list("slots", selection))["rows"])
 
-    def processes(
+    async def processes(
         self, selection: Mapping[str, Any], limit: int | None = None
     ) -> list[messages.ProcessRow]:
         """With `limit`, only that many of the busiest."""
-        return _by_hostname(self._list("processes", selection, limit=limit)["rows"])
+        return _by_hostname((await self._list("processes", selection, limit=limit))["rows"])
 
-    def large_processes(self, selection: Mapping[str, Any]) -> messages.LargeProcesses:
-        return self._list("large_processes", selection)
+    async def large_processes(self, selection: Mapping[str, Any]) -> messages.LargeProcesses:
+        return await self._list("large_processes", selection)
 
-    def holds(self, selection: Mapping[str, Any], limit: int | None = None) -> messages.HoldListing:
+    async def holds(
+        self, selection: Mapping[str, Any], limit: int | None = None
+    ) -> messages.HoldListing:
         """With `limit`, that many holds and that many waiters."""
-        return self._list("holds", selection, limit=limit)
+        return await self._list("holds", selection, limit=limit)
 
-    def gpus(self, selection: Mapping[str, Any], limit: int | None = None) -> list[messages.GpuRow]:
-        return _by_hostname(self._list("gpus", selection, limit=limit)["rows"])
+    async def gpus(
+        self, selection: Mapping[str, Any], limit: int | None = None
+    ) -> list[messages.GpuRow]:
+        return _by_hostname((await self._list("gpus", selection, limit=limit))["rows"])
 
-    def reservations(self, selection: Mapping[str, Any]) -> list[messages.ReservationRow]:
+    async def reservations(self, selection: Mapping[str, Any]) -> list[messages.ReservationRow]:
         """In order of their starts."""
-        rows = _by_hostname(self._list("reservations", selection)["rows"])
+        rows = _by_hostname((await self._list("reservations", selection))["rows"])
         return sorted(rows, key=lambda row: row["from"])
 
     # Reports on the whole farm
 
-    def counters(self) -> list[messages.CounterRow]:
-        return self._call("counters")["rows"]
+    async def counters(self) -> list[messages.CounterRow]:
+        return (await self._call("counters"))["rows"]
 
-    def status(self) -> messages.Status:
-        return self._call("status")
+    async def status(self) -> messages.Status:
+        return await self._call("status")
 
-    def shares(self) -> messages.Shares:
-        return self._call("shares")
+    async def shares(self) -> messages.Shares:
+        return await self._call("shares")
 
-    def usage(self) -> list[messages.UsageRow]:
-        return self._call("usage")["rows"]
+    async def usage(self) -> list[messages.UsageRow]:
+        return (await self._call("usage"))["rows"]
 
-    def health(
+    async def health(
         self, host: str | None = None, app: str | None = None, *, troubled: bool = False
     ) -> messages.Health:
-        return self._call("health", host=host, app=app, troubled=troubled)
+        return await self._call("health", host=host, app=app, troubled=troubled)
 
     # Changes
 
-    def change(self, request: Message, on_waiting: OnWaiting | None = None) -> Message:
+    async def change(self, request: Message, on_waiting: OnWaiting | None = None) -> Message:
         """Send an operation that reporters may have to carry out. `changes.py` builds them."""
         request = requests.put_hosts(requests.put_numbers(request | {"progress": bool(on_waiting)}))
-        return self.choosers.call(request, extra_time=_REPORTER_SECONDS, on_waiting=on_waiting)
+        waiter = Waiter(wait, on_waiting) if (wait := request.get("wait")) else None
+        return await self.choosers.call(request, extra_time=_REPORTER_SECONDS, waiter=waiter)
 
 
 class EachChooser:
@@ -438,4 +475,4 @@ class EachChooser:
 
     def __exit__(self, *exception: object) -> None:
         for api in self._apis:
-            api.close()
+            api.choosers.close()

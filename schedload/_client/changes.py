@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from schedload._client import requests
+from schedload._client import requests, steps
 from schedload._client.api import ChooserApi
 from schedload._client.times import parse_period, with_local_times
 from schedload._model.addresses import format_address
@@ -41,12 +41,12 @@ def _failure(failed: list[Message], count: int) -> Error:
     return error_from_frame({"code": code, "message": with_local_times(message)})
 
 
-def _send(
+async def _send(
     api: ChooserApi, request: Message, on_done: OnDone | None, on_waiting: OnWaiting | None = None
 ) -> list[Message]:
     """Each host's answer, with its `hostname` if the request gave one."""
     try:
-        answer = api.change(request, on_waiting)
+        answer = await api.change(request, on_waiting)
     except Error as error:
         error.args = (with_local_times(error.args[0]),)
         raise
@@ -57,7 +57,7 @@ def _send(
             api.warn(with_local_times(one["warning"]))
     failed = [one for one in answers if one["op"] != "ok"]
     if done and failed and request.get("if_free"):  # As a lock, it takes all or none.
-        cancel_booking(api, request["id"])
+        await cancel_booking(api, request["id"])
         done = []
     if done and request.get("from") and not answer["welcome"]["replicated"]:
         _warn_of_standbys(api)
@@ -76,15 +76,17 @@ def _warn_of_standbys(api: ChooserApi) -> None:
         )
 
 
-def change_hosts(
+async def change_hosts(
     api: ChooserApi, op: str, host: Hosts | None, on_done: OnDone | None = None, **arguments: object
 ) -> list[Message]:
     """None is this machine."""
-    return _send(api, {"op": op, "host": api.here if host is None else host, **arguments}, on_done)
+    return await _send(
+        api, {"op": op, "host": api.here if host is None else host, **arguments}, on_done
+    )
 
 
-def cancel_booking(api: ChooserApi, name: str) -> None:
-    _send(api, {"op": "cancel_booking", "id": name}, None)
+async def cancel_booking(api: ChooserApi, name: str) -> None:
+    await _send(api, {"op": "cancel_booking", "id": name}, None)
 
 
 def _period(comment: str | None, duration: object, start: object, until: object) -> Message:
@@ -99,7 +101,7 @@ def _rows(answers: list[Message]) -> list[ReservationRow]:
     return [one["reservation"] for one in answers if "reservation" in one]
 
 
-def reserve(
+async def reserve(
     api: ChooserApi,
     selection: Mapping[str, Any],
     *,
@@ -122,15 +124,15 @@ def reserve(
         if not seconds:
             if parse_switch(if_free, "if_free"):
                 request |= {"if_free": True, "id": new_id()}
-            return _rows(change_hosts(api, "reserve", host, on_done, **request))
+            return _rows(await change_hosts(api, "reserve", host, on_done, **request))
         request["each"] = True
     if callable(part.get("match")):
         raise UsageError("reserve cannot use a function as its match; write an expression")
     request |= {"op": "reserve_best", "id": new_id(), "count": count, "wait": seconds}
-    return _rows(_send(api, request | part, on_done, on_waiting))
+    return _rows(await _send(api, request | part, on_done, on_waiting))
 
 
-def drain(
+async def drain(
     api: ChooserApi,
     host: Hosts | None,
     *,
@@ -145,14 +147,14 @@ def drain(
     request, seconds = _period(comment, duration, start, until), parse_wait(wait or 0, "wait")
     if waits := wait is not None and wait is not False:
         # A chooser that is too old to wait on must refuse before anything is drained.
-        api.reservations({"host": api.here if host is None else host})
-    rows = _rows(change_hosts(api, "drain", host, on_done, **request))
+        await api.reservations({"host": api.here if host is None else host})
+    rows = _rows(await change_hosts(api, "drain", host, on_done, **request))
     if waits:
-        _await_idle(api, rows, seconds, on_running)
+        await _await_idle(api, rows, seconds, on_running)
     return rows
 
 
-def _await_idle(
+async def _await_idle(
     api: ChooserApi,
     drains: list[ReservationRow],
     seconds: float,
@@ -162,7 +164,9 @@ def _await_idle(
     give_up_at = time.monotonic() + seconds
     left = {row["hostname"]: row for row in drains}
     while True:
-        rows = [row for row in api.reservations({"host": list(left)}) if row["kind"] == "drain"]
+        rows = [
+            row for row in await api.reservations({"host": list(left)}) if row["kind"] == "drain"
+        ]
         ids, now = {row["id"] for row in rows}, time.time()
         present = {row["hostname"]: row for row in rows if row["from"] <= now}
         for name, booked in list(left.items()):
@@ -182,4 +186,6 @@ def _await_idle(
             )
         if on_running:
             on_running(f"waiting for {busy}")
-        time.sleep(max(0, min(_POLL_SECONDS + len(left) / 1000, give_up_at - time.monotonic())))
+        await steps.sleep(
+            max(0, min(_POLL_SECONDS + len(left) / 1000, give_up_at - time.monotonic()))
+        )

@@ -1,358 +1,55 @@
-"""The library's entry points."""
+"""The blocking client, and the functions that use one of their own."""
 
 from __future__ import annotations
 
-import os
-
-from schedload._client.api import ChooserApi
-from schedload._client.failover import DEFAULT_TIMEOUT
+from schedload._client.blocking import block, blocking
+from schedload._client.calls import Calls
 from schedload._client.hold import Hold
-from schedload._client.requests import ResourceReq, check_names, split
-from schedload._config.settings import Connection, describe_config, read_client_config
-from schedload._model import keywords
-from schedload._model.errors import NoHostError, UsageError
-from schedload._model.units import parse_duration, parse_time_limit, parse_wait
+from schedload._client.steps import driven
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from datetime import datetime
-    from typing import Any, Unpack
+    from typing import Unpack
 
-    from schedload._client.host import Host
-    from schedload._client.keyword_types import (
-        HoldKeywords,
-        Hosts,
-        PathOrText,
-        RequestKeywords,
-        ReserveKeywords,
-        SelectionKeywords,
-        StandaloneKeywords,
-    )
-    from schedload._client.times import Moment
+    from schedload._client.api import ChooserApi
+    from schedload._client.keyword_types import HoldKeywords, RequestKeywords, StandaloneKeywords
+    from schedload._client.requests import ResourceReq
 
 
-class Client:
+@driven(blocking)
+class Client(Calls):
     """A connection to a farm. It is blocking, safe to share between threads, and reconnects.
 
     Arguments that are left out come from the environment, then the configuration file. Nothing
-    connects until the first call. `close`, or leaving a `with` block, releases its owned holds.
-    A call that no chooser answers within `timeout` raises UnavailableError.
+    connects until the first call. A call that no chooser answers within `timeout` raises
+    UnavailableError. A `with` block ends by waiting for the jobs of `submit`, unless it has
+    raised, and then closes the client.
     """
-
-    def __init__(
-        self,
-        dhost: str | Iterable[str] | None = None,
-        port: int | None = None,
-        *,
-        config: PathOrText | None = None,
-        token: str | None = None,
-        tls_ca: PathOrText | None = None,
-        timeout: float | str | None = None,
-    ) -> None:
-        flag = os.fsdecode(config) if config else None
-        file, about = read_client_config(flag), describe_config("client.yaml", flag)
-        authority = os.fsdecode(tls_ca) if tls_ca else None
-        connection = Connection(file, about, dhost=dhost, port=port, token=token, tls_ca=authority)
-        seconds = file.get("timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
-        self._api = ChooserApi(connection, parse_time_limit(seconds, "timeout"), file)
 
     def __enter__(self) -> Client:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, raised: object = None, *details: object) -> None:
+        try:
+            if not raised:
+                block(self._finish_submitted())
+        finally:
+            self.close()
 
     def close(self) -> None:
-        """Release this client's owned holds and hang up. Calls in other threads then raise."""
-        self._api.close()
-
-    # Picking
-
-    def best(self, **request: Unpack[RequestKeywords]) -> str:
-        """The best host's name, under a timed hold. Raises NoHostError if there is none."""
-        check_names(request, keywords.PUBLIC)
-        return self._api.pick(request)["slots"][0]["host"]
-
-    def best_or_none(self, **request: Unpack[RequestKeywords]) -> str | None:
-        """Like `best`, but only a host with a free CPU will do, and None is the answer if not."""
-        check_names(request, keywords.PUBLIC)
-        try:
-            grant = self._api.pick({**request, "allow_none": True, "explain": False})
-        except NoHostError:
-            return None
-        return grant["slots"][0]["host"]
-
-    def explain(self, **request: Unpack[RequestKeywords]) -> dict[str, Any]:
-        """What `best` would do, and why, placing no hold. The key `text` has it in words."""
-        check_names(request, keywords.PUBLIC)
-        return dict(self._api.explain(request))
+        """End its jobs and owned holds, and hang up. Calls in other threads then raise."""
+        block(self._close())
 
     def hold(self, **request: Unpack[RequestKeywords]) -> Hold:
         """Take an owned hold. It ends when it is released, or soon after this process does."""
-        check_names(request, keywords.PUBLIC)
-        return Hold(self._api, self._api.hold(request))
+        return Hold(self._api, block(self._hold(request)))
 
     def schedule(
         self, resources: Iterable[ResourceReq], **hold_options: Unpack[HoldKeywords]
     ) -> Hold:
         """Take one owned hold on a host for each request, all or nothing."""
-        check_names(hold_options, {*keywords.HOLD, "hold_load"})
-        shared, options = split(hold_options)
-        parts = []
-        for resource in resources:
-            if not isinstance(resource, ResourceReq):
-                raise UsageError("schedule takes a list of ResourceReq")
-            part = split(resource._keywords)[0]
-            parts.append(part if "cpus" in part else shared | part)
-        return Hold(self._api, self._api.schedule(parts, options))
-
-    def hold_release(
-        self, key: str, outcome: str | None = None, elapsed: float | None = None
-    ) -> None:
-        """End one of this user's holds, or a wait for one. An unknown key is not an error."""
-        outcome = outcome and keywords.parse_outcome(outcome, "outcome")
-        if hold := self._api.find_owned(key):
-            self._api.release(hold, outcome, elapsed)
-        else:
-            self._api.release_key(key, outcome, elapsed)
-
-    def hold_renew(self, key: str, hold_time: float | str | None = None) -> None:
-        """Let a hold last `hold_time` from now; by default, as long as it was first given."""
-        seconds = None if hold_time is None else parse_duration(hold_time, "hold_time")
-        self._api.renew(key, seconds)
-        if hold := self._api.find_owned(key):
-            hold.note_renewal(seconds)
-
-    # Jobs
-
-    def ps(
-        self, *, user: str | None = None, **selection: Unpack[SelectionKeywords]
-    ) -> list[dict[str, Any]]:
-        """Running jobs, then waiting ones; with a selection, the jobs on those hosts."""
-        return [dict(row) for row in self._api.ps(selection, user)]
-
-    def cancel(self, *ids: str, ssh: PathOrText | None = None) -> None:
-        """End jobs or whole batches, and return once their processes have ended.
-
-        One that has ended is no error, and an unknown id is a RefusedError.
-        """
-        from schedload._jobs.cancel import cancel
-        from schedload._jobs.job import ssh_command
-
-        cancel(self._api, ids, ssh_command(self._api, ssh))
-
-    def wait(self, id: str, timeout: float | str | None = None) -> int | None:
-        """The exit status of a job or a batch, once it has ended; None if `timeout` passes first.
-
-        An unknown id is a RefusedError, and so is a job that was lost or never started.
-        """
-        from schedload._jobs.following import wait
-
-        return wait(self._api, id, parse_wait(True if timeout is None else timeout, "timeout"))
-
-    def history(
-        self,
-        *,
-        since: float | str | datetime | None = None,
-        until: float | str | datetime | None = None,
-        user: str | None = None,
-        host: str | None = None,
-        app: str | None = None,
-        events: bool = False,
-    ) -> list[dict[str, Any]]:
-        """The jobs that have ended, or with `events` what happened to hosts, oldest first.
-
-        By default it covers the last day. If a part cannot be read, it gives a RuntimeWarning.
-        """
-        import warnings
-
-        from schedload._client.history import read_history
-
-        rows, problems = read_history(
-            self._api, since, until, user=user, host=host, app=app, events=events
-        )
-        for problem in problems:
-            warnings.warn(problem, RuntimeWarning, stacklevel=2)
-        return rows
-
-    # Listing
-
-    def hosts(self, *, all: bool = False, **selection: Unpack[SelectionKeywords]) -> list[Host]:
-        """The selected hosts by name, reserved ones included unless `allow_reserved=False`.
-
-        With `all`, those that are down too. They have the fields `down` and `down_since`.
-        """
-        return self._api.hosts(selection, with_down=bool(all))
-
-    def get_host(self, name: str) -> Host | None:
-        """The host of that name, or None if no such host is reporting."""
-        return self._api.host(name)
-
-    def hostnames(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
-        """The names of the hosts that `hosts` lists."""
-        return [row["hostname"] for row in self._api.host_fields(selection, [])]
-
-    def idle_host_names(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
-        """A host's name once for each of its free slots."""
-        return [row["hostname"] for row in self._api.slots(selection) for _ in range(row["slots"])]
-
-    def jobs(self, **selection: Unpack[SelectionKeywords]) -> int:
-        """The number of free slots."""
-        return sum(row["slots"] for row in self._api.slots(selection))
-
-    def cpus(self, **selection: Unpack[SelectionKeywords]) -> float:
-        """The CPUs of the hosts that a pick could choose from, busy or not."""
-        return sum(row["cpus"] for row in self._api.slots(selection))
-
-    def classes(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
-        """The classes that any selected host is in."""
-        rows = self._api.host_classes(selection)
-        return sorted({name for row in rows for name in row["classes"]})
-
-    def holds(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
-        """Everyone's holds, then the waiters; with a selection, the holds on those hosts."""
-        return [dict(row) for row in self._api.holds(selection)["rows"]]
-
-    def gpus(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
-        """Each GPU of the selected hosts, by host and index, with its state and its users."""
-        return [dict(row) for row in self._api.gpus(selection)]
-
-    def reservations(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
-        """Present and booked reservations and drains, by their starts. `mine` lists your own."""
-        return [dict(row) for row in self._api.reservations(selection)]
-
-    def counters(self) -> list[dict[str, Any]]:
-        """Each counter, such as a licence, by name: its total, what is used, and by whom."""
-        return [dict(row) for row in self._api.counters()]
-
-    def capacity(self, **request: Unpack[RequestKeywords]) -> int:
-        """How many such jobs fit now. Each takes one CPU unless `cpus` says otherwise."""
-        check_names(request, keywords.PUBLIC)
-        return self._api.capacity(request)["jobs"]
-
-    def ping(self) -> bool:
-        """True once a chooser has answered. Like every call, it raises if none does."""
-        self._api.ping()
-        return True
-
-    # Changing hosts. A host that is None is this machine. Of several, every name is checked
-    # first; then each is tried, and the error has a line for each that failed.
-
-    def _change(self, op: str, host: Hosts | None, **arguments: Any) -> list[dict[str, Any]]:
-        from schedload._client.changes import change_hosts
-
-        return change_hosts(self._api, op, host, **arguments)
-
-    def reserve(
-        self,
-        host: Hosts | None = None,
-        comment: str | None = None,
-        duration: float | str | None = None,
-        *,
-        start: Moment | None = None,
-        until: Moment | None = None,
-        if_free: bool = False,
-        count: int | None = None,
-        wait: float | str | bool | None = None,
-        **selection: Unpack[ReserveKeywords],
-    ) -> list[dict[str, Any]] | None:
-        """Keep others' picks off reservable hosts, until `release`, `until` or for `duration`.
-
-        With a selection or a `count`, it takes the best free ones. `if_free` refuses a host that
-        you have reserved already. With any of those, `start` or `until`, it returns what it made,
-        as `reservations` would list it.
-        """
-        from schedload._client.changes import reserve
-
-        check_names(selection, ("classes", "match", "pool"))
-        rows = reserve(
-            self._api, {"host": host, **selection}, comment=comment, duration=duration,
-            start=start, until=until, if_free=if_free, count=count, wait=wait,
-        )  # fmt: skip
-        is_plain = not if_free and all(
-            one is None for one in (start, until, count, *selection.values())
-        )
-        return None if is_plain else [dict(row) for row in rows]
-
-    def release(self, host: Hosts | None = None, *, id: str | None = None) -> bool:
-        """End present reservations, and say whether there was one.
-
-        With `id`, cancel that reservation or drain, started or not. An unknown id is refused.
-        """
-        if id is None:
-            return any(answer["released"] for answer in self._change("release", host))
-        if host is not None:
-            raise UsageError("give only one of host and id")
-        from schedload._client.changes import cancel_booking
-
-        cancel_booking(self._api, id)
-        return True
-
-    def drain(
-        self,
-        host: Hosts | None = None,
-        comment: str | None = None,
-        duration: float | str | None = None,
-        *,
-        start: Moment | None = None,
-        until: Moment | None = None,
-        wait: float | str | bool | None = None,
-    ) -> list[dict[str, Any]] | None:
-        """Close hosts to new work, even ones that are down. `wait` waits for their jobs to end.
-
-        With `start` or `until` it returns what it made, as `reservations` would list it.
-        """
-        from schedload._client.changes import drain
-
-        rows = drain(
-            self._api, host, comment=comment, duration=duration, start=start, until=until, wait=wait
-        )
-        return None if start is None and until is None else [dict(row) for row in rows]
-
-    def undrain(self, host: Hosts | None = None) -> None:
-        """Open drained hosts to new work."""
-        self._change("undrain", host)
-
-    def forget(self, host: Hosts) -> None:
-        """Remove hosts that are down for good, with their bookings and track records."""
-        self._change("forget", host or "")
-
-    def set_stored(self, host: Hosts | None = None, **fields: Any) -> None:
-        """Set fields that a host keeps across reboots. None removes one."""
-        self._change("set_stored", host, fields=fields)
-
-    def set_const(self, host: Hosts | None = None, **fields: Any) -> None:
-        """Set fields until a host's reporter restarts."""
-        self._change("set_const", host, fields=fields)
-
-    def fixed_load(
-        self, pid: int | None = None, *, load: float = 1, host: Hosts | None = None
-    ) -> None:
-        """Count a process and its descendants as `load` until it ends; 0 removes a fixed load.
-
-        The process, by default this one, is on `host`; for a fake host it is on this machine.
-        """
-        pid = os.getpid() if pid is None else pid
-
-        def follow_fakes(answers: list[dict[str, Any]]) -> None:
-            for fake in (answer["fake"] for answer in answers if "fake" in answer):
-                key = f"fixed-{pid}-{self._api.here[:50]}-{fake[:60]}"
-                if load:
-                    from schedload._client.follower import follow
-
-                    request = {"host": fake, "hold_load": load, "hold_key": key, "fixed_pid": pid}
-                    follow(self._api.choosers.connection, request)
-                else:
-                    self.hold_release(key)
-
-        self._change("fixed_load", host, on_done=follow_fakes, pid=pid, load=load)
-
-    def cmnd_comment(
-        self, pid: int | None = None, *, comment: str, host: Hosts | None = None
-    ) -> None:
-        """Label a process and its descendants in listings, until it ends."""
-        self._change("cmnd_comment", host, pid=os.getpid() if pid is None else pid, comment=comment)
+        return Hold(self._api, block(self._schedule(resources, hold_options)))
 
 
 def api_of(client: Client) -> ChooserApi:

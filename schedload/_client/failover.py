@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import socket
 from functools import partial
-from time import monotonic, sleep
+from time import monotonic
 
+from schedload._client import steps
 from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.addresses import format_address
 from schedload._model.errors import (
     AuthError,
     ChooserTooOld,
+    Error,
     UnavailableError,
     UsageError,
     error_from_frame,
@@ -21,6 +23,7 @@ from schedload._wire import PROTOCOL_VERSION
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import ssl
+    from collections.abc import Awaitable, Callable
     from typing import Any
 
     from schedload._client.rpc import OnWaiting
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
     from schedload._model.addresses import Address
     from schedload._model.messages import Hello, Waiting
     from schedload._wire import Message
+
+    IsOutdated = Callable[[], Awaitable[bool]]
 
 DEFAULT_TIMEOUT = 10
 # If there are several choosers, fail over after this long without an answer.
@@ -42,7 +47,7 @@ _MAX_IDLE = 8
 
 
 def user_name() -> str:
-    if name := os.environ.get("LOGNAME") or os.environ.get("USER"):
+    if name := os.environ.get("LOGNAME") or os.environ.get("USER") or os.environ.get("USERNAME"):
         return name
     import pwd
 
@@ -52,17 +57,36 @@ def user_name() -> str:
         return str(os.getuid())
 
 
+# For each operation that grants something, the request that gives a grant back.
+_UNDOING: dict[str, Callable[[Message, Message], Message]] = {
+    "pick": lambda request, grant: {
+        "op": "hold_release",
+        "key": grant["key"],
+        "session": request.get("session"),
+    },
+    "reserve_best": lambda request, grant: {"op": "cancel_booking", "id": request["id"]},
+}
+
+
 class _FailedBack(Exception):
     """An earlier chooser answers again, so a waiting request must be sent there instead."""
 
 
-class _Waiter:
+class Outdated(Exception):
+    """A waiting request has left the queue, since its caller now wants to ask for another."""
+
+
+class Waiter:
     """A request with `wait`, through all the times that it is sent."""
 
-    def __init__(self, seconds: float, on_waiting: OnWaiting | None) -> None:
+    def __init__(
+        self, seconds: float, on_waiting: OnWaiting | None, is_outdated: IsOutdated | None = None
+    ) -> None:
         self.seconds = seconds
         self.on_waiting = on_waiting
+        self.is_outdated = is_outdated
         self._began = monotonic()
+        self.ends_at = self._began + seconds
         self.is_retrying = False
         # When a chooser last said that it is in the queue.
         self.queued_at: float | None = None
@@ -75,7 +99,7 @@ class _Waiter:
 
 
 class Choosers:
-    """Each call borrows a connection of its own, so threads never wait for one another."""
+    """Each call borrows a connection of its own, so callers never wait for one another."""
 
     def __init__(self, connection: Connection, timeout: float) -> None:
         # Whether a chooser that is not the leader will do, as it does for its own history.
@@ -102,7 +126,7 @@ class Choosers:
         self._pid = os.getpid()
         self.is_closed = False
 
-    def _open(self, address: Address, timeout: float) -> Channel:
+    async def _open(self, address: Address, timeout: float) -> Channel:
         hello: Hello = {
             "op": "hello",
             "version": PROTOCOL_VERSION,
@@ -115,7 +139,7 @@ class Choosers:
         if self.takes_followers:
             hello["history"] = True
         try:
-            channel = Channel(address, hello, self._tls, timeout)
+            channel = await Channel.open(address, hello, self._tls, timeout)
         except ChooserUnreachable as failure:
             self.note_failure(address, failure)
             raise
@@ -132,7 +156,7 @@ class Choosers:
     def _is_demoted(self, address: Address) -> bool:
         return self._demoted_until.get(address, 0) > monotonic()
 
-    def connect(self) -> Channel:
+    async def connect(self) -> Channel:
         """A new connection to the first chooser that answers."""
         problems, is_transient, refusal = [], False, None
         order = sorted(
@@ -140,7 +164,7 @@ class Choosers:
         )
         for address in order:
             try:
-                return self._open(address, self.answer_timeout)
+                return await self._open(address, self.answer_timeout)
             except ChooserUnreachable as failure:
                 problems.append(f"{format_address(address)}: {failure}")
                 is_transient |= failure.is_transient
@@ -148,7 +172,7 @@ class Choosers:
                 refusal = refusal or AuthError(self.connection.with_origin(error))
         raise refusal or ChooserUnreachable("; ".join(problems), is_transient=is_transient)
 
-    def fail_back(self) -> None:
+    async def fail_back(self) -> None:
         """On a standby, now and then see whether an earlier choice answers again."""
         if self._fail_back_at is None or monotonic() < self._fail_back_at or not self.current:
             return
@@ -156,19 +180,19 @@ class Choosers:
         for address in self._addresses[: self._addresses.index(self.current)]:
             if not self._is_demoted(address):
                 try:
-                    self._idle.append(self._open(address, _FAIL_BACK_TIMEOUT))
+                    self._idle.append(await self._open(address, _FAIL_BACK_TIMEOUT))
                     return
                 except (ChooserUnreachable, AuthError):
                     pass
 
-    def _borrow(self, request: Message) -> Channel:
+    async def _borrow(self, request: Message) -> Channel:
         if self.is_closed:
             raise UsageError("this Client is closed")
         if self._pid != os.getpid():  # A forked child must not use its parent's connections.
             self._pid = os.getpid()
             self._close_idle()
         if self._fail_back_at is not None:
-            self.fail_back()
+            await self.fail_back()
         while True:
             try:
                 channel = self._idle.pop()
@@ -178,73 +202,92 @@ class Choosers:
             if channel.address == self.current and not channel.shortcoming(request):
                 return channel
             channel.close()
-        channel = self.connect()
+        channel = await self.connect()
         if shortcoming := channel.shortcoming(request):
             self._idle.append(channel)
             where = format_address(channel.address)
             raise ChooserTooOld(f"the chooser at {where} needs upgrading: {shortcoming}")
         return channel
 
-    def _attempt(self, request: Message, timeout: float, waiter: _Waiter | None) -> Any:
-        channel = self._borrow(request)
+    async def _attempt(self, request: Message, timeout: float, waiter: Waiter | None) -> Any:
+        channel = await self._borrow(request)
         self._busy.add(channel)
         if waiter and waiter.is_retrying:
             request = waiter.with_time_waited(request)
         try:
-            answer = channel.ask(
+            answer = await channel.ask(
                 request, timeout, partial(self._on_waiting, channel, waiter) if waiter else None
             )
         except BaseException as error:
-            self.failed_calls += 1
-            channel.close()
-            if isinstance(error, ChooserUnreachable):
-                self.note_failure(channel.address, error)
-                self._close_idle()
-            raise
+            answer = await self._give_up(channel, request, error)
+            if answer is None:
+                raise
+        else:
+            if len(self._idle) < _MAX_IDLE and not self.is_closed:
+                self._idle.append(channel)
+            else:
+                channel.close()
         finally:
             self._busy.discard(channel)
-        if len(self._idle) < _MAX_IDLE and not self.is_closed:
-            self._idle.append(channel)
-        else:
-            channel.close()
         if answer["op"] == "error":
             raise error_from_frame(answer)
         answer["welcome"] = channel.welcome
         return answer
 
-    def _on_waiting(self, channel: Channel, waiter: _Waiter, progress: Waiting) -> None:
+    async def _give_up(self, channel: Channel, request: Message, error: BaseException) -> Any:
+        """Close the channel of a call that has raised. Return a grant that is still wanted."""
+        self.failed_calls += 1
+        grant = None
+        try:
+            if isinstance(error, ChooserUnreachable):
+                self.note_failure(channel.address, error)
+                self._close_idle()
+            elif request["op"] in _UNDOING and not isinstance(error, GeneratorExit):
+                grant = await channel.withdraw()
+        finally:
+            channel.close()
+        if grant is None or isinstance(error, _FailedBack | Outdated):
+            return grant
+        try:
+            await self.call(_UNDOING[request["op"]](request, grant), retry=False)
+        except Error:
+            pass  # A hold ends by itself: at its owner's next beat, or when its time is up.
+        return None
+
+    async def _on_waiting(self, channel: Channel, waiter: Waiter, progress: Waiting) -> None:
         waiter.queued_at = monotonic()
         if waiter.on_waiting:
             waiter.on_waiting(progress)
-        self.fail_back()
+        if waiter.is_outdated and await waiter.is_outdated():
+            raise Outdated
+        await self.fail_back()
         if channel.address != self.current:
             raise _FailedBack
 
-    def call(
+    async def call(
         self,
         request: Message,
         *,
         extra_time: float = 0,
-        on_waiting: OnWaiting | None = None,
+        waiter: Waiter | None = None,
         retry: bool = True,
     ) -> Any:
         """Send a request, again if need be; every request is safe to repeat.
 
-        If a chooser has answered before, keep trying for `timeout`, or until a waiting request's
-        `wait` ends. Otherwise, or without `retry`, try each chooser once.
+        If a chooser has answered before, keep trying for `timeout`, or until the `waiter`'s time
+        is up. Otherwise, or without `retry`, try each chooser once.
         """
         began = monotonic()
         was_answering = self.current is not None
-        waiter = _Waiter(wait, on_waiting) if (wait := request.get("wait")) else None
         while True:
             try:
-                return self._attempt(request, self.answer_timeout + extra_time, waiter)
+                return await self._attempt(request, self.answer_timeout + extra_time, waiter)
             except _FailedBack:
                 pass
             except ChooserUnreachable as failure:
                 give_up_at = began + self.timeout
                 if waiter and waiter.queued_at is not None:
-                    give_up_at = max(waiter.queued_at + self.timeout, began + waiter.seconds)
+                    give_up_at = max(waiter.queued_at + self.timeout, waiter.ends_at)
                     was_answering = True
                 may_return = (was_answering or failure.is_transient or self.current) and retry
                 if not may_return or monotonic() >= give_up_at:
@@ -254,7 +297,7 @@ class Choosers:
                         f"no chooser answered ({failure}); check dhost, and that slchoosed runs"
                     )
                     raise UnavailableError(self.connection.with_origin(problem)) from None
-                sleep(_RETRY_SECONDS)
+                await steps.sleep(_RETRY_SECONDS)
             if waiter:
                 waiter.is_retrying = True
 

@@ -1,7 +1,8 @@
 """Keeping a client's owned holds alive, at whichever chooser is serving.
 
 Beats go over a connection of their own, the heartbeat channel. When it closes without an `away`
-frame, the chooser concludes that this process has died, and ends its holds.
+frame, the chooser concludes that this process has died, and ends its holds. A thread sends them,
+for an AsyncClient too, so that a busy event loop loses no hold.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ from __future__ import annotations
 import os
 import threading
 from _weakrefset import WeakSet  # `weakref` imports more.
-from time import monotonic, sleep
+from time import monotonic
 
 import msgpack
 
+from schedload._client import steps
+from schedload._client.blocking import block
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.errors import Error
@@ -25,7 +28,6 @@ if TYPE_CHECKING:
     from schedload._client.failover import Choosers
     from schedload._client.requests import Keywords
     from schedload._model.messages import Beat, BeatAnswer, Claim, Grant
-    from schedload._wire import Message
 
 _RETRY_SECONDS = 0.1
 # The thread and its connection end after this long with nothing held.
@@ -42,7 +44,8 @@ def _forget_in_child() -> None:
         heartbeat.reset()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def _fits(beat: Beat) -> bool:
@@ -92,7 +95,7 @@ class Heartbeat:
         self._pause = 1.0
         self._confirmed_until = self._beat_at = self._needed_at = 0.0
 
-    def begin(self, key: str | None) -> tuple[str, int]:
+    async def begin(self, key: str | None) -> tuple[str, int]:
         """Note a request, and return its key and serial number. Then call `keep` or `abandon`."""
         with self._lock:
             self._serial += 1
@@ -104,9 +107,14 @@ class Heartbeat:
             self._beat_at = monotonic()
             try:
                 # Connect before the first pick, so that the chooser sees us die at any moment.
-                self._try_beat()
+                await self._try_beat()
+            except BaseException:
+                self._hang_up()
+                self.abandon(serial)
+                raise
             finally:
-                threading.Thread(target=self._run, name="schedload heartbeat", daemon=True).start()
+                name = "schedload heartbeat"
+                threading.Thread(target=block, args=(self._run(),), name=name, daemon=True).start()
         return key, serial
 
     def expect_job(self, serial: int, job: OwnedJob) -> None:
@@ -162,17 +170,20 @@ class Heartbeat:
         with self._lock:
             return list(self._holds.values())
 
-    def await_confirmation(self, hold: OwnedHold) -> None:
+    async def await_confirmation(self, hold: OwnedHold) -> None:
         """If a hold may have lapsed unnoticed, as while this process was stopped, find out."""
 
         def is_known() -> bool:
             return hold.is_lost or (monotonic() <= self._confirmed_until and not hold.is_in_doubt)
 
-        if self._is_running and not is_known():
+        def wait() -> None:
             with self._tried:
                 # The try that is under way may have begun before the hold lapsed.
                 enough = self._tries + 2
                 self._tried.wait_for(lambda: is_known() or self._tries >= enough, _CONFIRM_SECONDS)
+
+        if self._is_running and not is_known():
+            await steps.off_loop(wait)
 
     def close(self) -> None:
         if channel := self._heartbeat_channel:
@@ -187,65 +198,68 @@ class Heartbeat:
                 self._is_running = False
             return self._is_running
 
-    def _hang_up(self, last_frame: Message | None = None) -> None:
+    def _hang_up(self) -> None:
         channel, self._heartbeat_channel = self._heartbeat_channel, None
-        if channel and last_frame:
-            channel.send_last(last_frame)
-        elif channel:
+        if channel:
             channel.close()
 
-    def _run(self) -> None:
+    async def _go_away(self) -> None:
+        channel, self._heartbeat_channel = self._heartbeat_channel, None
+        if channel:
+            await channel.send_last({"op": "away"})
+
+    async def _run(self) -> None:
         while self._is_needed():
             try:
                 if self._heartbeat_channel:
-                    self._heartbeat_channel.wait_idle(self._pause)
+                    await self._heartbeat_channel.wait_idle(self._pause)
                 else:
-                    sleep(_RETRY_SECONDS)
+                    await steps.sleep(_RETRY_SECONDS)
             except ChooserUnreachable:
                 self._hang_up()
             if not self._choosers.is_closed:
-                self._try_beat()
+                await self._try_beat()
 
-    def _try_beat(self) -> None:
+    async def _try_beat(self) -> None:
         choosers = self._choosers
         try:
-            choosers.fail_back()
+            await choosers.fail_back()
             if self._heartbeat_channel and self._heartbeat_channel.address != choosers.current:
-                self._hang_up({"op": "away"})
+                await self._go_away()
             if self._heartbeat_channel is None:
-                self._heartbeat_channel, self._agreed = choosers.connect(), ()
-            self._beat(self._heartbeat_channel)
+                self._heartbeat_channel, self._agreed = await choosers.connect(), ()
+            await self._beat(self._heartbeat_channel)
         except (ChooserUnreachable, Error) as error:
             if self._heartbeat_channel and isinstance(error, ChooserUnreachable):
                 choosers.note_failure(self._heartbeat_channel.address, error)
-            self._hang_up({"op": "away"})
+            await self._go_away()
         with self._tried:
             self._tries += 1
             self._tried.notify_all()
 
-    def _ask(self, channel: Channel, beat: Beat) -> BeatAnswer:
+    async def _ask(self, channel: Channel, beat: Beat) -> BeatAnswer:
         request = {"op": "beat", "session": self.session, **beat}
-        answer = channel.ask(request, self._choosers.answer_timeout)
+        answer = await channel.ask(request, self._choosers.answer_timeout)
         if answer["op"] == "error":
             raise ChooserUnreachable(answer["message"])
         accepted: BeatAnswer = answer
         return accepted
 
-    def _beat(self, channel: Channel) -> None:
+    async def _beat(self, channel: Channel) -> None:
         sent_at = monotonic()
         with self._lock:
             changes, held, pending = self._changes, len(self._holds), len(self._pending)
-        answer = self._ask(channel, {})
+        answer = await self._ask(channel, {})
         if monotonic() > self._beat_at + answer["silence"]:
             with self._lock:
                 self._doubted_serial, self._agreed = self._serial, ()
         miscounted = changes == self._changes and not held <= answer["holds"] <= held + pending
         if miscounted or self._agreed != (answer["lapses"], self._choosers.failed_calls):
-            self._compare_lists(channel, answer["lapses"])
+            await self._compare_lists(channel, answer["lapses"])
         self._pause = answer["next"]
         self._beat_at, self._confirmed_until = sent_at, sent_at + answer["silence"]
 
-    def _compare_lists(self, channel: Channel, lapses: int) -> None:
+    async def _compare_lists(self, channel: Channel, lapses: int) -> None:
         with self._lock:
             self._agreed = (lapses, self._choosers.failed_calls)
             holds, pending = dict(self._holds), list(self._pending.values())
@@ -259,7 +273,7 @@ class Heartbeat:
         beats: list[Beat] = [{"holds": [], **summary}]
         beats += ({"holds": some} for some in _in_frames([one.claim() for one in holds.values()]))
         for beat in filter(_fits, beats):
-            lost.update(self._ask(channel, beat)["lost"])
+            lost.update((await self._ask(channel, beat))["lost"])
         for key, hold in holds.items():
             if key not in lost:
                 hold.confirmed_by, hold.is_in_doubt = channel.welcome, False

@@ -91,7 +91,7 @@ def _events_once(parts: list[list[Row]]) -> list[Row]:
     return kept
 
 
-def read_history(
+async def read_history(
     api: ChooserApi, since: Moment | None, until: Moment | None, **filters: object
 ) -> tuple[list[Row], list[str]]:
     """The rows, oldest first, and why any may be missing."""
@@ -107,7 +107,7 @@ def read_history(
     with EachChooser(api) as choosers:
         for chooser in choosers or [api]:
             try:
-                pages, problem = chooser.history(since=start, until=end, **filters)
+                pages, problem = await chooser.history(since=start, until=end, **filters)
             except Error as error:
                 errors.append(error)
                 problems.append(f"a chooser's part of the history is missing: {error}")

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+from schedload._client.blocking import block, blocking
+from schedload._client.steps import call, driven
 from schedload._model.keywords import parse_outcome
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import subprocess
-    from collections.abc import Sequence
-    from typing import Any, Unpack
+    from typing import Unpack
 
     from schedload._client.api import ChooserApi
-    from schedload._client.keyword_types import PathOrText, RunKeywords
+    from schedload._client.keyword_types import Argv, PopenKeywords, RunKeywords
     from schedload._client.owned_hold import OwnedHold
+    from schedload._jobs.command import CompletedJob
+    from schedload._jobs.process import Process, Started
 
 
-class Hold:
-    """Room on one or more hosts, kept until it is released or this process ends.
-
-    Get one from `Client.hold` or `Client.schedule`. As a context manager it releases itself.
-    """
+class HoldCalls:
+    """What `Hold` and `AsyncHold` share, in the manner of `calls.py`."""
 
     __slots__ = ("key", "_api", "_owned")
 
@@ -29,13 +28,7 @@ class Hold:
         self._owned = owned
 
     def __repr__(self) -> str:
-        return f"<Hold {self.key} on {' '.join(self.hostnames)}>"
-
-    def __enter__(self) -> Hold:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
+        return f"<{type(self).__name__} {self.key} on {' '.join(self.hostnames)}>"
 
     @property
     def hostname(self) -> str:
@@ -57,22 +50,17 @@ class Hold:
         """The bound CPUs of each slot."""
         return [list(slot.get("cpu_set", ())) for slot in self._owned.slots]
 
-    @property
-    def lost(self) -> bool:
-        """Whether it ended other than by `release`. While no chooser answers, it has not."""
-        return self._api.is_lost(self._owned)
-
-    def attach(self, pid: int, *, rank: int = 0) -> None:
+    @call
+    async def attach(self, pid: int, *, rank: int = 0) -> None:
         """Name the process, on the host of slot `rank`, that uses this hold.
 
         The host is then charged the larger of what is held and what that process tree uses,
         not their sum. An unknown PID is a RefusedError.
         """
-        self._api.attach(self._owned, pid, rank)
+        await self._api.attach(self._owned, pid, rank)
 
-    def run(
-        self, argv: PathOrText | Sequence[PathOrText], **options: Unpack[RunKeywords]
-    ) -> subprocess.CompletedProcess[Any]:
+    @call
+    async def run(self, argv: Argv, **options: Unpack[RunKeywords]) -> CompletedJob:
         """Run a command on the held host, in the manner of `subprocess.run`.
 
         RefusedError means that the hold has ended, the host could not start the job, or the
@@ -80,13 +68,46 @@ class Hold:
         """
         from schedload._jobs.library import run_on_hold
 
-        return run_on_hold(self._api, self._owned, argv, **options)
+        return await run_on_hold(self._api, self._owned, argv, **options)
 
-    def release(self, outcome: str | None = None, elapsed: float | None = None) -> None:
-        """End the hold, and first any job that `run` has running under it in another thread.
+    async def _start(self, argv: Argv, options: PopenKeywords) -> Started:
+        from schedload._jobs.process import start
+
+        return await start(self._api, self._owned, argv, **options)
+
+    @call
+    async def release(self, outcome: str | None = None, elapsed: float | None = None) -> None:
+        """End the hold, and first any job that is still running under it.
 
         A second call does nothing, and no chooser need be answering.
         `outcome` is `ok`, `failed` or `timeout`, and `elapsed` the job's run time in seconds;
         both go into the host's track record for the hold's `app`.
         """
-        self._api.release(self._owned, outcome and parse_outcome(outcome, "outcome"), elapsed)
+        await self._api.release(self._owned, outcome and parse_outcome(outcome, "outcome"), elapsed)
+
+
+@driven(blocking)
+class Hold(HoldCalls):
+    """Room on one or more hosts, kept until it is released or this process ends.
+
+    Get one from `Client.hold` or `Client.schedule`. As a context manager it releases itself.
+    """
+
+    __slots__ = ()
+
+    def __enter__(self) -> Hold:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    @property
+    def lost(self) -> bool:
+        """Whether it ended other than by `release`. While no chooser answers, it has not."""
+        return block(self._api.is_lost(self._owned))
+
+    def popen(self, argv: Argv, **options: Unpack[PopenKeywords]) -> Process:
+        """Start a command on the held host, in the manner of `subprocess.Popen`. Like `run`."""
+        from schedload._jobs.process import Process
+
+        return Process(block(self._start(argv, options)))

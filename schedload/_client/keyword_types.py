@@ -12,6 +12,7 @@ from typing import IO, Any, Literal, TypedDict
 from schedload._client.host import Host
 
 PathOrText = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Argv = PathOrText | Sequence[PathOrText]
 # Names are text or bytes. With a union of two mappings, mypy rejects a literal of mixed values.
 Environment = Mapping[Any, PathOrText]
 Hosts = str | Sequence[str] | Set[str]
@@ -124,34 +125,53 @@ class StandaloneKeywords(RequestKeywords, total=False):
     """The choosers' port. By default, from SLCHOOSED_PORT or client.yaml, or else 1752."""
 
 
-class RunKeywords(TypedDict, total=False):
+class _CommandKeywords(TypedDict, total=False):
     stdin: Redirection
-    """A file, a descriptor or `subprocess.DEVNULL`. By default, this process's stdin."""
-    input: str | bytes | None
-    """Send this to the job's stdin."""
+    """A file, a descriptor, `subprocess.PIPE` or `DEVNULL`. By default, this process's stdin."""
     stdout: Redirection
     """A file, a descriptor, `subprocess.PIPE` or `DEVNULL`. By default, this process's stdout."""
     stderr: Redirection
     """Like `stdout`; or `subprocess.STDOUT`, to merge the two."""
-    capture_output: bool
-    """Keep stdout and stderr in the result."""
     shell: bool
     """Run the command by `/bin/sh -c`."""
     cwd: PathOrText | None
     """The job's directory on its host. By default, the current one."""
     env: Environment | None
     """Variables to add to the job's environment. Unlike in `subprocess`, the rest stay."""
-    timeout: float | str | None
-    """End the job after this long, and raise `subprocess.TimeoutExpired`."""
-    check: bool
-    """Raise `subprocess.CalledProcessError` if the job's status is not 0."""
     text: bool
-    """Decode the output that is kept."""
+    """Decode the output that is kept or piped."""
     encoding: str | None
     """The encoding of input and output text. It implies `text`."""
     errors: str | None
     """How to handle encoding errors, as in `bytes.decode`. It implies `text`."""
-    rank: int | None
-    """The slot to run in. By default, the first on a real host."""
     ssh: PathOrText | None
     """How to reach the host: a command with its options, or the path of a program."""
+
+
+class _WaitedKeywords(_CommandKeywords, total=False):
+    input: str | bytes | None
+    """Send this to the job's stdin."""
+    capture_output: bool
+    """Keep stdout and stderr in the result."""
+    timeout: float | str | None
+    """End the job after this long, and raise `subprocess.TimeoutExpired`."""
+    check: bool
+    """Raise `subprocess.CalledProcessError` if the job's status is not 0."""
+
+
+class _RankKeyword(TypedDict, total=False):
+    rank: int | None
+    """The slot to run in. By default, the first on a real host."""
+
+
+class RunKeywords(_WaitedKeywords, _RankKeyword):
+    pass
+
+
+class PopenKeywords(_CommandKeywords, _RankKeyword, total=False):
+    bufsize: int
+    """The buffering of the pipes, as in `open`."""
+
+
+class JobKeywords(_WaitedKeywords, RequestKeywords):
+    pass

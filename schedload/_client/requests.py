@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from types import CoroutineType
+
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.text import parse_text
@@ -94,6 +96,19 @@ class ResourceReq:
         return f"ResourceReq({given})"
 
 
+def has_functions(parts: list[Keywords]) -> bool:
+    return any(callable(part.get("match")) or callable(part.get("rating")) for part in parts)
+
+
+def apply(function: Callable[[Host], Any], host: Host) -> Any:
+    """Call a `match` or a `rating`. An `async def` would otherwise be true of every host."""
+    result = function(host)
+    if isinstance(result, CoroutineType):
+        result.close()
+        raise UsageError("a match or a rating must be a plain function, not an async one")
+    return result
+
+
 def split(request: Mapping[str, Any]) -> tuple[Keywords, Keywords]:
     """Sort keywords into those of a part and those of the hold as a whole."""
     part: Keywords = {}
@@ -104,30 +119,3 @@ def split(request: Mapping[str, Any]) -> tuple[Keywords, Keywords]:
         elif value is not None:
             options[name] = parse_wait(value, name) if name == "wait" else value
     return part, options
-
-
-def with_candidates(
-    part: Keywords, options: Keywords, hosts: Callable[[Keywords], list[Host]]
-) -> Keywords:
-    """Run a part's `match` and `rating` here, if they are functions, and list what they accept."""
-    match, rating = part.get("match"), part.get("rating")
-    if options.get("wait"):
-        raise UsageError("a match or rating that is a function cannot wait; write an expression")
-    part = {name: value for name, value in part.items() if not callable(value)}
-    selection = {name: part[name] for name in keywords.SELECTION if part.get(name) is not None}
-    found = hosts({"allow_reserved": False} | selection)
-    part.pop("host", None)
-    found = [
-        host
-        for host in found
-        if selection.keys() & {"classes", "host"} or part.get("mine") or not host.get("by_request")
-    ]
-    if callable(match):
-        found = list(filter(match, found))
-    if callable(rating):
-        rated = [(rating(host), host["hostname"].lower(), host) for host in found]
-        usable = [entry for entry in rated if entry[0] is not None and entry[0] - entry[0] == 0]
-        found = [host for _, _, host in sorted(usable)]
-        part["ranked"] = True
-        part.pop("here", None)
-    return part | {"among": [host["hostname"] for host in found]}

@@ -55,7 +55,7 @@ def _end_entry(end: End) -> Message:
     return {**entry, **(end.result or {}), "key": end.hold.key}
 
 
-def batch_round(
+async def batch_round(
     choosers: Choosers, heartbeat: Heartbeat, asked: Round, picks: list[tuple[Message, Keywords]]
 ) -> RoundAnswer:
     for hold, job in asked.starts:
@@ -78,7 +78,7 @@ def batch_round(
         return started if started and take_answer(hold, job, started, asked_at) else None
 
     try:
-        answer = choosers.call(request, retry=False)
+        answer = await choosers.call(request, retry=False)
         for (_, options), grant in zip(picks, answer["grants"], strict=False):
             grant["welcome"], started = answer["welcome"], grant.get("started")
             hold = heartbeat.keep(options["serial"], options, grant, has_job=bool(started))

@@ -1,10 +1,10 @@
-"""One blocking connection to one chooser."""
+"""One connection to one chooser."""
 
 from __future__ import annotations
 
-import os
 import socket
 
+from schedload._client import steps
 from schedload._model import keywords
 from schedload._model.errors import AuthError, ProtocolError, error_from_frame
 from schedload._wire import MAX_ANSWER, Decoder, encode
@@ -12,7 +12,7 @@ from schedload._wire import MAX_ANSWER, Decoder, encode
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import ssl
-    from collections.abc import Callable, Mapping
+    from collections.abc import Awaitable, Callable, Mapping
     from typing import Any
 
     from schedload._model.addresses import Address
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from schedload._wire import Message
 
     OnWaiting = Callable[[Waiting], None]
+
+# How long a chooser has to say what became of a request that is withdrawn.
+_WITHDRAWING_SECONDS = 1
 
 
 class ChooserUnreachable(Exception):
@@ -38,11 +41,13 @@ def _unreachable(error: OSError | ProtocolError) -> ChooserUnreachable:
     return ChooserUnreachable(getattr(error, "strerror", None) or str(error))
 
 
-def _secured(plain: socket.socket, tls: ssl.SSLContext, host: str) -> socket.socket:
+async def _secured(
+    plain: socket.socket, tls: ssl.SSLContext, host: str, timeout: float
+) -> socket.socket:
     import ssl
 
     try:
-        return tls.wrap_socket(plain, server_hostname=host.encode())
+        return await steps.start_tls(plain, tls, host, timeout)
     except ssl.SSLCertVerificationError as error:
         raise AuthError(
             f"the certificate of {host} is not trusted: {error.verify_message}; check tls_ca"
@@ -56,36 +61,34 @@ def _secured(plain: socket.socket, tls: ssl.SSLContext, host: str) -> socket.soc
 
 
 class Channel:
-    """One thread uses it at a time. Close it if a call raises or is interrupted."""
+    """One caller uses it at a time. Close it if a call raises or is interrupted."""
 
-    __slots__ = ("address", "welcome", "_unknown_keywords", "_socket", "_decoder", "_timeout")
+    __slots__ = ("address", "welcome", "_unknown_keywords", "_socket", "_decoder")
 
-    def __init__(
-        self, address: Address, hello: Hello, tls: ssl.SSLContext | None, timeout: float
-    ) -> None:
+    def __init__(self, address: Address, connection: socket.socket) -> None:
         self.address = address
+        self._socket = connection
         self._decoder = Decoder(MAX_ANSWER)
-        self._timeout = timeout
-        host, port = address
-        try:
-            # Passing the name as bytes, here and to TLS, avoids importing the idna codec.
-            self._socket = socket.create_connection((host.encode(), port), timeout)  # type: ignore[arg-type]
-        except OSError as error:
-            raise _unreachable(error) from None
-        try:
-            self._greet(hello, tls)
-        except BaseException:
-            self.close()
-            raise
 
-    def _greet(self, hello: Hello, tls: ssl.SSLContext | None) -> None:
+    @classmethod
+    async def open(
+        cls, address: Address, hello: Hello, tls: ssl.SSLContext | None, timeout: float
+    ) -> Channel:
         try:
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if tls:
-                self._socket = _secured(self._socket, tls, self.address[0])
+            channel = cls(address, await steps.connect(address, timeout))
+            try:
+                await channel._greet(hello, tls, timeout)
+            except BaseException:
+                channel.close()
+                raise
         except OSError as error:
             raise _unreachable(error) from None
-        answer = self.ask(hello, self._timeout)
+        return channel
+
+    async def _greet(self, hello: Hello, tls: ssl.SSLContext | None, timeout: float) -> None:
+        if tls:
+            self._socket = await _secured(self._socket, tls, self.address[0], timeout)
+        answer = await self.ask(hello, timeout)
         if answer.get("code") in ("auth", "usage"):
             raise error_from_frame(answer)
         if answer["op"] != "welcome":
@@ -113,74 +116,83 @@ class Channel:
             return None
         return ssl.cert_time_to_seconds(str((self._socket.getpeercert() or {})["notAfter"]))
 
-    def _set_timeout(self, seconds: float) -> None:
-        self._timeout = seconds
-        self._socket.settimeout(seconds)
-
-    def ask(
-        self, request: Mapping[str, object], timeout: float, on_waiting: OnWaiting | None = None
+    async def ask(
+        self,
+        request: Mapping[str, object] | None,
+        timeout: float,
+        on_waiting: Callable[[Waiting], Awaitable[None]] | None = None,
     ) -> Any:
-        """Return the answer, which may be an error frame, with any listing under `rows`."""
-        data, decoder, connection = encode(request), self._decoder, self._socket
-        rows: list[Any] = []
-        try:
-            if timeout != self._timeout:
-                self._set_timeout(timeout)
-            if type(connection) is socket.socket:
-                # `sendall` would poll first, though a socket is never full between requests.
-                data = data[os.write(connection.fileno(), data) :]
-            if data:
-                connection.sendall(data)
-            while True:
-                received = connection.recv(65536)
-                if not received:
-                    raise ChooserUnreachable("it closed the connection")
-                frame = decoder.next_message(received)
-                while frame is not None:
-                    op = frame["op"]
-                    if op == "rows":
-                        rows += frame["rows"]
-                    elif op == "waiting":
-                        self._set_timeout(timeout + frame["next"])
-                        if on_waiting:
-                            on_waiting(frame)  # type: ignore[arg-type]
-                    elif op == "error" and frame["code"] in ("not_leader", "protocol"):
-                        raise ChooserUnreachable(
-                            frame["message"], is_transient=frame["code"] == "not_leader"
-                        )
-                    else:
-                        frame["rows"] = rows
-                        return frame
-                    frame = decoder.next_message()
-        except (OSError, ProtocolError) as error:
-            raise _unreachable(error) from None
+        """Return the answer, which may be an error frame, with any listing under `rows`.
 
-    def wait_idle(self, seconds: float) -> None:
+        With no request, go on reading the answer to the last.
+        """
+        data, decoder = encode(request) if request else b"", self._decoder
+        rows: list[Any] = []
+        patience = timeout
+        while True:
+            try:
+                frame: Any = None if data else decoder.next_message()
+                while frame is None:
+                    received, data = await steps.exchange(self._socket, data, patience), b""
+                    if not received:
+                        raise ChooserUnreachable("it closed the connection")
+                    frame = decoder.next_message(received)
+            except (OSError, ProtocolError) as error:
+                raise _unreachable(error) from None
+            op = frame["op"]
+            if op == "rows":
+                rows += frame["rows"]
+            elif op == "waiting":
+                patience = timeout + frame["next"] if request else timeout
+                if on_waiting:
+                    await on_waiting(frame)
+            elif op == "error" and frame["code"] in ("not_leader", "protocol"):
+                is_transient = frame["code"] == "not_leader"
+                raise ChooserUnreachable(frame["message"], is_transient=is_transient)
+            else:
+                frame["rows"] = rows
+                return frame
+
+    async def withdraw(self) -> Any:
+        """Give up the request in hand, and return its grant if that was already on the way.
+
+        A chooser takes a waiter out of the queue before it hangs up in turn.
+        """
+        self._shut(socket.SHUT_WR)
+        try:
+            answer = await self.ask(None, _WITHDRAWING_SECONDS)
+        except ChooserUnreachable:
+            return None
+        return answer if answer["op"] == "ok" else None
+
+    async def wait_idle(self, seconds: float) -> None:
         """Wait, but raise ChooserUnreachable at once if the chooser hangs up."""
         try:
-            self._set_timeout(seconds)
-            self._socket.recv(1)
+            await steps.exchange(self._socket, b"", seconds)
         except TimeoutError:
             return
         except OSError as error:
             raise _unreachable(error) from None
         raise ChooserUnreachable("it closed the connection")
 
-    def send_last(self, message: Message) -> None:
+    async def send_last(self, message: Message) -> None:
         """Send something that needs no answer, if that can be done at once, and close."""
         try:
-            self._socket.settimeout(0)
-            self._socket.send(encode(message))
+            await steps.exchange(self._socket, encode(message), 0)
         except OSError:
             pass
-        self.close()
+        finally:
+            self.close()
+
+    def _shut(self, how: int) -> None:
+        try:
+            socket.socket.shutdown(self._socket, how)  # A TLS socket's own would stop decrypting.
+        except OSError:
+            pass
 
     def interrupt(self) -> None:
-        """From another thread: make a call in progress fail."""
-        try:
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
-        except OSError:
-            pass
+        """From another thread or task: make a call in progress fail."""
+        self._shut(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._socket.close()

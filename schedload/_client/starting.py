@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from time import monotonic, sleep
+from time import monotonic
 
+from schedload._client import steps
 from schedload._model.errors import ChooserTooOld, RefusedError, UnavailableError
 
 TYPE_CHECKING = False
@@ -21,17 +22,19 @@ _FRESH_SECONDS = 2
 _RETRY_SECONDS = 0.05
 
 
-def start_job(choosers: Choosers, heartbeat: Heartbeat, hold: OwnedHold, job: OwnedJob) -> Started:
+async def start_job(
+    choosers: Choosers, heartbeat: Heartbeat, hold: OwnedHold, job: OwnedJob
+) -> Started:
     heartbeat.add_job(hold, job)
     # After a restart, the heartbeat or the host's reporter may not be back yet.
     for _ in range(1 + int(choosers.timeout / _RETRY_SECONDS)):
         asked_at = monotonic()
-        started = _ask_to_start(choosers, hold, job.start)
+        started = await _ask_to_start(choosers, hold, job.start)
         if hold.is_released or (hold.is_lost and started["state"] == "later"):
             break
         if take_answer(hold, job, started, asked_at):
             return started
-        sleep(_RETRY_SECONDS)
+        await steps.sleep(_RETRY_SECONDS)
     return {"state": "lapsed"}
 
 
@@ -59,10 +62,10 @@ def end_frame(hold: OwnedHold, job: OwnedJob, endings: Mapping[int, CopyEnding])
     }
 
 
-def _ask_to_start(choosers: Choosers, hold: OwnedHold, start: JobStart) -> Started:
+async def _ask_to_start(choosers: Choosers, hold: OwnedHold, start: JobStart) -> Started:
     try:
         if "operations" in hold.confirmed_by or start["detached"]:
-            started: Started = choosers.call(start_frame(hold, start))
+            started: Started = await choosers.call(start_frame(hold, start))
             return started
     except ChooserTooOld:
         if start["detached"]:
@@ -70,13 +73,13 @@ def _ask_to_start(choosers: Choosers, hold: OwnedHold, start: JobStart) -> Start
     try:  # A chooser of release 1.0.0 refuses this if the hold has ended.
         for copy in start["copies"]:
             process = {"pid": copy["session"], "rank": copy["rank"]}
-            choosers.call({"op": "attach", "key": hold.key, "confirm": False, **process})
+            await choosers.call({"op": "attach", "key": hold.key, "confirm": False, **process})
     except RefusedError:
         return {"state": "later"}
     return {"state": "started", "reporters": [None] * len(start["copies"])}
 
 
-def end_job(
+async def end_job(
     choosers: Choosers,
     heartbeat: Heartbeat,
     hold: OwnedHold,
@@ -85,7 +88,7 @@ def end_job(
 ) -> None:
     try:
         if "operations" in hold.confirmed_by:
-            choosers.call(end_frame(hold, job, endings), retry=False)
+            await choosers.call(end_frame(hold, job, endings), retry=False)
     except (UnavailableError, ChooserTooOld):
         pass  # Its reporter will say, or the heartbeat that it runs no more.
     finally:

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from schedload._client import steps
 from schedload._client.api import ChooserApi
-from schedload._jobs.following import located, unknown
+from schedload._jobs.following import locate, unknown
 from schedload._jobs.ssh_transport import Errands
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import AuthError, Error, RefusedError
@@ -61,10 +63,10 @@ def _try_logins(api: ChooserApi, ssh: list[str], rows: list[CancelRow]) -> dict[
     return {_copy(row): by_name[row["host"]] for row in rows}
 
 
-def _await_end(api: ChooserApi, name: str, ssh: list[str], began: float) -> None:
+async def _await_end(api: ChooserApi, name: str, ssh: list[str], began: float) -> None:
     # For each copy for which a login has been tried, why it failed.
     failures: dict[_Copy, str | None] = {}
-    rows, tried_at = api.cancel(name), began
+    rows, tried_at = await api.cancel(name), began
     while rows:
         is_late = monotonic() > began + _REPORTER_SECONDS
         is_up_to_us = [row["obstacle"] in ("token", "old_reporter") for row in rows]
@@ -74,13 +76,13 @@ def _await_end(api: ChooserApi, name: str, ssh: list[str], began: float) -> None
             if _copy(row) not in failures and (is_late or is_ours)
         ]
         if untried:
-            failures |= _try_logins(api, ssh, untried)
+            failures |= await steps.off_loop(partial(_try_logins, api, ssh, untried))
             tried_at = monotonic()
         elif all(_copy(row) in failures for row in rows):
             is_hopeless = all(is_up_to_us) and all(failures[_copy(row)] for row in rows)
             if is_hopeless or monotonic() > tried_at + _SETTLING_SECONDS:
                 break
-        rows = api.cancel(name, 0.25)
+        rows = await api.cancel(name, 0.25)
     for row in rows:
         if failure := failures[_copy(row)]:
             raise (AuthError if row["obstacle"] == "token" else RefusedError)(
@@ -89,26 +91,26 @@ def _await_end(api: ChooserApi, name: str, ssh: list[str], began: float) -> None
             )
 
 
-def cancel(api: ChooserApi, names: Iterable[str], ssh: list[str]) -> None:
+async def cancel(api: ChooserApi, names: Iterable[str], ssh: list[str]) -> None:
     """Return once their processes have ended. One that fails does not spare the others."""
     errors: list[Error] = []
     with ExitStack() as stack:
         choosers = {}
         for name in dict.fromkeys(names):
             try:
-                state, chooser = stack.enter_context(located(api, name))
+                state, chooser = await locate(api, name, stack)
                 if state["state"] == "unknown":
                     raise unknown(name, state)
                 if state["state"] != "ended" or chooser is api:
                     chooser = api if state["state"] == "away" else chooser
-                    chooser.cancel(name)
+                    await chooser.cancel(name)
                     choosers[name] = chooser
             except (RefusedError, AuthError) as error:
                 errors.append(error)
         began = monotonic()
         for name, chooser in choosers.items():
             try:
-                _await_end(chooser, name, ssh, began)
+                await _await_end(chooser, name, ssh, began)
             except (RefusedError, AuthError) as error:
                 errors.append(error)
     if errors:

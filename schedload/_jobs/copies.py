@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import threading
 from _queue import SimpleQueue  # `queue` imports more.
+from contextlib import suppress
 
+from schedload._client import steps
+from schedload._client.blocking import block
 from schedload._client.owned_hold import OwnedJob
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, StartError
 from schedload._jobs.preparing import overridden
 from schedload._jobs.remote_process import RemoteProcess
+from schedload._jobs.streams import Streams, WholeLines
 from schedload._model.endings import CANCELLED, UNSTARTED, Ending
 from schedload._model.errors import Error
 from schedload._system.program import complain
@@ -21,7 +25,6 @@ if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
     from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.job import Job
-    from schedload._jobs.streams import Streams
     from schedload._model.messages import CopyEnding, JobResult
 
     Result = TypeVar("Result")
@@ -55,7 +58,7 @@ def _in_parallel(
 
 
 class Copies:
-    """Call `prepare`, `confirm`, `go`, and `relay` or `leave_running`. Closing ends them all.
+    """Await `get_ready`; then call `go`, and `relay` or `leave_running`. Closing ends them all.
 
     With no `rank` the hold is this job's own: it uses every slot, and closing releases it.
     """
@@ -71,8 +74,10 @@ class Copies:
         self.processes = [RemoteProcess(job, hold, one, api.here) for one in ranks]
         self._owned: OwnedJob | None = None
         self._has_gone = self._has_warned = False
-        self._thread = threading.current_thread()
+        # The thread that would set `_is_over`, unless it is yet to be started.
+        self.thread: threading.Thread | None = threading.current_thread()
         self._is_over = threading.Event()
+        self.on_stop: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Copies:
         return self
@@ -88,16 +93,22 @@ class Copies:
         for process in self.processes:
             process.close()
         self._report_end()
-        self.release()
+        block(self.release())
 
-    def release(self, result: JobResult | None = None) -> None:
+    async def release(self, result: JobResult | None = None) -> None:
         """End the hold. The `result` of a single copy goes into its host's track record."""
         outcome, elapsed = (result["outcome"], result.get("elapsed")) if result else (None, None)
         if self._has_own_hold:
-            self._api.release(self.hold, outcome, elapsed)
+            await self._api.release(self.hold, outcome, elapsed)
 
-    def prepare(self) -> dict[str, StartError]:
-        """The hosts that are not ready, and why."""
+    async def get_ready(self) -> dict[str, StartError]:
+        """Have the chooser charge the hold to this job, or say which hosts are not ready, and why.
+
+        Raises HoldLapsed.
+        """
+        return await steps.off_loop(self._prepare) or await self._confirm()
+
+    def _prepare(self) -> dict[str, StartError]:
         processes = self.processes
         results = _in_parallel(lambda rank: processes[rank].prepare(), len(processes), StartError)
         return {
@@ -106,11 +117,10 @@ class Copies:
             if isinstance(result, StartError)
         }
 
-    def confirm(self) -> dict[str, StartError]:
-        """Have the chooser charge the hold to this job, or raise HoldLapsed. Like `prepare`."""
+    async def _confirm(self) -> dict[str, StartError]:
         start = self.job.start([process.start for process in self.processes])
-        self._owned = OwnedJob(start, self._stop)
-        started = self._api.start_job(self.hold, self._owned)
+        self._owned = OwnedJob(start, self.stop)
+        started = await self._api.start_job(self.hold, self._owned)
         if started["state"] == "unsupervised":
             problem = "the reporter of {} needs upgrading, or cannot see its jobs, for --detach"
             return {
@@ -134,11 +144,13 @@ class Copies:
         for process in self.processes:
             process.signal(number)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """End the job, from any thread, and return once it has ended."""
+        self.on_stop()
         for process in self.processes:
             process.stop()
         # A signal handler may have called this in the thread that would set the event.
-        if threading.current_thread() is self._thread or not self._is_over.wait(_STOP_SECONDS):
+        if threading.current_thread() is self.thread or not self._is_over.wait(_STOP_SECONDS):
             for process in self.processes:
                 process.hang_up()
 
@@ -146,8 +158,23 @@ class Copies:
         def relay_one(rank: int) -> Ending:
             return self.processes[rank].relay(streams[rank], self._check_hold)
 
+        self.thread = threading.current_thread()
         endings = _in_parallel(relay_one, len(self.processes), ConnectionLostError)
         self._report_end()
+        return endings
+
+    def relay_merged(self, streams: Streams) -> list[Ending | Error]:
+        """Rank 0 has the input, and the copies' output is merged a whole line at a time."""
+        if len(self.processes) == 1:
+            return self.relay([streams])
+        outputs = [(WholeLines(streams.stdout), WholeLines(streams.stderr)) for _ in self.processes]
+        endings = self.relay(
+            [Streams(None if rank else streams.stdin, *pair) for rank, pair in enumerate(outputs)]
+        )
+        for stdout, stderr in outputs:
+            with suppress(BrokenPipeError):
+                stderr.flush()
+                stdout.flush()
         return endings
 
     @property
@@ -168,7 +195,7 @@ class Copies:
                     endings[process.start["rank"]] = process.ending.record()
                 elif not self._has_gone:
                     endings[process.start["rank"]] = {"reason": UNSTARTED}
-            self._api.end_job(self.hold, owned, endings)
+            block(self._api.end_job(self.hold, owned, endings))
             self._is_over.set()
 
     def _check_hold(self) -> None:
@@ -179,5 +206,5 @@ class Copies:
 
 def warn_of_lost_hold(api: ChooserApi, hold: OwnedHold, job: Job) -> None:
     # The hold also ends with the job, whose last output may still be on its way.
-    if api.ending_of(job.id).get("status") is None:
+    if block(api.ending_of(job.id)).get("status") is None:
         complain("rschedule", f"the hold {hold.key} has ended; the job goes on")

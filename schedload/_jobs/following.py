@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from time import monotonic, sleep
+from collections.abc import Callable
+from contextlib import ExitStack
+from time import monotonic
 from typing import TYPE_CHECKING
 
+from schedload._client import steps
 from schedload._client.api import ChooserApi, EachChooser
 from schedload._model.addresses import format_address
 from schedload._model.endings import CANCELLED, LOST, UNSTARTED
@@ -34,26 +35,31 @@ def _certainty(state: JobState) -> int:
     return {"unknown": 0, "away": 1}.get(state["state"], _CERTAIN)
 
 
-@contextmanager
-def located(
-    api: ChooserApi, name: str, seconds: float = 0
-) -> Iterator[tuple[JobState, ChooserApi]]:
-    """Its state, and the chooser that knows most of it. Wait up to `seconds` for it to end."""
-    best = api.find_job(parse_name(name, "an id"), seconds), api
+async def locate(
+    api: ChooserApi, name: str, stack: ExitStack, seconds: float = 0
+) -> tuple[JobState, ChooserApi]:
+    """Its state, and the chooser that knows most of it, which stays open as long as `stack`.
+
+    Wait up to `seconds` for it to end.
+    """
+    best = await api.find_job(parse_name(name, "an id"), seconds), api
     if _certainty(best[0]) == _CERTAIN:
-        yield best
-        return
-    with EachChooser(api) as choosers:
-        unasked = []
-        for chooser in choosers:
-            try:
-                found = chooser.find_job(name, seconds), chooser
-            except Error:
-                unasked.append(format_address(chooser.choosers.connection.addresses[0]))
-                continue
-            best = max(best, found, key=lambda pair: _certainty(pair[0]))
-        best[0]["unasked"] = unasked
-        yield best
+        return best
+    unasked = []
+    for chooser in stack.enter_context(EachChooser(api)):
+        try:
+            found = await chooser.find_job(name, seconds), chooser
+        except Error:
+            unasked.append(format_address(chooser.choosers.connection.addresses[0]))
+            continue
+        best = max(best, found, key=lambda pair: _certainty(pair[0]))
+    best[0]["unasked"] = unasked
+    return best
+
+
+async def _state_of(api: ChooserApi, name: str, seconds: float = 0) -> JobState:
+    with ExitStack() as stack:
+        return (await locate(api, name, stack, seconds))[0]
 
 
 def unknown(name: str, state: JobState) -> RefusedError:
@@ -63,34 +69,37 @@ def unknown(name: str, state: JobState) -> RefusedError:
     return RefusedError(f"there is no job or batch {name}; {hint}")
 
 
-def find(api: ChooserApi, name: str) -> JobState:
+async def find(api: ChooserApi, name: str) -> JobState:
     """Even the first try waits for a chooser that is restarting."""
     give_up_at = monotonic() + api.choosers.timeout
     while True:
         try:
-            with located(api, name) as (state, _):
-                if state["state"] == "unknown":
-                    raise unknown(name, state)
-                return state
+            state = await _state_of(api, name)
         except UnavailableError:
             if monotonic() > give_up_at:
                 raise
-            sleep(_RETRY_SECONDS)
+            await steps.sleep(_RETRY_SECONDS)
+            continue
+        if state["state"] == "unknown":
+            raise unknown(name, state)
+        return state
 
 
-def states(api: ChooserApi, name: str, period: float) -> Iterator[JobState]:
-    """Its state every `period`, up to the end. While no chooser answers, the last one again."""
-    state, seen_at = find(api, name), monotonic()
-    while True:
-        yield state
-        if state["state"] == "ended":
-            return
+async def follow(
+    api: ChooserApi, name: str, period: float, is_enough: Callable[[JobState], object]
+) -> JobState:
+    """Show its state to `is_enough` every `period`, up to the end, and return the last.
+
+    While no chooser answers, the state stays as it was.
+    """
+    state, seen_at = await find(api, name), monotonic()
+    while not is_enough(state) and state["state"] != "ended":
         asked_at = monotonic()
         try:
-            with located(api, name, period) as (latest, _):
-                # A standby may not know a job of a chooser that is down.
-                if not (latest["state"] == "unknown" and latest.get("unasked")):
-                    state = latest
+            latest = await _state_of(api, name, period)
+            # A standby may not know a job of a chooser that is down.
+            if not (latest["state"] == "unknown" and latest.get("unasked")):
+                state = latest
         except UnavailableError:
             seen_at = monotonic()
         if state["state"] not in ("away", "unknown"):
@@ -98,7 +107,8 @@ def states(api: ChooserApi, name: str, period: float) -> Iterator[JobState]:
         elif asked_at > seen_at + _AWAY_SECONDS:
             raise NoStatus(f"{name} has no status: its rschedule has been killed or is stopped")
         if state["state"] != "ended":
-            sleep(max(0, asked_at + period - monotonic()))
+            await steps.sleep(max(0, asked_at + period - monotonic()))
+    return state
 
 
 def why_no_status(name: str, state: JobState) -> str:
@@ -110,14 +120,12 @@ def why_no_status(name: str, state: JobState) -> str:
     return f"job {name} is lost: nobody saw how it ended"
 
 
-def wait(api: ChooserApi, name: str, timeout: float = FOREVER) -> int | None:
+async def wait(api: ChooserApi, name: str, timeout: float = FOREVER) -> int | None:
     """Its exit status, or None if the time runs out."""
     give_up_at = monotonic() + timeout
-    for state in states(api, name, min(1, timeout / 4)):
-        if state["state"] == "ended":
-            if state["status"] is None:
-                raise NoStatus(why_no_status(name, state))
-            return state["status"]
-        if monotonic() >= give_up_at:
-            break
-    return None
+    state = await follow(api, name, min(1, timeout / 4), lambda _: monotonic() >= give_up_at)
+    if state["state"] != "ended":
+        return None
+    if state["status"] is None:
+        raise NoStatus(why_no_status(name, state))
+    return state["status"]

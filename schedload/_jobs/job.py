@@ -7,6 +7,7 @@ import shlex
 
 from schedload._jobs.environment import check_variables, current_umask, soft_limits
 from schedload._jobs.ssh_options import without_harmful_flags
+from schedload._jobs.wrapper.processes import own_environment
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT, encodable
 from schedload._model.units import brief
@@ -41,7 +42,7 @@ class ConnectionLostError(RefusedError):
 class Context:
     """How jobs reach their hosts, and what they all take there from this process as it is now."""
 
-    __slots__ = ("ssh", "env", "cwd", "umask", "limits")
+    __slots__ = ("ssh", "env", "cwd", "umask", "limits", "inherited")
 
     def __init__(self, ssh: list[str], env: Mapping[str, str], cwd: str) -> None:
         check_variables(env)
@@ -51,6 +52,13 @@ class Context:
         self.cwd = cwd
         self.umask = current_umask()
         self.limits = soft_limits()
+        # For a job on this machine.
+        self.inherited = b"\0".join(map(b"=".join, own_environment().items()))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or all(
+            getattr(self, name) == getattr(other, name, None) for name in self.__slots__
+        )
 
 
 def _check_words(words: Iterable[str]) -> None:

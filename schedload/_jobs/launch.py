@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from time import monotonic
 
+from schedload._client import steps
 from schedload._jobs.copies import Copies
 from schedload._jobs.job import HoldLapsed
 from schedload._model.endings import Ending
@@ -49,6 +50,14 @@ def result_of(host: str, ending: Ending | Error) -> JobResult:
     return {"host": host, "outcome": "failed"}
 
 
+def given_up(tries: int) -> RefusedError:
+    return RefusedError(f"gave up after {tries} tries; the job has not started")
+
+
+def no_other_host(tried: Iterable[str]) -> NoMatchError:
+    return NoMatchError(f"the job could not start on {', '.join(tried)}, and no other will do")
+
+
 class Launcher:
     """Takes holds for one job until it can start. Outcomes gather in `results` until `report`.
 
@@ -69,24 +78,23 @@ class Launcher:
         self._unstarted_on: dict[str, StartError] = {}
         self.results: list[JobResult] = []
 
-    def ready(self, *, avoid: Iterable[str] = (), **more: Any) -> Copies:
+    async def ready(self, *, avoid: Iterable[str] = (), **more: Any) -> Copies:
         """Wait for room, and try other hosts until every copy is confirmed and waits for its go."""
         began, failures = monotonic(), 0
         while failures < MAX_FAILED_STARTS:
             more |= {"avoid": [*avoid, *self._unstarted_on]}
-            copies = Copies(self._api, self.job, self._hold(more))
+            copies = Copies(self._api, self.job, await self._hold(more))
             try:
-                problems = copies.prepare() or copies.confirm()
-            except HoldLapsed:
-                copies.close()
+                problems = await copies.get_ready()
+            except BaseException as error:
+                await steps.off_loop(copies.close)
+                if not isinstance(error, HoldLapsed):
+                    raise
                 more |= self._to_ask_again(monotonic() - began)
                 continue
-            except BaseException:
-                copies.close()
-                raise
             if not problems:
                 return copies
-            copies.close()
+            await steps.off_loop(copies.close)
             failures += 1
             for host, problem in problems.items():
                 warn(problem)
@@ -95,8 +103,8 @@ class Launcher:
                     self.results.append({"host": host, "outcome": "unstarted"})
             # Reporting a failure unpins the group's platform, which a quorum's extra replica needs.
             if not avoid:
-                self.report()
-        raise RefusedError(f"gave up after {failures} tries; the job has not started")
+                await self.report()
+        raise given_up(failures) from self.last_problem
 
     def _to_ask_again(self, waited: float) -> dict[str, float]:
         """Keep its place in line, and what is left of its patience."""
@@ -106,22 +114,31 @@ class Launcher:
     def last_problem(self) -> StartError | None:
         return next(reversed(self._unstarted_on.values()), None)
 
-    def _hold(self, more: dict[str, Any]) -> OwnedHold:
+    async def _hold(self, more: dict[str, Any]) -> OwnedHold:
         try:
             with self._wait_display as on_waiting:
-                return self._api.hold(self._request | self.job.labels | more, on_waiting)
+                return await self._api.hold(self._request | self.job.labels | more, on_waiting)
         except NoMatchError:
             if not self._unstarted_on:
                 raise
-            tried = ", ".join(self._unstarted_on)
-            raise NoMatchError(
-                f"the job could not start on {tried}, and no other will do"
-            ) from None
+            raise no_other_host(self._unstarted_on) from self.last_problem
 
-    def report(self, *, replicas: bool = False) -> None:
+    async def record(self, copies: Copies, endings: list[Ending | Error]) -> None:
+        """Release the hold, with each copy's outcome."""
+        hosts = (process.host for process in copies.processes)
+        results = list(map(result_of, hosts, endings))
+        if len(results) == 1:
+            await copies.release(results[0])
+            return
+        await copies.release()
+        # The chooser keeps only the last result for each host, so put failures last.
+        self.results += sorted(results, key=lambda result: result["outcome"] != "ok")
+        await self.report()
+
+    async def report(self, *, replicas: bool = False) -> None:
         results, self.results = self.results, []
         try:
             if results:
-                self._api.job_results(self._request["job"], results, replicas=replicas)
+                await self._api.job_results(self._request["job"], results, replicas=replicas)
         except Error as error:
             warn(f"the job's outcome is not on record: {error}")

@@ -1,31 +1,62 @@
-"""`Hold.run`."""
+"""`Client.run` and `Hold.run`. These are functions of the protocol layer."""
 
 from __future__ import annotations
 
-import io
-import locale
-import os
-import subprocess
-from collections.abc import Sequence
-from typing import IO, TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING, Any
 
+from schedload._client import steps
+from schedload._client.requests import check_names
+from schedload._jobs.command import Command, CompletedJob
 from schedload._jobs.copies import Copies
-from schedload._jobs.environment import passed_variables
-from schedload._jobs.job import Context, Job, current_directory, ssh_command
-from schedload._jobs.streams import Streams, reader, writer
-from schedload._jobs.wrapper.frames import CHUNK
-from schedload._model.errors import Error, RefusedError, UsageError
-from schedload._model.units import parse_count, parse_duration
+from schedload._jobs.launch import Launcher, job_request
+from schedload._model import keywords
+from schedload._model.endings import Ending
+from schedload._model.errors import RefusedError
+from schedload._model.fields import without_nil
+from schedload._model.units import parse_count, parse_wait
 
 if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
-    from schedload._client.keyword_types import Environment, PathOrText, Redirection
+    from schedload._client.keyword_types import Argv
     from schedload._client.owned_hold import OwnedHold
-    from schedload._jobs.streams import Sink, Source
+    from schedload._jobs.job import Job
+
+_COMMAND_KEYWORDS = frozenset(Command.__init__.__kwdefaults__ or ())
 
 
-def _rank_to_run_in(api: ChooserApi, hold: OwnedHold, rank: int | None) -> int:
-    if hold.is_released or api.is_lost(hold):
+def read_job(
+    api: ChooserApi, argv: Argv, given: Mapping[str, Any]
+) -> tuple[Command, dict[str, Any]]:
+    """Sort keywords into a command, which the caller closes, and the request for its room."""
+    check_names(given, keywords.PUBLIC.keys() | _COMMAND_KEYWORDS)
+    asked = without_nil({name: given[name] for name in given if name in keywords.PUBLIC})
+    if "wait" in asked:
+        asked["wait"] = parse_wait(asked["wait"], "wait")
+    command = Command(api, argv, **{name: given[name] for name in _COMMAND_KEYWORDS & given.keys()})
+    return command, job_request(asked, command.job.command, command.program)
+
+
+async def run(api: ChooserApi, argv: Argv, given: Mapping[str, Any]) -> CompletedJob:
+    command, request = read_job(api, argv, given)
+    with closing(command):
+        launcher = Launcher(api, command.job, request, nullcontext())
+        copies = await launcher.ready()
+        try:
+            copies.go()
+            endings = await steps.off_loop(lambda: copies.relay_merged(command.streams))
+            if not any(isinstance(one, Ending) and one.was_stopped for one in endings):
+                await launcher.record(copies, endings)
+        finally:
+            await steps.off_loop(copies.close)
+    failed = (rank for rank, one in enumerate(endings) if not isinstance(one, Ending) or one.status)
+    rank = next(failed, 0)
+    return command.result(endings[rank], copies.processes[rank].host)
+
+
+async def _rank_to_run_in(api: ChooserApi, hold: OwnedHold, rank: int | None) -> int:
+    if hold.is_released or await api.is_lost(hold):
         raise RefusedError(f"the hold {hold.key} has ended; take another")
     ranks: Sequence[int] = range(len(hold.slots))
     if rank is not None:
@@ -37,95 +68,29 @@ def _rank_to_run_in(api: ChooserApi, hold: OwnedHold, rank: int | None) -> int:
     raise RefusedError(f"nothing can run on a fake host ({names}); hold a real one too")
 
 
-def _descriptor(stream: int | IO[Any]) -> int:
-    return stream if isinstance(stream, int) else stream.fileno()
-
-
-def _source(stdin: Redirection, data: bytes | None) -> Source | None:
-    if data is not None:
-        stream = io.BytesIO(data)
-        return lambda: stream.read(CHUNK)
-    if stdin in (subprocess.DEVNULL, subprocess.PIPE):
-        return None
-    return reader(0 if stdin is None else _descriptor(stdin))
-
-
-def _sink(target: Redirection, inherited: int, captured: bytearray) -> Sink:
-    if target == subprocess.PIPE:
-        return captured.extend
-    if target == subprocess.DEVNULL:
-        return lambda data: None
-    return writer(inherited if target is None else _descriptor(target))
-
-
-def run_on_hold(
-    api: ChooserApi,
-    hold: OwnedHold,
-    argv: PathOrText | Sequence[PathOrText],
-    *,
-    stdin: Redirection = None,
-    input: str | bytes | None = None,
-    stdout: Redirection = None,
-    stderr: Redirection = None,
-    capture_output: bool = False,
-    shell: bool = False,
-    cwd: PathOrText | None = None,
-    env: Environment | None = None,
-    timeout: float | str | None = None,
-    check: bool = False,
-    text: bool = False,
-    encoding: str | None = None,
-    errors: str | None = None,
-    rank: int | None = None,
-    ssh: PathOrText | None = None,
-) -> subprocess.CompletedProcess[Any]:
-    if input is not None and stdin is not None:
-        raise UsageError("give only one of stdin and input")
-    if capture_output:
-        if stdout is not None or stderr is not None:
-            raise UsageError("capture_output cannot go with stdout or stderr")
-        stdout = stderr = subprocess.PIPE
-    is_text = bool(text or encoding or errors)
-    encoding = encoding or locale.getpreferredencoding(False)
-    if isinstance(input, str):
-        input = input.encode(encoding, errors or "strict")
-    words = [argv] if isinstance(argv, str | bytes | os.PathLike) else argv
-    directory = os.fsdecode(cwd) if cwd else ""
-    if not os.path.isabs(directory):
-        directory = os.path.join(current_directory(), directory).rstrip("/") or "/"
-    variables = passed_variables(api.config.get("env", ()))
-    variables |= {os.fsdecode(name): os.fsdecode(value) for name, value in (env or {}).items()}
-    job = Job(
-        ["/bin/sh", "-c"] * shell + [os.fsdecode(word) for word in words],
-        Context(ssh_command(api, ssh), variables, directory),
-        timeout=None if timeout is None else parse_duration(timeout, "timeout"),
-    )
-    output, complaints = bytearray(), bytearray()
-    to_stdout = _sink(stdout, 1, output)
-    to_stderr = to_stdout if stderr == subprocess.STDOUT else _sink(stderr, 2, complaints)
-    streams = Streams(_source(stdin, input), to_stdout, to_stderr)
-    rank = _rank_to_run_in(api, hold, rank)
-    with Copies(api, job, hold, rank=rank) as copies:
-        for problem in (copies.prepare() or copies.confirm()).values():
+async def ready_on_hold(api: ChooserApi, hold: OwnedHold, job: Job, rank: int | None) -> Copies:
+    """The job's one copy, waiting for its go. The caller closes it."""
+    rank = await _rank_to_run_in(api, hold, rank)
+    copies = Copies(api, job, hold, rank=rank)
+    try:
+        for problem in (await copies.get_ready()).values():
             if problem.is_hosts_fault:
-                api.start_failed(hold, rank)
+                await api.start_failed(hold, rank)
             raise problem
-        copies.go()
-        (ending,) = copies.relay([streams])
-    if isinstance(ending, Error):
-        raise ending
+    except BaseException:
+        await steps.off_loop(copies.close)
+        raise
+    return copies
 
-    def captured(target: Redirection, data: bytearray) -> Any:
-        if target != subprocess.PIPE:
-            return None
-        if ending.timed_out or not is_text:  # Output that was cut short may not decode.
-            return bytes(data)
-        return io.TextIOWrapper(io.BytesIO(data), encoding, errors).read()
 
-    outputs = captured(stdout, output), captured(stderr, complaints)
-    if ending.timed_out:
-        raise subprocess.TimeoutExpired(argv, job.timeout or 0, *outputs)
-    done = subprocess.CompletedProcess(argv, ending.returncode, *outputs)
-    if check:
-        done.check_returncode()
-    return done
+async def run_on_hold(
+    api: ChooserApi, hold: OwnedHold, argv: Argv, *, rank: int | None = None, **options: Any
+) -> CompletedJob:
+    with closing(Command(api, argv, **options)) as command:
+        copies = await ready_on_hold(api, hold, command.job, rank)
+        try:
+            copies.go()
+            (ending,) = await steps.off_loop(lambda: copies.relay([command.streams]))
+        finally:
+            await steps.off_loop(copies.close)
+    return command.result(ending, copies.processes[0].host)

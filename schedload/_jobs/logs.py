@@ -7,7 +7,8 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from schedload._client.api import ChooserApi
-from schedload._jobs.following import find, states, why_no_status
+from schedload._client.blocking import block
+from schedload._jobs import following
 from schedload._jobs.launch import warn
 from schedload._jobs.ssh_transport import Errands
 from schedload._jobs.wrapper import frames
@@ -16,7 +17,7 @@ from schedload._model.errors import RefusedError
 
 if TYPE_CHECKING:
     from schedload._jobs.streams import Sink
-    from schedload._model.messages import LogPlace
+    from schedload._model.messages import JobState, LogPlace
 
 _FOLLOW_SECONDS = 0.25
 
@@ -56,17 +57,20 @@ class _LogReader:
 
 
 def print_logs(api: ChooserApi, name: str, ssh: list[str], sink: Sink, *, follow: bool) -> None:
+    readers: list[_LogReader] = []
+
+    def print_more(state: JobState) -> bool:
+        for log in state["logs"][len(readers) :]:
+            readers.append(stack.enter_context(closing(_LogReader(log, ssh, api.here))))
+        for reader, log in zip(readers, state["logs"], strict=False):
+            reader.copy_to(sink, log["end"])
+        if readers or state["state"] not in ("running", "ended"):
+            return not follow
+        if state["state"] == "ended" and state["status"] is None:
+            raise RefusedError(following.why_no_status(name, state))
+        raise RefusedError(f"{name} was not started with --detach, so it has no log")
+
     with ExitStack() as stack:
-        readers: list[_LogReader] = []
-        for state in states(api, name, _FOLLOW_SECONDS) if follow else [find(api, name)]:
-            for log in state["logs"][len(readers) :]:
-                readers.append(stack.enter_context(closing(_LogReader(log, ssh, api.here))))
-            for reader, log in zip(readers, state["logs"], strict=False):
-                reader.copy_to(sink, log["end"])
-            if readers or state["state"] not in ("running", "ended"):
-                continue
-            if state["state"] == "ended" and state["status"] is None:
-                raise RefusedError(why_no_status(name, state))
-            raise RefusedError(f"{name} was not started with --detach, so it has no log")
+        block(following.follow(api, name, _FOLLOW_SECONDS, print_more))
     if not readers:
         warn(f"{name} has not started yet; --follow waits for it")

@@ -57,6 +57,18 @@ def log_path(job: Job, rank: int) -> bytes | None:
     return os.fsencode(f"{job.log}.{rank}" if rank else job.log) if job.log else None
 
 
+def login_settings(context: Context, *, is_local: bool) -> bytes:
+    """The frames that apply to each job that a wrapper prepares after them."""
+    settings: dict[int, str | bytes | None] = {
+        frames.DIRECTORY: context.cwd,
+        frames.INHERITED: context.inherited if is_local else None,
+        frames.VARIABLES: _joined({**context.env, "PWD": context.cwd}),
+        frames.UMASK: str(context.umask),
+        frames.LIMITS: context.limits,
+    }
+    return _frames(settings, frames.LOGIN)
+
+
 def job_settings(job: Job, hold: OwnedHold, rank: int, number: int, *, is_local: bool) -> bytes:
     """The frames that have a wrapper prepare this as its job `number`."""
     variables = slot_variables(hold, rank) | {"SCHEDLOAD_JOB_ID": job.id}
@@ -104,18 +116,12 @@ def log_in(
 
     `opened` is given each connection that is tried, and says whether it is still wanted.
     """
-    settings = {
-        frames.DIRECTORY: context.cwd,
-        frames.VARIABLES: _joined({**context.env, "PWD": context.cwd}),
-        frames.UMASK: str(context.umask),
-        frames.LIMITS: context.limits,
-    }
     if address and not find_program(context.ssh[0]):
         raise UsageError(f"there is no program {context.ssh[0]}; name your ssh with --ssh")
 
     def greeted(login: list[str] | None) -> WrapperConnection:
         connection = WrapperConnection(login, RUNNER)
-        connection.send(_frames(settings, frames.LOGIN))
+        connection.send(login_settings(context, is_local=not address))
         try:
             if not opened(connection):
                 raise ConnectionBroken("the job was called off", ssh_failures.USER)

@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
+from schedload._client.blocking import block
 from schedload._jobs.launch import Launcher, result_of, warn
 from schedload._jobs.signals import Forwarding
 from schedload._jobs.streams import Streams, reader, writer
@@ -187,7 +188,7 @@ class _Vote:
         if used:  # A tie-breaker is a job of its own, which a cancel of the first reaches too.
             self._launcher.job.id = f"{self._id}.{len(used) + 1}"
         batch = self._id if used else None
-        with self._launcher.ready(count=count, avoid=used, batch=batch) as copies:
+        with block(self._launcher.ready(count=count, avoid=used, batch=batch)) as copies:
             added = [
                 _Replica(process.host, self._folder / process.host) for process in copies.processes
             ]
@@ -249,7 +250,7 @@ class _Vote:
         self._launcher.results += [
             result_of(replica.host, replica.ending) for replica in self._without_a_vote()
         ]
-        self._launcher.report(replicas=True)
+        block(self._launcher.report(replicas=True))
 
 
 def replica_request(request: dict[str, Any]) -> dict[str, Any]:

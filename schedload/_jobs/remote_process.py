@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import signal
-import threading
 
 from schedload._jobs import preparing
 from schedload._jobs.job import ConnectionLostError
 from schedload._jobs.preparing import READY_SECONDS, SILENCE_SECONDS
 from schedload._jobs.ssh_options import route_to
 from schedload._jobs.ssh_transport import ConnectionBroken, WrapperConnection
+from schedload._jobs.streams import Feeder
 from schedload._jobs.wrapper import frames
 from schedload._model.endings import Ending
 from schedload._model.text import printable
@@ -21,11 +21,9 @@ if TYPE_CHECKING:
 
     from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.job import Job
-    from schedload._jobs.streams import Sink, Source, Streams
+    from schedload._jobs.streams import Sink, Streams
     from schedload._model.messages import CopyStart
 
-# The wrapper reads every frame at once, so that signals get through. This bounds its buffer.
-_CHUNKS_IN_FLIGHT = 8
 # The login is this job's alone.
 _NUMBER = 1
 
@@ -46,7 +44,7 @@ class RemoteProcess:
         self.rank = rank
         self.host = hold.slots[rank]["host"]
         self._address = route_to(self.host, hold.slots[rank].get("address"), here)
-        self._room_for_input = threading.Semaphore(_CHUNKS_IN_FLIGHT)
+        self._feeder = Feeder()
         self._connection: WrapperConnection | None = None
         self._has_job = self._is_over = False
         self._go = b""
@@ -105,24 +103,12 @@ class RemoteProcess:
     def resize(self, window: os.terminal_size) -> None:
         self._send(frames.WINDOW, preparing.window_size(window))
 
-    def _feed(self, source: Source) -> None:
-        # Reading the terminal from the background then fails, instead of stopping the process.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
-        data: bytes | None = None
-        while data != b"":
-            if data:
-                self._room_for_input.acquire()
-            if self._is_over:
-                return
-            if (data := source()) is not None:
-                self._send(frames.INPUT, data)
-
     def relay(self, streams: Streams, on_frame: Callable[[], None] | None = None) -> Ending:
         """Carry input and output until the job ends. `on_frame` is called every few seconds."""
         connection = self._connection
         assert connection
         if streams.stdin:
-            threading.Thread(target=self._feed, args=(streams.stdin,), daemon=True).start()
+            self._feeder.start(streams.stdin, lambda data: self._send(frames.INPUT, data))
         else:
             self._send(frames.INPUT)
         sinks: dict[int, Sink] = {frames.STDOUT: streams.stdout, frames.STDERR: streams.stderr}
@@ -135,7 +121,7 @@ class RemoteProcess:
                     self._has_job, self.ending = False, Ending(body)
                     return self.ending
                 if kind == frames.INPUT_TAKEN:
-                    self._room_for_input.release()
+                    self._feeder.note_taken()
                 elif kind == frames.WARNING:
                     streams.warn(printable(os.fsdecode(body)))
                 elif kind == frames.FILE and streams.open_file:
@@ -155,7 +141,7 @@ class RemoteProcess:
     def hang_up(self) -> None:
         """Tell the wrapper to end the job, if it still runs."""
         self._is_over = True
-        self._room_for_input.release()
+        self._feeder.stop()
         if connection := self._connection:
             connection.hang_up()
 

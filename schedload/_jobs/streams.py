@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import select
+import signal
 import threading
 from time import sleep
 
@@ -14,6 +15,7 @@ from schedload._system.program import complain
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import IO, Any
 
     # Gives the next bytes; b"" at the end; None if there are none yet.
     Source = Callable[[], bytes | None]
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 # A source blocks for at most this long, so that it stops consuming input when its job ends.
 _POLL_SECONDS = 0.05
+# The wrapper reads every frame at once, so that signals get through. This bounds its buffer.
+_CHUNKS_IN_FLIGHT = 8
 
 
 class Streams:
@@ -43,16 +47,29 @@ class Streams:
         self.warn = warn
 
 
-def reader(descriptor: int) -> Source:
+def _descriptor(file: int | IO[Any]) -> int:
+    """Asked for at each use: once a file is closed, its number may be another's."""
+    return file if isinstance(file, int) else file.fileno()
+
+
+def _is_ready(file: int | IO[Any], event: int, seconds: float | None) -> bool:
+    poll = select.poll()  # Unlike select, it takes a descriptor of any number.
+    poll.register(file, event)
+    return bool(poll.poll(seconds and 1000 * seconds))
+
+
+def reader(file: int | IO[Any]) -> Source:
     def read() -> bytes | None:
         try:
-            if not select.select([descriptor], [], [], _POLL_SECONDS)[0]:
+            if not _is_ready(file, select.POLLIN, _POLL_SECONDS):
                 return None
-            return os.read(descriptor, CHUNK)
+            return os.read(_descriptor(file), CHUNK)
         except BlockingIOError:
             return None
+        except ValueError:  # It has been closed.
+            return b""
         except OSError as error:
-            if error.errno != errno.EIO or not os.isatty(descriptor):
+            if error.errno != errno.EIO or not os.isatty(_descriptor(file)):
                 return b""
             sleep(_POLL_SECONDS)  # A background process cannot read its terminal.
             return None
@@ -60,16 +77,46 @@ def reader(descriptor: int) -> Source:
     return read
 
 
-def writer(descriptor: int) -> Sink:
+def writer(file: int | IO[Any]) -> Sink:
     def write(data: bytes) -> None:
         rest = memoryview(data)
         while rest:
             try:
-                rest = rest[os.write(descriptor, rest) :]
+                rest = rest[os.write(_descriptor(file), rest) :]
             except BlockingIOError:  # Another program has made the pipe non-blocking.
-                select.select([], [descriptor], [])
+                _is_ready(file, select.POLLOUT, None)
 
     return write
+
+
+class Feeder:
+    """Sends a job its input from a thread, no faster than the wrapper takes it."""
+
+    def __init__(self) -> None:
+        self._room = threading.Semaphore(_CHUNKS_IN_FLIGHT)
+        self._is_stopped = False
+
+    def start(self, source: Source, send: Sink) -> None:
+        threading.Thread(target=self._feed, args=(source, send), daemon=True).start()
+
+    def _feed(self, source: Source, send: Sink) -> None:
+        # Reading the terminal from the background then fails, instead of stopping the process.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
+        data: bytes | None = None
+        while data != b"":
+            if data:
+                self._room.acquire()
+            if self._is_stopped:
+                return
+            if (data := source()) is not None:
+                send(data)
+
+    def note_taken(self) -> None:
+        self._room.release()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._room.release()
 
 
 class WholeLines:

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedload._client.api import ChooserApi
+from schedload._client.blocking import block
 from schedload._model.errors import ChooserTooOld
 from schedload._rtop.selection import Selection
 from schedload._rtop.tracker import FIELDS, Row, Tracker
@@ -130,8 +131,13 @@ class Feed:
             self._tracked = subscription.selection
             self._tracker.start_over()
         before = self._tracker.position
-        answer = self._api.host_changes(
-            subscription.selection.keywords(), FIELDS, before, with_down=self._api.knows("all")
+        answer = block(
+            self._api.host_changes(
+                subscription.selection.keywords(),
+                FIELDS,
+                before,
+                with_down=block(self._api.knows("all")),
+            )
         )
         if before and before[0] != answer["epoch"]:
             self._answered.clear()  # A new chooser may have other pools and accounts.
@@ -142,53 +148,57 @@ class Feed:
         return self._tracker.update(answer, monotonic())
 
     def _classes(self, subscription: Subscription) -> list[str]:
-        rows = self._api.host_classes({})
+        rows = block(self._api.host_classes({}))
         self._tracker.classes = {row["hostname"]: " ".join(row["classes"]) for row in rows}
         self._has_new_hosts = False
         return sorted({name for row in rows for name in row["classes"]})
 
     def _health(self, subscription: Subscription) -> list[HealthRow]:
-        rows = self._api.health(troubled=True)["rows"]
+        rows = block(self._api.health(troubled=True))["rows"]
         self._tracker.note_troubles(rows)
         return rows
 
     def _shares(self, subscription: Subscription) -> Shares:
-        return self._api.shares()
+        return block(self._api.shares())
 
     def _gpus(self, subscription: Subscription) -> list[GpuRow]:
         """While the pane is hidden, one row of the whole farm's says that it needs a tab."""
         with suppress(ChooserTooOld):
             if "gpus" in subscription.panes:
-                return self._api.gpus(subscription.selection.keywords())
-            return self._api.gpus({}, limit=1)
+                return block(self._api.gpus(subscription.selection.keywords()))
+            return block(self._api.gpus({}, limit=1))
         return []
 
     def _counters(self, subscription: Subscription) -> list[CounterRow]:
         with suppress(ChooserTooOld):
-            return self._api.counters()
+            return block(self._api.counters())
         return []
 
     def _queue(self, subscription: Subscription) -> Row:
         """The farm's counts, and its waiters, which are on no host that could be selected."""
-        answer = self._api.holds({}, limit=MOST_ROWS if "waiters" in subscription.panes else 1)
+        answer = block(
+            self._api.holds({}, limit=MOST_ROWS if "waiters" in subscription.panes else 1)
+        )
         waiters = (row for row in answer["rows"] if row["state"] == "waiting")
         return {**answer, "rows": [{**row, "place": place} for place, row in enumerate(waiters, 1)]}
 
     def _holds(self, subscription: Subscription) -> list[HoldRow]:
-        rows = self._api.holds(subscription.selection.keywords(), limit=MOST_ROWS)["rows"]
+        rows = block(self._api.holds(subscription.selection.keywords(), limit=MOST_ROWS))["rows"]
         return [row for row in rows if row["state"] == "held"]
 
     def _processes(self, subscription: Subscription) -> object:
-        return self._api.processes(subscription.selection.keywords(), limit=MOST_ROWS)
+        return block(self._api.processes(subscription.selection.keywords(), limit=MOST_ROWS))
 
     def _host(self, subscription: Subscription) -> Row:
         details: Row = {
             "name": subscription.host,
-            "host": self._api.host(str(subscription.host), with_down=self._api.knows("all")),
+            "host": block(
+                self._api.host(str(subscription.host), with_down=block(self._api.knows("all")))
+            ),
         }
         if details["host"]:
-            details["explanation"] = self._api.explain(
-                {"host": subscription.host, "favor_host": None}
+            details["explanation"] = block(
+                self._api.explain({"host": subscription.host, "favor_host": None})
             )
-            details["records"] = self._api.health(subscription.host)["rows"]
+            details["records"] = block(self._api.health(subscription.host))["rows"]
         return details

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from schedload._cli.main import rtop_once
+from schedload._client.blocking import block
 from schedload._client.client import Client, api_of
 from schedload._rtop.selection import Selection
 from schedload._system import program
@@ -65,7 +66,7 @@ def _watch(flags: argparse.Namespace) -> int:
         stack.enter_context(client)
         api_of(client).warn = lambda text: None  # The live view shows it.
         # A wrong address, token or pool is an error now. Later, trouble is only shown.
-        api_of(client).holds(selection.keywords(), limit=1)
+        block(api_of(client).holds(selection.keywords(), limit=1))
 
         from schedload._rtop.app import Rtop
 

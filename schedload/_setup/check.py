@@ -10,6 +10,7 @@ from functools import partial
 
 from schedload._cli.doctor.choosers import Visit
 from schedload._client.api import ChooserApi
+from schedload._client.blocking import block
 from schedload._client.client import Client, api_of
 from schedload._config import schema
 from schedload._config.settings import SYSTEM_CONFIG_DIR
@@ -41,13 +42,15 @@ def _check_chooser(api: ChooserApi) -> None:
             visit = Visit(api, address)
             if not (visit.status or visit.is_follower):
                 raise UnavailableError(visit.findings[-1].message)
-    api.ping()
+    block(api.ping())
 
 
 def _check_host(api: ChooserApi) -> None:
     values = schema.load(f"{SYSTEM_CONFIG_DIR}/reporter.yaml", reporter_settings.FILE)
     name = str(values.get("fields", {}).get("hostname") or socket.gethostname())
-    ages = [row["age"] for row in api.status()["rows"] if row["hostname"].lower() == name.lower()]
+    ages = [
+        row["age"] for row in block(api.status())["rows"] if row["hostname"].lower() == name.lower()
+    ]
     # A reporter that joined before ours began is another machine's.
     if not any(age is not None and age <= machine.running_time("slreportd") for age in ages):
         raise UnavailableError(f"the chooser answers, but has not heard from this {name}")
@@ -56,7 +59,7 @@ def _check_host(api: ChooserApi) -> None:
 _CHECKS: dict[str, tuple[str, Callable[[ChooserApi], None]]] = {
     "chooser": ("this chooser answers", _check_chooser),
     "host": ("the chooser has heard from this host", _check_host),
-    "client": ("the chooser answers", ChooserApi.ping),
+    "client": ("the chooser answers", lambda api: block(api.ping())),
 }
 
 

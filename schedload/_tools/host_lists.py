@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from schedload._client.blocking import block
 from schedload._client.client import Client, api_of
 from schedload._model.errors import NoHostError, UsageError, suggestion
 from schedload._model.host_ranges import expand_hosts
@@ -16,7 +17,7 @@ class Roster:
 
     def __init__(self, client: Client) -> None:
         self._api = api = api_of(client)
-        rows = api.host_fields({}, ["address", "fake", "archname", "osvers"])
+        rows = block(api.host_fields({}, ["address", "fake", "archname", "osvers"]))
         self._names = _by_name(row["hostname"] for row in rows)
         # Of the real hosts only.
         self.addresses: dict[str, str] = {
@@ -25,7 +26,7 @@ class Roster:
             if not row.get("fake")
         }
         self.groups: dict[str, list[str]] = defaultdict(list, ALL=[row["hostname"] for row in rows])
-        for host in api.host_classes({}):
+        for host in block(api.host_classes({})):
             for name in host["classes"]:
                 self.groups[f"CLASS_{name.upper()}"].append(host["hostname"])
         for row in rows:
@@ -54,7 +55,7 @@ class Roster:
     @cached_property
     def _remembered(self) -> dict[str, list[str]]:
         """With the hosts that have stopped reporting."""
-        return _by_name(row["hostname"] for row in self._api.status()["rows"])
+        return _by_name(row["hostname"] for row in block(self._api.status())["rows"])
 
     def _meaning(self, word: str, is_removal: bool) -> list[str]:
         name = word.lower()

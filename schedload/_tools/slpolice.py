@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from schedload._client.blocking import block
 from schedload._client.client import Client, api_of
 from schedload._jobs.job import ssh_command
 from schedload._model.errors import RefusedError, UsageError
@@ -100,7 +101,7 @@ class _Patrol:
 
     def run(self) -> int:
         fields = ["fake", "reserved", "reserved_by", "reserved_at"]
-        hosts = self._api.host_fields({}, fields)
+        hosts = block(self._api.host_fields({}, fields))
         by_user: dict[str, list[Finding]] = defaultdict(list)
         for finding in (*self._hogs(hosts), *self._old_reservations(hosts)):
             by_user[finding.user].append(finding)
@@ -117,7 +118,7 @@ class _Patrol:
 
     def _hogs(self, hosts: list[Fields]) -> Iterator[Finding]:
         real = {host["hostname"] for host in hosts if not host.get("fake")}
-        for process in self._api.processes({}):
+        for process in block(self._api.processes({})):
             if process["hostname"] not in real:
                 continue
             if is_past(process, self._cpu_min, self._exemptions):

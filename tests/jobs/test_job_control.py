@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 import schedload
+from schedload._client.blocking import block
 from schedload._jobs import following
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, gated, let_end, started
@@ -387,10 +388,15 @@ def test_wait_outlasts_the_chooser_that_a_standby_cannot_answer_for(idle_lab, mo
     lab = idle_lab.start()
     lab.cluster.start_chooser()
     job_id = lab.detach("--", *gated("j"))
-    states = following.states(lab.client._api, job_id, 0.01)
-    next(states)
-    lab.chooser.kill()
-    assert [next(states)["state"] for _ in range(5)] == ["running"] * 5
+    states = []
+
+    def is_enough(state):
+        lab.chooser.kill()
+        states.append(state["state"])
+        return len(states) > 5
+
+    block(following.follow(lab.client._api, job_id, 0.01, is_enough))
+    assert states == ["running"] * 6
     assert "did not answer" in lab.run("cancel", job_id, status=1).stderr
     lab.chooser.start()
     lab.cluster.await_hosts("a")

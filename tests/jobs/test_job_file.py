@@ -69,16 +69,16 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
 def lined_up(requests):
     backlog = Backlog()
     for number, request in enumerate(requests):
-        backlog.add(Task(Line(number, "true", number, {}), request))
+        backlog.add(Task(number, request))
     return backlog
 
 
 def test_few_wait_but_a_small_job_far_down_the_file_is_among_them():
     backlog = lined_up([{"cpus": 8}] * 500 + [{"cpus": 1}] * 2 + [{"cpus": 8, "priority": -1}])
     waiting = list(iter(backlog.take, None))
-    assert [task.line.number for task in waiting] == [502, *range(IN_ORDER - 1), 500]
+    assert [task.number for task in waiting] == [502, *range(IN_ORDER - 1), 500]
     backlog.left_the_queue(waiting[-1])
-    assert [task.line.number for task in iter(backlog.take, None)] == [501]
+    assert [task.number for task in iter(backlog.take, None)] == [501]
 
 
 def test_waiters_are_bounded_when_every_job_differs():

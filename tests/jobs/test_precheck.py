@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from schedload._jobs.batch.backlog import Task
-from schedload._jobs.batch.job_file import Line
 from schedload._jobs.batch.precheck import first_problem
 from schedload._model.errors import NoMatchError
 
@@ -22,7 +21,7 @@ def fits(request):
 
 def check(requests):
     """The index of the request that is reported, and the number of questions that took."""
-    tasks = [Task(Line(number, "true", number, {}), one) for number, one in enumerate(requests)]
+    tasks = [Task(number, one) for number, one in enumerate(requests)]
     asked = []
 
     def problem_of(task):
@@ -30,7 +29,7 @@ def check(requests):
         return None if fits(task.request) else NoMatchError("never")
 
     task, _ = first_problem(tasks, problem_of) or (None, None)
-    return task and task.line.number, len(asked)
+    return task and task.number, len(asked)
 
 
 REQUEST = st.fixed_dictionaries(

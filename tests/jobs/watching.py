@@ -5,9 +5,10 @@ import select
 
 import psutil
 
+# Prints its own PID and that of a child in its process group.
+from schedload._client.blocking import block
 from tests.daemons import PATIENCE
 
-# Prints its own PID and that of a child in its process group.
 FAMILY = "sleep 600 & echo $$ $!; wait"
 
 
@@ -37,7 +38,7 @@ def read_until(terminal, wanted):
 
 def records(farm):
     """Track records, by host and app."""
-    rows = farm.client()._api.health()["rows"]
+    rows = block(farm.client()._api.health())["rows"]
     return {(row["hostname"], row["app"]): row for row in rows}
 
 

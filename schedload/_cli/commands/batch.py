@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +14,10 @@ from schedload._cli.call import Call
 from schedload._cli.detaching import Background
 from schedload._cli.options import NOT_FOR_BATCH
 from schedload._cli.parse import flag
+from schedload._client.blocking import block
 from schedload._client.requests import memory_warning
 from schedload._jobs.batch.backlog import Task
-from schedload._jobs.batch.dispatch import Dispatcher, Failure, Limits, Tally
+from schedload._jobs.batch.file_batch import Failure, FileBatch, Limits, Tally
 from schedload._jobs.batch.job_file import Line, read_job_file, shown_as
 from schedload._jobs.batch.job_log import JobLog
 from schedload._jobs.batch.precheck import check_possible
@@ -46,16 +47,17 @@ def _task(line: Line, shared: dict[str, Any], filename: str) -> Task:
         request.pop(name, None)
     if "cpus" in line.options:
         request.pop("hold_load", None)
-    return Task(line, job_request(request, line.name or line.command, filename))
+    request = job_request(request, line.name or line.command, filename)
+    return Task(line.number, request, line.options.get("timeout"))
 
 
-def _warn_of_memory(call: Call, tasks: list[Task], filename: str) -> None:
+def _warn_of_memory(call: Call, tasks: dict[Task, Line], filename: str) -> None:
     """Once, and before any job starts."""
     call.api.warns_of_memory = False
-    for task in tasks:
+    for task, line in tasks.items():
         if warning := memory_warning(task.request):
-            is_own = "mem" in task.line.options
-            warn(f"{filename}, line {task.line.number}: {warning}" if is_own else warning)
+            is_own = "mem" in line.options
+            warn(f"{filename}, line {line.number}: {warning}" if is_own else warning)
             return
 
 
@@ -120,9 +122,9 @@ def _summarise(call: Call, tally: Tally, log: JobLog) -> None:
 
 
 def _run_detached(
-    dispatcher: Dispatcher,
+    dispatcher: FileBatch,
     background: Background,
-    tasks: list[Task],
+    tasks: Iterable[Task],
     folder: Path,
     ended: EndedSubmission,
 ) -> int | None:
@@ -136,7 +138,7 @@ def _run_detached(
             task.request["batch_log"] = place
 
         def leave_once_in_line(tally: Tally) -> None:
-            if tally.is_in_line:
+            if dispatcher.is_in_line:
                 background.leave(str(path), messages.fileno())
 
         stopped_by = dispatcher.run(leave_once_in_line)
@@ -169,16 +171,18 @@ def batch(call: Call) -> int:
     ended: EndedSubmission = {"id": new_id(), "command": encodable(filename[:MAX_TEXT])}
     background = Background(call, ended["id"]) if get("detach") else None
     if background:
-        call.api.find_job(ended["id"])  # A chooser that is too old could do nothing with the id.
+        block(
+            call.api.find_job(ended["id"])
+        )  # A chooser that is too old could do nothing with the id.
     shared = call.request() | {"batch": ended["id"]}
     shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
-    tasks = [_task(line, shared, filename) for line in lines]
+    tasks = {_task(line, shared, filename): line for line in lines}
     _warn_of_memory(call, tasks, filename)
     limits = Limits(get("retries", 0), get("max_failures", FOREVER), _most_at_once(call))
-    check_possible(call.api, tasks, filename)
+    check_possible(call.api, list(tasks), filename)
     folder = Path(get("output_dir") or f"{filename}.out")
     with closing(JobLog(folder, resume=bool(get("resume")))) as log:
-        dispatcher = Dispatcher(call.api, log, context, job_for, limits, tasks)
+        dispatcher = FileBatch(call.api, log, job_for, limits, tasks)
         if background:
             folder = Path(current_directory(), folder)
             stopped_by = _run_detached(dispatcher, background, tasks, folder, ended)
@@ -190,7 +194,7 @@ def batch(call: Call) -> int:
     ended["status"] = 128 + stopped_by if stopped_by else int(tally.ok < tally.total)
     if error:
         ended["status"] = status_of(error)
-    call.api.end_submission(ended, is_detached=bool(background and background.has_left))
+    block(call.api.end_submission(ended, is_detached=bool(background and background.has_left)))
     if error:
         raise error
     return ended["status"]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 
 from schedload._cli.call import Call
+from schedload._client.blocking import block
 from schedload._client.changes import change_hosts
 
 
 def _set(call: Call, op: str, fields: dict[str, object]) -> None:
-    change_hosts(call.api, op, call.values.get("host"), fields=fields)
+    block(change_hosts(call.api, op, call.values.get("host"), fields=fields))
 
 
 def allow_class(call: Call) -> None:

@@ -12,6 +12,7 @@ from schedload._cli.doctor.choosers import Visit
 from schedload._cli.doctor.findings import BROKEN, OK, WARNING, Finding, gathered
 from schedload._cli.doctor.hosts import check_hosts
 from schedload._cli.doctor.logins import check_login
+from schedload._client.blocking import block
 from schedload._config.settings import find_config
 from schedload._jobs.job import current_directory, ssh_command
 from schedload._model.errors import Error, NoHostError, UsageError, without_secrets
@@ -34,7 +35,7 @@ def _in_parallel(function: Callable[..., T], *arguments: Iterable[Any]) -> list[
 
 def _logins(call: Call, selection: dict[str, Any]) -> list[Finding]:
     try:
-        rows = call.api.host_fields(selection, ["address", "fake"])
+        rows = block(call.api.host_fields(selection, ["address", "fake"]))
         if not (real := [row for row in rows if not row.get("fake")]):
             raise NoHostError("no real host that is reporting is selected")
     except Error as error:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call
 from schedload._cli.table import format_time, print_table
+from schedload._client.blocking import block
 from schedload._client.history import read_history
 from schedload._client.times import with_local_times
 from schedload._jobs import following
@@ -88,7 +89,7 @@ def _batch_line(rows: list[JobRow]) -> list[object]:
 
 
 def ps(call: Call) -> None:
-    rows = call.api.ps(call.selection(), call.values.get("user"))
+    rows = block(call.api.ps(call.selection(), call.values.get("user")))
     if call.print_json(rows):
         return
     folds = sys.stdout.isatty()
@@ -108,7 +109,7 @@ def ps(call: Call) -> None:
 def cancel(call: Call) -> None:
     from schedload._jobs.cancel import cancel
 
-    cancel(call.api, call.argument, ssh_command(call.api, call.values.get("ssh")))
+    block(cancel(call.api, call.argument, ssh_command(call.api, call.values.get("ssh"))))
 
 
 def logs(call: Call) -> None:
@@ -122,11 +123,11 @@ def logs(call: Call) -> None:
 def wait(call: Call) -> int:
     """The status of the first that failed."""
     for name in call.argument:  # A mistyped id should not go unnoticed for hours.
-        following.find(call.api, name)
+        block(following.find(call.api, name))
     statuses: dict[str, int | None] = {}
     for name in call.argument:
         try:
-            statuses[name] = following.wait(call.api, name)
+            statuses[name] = block(following.wait(call.api, name))
         except following.NoStatus as error:
             complain("rschedule", error)
             statuses[name] = None
@@ -158,7 +159,7 @@ def history(call: Call) -> None:
     if get("events") and get("app"):
         raise UsageError("--app means nothing with --events")
     filters = {name: get(name) for name in ("user", "host", "app", "events")}
-    rows, problems = read_history(call.api, get("since"), get("until"), **filters)
+    rows, problems = block(read_history(call.api, get("since"), get("until"), **filters))
     for problem in problems:
         complain("rschedule", problem)
     if call.print_json(rows):

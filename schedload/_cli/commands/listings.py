@@ -6,6 +6,7 @@ import sys
 
 from schedload._cli.call import Call
 from schedload._cli.table import closure_notes, print_table
+from schedload._client.blocking import block
 from schedload._client.host import cpus_slash
 from schedload._model.errors import NoHostError, UsageError, suggestion
 from schedload._model.fields import LABEL_FIELDS, as_size
@@ -67,7 +68,7 @@ def _sorted_by(rows: list[Fields], field: str) -> list[Fields]:
 def _check_known(call: Call, rows: list[Fields], names: list[str]) -> None:
     for name in names:
         if rows and not any(name in row for row in rows):
-            known = {field for row in call.api.host_fields({}) for field in row}
+            known = {field for row in block(call.api.host_fields({})) for field in row}
             if name not in known:
                 raise UsageError(f"no host has a field {name}{suggestion(name, known)}")
 
@@ -80,8 +81,10 @@ def hosts(call: Call) -> None:
         if call.values.get("json") and not columns
         else [*named, *(() if columns else _TABLE_FIELDS)]
     )
-    with_down = call.values.get("all") or (call.values.get("all_if_able") and call.api.knows("all"))
-    rows = call.api.host_fields(call.selection(), wanted, with_down=bool(with_down))
+    with_down = call.values.get("all") or (
+        call.values.get("all_if_able") and block(call.api.knows("all"))
+    )
+    rows = block(call.api.host_fields(call.selection(), wanted, with_down=bool(with_down)))
     _check_known(call, rows, named)
     if order:
         rows = _sorted_by(rows, order)
@@ -117,7 +120,7 @@ def hostnames(call: Call) -> None:
         return
     entries = [
         _slot_entry(tool, row)
-        for row in call.api.slots(call.selection())
+        for row in block(call.api.slots(call.selection()))
         if row["slots"] and not row["fake"]
     ]
     if not entries:  # Given an empty list, these tools would run everything on this machine.
@@ -136,7 +139,7 @@ def jobs(call: Call) -> None:
 
 
 def classes(call: Call) -> None:
-    rows = call.api.host_classes(call.selection())
+    rows = block(call.api.host_classes(call.selection()))
     if not call.print_json(rows):
         names = sorted({name for row in rows for name in row["classes"]})
         grid = (
@@ -146,7 +149,7 @@ def classes(call: Call) -> None:
 
 
 def holds(call: Call) -> None:
-    rows = call.api.holds(call.selection())["rows"]
+    rows = block(call.api.holds(call.selection()))["rows"]
     if call.print_json(rows):
         return
     print_table(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from schedload._cli.call import Call, WaitLine
+from schedload._client.blocking import block
 from schedload._model.text import printable, printable_lines
 from schedload._system.program import complain
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 def _pick(call: Call, request: dict[str, Any], *, with_key: bool = False) -> None:
     with WaitLine() as on_waiting:
-        grant = call.api.pick(request, on_waiting)
+        grant = block(call.api.pick(request, on_waiting))
     slots = grant["slots"]
     names = [slot["host"] for slot in slots]
     details = {
@@ -44,22 +45,24 @@ def hold(call: Call) -> None:
 
 
 def explain(call: Call) -> None:
-    explanation = call.api.explain(call.request() | {"time_limit": call.values.get("timeout")})
+    explanation = block(
+        call.api.explain(call.request() | {"time_limit": call.values.get("timeout")})
+    )
     if not call.print_json(explanation):
         print(printable_lines(explanation["text"]))
 
 
 def hold_renew(call: Call) -> None:
     get = call.values.get
-    call.api.renew(call.argument, get("hold_time"), user=get("user"))
+    block(call.api.renew(call.argument, get("hold_time"), user=get("user")))
 
 
 def hold_release(call: Call) -> None:
     get, key = call.values.get, call.argument
     if get("force"):
-        answer = call.api.force_release(key, get("user"))
+        answer = block(call.api.force_release(key, get("user")))
     else:
-        answer = call.api.release_key(key, get("outcome"), get("elapsed"), user=get("user"))
+        answer = block(call.api.release_key(key, get("outcome"), get("elapsed"), user=get("user")))
     if jobs := " ".join(answer.get("jobs", ())):
         note = f"{key} stays charged while its job runs; to end that: rschedule cancel {jobs}"
         complain("rschedule", f"note: {note}")

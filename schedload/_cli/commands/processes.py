@@ -6,6 +6,7 @@ import shlex
 
 from schedload._cli.call import Call
 from schedload._cli.table import print_table
+from schedload._client.blocking import block
 from schedload._model.errors import UsageError
 from schedload._model.fields import parse_address
 from schedload._model.text import printable, some_of
@@ -20,7 +21,7 @@ BUSY_PCTCPU = 3
 
 
 def _processes(call: Call) -> list[ProcessRow]:
-    rows = call.api.processes(call.selection())
+    rows = block(call.api.processes(call.selection()))
     return sorted(rows, key=lambda row: (row["hostname"].lower(), -row["pctcpu"], row["pid"]))
 
 
@@ -29,7 +30,7 @@ def _cpu_cells(row: ProcessRow) -> list[str]:
 
 
 def _by_memory(call: Call) -> list[ProcessRow]:
-    answer = call.api.large_processes(call.selection())
+    answer = block(call.api.large_processes(call.selection()))
     if old := answer["without"]:
         hosts = some_of(sorted(old), 5)
         complain(

@@ -6,6 +6,7 @@ from typing import Any
 
 from schedload._cli.call import Call
 from schedload._cli.table import closure_notes, format_limit, format_time, print_table
+from schedload._client.blocking import block
 from schedload._client.changes import change_hosts
 from schedload._client.times import with_local_times
 from schedload._model.text import counted, printable
@@ -35,7 +36,7 @@ def _status_notes(row: ReporterRow) -> str:
 
 
 def status(call: Call) -> None:
-    answer = call.api.status()
+    answer = block(call.api.status())
     chooser, events = answer["chooser"], answer["events"]
     hosts = sorted(answer["rows"], key=lambda row: row["hostname"].lower())
     if call.print_json({"chooser": chooser, "hosts": hosts, "events": events}):
@@ -119,7 +120,7 @@ def capacity(call: Call) -> None:
     if not request.keys() & _SIZES:
         _capacity_by_size(call, request)
         return
-    found = call.api.capacity(request)
+    found = block(call.api.capacity(request))
     if not call.values.get("verbose"):
         print(found["jobs"])
     elif not call.print_json(found):
@@ -127,7 +128,7 @@ def capacity(call: Call) -> None:
 
 
 def shares(call: Call) -> None:
-    rows = call.api.shares()["accounts"]
+    rows = block(call.api.shares())["accounts"]
     if call.print_json(rows):
         return
     columns = ("account", "weight", "held", "deserved", "waiting")
@@ -152,9 +153,9 @@ def _health_line(row: HealthRow) -> list[object]:
 def health(call: Call) -> None:
     host, app = call.values.get("host"), call.values.get("app")
     if call.values.get("reset"):
-        change_hosts(call.api, "health_reset", host, app=app)
+        block(change_hosts(call.api, "health_reset", host, app=app))
         return
-    answer = call.api.health(host, app)
+    answer = block(call.api.health(host, app))
     rows = sorted(answer["rows"], key=lambda row: (row["app"], row["hostname"].lower()))
     if call.print_json({"records": rows, "apps": answer["apps"]}):
         return
@@ -184,7 +185,7 @@ def health(call: Call) -> None:
 
 def usage(call: Call) -> None:
     kinds = ("user", "account", "host")
-    rows = call.api.usage()
+    rows = block(call.api.usage())
     rows.sort(key=lambda row: (kinds.index(row["kind"]), -row["total"], row["name"]))
     if not call.print_json(rows):
         lines = (

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from schedload._cli.call import Call, WaitLine
 from schedload._cli.table import format_end, format_time, print_table
 from schedload._client import changes
+from schedload._client.blocking import block
 from schedload._client.times import parse_period, show_time, with_local_times
 from schedload._model.text import counted, some_of
 from schedload._system.program import complain
@@ -86,14 +87,16 @@ def reserve(call: Call) -> None:
         _show_booked(call, answers, prints_names=chooses)
 
     with line as on_waiting:
-        changes.reserve(
-            call.api,
-            selection,
-            **period,
-            if_free=values.get("if_free", False),
-            count=values.get("count"),
-            on_done=show,
-            on_waiting=on_waiting,
+        block(
+            changes.reserve(
+                call.api,
+                selection,
+                **period,
+                if_free=values.get("if_free", False),
+                count=values.get("count"),
+                on_done=show,
+                on_waiting=on_waiting,
+            )
         )
 
 
@@ -103,7 +106,7 @@ def drain(call: Call) -> None:
     with line as is_terminal:
         on_running = line.write if is_terminal else None
         host = call.values.get("host")
-        changes.drain(call.api, host, **period, on_done=show, on_running=on_running)
+        block(changes.drain(call.api, host, **period, on_done=show, on_running=on_running))
 
 
 def release(call: Call) -> None:
@@ -114,21 +117,21 @@ def release(call: Call) -> None:
         _show_notes(answers)
 
     if "id" in call.values:
-        changes.cancel_booking(call.api, call.values["id"])
+        block(changes.cancel_booking(call.api, call.values["id"]))
     else:
-        changes.change_hosts(call.api, "release", call.values.get("host"), show)
+        block(changes.change_hosts(call.api, "release", call.values.get("host"), show))
 
 
 def undrain(call: Call) -> None:
-    changes.change_hosts(call.api, "undrain", call.values.get("host"), _show_notes)
+    block(changes.change_hosts(call.api, "undrain", call.values.get("host"), _show_notes))
 
 
 def forget(call: Call) -> None:
-    changes.change_hosts(call.api, "forget", call.values["host"], _show_notes)
+    block(changes.change_hosts(call.api, "forget", call.values["host"], _show_notes))
 
 
 def reservations(call: Call) -> None:
-    rows = call.api.reservations(call.selection())
+    rows = block(call.api.reservations(call.selection()))
     if call.print_json(rows):
         return
     print_table(

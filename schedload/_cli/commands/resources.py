@@ -7,6 +7,7 @@ from typing import Any
 
 from schedload._cli.call import Call
 from schedload._cli.table import print_table, short_model, users_of_gpu
+from schedload._client.blocking import block
 from schedload._model.text import printable
 from schedload._model.units import format_duration, format_size
 
@@ -24,7 +25,7 @@ def _users(gpu: Mapping[str, Any]) -> str:
 
 
 def gpus(call: Call) -> None:
-    rows = call.api.gpus(call.selection())
+    rows = block(call.api.gpus(call.selection()))
     if call.print_json(rows):
         return
     lines = (
@@ -47,7 +48,7 @@ def gpus(call: Call) -> None:
 
 
 def counters(call: Call) -> None:
-    rows = call.api.counters()
+    rows = block(call.api.counters())
     if call.print_json(rows):
         return
     numbers = ("total", "used", "outside", "waiting")

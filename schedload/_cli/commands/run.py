@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 import shlex
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 
 from schedload._cli.call import Call, WaitLine
-from schedload._jobs.copies import Copies
+from schedload._client.blocking import block
 from schedload._jobs.job import Job
-from schedload._jobs.launch import Launcher, job_request, result_of, warn
+from schedload._jobs.launch import Launcher, job_request, warn
 from schedload._jobs.signals import Forwarding, raw_terminal, window_size
 from schedload._jobs.ssh_options import find_program, is_ssh
-from schedload._jobs.streams import Streams, WholeLines, reader, writer
-from schedload._model.endings import Ending
+from schedload._jobs.streams import Streams, reader, writer
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import MAX_TEXT, encodable
 from schedload._model.units import brief
@@ -59,47 +58,20 @@ def _job(call: Call, argv: list[str], *, has_terminal: bool) -> Job:
     return job
 
 
-def _relay(copies: Copies) -> list[Ending | Error]:
-    if len(copies.processes) == 1:
-        return copies.relay([Streams(reader(0), writer(1), writer(2))])
-    outputs = [(WholeLines(writer(1)), WholeLines(writer(2))) for _ in copies.processes]
-    endings = copies.relay(
-        [Streams(None if rank else reader(0), *pair) for rank, pair in enumerate(outputs)]
-    )
-    for stdout, stderr in outputs:
-        with suppress(BrokenPipeError):
-            stderr.flush()
-            stdout.flush()
-    return endings
-
-
-def _record(launcher: Launcher, copies: Copies, endings: list[Ending | Error]) -> None:
-    results = [
-        result_of(process.host, end) for process, end in zip(copies.processes, endings, strict=True)
-    ]
-    if len(results) == 1:
-        copies.release(results[0])
-        return
-    copies.release()
-    # The chooser keeps only the last result for each host, so put failures last.
-    launcher.results += sorted(results, key=lambda result: result["outcome"] != "ok")
-    launcher.report()
-
-
 def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
     launcher = Launcher(call.api, job, request, WaitLine())
-    with launcher.ready() as copies:
+    with block(launcher.ready()) as copies:
         with ExitStack() as stack:
             signals = stack.enter_context(Forwarding(copies.signal))
             copies.go()
             if job.window and os.isatty(0):
                 stack.enter_context(raw_terminal(copies.processes[0].resize))
-            endings = _relay(copies)
+            endings = copies.relay_merged(Streams(reader(0), writer(1), writer(2)))
         # None of these is the host's failure.
         if not (signals.ended_by or copies.was_cancelled or job.is_interactive):
-            _record(launcher, copies, endings)
+            block(launcher.record(copies, endings))
     if copies.was_cancelled:
-        by = call.api.ending_of(job.id).get("cancelled_by")
+        by = block(call.api.ending_of(job.id)).get("cancelled_by")
         warn(f"job {job.id} was cancelled" + (f" by {by}" if by else ""))
     statuses = []
     for process, ending in zip(copies.processes, endings, strict=True):
@@ -130,15 +102,17 @@ def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
 
     launcher = Launcher(call.api, job, request | {"detach": True}, nullcontext(leave_once_in_line))
     try:
-        with launcher.ready() as copies:
+        with block(launcher.ready()) as copies:
             copies.go()
             copies.leave_running()
     except Error as error:
         if background.has_left:
             why = "; ".join(str(one.args[0]) for one in (error, launcher.last_problem) if one)
             message = encodable(why[:MAX_TEXT])
-            call.api.end_submission(
-                {"id": job.id, "command": job.command, "message": message}, is_detached=True
+            block(
+                call.api.end_submission(
+                    {"id": job.id, "command": job.command, "message": message}, is_detached=True
+                )
             )
         raise
     background.leave(log)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from schedload._cli.doctor.findings import BROKEN, OK, WARNING, Finding, first_match
 from schedload._cli.doctor.store import TO_MEND_ETCD, check_store
 from schedload._client.api import ChooserApi
+from schedload._client.blocking import block
 from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.addresses import format_address, is_loopback
 from schedload._model.errors import AuthError, Error, error_from_frame
@@ -56,7 +57,7 @@ class Visit:
         self.is_follower = False
         choosers = api.alone(address).choosers
         try:
-            with closing(choosers.connect()) as channel:
+            with closing(block(choosers.connect())) as channel:
                 self.findings += self._greeting(channel, has_token=bool(choosers.connection.token))
                 self._ask(channel, choosers.answer_timeout)
         except ChooserUnreachable as failure:
@@ -116,7 +117,7 @@ class Visit:
             yield say(WARNING, "clock", f"has a clock that is {way} this machine's", advice)
 
     def _ask(self, channel: Channel, timeout: float) -> None:
-        answer = channel.ask({"op": "status"}, timeout)
+        answer = block(channel.ask({"op": "status"}, timeout))
         if answer["op"] == "error":
             raise error_from_frame(answer)
         self.status = answer

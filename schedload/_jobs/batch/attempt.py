@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 from schedload._client.api import ChooserApi
+from schedload._client.blocking import block
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.rounds import End
 from schedload._jobs.batch.backlog import Task
@@ -16,7 +17,7 @@ from schedload._jobs.batch.job_log import StartEntry
 from schedload._jobs.job import HoldLapsed, Job, StartError
 from schedload._jobs.launch import result_of
 from schedload._model.endings import UNSTARTED, Ending
-from schedload._model.errors import Error
+from schedload._model.errors import Error, JobCancelled
 
 if TYPE_CHECKING:
     from schedload._model.messages import CopyEnding, CopyStart, JobResult, Started
@@ -44,19 +45,23 @@ class Attempt:
     task: Task
     job: Job
     key: str = field(default_factory=lambda: "batch-" + os.urandom(6).hex())
+    has_started: bool = False
+    # Whether it is to leave the chooser's queue.
+    is_called_off: bool = False
     # Each of these is known from some step on. Before its grant, `hold` is the one expected.
     hold: OwnedHold = field(init=False)
     host: str = ""
-    output: str = ""
     copy: CopyStart | None = None
     # Set once the chooser may have a record of the job under its id.
     owned: OwnedJob | None = None
     # The reporter that is to follow it.
     reporter: tuple[str, int, str] | None = None
-    start_entry: StartEntry | None = None
     ending: Ending | Error | None = None
     # The exception that ended the attempt early.
     problem: Exception | None = None
+    # For a line of a job file.
+    output: str = ""
+    start_entry: StartEntry | None = None
     is_to_be_retried: bool = False
 
     @property
@@ -84,7 +89,7 @@ class Attempt:
         result: JobResult | None = None
         if isinstance(ending, Ending):
             endings[0] = ending.record()
-        elif not self.start_entry:
+        elif not self.has_started:
             endings[0] = {"reason": UNSTARTED}
         if ending and not (isinstance(ending, Ending) and ending.was_stopped):
             result = result_of(self.host, ending)
@@ -95,17 +100,22 @@ class Attempt:
     # The calls that a round would make together. They block.
 
     def wait(self, api: ChooserApi, on_queued: Callable[[], None]) -> None:
-        self.take(api.hold(self.request, lambda progress: on_queued()))
+        def on_waiting(progress: object) -> None:
+            if self.is_called_off:
+                raise JobCancelled(f"job {self.job.id} was called off")
+            on_queued()
+
+        self.take(block(api.hold(self.request, on_waiting)))
 
     def confirm(self, api: ChooserApi) -> None:
         assert self.owned
-        self.note_confirmation(api.start_job(self.hold, self.owned))
+        self.note_confirmation(block(api.start_job(self.hold, self.owned)))
 
     def release(self, api: ChooserApi) -> None:
         hold, job, endings, result = self.end()
         if job:
-            api.end_job(hold, job, endings)
-        api.release(hold, *(result["outcome"], result.get("elapsed")) if result else ())
+            block(api.end_job(hold, job, endings))
+        block(api.release(hold, *(result["outcome"], result.get("elapsed")) if result else ()))
 
 
 # Has a function called soon in the dispatcher's thread. Any thread may use it.

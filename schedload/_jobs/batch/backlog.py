@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from sortedcontainers import SortedList
 
-from schedload._jobs.batch.job_file import Line
 from schedload._jobs.job import StartError
 from schedload._model import keywords
 
@@ -50,10 +49,12 @@ def _needs(request: dict[str, Any]) -> Needs:
 
 @dataclass(eq=False)
 class Task:
-    """A line of the job file, through all its tries."""
+    """A line of the job file or a submitted command, through all its tries."""
 
-    line: Line
+    number: int
     request: dict[str, Any]
+    # What decides whether it fits, beside its needs. A shorter job may fit before a booking.
+    kind: Hashable = None
     failures: int = 0
     # How many ids it has used up.
     starts: int = 0
@@ -72,12 +73,16 @@ class Task:
 
     @property
     def shape(self) -> Hashable:
-        # A shorter job may fit before a booking.
-        return self.needs, frozenset(self.avoid), self.line.options.get("timeout")
+        return self.needs, frozenset(self.avoid), self.kind
 
     @cached_property
     def place(self) -> tuple[int, int]:
-        return self.request.get("priority", 0), self.line.number
+        priority = keywords.PUBLIC["priority"].parse(self.request.get("priority", 0), "priority")
+        return priority, self.number
+
+    def check(self) -> None:
+        """Raise UsageError now for what a backlog could not read."""
+        hash((self.needs, self.place))
 
     def __lt__(self, other: Task) -> bool:
         return self.place < other.place
@@ -93,6 +98,9 @@ class Backlog:
 
     def __bool__(self) -> bool:
         return bool(self._heads)
+
+    def __contains__(self, task: Task) -> bool:
+        return task in self._by_shape.get(task.shape, ())
 
     @property
     def is_uniform(self) -> bool:

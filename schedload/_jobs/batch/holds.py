@@ -9,7 +9,7 @@ that it is then given, that round confirms its start too.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import copy
 from functools import partial
@@ -18,7 +18,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._client.api import ChooserApi
+from schedload._client.blocking import block
 from schedload._client.owned_hold import OwnedHold
+from schedload._client.requests import has_functions
 from schedload._client.rounds import Pick, Round, RoundAnswer
 from schedload._jobs.batch.attempt import Attempt, OnStep, Post, Step
 from schedload._jobs.batch.backlog import Backlog, Task
@@ -69,8 +71,8 @@ class Holds:
         # For the first tasks of the backlog, where they stay.
         self._ahead: dict[Task, Attempt] = {}
         self._round: _InRound | None = None
-        self._rounds: SimpleQueue[_InRound] = SimpleQueue()
-        self._caller = threading.Thread(target=self._make_calls, daemon=True)
+        # To the thread that makes the calls, while there is one.
+        self._rounds: SimpleQueue[_InRound | None] | None = None
         self._others_wait = True
         # How many more jobs a round picks for than it ends. It doubles while they all fit.
         self._extra = 0
@@ -105,16 +107,37 @@ class Holds:
     def stop(self) -> None:
         """Ask for nothing more. A waiter that this misses is granted, and then released."""
         self.is_stopping = True
+        self._end_waits(self.waiting)
+
+    def _end_waits(self, attempts: Iterable[Attempt]) -> None:
         with suppress(Error):
-            for attempt in self.waiting:
-                self._api.release_key(attempt.key, retry=False)
+            for attempt in attempts:
+                block(self._api.release_key(attempt.key, retry=False))
+
+    def end_wait(self, attempt: Attempt) -> None:
+        """If the chooser has yet to hear of it, it leaves at its next `waiting` frame."""
+        if not attempt.is_called_off:
+            attempt.is_called_off = True
+            threading.Thread(target=self._end_waits, args=([attempt],), daemon=True).start()
+
+    def take_back(self, task: Task) -> None:
+        """Remove it from the backlog."""
+        self._backlog.remove(task)
+        if attempt := self._ahead.pop(task, None):
+            self._on_step(attempt, Step.DROPPED)
+
+    def close(self) -> None:
+        """End the thread for rounds. The next round starts another."""
+        rounds, self._rounds = self._rounds, None
+        if rounds:
+            rounds.put(None)
 
     def keep_up(self) -> float:
         """Return the seconds within which this should be called again."""
         now = monotonic()
         may_ask = not self.is_stopping and now >= self.paused_until and bool(self._backlog)
         is_quick = may_ask and now < self._ended_at + _QUICK_SECONDS and self._backlog.is_uniform
-        skips_queue = is_quick and not self._others_wait
+        skips_queue = is_quick and not self._others_wait and not self._has_functions()
         if not skips_queue:
             while self._ahead:
                 self._on_step(self._ahead.popitem()[1], Step.DROPPED)
@@ -127,6 +150,10 @@ class Holds:
         if not self._round:
             self._begin_round(now, skips_queue=skips_queue)
         return _PROBE_SECONDS if skips_queue else 1
+
+    def _has_functions(self) -> bool:
+        """A round cannot run a `match` or a `rating` that is a function."""
+        return has_functions([task.request for task in self._backlog.first(1)])
 
     def _step(self, attempt: Attempt, step: Step) -> None:
         if attempt is self._asking:
@@ -191,9 +218,10 @@ class Holds:
             unless_others_wait=skips_queue and len(self.waiting) < len(ends),
         )
         self._round = _InRound(starts, ends, picks, asked)
+        if not self._rounds:
+            self._rounds = SimpleQueue()
+            threading.Thread(target=self._make_calls, args=(self._rounds,), daemon=True).start()
         self._rounds.put(self._round)
-        if not self._caller.ident:
-            self._caller.start()
         if picks and len(self.holding) <= _MOST_AHEAD:
             self._prepare_ahead(short)
 
@@ -213,12 +241,12 @@ class Holds:
                 attempt.hold.key = attempt.key
                 self._on_step(attempt, Step.AHEAD)
 
-    def _make_calls(self) -> None:
+    def _make_calls(self, rounds: SimpleQueue[_InRound | None]) -> None:
         """In a thread."""
-        while True:
-            in_round, answer = self._rounds.get(), None
+        while in_round := rounds.get():
+            answer = None
             try:
-                answer = self._api.batch_round(in_round.asked)
+                answer = block(self._api.batch_round(in_round.asked))
             except Exception:  # The single calls will meet it too, and then it is dealt with.
                 pass
             self._post(partial(self._end_round, in_round, answer))

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
 from schedload._client.api import ChooserApi
 from schedload._jobs import preparing
@@ -18,7 +19,7 @@ from schedload._jobs.preparing import READY_SECONDS, SILENCE_SECONDS
 from schedload._jobs.remote_process import lost_link
 from schedload._jobs.ssh_options import route_to
 from schedload._jobs.ssh_transport import ConnectionBroken, WrapperConnection
-from schedload._jobs.streams import writer
+from schedload._jobs.streams import Feeder, Streams
 from schedload._jobs.wrapper import frames
 from schedload._model.endings import CANCELLED, Ending
 from schedload._model.errors import JobCancelled
@@ -31,21 +32,31 @@ _IDLE_SECONDS = 10
 _CLOSING_SECONDS = frames.GRACE_SECONDS + 3
 
 
+class Opened(NamedTuple):
+    """A running job's streams, and what closes them."""
+
+    streams: Streams
+    close: Callable[[], None]
+
+
 class _Login:
     """A thread logs in, writes the jobs' output, and posts all else to the dispatcher's thread."""
 
-    def __init__(self, logins: Logins, host: str, address: str | None) -> None:
+    def __init__(self, logins: Logins, host: str, address: str | None, context: Context) -> None:
         self._logins, self._host, self._address = logins, host, address
+        # The settings that the wrapper will give the next job.
+        self._context = context
         self._connection: WrapperConnection | None = None
         self._is_open = self._has_run_jobs = self._is_called_off = False
         self._unsent: list[bytes] = []
         self.attempts: dict[int, Attempt] = {}
-        # Each running job's files, by its number and the kind of frame.
-        self._files: dict[int, dict[int, int]] = {}
+        # Of the running jobs, by their numbers.
+        self._files: dict[int, Opened] = {}
+        self._feeders: dict[int, Feeder] = {}
         self._with_lost_holds: set[Attempt] = set()
         self.used_at = monotonic()
         self.failure: Exception | None = None
-        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread = threading.Thread(target=self._run, args=(context,), daemon=True)
         self.thread.start()
 
     # In its own thread
@@ -54,10 +65,9 @@ class _Login:
         self._connection = connection
         return not self._is_called_off
 
-    def _run(self) -> None:
+    def _run(self, context: Context) -> None:
         post = self._logins.post
         try:
-            context = self._logins.context
             connection = preparing.log_in(context, self._host, self._address, self._opened)
             post(self._note_open)
             try:
@@ -72,8 +82,11 @@ class _Login:
 
     def _read(self, kind: int, body: bytes, number: int) -> None:
         if kind in (frames.STDOUT, frames.STDERR):
-            if files := self._files.get(number):
-                writer(files[kind])(body)
+            if opened := self._files.get(number):
+                (opened.streams.stdout if kind == frames.STDOUT else opened.streams.stderr)(body)
+        elif kind == frames.INPUT_TAKEN:
+            if feeder := self._feeders.get(number):
+                feeder.note_taken()
         elif kind == frames.ALIVE:
             self._check_holds()
         else:
@@ -82,11 +95,13 @@ class _Login:
             self._logins.post(partial(self._take, kind, body, number))
 
     def _close_files(self, number: int) -> None:
-        for descriptor in self._files.pop(number, {}).values():
-            os.close(descriptor)
+        if feeder := self._feeders.pop(number, None):
+            feeder.stop()
+        if opened := self._files.pop(number, None):
+            opened.close()
 
     def _check_holds(self) -> None:
-        lost = {one for one in list(self.attempts.values()) if one.start_entry and one.hold.is_lost}
+        lost = {one for one in list(self.attempts.values()) if one.has_started and one.hold.is_lost}
         for attempt in lost - self._with_lost_holds:
             warn_of_lost_hold(self._logins.api, attempt.hold, attempt.job)
         self._with_lost_holds = lost
@@ -109,10 +124,18 @@ class _Login:
     def prepare(self, attempt: Attempt, number: int) -> None:
         self.attempts[number] = attempt
         job, is_local = attempt.job, not self._address
+        if job.context != self._context:
+            self._context = job.context
+            self.send(preparing.login_settings(job.context, is_local=is_local))
         self.send(preparing.job_settings(job, attempt.hold, 0, number, is_local=is_local))
 
-    def go(self, number: int, stdout: int, stderr: int) -> None:
-        self._files[number] = {frames.STDOUT: stdout, frames.STDERR: stderr}
+    def go(self, number: int, opened: Opened) -> None:
+        self._files[number] = opened
+        if (source := opened.streams.stdin) and (connection := self._connection):
+            self._feeders[number] = feeder = Feeder()
+            feeder.start(
+                source, lambda data: connection.send(frames.frame(frames.INPUT, data, number))
+            )
         self._has_run_jobs = True
         self.send(
             frames.frame(frames.GO, preparing.go_body(self.attempts[number].reporter), number)
@@ -129,7 +152,7 @@ class _Login:
             except StartError as error:
                 attempt.problem = error
             self._logins.on_step(attempt, Step.PREPARED)
-        elif attempt.start_entry:
+        elif attempt.has_started:
             self._close_files(number)  # If it ended just before its go.
             attempt.ending = Ending(body)
             self._logins.on_step(attempt, Step.ENDED)
@@ -147,13 +170,13 @@ class _Login:
             unstarted = preparing.cannot_start(self._host, error)
         for number, attempt in list(self.attempts.items()):
             self._close_files(number)
-            if not attempt.start_entry:
+            if not attempt.has_started:
                 attempt.problem = unstarted
             elif isinstance(error, ConnectionBroken):
                 attempt.ending = lost_link(self._host, error)
             else:
                 attempt.problem = error
-            if attempt.start_entry or not attempt.copy:  # Any other is being confirmed.
+            if attempt.has_started or not attempt.copy:  # Any other is being confirmed.
                 self._logins.on_step(attempt, Step.ENDED if attempt.copy else Step.PREPARED)
 
     def hang_up(self) -> None:
@@ -171,14 +194,14 @@ class Logins:
     def __init__(
         self,
         api: ChooserApi,
-        context: Context,
         post: Post,
         on_step: OnStep,
         warn: Callable[[Attempt, str], None],
     ) -> None:
-        self.api, self.context = api, context
+        self.api = api
         self.post, self.on_step, self.warn = post, on_step, warn
-        self._by_host: dict[str, list[_Login]] = {}
+        # By a host and the ssh command.
+        self._by_host: dict[tuple[str, ...], list[_Login]] = {}
         self._places: dict[Attempt, tuple[_Login, int]] = {}
         self._unflushed: set[_Login] = set()
         self._number = 0
@@ -186,14 +209,18 @@ class Logins:
 
     def _login_for(self, attempt: Attempt) -> _Login:
         """A login that was refused for the user's own reasons is not tried again at once."""
-        logins = self._by_host.setdefault(attempt.host, [])
+        logins = self._by_host.setdefault((attempt.host, *attempt.job.context.ssh), [])
         for login in logins:
             is_refused = isinstance(login.failure, StartError) and not login.failure.is_hosts_fault
             if is_refused or (not login.failure and len(login.attempts) < _JOBS_A_LOGIN):
                 return login
         address = route_to(attempt.host, attempt.hold.slots[0].get("address"), self.api.here)
-        logins.append(_Login(self, attempt.host, address))
+        logins.append(_Login(self, attempt.host, address, attempt.job.context))
         return logins[-1]
+
+    @property
+    def are_open(self) -> bool:
+        return any(self._by_host.values())
 
     def __contains__(self, attempt: Attempt) -> bool:
         return attempt in self._places
@@ -209,10 +236,9 @@ class Logins:
         login.prepare(attempt, self._number)
         self._unflushed.add(login)
 
-    def go(self, attempt: Attempt, stdout: int, stderr: int) -> None:
-        """It takes over the two descriptors."""
+    def go(self, attempt: Attempt, opened: Opened) -> None:
         login, number = self._places[attempt]
-        login.go(number, stdout, stderr)
+        login.go(number, opened)
         self._unflushed.add(login)
 
     def _send(self, attempt: Attempt, kind: int, body: bytes = b"") -> None:
@@ -222,12 +248,16 @@ class Logins:
 
     def signal(self, number: int) -> None:
         for attempt in self._places:
-            if attempt.start_entry:
+            if attempt.has_started:
                 self._send(attempt, frames.SIGNAL, signal.Signals(number).name.encode())
+
+    def stop(self, attempt: Attempt) -> None:
+        if attempt in self._places:
+            self._send(attempt, frames.STOP)
 
     def forget(self, attempt: Attempt) -> None:
         if attempt in self._places:
-            if not attempt.start_entry:
+            if not attempt.has_started:
                 self._send(attempt, frames.STOP)
             login, number = self._places.pop(attempt)
             del login.attempts[number]
@@ -245,6 +275,7 @@ class Logins:
     def close(self) -> None:
         """Return once any jobs that still run have been ended."""
         logins = [login for some in self._by_host.values() for login in some]
+        self._by_host.clear()
         for login in logins:
             login.hang_up()
         give_up_at = monotonic() + _CLOSING_SECONDS

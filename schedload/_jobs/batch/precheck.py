@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from operator import le
 
 from schedload._client.api import ChooserApi
+from schedload._client.blocking import block
 from schedload._jobs.batch.backlog import Needs, Task
 from schedload._model.errors import Error, NoMatchError, UsageError
 
@@ -20,14 +21,14 @@ def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str) -> Non
 
     def problem_of(task: Task) -> Error | None:
         try:
-            explanation = api.explain(task.request | {"wait": None}, brief=True)
+            explanation = block(api.explain(task.request | {"wait": None}, brief=True))
         except UsageError as error:
             return error
         return NoMatchError(explanation["text"]) if explanation["outcome"] == "impossible" else None
 
     if found := first_problem(tasks, problem_of):
         task, error = found
-        raise type(error)(f"{filename}, line {task.line.number}: {error}")
+        raise type(error)(f"{filename}, line {task.number}: {error}")
 
 
 def first_problem(

@@ -2,7 +2,7 @@
 
 # Whatever comes before this is output of the login shell, and is skipped.
 GREETING = b"\0schedload wrapper\0"
-# The number of a frame that is about no one job. Settings with it apply to every job.
+# The number of a frame that is about no one job. Settings with it apply to every later job.
 LOGIN = 0
 
 # To the runner: settings, in any order. NULs separate the items of ARGUMENTS and VARIABLES.
@@ -18,6 +18,8 @@ READY, UNFIT, STDOUT, STDERR, INPUT_TAKEN, ALIVE, FILE, FILE_DATA, WARNING, EXIT
 DETACHED = 30
 # Errands. Each is answered by DONE or UNFIT.
 CANCEL, READ, DONE, ENTER = range(31, 35)
+# To the runner: variables, in place of those of its own environment.
+INHERITED = 35
 
 CHUNK = 65536
 # From TERM to KILL; and how long a job's leftover processes may go on.

@@ -25,8 +25,8 @@ _POLL_SECONDS = 0.02
 _NEVER = float("inf")
 
 
-def _variables(settings: "dict[int, bytes]") -> "dict[bytes, bytes]":
-    entries = filter(None, settings.get(frames.VARIABLES, b"").split(b"\0"))
+def _variables(settings: "dict[int, bytes]", kind: int = frames.VARIABLES) -> "dict[bytes, bytes]":
+    entries = filter(None, settings.get(kind, b"").split(b"\0"))
     return dict(entry.partition(b"=")[::2] for entry in entries)
 
 
@@ -35,10 +35,11 @@ def _identity() -> str:
 
 
 class Context:
-    """What all the jobs of a login have in common."""
+    """What the jobs of a login have in common, until it is sent other settings."""
 
     def __init__(self, settings: "dict[int, bytes]") -> None:
-        self.environment = {**own_environment(), **_variables(settings)}
+        inherited = _variables(settings, frames.INHERITED) or own_environment()
+        self.environment = {**inherited, **_variables(settings)}
         self.directory = settings[frames.DIRECTORY]
         self.limits = first_process.Limits(settings[frames.LIMITS])
         self.identity = _identity()

@@ -31,7 +31,7 @@ class Runner:
 
     def _take(self, kind: int, body: bytes, number: int) -> None:
         if number == frames.LOGIN:
-            self._shared[kind] = body
+            self._shared[kind], self._context = body, None
             return
         if kind == frames.ARGUMENTS:
             self._context = self._context or Context(self._shared)

@@ -1,0 +1,72 @@
+"""Taking the protocol layer's steps in the calling thread."""
+
+from __future__ import annotations
+
+import os
+import socket
+from time import sleep
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Coroutine
+    from ssl import SSLContext
+    from typing import Any, TypeVar
+
+    from schedload._model.addresses import Address
+
+    T = TypeVar("T")
+
+READ_BYTES = 65536
+# On Windows a socket is not a file.
+_FILE_LIKE = socket.socket if os.name == "posix" else None
+
+
+def _connect(address: Address, timeout: float) -> socket.socket:
+    host, port = address
+    # Passing the name as bytes, here and to TLS, avoids importing the idna codec.
+    connection = socket.create_connection((host.encode(), port), timeout)  # type: ignore[arg-type]
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def _start_tls(plain: socket.socket, tls: SSLContext, host: str, timeout: float) -> socket.socket:
+    return tls.wrap_socket(plain, server_hostname=host.encode())
+
+
+def _exchange(connection: socket.socket, data: bytes, timeout: float) -> bytes:
+    if connection.gettimeout() != timeout:
+        connection.settimeout(timeout)
+    if data and type(connection) is _FILE_LIKE:
+        # `sendall` would poll first, though a socket is never full between requests.
+        data = data[os.write(connection.fileno(), data) :]
+    if data:
+        connection.sendall(data)
+    return connection.recv(READ_BYTES)
+
+
+_STEPS: dict[str, Callable[..., Any]] = {
+    "connect": _connect,
+    "start_tls": _start_tls,
+    "exchange": _exchange,
+    "sleep": sleep,
+    "off_loop": lambda function: function(),
+}
+
+
+def block(work: Coroutine[Any, Any, T]) -> T:
+    """Run a function of the protocol layer to its end."""
+    resume: Callable[[Any], Any] = work.send
+    value = None
+    while True:
+        try:
+            name, arguments = resume(value)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+        try:
+            resume, value = work.send, _STEPS[name](*arguments)
+        except BaseException as error:
+            resume, value = work.throw, error
+
+
+def blocking(method: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., T]:
+    return lambda *arguments, **keywords: block(method(*arguments, **keywords))

@@ -1,0 +1,76 @@
+"""The steps by which the protocol layer waits. Each only asks; a driver does what it says.
+
+The layer's `async def` functions belong to no event loop. They await nothing but each other and
+these steps, so one body of code serves two drivers: `blocking.block`, and `awaiting.drive` for
+trio and asyncio. A socket is tied to neither, and calls under both may share one client.
+
+A driver throws whatever a step raises into the waiting coroutine, a cancellation or Ctrl-C
+included. The steps that clean up after that are not cancelled again, so keep them short.
+"""
+
+from __future__ import annotations
+
+from functools import wraps
+from types import coroutine
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Generator
+    from socket import socket
+    from ssl import SSLContext
+    from typing import Any, TypeVar
+
+    from schedload._model.addresses import Address
+
+    T = TypeVar("T")
+    # The name of a function that each driver has, and its arguments.
+    Step = Generator[tuple[str, tuple[Any, ...]], T, T]
+
+
+@coroutine
+def connect(address: Address, timeout: float) -> Step[socket]:
+    return (yield "connect", (address, timeout))
+
+
+@coroutine
+def start_tls(plain: socket, tls: SSLContext, host: str, timeout: float) -> Step[socket]:
+    return (yield "start_tls", (plain, tls, host, timeout))
+
+
+@coroutine
+def exchange(connection: socket, data: bytes, timeout: float) -> Step[bytes]:
+    """Send `data`, if there is any, and return what arrives next: nothing, if the peer has gone."""
+    return (yield "exchange", (connection, data, timeout))
+
+
+@coroutine
+def sleep(seconds: float) -> Step[None]:
+    return (yield "sleep", (seconds,))
+
+
+@coroutine
+def off_loop(function: Callable[[], T]) -> Step[T]:
+    """Call a function that blocks, as those that use ssh do. Cancelling leaves it running."""
+    return (yield "off_loop", (function,))
+
+
+if TYPE_CHECKING:
+    from schedload._client.call_type import call as call
+else:
+
+    def call(method):
+        """Mark a public method of a base class, for `driven`."""
+        method.is_call = True
+        return method
+
+
+def driven(wrap: Callable[[Any], Any]) -> Callable[[type[T]], type[T]]:
+    """Give a class each `call` of its base, as wrapped by one of the drivers."""
+
+    def decorate(cls: type[T]) -> type[T]:
+        for name, method in vars(cls.__bases__[0]).items():
+            if hasattr(method, "is_call"):
+                setattr(cls, name, wraps(method)(wrap(method)))
+        return cls
+
+    return decorate

@@ -1,0 +1,139 @@
+"""A command given to the library in the manner of `subprocess`: its job, streams and result."""
+
+from __future__ import annotations
+
+import io
+import locale
+import os
+import subprocess
+from typing import IO, TYPE_CHECKING, Any
+
+from schedload._jobs.environment import passed_variables
+from schedload._jobs.job import Context, Job, current_directory, ssh_command
+from schedload._jobs.streams import Streams, reader, writer
+from schedload._jobs.wrapper.frames import CHUNK
+from schedload._model.errors import Error, UsageError
+from schedload._model.units import parse_duration
+
+if TYPE_CHECKING:
+    from schedload._client.api import ChooserApi
+    from schedload._client.keyword_types import Argv, Environment, PathOrText, Redirection
+    from schedload._jobs.streams import Sink, Source
+    from schedload._model.endings import Ending
+
+
+class CompletedJob(subprocess.CompletedProcess[Any]):
+    hostname: str
+    job_id: str
+
+
+class Command:
+    """Close it. It copies the caller's descriptors, so the caller may close its own at once."""
+
+    def __init__(
+        self,
+        api: ChooserApi,
+        argv: Argv,
+        *,
+        stdin: Redirection = None,
+        input: str | bytes | None = None,
+        stdout: Redirection = None,
+        stderr: Redirection = None,
+        capture_output: bool = False,
+        shell: bool = False,
+        cwd: PathOrText | None = None,
+        env: Environment | None = None,
+        timeout: float | str | None = None,
+        check: bool = False,
+        text: bool = False,
+        encoding: str | None = None,
+        errors: str | None = None,
+        ssh: PathOrText | None = None,
+    ) -> None:
+        if input is not None and stdin is not None:
+            raise UsageError("give only one of stdin and input")
+        if capture_output:
+            if stdout is not None or stderr is not None:
+                raise UsageError("capture_output cannot go with stdout or stderr")
+            stdout = stderr = subprocess.PIPE
+        self.argv, self._check = argv, check
+        self.is_text = bool(text or encoding or errors)
+        self.encoding, self.errors = encoding or locale.getpreferredencoding(False), errors
+        words = [argv] if isinstance(argv, str | bytes | os.PathLike) else argv
+        self._words, self._has_shell = [os.fsdecode(word) for word in words], shell
+        directory = os.fsdecode(cwd) if cwd else ""
+        if not os.path.isabs(directory):
+            directory = os.path.join(current_directory(), directory).rstrip("/") or "/"
+        variables = passed_variables(api.config.get("env", ()))
+        variables |= {os.fsdecode(name): os.fsdecode(value) for name, value in (env or {}).items()}
+        self.job = Job(
+            ["/bin/sh", "-c"] * shell + self._words,
+            Context(ssh_command(api, ssh), variables, directory),
+            timeout=None if timeout is None else parse_duration(timeout, "timeout"),
+        )
+        self._files: list[io.FileIO] = []
+        # By descriptor, the output that goes into the result.
+        self._kept: dict[int, bytearray] = {}
+        try:
+            to_stdout = self._sink(stdout, 1)
+            to_stderr = to_stdout if stderr == subprocess.STDOUT else self._sink(stderr, 2)
+            self.streams = Streams(self._source(stdin, input), to_stdout, to_stderr)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def program(self) -> str:
+        """What its track record goes by."""
+        words = self._words[0].split() if self._has_shell and self._words else self._words
+        return words[0] if words else ""
+
+    def _own(self, stream: int | IO[Any], mode: str) -> io.FileIO:
+        descriptor = stream if isinstance(stream, int) else stream.fileno()
+        self._files.append(io.FileIO(os.dup(descriptor), mode))
+        return self._files[-1]
+
+    def _source(self, stdin: Redirection, data: str | bytes | None) -> Source | None:
+        if data is not None:
+            stream = io.BytesIO(self.encode(data))
+            return lambda: stream.read(CHUNK)
+        if stdin in (subprocess.DEVNULL, subprocess.PIPE):
+            return None
+        return reader(0 if stdin is None else self._own(stdin, "r"))
+
+    def _sink(self, target: Redirection, inherited: int) -> Sink:
+        if target == subprocess.PIPE:
+            return self._kept.setdefault(inherited, bytearray()).extend
+        if target == subprocess.DEVNULL:
+            return lambda data: None
+        return writer(inherited if target is None else self._own(target, "w"))
+
+    def encode(self, data: str | bytes) -> bytes:
+        return (
+            data.encode(self.encoding, self.errors or "strict") if isinstance(data, str) else data
+        )
+
+    def decode(self, data: bytes | bytearray) -> Any:
+        if not self.is_text:
+            return bytes(data)
+        return io.TextIOWrapper(io.BytesIO(data), self.encoding, self.errors).read()
+
+    def result(self, ending: Ending | Error, hostname: str) -> CompletedJob:
+        """Or raise what `subprocess.run` would, with the same two attributes added."""
+        if isinstance(ending, Error):
+            raise ending
+        decode = bytes if ending.timed_out else self.decode  # What was cut short may not decode.
+        out, err = (decode(self._kept[one]) if one in self._kept else None for one in (1, 2))
+        done: Any = CompletedJob(self.argv, ending.returncode, out, err)
+        if ending.timed_out:
+            done = subprocess.TimeoutExpired(self.argv, self.job.timeout or 0, out, err)
+        elif self._check and ending.returncode:
+            done = subprocess.CalledProcessError(ending.returncode, self.argv, out, err)
+        done.hostname, done.job_id = hostname, self.job.id
+        if isinstance(done, CompletedJob):
+            return done
+        raise done
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
