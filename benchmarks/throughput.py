@@ -1,4 +1,4 @@
-"""How fast a batch gets through jobs that do nothing, beside HyperQueue, xargs and GNU parallel.
+"""How fast a batch gets through jobs that do nothing, beside `submit` and other tools.
 
 python -m benchmarks.throughput
 """
@@ -35,6 +35,20 @@ with LocalCluster(worker_config=WorkerConfig(cores=slots)) as cluster:
 made = [path.stat().st_mtime for path in pathlib.Path().glob("*.stdout")]
 assert len(made) == jobs
 print(max(made) - began)
+"""
+# Prints the most threads and connections that it had at once.
+SUBMIT = """
+import sys, threading, psutil, schedload
+from concurrent.futures import wait
+
+threads = connections = 0
+with schedload.Client() as farm:
+    jobs = [farm.submit(["true"], host=sys.argv[2], check=True) for _ in range(int(sys.argv[1]))]
+    while wait(jobs[-1:], 0.1).not_done:
+        threads = max(threads, threading.active_count())
+        connections = max(connections, len(psutil.Process().net_connections()))
+assert [job.result().returncode for job in jobs] == [0] * len(jobs)
+print(threads, connections)
 """
 
 
@@ -104,6 +118,28 @@ def measure(rounds=5, jobs=2000, many=20_000):
         },
         f"jobs_a_second_at_{many}": round(rate_of_many),
         f"over_the_rate_at_{jobs}": round(rate_of_many / rates["batch"], 2),
+    }
+
+
+def against_submit(rounds=5, jobs=1000):
+    """Both are timed from start to exit, with their logins."""
+    with farm_with_sshd() as (cluster, env):
+        cluster.start_reporter(REMOTE, f"cpus={SLOTS}", fake=False)
+        rates, most = {"batch": [], "submit": []}, []
+        for _ in range(1 + rounds):  # The first writes the bytecode.
+            rates["batch"].append(jobs / _batch(jobs, cluster.folder, env, "--host", REMOTE))
+            argv = [sys.executable, "-c", SUBMIT, str(jobs), REMOTE]
+            seconds, said = _timed(argv, cwd=cluster.folder, env=env)
+            rates["submit"].append(jobs / seconds)
+            most.append(list(map(int, said.split())))
+    medians = {name: statistics.median(some[1:]) for name, some in rates.items()}
+    threads, connections = map(max, zip(*most, strict=True))
+    return {
+        "jobs_a_second": {name: round(rate) for name, rate in medians.items()},
+        "submit_over_batch": round(medians["submit"] / medians["batch"], 2),
+        "target": 0.5,
+        "most_threads": threads,
+        "most_connections": connections,
     }
 
 

@@ -1,11 +1,12 @@
 import os
 import signal
 import subprocess
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 from hypothesis import settings
 
+from tests.awaited import awaited_clients
 from tests.daemons import Cluster
 from tests.secure import Secure
 from tests.sshd import SSHD, Sshd
@@ -53,6 +54,13 @@ def farm(cluster):
     """A cluster whose chooser is running."""
     cluster.start_chooser()
     return cluster
+
+
+@pytest.fixture(params=["Client", "trio", "asyncio"])
+def each_client(request, cluster):
+    """Run a test with `cluster.client` giving a Client, and an AsyncClient under each loop."""
+    with nullcontext() if request.param == "Client" else awaited_clients(cluster, request.param):
+        yield request.param
 
 
 @pytest.fixture

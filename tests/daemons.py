@@ -62,15 +62,15 @@ def free_port():
     raise AssertionError("no free port")
 
 
-def is_listening(port):
+def is_listening(port, address="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((address, port)) == 0
 
 
 class Daemon:
-    def __init__(self, argv, log_path, *, port=None, config=None, **options):
+    def __init__(self, argv, log_path, *, port=None, config=None, address="127.0.0.1", **options):
         self.argv, self.log_path, self.port, self.config = argv, log_path, port, config
-        self.options = options
+        self.address, self.options = address, options
         self.start()
 
     def start(self):
@@ -79,7 +79,9 @@ class Daemon:
                 [str(word) for word in self.argv], stdout=log, stderr=log, **self.options
             )
         if self.port:
-            eventually(lambda: is_listening(self.port) or self.process.poll() is not None)
+            eventually(
+                lambda: is_listening(self.port, self.address) or self.process.poll() is not None
+            )
             assert self.process.poll() is None, self.log
 
     @property
@@ -170,6 +172,7 @@ class Cluster:
         self.reporter_settings = {}
         # Where the programs come from. A test may point these at another release.
         self.chooser_bin = self.reporter_bin = self.command_bin = BIN
+        self.new_client = schedload.Client
         self._daemons, self._closeables, self._commands = [], [], []
         self._numbers = itertools.count()
 
@@ -232,7 +235,7 @@ class Cluster:
         return wire
 
     def client(self, **options):
-        client = schedload.Client(**{"dhost": self.dhost} | self.client_settings | options)
+        client = self.new_client(**{"dhost": self.dhost} | self.client_settings | options)
         self._closeables.append(client)
         return client
 

@@ -14,27 +14,29 @@ SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
 class Sshd:
     """`command` is an ssh for which every host name is this server, except `down-*`."""
 
-    def __init__(self, folder):
-        folder = Path(folder)
+    def __init__(self, folder, *, address="127.0.0.1", settings="", variables=""):
+        self.folder = folder = Path(folder)
+        self.address = address
         self.port = free_port()
         for name in ("host_key", "user_key"):
             keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
             subprocess.run(keygen, check=True)
-        (folder / "known_hosts").write_text("farm " + (folder / "host_key.pub").read_text())
+        self.host_key = (folder / "host_key.pub").read_text()
+        (folder / "known_hosts").write_text("farm " + self.host_key)
         (folder / "home").mkdir()
         (folder / "sshd_config").write_text(
-            f"ListenAddress 127.0.0.1:{self.port}\n"
+            f"ListenAddress {address}:{self.port}\n"
             f"HostKey {folder}/host_key\n"
             f"AuthorizedKeysFile {folder}/user_key.pub\n"
             # An empty home keeps the user's own shell start-up files out of it.
-            f"SetEnv HOME={folder}/home\n"
+            f"SetEnv HOME={folder}/home {variables}\n"
             "PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\n"
-            "LogLevel ERROR\n"
+            f"{settings}LogLevel ERROR\n"
         )
         self.config = folder / "ssh_config"
         self.config.write_text(
             f"Host down-*\n  Port {free_port()}\n"
-            f"Host *\n  HostName 127.0.0.1\n  Port {self.port}\n  User {getpass.getuser()}\n"
+            f"Host *\n  HostName {address}\n  Port {self.port}\n  User {getpass.getuser()}\n"
             f"  IdentityFile {folder}/user_key\n  IdentitiesOnly yes\n  IdentityAgent none\n"
             f"  HostKeyAlias farm\n  UserKnownHostsFile {folder}/known_hosts\n"
             "  BatchMode yes\n  KexAlgorithms curve25519-sha256\n"
@@ -43,7 +45,11 @@ class Sshd:
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
         argv = [SSHD, "-D", "-e", "-f", folder / "sshd_config"]
-        self.daemon = Daemon(argv, folder / "sshd.log", port=self.port)
+        self.daemon = Daemon(argv, folder / "sshd.log", port=self.port, address=address)
+
+    def logins(self):
+        """With `LogLevel INFO` in its settings."""
+        return self.daemon.log.count("Accepted publickey")
 
     def close(self):
         self.daemon.kill()

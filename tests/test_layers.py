@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "schedload_agent": PLUMBING,
     "_jobs": PLUMBING | {"_client"},
     **dict.fromkeys(("_cli", "_rtop", "_tools"), PLUMBING | {"_client", "_jobs", "_cli"}),
+    "dask": BASE | {"_client", "_jobs"},
     "_setup": PLUMBING | {"_chooser", "_client", "_cli", "schedload_agent"},
 }
 EXCEPTIONS = {
@@ -116,3 +117,14 @@ def test_placement_imports_no_feature():
     imported = {name for module in inner for name in imports(MODULES[module].read_text())}
     assert "schedload._core.hosts.state" in imported
     assert not [name for name in imported if ".features" in name or ".queue" in name]
+
+
+def test_the_protocol_layer_waits_only_through_its_steps():
+    layer = "api calls changes failover functions history hold requests rounds rpc starting steps"
+    waits = {"sleep", "recv", "send", "sendall", "create_connection", "wrap_socket", "wait_for"}
+    for name in layer.split():
+        source = MODULES[f"schedload._client.{name}"].read_text()
+        assert not {"anyio", "trio", "asyncio", "threading", "select"} & set(imports(source)), name
+        for node in ast.walk(ast.parse(source)):
+            called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+            assert called.rpartition(".")[2] not in waits or called == "steps.sleep", name

@@ -22,6 +22,7 @@ from pathlib import Path
 from schedload import ResourceReq
 farm = schedload.Client()
 hold = farm.hold()
+later = schedload.AsyncClient()
 """
 GOOD = """
 name: str = schedload.best(classes=["sim"], match="mem_free > 1*GB", dhost=["a", "b"], port=1)
@@ -42,6 +43,14 @@ hold.run(Path("job"), cwd=b"/", env=os.environb, ssh=Path("ssh"), rank=0, timeou
 hold.run("ls | wc", shell=True, env=os.environ, stdin=subprocess.DEVNULL, stdout=open("x", "w"))
 words: list[str] = ["ls"]
 text = hold.run(words, input="", capture_output=True, text=True, check=True, ssh="ssh -q").stdout
+name = farm.run(["make"], cpus=8, wait="1h", capture_output=True, timeout=5).hostname
+status: int = farm.submit(["make"], mem="1G", check=True).result().returncode
+status = hold.popen(["make"], stdout=subprocess.PIPE, bufsize=1, rank=0).wait()
+async def first() -> str: return await later.best(classes=["sim"]) + (await later.run("ls")).job_id
+async def second() -> schedload.AsyncHold: return await later.hold(cpus=1)
+async def third() -> int: return await (await (await second()).popen("ls")).wait()
+async def fourth() -> str:
+    async with later.hold() as one: return (await one.run("ls")).hostname
 """
 BAD = """
 schedload.best(clases=["sim"])
@@ -69,6 +78,12 @@ farm.holds(host=1)
 hold.run(["ls"], captur_output=True)
 hold.run(["ls"], env={"A": 1})
 hold.run(["ls", 1])
+status = farm.best()
+name = later.best()
+farm.run(["ls"], rank=0)
+farm.submit(["ls"], cpu=1)
+hold.popen(["ls"], check=True)
+async def fifth() -> str: return await later.best(clases=["sim"])
 """
 
 

@@ -160,9 +160,8 @@ class Server:
             if self.tls and (first := await plain.socket.recv(1, socket.MSG_PEEK)):
                 if first != _TLS_HANDSHAKE:
                     raise AuthError("this chooser needs TLS; set tls_ca in the configuration file")
-                link.stream = trio.SSLStream(
-                    plain, self.tls, server_side=True, https_compatible=True
-                )
+                # With https_compatible, a read that is cancelled could hide the peer's leaving.
+                link.stream = trio.SSLStream(plain, self.tls, server_side=True)
             return await link.receive()
         return None
 

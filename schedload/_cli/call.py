@@ -23,11 +23,16 @@ if TYPE_CHECKING:
 
 class Call:
     def __init__(
-        self, connect: Callable[[], Client], values: dict[str, Any], argument: Any
+        self,
+        connect: Callable[[], Client],
+        values: dict[str, Any],
+        argument: Any,
+        typed_options: list[tuple[str, ...]],
     ) -> None:
         self._connect = connect
         self.values = values
         self.argument = argument
+        self.typed_options = typed_options
 
     @property
     def client(self) -> Client:

@@ -65,7 +65,8 @@ def _run_chain(program: str, line: CommandLine) -> int:
                 __import__("schedload._cli.commands." + module, fromlist=[function]), function
             )
             began = monotonic()
-            status: int | None = runner(Call(farm.connect, line.values_for(name), argument))
+            call = Call(farm.connect, line.values_for(name), argument, line.typed_options)
+            status: int | None = runner(call)
             sys.stdout.flush()
             if (
                 line.values.get("debug")

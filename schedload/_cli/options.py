@@ -139,6 +139,7 @@ PICK = {
     **_flags(*keywords.PUBLIC),
     "no_favor": Option(None, None, "do not prefer this machine"),
 }
+PRINTED_PICK = {**PICK, "address": Option(None, None, "print what ssh should dial, not the name")}
 CAPACITY = {
     **SELECTION,
     **_flags(*(row.name for row in keywords.TABLE if row.capacity)),
@@ -218,6 +219,12 @@ _JOB = {
 EXPLAIN = {**PICK, "timeout": Option("TIME", parse_time_limit, "as for a job with this limit")}
 _ONE_SLOT = {name: option for name, option in PICK.items() if name not in NOT_FOR_BATCH}
 SHELL = {**_ONE_SLOT, **ENVIRONMENT, **_TIMEOUT, "X": Option(None, None, "forward X11")}
+# A login is given no device, seat or CPU set, and its hold has nobody to release it.
+SSH_ALIAS = {
+    name: option
+    for name, option in _ONE_SLOT.items()
+    if not name.startswith("gpu") and name not in ("use", "bind", "max_jobs")
+}
 QUORUM = {
     "quorum": Option("N", _replicas, "accept a result when this many hosts agree"),
     "max_replicas": Option("N", _replicas, "the most to run (default twice --quorum)"),
@@ -247,7 +254,7 @@ BATCH = {
 
 # The groups of `--help`.
 HELP_GROUPS = {
-    "which hosts": [*SELECTION, "rating", "favor_host", "no_favor", "group", "platform"],
+    "which hosts": [*SELECTION, "rating", "sticky", "favor_host", "no_favor", "group", "platform"],
     "what it needs": [
         "cpus", "mem", "gpus", "gpu_mem", "gpu_model", "gpu_shared", "use", "bind", "count",
         "distinct", "same", "load",

@@ -23,6 +23,7 @@ _RESTARTS = {
 _BOOKING_COMMANDS = ("reserve", "drain")
 _NEW_WORDS = {"mine", "from", "until", "if_free", "all", "reservations"}
 _CHOOSING = {"classes", "match", "pool", "similar"}
+_NOT_FOR_A_LOGIN = "; a login holds no GPU, but `rschedule shell --gpus 1` does"
 
 
 def flag(name: str) -> str:
@@ -35,6 +36,8 @@ class CommandLine:
     def __init__(self) -> None:
         self.chain: list[tuple[str, Any]] = []
         self.values: dict[str, Any] = {}
+        # Each option's flag, and its text if it has one.
+        self.typed_options: list[tuple[str, ...]] = []
         self._given: list[str] = []
         self._words: list[str] = []
         self._is_wait_bare = False
@@ -56,6 +59,10 @@ class CommandLine:
         return own | {"leaves_selection": bool(words & _CHOOSING) and "host" not in words}
 
     def read(self, words: list[str]) -> None:
+        if words[:1] == ["ssh-pick"]:  # `ssh-config` escaped what ssh or a shell would misread.
+            from urllib.parse import unquote
+
+            words = [unquote(word, errors="surrogateescape") for word in words]
         self._words = words[::-1]
         while self._words:
             word = self._words.pop()
@@ -137,6 +144,8 @@ class CommandLine:
         else:
             self.values[keyword] = value
         self._given.append(name)
+        switch = flag(name if value else f"no_{name}")
+        self.typed_options.append((flag(name), text) if option.metavar else (switch,))
 
     def _has_value(self) -> bool:
         word = self._words[-1] if self._words else "--"
@@ -160,11 +169,14 @@ class CommandLine:
                 raise UsageError(
                     f"{name} needs {COMMANDS[name].argument}: {COMMANDS[name].example}"
                 )
+        if "ssh_config" in names and len(names) > 1:
+            raise UsageError("ssh_config cannot be chained with another command")
         for given in self._given:
             if given not in options.GENERAL and not any(
                 given in COMMANDS[one].options for one in names
             ):
-                raise UsageError(f"{flag(given)} means nothing to {' or '.join(names)}")
+                hint = _NOT_FOR_A_LOGIN * (names == ["ssh_config"] and given.startswith("gpu"))
+                raise UsageError(f"{flag(given)} means nothing to {' or '.join(names)}{hint}")
         values = self.values
         if "cmnd_comment" in names and "comment" not in values:
             raise UsageError("cmnd_comment needs --comment TEXT")

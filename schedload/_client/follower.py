@@ -17,7 +17,6 @@ import psutil
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
-from schedload._client.client import client_of
 from schedload._config.settings import Connection
 from schedload._model.errors import Error, RefusedError, error_frame, error_from_frame
 from schedload._model.text import MAX_TEXT
@@ -69,18 +68,19 @@ def _main() -> None:
     request = handover["request"]
     addresses = [(host, port) for host, port in handover["addresses"]]
     connection = Connection.exactly(addresses, handover["token"], handover["tls_ca"])
-    with client_of(api := ChooserApi(connection)):
-        try:
-            process = psutil.Process(request["fixed_pid"])
-            hold = block(api.hold(request | {"comment": process.name()[:MAX_TEXT]}))
-        except psutil.Error:
-            _answer(error_frame(RefusedError(f"there is no process {request['fixed_pid']} here")))
-        except Error as error:
-            _answer(error_frame(error))
-        else:
-            _answer({"op": "ok"})
-            while _is_alive(process) and not block(api.is_lost(hold)):
-                time.sleep(_POLL_SECONDS)
+    api = ChooserApi(connection)
+    try:
+        process = psutil.Process(request["fixed_pid"])
+        hold = block(api.hold(request | {"comment": process.name()[:MAX_TEXT]}))
+    except psutil.Error:
+        _answer(error_frame(RefusedError(f"there is no process {request['fixed_pid']} here")))
+    except Error as error:
+        _answer(error_frame(error))
+    else:
+        _answer({"op": "ok"})
+        while _is_alive(process) and not block(api.is_lost(hold)):
+            time.sleep(_POLL_SECONDS)
+        block(api.release(hold))
 
 
 if __name__ == "__main__":

@@ -112,6 +112,8 @@ class HoldKeywords(_LoadKeyword, total=False):
     """Keep to the platform of this group's first host."""
     platform: Literal["coarse", "fine"] | None
     """How alike the hosts of a `group` are: `"coarse"`, the default, or `"fine"`."""
+    sticky: float | str | None
+    """Give you the same host for the same request, until this long after the last one."""
 
 
 class RequestKeywords(PartKeywords, HoldKeywords):

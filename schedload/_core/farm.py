@@ -14,6 +14,7 @@ from schedload._core.effects import Effects
 from schedload._core.features import counters
 from schedload._core.features.platform_groups import Groups
 from schedload._core.features.shares import Shares
+from schedload._core.features.sticky import Sticky
 from schedload._core.features.track_records.outcomes import Outcomes, Result
 from schedload._core.features.track_records.records import Records
 from schedload._core.features.track_records.rules import TrackRules
@@ -86,14 +87,16 @@ class Farm:
         self._usage = Usage(effects)
         self._outcomes = Outcomes(table, records, self._usage, groups)
         set_aside = self._set_aside = SetAside(changes)
+        sticky = self._sticky = Sticky(effects, changes)
 
         pipeline = build_pipeline(
-            ledger, farm_counters, shares, groups, TrackRules(records), set_aside, bookings
+            ledger, farm_counters, shares, groups, TrackRules(records), set_aside, bookings, sticky
         )
         placer = self._placer = Placer(table, policy, pipeline)
+        sticky.is_offered = placer.is_offered
         grants = self._grants = Grants(
             table, placer, ledger, self._owners, farm_counters, shares, self._outcomes, calendar,
-            bookings, effects, changes, epoch,
+            bookings, sticky, effects, changes, epoch,
         )  # fmt: skip
         jobs = self._jobs = Jobs(
             table, self._membership, ledger, self._owners, grants, self._outcomes, effects, policy,
@@ -139,6 +142,8 @@ class Farm:
                 self._records.app(name).restore(record)
             elif kind == "group":
                 self._groups.restore(key, record)
+            elif kind == "sticky":
+                self._sticky.restore(key, record)
             elif kind == "usage":
                 self._usage.rows[key] = record
             elif kind == "hold":

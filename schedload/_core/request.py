@@ -51,6 +51,8 @@ class Selection(NamedTuple):
     unbooked: Unbooked | None = None
     # Only to book a host for later.
     allow_drained: bool = False
+    # Whether `among` is the one host that a sticky request keeps to.
+    is_kept: bool = False
 
 
 WHOLE_FARM = Selection(allow_reserved=True, named=True)
@@ -317,5 +319,7 @@ def check_request(request: Request) -> None:
                 "gpus, use and bind need an owned hold (`rschedule run`, `Client.hold`),"
                 " or a hold key with a hold time"
             )
+    if request.options.get("sticky") and (slots > 1 or request.parts[0].gate):
+        raise UsageError("sticky is for one slot, with no max_jobs or keep_idle_cpus")
     if slots > keywords.MAX_SLOTS:
         raise UsageError(f"a request may take {keywords.MAX_SLOTS} slots, not {slots}")

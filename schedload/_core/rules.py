@@ -12,6 +12,7 @@ from schedload._core.bookings.rules import BookingRules
 from schedload._core.features import detach, platform_groups, same
 from schedload._core.features.counters import Counters
 from schedload._core.features.shares import Shares
+from schedload._core.features.sticky import Sticky
 from schedload._core.features.track_records.rules import TrackRules
 from schedload._core.holds.grants import hold_limit
 from schedload._core.holds.ledger import Ledger
@@ -29,6 +30,7 @@ def build_pipeline(
     track_records: TrackRules,
     set_aside: SetAside,
     bookings: BookingRules,
+    sticky: Sticky,
 ) -> Pipeline:
     return Pipeline(
         quotas=[
@@ -41,6 +43,7 @@ def build_pipeline(
             groups.keep_to_platform,
             track_records.with_timings,
             bookings.by_length,
+            sticky.keep_to_host,
         ],
         host_rules=HostRules(
             selection=[

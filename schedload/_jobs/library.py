@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from schedload._jobs.job import Job
 
 _COMMAND_KEYWORDS = frozenset(Command.__init__.__kwdefaults__ or ())
+JOB_KEYWORDS = _COMMAND_KEYWORDS.union(keywords.PUBLIC)
 
 
 def read_job(
     api: ChooserApi, argv: Argv, given: Mapping[str, Any]
 ) -> tuple[Command, dict[str, Any]]:
     """Sort keywords into a command, which the caller closes, and the request for its room."""
-    check_names(given, keywords.PUBLIC.keys() | _COMMAND_KEYWORDS)
     asked = without_nil({name: given[name] for name in given if name in keywords.PUBLIC})
     if "wait" in asked:
         asked["wait"] = parse_wait(asked["wait"], "wait")
@@ -39,6 +39,7 @@ def read_job(
 
 
 async def run(api: ChooserApi, argv: Argv, given: Mapping[str, Any]) -> CompletedJob:
+    check_names(given, JOB_KEYWORDS)
     command, request = read_job(api, argv, given)
     with closing(command):
         launcher = Launcher(api, command.job, request, nullcontext())

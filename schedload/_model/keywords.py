@@ -279,6 +279,8 @@ TABLE = (
             stored=True),
     Keyword("platform", "hold", one_of(PLATFORM_LEVELS), "LEVEL",
             "how alike a group's hosts are: coarse or fine"),
+    Keyword("sticky", "hold", parse_duration, "TIME",
+            "get the same host for the same request, until this long after the last", added=True),
 
     Keyword("hosts", "selection", _host_list, None, "the names that `host` lists",
             public=False, added=True),

@@ -166,6 +166,15 @@ def test_a_store_of_version_1_opens_whole(cluster):
     assert "on the group's platform, linux/x86_64" in told
 
 
+def test_a_sticky_host_in_a_store_of_version_1_is_kept(cluster):
+    store_from_sample(cluster, "store-v1-sticky.sql")
+    cluster.start_chooser()
+    cluster.add_host("a", 64)
+    cluster.add_host("b", 1, class_sim=1)
+    picks = [cluster.run("best", "--sticky", "1h", env={"LOGNAME": user}) for user in ("ci", "sim")]
+    assert [done.stdout for done in picks] == ["b\n", "a\n"]
+
+
 def test_bookings_and_a_host_that_is_down_in_a_store_of_version_1_are_kept(cluster):
     store_from_sample(cluster, "store-v1-bookings.sql")
     cluster.start_chooser()

@@ -47,6 +47,7 @@ def test_the_public_names():
     assert sorted(names - {"dask"}) == [name for name in schedload.__all__ if name[0] != "_"]
 
 
+@pytest.mark.usefixtures("each_client")
 def test_picks_and_errors(farm, monkeypatch):
     farm.add_host("a", 1, class_sim=1, dynamic={"mem_free": 2**34})
     monkeypatch.setenv("SLCHOOSED_HOST", farm.dhost)
@@ -77,6 +78,7 @@ def test_files_may_be_named_by_any_form_of_path(farm, tmp_path, form):
         schedload.Client(tls_ca=form(tmp_path / "missing.crt"))
 
 
+@pytest.mark.usefixtures("each_client")
 def test_none_is_like_no_keyword_except_for_favor_host(farm):
     farm.add_host("a", 64)
     farm.add_host(socket.gethostname(), 2, dynamic={"report_load": 0.5, "total_pctcpu": 25})
@@ -86,6 +88,7 @@ def test_none_is_like_no_keyword_except_for_favor_host(farm):
     assert client.best(**nothing, favor_host=None) == client.hold(**nothing).hostname == "a"
 
 
+@pytest.mark.usefixtures("each_client")
 def test_functions_run_in_the_caller(farm):
     for name, cpus in [("a", 2), ("b", 4), ("c", 8)]:
         farm.add_host(name, cpus)
@@ -97,6 +100,7 @@ def test_functions_run_in_the_caller(farm):
     assert client.best_or_none(match=lambda host: False) is None
 
 
+@pytest.mark.usefixtures("each_client")
 def test_hosts(farm):
     farm.start_reporter("a", "cpus=8", "physical_cpus=4", "class_sim=1", "x=1")
     client = farm.client()
@@ -117,6 +121,7 @@ def test_hosts(farm):
     )
 
 
+@pytest.mark.usefixtures("each_client")
 def test_schedule_takes_a_host_and_a_licence_together(farm):
     farm.add_host("a", 8, gpus=2)
     farm.start_reporter("licence", "by_request=1", "class_vcs=1", "load_limit=1")
@@ -132,6 +137,7 @@ def test_schedule_takes_a_host_and_a_licence_together(farm):
     assert farm.client().holds() == []
 
 
+@pytest.mark.usefixtures("each_client")
 def test_threads_share_a_client(farm):
     farm.add_host("a", 2, load_limit=2)
     client, inside = farm.client(), set()
@@ -192,6 +198,7 @@ def test_a_waiter_that_was_silent_learns_that_its_grant_lapsed_unread(cluster, s
     assert waiter.communicate("\n", timeout=30)[0] == "lost True\n"
 
 
+@pytest.mark.usefixtures("each_client")
 def test_hold_time_caps_an_owned_hold(farm):
     farm.add_host("a")
     client = farm.client()

@@ -9,6 +9,8 @@ from schedload._jobs import preparing
 from tests.daemons import eventually
 from tests.jobs.watching import have_ended, script
 
+pytestmark = pytest.mark.usefixtures("each_client")
+
 
 @pytest.fixture
 def hold(remote):

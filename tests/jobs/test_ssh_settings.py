@@ -150,7 +150,7 @@ def test_a_host_that_its_jump_host_cannot_reach_is_blamed(remote, configure):
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_the_manuals_make_loses_no_recipe_to_max_startups_and_keeps_its_variables(remote, work):
-    manual = (Path(__file__).parents[2] / "docs" / "jobs.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
     recipe = manual.partition("```make\n")[2].partition("\n\n")[0]
     remote.add_host("a", 64)
     (work / "Makefile").write_text(

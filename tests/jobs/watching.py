@@ -5,10 +5,10 @@ import select
 
 import psutil
 
-# Prints its own PID and that of a child in its process group.
 from schedload._client.blocking import block
 from tests.daemons import PATIENCE
 
+# Prints its own PID and that of a child in its process group.
 FAMILY = "sleep 600 & echo $$ $!; wait"
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from schedload._cli import options
-from schedload._cli.options import COMMENT, HOST, LOAD, PICK, SELECTION, USER
+from schedload._cli.options import COMMENT, HOST, LOAD, PRINTED_PICK, SELECTION, USER
 from schedload._model import keywords
-from schedload._model.fields import check_settable, class_field, parse_assignment
+from schedload._model.fields import check_settable, class_field, parse_assignment, parse_hostname
 from schedload._model.text import parse_name
 from schedload._model.units import parse_duration
 
@@ -58,16 +58,16 @@ _pid = keywords.bounded(1, 2**31)
 COMMANDS = {
     "best": Command(
         "picks:best", "print the best host, and count a job there for a few seconds",
-        'host=$(rschedule best --class sim) && ssh "$host" make', PICK),
+        'host=$(rschedule best --class sim) && ssh "$host" make', PRINTED_PICK),
     "best_or_none": Command(
         "picks:best_or_none", "the same, but only a host with a free CPU",
-        'host=$(rschedule best_or_none) || host=localhost', PICK),
+        'host=$(rschedule best_or_none) || host=localhost', PRINTED_PICK),
     "explain": Command(
         "picks:explain", "say what best would do, and why",
         "rschedule explain --match 'mem_free > 8*GB'", options.EXPLAIN),
     "hold": Command(
         "picks:hold", "like best, with a key to release; prints HOST KEY",
-        "rschedule hold --class sim --hold-time 1h", PICK),
+        "rschedule hold --class sim --hold-time 1h", PRINTED_PICK),
     "hold_renew": Command(
         "picks:hold_renew", "extend a hold", "rschedule hold_renew nightly --hold-time 1h",
         options.HOLD_TIME | USER, "KEY", parse_name),
@@ -83,6 +83,13 @@ COMMANDS = {
     "batch": Command(
         "batch:batch", "run each line of a file, or of stdin for -, as a job",
         "rschedule batch tests.txt --retries 1", options.BATCH, "FILE"),
+    "ssh_config": Command(
+        "ssh_alias:ssh_config", "print ssh settings with which `ssh NAME` reaches the best host",
+        "rschedule ssh-config sim --class sim --sticky 8h >> ~/.ssh/config", options.SSH_ALIAS,
+        "NAME", parse_hostname),
+    "ssh_pick": Command(
+        "ssh_alias:ssh_pick", "what those settings have ssh run; not for use by hand",
+        "rschedule ssh-pick ~/.ssh/schedload/sim --class sim", options.SSH_ALIAS, "FILE"),
     "ps": Command(
         "jobs:ps", "show running and waiting jobs", "rschedule ps --user ci",
         SELECTION | options.OF_USER),

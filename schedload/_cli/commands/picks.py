@@ -19,15 +19,17 @@ def _pick(call: Call, request: dict[str, Any], *, with_key: bool = False) -> Non
         grant = block(call.api.pick(request, on_waiting))
     slots = grant["slots"]
     names = [slot["host"] for slot in slots]
+    addresses = [slot.get("address", slot["host"]) for slot in slots]
     details = {
         "hostname": names[0],
         "hostnames": names,
+        "addresses": addresses,
         "key": grant["key"],
         "gpus": [slot.get("gpus", []) for slot in slots],
         "cpu_sets": [slot.get("cpu_set", []) for slot in slots],
     }
     if not call.print_json(details):
-        for name in names:
+        for name in addresses if call.values.get("address") else names:
             print(f"{name} {printable(grant['key'])}" if with_key else name)
 
 

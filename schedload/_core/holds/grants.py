@@ -12,6 +12,7 @@ from schedload._core.changes import Changes
 from schedload._core.effects import Effects
 from schedload._core.features.counters import Counters, taken_by
 from schedload._core.features.shares import Shares
+from schedload._core.features.sticky import Sticky
 from schedload._core.features.track_records.outcomes import Outcomes
 from schedload._core.holds.hold import Hold, Slot, lifetime
 from schedload._core.holds.ledger import Ledger
@@ -72,13 +73,14 @@ class Grants:
         outcomes: Outcomes,
         calendar: Calendar,
         bookings: BookingRules,
+        sticky: Sticky,
         effects: Effects,
         changes: Changes,
         epoch: str,
     ) -> None:
         self._table, self._placer, self._ledger, self._owners = table, placer, ledger, owners
         self._counters, self._shares, self._outcomes = counters, shares, outcomes
-        self._calendar, self._bookings = calendar, bookings
+        self._calendar, self._bookings, self._sticky = calendar, bookings, sticky
         self._effects, self._changes = effects, changes
         self._keys = (f"auto-{epoch}-{number}" for number in itertools.count(1))
         # The time of the last tick. A grant that took many steps is dated by it.
@@ -108,6 +110,8 @@ class Grants:
             return (yield from self.grant(request, key, now))
         now = max(now, self.latest)
         hold = Hold(key or self.new_key(), request, slots, now)
+        if request.options.get("sticky"):
+            self._sticky.remember(request, slots[0].host, now)
         if seconds != 0:
             hold.expires = None if seconds is None else now + seconds
             yield from self._start(hold, now, is_new=True)

@@ -48,8 +48,9 @@ def listed(query: Query, policy: Policy) -> Iterable[Rule]:
     keys, is_named = query.selection.among, query.selection.named
     if keys is not None:
         allowed = frozenset(keys)
+        words = _one_of(keys) if is_named else "accepted by the caller's function"
         yield Rule(
-            _one_of(keys) if is_named else "accepted by the caller's function",
+            "the host that it had last, as it is sticky" if query.selection.is_kept else words,
             lambda host: host.key in allowed,
             lambda host: "it is not",
             never if is_named else always,

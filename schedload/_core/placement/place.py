@@ -145,8 +145,16 @@ class Placer:
         return query
 
     def _unwaived_rules_for(self, attempt: Attempt, part: Part) -> PartRules:
-        compiled = self.index.compiled(self._refined(attempt, part))
-        return PartRules(self._pipeline, attempt, part, compiled)
+        return self._rules_with(attempt, part, self._refined(attempt, part))
+
+    def _rules_with(self, attempt: Attempt, part: Part, query: Query) -> PartRules:
+        if query.needs is not part.query.needs:
+            part = part._replace(query=query)
+        return PartRules(self._pipeline, attempt, part, self.index.compiled(query))
+
+    def is_offered(self, attempt: Attempt, query: Query, host: HostState) -> bool:
+        """Whether the host could take a request of one slot, if that had this query."""
+        return bool(self._rules_with(attempt, attempt.request.parts[0], query).offer(host))
 
     def rules_for(self, attempt: Attempt, part: Part) -> Work[PartRules]:
         rules = self._unwaived_rules_for(attempt, part)
@@ -232,10 +240,12 @@ class Placer:
             found = yield from self._place_several(parts)
         if isinstance(found, Shortfall):
             return _refusal_for(found, parts)
-        # Between the steps, others may have taken a counter or given the group its platform.
-        refusal = self.check_quotas(attempt)
-        platform = self._refined(attempt, first.part).selection.platform
-        if refusal or platform != first.compiled.query.selection.platform:
+        # Between the steps, others may have taken a counter, given the group its platform, or
+        # given a sticky request its host.
+        refusal, before = self.check_quotas(attempt), first.compiled.query.selection
+        after = self._refined(attempt, attempt.request.parts[0]).selection
+        has_strayed = after.is_kept and after.among != (found[0].host.key,)
+        if refusal or has_strayed or after.platform != before.platform:
             yield from attempt.undo(found)
             return refusal or (yield from self.place(attempt))
         return found

@@ -85,7 +85,10 @@ class Shape(NamedTuple):
 def shape_of(request: Request, replaces: Hold | None, *, is_apart: bool) -> Shape:
     parts = tuple(part._replace(favor_host=None) for part in request.parts)
     group = (request.caller.user, request.group, request.platform) if request.group else None
-    asked = parts, request.named_app or bool(request.app), group, replaces, bool(request.terms)
+    # Each user's sticky request may have a host of its own.
+    sticky = request.options.get("sticky") and (request.caller.user, not request.key)
+    app = request.named_app or bool(request.app)
+    asked = parts, app, group, replaces, bool(request.terms), sticky
     bookings = request.terms or (request.length and (request.length, request.caller.user))
     return Shape(asked, (request.app, bool(request.job), bookings) if is_apart else None)
 

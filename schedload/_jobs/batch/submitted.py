@@ -20,6 +20,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from schedload._client.api import ChooserApi
+from schedload._client.requests import check_names
 from schedload._jobs.batch.attempt import Attempt
 from schedload._jobs.batch.backlog import Task
 from schedload._jobs.batch.dispatch import Dispatcher
@@ -27,7 +28,7 @@ from schedload._jobs.batch.logins import Opened
 from schedload._jobs.command import Command, CompletedJob
 from schedload._jobs.job import Context
 from schedload._jobs.launch import MAX_FAILED_STARTS, given_up, no_other_host
-from schedload._jobs.library import read_job
+from schedload._jobs.library import JOB_KEYWORDS, read_job
 from schedload._jobs.streams import Streams
 from schedload._model import keywords
 from schedload._model.errors import UnavailableError, UsageError
@@ -48,6 +49,13 @@ _NO_BEARING_ON_FIT = {
 _DESCRIPTORS_A_JOB = 4
 # TERM and KILL take 2 s. A job on a silent host is not waited for.
 _CLOSING_SECONDS = 10
+
+
+def check_keywords(given: Mapping[str, Any]) -> None:
+    check_names(given, JOB_KEYWORDS)
+    for name in _NOT_FOR_SUBMIT.intersection(given):
+        if given[name] is not None:
+            raise UsageError(f"{name} is not for a submitted job; Client.run takes it")
 
 
 class JobFuture(futures.Future[CompletedJob]):
@@ -97,9 +105,7 @@ class Submitted(Dispatcher):
         return self._pid != os.getpid()
 
     def add(self, argv: Argv, given: Mapping[str, Any]) -> JobFuture:
-        for name in sorted(_NOT_FOR_SUBMIT):
-            if given.get(name) is not None:
-                raise UsageError(f"submit takes no {name}; run does")
+        check_keywords(given)
         has_input = given.get("stdin") is not None or given.get("input") is not None
         given = given if has_input else {**given, "stdin": subprocess.DEVNULL}
         command, request = read_job(self._api, argv, given)

@@ -1,0 +1,137 @@
+"""`rschedule ssh-config`, and the `ssh-pick` that its block has ssh run.
+
+ssh cannot take a host name from a command. So a `Match exec` runs `ssh-pick`, which writes the name
+to a file, and an `Include` reads that. The file is also a lock: it can be made only while it does
+not exist, and its last line has the ssh that read it remove it. So each of several logins at once
+reads its own choice.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from contextlib import suppress
+from time import monotonic, sleep
+
+from schedload._cli.call import Call, WaitLine
+from schedload._client.blocking import block
+from schedload._model.errors import RefusedError, UsageError
+from schedload._model.fields import parse_address, parse_hostname
+from schedload._model.text import printable
+from schedload._model.units import brief
+from schedload._system.program import complain
+
+# Someone is waiting at a prompt.
+_CHOOSER_SECONDS = 3
+# A choice that is still there after this long belongs to an ssh that was killed.
+_ABANDONED_SECONDS = 3
+_POLL_SECONDS = 0.005
+# No quoting carries these through every version of ssh and every login shell.
+_UNQUOTABLE = "\"'\\`$%#!"
+_FLAGS_FOR_VARIABLES = {
+    "SLCHOOSED_HOST": "dhost",
+    "SLCHOOSED_PORT": "port",
+    "SCHEDLOAD_CONFIG": "config",
+}
+
+
+def _escaped(word: str) -> str:
+    """`ssh-pick` reads its words as a URL's are read. ssh takes %% for %."""
+    return "".join(
+        chr(byte) if 32 <= byte < 127 and chr(byte) not in _UNQUOTABLE else f"%%{byte:02X}"
+        for byte in os.fsencode(word)
+    )
+
+
+def _checked_path(path: str, what: str) -> str:
+    if not path.isprintable() or not set(path).isdisjoint(_UNQUOTABLE + "*?["):
+        raise UsageError(f"ssh would misread the path of {what}, {brief(path)}")
+    return path
+
+
+def _options(call: Call) -> list[tuple[str, ...]]:
+    """As they were typed. An editor's ssh may have neither this directory nor these variables."""
+    typed = [words for words in call.typed_options if words[0] not in ("--json", "--debug")]
+    for variable, name in _FLAGS_FOR_VARIABLES.items():
+        if os.environ.get(variable) and name not in call.values:
+            typed.append((f"--{name}", os.environ[variable]))
+    return [(one[0], os.path.abspath(one[1])) if one[0] == "--config" else one for one in typed]
+
+
+def ssh_config(call: Call) -> None:
+    name, options = call.argument, _options(call)
+    if call.values.get("local"):
+        raise UsageError("--local means nothing to ssh_config")
+    program = _checked_path(os.path.abspath(sys.argv[0]), "rschedule")
+    choice = _checked_path(os.path.expanduser(f"~/.ssh/schedload/{name}"), "your home")
+    words = [word for option in options for word in option]
+    command = shlex.join([program, "ssh-pick", *map(_escaped, [choice, *words])])
+    # Once a host has been chosen, `host` is no longer the alias.
+    undecided = f"Match originalhost {name} host {name}"
+    text = f"""\
+# From: rschedule ssh-config {printable(shlex.join([name, *words]))}
+{undecided} exec "{command}"
+    Include "{choice}"
+# If no host was chosen, fail. Another machine may have this name.
+{undecided}
+    ProxyCommand false
+Match all"""
+    for variable in filter(os.environ.get, ("SCHEDLOAD_TOKEN", "SCHEDLOAD_TLS_CA")):
+        complain("rschedule", f"note: an editor's ssh may lack {variable}; put that in client.yaml")
+    if not call.print_json(text):
+        print(text)
+
+
+def _settings(path: str, alias: str, hostname: str, address: str | None) -> str:
+    dialled = parse_address(address or hostname, "the host's address")
+    if dialled.lower() == alias.lower():
+        raise RefusedError(f"the host {hostname} has the alias's own name; choose another alias")
+    lines = [f"HostName {dialled.replace('%', '%%')}"]
+    if address:
+        lines.append(f"HostKeyAlias {parse_hostname(hostname, 'the host')}")
+    # Any other ssh that starts just now reads this too, and must leave it alone.
+    lines.append(
+        f'Match originalhost {alias} !host {alias} !final exec "rm -f {shlex.quote(path)}"'
+    )
+    # This has ssh read its configuration again, for the settings of the real host.
+    return "\n".join([*lines, "Match final all", ""])
+
+
+def _take_turn(draft: str, path: str) -> None:
+    seen, seen_at = None, monotonic()
+    while True:
+        try:
+            return os.link(draft, path)
+        except FileExistsError:
+            sleep(_POLL_SECONDS)
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            continue
+        if (status.st_ino, status.st_mtime_ns) != seen:
+            seen, seen_at = (status.st_ino, status.st_mtime_ns), monotonic()
+        elif monotonic() > seen_at + _ABANDONED_SECONDS:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+def ssh_pick(call: Call) -> None:
+    path = _checked_path(call.argument, "the choice")
+    folder, alias = os.path.split(path)
+    parse_hostname(alias, "the alias")
+    choosers = call.api.choosers
+    choosers.answer_timeout = min(choosers.answer_timeout, _CHOOSER_SECONDS)
+    with WaitLine() as on_waiting:
+        request = {"favor_host": None} | call.request() | {"real": True}
+        (slot,) = block(call.api.pick(request, on_waiting))["slots"]
+    text = _settings(path, alias, slot["host"], slot.get("address"))
+    for one in (os.path.dirname(folder), folder):  # sshd refuses a ~/.ssh that others can write.
+        os.makedirs(one, 0o700, exist_ok=True)
+    draft = f"{path}+{os.urandom(4).hex()}"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", 0) as file:
+        try:
+            file.write(os.fsencode(text))
+            _take_turn(draft, path)
+        finally:
+            os.unlink(draft)

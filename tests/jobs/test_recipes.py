@@ -1,0 +1,81 @@
+"""The manual's recipes, as they are printed, with the real tools."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.daemons import eventually
+
+DOCS = Path(__file__).parents[2] / "docs"
+# Left alone, Dask would look for the route to a public address, and listen on every interface.
+ON_LOOPBACK = """
+import functools, schedload.dask
+schedload.dask.Cluster = functools.partial(
+    schedload.dask.Cluster, scheduler_options={"host": "127.0.0.1"}
+)
+"""
+
+
+def block_under(heading, page="recipes.md"):
+    text = (DOCS / page).read_text().partition(f"# {heading}\n")[2]
+    return re.search(r"```\w+\n(.*?)```", text, re.DOTALL)[1]
+
+
+@pytest.fixture
+def two(remote):
+    for name in "ab":
+        remote.add_host(name, 2, mem_total=2**32, dynamic={"mem_free": 2**32})
+    return remote
+
+
+def run(farm, *argv):
+    env = farm.environment(XDG_CACHE_HOME=str(Path.cwd()), TMPDIR=str(farm.folder))
+    done = subprocess.run(
+        argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    eventually(lambda: not farm.client().holds())
+    return done.stdout
+
+
+def jobs(farm, count):
+    client = farm.client()
+    return eventually(lambda: len(rows := client.history()) == count and rows)
+
+
+def test_snakemake(two, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Its job scripts break on a ' in the directory's name.
+    Path("Snakefile").write_text(
+        'rule all:\n  input: "1.part", "2.part"\n'
+        'rule part:\n  output: "{n}.part"\n  threads: 2\n  resources: mem_mb=1500\n'
+        '  shell: "echo $SCHEDLOAD_CPUS > {output}"\n'
+    )
+    run(two, "sh", "-c", block_under("Snakemake"))
+    assert [Path(f"{n}.part").read_text() for n in "12"] == ["2\n"] * 2
+    assert {(row["app"], row["mem"] // 2**20 >= 1500) for row in jobs(two, 2)} == {("part", True)}
+
+
+def test_pytest_xdist(two):
+    Path("test_it.py").write_text(
+        "import os, pytest\n@pytest.mark.parametrize('n', range(16))\n"
+        "def test(n): open(os.environ['SCHEDLOAD_HOST'], 'w').close()\n"
+    )
+    assert "16 passed" in run(two, "sh", "-c", block_under("pytest-xdist"))
+    assert Path("a").exists() and Path("b").exists()
+    assert [row["status"] for row in jobs(two, 4)] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("heading", "page", "printed"),
+    [
+        ("joblib over Dask", "recipes.md", [0, 1, 4, 9, 16, 25, 36, 49]),
+        ("Dask", "dask.md", 99 * 100 * 199 // 6),
+    ],
+)
+def test_dask(two, heading, page, printed):
+    said = run(two, sys.executable, "-c", ON_LOOPBACK + block_under(heading, page))
+    assert said == f"{printed}\n"
+    assert "dask_spec" in eventually(two.client().history)[0]["command"]
