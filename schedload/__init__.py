@@ -3,10 +3,6 @@
 These names are the whole public interface; every module of the package but `dask` is private.
 """
 
-from schedload._client.client import Client, best, best_or_none
-from schedload._client.hold import Hold
-from schedload._client.host import Host
-from schedload._client.requests import ResourceReq
 from schedload._model.errors import (
     AuthError,
     Error,
@@ -22,15 +18,25 @@ from schedload._version import __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from schedload._client.async_client import AsyncClient, AsyncHold
+    from schedload._client.client import Client, best, best_or_none
+    from schedload._client.hold import Hold
+    from schedload._client.host import Host
+    from schedload._client.requests import ResourceReq
 else:
+    # Each is imported at its first use. The commands need few, and an event loop is slow to load.
+    _MODULES = {
+        **dict.fromkeys(("AsyncClient", "AsyncHold"), "async_client"),
+        **dict.fromkeys(("Client", "best", "best_or_none"), "client"),
+        "Hold": "hold",
+        "Host": "host",
+        "ResourceReq": "requests",
+    }
 
     def __getattr__(name):
-        """An event loop's modules take longer to import than a whole `rschedule best`."""
-        if name not in ("AsyncClient", "AsyncHold"):
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from schedload._client import async_client
-
-        return getattr(async_client, name)
+        module = __import__(f"schedload._client.{_MODULES[name]}", fromlist=[name])
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -6,7 +6,6 @@ import os
 import sys
 
 from schedload._client.blocking import block
-from schedload._client.client import Client, api_of
 from schedload._model import keywords
 from schedload._model.text import printable
 
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from schedload._client.api import ChooserApi
+    from schedload._client.client import Client
     from schedload._client.rpc import OnWaiting
     from schedload._jobs.job import Context
     from schedload._model.messages import Waiting
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Call:
     def __init__(
         self,
-        connect: Callable[[], Client],
+        connect: Callable[[], ChooserApi],
         values: dict[str, Any],
         argument: Any,
         typed_options: list[tuple[str, ...]],
@@ -36,11 +36,13 @@ class Call:
 
     @property
     def client(self) -> Client:
-        return self._connect()
+        from schedload._client.client import client_of
+
+        return client_of(self.api)
 
     @property
     def api(self) -> ChooserApi:
-        return api_of(self.client)
+        return self._connect()
 
     def _keywords(self, names: Iterable[str]) -> dict[str, Any]:
         values = self.values
@@ -54,9 +56,11 @@ class Call:
 
     def _similar(self) -> str:
         """Prefer this machine's reported fields to uname, since a site may have changed them."""
-        system, here = os.uname(), block(self.api.host(self.api.here))
-        archname = here.get("archname") if here else system.machine
-        osvers = here.get("osvers") if here else system.release
+        import platform
+
+        here = block(self.api.host(self.api.here))
+        archname = here.get("archname") if here else platform.machine()
+        osvers = here.get("osvers") if here else platform.release()
         return f"archname == {archname!r} and osvers == {osvers!r}"
 
     def selection(self) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from schedload._chooser.server import Server
 from schedload._chooser.service import Service
 from schedload._chooser.storage.sqlite import NoStore
 from schedload._client.api import ChooserApi
-from schedload._client.client import Client, client_of
 from schedload._client.failover import user_name
 from schedload._config.settings import Connection
 from schedload._model.errors import UnavailableError
@@ -23,7 +22,7 @@ from schedload_agent._embedded import report_this_machine
 
 _START_SECONDS = 20
 
-Started = tuple[Client, Callable[[], None]]
+Started = tuple[ChooserApi, Callable[[], None]]
 
 
 async def _serve(started: Future[Started], folder: str) -> None:
@@ -43,8 +42,8 @@ async def _serve(started: Future[Started], folder: str) -> None:
         with trio.fail_after(_START_SECONDS):
             while not service.reporters:
                 await trio.sleep(0.005)
-        client = client_of(ChooserApi(Connection.exactly([address], secret, None)))
-        started.set_result((client, lambda: loop.run_sync_soon(nursery.cancel_scope.cancel)))
+        api = ChooserApi(Connection.exactly([address], secret, None))
+        started.set_result((api, lambda: loop.run_sync_soon(nursery.cancel_scope.cancel)))
 
 
 def _run(started: Future[Started]) -> None:
@@ -60,14 +59,14 @@ def _run(started: Future[Started]) -> None:
 
 
 def start_local_farm() -> Started:
-    """Return a client of the farm, and a function that stops the farm."""
+    """Return an interface to the farm, and a function that stops the farm."""
     started: Future[Started] = Future()
     thread = threading.Thread(target=_run, args=(started,), name="schedload local", daemon=True)
     thread.start()
-    client, cancel = started.result()
+    api, cancel = started.result()
 
     def stop() -> None:
         cancel()
         thread.join()
 
-    return client, stop
+    return api, stop

@@ -10,7 +10,8 @@ from time import monotonic
 from schedload._cli.call import Call
 from schedload._cli.commands import COMMANDS
 from schedload._cli.parse import CommandLine
-from schedload._client.client import Client, api_of
+from schedload._client.api import ChooserApi, configured_api
+from schedload._client.blocking import block
 from schedload._model.addresses import format_address
 from schedload._model.errors import RUN_FAILED, Error
 from schedload._system.program import complain, exit_status
@@ -27,22 +28,22 @@ class _Farm:
 
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
-        self.client: Client | None = None
+        self.api: ChooserApi | None = None
         self._warned: set[str] = set()
         self._stop_local: Callable[[], None] | None = None
 
-    def connect(self) -> Client:
+    def connect(self) -> ChooserApi:
         get = self._values.get
-        if self.client:
-            return self.client
+        if self.api:
+            return self.api
         if get("local"):
             from schedload._cli.local import start_local_farm
 
-            self.client, self._stop_local = start_local_farm()
+            self.api, self._stop_local = start_local_farm()
         else:
-            self.client = Client(get("dhost"), get("port"), config=get("config"))
-        api_of(self.client).warn = self._warn_once
-        return self.client
+            self.api = configured_api(get("dhost"), get("port"), get("config"))
+        self.api.warn = self._warn_once
+        return self.api
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:
@@ -50,8 +51,8 @@ class _Farm:
             complain("rschedule", text)
 
     def close(self) -> None:
-        if self.client:
-            self.client.close()
+        if self.api:
+            block(self.api.close())
         if self._stop_local:
             self._stop_local()
 
@@ -68,11 +69,7 @@ def _run_chain(program: str, line: CommandLine) -> int:
             call = Call(farm.connect, line.values_for(name), argument, line.typed_options)
             status: int | None = runner(call)
             sys.stdout.flush()
-            if (
-                line.values.get("debug")
-                and farm.client
-                and (where := api_of(farm.client).choosers.current)
-            ):
+            if line.values.get("debug") and farm.api and (where := farm.api.choosers.current):
                 took = f"{1000 * (monotonic() - began):.1f} ms"
                 complain(program, f"{name} took {took}, at the chooser {format_address(where)}")
             if status:

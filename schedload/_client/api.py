@@ -8,6 +8,7 @@ This is the top of the protocol layer: see `steps.py`. Call a method through `bl
 
 from __future__ import annotations
 
+import os
 import socket
 from _thread import allocate_lock
 from time import monotonic
@@ -15,17 +16,18 @@ from time import monotonic
 from schedload._client import requests, steps
 from schedload._client.failover import DEFAULT_TIMEOUT, Choosers, Waiter
 from schedload._client.host import Host
-from schedload._config.settings import Connection
+from schedload._config.settings import Connection, describe_config, read_client_config
 from schedload._model import keywords
 from schedload._model.errors import Error, UnavailableError, UsageError
-from schedload._model.units import DAY
+from schedload._model.units import DAY, parse_time_limit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Mapping, Sequence
+    from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
     from typing import Any
 
     from schedload._client.heartbeat import Heartbeat
+    from schedload._client.keyword_types import PathOrText
     from schedload._client.owned_hold import OwnedHold, OwnedJob
     from schedload._client.requests import Keywords
     from schedload._client.rounds import Round, RoundAnswer
@@ -458,6 +460,23 @@ class ChooserApi:
         request = requests.put_hosts(requests.put_numbers(request | {"progress": bool(on_waiting)}))
         waiter = Waiter(wait, on_waiting) if (wait := request.get("wait")) else None
         return await self.choosers.call(request, extra_time=_REPORTER_SECONDS, waiter=waiter)
+
+
+def configured_api(
+    dhost: str | Iterable[str] | None,
+    port: int | None,
+    config: PathOrText | None,
+    token: str | None = None,
+    tls_ca: PathOrText | None = None,
+    timeout: float | str | None = None,
+) -> ChooserApi:
+    """What is None comes from the environment, then the configuration file."""
+    flag = os.fsdecode(config) if config else None
+    file, about = read_client_config(flag), describe_config("client.yaml", flag)
+    authority = os.fsdecode(tls_ca) if tls_ca else None
+    connection = Connection(file, about, dhost=dhost, port=port, token=token, tls_ca=authority)
+    seconds = file.get("timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
+    return ChooserApi(connection, parse_time_limit(seconds, "timeout"), file)
 
 
 class EachChooser:

@@ -10,14 +10,12 @@ import os
 from _thread import allocate_lock
 
 from schedload._client import steps
-from schedload._client.api import ChooserApi
-from schedload._client.failover import DEFAULT_TIMEOUT
+from schedload._client.api import configured_api
 from schedload._client.requests import ResourceReq, check_names, split
 from schedload._client.steps import call
-from schedload._config.settings import Connection, describe_config, read_client_config
 from schedload._model import keywords
 from schedload._model.errors import NoHostError, UsageError
-from schedload._model.units import parse_duration, parse_time_limit, parse_wait
+from schedload._model.units import parse_duration, parse_wait
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,12 +55,7 @@ class Calls:
         tls_ca: PathOrText | None = None,
         timeout: float | str | None = None,
     ) -> None:
-        flag = os.fsdecode(config) if config else None
-        file, about = read_client_config(flag), describe_config("client.yaml", flag)
-        authority = os.fsdecode(tls_ca) if tls_ca else None
-        connection = Connection(file, about, dhost=dhost, port=port, token=token, tls_ca=authority)
-        seconds = file.get("timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
-        self._api = ChooserApi(connection, parse_time_limit(seconds, "timeout"), file)
+        self._api = configured_api(dhost, port, config, token, tls_ca, timeout)
 
     async def _finish_submitted(self) -> None:
         if self._submitted:

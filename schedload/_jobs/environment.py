@@ -13,7 +13,7 @@ from schedload._system.program import complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Mapping, Sequence
 
     from schedload._client.owned_hold import OwnedHold
 
@@ -53,8 +53,10 @@ def _for_an_inner_make(environment: Mapping[str, str]) -> dict[str, str]:
     return {"MAKEFLAGS": flags[1:], "MAKELEVEL": environment["MAKELEVEL"]}
 
 
-def passed_variables(defaults: Iterable[str], words: Iterable[str] = ()) -> dict[str, str]:
+def passed_variables(defaults: Sequence[str], words: Sequence[str] = ()) -> dict[str, str]:
     """Each is NAME, NAME=VALUE or a pattern. Of `defaults`, a name need not be set here."""
+    if not (defaults or words):  # Decoding every variable would be most of a `submit`.
+        return _for_an_inner_make(os.environ)
     here = {os.fsdecode(name): os.fsdecode(value) for name, value in own_environment().items()}
     here |= (found := _for_an_inner_make(here))
     given: dict[str, str] = {}

@@ -70,10 +70,9 @@ def _flags(arguments: Sequence[str]) -> Iterator[list[str]]:
 
 
 def without_harmful_flags(ssh: list[str]) -> list[str]:
-    if not ssh[1:] or not is_ssh(ssh[0]):
-        return ssh
-    kept = (flag for flag in _flags(ssh[1:]) if flag[0] not in _HARMFUL_FLAGS)
-    return [ssh[0], *chain.from_iterable(kept)]
+    flags = list(_flags(ssh[1:]))
+    kept = [flag for flag in flags if flag[0] not in _HARMFUL_FLAGS]
+    return [ssh[0], *chain.from_iterable(kept)] if kept != flags and is_ssh(ssh[0]) else ssh
 
 
 def _settings(words: list[str]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from schedload._model import patterns
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,9 +16,9 @@ RUN_FAILED = 125
 def without_secrets(message: str) -> str:
     """A message may quote a token, or a URL's password, that was typed in the wrong place."""
     if "slt_" in message:
-        message = re.sub(r"slt_[\w-]{20,}", "slt_...", message)
+        message = patterns.sub(r"slt_[\w-]{20,}", "slt_...", message)
     if "://" in message:  # A long quotation is cut short, perhaps before the @.
-        message = re.sub(r"://[^\s/:]*:\S*(@|\.\.\.)", "://...@", message)
+        message = patterns.sub(r"://[^\s/:]*:\S*(@|\.\.\.)", "://...@", message)
     return message
 
 

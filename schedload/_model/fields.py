@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from functools import lru_cache
 
+from schedload._model import patterns
 from schedload._model.errors import UsageError
 from schedload._model.text import parse_text
 from schedload._model.units import (
@@ -59,12 +59,18 @@ _AMOUNT_ENDINGS = ("_free", "_size", "_used")
 
 _FIELD_NAME = r"(?=.{1,100}$)[0-9]*[A-Za-z_][A-Za-z0-9_.+-]*"
 # These end up on ssh's command line, so nothing that a shell or ssh would interpret.
-_HOST_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
+_IN_A_HOST_NAME = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-"
 _IPV6_ADDRESS = r"[0-9A-Fa-f]{0,4}(:[0-9A-Fa-f.]{0,15}){2,7}"
 
 
 def parse_hostname(value: object, what: str) -> str:
-    if isinstance(value, str) and re.fullmatch(_HOST_NAME, value):
+    # Compiling a pattern would take longer than a pick.
+    if (
+        isinstance(value, str)
+        and 0 < len(value) <= 253
+        and value[0] not in ".-"
+        and not value.strip(_IN_A_HOST_NAME)
+    ):
         return value
     raise UsageError(
         f"{what} must be letters, digits, '.', '_' and '-', and not start with '-' or '.',"
@@ -73,13 +79,13 @@ def parse_hostname(value: object, what: str) -> str:
 
 
 def parse_address(value: object, what: str) -> str:
-    if isinstance(value, str) and re.fullmatch(_IPV6_ADDRESS, value):
+    if isinstance(value, str) and ":" in value and patterns.fullmatch(_IPV6_ADDRESS, value):
         return value
     return parse_hostname(value, what)
 
 
 def parse_field_name(value: object, what: str = "a field name") -> str:
-    if isinstance(value, str) and re.fullmatch(_FIELD_NAME, value):
+    if isinstance(value, str) and patterns.fullmatch(_FIELD_NAME, value):
         return value
     raise UsageError(
         f"{what} must be up to 100 letters, digits, '_', '.', '+' and '-', and start with a letter"
@@ -118,7 +124,7 @@ def without_expired(fields: Fields, now: float) -> Fields:
 
 def comment_in(closure: object) -> str:
     """The value of `reserved` or `drained`, less the "user at date" that usually starts it."""
-    return re.sub(r"^\S+ at \d\d-\w+ \d\d:\d\d ?", "", str(closure or ""))
+    return patterns.sub(r"^\S+ at \d\d-\w+ \d\d:\d\d ?", "", str(closure or ""))
 
 
 def is_name_of_1_0(name: str) -> bool:

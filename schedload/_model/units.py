@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
+from schedload._model import patterns
 from schedload._model.errors import UsageError
 
 TYPE_CHECKING = False
@@ -93,7 +92,7 @@ def parse_count(value: object, what: str, *, minimum: int = 0, maximum: int = MA
 def parse_size(value: object, what: str) -> int:
     size = value
     if isinstance(value, str):
-        found = re.fullmatch(_DECIMAL + "(?:([kmgtp])(?:i?b)?|b)?", value.strip().lower())
+        found = patterns.fullmatch(_DECIMAL + "(?:([kmgtp])(?:i?b)?|b)?", value.strip().lower())
         size = found and float(found[1]) * _SIZE_UNITS[found[2] or ""]
     if (size := _finite(size)) is None or size < 0:
         raise UsageError(f"{what} must be a size such as 512M or 8G, not {brief(value)}")
@@ -104,7 +103,7 @@ def _sum_of_units(text: str) -> float | None:
     """`90`, `1h30m` or `2 days, 3 hours`. Each unit must be smaller than the one before."""
     total, last = 0.0, FOREVER
     while True:
-        found = re.fullmatch(_DECIMAL + r"(?:([a-z]+)(?:,? *(?:and )?([0-9.].*))?)?", text)
+        found = patterns.fullmatch(_DECIMAL + r"(?:([a-z]+)(?:,? *(?:and )?([0-9.].*))?)?", text)
         if not found:
             return None
         amount, word, text = found.groups()
@@ -120,7 +119,7 @@ def _sum_of_units(text: str) -> float | None:
 
 def _clock_form(text: str, what: str) -> float | None:
     """`1:30:00`; or Slurm's forms with days: `2-12`, `2-12:30` and `2-12:30:00`."""
-    found = re.fullmatch("(?:([0-9]{1,9})-)?([0-9]{1,9})" + _MINUTES_AND_SECONDS, text)
+    found = patterns.fullmatch("(?:([0-9]{1,9})-)?([0-9]{1,9})" + _MINUTES_AND_SECONDS, text)
     if not found:
         return None
     days, hours, minutes, seconds = (float(part or 0) for part in found.groups())

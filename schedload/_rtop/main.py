@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from schedload._cli.main import rtop_once
 from schedload._client.blocking import block
-from schedload._client.client import Client, api_of
+from schedload._client.client import Client, api_of, client_of
 from schedload._rtop.selection import Selection
 from schedload._system import program
 
@@ -59,7 +59,8 @@ def _watch(flags: argparse.Namespace) -> int:
         if flags.local:
             from schedload._cli.local import start_local_farm
 
-            client, stop = start_local_farm()
+            api, stop = start_local_farm()
+            client = client_of(api)
             stack.callback(stop)
         else:
             client = Client(flags.dhost, flags.port, config=flags.config)

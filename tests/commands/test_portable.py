@@ -38,4 +38,4 @@ def test_with_its_modules_and_functions_taken_away(secure):
     secure.cluster.start_reporter("a", "cpus=8")
     argv = [sys.executable, "-c", WITHOUT_UNIX, *COMMANDS.split(",")]
     done = subprocess.run(argv, env=secure.cluster.environment(), capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr

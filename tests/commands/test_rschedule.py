@@ -114,7 +114,7 @@ def test_best_imports_nothing_slow(farm):
     env = farm.environment(PYTHONPATH=os.pathsep.join(sys.path))
     printed = subprocess.check_output([sys.executable, "-Sc", script], env=env, text=True).split()
     slow = """trio psutil yaml ssl rich json logging dataclasses ast threading typing pathlib
-        contextlib"""
+        contextlib re anyio asyncio schedload._client.calls"""
     assert "a" in printed and not set(printed) & set(slow.split())
 
 

@@ -13,7 +13,6 @@ from schedload._client.blocking import block
 from schedload._client.history import read_history
 from schedload._client.times import with_local_times
 from schedload._jobs import following
-from schedload._jobs.job import ssh_command
 from schedload._model.errors import RUN_FAILED, UsageError
 from schedload._model.units import format_duration, format_size
 from schedload._system.program import complain
@@ -108,11 +107,13 @@ def ps(call: Call) -> None:
 
 def cancel(call: Call) -> None:
     from schedload._jobs.cancel import cancel
+    from schedload._jobs.job import ssh_command
 
     block(cancel(call.api, call.argument, ssh_command(call.api, call.values.get("ssh"))))
 
 
 def logs(call: Call) -> None:
+    from schedload._jobs.job import ssh_command
     from schedload._jobs.logs import print_logs
     from schedload._jobs.streams import writer
 
