@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
 import logging
 import sys
@@ -143,6 +144,7 @@ class Cluster(SpecCluster):
             request, {key: keywords.PART[key] for key in ("cpus", "mem")}
         )
         client = farm or Client()
+        self._names = itertools.count()
         self._own_farm = None if farm else client
         # A function may accept hosts later that it refuses now.
         lasting = {key: value for key, value in request.items() if not callable(value)}
@@ -178,6 +180,10 @@ class Cluster(SpecCluster):
             name=name,
         )
         self.scale(n_workers)
+
+    def _new_worker_name(self, worker_number: int) -> int:
+        """Dask would take a new worker that waits for room for the lost one of the same name."""
+        return next(self._names)
 
     async def _close(self) -> None:
         try:

@@ -297,6 +297,8 @@ class Choosers:
                         f"no chooser answered ({failure}); check dhost, and that slchoosed runs"
                     )
                     raise UnavailableError(self.connection.with_origin(problem)) from None
+                if waiter and waiter.queued_at is not None and waiter.on_waiting:
+                    waiter.on_waiting({"next": _RETRY_SECONDS})  # It may raise, to end the wait.
                 await steps.sleep(_RETRY_SECONDS)
             if waiter:
                 waiter.is_retrying = True

@@ -70,6 +70,14 @@ class _Candidates:
         self.due_at = began + max(_LISTING_SECONDS, _LISTING_PARTS * (monotonic() - began))
         return self.frame != before
 
+    @property
+    def are_all_avoided(self) -> bool:
+        """Whether a job has already failed to start on each host that the functions accept."""
+        return any(
+            part.get("among") and set(part["among"]) <= set(part.get("avoid", ()))
+            for part in self.frame["parts"]
+        )
+
     async def update_if_due(self) -> bool:
         try:
             return monotonic() >= self.due_at and await self.update()
@@ -111,6 +119,8 @@ async def send_with_functions(
         except Outdated:
             pass
         except NoMatchError as refusal:
+            if candidates.are_all_avoided:
+                raise
             await _check_possible(choosers, request)
             if not await _await_change(candidates, waiter):
                 waited = format_duration(waiter.seconds)

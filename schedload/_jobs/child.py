@@ -5,12 +5,25 @@ from __future__ import annotations
 import os
 import signal
 import threading
+from _weakrefset import WeakSet  # `weakref` imports more.
 
 from schedload._jobs.wrapper.processes import own_environment
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from io import FileIO
+
+# Closing these tells another process that we have gone, so a forked child must not keep them.
+own_pipes: WeakSet[FileIO] = WeakSet()
+
+
+def _close_in_child() -> None:
+    for pipe in list(own_pipes):
+        pipe.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Child:
@@ -20,6 +33,7 @@ class Child:
         (its_stdin, stdin), (stdout, its_stdout), (stderr, its_stderr) = (os.pipe() for _ in "012")
         self.stdin = open(stdin, "wb", 0)  # noqa: SIM115
         self.stdout, self.stderr = (open(one, "rb", 0) for one in (stdout, stderr))  # noqa: SIM115
+        own_pipes.update((self.stdin, self.stdout))
         theirs = its_stdin, its_stdout, its_stderr
         try:
             self._pid = os.posix_spawnp(

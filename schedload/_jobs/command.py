@@ -88,6 +88,10 @@ class Command:
         words = self._words[0].split() if self._has_shell and self._words else self._words
         return words[0] if words else ""
 
+    @property
+    def file_count(self) -> int:
+        return len(self._files)
+
     def _own(self, stream: int | IO[Any], mode: str) -> io.FileIO:
         descriptor = stream if isinstance(stream, int) else stream.fileno()
         self._files.append(io.FileIO(os.dup(descriptor), mode))

@@ -32,6 +32,8 @@ def read_job(
 ) -> tuple[Command, dict[str, Any]]:
     """Sort keywords into a command, which the caller closes, and the request for its room."""
     asked = without_nil({name: given[name] for name in given if name in keywords.PUBLIC})
+    for name, value in asked.items():  # The caller may change a list while the job waits.
+        asked[name] = value.copy() if isinstance(value, list | set | dict) else value
     if "wait" in asked:
         asked["wait"] = parse_wait(asked["wait"], "wait")
     command = Command(api, argv, **{name: given[name] for name in _COMMAND_KEYWORDS & given.keys()})

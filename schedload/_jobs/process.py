@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from subprocess import PIPE
 from typing import IO, TYPE_CHECKING, Any, Self
 
+from schedload._jobs.child import own_pipes
 from schedload._jobs.command import Command
 from schedload._jobs.library import ready_on_hold
 from schedload._jobs.streams import reader, writer
@@ -37,6 +38,7 @@ class _Outlet:
     def __init__(self) -> None:
         readable, writable = os.pipe()
         self.pipe, self._file = io.FileIO(readable), io.FileIO(writable, "w")
+        own_pipes.add(self._file)
         self._chunks: deque[bytes] = deque()
         self._size, self._limit = 0, _BUFFER
         self._changed = threading.Condition()

@@ -84,7 +84,7 @@ def test_every_command_has_help_with_an_example(capsys):
     for name in COMMANDS:
         assert rschedule([name, "--help"]) == 0
         example = capsys.readouterr().out.split("example:\n")[1].splitlines()[0]
-        assert "rschedule" in example and name in example
+        assert "rschedule" in example and name in example.replace("-", "_")
 
 
 @pytest.mark.parametrize(

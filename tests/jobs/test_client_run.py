@@ -218,10 +218,23 @@ def test_a_thousand_submits_on_eight_slots_use_few_threads_and_connections(remot
     eventually(lambda: threading.active_count() <= threads)
 
 
-def test_the_jobs_of_a_killed_program_end(one, spawn):
-    program = "import schedload, sys; schedload.Client().submit(sys.argv[1:]).result()"
-    process = spawn(sys.executable, "-c", program, *gated("job"), env=one.environment())
+FORKING = """
+import os, sys, time, schedload
+schedload.Client().submit(sys.argv[1:])
+while not os.path.exists("job"):
+    time.sleep(0.02)
+if os.fork():
+    print(flush=True)
+time.sleep(600)
+"""
+
+
+def test_the_jobs_of_a_killed_program_end_whatever_its_children_do(one, spawn):
+    process = spawn(
+        sys.executable, "-c", FORKING, *gated("job"), env=one.environment(), stdout=PIPE
+    )
     _, pid, _ = started("job")
+    process.stdout.readline()
     process.kill()
     eventually(lambda: have_ended([pid]) and not one.client().holds())
 
@@ -273,3 +286,80 @@ def test_popen_times_out_as_subprocess_does_and_leaves_the_job(one):
             wait(timeout=0.05)
     let_end("j")
     assert job.communicate() == (b"early\n", None)
+
+
+def test_a_function_whose_hosts_all_failed_to_start_is_not_waited_for(remote, run):
+    remote.add_host("down-1")
+    remote.add_host("a")
+    with pytest.raises(schedload.NoMatchError, match="could not start on down-1"):
+        run(["true"], match=lambda host: host.hostname == "down-1", wait=PATIENCE / 2)
+
+
+def test_a_job_whose_reader_has_gone_meets_a_broken_pipe(one, run):
+    readable, writable = os.pipe()
+    os.close(readable)
+    with open(writable, "wb") as stdout:
+        assert run(["yes"], stdout=stdout).returncode == -signal.SIGPIPE
+
+
+def test_a_callback_that_exits_loses_no_other_job(remote):
+    remote.add_host("a", 1)
+    client = remote.client()
+    with client.hold():
+        jobs = [client.submit(["true"]) for _ in range(4)]
+        jobs[0].add_done_callback(sys.exit)
+    assert [job.result(PATIENCE).returncode for job in jobs] == [0] * 4
+
+
+def test_a_list_that_changes_after_the_call_changes_no_job(remote):
+    for name in "ab":
+        remote.add_host(name, 1)
+    client, hosts = remote.client(), ["a"]
+    with client.hold(host="a"):
+        jobs = [client.submit(["true"], host=hosts) for _ in range(40)]
+        hosts[0] = "b"
+    assert {job.result(PATIENCE).hostname for job in jobs} == {"a"}
+
+
+def test_a_waiting_job_is_cancelled_while_the_chooser_is_down(one):
+    client = one.client()
+    client.best(cpus=4, hold_time="1h")
+    job = client.submit(["true"])
+    eventually(client.ps)
+    one.chooser.kill()
+    assert job.cancel() and not futures.wait([job], PATIENCE).not_done
+
+
+def test_behind_many_different_jobs_a_wait_still_ends_and_like_functions_are_one(remote):
+    for name in "ab":
+        remote.add_host(name, 1)
+    client = remote.client()
+    with client.hold(host="a"):
+        for _ in range(140):
+            client.submit(["true"], match=lambda host: host.hostname == "a")
+        assert client.submit(["true"], host="b").result(PATIENCE).hostname == "b"
+        for number in range(140):
+            client.submit(["true"], host="a", timeout=number + 1)
+        with pytest.raises(schedload.NoHostError):
+            client.submit(["true"], host="a", wait=0.1, mem=0).result(PATIENCE)
+        client.close()
+
+
+WITH_FEW_DESCRIPTORS = """
+import resource, schedload
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+with schedload.Client() as farm, farm.hold(cpus=4):
+    jobs = []
+    try:
+        while True:
+            with open(f"{len(jobs)}.out", "w") as file:
+                jobs.append(farm.submit(["true"], stdout=file))
+    except schedload.RefusedError as error:
+        print(error)
+assert len(jobs) > 50 and not any(job.result().returncode for job in jobs)
+"""
+
+
+def test_submit_refuses_a_file_before_its_jobs_would_lack_descriptors(one):
+    argv = [sys.executable, "-c", WITH_FEW_DESCRIPTORS]
+    assert "ulimit -n" in subprocess.check_output(argv, env=one.environment(), text=True)

@@ -50,6 +50,11 @@ with pytest.raises(OSError):
     distributed.Client(cluster.scheduler_address, security=another_key, timeout=0.5)
 cluster.scale(1)
 eventually(lambda: len(workers()) == len(farm.holds()) == 1)
+earlier = set(cluster.worker_spec)
+cluster.scale(2)
+assert set(cluster.worker_spec) - earlier == {3}
+cluster.scale(1)
+eventually(lambda: len(workers()) == len(farm.holds()) == 1)
 print(workers()[0].pid, flush=True)
 sys.stdin.readline()
 cluster.close()

@@ -51,7 +51,7 @@ class Laptop:
 
     def set_up(self, *options, name="farm.invalid"):
         block = self.farm.run("ssh-config", name, *options, env={"HOME": str(self.home)}).stdout
-        self.config.write_text(block + self._rest)
+        self.config.write_text("ServerAliveCountMax 3" + block + self._rest)  # With no line end.
 
     def run(self, *argv, shell="/bin/sh"):
         """As from an editor: with nothing of schedload's on its PATH or in its environment."""
@@ -142,6 +142,8 @@ def test_a_failed_pick_says_why_and_dials_nothing(laptop, servers):
         return done.stderr
 
     assert "nearest miss" in failure("--cpus", 9)
+    through = laptop.run("ssh", "-G", "-F", laptop.config, "-J", "gate", alias).stdout
+    assert "hostname no-host-was-chosen.invalid\n" in through
     assert "has the alias's own name" in failure("--host", "a")
     laptop.farm.chooser.freeze()
     assert "did not answer in time" in failure()

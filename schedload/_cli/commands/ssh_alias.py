@@ -69,12 +69,14 @@ def ssh_config(call: Call) -> None:
     command = shlex.join([program, "ssh-pick", *map(_escaped, [choice, *words])])
     # Once a host has been chosen, `host` is no longer the alias.
     undecided = f"Match originalhost {name} host {name}"
-    text = f"""\
+    # The empty line is for a file that ends with no newline. A ProxyJump would beat ProxyCommand.
+    text = f"""
 # From: rschedule ssh-config {printable(shlex.join([name, *words]))}
 {undecided} exec "{command}"
     Include "{choice}"
 # If no host was chosen, fail. Another machine may have this name.
 {undecided}
+    HostName no-host-was-chosen.invalid
     ProxyCommand false
 Match all"""
     for variable in filter(os.environ.get, ("SCHEDLOAD_TOKEN", "SCHEDLOAD_TLS_CA")):

@@ -23,7 +23,7 @@ from schedload._client.owned_hold import OwnedHold
 from schedload._client.requests import has_functions
 from schedload._client.rounds import Pick, Round, RoundAnswer
 from schedload._jobs.batch.attempt import Attempt, OnStep, Post, Step
-from schedload._jobs.batch.backlog import Backlog, Task
+from schedload._jobs.batch.backlog import MOST_WAITING, Backlog, Task
 from schedload._model.endings import Ending
 from schedload._model.errors import Error
 from schedload._model.keywords import MAX_IN_A_ROUND
@@ -84,6 +84,12 @@ class Holds:
     def is_busy(self) -> bool:
         has_more = not self.is_stopping and (self._backlog or self.waiting)
         return bool(self.holding or self._round or has_more)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether no other job may join the queue now."""
+        waiting = len(self.waiting)
+        return waiting >= MOST_WAITING or waiting + len(self.holding) >= self._at_once
 
     def confirm(self, attempt: Attempt) -> None:
         attempt.owned = attempt.to_own()
@@ -182,7 +188,7 @@ class Holds:
         threading.Thread(target=run, daemon=True).start()
 
     def _join_the_queue(self) -> None:
-        if len(self.waiting) + len(self.holding) < self._at_once and (task := self._backlog.take()):
+        if not self.is_full and (task := self._backlog.take()):
             attempt = self._asking = self._new_attempt(task)
             self.waiting.add(attempt)
             queued = partial(self._post, partial(self._step, attempt, Step.QUEUED))

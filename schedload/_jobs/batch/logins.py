@@ -83,7 +83,12 @@ class _Login:
     def _read(self, kind: int, body: bytes, number: int) -> None:
         if kind in (frames.STDOUT, frames.STDERR):
             if opened := self._files.get(number):
-                (opened.streams.stdout if kind == frames.STDOUT else opened.streams.stderr)(body)
+                sink = opened.streams.stdout if kind == frames.STDOUT else opened.streams.stderr
+                try:
+                    sink(body)
+                except BrokenPipeError:  # The job should meet it too, as in a local pipeline.
+                    assert self._connection
+                    self._connection.send(frames.frame(frames.CLOSE, bytes([kind]), number))
         elif kind == frames.INPUT_TAKEN:
             if feeder := self._feeders.get(number):
                 feeder.note_taken()

@@ -11,12 +11,13 @@ import os
 import resource
 import subprocess
 import threading
+import traceback
 from collections.abc import Mapping
 from concurrent import futures
-from contextlib import closing
 from copy import copy
 from functools import partial
 from time import monotonic
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from schedload._client.api import ChooserApi
@@ -31,7 +32,7 @@ from schedload._jobs.launch import MAX_FAILED_STARTS, given_up, no_other_host
 from schedload._jobs.library import JOB_KEYWORDS, read_job
 from schedload._jobs.streams import Streams
 from schedload._model import keywords
-from schedload._model.errors import UnavailableError, UsageError
+from schedload._model.errors import Error, NoHostError, RefusedError, UnavailableError, UsageError
 from schedload._model.units import FOREVER
 from schedload._system.ids import new_id
 
@@ -41,12 +42,13 @@ if TYPE_CHECKING:
 
 _NOT_FOR_SUBMIT = {"max_jobs", *(row.name for row in keywords.TABLE if not row.batch)}
 # The other keywords may decide whether a job fits. The backlog reads those that shape it.
-_NO_BEARING_ON_FIT = {
+_NO_BEARING = {
     *("comment", "program", "job", "wait", "priority", "size"),
     *(row.name for row in keywords.TABLE if row.shapes),
 }
-# A job on a host of its own costs three pipes.
-_DESCRIPTORS_A_JOB = 4
+# A job on a host of its own costs three pipes. Half of the descriptors are kept for those.
+_DESCRIPTORS_A_JOB = 8
+_SPARE_DESCRIPTORS = 64
 # TERM and KILL take 2 s. A job on a silent host is not waited for.
 _CLOSING_SECONDS = 10
 
@@ -56,6 +58,13 @@ def check_keywords(given: Mapping[str, Any]) -> None:
     for name in _NOT_FOR_SUBMIT.intersection(given):
         if given[name] is not None:
             raise UsageError(f"{name} is not for a submitted job; Client.run takes it")
+
+
+def _likeness(value: object) -> object:
+    """A lambda in a loop is a new function each time, but mostly the same one."""
+    if not isinstance(value, FunctionType):
+        return value
+    return id(value.__code__), value.__defaults__, list(map(id, value.__closure__ or ()))
 
 
 class JobFuture(futures.Future[CompletedJob]):
@@ -72,10 +81,12 @@ class JobFuture(futures.Future[CompletedJob]):
 
 
 class _Submission:
-    def __init__(self, command: Command, wait: float) -> None:
+    def __init__(self, command: Command, request: dict[str, Any]) -> None:
         self.command = command
+        kind = [(name, _likeness(request[name])) for name in sorted(request.keys() - _NO_BEARING)]
+        self.kind = repr(kind), command.job.timeout
         self.future = JobFuture(command.job.id)
-        self.deadline = monotonic() + wait
+        self.deadline = monotonic() + request["wait"]
         # The latest try at it.
         self.attempt: Attempt | None = None
         # Why its output could not be written.
@@ -88,11 +99,12 @@ class Submitted(Dispatcher):
     def __init__(self, api: ChooserApi) -> None:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         super().__init__(api, max(1, descriptors // _DESCRIPTORS_A_JOB))
+        self._files_left = max(0, descriptors // 2 - _SPARE_DESCRIPTORS)
         self._api, self._pid = api, os.getpid()
         self._numbers = itertools.count()
         self._context: Context | None = None
-        # This guards the next three.
-        self._lock = threading.Lock()
+        # This guards `_files_left` and the next three, and is notified when nothing is unsettled.
+        self._lock = threading.Condition()
         self._unsettled: dict[Task, _Submission] = {}
         self._thread: threading.Thread | None = None
         self._is_closed = False
@@ -109,18 +121,23 @@ class Submitted(Dispatcher):
         has_input = given.get("stdin") is not None or given.get("input") is not None
         given = given if has_input else {**given, "stdin": subprocess.DEVNULL}
         command, request = read_job(self._api, argv, given)
-        job, submission = command.job, _Submission(command, request["wait"])
+        job, submission = command.job, _Submission(command, request)
         job.has_input = command.streams.stdin is not None
         if job.context != self._context:
             self._context = job.context
         job.context = self._context or job.context  # Thousands may wait, so keep one copy.
-        kind = repr(sorted(pair for pair in request.items() if pair[0] not in _NO_BEARING_ON_FIT))
-        task = Task(next(self._numbers), request, (kind, job.timeout))
+        task = Task(next(self._numbers), request, submission.kind)
         try:
             task.check()
             with self._lock:
                 if self._is_closed or self._api.choosers.is_closed:
                     raise UsageError("this Client is closed")
+                if command.file_count > self._files_left:
+                    raise RefusedError(
+                        "too many submitted jobs have files open; wait for some, raise `ulimit -n`,"
+                        " or have the command open its own"
+                    )
+                self._files_left -= command.file_count
                 self._unsettled[task] = submission
                 self._events.put(partial(self._admit, task))
                 if self._thread is None:
@@ -128,31 +145,26 @@ class Submitted(Dispatcher):
                         target=self._run, name="schedload submit", daemon=True
                     )
                     self._thread.start()
-        except UsageError:
+        except Error:
             command.close()
             raise
         submission.future.add_done_callback(partial(self._note_if_cancelled, task))
         return submission.future
 
-    def _futures(self) -> list[JobFuture]:
-        if self.is_inherited:
-            return []
-        with self._lock:
-            return [submission.future for submission in self._unsettled.values()]
-
     def wait(self) -> None:
-        """A future's callback may submit more."""
-        while unsettled := self._futures():
-            futures.wait(unsettled)
+        """Until every job has ended, those that the futures' callbacks submit included."""
+        if not self.is_inherited:
+            with self._lock:
+                self._lock.wait_for(lambda: not self._unsettled)
 
     def close(self) -> None:
         """Cancel every job, and return once they have ended."""
         if self.is_inherited:
             return
         with self._lock:
-            self._is_closed, thread = True, self._thread
-        for future in reversed(self._futures()):  # Or each would make way for the next.
-            future.cancel()
+            self._is_closed, thread, unsettled = True, self._thread, list(self._unsettled.values())
+        for submission in reversed(unsettled):  # Or each would make way for the next.
+            submission.future.cancel()
         self._events.put(lambda: None)
         if thread and thread is not threading.current_thread():
             thread.join(_CLOSING_SECONDS)
@@ -174,6 +186,9 @@ class Submitted(Dispatcher):
             with self._lock:
                 self._is_closed = True
             self._logins.close()
+            self._holds.stop()
+            for attempt in self._holds.holding:
+                attempt.release(self._api)
             for task in list(self._unsettled):
                 self._settle(task, error)
             raise
@@ -197,10 +212,16 @@ class Submitted(Dispatcher):
         """One whose `wait` ends in the backlog asks at once. Return the seconds until the next."""
         while self._deadlines and self._deadlines[0][0] <= monotonic():
             task = heapq.heappop(self._deadlines)[1]
-            if task in self._backlog:
-                self._holds.take_back(task)
-                task.kind = task.kind, "overdue"
+            if task not in self._backlog:
+                continue
+            self._holds.take_back(task)
+            if self._holds.is_full:
+                problem = "its wait ended while too many of this client's jobs waited or ran"
+                self._settle(task, NoHostError(problem))
+            else:
+                task.kind = self._unsettled[task].kind, "overdue"
                 self._backlog.add(task)
+                heapq.heappush(self._deadlines, (monotonic() + 1, task))
         return max(0, self._deadlines[0][0] - monotonic()) if self._deadlines else FOREVER
 
     def _call_off(self, task: Task) -> bool:
@@ -221,16 +242,22 @@ class Submitted(Dispatcher):
         return task in self._unsettled
 
     def _settle(self, task: Task, outcome: CompletedJob | BaseException | None) -> None:
-        submission = self._unsettled[task]
-        with closing(submission.command):
-            is_wanted = submission.future.set_running_or_notify_cancel()
-        if is_wanted and isinstance(outcome, BaseException):
-            submission.future.set_exception(outcome)
-        elif is_wanted:
-            assert isinstance(outcome, CompletedJob)
-            submission.future.set_result(outcome)
+        submission, future = self._unsettled[task], self._unsettled[task].future
+        submission.command.close()
+        try:
+            if not future.set_running_or_notify_cancel():
+                pass
+            elif isinstance(outcome, CompletedJob):
+                future.set_result(outcome)
+            else:
+                future.set_exception(outcome)
+        except BaseException:  # A future catches only the Exceptions of its callbacks.
+            traceback.print_exc()
         with self._lock:
             del self._unsettled[task]
+            self._files_left += submission.command.file_count
+            if not self._unsettled:
+                self._lock.notify_all()
 
     def _new_attempt(self, task: Task) -> Attempt:
         submission = self._unsettled[task]
@@ -254,6 +281,8 @@ class Submitted(Dispatcher):
             try:
                 if not submission.error:
                     sink(data)
+            except BrokenPipeError:
+                raise
             except OSError as error:
                 submission.error = error
                 self._events.put(partial(self._logins.stop, attempt))
