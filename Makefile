@@ -51,6 +51,7 @@ $(OLDEST)/.has-minimums: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(PYTHON) -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
 	  needs = project["dependencies"] + project["optional-dependencies"]["gpu"]; \
+	  needs += project["optional-dependencies"]["dask"]; \
 	  print("\n".join(needs).replace(">=", "=="))' > $(OLDEST)/minimums.txt
 	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check \
 	  --requirement $(OLDEST)/minimums.txt --editable '.[test]'

@@ -23,7 +23,7 @@ from schedload._model.units import DAY, parse_time_limit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+    from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
     from typing import Any
 
     from schedload._client.heartbeat import Heartbeat
@@ -49,15 +49,6 @@ def _warn_in_python(text: str) -> None:
     import warnings
 
     warnings.warn(text, RuntimeWarning, stacklevel=1)
-
-
-async def _numbered(
-    heartbeat: Heartbeat, frame: Message, options: Keywords
-) -> tuple[Message, Keywords]:
-    """An owned pick's frame, and its hold's options. Have the heartbeat `keep` or `abandon` it."""
-    key, serial = await heartbeat.begin(options.get("hold_key"))
-    options = {**options, "hold_key": key, "session": heartbeat.session, "serial": serial}
-    return frame | options, options
 
 
 class ChooserApi:
@@ -142,7 +133,7 @@ class ChooserApi:
             frame["progress"] = True
         wait = frame["op"] == "pick" and frame.get("wait")
         waiter = Waiter(wait, on_waiting) if wait else None
-        if requests.has_functions(frame["parts"]):
+        if any(map(requests.has_functions, frame["parts"])):
             from schedload._client.functions import send_with_functions
 
             return send_with_functions(self.choosers, self.hosts, frame, waiter)
@@ -152,10 +143,11 @@ class ChooserApi:
         self, request: Mapping[str, Any], on_waiting: OnWaiting | None = None
     ) -> messages.Grant:
         """Place a timed hold."""
-        return await self._send_pick(self._best_frame("pick", request), on_waiting)
+        return self._warn_of(
+            await self._send_request(self._best_frame("pick", request), on_waiting)
+        )
 
-    async def _send_pick(self, frame: Message, on_waiting: OnWaiting | None) -> messages.Grant:
-        grant = await self._send_request(frame, on_waiting)
+    def _warn_of(self, grant: messages.Grant) -> messages.Grant:
         if "warning" in grant:
             self.warn(grant["warning"])
         return grant
@@ -176,20 +168,20 @@ class ChooserApi:
 
     # Owned holds
 
-    async def hold(
+    def hold(
         self, request: Mapping[str, Any], on_waiting: OnWaiting | None = None
-    ) -> OwnedHold:
+    ) -> Coroutine[Any, Any, OwnedHold]:
         part, options = requests.split(request)
-        return await self.schedule([part], options, on_waiting)
+        return self.schedule([part], options, on_waiting)
 
     async def schedule(
         self, parts: list[Keywords], options: Keywords, on_waiting: OnWaiting | None = None
     ) -> OwnedHold:
         frame = self._owned_frame(parts, options)
         heartbeat = self._heartbeat or self._start_heartbeat()
-        frame, options = await _numbered(heartbeat, frame, options)
+        options = await heartbeat.begin(options)
         try:
-            grant = await self._send_pick(frame, on_waiting)
+            grant = self._warn_of(await self._send_request(frame | options, on_waiting))
         except BaseException:
             heartbeat.abandon(options["serial"])
             raise
@@ -276,7 +268,10 @@ class ChooserApi:
         heartbeat = self._start_heartbeat()
         split = (requests.split(pick.request) for pick in asked.picks)
         frames = [(self._owned_frame([part], options), options) for part, options in split]
-        picks = [await _numbered(heartbeat, *pair) for pair in frames]
+        picks = []
+        for frame, options in frames:
+            options = await heartbeat.begin(options)
+            picks.append((frame | options, options))
         return await batch_round(self.choosers, heartbeat, asked, picks)
 
     async def end_submission(self, ended: messages.EndedSubmission, *, is_detached: bool) -> None:

@@ -19,7 +19,7 @@ from schedload._model.units import parse_duration, parse_wait
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Coroutine, Iterable
     from datetime import datetime
     from typing import Any, Unpack
 
@@ -92,9 +92,9 @@ class Calls:
         check_names(request, keywords.PUBLIC)
         return dict(await self._api.explain(request))
 
-    async def _hold(self, request: RequestKeywords) -> OwnedHold:
+    def _hold(self, request: RequestKeywords) -> Coroutine[Any, Any, OwnedHold]:
         check_names(request, keywords.PUBLIC)
-        return await self._api.hold(request)
+        return self._api.hold(request)
 
     async def _schedule(
         self, resources: Iterable[ResourceReq], hold_options: HoldKeywords

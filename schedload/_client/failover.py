@@ -185,23 +185,23 @@ class Choosers:
                 except (ChooserUnreachable, AuthError):
                     pass
 
-    async def _borrow(self, request: Message) -> Channel:
+    def _idle_channel(self, request: Message) -> Channel | None:
         if self.is_closed:
             raise UsageError("this Client is closed")
         if self._pid != os.getpid():  # A forked child must not use its parent's connections.
             self._pid = os.getpid()
             self._close_idle()
-        if self._fail_back_at is not None:
-            await self.fail_back()
         while True:
             try:
                 channel = self._idle.pop()
             except IndexError:
-                break
+                return None
             # An idle channel's welcome may be from before an upgrade, so only a new one can refuse.
             if channel.address == self.current and not channel.shortcoming(request):
                 return channel
             channel.close()
+
+    async def _new_channel(self, request: Message) -> Channel:
         channel = await self.connect()
         if shortcoming := channel.shortcoming(request):
             self._idle.append(channel)
@@ -210,7 +210,9 @@ class Choosers:
         return channel
 
     async def _attempt(self, request: Message, timeout: float, waiter: Waiter | None) -> Any:
-        channel = await self._borrow(request)
+        if self._fail_back_at is not None and not self.is_closed:
+            await self.fail_back()
+        channel = self._idle_channel(request) or await self._new_channel(request)
         self._busy.add(channel)
         if waiter and waiter.is_retrying:
             request = waiter.with_time_waited(request)

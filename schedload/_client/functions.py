@@ -34,7 +34,7 @@ def _without_functions(part: Keywords) -> Keywords:
 
 
 async def _with_candidates(part: Keywords, list_hosts: ListHosts) -> Keywords:
-    if not requests.has_functions([part]):
+    if not requests.has_functions(part):
         return part
     match, rating, part = part.get("match"), part.get("rating"), _without_functions(part)
     part["host"] = part.pop("hosts", part.get("host"))

@@ -95,13 +95,13 @@ class Heartbeat:
         self._pause = 1.0
         self._confirmed_until = self._beat_at = self._needed_at = 0.0
 
-    async def begin(self, key: str | None) -> tuple[str, int]:
-        """Note a request, and return its key and serial number. Then call `keep` or `abandon`."""
+    async def begin(self, options: Keywords) -> Keywords:
+        """Note a request, and return its options with an owner's. Then call `keep` or `abandon`."""
         with self._lock:
             self._serial += 1
             self._changes += 1
             serial = self._serial
-            key = self._pending[serial] = key or f"{self.session[:8]}-{serial}"
+            key = self._pending[serial] = options.get("hold_key") or f"{self.session[:8]}-{serial}"
             must_start, self._is_running = not self._is_running, True
         if must_start:
             self._beat_at = monotonic()
@@ -115,7 +115,7 @@ class Heartbeat:
             finally:
                 name = "schedload heartbeat"
                 threading.Thread(target=block, args=(self._run(),), name=name, daemon=True).start()
-        return key, serial
+        return {**options, "hold_key": key, "session": self.session, "serial": serial}
 
     def expect_job(self, serial: int, job: OwnedJob) -> None:
         with self._lock:

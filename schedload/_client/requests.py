@@ -96,8 +96,8 @@ class ResourceReq:
         return f"ResourceReq({given})"
 
 
-def has_functions(parts: list[Keywords]) -> bool:
-    return any(callable(part.get("match")) or callable(part.get("rating")) for part in parts)
+def has_functions(part: Keywords) -> bool:
+    return callable(part.get("match")) or callable(part.get("rating"))
 
 
 def apply(function: Callable[[Host], Any], host: Host) -> Any:

@@ -159,7 +159,7 @@ class Holds:
 
     def _has_functions(self) -> bool:
         """A round cannot run a `match` or a `rating` that is a function."""
-        return has_functions([task.request for task in self._backlog.first(1)])
+        return any(has_functions(task.request) for task in self._backlog.first(1))
 
     def _step(self, attempt: Attempt, step: Step) -> None:
         if attempt is self._asking:
