@@ -5,7 +5,6 @@ import random
 import signal
 import threading
 from collections import Counter
-from functools import partial
 
 import anyio
 import pytest
@@ -84,11 +83,14 @@ def test_waiting_takes_no_threads(farm, backend):
     farm.client().best(hold_time="1h")
     before = threading.active_count()
 
+    async def wait_for_a_hold(client):
+        await client.hold(wait=True)
+
     async def main():
         async with schedload.AsyncClient(farm.dhost) as client, anyio.create_task_group() as group:
             for _ in range(100):
-                group.start_soon(partial(client.hold, wait=True))
-                group.start_soon(partial(client.run, ["true"]))
+                group.start_soon(wait_for_a_hold, client)
+                group.start_soon(client.run, ["true"])
             with anyio.fail_after(PATIENCE):
                 while len(await client.holds()) <= 200:
                     await anyio.sleep(0.02)
