@@ -123,9 +123,10 @@ class Submitted(Dispatcher):
         command, request = read_job(self._api, argv, given)
         job, submission = command.job, _Submission(command, request)
         job.has_input = command.streams.stdin is not None
-        if job.context != self._context:
-            self._context = job.context
-        job.context = self._context or job.context  # Thousands may wait, so keep one copy.
+        last = self._context  # Read once, since another thread may replace it.
+        if last and last == job.context:  # Thousands may wait, so keep one copy.
+            job.context = last
+        self._context = job.context
         task = Task(next(self._numbers), request, submission.kind)
         try:
             task.check()
