@@ -46,6 +46,7 @@ text = hold.run(words, input="", capture_output=True, text=True, check=True, ssh
 name = farm.run(["make"], cpus=8, wait="1h", capture_output=True, timeout=5).hostname
 status: int = farm.submit(["make"], mem="1G", check=True).result().returncode
 status = hold.popen(["make"], stdout=subprocess.PIPE, bufsize=1, rank=0).wait()
+farm.set_stored("a", x=1)
 async def first() -> str: return await later.best(classes=["sim"]) + (await later.run("ls")).job_id
 async def second() -> schedload.AsyncHold: return await later.hold(cpus=1)
 async def third() -> int: return await (await (await second()).popen("ls")).wait()
@@ -79,6 +80,7 @@ hold.run(["ls"], captur_output=True)
 hold.run(["ls"], env={"A": 1})
 hold.run(["ls", 1])
 status = farm.best()
+farm.set_stored(1, x=2)
 name = later.best()
 farm.run(["ls"], rank=0)
 farm.submit(["ls"], cpu=1)

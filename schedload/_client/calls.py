@@ -376,13 +376,13 @@ class Calls:
         """Remove hosts that are down for good, with their bookings and track records."""
         await self._change("forget", host or "")
 
-    @call
-    async def set_stored(self, /, host: Hosts | None = None, **fields: Any) -> None:
+    @call  # type: ignore[arg-type]  # To mypy, a field could be named self.
+    async def set_stored(self, host: Hosts | None = None, **fields: Any) -> None:
         """Set fields that a host keeps across reboots. None removes one."""
         await self._change("set_stored", host, fields=fields)
 
-    @call
-    async def set_const(self, /, host: Hosts | None = None, **fields: Any) -> None:
+    @call  # type: ignore[arg-type]  # To mypy, a field could be named self.
+    async def set_const(self, host: Hosts | None = None, **fields: Any) -> None:
         """Set fields until a host's reporter restarts."""
         await self._change("set_const", host, fields=fields)
 

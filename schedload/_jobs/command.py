@@ -21,10 +21,12 @@ if TYPE_CHECKING:
     from schedload._jobs.streams import Sink, Source
     from schedload._model.endings import Ending
 
+    class CompletedJob(subprocess.CompletedProcess[Any]):
+        hostname: str
+        job_id: str
 
-class CompletedJob(subprocess.CompletedProcess[Any]):
-    hostname: str
-    job_id: str
+else:
+    CompletedJob = subprocess.CompletedProcess  # Exactly that, as `Hold.run` was released.
 
 
 class Command:

@@ -15,7 +15,7 @@ def test_jobs_and_functions_work_and_sticky_is_refused(cluster, each_client, ssh
     assert client.run(["true"], match=lambda host: True).hostname == "a"
     jobs = [client.submit(f"exit {number}", shell=True) for number in range(10)]
     assert [job.result(PATIENCE).returncode for job in jobs] == list(range(10))
-    with pytest.raises(schedload.NoHostError, match="accepted no host"):
+    with pytest.raises(schedload.NoHostError, match="function"):
         client.hold(match=lambda host: False, wait=0.1)
     with pytest.raises(schedload.UsageError, match="needs upgrading"):
         client.best(sticky="1h")
