@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from schedload._model.messages import Hello, Waiting
     from schedload._wire import Message
 
-    IsOutdated = Callable[[], Awaitable[bool]]
-
 DEFAULT_TIMEOUT = 10
 # If there are several choosers, fail over after this long without an answer.
 _STANDBY_TIMEOUT = 3
@@ -79,12 +77,11 @@ class Outdated(Exception):
 class Waiter:
     """A request with `wait`, through all the times that it is sent."""
 
-    def __init__(
-        self, seconds: float, on_waiting: OnWaiting | None, is_outdated: IsOutdated | None = None
-    ) -> None:
+    def __init__(self, seconds: float, on_waiting: OnWaiting | None) -> None:
         self.seconds = seconds
         self.on_waiting = on_waiting
-        self.is_outdated = is_outdated
+        # Asked at each `waiting` frame. If it says so, the call raises Outdated.
+        self.is_outdated: Callable[[], Awaitable[bool]] | None = None
         self._began = monotonic()
         self.ends_at = self._began + seconds
         self.is_retrying = False

@@ -16,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Any, Self
 from schedload._jobs.child import own_pipes
 from schedload._jobs.command import Command
 from schedload._jobs.library import ready_on_hold
+from schedload._jobs.signals import ENDING
 from schedload._jobs.streams import reader, writer
 from schedload._model.errors import Error, UsageError
 from schedload._system.threads import in_thread
@@ -157,7 +158,7 @@ class BaseProcess:
 
     def send_signal(self, number: int) -> None:
         """To the job's process group."""
-        if number in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if number in (*ENDING, signal.SIGKILL):
             self._started.expect_end()
         self._started.copies.signal(number)
 

@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _DEFAULT_WINDOW = os.terminal_size((80, 24))
 
 
@@ -28,7 +28,7 @@ class Forwarding:
     def __enter__(self) -> Forwarding:
         self._previous = {
             number: signal.signal(number, self._handle)
-            for number in (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+            for number in (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
             if signal.getsignal(number) != signal.SIG_IGN  # As under nohup.
         }
         return self
@@ -41,7 +41,7 @@ class Forwarding:
         if number == signal.SIGINT and self._was_interrupted:
             raise KeyboardInterrupt
         self._was_interrupted |= number == signal.SIGINT
-        if number in _ENDING:
+        if number in ENDING:
             self.ended_by = self.ended_by or number
         self._send(number)
 
