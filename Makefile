@@ -7,10 +7,13 @@ OLD := build/compat
 OLDEST := build/oldest
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo bytecode test compat oldest lint bench
+.PHONY: demo demo-web bytecode test compat oldest lint bench
 
 demo: $(VENV)/.has-package
 	$(VENV)/bin/python examples/demo.py
+
+demo-web: $(VENV)/.has-web
+	$(VENV)/bin/python examples/demo_web.py
 
 # Where Python may not write bytecode, each of the tests' thousands of processes would compile it.
 bytecode: $(VENV)/.has-package
