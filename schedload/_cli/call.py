@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
+    from schedload._cli.csv_rows import Columns
     from schedload._client.api import ChooserApi
     from schedload._client.client import Client
     from schedload._client.rpc import OnWaiting
@@ -88,6 +89,15 @@ class Call:
 
             print(json.dumps(value))
         return bool(self.values.get("json"))
+
+    def print_rows(self, rows: Iterable[Any], columns: Columns, whole: object = None) -> bool:
+        """With --csv print the rows, and with --json those or `whole`. Say whether either was."""
+        if not self.values.get("csv"):
+            return self.print_json(rows if whole is None else whole)
+        from schedload._cli.csv_rows import as_csv
+
+        sys.stdout.write(as_csv(rows, columns))
+        return True
 
 
 class WaitLine:

@@ -125,6 +125,7 @@ GENERAL = {
     "help": Option(None, None, "explain the commands"),
     "version": Option(None, None, "print the version"),
 }
+CSV = {"csv": Option(None, None, "print the rows as CSV")}
 HOST = _flags("host")
 LOAD = _flags("hold_load")
 COMMENT = _flags("comment")

@@ -180,6 +180,8 @@ class CommandLine:
         values = self.values
         if "cmnd_comment" in names and "comment" not in values:
             raise UsageError("cmnd_comment needs --comment TEXT")
+        if values.get("csv") and values.get("json"):
+            raise UsageError("give only one of --csv and --json")
         if values.get("no_favor") and "favor_host" in values:
             raise UsageError("give only one of --favor-host and --no-favor")
         if values.get("min", 0) > values.get("max", values.get("min", 0)):

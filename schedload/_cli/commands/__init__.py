@@ -197,6 +197,14 @@ COMMANDS = {
 }
 # fmt: on
 
+LISTINGS = (
+    "hosts", "hostnames", "idle_host_names", "jobs", "capacity", "classes", "top", "loads", "holds",
+    "reservations", "gpus", "counters", "ps", "history", "status", "doctor", "shares", "health",
+    "usage",
+)  # fmt: skip
+for _name in LISTINGS:
+    COMMANDS[_name].options = COMMANDS[_name].options | options.CSV
+
 OPTIONS = options.GENERAL | {
     name: option for command in COMMANDS.values() for name, option in command.options.items()
 }

@@ -85,7 +85,7 @@ def doctor(call: Call) -> int:
     findings = gathered(_findings(call))
     levels = [finding.level for finding in findings]
     rows = [finding._asdict() for finding in findings]
-    if not call.print_json({"ok": BROKEN not in levels, "findings": rows}):
+    if not call.print_rows(rows, Finding._fields, {"ok": BROKEN not in levels, "findings": rows}):
         for finding in findings:
             _print(finding)
         broken = levels.count(BROKEN) or "Nothing"

@@ -14,11 +14,12 @@ from schedload._client.history import read_history
 from schedload._client.times import with_local_times
 from schedload._jobs import following
 from schedload._model.errors import RUN_FAILED, UsageError
+from schedload._model.messages import HistoryRow, JobRow
 from schedload._model.units import format_duration, format_size
 from schedload._system.program import complain
 
 if TYPE_CHECKING:
-    from schedload._model.messages import JobRow
+    from schedload._cli.csv_rows import Columns
 
 _HOSTS_SHOWN = 3
 
@@ -89,7 +90,7 @@ def _batch_line(rows: list[JobRow]) -> list[object]:
 
 def ps(call: Call) -> None:
     rows = block(call.api.ps(call.selection(), call.values.get("user")))
-    if call.print_json(rows):
+    if call.print_rows(rows, "JobRow"):
         return
     folds = sys.stdout.isatty()
     groups: dict[str, list[JobRow]] = {}
@@ -155,15 +156,26 @@ def _ended_line(row: dict[str, Any]) -> list[object]:
     ]
 
 
-def history(call: Call) -> None:
+async def history_rows(call: Call) -> list[dict[str, Any]]:
     get = call.values.get
     if get("events") and get("app"):
         raise UsageError("--app means nothing with --events")
     filters = {name: get(name) for name in ("user", "host", "app", "events")}
-    rows, problems = block(read_history(call.api, get("since"), get("until"), **filters))
+    rows, problems = await read_history(call.api, get("since"), get("until"), **filters)
     for problem in problems:
-        complain("rschedule", problem)
-    if call.print_json(rows):
+        call.api.warn(problem)
+    return rows
+
+
+def history_columns(call: Call) -> Columns:
+    if call.values.get("events"):
+        return "HistoryEvent"
+    return ["log" if name == "logs" else name for name in HistoryRow.__annotations__]
+
+
+def history(call: Call) -> None:
+    get, rows = call.values.get, block(history_rows(call))
+    if call.print_rows(rows, history_columns(call)):
         return
     if get("events"):
         cells = ("event", "hostname", "user")

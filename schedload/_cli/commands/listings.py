@@ -14,6 +14,8 @@ from schedload._model.units import as_number, format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from schedload._model.fields import Fields
     from schedload._model.messages import SlotsRow
 
@@ -65,30 +67,31 @@ def _sorted_by(rows: list[Fields], field: str) -> list[Fields]:
     return having + [row for row in rows if name not in row]
 
 
-def _check_known(call: Call, rows: list[Fields], names: list[str]) -> None:
+async def _check_known(call: Call, rows: list[Fields], names: list[str]) -> None:
     for name in names:
         if rows and not any(name in row for row in rows):
-            known = {field for row in block(call.api.host_fields({})) for field in row}
+            known = {field for row in await call.api.host_fields({}) for field in row}
             if name not in known:
                 raise UsageError(f"no host has a field {name}{suggestion(name, known)}")
 
 
+async def host_rows(call: Call, by_default: Sequence[str] | None = None) -> list[Fields]:
+    """Without --fields, each has the fields `by_default`, or else all."""
+    get = call.values.get
+    columns, order = get("fields", ()), get("sort")
+    sorted_by = [order.removeprefix("-")] if order else []
+    wanted = [*chosen, *sorted_by] if (chosen := columns or by_default) else None
+    with_down = get("all") or (get("all_if_able") and await call.api.knows("all"))
+    rows = await call.api.host_fields(call.selection(), wanted, with_down=bool(with_down))
+    await _check_known(call, rows, [*columns, *sorted_by])
+    return _sorted_by(rows, order) if order else rows
+
+
 def hosts(call: Call) -> None:
-    columns, order = call.values.get("fields"), call.values.get("sort")
-    named = [*(columns or ()), *([order.removeprefix("-")] if order else ())]
-    wanted = (
-        None
-        if call.values.get("json") and not columns
-        else [*named, *(() if columns else _TABLE_FIELDS)]
-    )
-    with_down = call.values.get("all") or (
-        call.values.get("all_if_able") and block(call.api.knows("all"))
-    )
-    rows = block(call.api.host_fields(call.selection(), wanted, with_down=bool(with_down)))
-    _check_known(call, rows, named)
-    if order:
-        rows = _sorted_by(rows, order)
-    if call.print_json(rows):
+    get = call.values.get
+    columns = get("fields", ())
+    rows = block(host_rows(call, None if get("json") or get("csv") else _TABLE_FIELDS))
+    if call.print_rows(rows, list(dict.fromkeys(["hostname", *columns]))):
         return
     if columns:
         columns = [name for name in columns if name != "hostname"]
@@ -103,7 +106,7 @@ def hosts(call: Call) -> None:
 
 
 def _print_names(call: Call, names: list[str]) -> None:
-    if not call.print_json(names):
+    if not call.print_rows(({"hostname": name} for name in names), ["hostname"], names):
         print(*names)
 
 
@@ -125,7 +128,7 @@ def hostnames(call: Call) -> None:
     ]
     if not entries:  # Given an empty list, these tools would run everything on this machine.
         raise NoHostError("no real host has a free slot now")
-    if not call.print_json(entries):
+    if not call.print_rows(({"entry": entry} for entry in entries), ["entry"], entries):
         print(*entries, sep=" " if tool == "distcc" else "\n")
 
 
@@ -133,14 +136,21 @@ def idle_host_names(call: Call) -> None:
     _print_names(call, call.client.idle_host_names(**call.selection()))
 
 
+async def free_slots(call: Call) -> int:
+    free = sum(row["slots"] for row in await call.api.slots(call.selection()))
+    at_least: int = max(free, call.values.get("min", 0))
+    return min(at_least, call.values.get("max", at_least))
+
+
 def jobs(call: Call) -> None:
-    free = max(call.client.jobs(**call.selection()), call.values.get("min", 0))
-    print(min(free, call.values.get("max", free)))
+    free = block(free_slots(call))
+    if not call.print_rows([{"jobs": free}], ["jobs"], free):
+        print(free)
 
 
 def classes(call: Call) -> None:
     rows = block(call.api.host_classes(call.selection()))
-    if not call.print_json(rows):
+    if not call.print_rows(rows, "ClassesRow"):
         names = sorted({name for row in rows for name in row["classes"]})
         grid = (
             [row["hostname"], *("X" * (name in row["classes"]) for name in names)] for row in rows
@@ -150,7 +160,7 @@ def classes(call: Call) -> None:
 
 def holds(call: Call) -> None:
     rows = block(call.api.holds(call.selection()))["rows"]
-    if call.print_json(rows):
+    if call.print_rows(rows, "HoldRow"):
         return
     print_table(
         ["USER", "UHOST", "UPID", "PRI", "L", "S", "WAIT", "ON_HOST", "COMMENT", "KEY"],

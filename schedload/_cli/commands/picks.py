@@ -13,24 +13,27 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from schedload._model.messages import Grant
 
-def _pick(call: Call, request: dict[str, Any], *, with_key: bool = False) -> None:
-    with WaitLine() as on_waiting:
-        grant = block(call.api.pick(request, on_waiting))
+
+def picked(grant: Grant) -> dict[str, Any]:
     slots = grant["slots"]
-    names = [slot["host"] for slot in slots]
-    addresses = [slot.get("address", slot["host"]) for slot in slots]
-    details = {
-        "hostname": names[0],
-        "hostnames": names,
-        "addresses": addresses,
+    return {
+        "hostname": slots[0]["host"],
+        "hostnames": [slot["host"] for slot in slots],
+        "addresses": [slot.get("address", slot["host"]) for slot in slots],
         "key": grant["key"],
         "gpus": [slot.get("gpus", []) for slot in slots],
         "cpu_sets": [slot.get("cpu_set", []) for slot in slots],
     }
-    if not call.print_json(details):
-        for name in addresses if call.values.get("address") else names:
-            print(f"{name} {printable(grant['key'])}" if with_key else name)
+
+
+def _pick(call: Call, request: dict[str, Any], *, with_key: bool = False) -> None:
+    with WaitLine() as on_waiting:
+        found = picked(block(call.api.pick(request, on_waiting)))
+    if not call.print_json(found):
+        for name in found["addresses" if call.values.get("address") else "hostnames"]:
+            print(f"{name} {printable(found['key'])}" if with_key else name)
 
 
 def best(call: Call) -> None:

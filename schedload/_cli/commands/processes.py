@@ -11,7 +11,6 @@ from schedload._model.errors import UsageError
 from schedload._model.fields import parse_address
 from schedload._model.text import printable, some_of
 from schedload._model.units import format_duration, format_size
-from schedload._system.program import complain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,8 +19,8 @@ if TYPE_CHECKING:
 BUSY_PCTCPU = 3
 
 
-def _processes(call: Call) -> list[ProcessRow]:
-    rows = block(call.api.processes(call.selection()))
+async def process_rows(call: Call) -> list[ProcessRow]:
+    rows = await call.api.processes(call.selection())
     return sorted(rows, key=lambda row: (row["hostname"].lower(), -row["pctcpu"], row["pid"]))
 
 
@@ -29,25 +28,25 @@ def _cpu_cells(row: ProcessRow) -> list[str]:
     return [format_duration(row["cpu_time"]), f"{row['pctcpu']:.1f}%"]
 
 
-def _by_memory(call: Call) -> list[ProcessRow]:
-    answer = block(call.api.large_processes(call.selection()))
+async def _by_memory(call: Call) -> list[ProcessRow]:
+    answer = await call.api.large_processes(call.selection())
     if old := answer["without"]:
         hosts = some_of(sorted(old), 5)
-        complain(
-            "rschedule", f"note: idle processes are missing until reporters are upgraded: {hosts}"
-        )
+        call.api.warn(f"note: idle processes are missing until reporters are upgraded: {hosts}")
     return sorted(answer["rows"], key=lambda row: -row["mem"])
 
 
-def top(call: Call) -> None:
+async def top_rows(call: Call) -> list[ProcessRow]:
     order = call.values.get("sort", "").removeprefix("-")
     if order == "mem":
-        rows = _by_memory(call)
-    else:
-        rows = [row for row in _processes(call) if row["pctcpu"] >= BUSY_PCTCPU]
-    if order == "cpu":
-        rows.sort(key=lambda row: -row["pctcpu"])
-    if call.print_json(rows):
+        return await _by_memory(call)
+    rows = [row for row in await process_rows(call) if row["pctcpu"] >= BUSY_PCTCPU]
+    return sorted(rows, key=lambda row: -row["pctcpu"]) if order == "cpu" else rows
+
+
+def top(call: Call) -> None:
+    rows = block(top_rows(call))
+    if call.print_rows(rows, "ProcessRow"):
         return
     print_table(
         ["HOST", "PID", "USER", "NICE", "MEM", "STATE", "RUNTM", "CPU%", "COMMAND"],
@@ -84,13 +83,13 @@ def _kill_line(row: ProcessRow, signal: str) -> str | None:
 
 
 def loads(call: Call) -> None:
-    rows = _processes(call)
+    rows = block(process_rows(call))
     if "kill" in call.values:
         lines = [line for row in rows if (line := _kill_line(row, call.values["kill"]))]
-        if not call.print_json(lines):
+        if not call.print_rows(({"line": line} for line in lines), ["line"], lines):
             for line in lines:
                 print(line)
-    elif not call.print_json(rows):
+    elif not call.print_rows(rows, "ProcessRow"):
         print_table(
             ["HOST", "REQHOST", "PID", "USER", "NIC", "RUNTM", "CPU%", "COMMAND"],
             (

@@ -14,7 +14,7 @@ from schedload._model.units import GB, HOUR, format_duration, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from schedload._model.messages import Capacity, HealthRow, ReporterRow
+    from schedload._model.messages import Capacity, HealthRow, ReporterRow, UsageRow
 
 _EVENTS_SHOWN = 20
 _TABLE_MEMORY = [2**power * GB for power in range(11)]
@@ -35,11 +35,16 @@ def _status_notes(row: ReporterRow) -> str:
     return "; ".join([*closure_notes(row), *(one for one in row["problems"] if one != shown)])
 
 
-def status(call: Call) -> None:
-    answer = block(call.api.status())
-    chooser, events = answer["chooser"], answer["events"]
+async def status_report(call: Call) -> dict[str, Any]:
+    answer = await call.api.status()
     hosts = sorted(answer["rows"], key=lambda row: row["hostname"].lower())
-    if call.print_json({"chooser": chooser, "hosts": hosts, "events": events}):
+    return {"chooser": answer["chooser"], "hosts": hosts, "events": answer["events"]}
+
+
+def status(call: Call) -> None:
+    report = block(status_report(call))
+    chooser, hosts, events = report["chooser"], report["hosts"], report["events"]
+    if call.print_rows(hosts, "ReporterRow", report):
         return
     numbers = {"host": chooser["hosts"], "hold": chooser["holds"], "waiter": chooser["waiters"]}
     counts = ", ".join(counted(number, noun) for noun, number in numbers.items())
@@ -65,7 +70,7 @@ def status(call: Call) -> None:
         print(f"  {format_time(event['time'])} {printable(with_local_times(event['text']))}")
 
 
-def _capacity_by_size(call: Call, request: dict[str, Any]) -> None:
+async def _capacity_by_size(call: Call, request: dict[str, Any]) -> list[dict[str, int]]:
     """A row for each amount of memory, and then of CPUs, up to the first that fits nowhere."""
     rows = []
     for sizes in (
@@ -73,15 +78,10 @@ def _capacity_by_size(call: Call, request: dict[str, Any]) -> None:
         [{"cpus": 1, "mem": mem} for mem in _TABLE_MEMORY],
     ):
         for size in sizes:
-            rows.append(size | {"jobs": call.client.capacity(**request | size)})
+            rows.append(size | {"jobs": (await call.api.capacity(request | size))["jobs"]})
             if not rows[-1]["jobs"]:
                 break
-    if not call.print_json(rows):
-        lines = (
-            [row["cpus"], (row["mem"] and format_size(row["mem"])) or None, row["jobs"]]
-            for row in rows
-        )
-        print_table(["CPUS", "MEM", "JOBS"], lines, right=("CPUS", "MEM", "JOBS"))
+    return rows
 
 
 def _explain_capacity(found: Capacity, request: dict[str, Any]) -> None:
@@ -115,21 +115,33 @@ def _explain_capacity(found: Capacity, request: dict[str, Any]) -> None:
         )
 
 
-def capacity(call: Call) -> None:
+async def capacity_report(call: Call) -> list[dict[str, int]] | Capacity | int:
     request = call.request()
     if not request.keys() & _SIZES:
-        _capacity_by_size(call, request)
-        return
-    found = block(call.api.capacity(request))
-    if not call.values.get("verbose"):
-        print(found["jobs"])
-    elif not call.print_json(found):
-        _explain_capacity(found, request)
+        return await _capacity_by_size(call, request)
+    found = await call.api.capacity(request)
+    return found if call.values.get("verbose") else found["jobs"]
+
+
+def capacity(call: Call) -> None:
+    found = block(capacity_report(call))
+    if isinstance(found, int):
+        if not call.print_rows([{"jobs": found}], ["jobs"], found):
+            print(found)
+    elif isinstance(found, dict):
+        if not call.print_rows(found["pools"], "PoolCapacity", found):
+            _explain_capacity(found, call.request())
+    elif not call.print_rows(found, ["cpus", "mem", "jobs"]):
+        lines = (
+            [row["cpus"], (row["mem"] and format_size(row["mem"])) or None, row["jobs"]]
+            for row in found
+        )
+        print_table(["CPUS", "MEM", "JOBS"], lines, right=("CPUS", "MEM", "JOBS"))
 
 
 def shares(call: Call) -> None:
     rows = block(call.api.shares())["accounts"]
-    if call.print_json(rows):
+    if call.print_rows(rows, "AccountRow"):
         return
     columns = ("account", "weight", "held", "deserved", "waiting")
     headings = [*(name.upper() for name in columns), "LIMIT"]
@@ -150,14 +162,19 @@ def _health_line(row: HealthRow) -> list[object]:
     ]
 
 
-def health(call: Call) -> None:
-    host, app = call.values.get("host"), call.values.get("app")
-    if call.values.get("reset"):
-        block(change_hosts(call.api, "health_reset", host, app=app))
-        return
-    answer = block(call.api.health(host, app))
+async def health_report(call: Call) -> dict[str, Any]:
+    answer = await call.api.health(call.values.get("host"), call.values.get("app"))
     rows = sorted(answer["rows"], key=lambda row: (row["app"], row["hostname"].lower()))
-    if call.print_json({"records": rows, "apps": answer["apps"]}):
+    return {"records": rows, "apps": answer["apps"]}
+
+
+def health(call: Call) -> None:
+    get = call.values.get
+    if get("reset"):
+        block(change_hosts(call.api, "health_reset", get("host"), app=get("app")))
+        return
+    answer = block(health_report(call))
+    if call.print_rows(rows := answer["records"], "HealthRow", answer):
         return
     numbers = [
         "ALLOWANCE",
@@ -183,11 +200,14 @@ def health(call: Call) -> None:
         )
 
 
+async def usage_rows(call: Call) -> list[UsageRow]:
+    kinds, rows = ("user", "account", "host"), await call.api.usage()
+    return sorted(rows, key=lambda row: (kinds.index(row["kind"]), -row["total"], row["name"]))
+
+
 def usage(call: Call) -> None:
-    kinds = ("user", "account", "host")
-    rows = block(call.api.usage())
-    rows.sort(key=lambda row: (kinds.index(row["kind"]), -row["total"], row["name"]))
-    if not call.print_json(rows):
+    rows = block(usage_rows(call))
+    if not call.print_rows(rows, "UsageRow"):
         lines = (
             [row["kind"], row["name"], f"{row['total'] / HOUR:.3f}", f"{row['recent'] / HOUR:.3f}"]
             for row in rows

@@ -132,7 +132,7 @@ def forget(call: Call) -> None:
 
 def reservations(call: Call) -> None:
     rows = block(call.api.reservations(call.selection()))
-    if call.print_json(rows):
+    if call.print_rows(rows, "ReservationRow"):
         return
     print_table(
         ["ID", "HOST", "USER", "KIND", "FROM", "UNTIL", "COMMENT", "STILL_RUNNING"],

@@ -26,7 +26,7 @@ def _users(gpu: Mapping[str, Any]) -> str:
 
 def gpus(call: Call) -> None:
     rows = block(call.api.gpus(call.selection()))
-    if call.print_json(rows):
+    if call.print_rows(rows, "GpuRow"):
         return
     lines = (
         [
@@ -49,7 +49,7 @@ def gpus(call: Call) -> None:
 
 def counters(call: Call) -> None:
     rows = block(call.api.counters())
-    if call.print_json(rows):
+    if call.print_rows(rows, "CounterRow"):
         return
     numbers = ("total", "used", "outside", "waiting")
     lines = (

@@ -1,0 +1,47 @@
+"""`--csv` on every listing."""
+
+import csv
+import io
+import re
+
+from schedload._cli.commands import LISTINGS
+from tests.gpu_fields import A100, gpu_fields
+
+FORMULA = '=HYPERLINK("http://localhost","a,b")'
+
+
+def read(farm, *words):
+    return list(csv.DictReader(io.StringIO(farm.run("--csv", *words).stdout)))
+
+
+def test_each_listing_has_a_heading_and_the_values_of_its_json(cluster):
+    cluster.start_chooser({"counters": {"vcs": 2}})
+    headings = {name: cluster.run(name, "--csv", status=None).stdout for name in LISTINGS}
+    assert all(re.match(r"[a-z_]+(,\w+)*\n", text) for text in headings.values()), headings
+
+    cluster.add_host("a", 8, class_sim=1, class_gpu=1, note="-1+1", **gpu_fields(A100))
+    cluster.client().best(
+        hold_key="k", hold_time="1h", comment=FORMULA + "\nsecond", use="vcs", gpus=1
+    )
+    cluster.run("drain", "--host", "a", "--from", "2035-01-02T03:04Z", "--comment", "@disks é")
+
+    (hold,), (as_json,) = read(cluster, "holds"), cluster.json("holds")
+    assert hold.keys() == as_json.keys()
+    assert (hold["comment"], hold["hostnames"]) == (f"'{FORMULA}\\nsecond", "a")
+    (drain,) = read(cluster, "reservations")
+    assert [drain[key] for key in ("from", "until", "comment")] == [
+        "2035-01-02T03:04:00Z", "", "'@disks é",
+    ]  # fmt: skip
+    assert read(cluster, "counters")[0]["held"] == f"{hold['user']}=1"
+    assert read(cluster, "gpus")[0]["mem_total"] == str(A100[1])
+    assert read(cluster, "classes") == [{"hostname": "a", "classes": "gpu sim"}]
+    assert read(cluster, "hosts")[0].keys() == cluster.json("hosts")[0].keys()
+    assert cluster.run("hosts", "--csv", "--fields", "note,cpus").stdout == (
+        "hostname,note,cpus,slow\na,'-1+1,8,False\n"
+    )
+    assert read(cluster, "jobs") == read(cluster, "capacity", "--cpus", "1") == [{"jobs": "7"}]
+
+
+def test_csv_is_refused_beside_json_and_for_a_pick(cluster):
+    assert "only one of" in cluster.run("hosts", "--csv", "--json", status=2).stderr
+    assert "means nothing to best" in cluster.run("best", "--csv", status=2).stderr
