@@ -122,6 +122,9 @@ async def serve_client(
             "replicated": service.settings.etcd is not None,
             "keywords": keywords.ADDED,
             "operations": list(keywords.ADDED_OPERATIONS),
+            "user": session.caller.user,
+            "admin": session.caller.admin,
+            "token": token and ("shared" if token.shared else "personal"),
         }
         while True:
             await link.send(answer)

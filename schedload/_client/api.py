@@ -83,7 +83,9 @@ class ChooserApi:
     def alone(self, address: Address) -> ChooserApi:
         """An interface to just this one of the choosers, leader or not. Close its `choosers`."""
         given, seconds = self.choosers.connection, self.choosers.answer_timeout
-        api = ChooserApi(Connection.exactly([address], given.token, given.tls_ca), seconds)
+        api = ChooserApi(
+            Connection.exactly([address], given.token, given.tls_ca, given.user), seconds
+        )
         api.choosers.takes_followers = True
         return api
 

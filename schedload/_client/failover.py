@@ -128,7 +128,7 @@ class Choosers:
             "op": "hello",
             "version": PROTOCOL_VERSION,
             "role": "client",
-            "user": user_name(),
+            "user": self.connection.user or user_name(),
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "token": self.connection.token,

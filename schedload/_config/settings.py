@@ -103,7 +103,7 @@ def _read_token(filename: str) -> str:
 class Connection:
     """How to reach the choosers. It has no repr of its own, which keeps the token out of logs."""
 
-    __slots__ = ("addresses", "tls_ca", "token", "origin")
+    __slots__ = ("addresses", "tls_ca", "token", "user", "origin")
 
     def __init__(
         self,
@@ -131,6 +131,11 @@ class Connection:
             notes.append(f"token_file {filename} {'has the token' if self.token else 'is empty'}")
         # Where all this came from, for the message when a chooser is not reached or refuses us.
         self.origin = "; ".join(notes)
+        # The name to state, if that is not this process's user.
+        self.user: str | None = None
+        self._check_token_is_safe()
+
+    def _check_token_is_safe(self) -> None:
         if self.token and not self.tls_ca:
             for host, _ in self.addresses:
                 if not is_loopback(host):
@@ -141,9 +146,16 @@ class Connection:
         return f"{problem} ({self.origin})" if self.origin else str(problem)
 
     @classmethod
-    def exactly(cls, addresses: list[Address], token: str | None, tls_ca: str | None) -> Connection:
+    def exactly(
+        cls,
+        addresses: list[Address],
+        token: str | None,
+        tls_ca: str | None,
+        user: str | None = None,
+    ) -> Connection:
         """These settings, with nothing taken from the environment or a file."""
         connection = object.__new__(cls)
         connection.addresses, connection.token, connection.tls_ca = addresses, token, tls_ca
-        connection.origin = ""
+        connection.user, connection.origin = user, ""
+        connection._check_token_is_safe()
         return connection

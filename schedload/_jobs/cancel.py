@@ -49,11 +49,15 @@ def _end_by_login(api: ChooserApi, ssh: list[str], rows: list[CancelRow]) -> str
         with closing(Errands(ssh, rows[0]["host"], rows[0]["address"], api.here)) as errands:
             errands.ask(frames.CANCEL, "\n".join(lines).encode())
     except Error as error:
-        return str(error)
+        return f"and a login failed: {error}"
     return None
 
 
-def _try_logins(api: ChooserApi, ssh: list[str], rows: list[CancelRow]) -> dict[_Copy, str | None]:
+def _try_logins(
+    api: ChooserApi, ssh: list[str] | None, rows: list[CancelRow]
+) -> dict[_Copy, str | None]:
+    if ssh is None:
+        return dict.fromkeys(map(_copy, rows), "`rschedule cancel` can try a login")
     by_host = defaultdict(list)
     for row in rows:
         by_host[row["host"]].append(row)
@@ -63,7 +67,7 @@ def _try_logins(api: ChooserApi, ssh: list[str], rows: list[CancelRow]) -> dict[
     return {_copy(row): by_name[row["host"]] for row in rows}
 
 
-async def _await_end(api: ChooserApi, name: str, ssh: list[str], began: float) -> None:
+async def _await_end(api: ChooserApi, name: str, ssh: list[str] | None, began: float) -> None:
     # For each copy for which a login has been tried, why it failed.
     failures: dict[_Copy, str | None] = {}
     rows, tried_at = await api.cancel(name), began
@@ -87,12 +91,15 @@ async def _await_end(api: ChooserApi, name: str, ssh: list[str], began: float) -
         if failure := failures[_copy(row)]:
             raise (AuthError if row["obstacle"] == "token" else RefusedError)(
                 f"job {row['id']} may still run on {row['host']}: {_OBSTACLES[row['obstacle']]};"
-                f" and a login failed: {failure}"
+                f" {failure}"
             )
 
 
-async def cancel(api: ChooserApi, names: Iterable[str], ssh: list[str]) -> None:
-    """Return once their processes have ended. One that fails does not spare the others."""
+async def cancel(api: ChooserApi, names: Iterable[str], ssh: list[str] | None) -> None:
+    """Return once their processes have ended. One that fails does not spare the others.
+
+    With no `ssh`, only the chooser is asked.
+    """
     errors: list[Error] = []
     with ExitStack() as stack:
         choosers = {}

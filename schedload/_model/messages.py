@@ -1,6 +1,6 @@
 """The shapes of the messages between a client and a chooser, as docs/protocol.md describes them.
 
-Import this only under TYPE_CHECKING: it needs `typing`, which `rschedule best` does not load.
+On the path of `rschedule best`, import this only under TYPE_CHECKING: it needs `typing`.
 Every frame also has an `op`. The keywords of a request are in `keywords`.
 """
 
@@ -125,6 +125,10 @@ class Welcome(TypedDict):
     # The keywords that it knows and release 1.0.0 did not.
     keywords: NotRequired[list[str]]
     operations: NotRequired[list[str]]
+    # Whom it takes the caller for, and by what kind of token; None if it has no credentials.
+    user: NotRequired[str]
+    admin: NotRequired[bool]
+    token: NotRequired[Literal["personal", "shared"] | None]
 
 
 class Waiting(TypedDict):

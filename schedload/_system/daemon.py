@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import trio
@@ -52,11 +52,11 @@ def notify_systemd(state: str) -> None:
         channel.sendto(state.encode(), socket.MSG_DONTWAIT, address)
 
 
-async def _feed_watchdog() -> None:
+async def feed_watchdog(sleep: Callable[[float], Awaitable[None]] = trio.sleep) -> None:
     microseconds = int(os.environ.get("WATCHDOG_USEC") or 0)
     while microseconds:
         notify_systemd("WATCHDOG=1")
-        await trio.sleep(microseconds / 1e6 / 3)
+        await sleep(microseconds / 1e6 / 3)
 
 
 async def run_until_stopped(reload: Callable[[], None], started: Callable[[], None] | None) -> None:
@@ -66,7 +66,7 @@ async def run_until_stopped(reload: Callable[[], None], started: Callable[[], No
         if started:
             started()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_feed_watchdog)
+            nursery.start_soon(feed_watchdog)
             async for number in signals:
                 if number != signal.SIGHUP:
                     break
