@@ -18,6 +18,7 @@ from schedload._chooser.ops import (
     release,
     reserve,
     rounds,
+    usage,
 )
 from schedload._chooser.ops.each_host import Operation, on_each_host
 from schedload._chooser.service import Service
@@ -77,12 +78,13 @@ OPERATIONS: dict[str, Operation] = {
     "shares": listings.shares,
     "health": listings.health,
     "usage": listings.usage,
+    "usage_samples": usage.usage_samples,
     "status": listings.status,
     "ping": listings.ping,
 }
 
 # Each chooser has a history of its own, so one that is not the leader answers these too.
-_OF_THE_HISTORY = ("history", "find_job")
+_OF_THE_HISTORY = ("history", "find_job", "usage_samples")
 
 _HELLO: dict[str, keywords.Parser] = {
     "user": parse_name,

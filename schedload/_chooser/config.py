@@ -65,6 +65,12 @@ class HistorySettings:
 
 
 @dataclass(frozen=True)
+class UsageSettings:
+    max_age: float = 400 * DAY
+    max_size: int = 256 * MB
+
+
+@dataclass(frozen=True)
 class Settings:
     # No address means loopback.
     listen: list[str] = field(default_factory=list)
@@ -78,6 +84,7 @@ class Settings:
     metrics: MetricsSettings | None = None
     resource_log: ResourceLogSettings | None = None
     history: HistorySettings = HistorySettings()
+    usage: UsageSettings = UsageSettings()
     # 10,000 reporters, and twice as many clients with two connections each.
     max_connections: int = 50_000
     # A storm of 10,000 TLS handshakes takes some seconds to get through.
@@ -106,7 +113,7 @@ def _seconds_from(least: float) -> schema.Reader:
     return schema.scalar(parse)
 
 
-def _history_size(text: str, what: str) -> int:
+def _file_size(text: str, what: str) -> int:
     if (size := parse_size(text, what)) < MB:
         raise UsageError(f"{what} must be at least 1M, not {brief(text)}")
     return size
@@ -226,6 +233,7 @@ _POLICY_KEYS: dict[str, schema.Reader] = {
     "max_holds_per_user": _AT_LEAST_ONE,
     "max_waiters_per_user": _AT_LEAST_ONE,
 }
+_FILE_BOUNDS = {"max_age": _seconds_from(1), "max_size": schema.scalar(_file_size)}
 _SERVER_KEYS: dict[str, schema.Reader] = {
     "listen": schema.list_of(schema.scalar(parse_address)),
     "state_dir": schema.path,
@@ -242,9 +250,8 @@ _SERVER_KEYS: dict[str, schema.Reader] = {
     "resource_log": _built(
         ResourceLogSettings, {"path": schema.path, "max_size": _SIZE, "keep": _AT_LEAST_ONE}, "path"
     ),
-    "history": _built(
-        HistorySettings, {"max_age": _seconds_from(1), "max_size": schema.scalar(_history_size)}
-    ),
+    "history": _built(HistorySettings, _FILE_BOUNDS),
+    "usage": _built(UsageSettings, _FILE_BOUNDS),
     "max_connections": _AT_LEAST_ONE,
     "handshake_timeout": _seconds_from(1),
 }

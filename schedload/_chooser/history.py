@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,15 +13,13 @@ from weakref import WeakValueDictionary
 import trio
 
 from schedload._chooser.config import HistorySettings
-from schedload._chooser.storage.history_file import PROBLEMS, HistoryFile, Query
-from schedload._core.work import T
-from schedload._model.errors import RefusedError
+from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
+from schedload._chooser.storage.history_file import HistoryFile, Query
 
 if TYPE_CHECKING:
     from schedload._model.messages import HistoryEvent, HistoryRow
 
 _WRITE_SECONDS = 0.5
-_RETRY_SECONDS = 5
 _TRIM_SECONDS = 60
 _ROWS_A_WRITE = 500
 # While the file cannot be written, this many of the latest jobs, and of events, are kept.
@@ -36,16 +33,18 @@ class History:
         self, path: Path, note: Callable[[str, int], None], forget: Callable[[str], None]
     ) -> None:
         self.settings = HistorySettings()
-        self.problem: str | None = None
         self._file = HistoryFile(path)
-        self._note, self._forget = note, forget
+        self._threads = FileThreads(f"the history {path}", note)
+        self._forget = forget
         self._jobs: dict[str, HistoryRow] = {}
         self._events: deque[HistoryEvent] = deque(maxlen=_MOST_UNWRITTEN)
         self._writing = trio.Lock()
         self._trim_at = 0.0
         self._awaited: WeakValueDictionary[str, trio.Event] = WeakValueDictionary()
-        # Its own, so that listings never keep the store waiting for a thread.
-        self._threads = trio.CapacityLimiter(2)
+
+    @property
+    def problem(self) -> str | None:
+        return self._threads.problem
 
     def add(self, row: HistoryRow) -> None:
         self._jobs[row["id"]] = row
@@ -74,7 +73,7 @@ class History:
             while True:
                 if self._jobs or self._events or trio.current_time() >= self._trim_at:
                     await self.write()
-                await trio.sleep(_RETRY_SECONDS if self.problem else _WRITE_SECONDS)
+                await trio.sleep(RETRY_SECONDS if self.problem else _WRITE_SECONDS)
         finally:
             with trio.CancelScope(shield=True):
                 await self.write()
@@ -95,42 +94,21 @@ class History:
         events = [self._events.popleft() for _ in range(min(len(self._events), _ROWS_A_WRITE))]
         bounds = time.time() - self.settings.max_age, self.settings.max_size
         self._trim_at = trio.current_time() + _TRIM_SECONDS
-        try:
-            if await trio.to_thread.run_sync(self._file.write, jobs, events, *bounds):
-                self._trim_at = 0
-        except PROBLEMS as error:
-            self._events.extendleft(reversed(events))
-            problem = self._describe("write", error)
-            if problem != self.problem:
-                self._note(problem, logging.ERROR)
-            self.problem, self._trim_at = problem, 0
-            return
+        if await self._threads.write(self._file.write, jobs, events, *bounds) or self.problem:
+            self._trim_at = 0
         if self.problem:
-            self._note(f"the history {self._file.path} can be written again", logging.INFO)
-        self.problem = None
+            self._events.extendleft(reversed(events))
+            return
         for row in jobs:
             self._done_with(row)
 
-    def _describe(self, verb: str, error: Exception) -> str:
-        cause = getattr(error, "strerror", None) or error
-        return (
-            f"cannot {verb} the history {self._file.path}: {cause}. It is left as it is; make room"
-            " for it, or move it away to start a new one"
-        )
-
-    async def _read(self, read: Callable[..., T], *arguments: object) -> T:
-        try:
-            return await trio.to_thread.run_sync(read, *arguments, limiter=self._threads)
-        except PROBLEMS as error:
-            raise RefusedError(self.problem or self._describe("read", error)) from None
-
     async def page(self, query: Query) -> tuple[str, Query | None]:
-        return await self._read(self._file.page, query)
+        return await self._threads.read(self._file.page, query)
 
     async def find(self, name: str) -> tuple[HistoryRow | None, str | None]:
         """The row of a job or a batch, if it has one; and the user of a batch with that id."""
         if name in self._jobs:
             return self._jobs[name], None
         await self.write()
-        row, batch_user = await self._read(self._file.find, name)
+        row, batch_user = await self._threads.read(self._file.find, name)
         return self._jobs.get(name, row), batch_user

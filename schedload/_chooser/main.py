@@ -55,6 +55,7 @@ def _configure(service: Service, server: Server, settings: Settings) -> None:
     service.set_resource_log(ResourceLog(settings.resource_log) if settings.resource_log else None)
     service.settings, service.tokens, server.tls = settings, tokens, context
     service.history.settings = settings.history
+    service.usage.settings = settings.usage
     service.drop_revoked()
     service.known_parts.clear()
     service.farm.set_policy(settings.policy, trio.current_time())
@@ -114,6 +115,7 @@ async def _serve(
             _start_store(service, cleanups)
             nursery.start_soon(service.keep_time)
             nursery.start_soon(service.history.keep_writing)
+            nursery.start_soon(service.keep_metering)
             for listener in listeners:
                 nursery.start_soon(server.accept_forever, listener)
             where = " ".join(listener.socket.getsockname()[0] for listener in listeners)

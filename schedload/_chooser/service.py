@@ -20,6 +20,8 @@ from schedload._chooser.reporter import Reporter
 from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.storage.history_file import FILENAME as HISTORY_FILE
 from schedload._chooser.storage.sqlite import ABOUT, NoStore, Store, Writes, new_about
+from schedload._chooser.storage.usage_file import FILENAME as USAGE_FILE
+from schedload._chooser.usage_log import UsageLog
 from schedload._core.farm import Farm
 from schedload._core.hosts.membership import last_report
 from schedload._core.request import Part
@@ -33,6 +35,7 @@ TICK_SECONDS = 0.05
 SLICE_SECONDS = 0.001
 # A gap between ticks this long means that the chooser itself was stopped or starved.
 _STALL_SECONDS = 1
+_METER_SECONDS = 1
 _RECENT_EVENTS = 100
 _LOG_ROWS_A_STEP = 100
 # etcd keeps this many rows of the history, so that a new leader knows the latest jobs.
@@ -86,13 +89,15 @@ class Service:
         self.explains_waits_at = 0.0
         self.store: Store = NoStore()
         self.store_id = ""
+        self.usage = UsageLog(Path(settings.state_dir, USAGE_FILE), self.note)
         self.farm = self._new_farm()
         self._kept_endings: OrderedDict[str, None] = OrderedDict()
         self.history = History(Path(settings.state_dir, HISTORY_FILE), self.note, self._forget)
 
     def _new_farm(self) -> Farm:
         offset = time.time() - trio.current_time()
-        return Farm(self.settings.policy, epoch=os.urandom(4).hex(), wall_offset=offset)
+        epoch = os.urandom(4).hex()
+        return Farm(self.settings.policy, epoch=epoch, wall_offset=offset, sums=self.usage.sums)
 
     def _replace_farm(self, saved: Writes) -> None:
         """Start afresh from a store. Reporters stay connected, so their hosts carry over."""
@@ -328,6 +333,19 @@ class Service:
         yield from farm.tick(now)
         yield from self._write_resource_log()
 
+    async def keep_metering(self) -> None:
+        self.nursery.start_soon(self.usage.keep_writing)
+        while True:
+            await self.sample_use()
+            await trio.sleep(_METER_SECONDS)
+
+    async def sample_use(self, *, for_report: bool = False) -> None:
+        if self.is_leading(now := self.now()):
+            try:
+                await self.run(self.farm.sample_use(now, for_report=for_report))
+            except Exception:  # Picks must go on, whatever one host or hold has caused.
+                log.exception("sampling use met an internal error")
+
     def _write_resource_log(self) -> Work[None]:
         events = self.farm.effects.resource_events
         while events and self.resource_log:
@@ -341,3 +359,5 @@ class Service:
         self.farm.save_figures(now, everything=True)
         self.flush()
         finish(self._write_resource_log())
+        if self.is_leading(now):
+            finish(self.farm.sample_use(now, is_last=True))

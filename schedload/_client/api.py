@@ -95,9 +95,12 @@ class ChooserApi:
     async def ping(self) -> None:
         await self._call("ping")
 
+    async def welcome(self) -> messages.Welcome:
+        return (await self._call("ping"))["welcome"]
+
     async def knows(self, keyword: str) -> bool:
         """Whether the chooser in use knows one of `keywords.ADDED`."""
-        return keyword in (await self._call("ping"))["welcome"].get("keywords", ())
+        return keyword in (await self.welcome()).get("keywords", ())
 
     def _warn_of_versions(self, text: object) -> None:
         if isinstance(text, str) and ("<" in text or ">" in text):
@@ -317,6 +320,10 @@ class ChooserApi:
         answer = await self._call("history", **query)
         return answer["rows"], answer["problem"]
 
+    async def usage_samples(self, **query: object) -> messages.UsageSamples:
+        answer: messages.UsageSamples = await self._call("usage_samples", **query)
+        return answer
+
     # Holds by key. Only an administrator may name another `user`.
 
     async def release_key(
@@ -390,7 +397,7 @@ class ChooserApi:
     async def host_changes(
         self,
         selection: Mapping[str, Any],
-        fields: Sequence[str],
+        fields: Sequence[str] | None,
         since: tuple[str, int] | None,
         *,
         with_down: bool,

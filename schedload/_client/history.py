@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 import re
 import time
+from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from schedload._client.api import ChooserApi, EachChooser
 from schedload._client.requests import is_list
 from schedload._model.errors import Error, UsageError
 from schedload._model.units import DAY, EARLIEST_DATE, brief, parse_duration
+
+T = TypeVar("T")
 
 Row = dict[str, Any]
 Moment = float | str | datetime
@@ -91,29 +94,43 @@ def _events_once(parts: list[list[Row]]) -> list[Row]:
     return kept
 
 
-async def read_history(
-    api: ChooserApi, since: Moment | None, until: Moment | None, **filters: object
-) -> tuple[list[Row], list[str]]:
-    """The rows, oldest first, and why any may be missing."""
-    if is_list(str(filters.get("host"))):
-        raise UsageError("history takes one host, not a list")
+def parse_past(since: Moment | None, until: Moment | None) -> tuple[float, float | None]:
+    """Without `since`, it is a day long."""
     end = None if until is None else parse_moment(until, "until")
     start = min(end or time.time(), time.time()) - DAY
     if since is not None:
         start = parse_moment(since, "since")
     if end is not None and start > end:
         raise UsageError("since is later than until")
-    parts, problems, errors = [], [], []
+    return start, end
+
+
+async def ask_each(
+    api: ChooserApi, what: str, ask: Callable[[ChooserApi], Awaitable[T]]
+) -> tuple[list[T], list[str]]:
+    """The choosers' answers, and which are missing. It fails only if none answers."""
+    answers, errors = [], []
     with EachChooser(api) as choosers:
         for chooser in choosers or [api]:
             try:
-                pages, problem = await chooser.history(since=start, until=end, **filters)
+                answers.append(await ask(chooser))
             except Error as error:
                 errors.append(error)
-                problems.append(f"a chooser's part of the history is missing: {error}")
-            else:
-                parts.append([row for page in pages for row in json.loads(page)])
-                problems += [f"the latest rows may be missing: {problem}"] if problem else []
-    if not parts:
+    if not answers:
         raise errors[0]
+    return answers, [f"a chooser's part of the {what} is missing: {error}" for error in errors]
+
+
+async def read_history(
+    api: ChooserApi, since: Moment | None, until: Moment | None, **filters: object
+) -> tuple[list[Row], list[str]]:
+    """The rows, oldest first, and why any may be missing."""
+    if is_list(str(filters.get("host"))):
+        raise UsageError("history takes one host, not a list")
+    start, end = parse_past(since, until)
+    answers, problems = await ask_each(
+        api, "history", lambda chooser: chooser.history(since=start, until=end, **filters)
+    )
+    parts = [[row for page in pages for row in json.loads(page)] for pages, _ in answers]
+    problems += [f"the latest rows may be missing: {problem}" for _, problem in answers if problem]
     return (_events_once if filters.get("events") else _jobs_once)(parts), problems

@@ -12,6 +12,8 @@ from schedload._core.bookings.rules import BookingRules
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
 from schedload._core.features import counters
+from schedload._core.features.metering.meter import Meter
+from schedload._core.features.metering.sums import Sums
 from schedload._core.features.platform_groups import Groups
 from schedload._core.features.shares import Shares
 from schedload._core.features.sticky import Sticky
@@ -64,7 +66,10 @@ class Farm:
     """`listings`, `resources`, `explainer`, and others' calls to `job_control` and `calendar`,
     only read."""
 
-    def __init__(self, policy: Policy, *, epoch: str = "0", wall_offset: float = 0) -> None:
+    def __init__(
+        self, policy: Policy, *, epoch: str = "0", wall_offset: float = 0, sums: Sums | None = None
+    ) -> None:
+        """The meter adds to `sums`, which may outlast the farm."""
         self.policy = policy
         # Names this run of the chooser, so that its keys differ from an earlier one's.
         self.epoch = epoch
@@ -94,13 +99,14 @@ class Farm:
         )
         placer = self._placer = Placer(table, policy, pipeline)
         sticky.is_offered = placer.is_offered
+        meter = self._meter = Meter(sums or Sums(), table, ledger, placer, farm_counters, effects)
         grants = self._grants = Grants(
             table, placer, ledger, self._owners, farm_counters, shares, self._outcomes, calendar,
-            bookings, sticky, effects, changes, epoch,
+            bookings, sticky, meter.holds, effects, changes, epoch,
         )  # fmt: skip
         jobs = self._jobs = Jobs(
-            table, self._membership, ledger, self._owners, grants, self._outcomes, effects, policy,
-            farm_counters.note_start,
+            table, self._membership, ledger, self._owners, grants, self._outcomes, meter.holds,
+            effects, policy, farm_counters.note_start,
         )  # fmt: skip
         self._reconciler = Reconciler(ledger, grants, jobs, self._membership, epoch)
         queue = self._queue = Queue(shares)
@@ -372,6 +378,8 @@ class Farm:
             return False
         self._grants.attach(hold, rank, pid, born)
         self._counters.note_start(hold, now)
+        if hold.request.key:
+            self._meter.holds.attached(hold, hold.slots[rank], now)
         self._ledger.amended(hold)
         self._service.serve(now)
         return True
@@ -521,6 +529,12 @@ class Farm:
         self._service.tick(now)
         yield from self._placer.index.catch_up()
         self.save_figures(now)
+
+    def sample_use(
+        self, now: float, *, for_report: bool = False, is_last: bool = False
+    ) -> Work[None]:
+        """Call this every second or so. The meter samples when it is due, or sooner if told why."""
+        return self._meter.sample(now, for_report=for_report, is_last=is_last)
 
     def save_figures(self, now: float, *, everything: bool = False) -> None:
         """Hand the store the usage and track records that are due, or all that have changed."""

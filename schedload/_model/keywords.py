@@ -338,6 +338,7 @@ ADDED_OPERATIONS = {
     "ps": "list jobs",
     "cancel": "cancel jobs",
     "history": "keep a history",
+    "usage_samples": "keep samples of use",
     "force_release": "force a release",
     "large_processes": "list processes by memory",
     "gpus": "list GPUs",

@@ -6,7 +6,7 @@ Every frame also has an `op`. The keywords of a request are in `keywords`.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -542,6 +542,49 @@ class UsageRow(TypedDict):
     name: str
     total: float
     recent: float
+
+
+class UsageSamples(TypedDict):
+    """One chooser's part of a report of use. A row has only the sums that were measured."""
+
+    rows: list[dict[str, Any]]
+    problem: str | None
+    epoch: str
+    replicated: bool
+
+
+# Amounts are units times seconds, and None if they were not measured. `covered` is the seconds that
+# have samples. Only a host, a licence and the farm have that and the totals.
+UsageSpan = TypedDict(
+    "UsageSpan",
+    {
+        "kind": str,
+        "name": str,
+        "from": float,
+        "until": float,
+        "covered": float | None,
+        "cpu_held": float,
+        "cpu_used": float | None,
+        "cpu_unused": float | None,
+        "cpu_total": float | None,
+        "mem_held": float,
+        "mem_used": float | None,
+        "mem_unused": float | None,
+        "mem_total": float | None,
+        "gpu_held": float,
+        "gpu_used": float | None,
+        "gpu_unused": float | None,
+        "gpu_total": float | None,
+        "licence_held": float,
+        "licence_used": float | None,
+        "licence_unused": float | None,
+        "licence_total": float | None,
+        "licences": dict[str, float],
+        "grants": int,
+        "wait_total": float,
+        "wait_max": float,
+    },
+)
 
 
 class ReporterRow(TypedDict):

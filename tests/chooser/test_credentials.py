@@ -22,7 +22,7 @@ RULES = [
     ("user", "beat", {"session": "s"}),
     *(("user", op, {}) for op in ("ps", "history", "large_processes", "start_job", "end_job")),
     *(("user", op, {"id": "j"}) for op in ("find_job", "cancel", "end_submission")),
-    *(("user", op, {}) for op in ("gpus", "counters")),
+    *(("user", op, {}) for op in ("gpus", "counters", "usage_samples")),
     ("user", "start_failed", {"key": "k", "rank": 0}),
     ("user", "batch_round", {"session": "s"}),
     ("admin", "batch_round", {"session": "s", "picks": [{"hold_key": "k", "priority": -1}]}),

@@ -280,7 +280,7 @@ async def status(session: Session, frame: Message, now: float) -> Message:
     names = list(farm.listings.names.items())
     await session.send_rows(_status_row(service, key, name, now) for key, name in names)
     room = await service.store.room()
-    problems = filter(None, [service.store.problem, service.history.problem])
+    problems = filter(None, [service.store.problem, service.history.problem, service.usage.problem])
     chooser = {
         "hostname": socket.gethostname(),
         "version": __version__,

@@ -7,23 +7,20 @@ text, so a long listing takes almost none of the interpreter's time from picks.
 from __future__ import annotations
 
 import json
-import os
 import sqlite3
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from schedload._chooser.storage.bounded_file import BoundedFile, bytes_in_use
 
 if TYPE_CHECKING:
     from schedload._model.messages import HistoryEvent, HistoryRow
 
 FORMAT_VERSION = 1
 FILENAME = "history.db"
-PROBLEMS = (sqlite3.Error, OSError, ValueError)
 
-_SCHEMA = f"""
-PRAGMA auto_vacuum = FULL;
-BEGIN;
+_TABLES = """
 CREATE TABLE jobs (
     id TEXT NOT NULL UNIQUE, batch TEXT, user TEXT, app TEXT, hosts TEXT, status INTEGER,
     started REAL, time REAL NOT NULL, row TEXT NOT NULL
@@ -32,8 +29,6 @@ CREATE INDEX jobs_by_time ON jobs (time);
 CREATE INDEX jobs_by_batch ON jobs (batch) WHERE batch IS NOT NULL;
 CREATE TABLE events (user TEXT, hosts TEXT, time REAL NOT NULL, row TEXT NOT NULL);
 CREATE INDEX events_by_time ON events (time);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
 # A row with a status is final. One without may be a guess, which a later row corrects.
 _ADD_JOB = """
@@ -44,7 +39,6 @@ _OLDEST = """
 SELECT max(time) FROM (SELECT time FROM jobs UNION ALL SELECT time FROM events ORDER BY 1 LIMIT 100)
 """
 _PAGE_ROWS = 500
-_PAGE_BYTES = 4096
 _TRIMS_A_CALL = 50
 
 
@@ -83,74 +77,36 @@ def _conditions(query: Query) -> tuple[str, list[object]]:
     return " AND ".join([*tests, f"({on_host})"]), values
 
 
-class HistoryFile:
-    """One thread at a time may `write`, and any may read. A failure is one of PROBLEMS."""
-
+class HistoryFile(BoundedFile):
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._writer: sqlite3.Connection | None = None
-        self._inode = 0
-
-    def _open(self) -> sqlite3.Connection:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.touch(0o600)
-        db = sqlite3.connect(self.path, timeout=1, check_same_thread=False)
-        try:
-            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                db.executescript(_SCHEMA)
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version != FORMAT_VERSION:
-                raise ValueError(
-                    f"it has format {version}, and this slchoosed reads {FORMAT_VERSION}"
-                )
-            db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
-        except BaseException:
-            db.close()
-            raise
-        self._inode = self.path.stat().st_ino
-        return db
+        super().__init__(path, _TABLES, FORMAT_VERSION)
 
     def write(
         self, jobs: list[HistoryRow], events: list[HistoryEvent], oldest: float, max_size: int
     ) -> bool:
         """Add rows, and drop some of those past the bounds. Say whether there are more to drop."""
-        if not (os.path.exists(self.path) and self.path.stat().st_ino == self._inode):
-            self.close()  # It has been moved away.
-        self._writer = db = self._writer or self._open()
-        try:
-            # The write-ahead log gets an eighth of the room.
-            log_bytes = min(max_size // 8, 1000 * _PAGE_BYTES)
-            db.execute(f"PRAGMA wal_autocheckpoint = {log_bytes // _PAGE_BYTES // 2}")
-            db.execute(f"PRAGMA journal_size_limit = {log_bytes}")
-            with db:
-                db.executemany(
-                    _ADD_JOB,
-                    ({**row, "hosts": _words(row["hostnames"]), "row": _text(row)} for row in jobs),
-                )
-                db.executemany(
-                    "INSERT INTO events VALUES (?, ?, ?, ?)",
-                    ((e["user"], _words([e["hostname"]]), e["time"], _text(e)) for e in events),
-                )
-                return self._trim(db, oldest, max_size - log_bytes)
-        except sqlite3.Error:
-            self.close()
-            raise
+        with self._transaction(max_size) as (db, room):
+            db.executemany(
+                _ADD_JOB,
+                ({**row, "hosts": _words(row["hostnames"]), "row": _text(row)} for row in jobs),
+            )
+            db.executemany(
+                "INSERT INTO events VALUES (?, ?, ?, ?)",
+                ((e["user"], _words([e["hostname"]]), e["time"], _text(e)) for e in events),
+            )
+            return self._trim(db, oldest, room)
 
     def _trim(self, db: sqlite3.Connection, oldest: float, max_size: int) -> bool:
         for _ in range(_TRIMS_A_CALL):
-            pages = [db.execute(f"PRAGMA {n}_count").fetchone()[0] for n in ("page", "freelist")]
             (cut,) = db.execute(_OLDEST).fetchone()
             if cut is None:
                 return False
-            if (pages[0] - pages[1]) * _PAGE_BYTES <= max_size:
+            if bytes_in_use(db) <= max_size:
                 cut = min(cut, oldest)
             statements = (f"DELETE FROM {table} WHERE time <= ?" for table in ("jobs", "events"))
             if not sum(db.execute(statement, [cut]).rowcount for statement in statements):
                 return False
         return True
-
-    def _reader(self) -> closing[sqlite3.Connection]:
-        return closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True))
 
     def find(self, name: str) -> tuple[HistoryRow | None, str | None]:
         """The row with this id, and the user of a batch with it."""
@@ -176,8 +132,3 @@ class HistoryFile:
                 [query.since, end, *values],
             ).fetchone()
         return f"[{text or ''}]", None if end == float("inf") else query._replace(since=end)
-
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-            self._writer = None

@@ -34,7 +34,12 @@ class Reading:
     def seats(self) -> int:
         """Free at the last reading, less the grants that it may not show. It may be below 0."""
         unseen = sum(amount for _, amount in self.unseen.values())
-        return int(self._value) - unseen if isinstance(self._value, int | float) else 0
+        return self.value - unseen if self.has_value else 0
+
+    @property
+    def value(self) -> int:
+        """The free seats that it showed."""
+        return int(self._value) if isinstance(self._value, int | float) else 0
 
     @property
     def has_value(self) -> bool:

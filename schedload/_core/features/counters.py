@@ -114,6 +114,12 @@ class Counters:
             return 0
         return max(0, self.unheld(name) - max(0, reading.seats()))
 
+    def in_use(self, name: str, now: float) -> int | None:
+        """The seats that are checked out, by anyone. None without a reading to rely on."""
+        if name not in self.readings or self.problem(name, now):
+            return None
+        return max(0, self._totals[name] - self.readings[name].value)
+
     def problem(self, name: str, now: float) -> str | None:
         return self.readings[name].problem(now) if name in self.readings else None
 

@@ -11,6 +11,7 @@ from schedload._core.bookings.rules import BookingRules
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
 from schedload._core.features.counters import Counters, taken_by
+from schedload._core.features.metering.holds import HoldMeter
 from schedload._core.features.shares import Shares
 from schedload._core.features.sticky import Sticky
 from schedload._core.features.track_records.outcomes import Outcomes
@@ -74,6 +75,7 @@ class Grants:
         calendar: Calendar,
         bookings: BookingRules,
         sticky: Sticky,
+        meter: HoldMeter,
         effects: Effects,
         changes: Changes,
         epoch: str,
@@ -81,7 +83,7 @@ class Grants:
         self._table, self._placer, self._ledger, self._owners = table, placer, ledger, owners
         self._counters, self._shares, self._outcomes = counters, shares, outcomes
         self._calendar, self._bookings, self._sticky = calendar, bookings, sticky
-        self._effects, self._changes = effects, changes
+        self._meter, self._effects, self._changes = meter, effects, changes
         self._keys = (f"auto-{epoch}-{number}" for number in itertools.count(1))
         # The time of the last tick. A grant that took many steps is dated by it.
         self.latest = 0.0
@@ -120,6 +122,7 @@ class Grants:
             if old.jobs or (old is not before and old.request.arrival > request.arrival):
                 error = _in_use(old) if old.jobs else key_taken(hold.key)
                 if seconds != 0:
+                    hold.is_revoked = True
                     yield from self._uncharge(hold, now)
                 raise error
             hold.replaces = old
@@ -245,6 +248,7 @@ class Grants:
         if is_oversold or len(charged) < len(hold.slots):
             yield from self._discharge(hold, charged)
             return False
+        self._meter.resume(hold, now)
         yield from self._start(hold, now, is_new=False)
         if self._ledger.find(hold.user, hold.key):  # A pick took the key between the steps.
             yield from self._uncharge(hold, now)
@@ -298,6 +302,8 @@ class Grants:
         if self._effects.resource_events is not None:
             yield from self._log(hold, event)
         yield from self._outcomes.ended(hold, now)
+        if hold.request.key and not self._meter.end_if_brief(hold, now):
+            yield from self._meter.end(hold, now)
         if hold.replaces:
             yield from self.confirm(hold, now)
 

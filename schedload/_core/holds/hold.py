@@ -75,6 +75,7 @@ class Hold:
     __slots__ = (
         "key", "request", "user", "slots", "granted_at", "expires", "exclusive", "stored",
         "replaces", "is_revoked", "has_ended", "jobs", "is_released", "is_disowned", "bookings",
+        "metered_until",
     )  # fmt: skip
 
     def __init__(self, key: str, request: Request, slots: list[Slot], granted_at: float) -> None:
@@ -96,6 +97,8 @@ class Hold:
         self.bookings: tuple[Booking, ...] = ()
         # Whether it lasts only until its jobs have ended; and whether its owner has let go of it.
         self.is_released = self.is_disowned = False
+        # How far the meter has counted it. None until its grant is counted.
+        self.metered_until: float | None = None
 
     @property
     def hostnames(self) -> list[str]:

@@ -18,6 +18,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from schedload._core.effects import Effects
+from schedload._core.features.metering.holds import HoldMeter
 from schedload._core.features.track_records.outcomes import Outcomes, Result
 from schedload._core.holds.grants import Grants
 from schedload._core.holds.hold import Hold
@@ -61,13 +62,14 @@ class Jobs:
         owners: Owners,
         grants: Grants,
         outcomes: Outcomes,
+        meter: HoldMeter,
         effects: Effects,
         policy: Policy,
         on_start: Callable[[Hold, float], None],
     ) -> None:
         self._table, self._ledger, self._owners = table, ledger, owners
         self._grants, self._outcomes, self._effects = grants, outcomes, effects
-        self._membership, self._on_start = membership, on_start
+        self._membership, self._meter, self._on_start = membership, meter, on_start
         self.policy = policy
         self.submissions = Submissions(
             effects, lambda request: bool(owners.find(request.caller.user, request.session))
@@ -280,11 +282,13 @@ class Jobs:
 
     def end_copies(self, job: Job, endings: Mapping[Copy, CopyEnding], now: float) -> Work[None]:
         """What is known of a copy's end is kept, and a guess makes way for it."""
-        is_news = False
+        is_news, metered = False, self.hold_of(job)
         for copy, ending in endings.items():
             if copy.ending is None or (copy.is_unknown and ending["reason"] != LOST):
                 copy.ending, is_news = ending, True
                 copy.is_unseen &= ending["reason"] == LOST
+                if metered and metered.request.key and ending["reason"] != LOST:
+                    self._meter.copy_ended(metered, job, copy, ending, now)
         if not is_news or self.find(job.id) is not job:
             return
         if any(copy.ending is None for copy in job.copies):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from schedload._core.hosts.state import FREE_CPU_SLACK, HostState
+from schedload._core.hosts.table import HostTable
 from schedload._core.placement.rule import Rule, Test
 from schedload._core.policy import Policy
 from schedload._core.request import Query
@@ -132,6 +133,13 @@ def bound_cpus(query: Query, policy: Policy) -> Iterable[Rule]:
             total=attrgetter("bindable_cpus"),
             free=lambda host: host.bindable_cpus - len(host.held_cpus),
         )
+
+
+def host_counter_names(table: HostTable, policy: Policy) -> set[str]:
+    """The counters that each host has its own of."""
+    fields = (name for name in table.known_fields if name.startswith("counter_"))
+    names = {*policy.host_counters, *(name.removeprefix("counter_") for name in fields)}
+    return names.difference(policy.counters)
 
 
 def counter_total(host: HostState, name: str, policy: Policy) -> int:

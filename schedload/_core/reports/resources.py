@@ -13,7 +13,7 @@ from schedload._core.holds.ledger import Ledger
 from schedload._core.hosts.gpus import FAILED, FIELDS, WITHHELD, Device, is_working, size_of
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
-from schedload._core.placement.fit import counter_total
+from schedload._core.placement.fit import counter_total, host_counter_names
 from schedload._core.placement.place import Placer
 from schedload._core.queue.buckets import Queue
 from schedload._core.work import Pace, Stream, Work
@@ -121,10 +121,8 @@ class Resources:
         return list(filter(None, messages))
 
     def _host_totals(self, pace: Pace) -> Work[dict[str, int]]:
-        policy, prefix = self._placer.policy, "counter_"
-        fields = [name for name in self._table.known_fields if name.startswith(prefix)]
-        names = {*policy.host_counters, *(name.removeprefix(prefix) for name in fields)}
-        totals = dict.fromkeys(names.difference(policy.counters), 0)
+        policy = self._placer.policy
+        totals = dict.fromkeys(host_counter_names(self._table, policy), 0)
         for host in list(self._table.hosts.values()) if totals else ():
             for name in totals if host.present else ():
                 totals[name] += counter_total(host, name, policy)

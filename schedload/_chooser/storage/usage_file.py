@@ -1,0 +1,164 @@
+"""Samples of use, in a SQLite file of their own. Every method blocks, so each belongs in a thread.
+
+A row holds sums for one subject in one period. Writing adds to a row, and thinning adds a row to
+that of a longer period, so neither changes a total. Periods of different lengths may overlap.
+"""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from schedload._chooser.config import UsageSettings
+from schedload._chooser.storage.bounded_file import BoundedFile, bytes_in_use
+from schedload._chooser.storage.usage_query import Query, select
+from schedload._core.features.metering.sums import DAILY, FINE, HOURLY, Key, Row, Sums, take
+from schedload._model.usage import AMOUNTS, KINDS
+
+FORMAT_VERSION = 1
+FILENAME = "usage.db"
+
+_SUMMED = (*AMOUNTS, "grants", "wait_total")
+_VALUES = ("first", "last", *_SUMMED, "wait_max")
+# In this order new rows go at the end of their kind, and a period's rows lie together.
+_KEY = "kind, length, start, name, counter"
+_TABLES = f"""
+CREATE TABLE samples (
+    kind TEXT, length INTEGER, start INTEGER, name TEXT, counter TEXT,
+    {", ".join(f"{name} REAL" for name in _VALUES)},
+    PRIMARY KEY ({_KEY})
+) WITHOUT ROWID;
+"""
+# NULL is "not measured", and gives way to any number.
+_OR_ADD = f"""
+ON CONFLICT ({_KEY}) DO UPDATE SET
+first = min(first, excluded.first), last = max(last, excluded.last),
+wait_max = coalesce(max(wait_max, excluded.wait_max), wait_max, excluded.wait_max),
+{", ".join(f"{n} = coalesce({n} + excluded.{n}, {n}, excluded.{n})" for n in _SUMMED)}
+"""
+_ADD = f"INSERT INTO samples VALUES ({', '.join('?' * (5 + len(_VALUES)))}) {_OR_ADD}"
+_OF_PERIOD = "FROM samples WHERE kind = :kind AND length = :length AND start = :start"
+_MERGE = f"""
+INSERT INTO samples SELECT kind, :longer, :longer_start, name, counter, {", ".join(_VALUES)}
+{_OF_PERIOD} {_OR_ADD}
+"""
+
+_LONGER = {FINE: HOURLY, HOURLY: DAILY}
+# For periods of each length, the age at which they are thinned; and the same in a full file.
+_AGES = {FINE: 2 * DAILY, HOURLY: 42 * DAILY}
+_AGES_WHEN_FULL = {FINE: 2 * HOURLY, HOURLY: 2 * DAILY}
+_HOSTS, _OTHERS = ("host",), tuple(kind for kind in KINDS if kind != "host")
+# One write thins about this many rows, and a period counts as at least `_PERIOD_ROWS`.
+_ROWS_A_CALL = 20_000
+_PERIOD_ROWS = 40
+
+# A kind, a length and a start.
+_Period = tuple[str, int, int]
+
+
+def _oldest(
+    db: sqlite3.Connection, kinds: Iterable[str], ages: Mapping[int, float], now: float
+) -> _Period | None:
+    """The first to end of the periods that ended longer ago than the age for their length."""
+    found = []
+    for kind in kinds:
+        for length, age in ages.items():
+            (start,) = db.execute(
+                "SELECT min(start) FROM samples WHERE kind = ? AND length = ?", [kind, length]
+            ).fetchone()
+            if start is not None and start + length <= now - age:
+                found.append((kind, length, start))
+    return min(found, key=lambda period: period[1] + period[2], default=None)
+
+
+def _remove(db: sqlite3.Connection, period: _Period, *, keep_sums: bool) -> int:
+    kind, length, start = period
+    values = {"kind": kind, "length": length, "start": start}
+    if keep_sums:
+        longer = _LONGER[length]
+        db.execute(_MERGE, values | {"longer": longer, "longer_start": start - start % longer})
+    return db.execute(f"DELETE {_OF_PERIOD}", values).rowcount
+
+
+def _is_mostly_hosts(db: sqlite3.Connection) -> bool:
+    (share,) = db.execute("SELECT avg(kind = 'host') FROM samples").fetchone()
+    return bool(share and share > 0.5)
+
+
+def _next_to_go(
+    db: sqlite3.Connection,
+    now: float,
+    max_age: float,
+    room: int,
+    is_mostly_hosts: Callable[[], bool],
+) -> tuple[_Period | None, bool]:
+    """A period, and whether it is to be thinned rather than dropped."""
+    if period := _oldest(db, KINDS, dict.fromkeys((FINE, HOURLY, DAILY), max_age), now):
+        return period, False
+    if (period := _oldest(db, KINDS, _AGES, now)) or bytes_in_use(db) <= room:
+        return period, True
+    if period := _oldest(db, _HOSTS, _AGES_WHEN_FULL, now):
+        return period, True
+    any_age = dict.fromkeys((FINE, HOURLY, DAILY), -float("inf"))
+    # Thinning the few other rows would free little, and they are the ones that people ask for.
+    if is_mostly_hosts() and (period := _oldest(db, _HOSTS, any_age, now)):
+        return period, False
+    if period := _oldest(db, _OTHERS, _AGES_WHEN_FULL, now):
+        return period, True
+    return _oldest(db, KINDS, any_age, now), False
+
+
+def _insert(db: sqlite3.Connection, rows: Iterable[tuple[Key, Row]]) -> None:
+    db.executemany(
+        _ADD,
+        (
+            (kind, length, start, name, counter, *map(row.get, _VALUES))
+            for ((kind, name, counter), length, start), row in rows
+        ),
+    )
+
+
+class UsageFile(BoundedFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, _TABLES, FORMAT_VERSION)
+
+    def write(self, rows: Iterable[tuple[Key, Row]], now: float, settings: UsageSettings) -> bool:
+        """Add rows, and thin or drop some that are past the bounds. Say whether there are more."""
+        with self._transaction(settings.max_size) as (db, room):
+            _insert(db, rows)
+            is_mostly_hosts, done = cache(lambda: _is_mostly_hosts(db)), 0
+            while done < _ROWS_A_CALL:
+                period, keep_sums = _next_to_go(db, now, settings.max_age, room, is_mostly_hosts)
+                if period is None:
+                    return False
+                done += max(_PERIOD_ROWS, _remove(db, period, keep_sums=keep_sums))
+            return True
+
+    def read(self, query: Query, check: Callable[[], None] | None = None) -> list[tuple[Any, ...]]:
+        """`check` is called now and then, and may raise to stop the work."""
+        with self._reader() as db:
+            self._check_version(db)
+            db.set_progress_handler(check, 1_000_000)
+            return select(db, query)
+
+    def add_past(self, spans: Iterable[Mapping[str, Any]]) -> None:
+        """Add made-up use, for a demonstration. Each span has some of the keys of a `UsageSpan`."""
+        sums = Sums()
+        with closing(self), self._transaction(UsageSettings.max_size) as (db, _):
+            for span in spans:
+                kind, start, end = span["kind"], span["from"], span["until"]
+                name = span["name"].lower() if kind == "host" else span["name"]
+                amounts = {key: span[key] for key in AMOUNTS if span.get(key) is not None}
+                amounts.pop("licence_held", None)  # It is the sum of `licences`.
+                sums.add([(kind, name, "")], start, end, amounts)
+                for counter, seconds in span.get("licences", {}).items():
+                    sums.add([(kind, name, counter)], start, end, {"licence_held": seconds})
+                if span.get("grants"):
+                    waits = span.get("wait_total", 0), span.get("wait_max", 0)
+                    sums.add_grants([(kind, name, "")], start, span["grants"], *waits)
+                for rows in sums.hosts, sums.others:
+                    _insert(db, take(rows, len(rows)))

@@ -1,0 +1,77 @@
+"""Writing the meter's sums to usage.db in a thread, and reading them back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from schedload._chooser.config import UsageSettings
+from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
+from schedload._chooser.storage.usage_file import UsageFile
+from schedload._chooser.storage.usage_query import Query
+from schedload._core.features.metering.sums import Key, Row, Sums, take
+
+_WRITE_SECONDS = 30
+_HOSTS_SECONDS = 300
+_ROWS_A_WRITE = 1000
+
+
+class UsageLog:
+    """While the file cannot be written, the rows stay in `sums`, which bounds them."""
+
+    def __init__(self, path: Path, note: Callable[[str, int], None]) -> None:
+        self.settings = UsageSettings()
+        self.sums = Sums()
+        self._file = UsageFile(path)
+        self._threads = FileThreads(f"the usage file {path}", note)
+        self._writing = trio.Lock()
+        # Taken from `sums`, and not written yet.
+        self._taken: list[tuple[Key, Row]] = []
+        self._has_more_to_thin = False
+
+    @property
+    def problem(self) -> str | None:
+        return self._threads.problem
+
+    async def keep_writing(self) -> None:
+        hosts_at = trio.current_time() + _HOSTS_SECONDS
+        try:
+            while True:
+                if with_hosts := trio.current_time() >= hosts_at:
+                    hosts_at = trio.current_time() + _HOSTS_SECONDS
+                await self.write(with_hosts=with_hosts)
+                while self._has_more_to_thin:
+                    await self.write(with_hosts=False)
+                await trio.sleep(RETRY_SECONDS if self.problem else _WRITE_SECONDS)
+        finally:
+            with trio.CancelScope(shield=True):
+                await self.write(with_hosts=True)
+                self._file.close()
+
+    async def write(self, *, with_hosts: bool) -> None:
+        """Write all that has been summed, or set `problem`."""
+        async with self._writing:
+            for rows in [self.sums.others, *[self.sums.hosts] * with_hosts]:
+                for _ in range(1 + bool(self._taken) + len(rows) // _ROWS_A_WRITE):
+                    self._taken = self._taken or take(rows, _ROWS_A_WRITE)
+                    # A write adds, so one that was cancelled could not be tried again.
+                    with trio.CancelScope(shield=True):
+                        await self._write_taken()
+                    if self.problem:
+                        return
+
+    async def _write_taken(self) -> None:
+        has_more = await self._threads.write(
+            self._file.write, self._taken, time.time(), self.settings
+        )
+        self._has_more_to_thin = bool(has_more)
+        if not self.problem:
+            self._taken = []
+
+    async def read(self, query: Query) -> list[tuple[Any, ...]]:
+        await self.write(with_hosts="host" in query.names)
+        return await self._threads.read(self._file.read, query, trio.from_thread.check_cancelled)

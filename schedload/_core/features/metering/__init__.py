@@ -1,0 +1,1 @@
+"""What is held and what is really used, summed over periods of the wall clock."""

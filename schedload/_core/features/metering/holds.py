@@ -1,0 +1,266 @@
+"""Metering holds: what they take, what their jobs use of it, and how long they waited.
+
+Each hold is counted up to `Hold.metered_until`, by a sample or by its end, so the held amounts are
+exact. Use is sampled from the hosts' reports, and corrected when a job ends with its CPU time.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from schedload._core.effects import Effects
+from schedload._core.features.metering.readings import gpu_part, gpu_util
+from schedload._core.features.metering.sums import FARM, Subject, Sums
+from schedload._core.holds.hold import Hold, Slot
+from schedload._core.jobs.job import Copy, Job
+from schedload._core.request import UNNAMED_APP
+from schedload._core.work import Pace, Work
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding
+
+# A user, an account and an app.
+_Holder = tuple[str, str, str]
+
+_SLOT_COST = 100
+_MOST_BRIEF_HOLDERS = 1000
+
+
+@dataclass(slots=True)
+class _Process:
+    """The latest process in a slot, and the CPU seconds that samples have counted for it."""
+
+    pid: int
+    sampled_until: float
+    used: float = 0
+    unused: float = 0
+    has_ended: bool = False
+    # When a job in this slot last ended.
+    freed_at: float = -math.inf
+
+
+class _Brief:
+    """The sum of plain holds that began and ended between two samples."""
+
+    __slots__ = ("first", "last", "cpu", "mem", "grants", "wait_total", "wait_max")
+
+    def __init__(self, first: float) -> None:
+        self.first = self.last = first
+        self.cpu = self.mem = self.grants = self.wait_total = self.wait_max = 0.0
+
+
+def _holder(hold: Hold) -> _Holder:
+    request = hold.request
+    get = request.options.get
+    return hold.user, request.account, get("app") or get("program") or UNNAMED_APP
+
+
+def _subjects(holder: _Holder) -> list[Subject]:
+    return [("user", holder[0], ""), ("account", holder[1], ""), ("app", holder[2], "")]
+
+
+class HoldMeter:
+    """Holds with no key only space out picks, so callers leave them out."""
+
+    def __init__(self, sums: Sums, effects: Effects) -> None:
+        self._sums, self._effects = sums, effects
+        self._brief_by_holder: dict[_Holder, _Brief] = {}
+        self._brief_by_host: dict[str, _Brief] = {}
+        self._processes: dict[Hold, dict[Slot, _Process]] = {}
+        self._resumed_at: dict[Hold, float] = {}
+
+    def resume(self, hold: Hold, now: float) -> None:
+        """Another chooser, or an earlier run of this one, has counted its wait and its past."""
+        hold.metered_until = now
+        if hold.request.key:
+            self._resumed_at[hold] = now
+
+    def attached(self, hold: Hold, slot: Slot, now: float) -> None:
+        """A process that is no job has been named, so its use counts from now."""
+        self._processes.setdefault(hold, {})[slot] = _Process(slot.pid, now)
+
+    def end_if_brief(self, hold: Hold, now: float) -> bool:
+        """The cheap way to end a hold that has only CPUs and memory, and was never sampled."""
+        slot, by_holder = hold.slots[0], self._brief_by_holder
+        if (
+            hold.metered_until is not None
+            or len(hold.slots) > 1
+            or (hold.exclusive and (slot.gpus or slot.host_use or slot.farm_use))
+            or slot.job
+            or hold.is_revoked
+            or len(by_holder) >= _MOST_BRIEF_HOLDERS
+        ):
+            return False
+        if self._processes:
+            self._processes.pop(hold, None)
+        host, start, holder = slot.host, hold.granted_at, _holder(hold)
+        seconds = now - start if now > start else 0
+        cpu = slot.load * seconds if host.general else 0
+        mem, wait = slot.mem * seconds, start - hold.request.since
+        by_host = self._brief_by_host
+        for brief in (
+            by_holder.get(holder) or by_holder.setdefault(holder, _Brief(start)),
+            by_host.get(host.key) or by_host.setdefault(host.key, _Brief(start)),
+        ):
+            if start < brief.first:
+                brief.first = start
+            brief.last = now
+            brief.cpu += cpu
+            brief.mem += mem
+            brief.grants += 1
+            if wait > 0:
+                brief.wait_total += wait
+                if wait > brief.wait_max:
+                    brief.wait_max = wait
+        return True
+
+    def end(self, hold: Hold, now: float) -> Work[None]:
+        if not hold.is_revoked:
+            yield from self._count(hold, now, Pace())
+        self._processes.pop(hold, None)
+        self._resumed_at.pop(hold, None)
+
+    def sample(self, holds: list[Hold], now: float) -> Work[None]:
+        pace = Pace()
+        for holder in list(self._brief_by_holder):
+            self._add_brief([*_subjects(holder), FARM], self._brief_by_holder.pop(holder, None))
+            if pace.is_due(_SLOT_COST):
+                yield
+        for key in list(self._brief_by_host):
+            self._add_brief([("host", key, "")], self._brief_by_host.pop(key, None))
+            if pace.is_due(_SLOT_COST // 3):
+                yield
+        for hold in holds:
+            if hold.request.key and not hold.has_ended:
+                yield from self._count(hold, now, pace)
+            if pace.is_due(1):
+                yield
+
+    def _add_brief(self, subjects: list[Subject], brief: _Brief | None) -> None:
+        if brief:
+            self._add(
+                subjects, brief.first, brief.last, {"cpu_held": brief.cpu, "mem_held": brief.mem}
+            )
+            when = brief.first + self._effects.wall_offset
+            self._sums.add_grants(subjects, when, brief.grants, brief.wait_total, brief.wait_max)
+
+    def _add(
+        self, subjects: list[Subject], start: float, end: float, amounts: dict[str, float]
+    ) -> None:
+        offset = self._effects.wall_offset
+        self._sums.add(subjects, start + offset, end + offset, amounts)
+
+    def _count(self, hold: Hold, now: float, pace: Pace) -> Work[None]:
+        start, is_new = hold.metered_until, hold.metered_until is None
+        start = hold.granted_at if start is None else start
+        now = hold.metered_until = max(now, start)
+        holder, granted = _subjects(_holder(hold)), set[Subject]()
+        when = hold.granted_at + self._effects.wall_offset
+        wait = max(0, hold.granted_at - hold.request.since)
+        # Looked up once, since the hold may end between two steps.
+        has_processes = hold.jobs or any(slot.job for slot in hold.slots)
+        processes = self._processes.setdefault(hold, {}) if has_processes else {}
+        for slot in hold.slots:
+            subjects = [*holder, ("host", slot.host.key, ""), FARM]
+            if is_new:
+                counters = [("licence", name, "") for name, _ in slot.host_use + slot.farm_use]
+                fresh = {*subjects, *counters} - granted
+                granted |= fresh
+                self._sums.add_grants(fresh, when, 1, wait, wait)
+            if now > start:
+                self._count_held(slot, subjects, start, now)
+            if slot.job:
+                process = self._process_in(hold, slot, slot.pid, processes, start)
+                self._count_used(slot, process, holder, now)
+            if pace.is_due(_SLOT_COST):
+                yield
+
+    def _count_held(self, slot: Slot, subjects: list[Subject], start: float, now: float) -> None:
+        host, seconds = slot.host, now - start
+        # A host that is used only by request stands for a licence, and has no CPUs.
+        held = {"cpu_held": slot.load * seconds * host.general, "mem_held": slot.mem * seconds}
+        for index in slot.gpus:
+            whole = gpu_part(host, slot, index) * seconds
+            held["gpu_held"] = held.get("gpu_held", 0) + whole
+            if host.answering and (util := gpu_util(host, index)) is not None:
+                held["gpu_unused"] = held.get("gpu_unused", 0) + whole * (1 - util)
+                self._add(subjects[:-2], start, now, {"gpu_used": whole * util})
+        self._add(subjects, start, now, held)
+        for counter, units in slot.host_use + slot.farm_use:
+            takers = [(kind, name, counter) for kind, name, _ in subjects]
+            takers.append(("licence", counter, counter))
+            self._add(takers, start, now, {"licence_held": units * seconds})
+
+    def _process_in(
+        self, hold: Hold, slot: Slot, pid: int, processes: dict[Slot, _Process], earliest: float
+    ) -> _Process:
+        before = processes.get(slot)
+        if before and before.pid == pid:
+            return before
+        if hold.jobs:
+            earliest = max(earliest, hold.jobs[-1].started - self._effects.wall_offset)
+        process = processes[slot] = _Process(pid, earliest)
+        if before:
+            process.sampled_until = max(earliest, before.sampled_until)
+            process.freed_at = before.freed_at
+        return process
+
+    def _count_used(self, slot: Slot, process: _Process, holder: list[Subject], now: float) -> None:
+        host, start = slot.host, process.sampled_until
+        process.sampled_until = now
+        use = host.jobs.get(slot.job or "") if host.answering and host.general else None
+        if use is None or process.has_ended or now <= start:
+            return
+        (load, mem), seconds = use, now - start
+        used = {"cpu_used": load * seconds, "mem_used": mem * seconds}
+        unused = {
+            "cpu_unused": max(0, slot.load - load) * seconds,
+            "mem_unused": max(0, slot.mem - mem) * seconds,
+        }
+        process.used += used["cpu_used"]
+        process.unused += unused["cpu_unused"]
+        self._add_use(holder, slot, start, now, used, unused)
+
+    def _add_use(
+        self,
+        holder: list[Subject],
+        slot: Slot,
+        start: float,
+        end: float,
+        used: dict[str, float],
+        unused: dict[str, float],
+    ) -> None:
+        """What a host and the farm use comes from the hosts' own totals, which include this."""
+        self._add(holder, start, end, used | unused)
+        self._add([("host", slot.host.key, ""), FARM], start, end, unused)
+
+    def copy_ended(self, hold: Hold, job: Job, copy: Copy, ending: CopyEnding, now: float) -> None:
+        """Replace the samples of a copy's CPU use with its CPU time."""
+        slot, pid = hold.slots[copy.start["rank"]], copy.start["session"]
+        holder, processes = _subjects(_holder(hold)), self._processes.setdefault(hold, {})
+        counted = hold.granted_at if hold.metered_until is None else hold.metered_until
+        if slot.job and slot.pid != pid:  # A later job shares the slot, and has its samples.
+            earlier = processes.get(slot)
+            is_own = earlier and earlier.pid == pid
+            process = earlier if earlier and is_own else _Process(pid, now)
+        else:
+            process = self._process_in(hold, slot, pid, processes, counted)
+            self._count_used(slot, process, holder, now)
+        process.has_ended = True
+        started = job.started - self._effects.wall_offset
+        # Samples that an earlier chooser took are not known here, so they must stand.
+        is_whole = started >= self._resumed_at.get(hold, -math.inf)
+        if not (is_whole and slot.host.general and "cpu_time" in ending):
+            return
+        cpu_time, elapsed = ending["cpu_time"], ending.get("elapsed", now - started)
+        start = max(hold.granted_at, min(started, now - elapsed))
+        end = min(now, start + elapsed)
+        unused = max(0, slot.load * (end - max(start, process.freed_at)) - cpu_time)
+        process.freed_at = end
+        self._add_use(
+            holder, slot, start, end,
+            {"cpu_used": cpu_time - process.used}, {"cpu_unused": unused - process.unused},
+        )  # fmt: skip
+        process.used = process.unused = 0

@@ -1,0 +1,84 @@
+"""Amounts of use by period, kind and name, until the chooser takes them to add to its file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+
+from schedload._model.units import DAY
+
+# The lengths of periods, in seconds. Each period starts at a multiple of its length.
+FINE, HOURLY, DAILY = 300, 3600, int(DAY)
+# Takes the use of users, accounts, apps and hosts that there is no room to tell apart.
+OTHER = "(other)"
+MOST_HOST_ROWS = 60_000
+MOST_OTHER_ROWS = 30_000
+
+# A kind, a name, and a counter. A row with a counter has only `licence_held`, for that counter.
+Subject = tuple[str, str, str]
+# A subject, and its period's length and start.
+Key = tuple[Subject, int, int]
+# Only what was measured is present. `first` and `last` are the times between which it fell.
+Row = dict[str, float]
+
+FARM: Subject = "farm", "", ""
+# An event gets this length, so that every row can be shared out by time.
+_INSTANT = 0.001
+
+
+def _pieces(start: float, end: float) -> Iterator[tuple[int, int, float, float]]:
+    """A long interval is cut into long periods, so that it makes few rows."""
+    length = FINE if end - start <= HOURLY else HOURLY if end - start <= DAILY else DAILY
+    period = int(start // length) * length
+    while period < end:
+        yield length, period, max(start, period), min(end, period + length)
+        period += length
+
+
+class Sums:
+    def __init__(self) -> None:
+        # Apart, because the hosts' rows are many and are written less often.
+        self.hosts: dict[Key, Row] = {}
+        self.others: dict[Key, Row] = {}
+
+    def add(
+        self, subjects: Iterable[Subject], start: float, end: float, amounts: Mapping[str, float]
+    ) -> None:
+        """Spread amounts evenly between two times of day. `subjects` is read more than once."""
+        end = max(end, start + _INSTANT)
+        for length, period, first, last in _pieces(start, end):
+            part = (last - first) / (end - start)
+            for subject in subjects:
+                row = self._row(subject, length, period, first, last)
+                for name, amount in amounts.items():
+                    row[name] = row.get(name, 0) + amount * part
+
+    def add_grants(
+        self, subjects: Iterable[Subject], when: float, count: float, total: float, longest: float
+    ) -> None:
+        for subject in subjects:
+            row = self._row(subject, FINE, int(when // FINE) * FINE, when, when + _INSTANT)
+            row["grants"] = row.get("grants", 0) + count
+            row["wait_total"] = row.get("wait_total", 0) + total
+            row["wait_max"] = max(row.get("wait_max", 0), longest)
+
+    def _row(self, subject: Subject, length: int, period: int, first: float, last: float) -> Row:
+        is_host = subject[0] == "host"
+        rows, key = self.hosts if is_host else self.others, (subject, length, period)
+        row = rows.get(key)
+        if row is None:
+            if len(rows) >= (MOST_HOST_ROWS if is_host else MOST_OTHER_ROWS):
+                kind, name, counter = subject
+                name = name if kind in ("farm", "licence") else OTHER
+                key = (kind, name, counter), DAILY, period - period % DAILY
+            row = rows.setdefault(key, {"first": first, "last": last})
+        if first < row["first"]:
+            row["first"] = first
+        if last > row["last"]:
+            row["last"] = last
+        return row
+
+
+def take(rows: dict[Key, Row], most: int) -> list[tuple[Key, Row]]:
+    """Remove and return the oldest rows."""
+    return [(key, rows.pop(key)) for key in list(islice(rows, most))]
