@@ -90,6 +90,12 @@ def _moment(value: object, what: str) -> object:
     return value
 
 
+def _usage_kind(value: object, what: str) -> str:
+    from schedload._model.usage import parse_kind
+
+    return parse_kind(value, what)
+
+
 def _hosts(value: object, what: str) -> object:
     keywords.read_keywords(put_hosts({"host": value}), keywords.WIRE_SELECTION)
     return value
@@ -202,6 +208,13 @@ HISTORY = {
     "host": _reworded("host", "only this host's"),
     "app": Option("NAME", parse_name, "only this app's"),
     "events": Option(None, None, "show reservations, drains, and hosts coming and going"),
+}
+USAGE = {
+    "since": HISTORY["since"],
+    "until": HISTORY["until"],
+    "by": Option("KIND", _usage_kind, "only user, account, host, app, licence or farm"),
+    "name": Option("NAME", parse_name, "only the one with this name"),
+    "step": Option("TIME", parse_duration, "a row for each interval of this length"),
 }
 ENVIRONMENT = {
     "env": Option(

@@ -202,12 +202,12 @@ class CommandLine:
             self._check_times(names)
 
     def _check_times(self, names: list[str]) -> None:
-        """`--until` looks back for `history`, and ahead for a booking."""
+        """`--until` looks back for `history` and `usage`, and ahead for a booking."""
         from schedload._client.history import parse_moment
         from schedload._client.times import parse_period
 
         get = self.values.get
-        if "history" in names and get("until") is not None:
+        if {"history", "usage"} & {*names} and get("until") is not None:
             parse_moment(get("until"), "--until")
         if not {*names}.isdisjoint(_BOOKING_COMMANDS):
             if "for" in self.values and "until" in self.values:

@@ -150,7 +150,8 @@ COMMANDS = {
         "reports:health", "show each host's track record for each app",
         "rschedule health --reset --host sim7 --app vcs", HOST | options.APP | options.RESET),
     "usage": Command(
-        "reports:usage", "show CPU time by user, account and host", "rschedule usage", {}),
+        "usage:usage", "show CPU time so far; with --since, all that was held, used and waited for",
+        "rschedule usage --since 7d --by user", options.USAGE),
     "reserve": Command(
         "reservations:reserve", "keep others off hosts, now or later; --mine then uses them",
         "rschedule reserve --class gpu --from 'tomorrow 9:30' --for 4h", options.RESERVE),

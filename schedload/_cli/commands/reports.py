@@ -10,11 +10,11 @@ from schedload._client.blocking import block
 from schedload._client.changes import change_hosts
 from schedload._client.times import with_local_times
 from schedload._model.text import counted, printable
-from schedload._model.units import GB, HOUR, format_duration, format_size
+from schedload._model.units import GB, format_duration, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from schedload._model.messages import Capacity, HealthRow, ReporterRow, UsageRow
+    from schedload._model.messages import Capacity, HealthRow, ReporterRow
 
 _EVENTS_SHOWN = 20
 _TABLE_MEMORY = [2**power * GB for power in range(11)]
@@ -198,18 +198,3 @@ def health(call: Call) -> None:
             + "; it fails on most hosts, so none is blamed"
             * row["failing_everywhere"]
         )
-
-
-async def usage_rows(call: Call) -> list[UsageRow]:
-    kinds, rows = ("user", "account", "host"), await call.api.usage()
-    return sorted(rows, key=lambda row: (kinds.index(row["kind"]), -row["total"], row["name"]))
-
-
-def usage(call: Call) -> None:
-    rows = block(usage_rows(call))
-    if not call.print_rows(rows, "UsageRow"):
-        lines = (
-            [row["kind"], row["name"], f"{row['total'] / HOUR:.3f}", f"{row['recent'] / HOUR:.3f}"]
-            for row in rows
-        )
-        print_table(["BY", "NAME", "CPU_HOURS", "RECENT"], lines, right=("CPU_HOURS", "RECENT"))

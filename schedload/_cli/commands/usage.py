@@ -1,0 +1,97 @@
+"""`usage`: the running totals of CPU time, or what was held and used between two times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from schedload._cli.call import Call
+from schedload._cli.options import USAGE
+from schedload._cli.table import format_time, print_table
+from schedload._client.blocking import block
+from schedload._client.usage import read_usage
+from schedload._model.units import GB, HOUR, format_duration
+
+Row = dict[str, Any]
+
+# For each resource, its heading and its unit.
+_RESOURCES = {"cpu": ("CPU", 1), "mem": ("GB", GB), "gpu": ("GPU", 1), "licence": ("LIC", 1)}
+_SUFFIXES = {"held": "HOURS", "used": "USED", "unused": "UNUSED", "total": "TOTAL"}
+# These have use of their own, even if nothing was held.
+_SHOWN_ALWAYS = {"host": ("cpu", "mem"), "farm": ("cpu", "mem"), "licence": ("licence",)}
+
+
+def _is_over_time(call: Call) -> bool:
+    return any(call.values.get(name) is not None for name in USAGE)
+
+
+async def usage_rows(call: Call) -> list[Any]:
+    """Each is a `UsageSpan`; or with no options, a `UsageRow`."""
+    if not _is_over_time(call):
+        kinds, rows = ("user", "account", "host"), await call.api.usage()
+        return sorted(rows, key=lambda row: (kinds.index(row["kind"]), -row["total"], row["name"]))
+    get = call.values.get
+    spans, problems = await read_usage(
+        call.api, get("since"), get("until"), by=get("by"), name=get("name"), step=get("step")
+    )
+    for problem in problems:
+        call.api.warn(problem)
+    return spans
+
+
+def usage_columns(call: Call) -> str:
+    return "UsageSpan" if _is_over_time(call) else "UsageRow"
+
+
+def _hours(key: str, unit: int) -> Callable[[Row], object]:
+    return lambda row: None if row[key] is None else f"{row[key] / unit / HOUR:,.2f}"
+
+
+def _mean_wait(row: Row) -> str | None:
+    return format_duration(row["wait_total"] / row["grants"]) if row["grants"] else None
+
+
+def _figures(rows: list[Row], kind: str) -> dict[str, Callable[[Row], object]]:
+    """By heading. A column is left out if it would be empty, or its resource was never held."""
+    columns: dict[str, Callable[[Row], object]] = {}
+    for resource, (heading, unit) in _RESOURCES.items():
+        keys = {f"{resource}_{how}": suffix for how, suffix in _SUFFIXES.items()}
+        if not kind:
+            del keys[f"{resource}_total"]
+        if resource not in _SHOWN_ALWAYS.get(kind, ("cpu",)) and not any(
+            row[f"{resource}_held"] for row in rows
+        ):
+            continue
+        for key, suffix in keys.items():
+            if any(row[key] is not None for row in rows):
+                columns[f"{heading}_{suffix}"] = _hours(key, unit)
+    return columns | {
+        "GRANTS": lambda row: row["grants"],
+        "MEAN_WAIT": _mean_wait,
+        "MAX_WAIT": lambda row: format_duration(row["wait_max"]) if row["grants"] else None,
+    }
+
+
+def _print_spans(rows: list[Row], call: Call) -> None:
+    labels: dict[str, Callable[[Row], object]] = {}
+    if "step" in call.values:
+        labels["FROM"] = lambda row: format_time(row["from"])
+    labels |= {"BY": lambda row: row["kind"], "NAME": lambda row: row["name"]}
+    figures = _figures(rows, call.values.get("by", ""))
+    columns = labels | figures
+    lines = ([cell(row) for cell in columns.values()] for row in rows)
+    print_table(list(columns), lines, right=figures, cuts=False)
+
+
+def usage(call: Call) -> None:
+    rows = block(usage_rows(call))
+    if call.print_rows(rows, usage_columns(call)):
+        return
+    if _is_over_time(call):
+        _print_spans(rows, call)
+        return
+    lines = (
+        [row["kind"], row["name"], f"{row['total'] / HOUR:.3f}", f"{row['recent'] / HOUR:.3f}"]
+        for row in rows
+    )
+    print_table(["BY", "NAME", "CPU_HOURS", "RECENT"], lines, right=("CPU_HOURS", "RECENT"))
