@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "schedload_agent": PLUMBING,
     "_jobs": PLUMBING | {"_client"},
     **dict.fromkeys(("_cli", "_rtop", "_tools"), PLUMBING | {"_client", "_jobs", "_cli"}),
+    "_web": PLUMBING | {"_client", "_jobs", "_cli"},
     "dask": BASE | {"_client", "_jobs"},
     "_setup": PLUMBING | {"_chooser", "_client", "_cli", "schedload_agent"},
 }

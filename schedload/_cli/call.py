@@ -37,9 +37,9 @@ class Call:
 
     @property
     def client(self) -> Client:
-        from schedload._client.client import client_of
+        from schedload._client.client import Client, client_of
 
-        return client_of(self.api)
+        return client_of(self.api, Client)
 
     @property
     def api(self) -> ChooserApi:

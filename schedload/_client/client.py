@@ -10,11 +10,13 @@ from schedload._client.steps import driven
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from typing import Unpack
+    from typing import TypeVar, Unpack
 
     from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import HoldKeywords, RequestKeywords, StandaloneKeywords
     from schedload._client.requests import ResourceReq
+
+    SomeClient = TypeVar("SomeClient", bound=Calls)
 
 
 @driven(blocking)
@@ -52,13 +54,13 @@ class Client(Calls):
         return Hold(self._api, block(self._schedule(resources, hold_options)))
 
 
-def api_of(client: Client) -> ChooserApi:
+def api_of(client: Calls) -> ChooserApi:
     """For schedload's own commands, which need more than the public methods."""
     return client._api
 
 
-def client_of(api: ChooserApi) -> Client:
-    client = object.__new__(Client)
+def client_of(api: ChooserApi, kind: type[SomeClient]) -> SomeClient:
+    client = object.__new__(kind)
     client._api = api
     return client
 

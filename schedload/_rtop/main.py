@@ -60,7 +60,7 @@ def _watch(flags: argparse.Namespace) -> int:
             from schedload._cli.local import start_local_farm
 
             api, stop = start_local_farm()
-            client = client_of(api)
+            client = client_of(api, Client)
             stack.callback(stop)
         else:
             client = Client(flags.dhost, flags.port, config=flags.config)

@@ -87,11 +87,15 @@ async def host_rows(call: Call, by_default: Sequence[str] | None = None) -> list
     return _sorted_by(rows, order) if order else rows
 
 
+def host_columns(call: Call) -> list[str]:
+    return list(dict.fromkeys(["hostname", *call.values.get("fields", ())]))
+
+
 def hosts(call: Call) -> None:
     get = call.values.get
     columns = get("fields", ())
     rows = block(host_rows(call, None if get("json") or get("csv") else _TABLE_FIELDS))
-    if call.print_rows(rows, list(dict.fromkeys(["hostname", *columns]))):
+    if call.print_rows(rows, host_columns(call)):
         return
     if columns:
         columns = [name for name in columns if name != "hostname"]

@@ -14,6 +14,7 @@ from schedload._model.units import GB, format_duration, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from schedload._cli.csv_rows import Columns
     from schedload._model.messages import Capacity, HealthRow, ReporterRow
 
 _EVENTS_SHOWN = 20
@@ -123,15 +124,25 @@ async def capacity_report(call: Call) -> list[dict[str, int]] | Capacity | int:
     return found if call.values.get("verbose") else found["jobs"]
 
 
+def capacity_rows(found: list[dict[str, int]] | Capacity | int) -> tuple[list[Any], Columns]:
+    if isinstance(found, dict):
+        return found["pools"], "PoolCapacity"
+    return (
+        ([{"jobs": found}], ["jobs"])
+        if isinstance(found, int)
+        else (found, ["cpus", "mem", "jobs"])
+    )
+
+
 def capacity(call: Call) -> None:
     found = block(capacity_report(call))
+    if call.print_rows(*capacity_rows(found), found):
+        return
     if isinstance(found, int):
-        if not call.print_rows([{"jobs": found}], ["jobs"], found):
-            print(found)
+        print(found)
     elif isinstance(found, dict):
-        if not call.print_rows(found["pools"], "PoolCapacity", found):
-            _explain_capacity(found, call.request())
-    elif not call.print_rows(found, ["cpus", "mem", "jobs"]):
+        _explain_capacity(found, call.request())
+    else:
         lines = (
             [row["cpus"], (row["mem"] and format_size(row["mem"])) or None, row["jobs"]]
             for row in found

@@ -1,0 +1,162 @@
+"""Who a request is from, and a client that calls the chooser as them.
+
+Only the chooser judges a token. A request with none goes to it with none, so a chooser that has no
+credentials needs no sign-in. rweb's own token is only for looking, and only with `public`.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import TYPE_CHECKING, NamedTuple
+
+from starlette.requests import Request
+
+from schedload._client.api import ChooserApi
+from schedload._client.async_client import AsyncClient
+from schedload._client.awaiting import drive
+from schedload._client.client import api_of, client_of
+from schedload._config.settings import Connection
+from schedload._model.errors import AuthError
+from schedload._model.text import bare_token, parse_name
+from schedload._model.units import DAY
+from schedload._web.replies import PAGE_HEADER, HttpError
+from schedload._web.settings import Settings
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Welcome
+
+USER_HEADER = "Schedload-User"
+SIGNED_IN_SECONDS = 14 * DAY
+_MOST_SIGNED_IN = 10_000
+_MOST_IDLE_CLIENTS = 500
+_IDLE_SECONDS = 60
+# Long enough for a restart or an election.
+_TIMEOUT_SECONDS = 5
+_NOBODY = "nobody"
+
+# Those of the request in hand, since requests share clients.
+warnings: ContextVar[list[str]] = ContextVar("warnings")
+
+
+class Identity(NamedTuple):
+    token: str | None = None
+    # The name that they state.
+    user: str | None = None
+
+
+@dataclass
+class Caller:
+    client: AsyncClient
+    identity: Identity
+    # Whether they have not signed in, and look with rweb's token.
+    is_guest: bool
+    requests: int = 0
+    used_at: float = field(default_factory=monotonic)
+    _welcome: tuple[float, Welcome] | None = None
+
+    @property
+    def api(self) -> ChooserApi:
+        return api_of(self.client)
+
+    async def welcome(self, max_age: float = 0) -> Welcome:
+        """What the chooser makes of the token. It raises if that is no good."""
+        if not self._welcome or monotonic() - self._welcome[0] >= max_age:
+            try:
+                self._welcome = monotonic(), await drive(self.api.welcome())
+            except AuthError as error:
+                self._welcome = None
+                raise _not_signed_in(self.identity, error) from None
+        return self._welcome[1]
+
+
+def _not_signed_in(identity: Identity, error: AuthError) -> HttpError:
+    if identity.token is None and "needs a token" in str(error):
+        return HttpError(401, "auth", "sign in, or send the header `Authorization: Bearer TOKEN`")
+    return HttpError(401, "auth", str(error))
+
+
+class Access:
+    def __init__(self, settings: Settings, own: Connection) -> None:
+        self.settings, self._own = settings, own
+        # A browser keeps one jar for all the ports of a host.
+        self.cookie = f"{'__Host-' * settings.is_https}schedload-{settings.port}"
+        self._signed_in: OrderedDict[str, tuple[Identity, float]] = OrderedDict()
+        self._callers: OrderedDict[tuple[Identity, bool], Caller] = OrderedDict()
+
+    def sign_in(self, identity: Identity) -> str:
+        """The value for the cookie. The token itself stays here."""
+        key = secrets.token_urlsafe(32)
+        self._signed_in[key] = identity, monotonic() + SIGNED_IN_SECONDS
+        if len(self._signed_in) > _MOST_SIGNED_IN:
+            self._signed_in.popitem(last=False)
+        return key
+
+    def sign_out(self, request: Request) -> None:
+        self._signed_in.pop(request.cookies.get(self.cookie, ""), None)
+
+    def identify(self, request: Request) -> Identity:
+        get = request.headers.get
+        user = get(USER_HEADER, "").encode("latin-1").decode(errors="replace") or None
+        user = user and parse_name(user, USER_HEADER)
+        if (authorization := get("authorization")) is not None:
+            scheme, _, token = authorization.partition(" ")
+            if scheme.lower() == "bearer":
+                return Identity(bare_token(token) or None, user)
+        identity, until = self._signed_in.get(request.cookies.get(self.cookie, ""), (None, 0))
+        may_use_cookie = request.method in ("GET", "HEAD") or PAGE_HEADER in request.headers
+        return (
+            identity
+            if identity and may_use_cookie and monotonic() < until
+            else Identity(None, user)
+        )
+
+    def _new_caller(self, identity: Identity, is_guest: bool) -> Caller:
+        own, (token, user) = self._own, identity
+        if is_guest:
+            token, user = own.token, None
+        # With a shared token and no name, the caller must not pass for the user who runs rweb.
+        user = user or (_NOBODY if token else None)
+        connection = Connection.exactly(own.addresses, token, own.tls_ca, user)
+        api = ChooserApi(connection, _TIMEOUT_SECONDS)
+        api.warn = lambda text: warnings.get([]).append(text)
+        return Caller(client_of(api, AsyncClient), identity, is_guest)
+
+    async def _close_idle(self) -> None:
+        while self._callers:
+            key, oldest = next(iter(self._callers.items()))
+            if len(self._callers) <= _MOST_IDLE_CLIENTS and (
+                oldest.used_at > monotonic() - _IDLE_SECONDS
+            ):
+                return
+            del self._callers[key]
+            if not oldest.requests:
+                await oldest.client.aclose()
+
+    @asynccontextmanager
+    async def caller(self, identity: Identity, *, only_looks: bool) -> AsyncIterator[Caller]:
+        is_guest = bool(only_looks and self.settings.public and self._own.token)
+        key = identity, is_guest and identity.token is None
+        caller = self._callers.pop(key, None) or self._new_caller(*key)
+        self._callers[key] = caller
+        caller.requests, caller.used_at = caller.requests + 1, monotonic()
+        try:
+            await self._close_idle()
+            yield caller
+        except AuthError:
+            await caller.welcome()  # This tells a bad token from one that may not do this.
+            raise
+        finally:
+            caller.requests -= 1
+            if not caller.requests and self._callers.get(key) is not caller:
+                await caller.client.aclose()
+
+
+def access_of(request: Request) -> Access:
+    access: Access = request.app.state.access
+    return access

@@ -1,0 +1,229 @@
+"""The routes below /api/v1/. The OpenAPI description comes from the same tables."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import anyio
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from schedload._cli.call import Call
+from schedload._cli.commands import COMMANDS, jobs, listings, processes, reports, usage
+from schedload._cli.csv_rows import Columns, as_csv
+from schedload._cli.options import FORCE, OUTCOME, USER, Option
+from schedload._client.awaiting import drive
+from schedload._client.requests import put_hosts
+from schedload._model import keywords
+from schedload._model.errors import AuthError, Error
+from schedload._model.text import parse_name
+from schedload._model.units import parse_duration, parse_switch
+from schedload._web import operations
+from schedload._web.access import USER_HEADER, Caller, access_of, warnings
+from schedload._web.inputs import read_body, read_query
+from schedload._web.replies import PAGE_HEADER
+
+PREFIX = "/api/v1/"
+WARNING_HEADER = "Schedload-Warnings"
+_MOST_WARNINGS = 10
+
+
+class Endpoint(NamedTuple):
+    method: str
+    path: str
+    summary: str
+    run: Callable[[Caller, Call], Awaitable[Any]]
+    # The type of its answer, as an annotation in `messages` or `openapi` would have it.
+    answer: str
+    query: Mapping[str, Option] = {}
+    body: Mapping[str, keywords.Parser] | None = None
+    changes: bool = False
+    status: int = 200
+    # For `csv`, the rows of an answer and their columns.
+    table: Callable[[Call, Any], tuple[list[Any], Columns]] | None = None
+
+
+def _layer(work: Callable[[Call], Coroutine[Any, Any, Any]]) -> Callable[..., Awaitable[Any]]:
+    return lambda caller, call: drive(work(call))
+
+
+def _method(name: str) -> Callable[[Caller, Call], Awaitable[Any]]:
+    """One of AsyncClient's, whose result is what the command prints."""
+
+    def run(caller: Caller, call: Call) -> Any:
+        user = {"user": call.values["user"]} if "user" in call.values else {}
+        return getattr(caller.client, name)(**call.selection(), **user)
+
+    return run
+
+
+async def _classes(call: Call) -> object:
+    return await call.api.host_classes(call.selection())
+
+
+async def _shares(call: Call) -> object:
+    return (await call.api.shares())["accounts"]
+
+
+def _rows(columns: Columns, key: str | None = None) -> Callable[[Call, Any], tuple[Any, Columns]]:
+    return lambda call, answer: (answer[key] if key else answer, columns)
+
+
+def _names(call: Call, names: list[str]) -> tuple[list[Any], Columns]:
+    return [{"hostname": name} for name in names], ["hostname"]
+
+
+# These mean this machine, print for another program, or change something.
+_NOT_OVER_HTTP = ("similar", "format", "kill", "reset")
+
+
+def _listing(
+    name: str, run: Callable[..., Awaitable[Any]], answer: str, table: Callable[..., Any]
+) -> Endpoint:
+    command = COMMANDS[name]
+    query = {flag: one for flag, one in command.options.items() if flag not in _NOT_OVER_HTTP}
+    summary = f"As `rschedule {name} --json`: {command.summary}"
+    return Endpoint("GET", name, summary, run, answer, query, table=table)
+
+
+def _hosts(value: object, what: str) -> object:
+    return keywords.read_keywords(put_hosts({"host": value}), keywords.WIRE_SELECTION)
+
+
+def _time(value: object, what: str) -> object:
+    return value  # The start and the end are read together, later.
+
+
+_REQUEST = {name: row.parse for name, row in keywords.PUBLIC.items()} | {"host": _hosts}
+_RENEWAL = {"hold_time": parse_duration, "user": parse_name}
+_DRAIN = {name: _REQUEST[name] for name in ("host", "comment", "wait")}
+_DRAIN |= {"from": _time, "until": _time, "duration": parse_duration}
+_RESERVE = _DRAIN | {name: _REQUEST[name] for name in ("classes", "match", "pool", "count")}
+_RESERVE["if_free"] = parse_switch
+
+# fmt: off
+ENDPOINTS = (
+    _listing("hosts", _layer(listings.host_rows), "list[Fields]",
+             lambda call, rows: (rows, listings.host_columns(call))),
+    _listing("hostnames", _method("hostnames"), "list[str]", _names),
+    _listing("idle_host_names", _method("idle_host_names"), "list[str]", _names),
+    _listing("jobs", _layer(listings.free_slots), "int",
+             lambda call, free: ([{"jobs": free}], ["jobs"])),
+    _listing("capacity", _layer(reports.capacity_report), "int | Capacity | list[dict[str, int]]",
+             lambda call, found: reports.capacity_rows(found)),
+    _listing("classes", _layer(_classes), "list[ClassesRow]", _rows("ClassesRow")),
+    _listing("top", _layer(processes.top_rows), "list[ProcessRow]", _rows("ProcessRow")),
+    _listing("loads", _layer(processes.process_rows), "list[ProcessRow]", _rows("ProcessRow")),
+    _listing("holds", _method("holds"), "list[HoldRow]", _rows("HoldRow")),
+    _listing("reservations", _method("reservations"), "list[ReservationRow]",
+             _rows("ReservationRow")),
+    _listing("gpus", _method("gpus"), "list[GpuRow]", _rows("GpuRow")),
+    _listing("counters", _method("counters"), "list[CounterRow]", _rows("CounterRow")),
+    _listing("ps", _method("ps"), "list[JobRow]", _rows("JobRow")),
+    _listing("history", _layer(jobs.history_rows), "list[EndedJob | HistoryEvent]",
+             lambda call, rows: (rows, jobs.history_columns(call))),
+    _listing("status", _layer(reports.status_report), "StatusReport",
+             _rows("ReporterRow", "hosts")),
+    _listing("shares", _layer(_shares), "list[AccountRow]", _rows("AccountRow")),
+    _listing("health", _layer(reports.health_report), "HealthReport",
+             _rows("HealthRow", "records")),
+    _listing("usage", _layer(usage.usage_rows), "list[UsageRow | UsageSpan]",
+             lambda call, rows: (rows, usage.usage_columns(call))),
+
+    Endpoint("POST", "explain", "Say what `best` would do, and why",
+             _layer(operations.explain), "Explanation", body=_REQUEST),
+    Endpoint("POST", "best", "Pick the best host, and count a job there for a few seconds",
+             _layer(operations.best), "Picked", body=_REQUEST, changes=True),
+    Endpoint("POST", "holds", "Pick a host, and hold room there under a key",
+             _layer(operations.hold), "Picked", body=_REQUEST, changes=True, status=201),
+    Endpoint("PATCH", "holds/{key:path}", "Renew a hold",
+             _layer(operations.renew), "Done", body=_RENEWAL, changes=True),
+    Endpoint("DELETE", "holds/{key:path}", "Release a hold",
+             _layer(operations.release_hold), "Release", OUTCOME | USER | FORCE, changes=True),
+    Endpoint("POST", "reservations", "Reserve hosts, now or later",
+             _layer(operations.reserve), "list[ReservationRow]", body=_RESERVE, changes=True,
+             status=201),
+    Endpoint("POST", "drains", "Close hosts to new work, now or later",
+             _layer(operations.drain), "list[ReservationRow]", body=_DRAIN, changes=True,
+             status=201),
+    Endpoint("DELETE", "reservations/{id:path}", "End a reservation or a drain, started or not",
+             _layer(operations.release_booking), "Done", changes=True),
+    Endpoint("POST", "jobs/{id}/cancel", "End a job or a batch, and answer once it has ended",
+             _layer(operations.cancel_job), "Done", body={}, changes=True),
+)
+# fmt: on
+
+
+async def _unless_they_leave(request: Request, work: Callable[[], Awaitable[Any]]) -> Any:
+    """A caller who hangs up leaves the queue, and gives back what was granted meanwhile."""
+    answer: Any = Error("the caller has hung up")
+    async with anyio.create_task_group() as group:
+
+        async def watch() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            group.cancel_scope.cancel()
+
+        group.start_soon(watch)
+        try:
+            answer = await work()
+        except Error as error:  # Raised here, it would come out in a group.
+            answer = error
+        group.cancel_scope.cancel()
+    if isinstance(answer, Error):
+        raise answer
+    return answer
+
+
+async def _check_name(caller: Caller) -> None:
+    """The chooser ignores a name that comes with a personal token."""
+    stated = caller.identity.user
+    if stated and (user := (await caller.welcome()).get("user", stated)) != stated:
+        raise AuthError(f"this token is {user}'s, and {USER_HEADER} says {stated}")
+
+
+def _as_response(endpoint: Endpoint, call: Call, answer: Any) -> Response:
+    if not (endpoint.table and call.values.get("csv")):
+        return JSONResponse(answer, endpoint.status)
+    headers = {"Content-Disposition": f'attachment; filename="{endpoint.path}.csv"'}
+    # Without the byte order mark, Excel does not read it as UTF-8.
+    text = "\ufeff" + as_csv(*endpoint.table(call, answer))
+    return Response(text.encode(errors="replace"), 200, headers, "text/csv")
+
+
+async def _answer(by_method: dict[str, Endpoint], request: Request) -> Response:
+    endpoint, access = by_method[request.method.replace("HEAD", "GET")], access_of(request)
+    warnings.set(said := list[str]())
+    values = read_query(request.query_params.multi_items(), endpoint.query)
+    if endpoint.body is not None:
+        values |= await read_body(request, endpoint.body)
+    argument = next((parse_name(its, name) for name, its in request.path_params.items()), None)
+    async with access.caller(access.identify(request), only_looks=not endpoint.changes) as caller:
+        if endpoint.changes:
+            await _check_name(caller)
+        call = Call(lambda: caller.api, values, argument, [])
+        work = partial(endpoint.run, caller, call)
+        answer = await (_unless_they_leave(request, work) if values.get("wait") else work())
+    if endpoint.changes and PAGE_HEADER in request.headers:
+        request.app.state.feeds.expire()  # Whoever made the change should see it at once.
+    response = _as_response(endpoint, call, answer)
+    if said:
+        response.headers[WARNING_HEADER] = json.dumps([one[:300] for one in said[:_MOST_WARNINGS]])
+    return response
+
+
+def by_path() -> dict[str, dict[str, Endpoint]]:
+    paths: dict[str, dict[str, Endpoint]] = {}
+    for endpoint in ENDPOINTS:
+        paths.setdefault(PREFIX + endpoint.path, {})[endpoint.method] = endpoint
+    return paths
+
+
+def routes() -> list[Route]:
+    return [
+        Route(path, partial(_answer, its), methods=list(its)) for path, its in by_path().items()
+    ]

@@ -1,0 +1,97 @@
+"""Reading a request's parameters and body, so that an error names the one at fault."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import msgpack
+from starlette.requests import ClientDisconnect, Request
+
+from schedload._cli.options import Option
+from schedload._model.errors import UsageError, suggestion
+from schedload._model.units import parse_switch
+from schedload._web.guard import MAX_BODY, too_large
+from schedload._web.replies import HttpError, in_field
+
+if TYPE_CHECKING:
+    from schedload._model.keywords import Parser
+
+_BODY_SECONDS = 10
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise in_field(error, name) from None
+
+
+def _check_known(name: str, known: Iterable[str]) -> None:
+    if name not in known:
+        raise UsageError(f"unknown keyword {name[:100]}{suggestion(name, known)}")
+
+
+def read_query(pairs: Iterable[tuple[str, str]], options: Mapping[str, Option]) -> dict[str, Any]:
+    """As the command line reads the same options. Each goes by its flag or its keyword."""
+    known = {**options, **{one.keyword: one for one in options.values() if one.keyword}}
+    values: dict[str, Any] = {}
+    for typed, text in pairs:
+        with reading(typed):
+            _check_known(name := typed.replace("-", "_"), known)
+            option = known[name]
+            keyword, value = option.keyword or name, text
+            if option.metavar is None:
+                value = parse_switch(text or "true", name)  # type: ignore[assignment]
+            elif option.parse:
+                value = option.parse(text, name)
+            if option.repeats:
+                values.setdefault(keyword, []).append(value)
+            elif values.setdefault(keyword, value) != value:
+                raise UsageError(f"{name} is given twice")
+    return values
+
+
+async def _read_bytes(request: Request) -> bytes:
+    """A body that comes in chunks has not said how long it is."""
+    body = b""
+    try:
+        with anyio.fail_after(_BODY_SECONDS):
+            async for chunk in request.stream():
+                if len(body := body + chunk) > MAX_BODY:
+                    raise too_large()
+    except (TimeoutError, ClientDisconnect):
+        raise HttpError(408, "usage", f"the body did not arrive in {_BODY_SECONDS} s") from None
+    return body
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in values:
+            raise ValueError(f"it has {name[:100]!r} twice")
+        values[name] = value
+    return values
+
+
+async def read_body(request: Request, parsers: Mapping[str, Parser]) -> dict[str, Any]:
+    """A JSON object, checked but with its values as they were sent. Nulls are left out."""
+    try:
+        body = json.loads(
+            (await _read_bytes(request)).strip() or "{}", object_pairs_hook=_once_each
+        )
+        msgpack.packb(body)  # JSON can hold numbers and text that no frame can.
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise UsageError(f"the body is not usable JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise UsageError('the body must be a JSON object, such as {"cpus": 4}')
+    for name, value in body.items():
+        with reading(name):
+            _check_known(name, parsers)
+            if value is not None:
+                parsers[name](value, name)
+    return {name: value for name, value in body.items() if value is not None}

@@ -1,0 +1,47 @@
+"""The routes below /live/, which give each page what it shows. They are private to the pages."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from schedload._web.access import access_of
+from schedload._web.look import TOKEN_SECONDS, Look
+from schedload._web.replies import HttpError
+from schedload._web.sign_in import viewer
+from schedload._web.views import gpus, hosts, jobs, reservations, usage, where
+
+View = Callable[[Look], Awaitable[dict[str, Any]]]
+
+_VIEWS: dict[str, View] = {
+    "farm": hosts.farm,
+    "host": hosts.host,
+    "gpus": gpus.view,
+    "jobs": jobs.view,
+    "where": where.view,
+    "reservations": reservations.view,
+    "usage": usage.view,
+}
+
+
+async def _answer(view: View, request: Request) -> Response:
+    access = access_of(request)
+    try:
+        async with access.caller(access.identify(request), only_looks=True) as caller:
+            who, look = await viewer(caller, TOKEN_SECONDS), Look(request, caller)
+            data = await view(look)
+    except HttpError as error:
+        if error.status == 401:  # If rweb is public, they can go on looking as a guest.
+            access.sign_out(request)
+        raise
+    answer = {"viewer": who, "age": look.age, "warnings": list(look.warnings), "data": data}
+    return JSONResponse(answer)
+
+
+def routes() -> list[Route]:
+    return [Route(f"/live/{name}", partial(_answer, view)) for name, view in _VIEWS.items()]

@@ -1,0 +1,104 @@
+"""The API's operations that take a body or change something. Each is of the protocol layer."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from schedload._cli.call import Call
+from schedload._cli.commands.picks import picked
+from schedload._client import changes
+from schedload._client.times import parse_period
+from schedload._jobs.cancel import cancel
+from schedload._model.errors import AuthError
+from schedload._web.inputs import reading
+from schedload._web.replies import HttpError
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Explanation, Release, ReservationRow
+
+# The machine that rweb runs on is not the caller's.
+_NO_FAVOUR = {"favor_host": None}
+_CHOOSING = ("host", "classes", "match", "pool")
+
+
+async def best(call: Call) -> dict[str, Any]:
+    return picked(await call.api.pick(_NO_FAVOUR | call.values))
+
+
+async def explain(call: Call) -> Explanation:
+    return await call.api.explain(_NO_FAVOUR | call.values)
+
+
+async def hold(call: Call) -> dict[str, Any]:
+    return picked(
+        await call.api.pick({**_NO_FAVOUR, "hold_key": os.urandom(5).hex(), **call.values})
+    )
+
+
+async def renew(call: Call) -> dict[str, Any]:
+    get = call.values.get
+    await call.api.renew(call.argument, get("hold_time"), user=get("user"))
+    return {}
+
+
+async def release_hold(call: Call) -> Release:
+    get, key = call.values.get, call.argument
+    if get("force"):
+        answer = await call.api.force_release(key, get("user"))
+    else:
+        answer = await call.api.release_key(key, get("outcome"), get("elapsed"), user=get("user"))
+    if others := " and ".join(answer.get("others", ())):
+        raise AuthError(f"the key {key} belongs to {others}; an administrator can name the user")
+    return {"released": answer["released"], "jobs": answer.get("jobs", [])}
+
+
+def _period(call: Call) -> dict[str, Any]:
+    get = call.values.get
+    with reading("from"):
+        start, _ = parse_period(get("from"), None, ("from", "until"))
+    with reading("until"):
+        _, until = parse_period(start, get("until"), ("from", "until"))
+    period = {"start": start, "until": until, "duration": get("duration")}
+    return period | {"comment": get("comment"), "wait": get("wait")}
+
+
+def _show_notes(call: Call) -> changes.OnDone:
+    def show(answers: list[dict[str, Any]]) -> None:
+        for note in (note for answer in answers for note in answer.get("notes", ())):
+            call.api.warn(note)
+
+    return show
+
+
+async def reserve(call: Call) -> list[ReservationRow]:
+    get = call.values.get
+    selection = {name: call.values[name] for name in _CHOOSING if name in call.values}
+    if not selection and "count" not in call.values:
+        raise HttpError(400, "usage", "name a host, or give classes, match, pool or count", "host")
+    return await changes.reserve(
+        call.api,
+        selection,
+        **_period(call),
+        if_free=get("if_free", False),
+        count=get("count"),
+        on_done=_show_notes(call),
+    )
+
+
+async def drain(call: Call) -> list[ReservationRow]:
+    if "host" not in call.values:
+        raise HttpError(400, "usage", "name a host", "host")
+    host = call.values["host"]
+    return await changes.drain(call.api, host, **_period(call), on_done=_show_notes(call))
+
+
+async def release_booking(call: Call) -> dict[str, Any]:
+    await changes.cancel_booking(call.api, call.argument)
+    return {}
+
+
+async def cancel_job(call: Call) -> dict[str, Any]:
+    """With no ssh: a login would be as the user who runs rweb, and not as the caller."""
+    await cancel(call.api, [call.argument], None)
+    return {}

@@ -1,0 +1,69 @@
+"""Errors as HTTP responses."""
+
+from __future__ import annotations
+
+import re
+
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.responses import JSONResponse, Response
+
+from schedload._model.errors import ChooserTooOld, Error, error_frame
+
+# The pages send this header. No other site can make a browser send it.
+PAGE_HEADER = "schedload-page"
+
+STATUSES = {
+    "usage": 400,
+    "expression": 400,
+    "auth": 403,
+    "refused": 409,
+    "no_host": 409,
+    "no_match": 422,
+    "unavailable": 503,
+}
+# The protocol has one code for these and for other refusals.
+_NOT_FOUND = re.compile(r"unknown hosts? |there is no (job|hold) |no reservation has the id ")
+
+
+class HttpError(Error):
+    """An error with a status of its own. `field` is the parameter or keyword that is at fault."""
+
+    def __init__(self, status: int, code: str, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self._code, self.field = status, code, field
+
+
+def in_field(error: Error, field: str | None) -> HttpError:
+    return HttpError(status_of(error), error_frame(error)["code"], error.args[0], field)
+
+
+def status_of(error: Error) -> int:
+    frame = error_frame(error)
+    if isinstance(error, HttpError):
+        return error.status
+    if isinstance(error, ChooserTooOld):
+        return 501
+    if frame["code"] == "refused" and _NOT_FOUND.match(frame["message"]):
+        return 404
+    return STATUSES.get(frame["code"], 502)
+
+
+def error_response(request: HTTPConnection, error: Exception) -> Response:
+    assert isinstance(error, Error)
+    body, status = error_frame(error), status_of(error)
+    del body["op"]
+    if isinstance(error, HttpError) and error.field:
+        body["field"] = error.field
+    if PAGE_HEADER in request.headers:
+        # A browser logs any other status as a fault of the page, even for a mistyped form.
+        return JSONResponse({"error": body | {"status": status}})
+    return JSONResponse(body, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+
+
+def no_route_response(request: HTTPConnection, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail.lower()}; the pages are at /, and /api/v1/openapi.json lists the API"
+    response = error_response(request, HttpError(error.status_code, "usage", message))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,99 @@
+"""Putting the application together, and serving it with Hypercorn."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+import socket
+from importlib.resources import files
+from pathlib import Path
+
+import hypercorn.asyncio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from schedload._config.settings import Connection
+from schedload._model.addresses import format_address
+from schedload._model.errors import Error, UsageError
+from schedload._system import daemon, tls
+from schedload._version import __version__
+from schedload._web import api, live, openapi, sign_in
+from schedload._web.access import Access
+from schedload._web.feeds import Feeds
+from schedload._web.guard import Guard
+from schedload._web.replies import error_response, no_route_response
+from schedload._web.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_STATIC = Path(str(files("schedload._web") / "static"))
+_PAGES = ("/", "/hosts/{name}", "/gpus", "/jobs", "/where", "/reservations", "/usage")
+
+
+async def _page(request: Request) -> Response:
+    """The same for every page and every viewer. Its script asks for the rest."""
+    return FileResponse(_STATIC / "index.html")
+
+
+async def _description(request: Request) -> Response:
+    return JSONResponse(openapi.describe())
+
+
+def _application(settings: Settings, own: Connection) -> Starlette:
+    app = Starlette(
+        routes=[
+            *(Route(path, _page) for path in _PAGES),
+            Mount("/static", StaticFiles(directory=_STATIC)),
+            Route(api.PREFIX + "openapi.json", _description),
+            *api.routes(),
+            *live.routes(),
+            *sign_in.routes(),
+        ],
+        middleware=[Middleware(Guard, settings), Middleware(GZipMiddleware, compresslevel=1)],
+        exception_handlers={Error: error_response, HTTPException: no_route_response},
+    )
+    app.router.redirect_slashes = False  # Behind a proxy, the redirect would be to plain HTTP.
+    app.state.access, app.state.feeds = Access(settings, own), Feeds()
+    return app
+
+
+def _listen(settings: Settings) -> socket.socket:
+    address = settings.host, settings.port
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        # Not a UsageError: the port may come free, so systemd should try again.
+        raise Error(f"cannot listen on {format_address(address)}: {error.strerror}") from None
+
+
+def serve(settings: Settings, own: Connection) -> None:
+    """Until SIGTERM or SIGINT."""
+    config = hypercorn.Config()
+    if settings.tls_cert and settings.tls_key:
+        tls.server_context(settings.tls_cert, settings.tls_key)  # For its clear errors.
+        config.certfile, config.keyfile = settings.tls_cert, settings.tls_key
+    if settings.public and own.tls_ca and not own.token:
+        raise UsageError(own.with_origin("public needs a token for rweb to look with"))
+    app = _application(settings, own)
+    config.bind = [f"fd://{_listen(settings).detach()}"]
+    config.errorlog = logging.getLogger("hypercorn.error")
+    config.include_server_header, config.graceful_timeout, config.backlog = False, 1, 1024
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+    async def run() -> None:
+        where = format_address((settings.host, settings.port))
+        log.info("rweb %s is at http%s://%s/", __version__, "s" * bool(settings.tls_cert), where)
+        daemon.notify_systemd("READY=1")
+        watchdog = asyncio.create_task(daemon.feed_watchdog(asyncio.sleep))
+        await hypercorn.asyncio.serve(app, config)  # type: ignore[arg-type]
+        watchdog.cancel()
+
+    asyncio.run(run())

@@ -1,0 +1,70 @@
+"""Signing a browser in and out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from schedload._model.text import bare_token, parse_name, parse_text
+from schedload._web.access import SIGNED_IN_SECONDS, Caller, Identity, access_of
+from schedload._web.inputs import read_body
+from schedload._web.replies import HttpError
+
+_FORM = {"token": parse_text, "user": parse_name}
+
+
+async def viewer(caller: Caller, max_age: float = 0) -> dict[str, Any]:
+    """Who is looking, for the page. A chooser of release 1.0.0 does not say who they are."""
+    welcome, (token, user) = await caller.welcome(max_age), caller.identity
+    if caller.is_guest:
+        return {"user": None, "admin": False, "credentials": True, "signed_in": False}
+    return {
+        "user": welcome.get("user", user),
+        "admin": welcome.get("admin", True),
+        "credentials": bool(welcome.get("token", token)),
+        "signed_in": caller.identity != Identity(),
+    }
+
+
+async def _sign_in(request: Request) -> Response:
+    """With a chooser that has no credentials, this only sets the name."""
+    access, given = access_of(request), await read_body(request, _FORM)
+    identity = Identity(bare_token(given.get("token", "")) or None, given.get("user"))
+    async with access.caller(identity, only_looks=False) as caller:
+        try:
+            welcome = await caller.welcome()
+        except HttpError as error:
+            problem = error.args[0] if identity.token else "paste your token"
+            raise HttpError(401, "auth", problem, "token") from None
+    if welcome.get("token") == "shared" and not identity.user:
+        raise HttpError(400, "usage", "this token is shared, so give your user name too", "user")
+    if welcome.get("token") == "personal":
+        identity = identity._replace(user=None)
+    access.sign_out(request)
+    response = JSONResponse({})
+    response.set_cookie(
+        access.cookie,
+        access.sign_in(identity),
+        SIGNED_IN_SECONDS,
+        secure=access.settings.is_https,
+        httponly=True,
+        samesite="strict",
+    )
+    return response
+
+
+async def _sign_out(request: Request) -> Response:
+    access, response = access_of(request), JSONResponse({})
+    access.sign_out(request)
+    response.delete_cookie(access.cookie, secure=access.settings.is_https)
+    return response
+
+
+def routes() -> list[Route]:
+    return [
+        Route("/live/sign-in", _sign_in, methods=["POST"]),
+        Route("/live/sign-out", _sign_out, methods=["POST"]),
+    ]

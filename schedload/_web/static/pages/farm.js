@@ -1,0 +1,157 @@
+// Every host. The page keeps them all, takes only changes, and searches and sorts by itself.
+
+import { h } from "../dom.js";
+import { NONE, counted, number, percent, size, sum } from "../format.js";
+import { choice, search } from "../forms.js";
+import { withParams } from "../state.js";
+import { badge, bar, empty, hostLink, hostUrl, meter, section, table, tile } from "../widgets.js";
+
+const ROWS_A_PAGE = 100;
+// Up to this many hosts, the map has room for their names; past the next, its cells are tiny.
+const MOST_NAMED = 150;
+const MOST_LARGE = 1000;
+const STATES = ["up", "reserved", "drained", "slow", "down"];
+const LEVELS = ["idle", "light", "half", "busy", "full", "over"];
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+export const isMeasured = (host) => host.load !== null && host.state !== "slow";
+export const memoryUsed = (host) => Math.max(0, host.mem_total - (host.mem_free ?? host.mem_total));
+const hasMemory = (host) => isMeasured(host) && host.mem_total;
+
+const ORDERS = {
+  name: () => 0,
+  state: (host) => -STATES.indexOf(host.state),
+  load: (host) => (isMeasured(host) ? host.load / host.cpus : null),
+  free: (host) => host.free_cpus,
+  memory: (host) => (hasMemory(host) ? host.mem_total - memoryUsed(host) : null),
+  gpus: (host) => host.gpus,
+};
+
+const COLUMNS = [
+  { title: "Host", sort: "name", kind: "name", cell: (host) => hostLink(host.name) },
+  { title: "State", sort: "state", cell: (host) => badge(host.state) },
+  { title: "Load", sort: "load", kind: "gauge", cell: (host) =>
+    isMeasured(host) ? meter(host.load, host.cpus, `${number(host.load)} / ${host.cpus}`) : NONE },
+  { title: "Free CPUs", sort: "free", kind: "number optional", cell: (host) => host.free_cpus },
+  { title: "Memory", sort: "memory", kind: "gauge optional", cell: (host) => hasMemory(host)
+    ? meter(memoryUsed(host), host.mem_total, `${size(host.mem_total - memoryUsed(host))} free`) : NONE },
+  { title: "GPUs", sort: "gpus", kind: "number optional", cell: (host) => host.gpus || "" },
+  { title: "Classes", kind: "optional", cell: (host) => host.classes },
+  { title: "Note", kind: "wrap muted optional", cell: (host) => host.note },
+];
+
+function merge(before, { update, columns, rows, ...rest }) {
+  const hosts = update ? before.hosts : new Map();
+  const count = hosts.size;
+  for (const row of rows) {
+    const host = hosts.get(row[0].toLowerCase()) ?? {};
+    columns.forEach((column, index) => (host[column] = row[index]));
+    hosts.set(host.name.toLowerCase(), host);
+  }
+  const isSame = update && hosts.size === count;
+  const inOrder = isSame ? before.inOrder : [...hosts.values()].sort((a, b) => byName(a.name, b.name));
+  return { ...rest, hosts, inOrder };
+}
+
+function chosen(hosts, params) {
+  const words = (params.q ?? "").toLowerCase().split(/\s+/).filter(Boolean);
+  const text = (host) => [host.name, host.state, host.classes, host.pool, host.note].join(" ").toLowerCase();
+  return hosts.filter((host) =>
+    (!params.state || host.state === params.state) &&
+    (!params.class || host.classes.split(" ").includes(params.class)) &&
+    words.every((word) => text(host).includes(word)));
+}
+
+// Hosts with no such figure come last either way.
+function sorted(hosts, order) {
+  const name = order.replace(/^-/, "");
+  const [read, sign] = [Object.hasOwn(ORDERS, name) ? ORDERS[name] : ORDERS.name, order === name ? 1 : -1];
+  if (order === "-name") return hosts.toReversed();
+  return hosts.toSorted((a, b) => (read(a) === null) - (read(b) === null) || sign * (read(a) - read(b)));
+}
+
+function totals(hosts, { held, waiting }) {
+  const count = (state) => hosts.filter((host) => host.state === state).length;
+  const others = STATES.slice(1).filter(count).map((state) => `${number(count(state))} ${state}`);
+  const counting = hosts.filter((host) => isMeasured(host) && !host.by_request);
+  const total = (read) => sum(counting, read);
+  const [cpus, load] = [total((host) => host.cpus), total((host) => host.load)];
+  const [memory, used] = [total((host) => host.mem_total), total(memoryUsed)];
+  const [gpus, working] = [total((host) => host.gpus), total((host) => (host.gpus * host.gpu_util) / 100)];
+  return h("div.tiles",
+    tile("Hosts open", `${number(count("up"))} of ${number(hosts.length)}`, others.join(", ") || "all are taking work",
+      { below: bar(hosts.length, ...STATES.map((state) => [count(state), state])) }),
+    tile("CPUs free", number(total((host) => host.free_cpus)), `of ${number(cpus)}; load ${percent(load, cpus)}`,
+      { below: bar(cpus, [load, "used"]) }),
+    memory > 0 && tile("Memory free", size(memory - used), `of ${size(memory)}`, { below: bar(memory, [used, "used"]) }),
+    gpus > 0 && tile("GPUs", number(gpus), `${percent(working, gpus)} utilised; see which are free`,
+      { href: "/gpus", below: bar(gpus, [working, "used"]) }),
+    tile("Waiting", number(waiting), `and ${counted(held, "hold")} in force${waiting ? "; see why" : ""}`,
+      { href: "/jobs", below: bar(held + waiting, [held, "used"], [waiting, "over"]) }));
+}
+
+function level(host) {
+  const share = host.load / host.cpus;
+  return LEVELS[[0.1, 0.35, 0.6, 0.85, 1.05, Infinity].findIndex((limit) => share <= limit)];
+}
+
+// The table below has the same links, so these are left out of the tab order.
+function map(hosts) {
+  const cell = (host) => h("a", {
+    key: host.name,
+    href: hostUrl(host.name),
+    tabindex: -1,
+    class: host.state === "up" ? level(host) : host.state,
+    title: `${host.name}: ${host.state}${isMeasured(host) ? `, load ${host.load} of ${host.cpus}` : ""}`,
+  }, hosts.length <= MOST_NAMED && host.name.split(".")[0]);
+  const scale = hosts.length <= MOST_NAMED ? "named" : hosts.length <= MOST_LARGE ? "large" : "small";
+  return [
+    h("div.map", { class: scale, "aria-hidden": "true" }, hosts.map(cell)),
+    h("p.legend", { "aria-hidden": "true" },
+      h("span", "idle", LEVELS.slice(0, -1).map((kind) => h("i", { class: kind })), "full"),
+      h("span", h("i.over"), "overloaded"),
+      STATES.slice(1).map((state) => h("span", h("i", { class: state }), state))),
+  ];
+}
+
+function list(hosts, { sort = "name", page: typed }) {
+  const last = Math.ceil(hosts.length / ROWS_A_PAGE);
+  const page = Math.max(1, Math.min(last, Number.parseInt(typed) || 1));
+  const rows = sorted(hosts, sort).slice((page - 1) * ROWS_A_PAGE, page * ROWS_A_PAGE);
+  const link = (words, to) => to >= 1 && to <= last && h("a", { key: words, href: withParams({ page: to }) }, words);
+  return [
+    table(COLUMNS, rows, (host) => host.name, { stacks: false, order: sort }),
+    last > 1 && h("p.row", link("Previous", page - 1), `Page ${page} of ${last}`, link("Next", page + 1)),
+  ];
+}
+
+export default {
+  title: "Farm",
+  live: "/live/farm",
+  every: 1000,
+  filtersItself: true,
+  query: ({ data }) => ({ cursor: data?.cursor }),
+  merge,
+  head({ data }) {
+    const lists = new Set(data?.inOrder.map((host) => host.classes));
+    const classes = [...new Set([...lists].join(" ").split(" "))].filter(Boolean).sort();
+    return [
+      h("h1", "Farm"),
+      search("Search hosts"),
+      choice("Class", "class", [["", "All classes"], ...classes.map((name) => [name, name])]),
+      choice("State", "state", [["", "All states"], ...STATES.map((name) => [name, name])]),
+    ];
+  },
+  body({ data, params }) {
+    if (!data.hosts.size) {
+      return empty("No host is reporting to this chooser yet. Start ", h("code", "slreportd"), " on each, and it will appear here.");
+    }
+    const hosts = chosen(data.inOrder, params);
+    if (!hosts.length) return empty("No host matches. ", h("a", { href: "/" }, "Show them all"));
+    return [
+      totals(hosts, data),
+      section("Load", null, map(hosts)),
+      section("Hosts", number(hosts.length), list(hosts, params)),
+    ];
+  },
+};

@@ -1,0 +1,85 @@
+// Use over time: how busy the farm was, and who used it.
+
+import { chart, charts } from "../chart.js";
+import { h } from "../dom.js";
+import { GB, HOUR, NONE, counted, duration, inputValue, midnight, number, percent, time } from "../format.js";
+import { choice } from "../forms.js";
+import { url } from "../server.js";
+import { setParams, state, withParams } from "../state.js";
+import { andMore, bar, empty, meter, section, table, tile } from "../widgets.js";
+
+const PERIODS = [["7d", "Last week"], ["3h", "Last 3 hours"], ["1d", "Last day"], ["30d", "Last 30 days"],
+  ["90d", "Last 90 days"], ["365d", "Last year"]];
+const KINDS = ["user", "account", "app", "host", "licence"];
+const hours = (seconds) => (seconds === null ? NONE : number(seconds / HOUR));
+const meanWait = (row) => (row.grants ? duration(row.wait_total / row.grants) : NONE);
+
+// The dates are days in the viewer's zone, and include the last.
+function query({ params: { since = "7d", first, last, by, name } }) {
+  return { since: first ? midnight(first) : since, until: last && midnight(last, 1), by, name };
+}
+
+function dateInput(label, name) {
+  const onchange = ({ target }) => target.validity.valid && setParams({ [name]: target.value });
+  return h("label.toggle", { key: name }, label,
+    h("input", { type: "date", min: "2002-01-01", max: inputValue(midnight()).slice(0, 10), value: state.params[name], onchange }));
+}
+
+function totals(row) {
+  function resource(label, name) {
+    const [held, used, total] = ["held", "used", "total"].map((figure) => row[`${name}_${figure}`]);
+    const note = total ? [`${percent(held, total)} of ${hours(total)} available`, used !== null && `${percent(used, total)} used`]
+      : [used !== null && `${hours(used)} used`];
+    return (held > 0 || total > 0) &&
+      tile(label, hours(held), note.filter(Boolean).join("; "), { below: total > 0 && bar(total, [held, "used"]) });
+  }
+  return h("div.tiles",
+    resource("CPU hours held", "cpu"), resource("GPU hours held", "gpu"), resource("Licence hours held", "licence"),
+    row.cpu_held > 0 && tile("CPU hours held but not used", hours(row.cpu_unused),
+      row.cpu_unused === null ? "not measured" : `${percent(row.cpu_unused, row.cpu_held)} of those held`),
+    tile("Mean wait", meanWait(row), `${counted(row.grants, "grant")}; longest ${duration(row.wait_max)}`));
+}
+
+function columns(rows, by) {
+  const lead = by === "licence" ? "licence_held" : "cpu_held";
+  const most = Math.max(...rows.map((row) => row[lead]));
+  const figure = (title, key, unit = 1) => rows.some((row) => row[key]) && (key === lead
+    ? { title, kind: "gauge", cell: (row) => meter(row[key], most, hours(row[key])) }
+    : { title, kind: "number", cell: (row) => hours(row[key] === null ? null : row[key] / unit) });
+  return [
+    { title: by[0].toUpperCase() + by.slice(1), kind: "name wrap main", cell: (row) => h("a", { href: withParams({ name: row.name }) }, row.name) },
+    figure("CPU hours", "cpu_held"), figure("CPU unused", "cpu_unused"), figure("GB hours", "mem_held", GB),
+    figure("GB unused", "mem_unused", GB), figure("GPU hours", "gpu_held"), figure("GPU unused", "gpu_unused"),
+    figure("Licence hours", "licence_held"),
+    { title: "Grants", kind: "number", cell: (row) => number(row.grants) },
+    { title: "Mean wait", kind: "number", cell: meanWait },
+  ].filter(Boolean);
+}
+
+export default {
+  title: "Use",
+  live: "/live/usage",
+  every: 10_000,
+  query,
+  head: ({ params }) => [
+    h("h1.wrap", params.name ? `Use by ${params.name}` : "Use"),
+    params.name && h("a.button", { href: withParams({ name: null }) }, "Whole farm"),
+    choice("Period", "since", params.first ? [["", "Chosen days"], ...PERIODS] : PERIODS, { first: null, last: null }),
+    dateInput("From", "first"), dateInput("To", "last"),
+  ],
+  body({ data, params: { by = "user", name } }) {
+    const { from, until, step, total, series, licences, table: list } = data;
+    if (!total.length && !list.count) return empty("There are no samples of this period yet. The chooser takes them as the farm runs.");
+    const csv = (more) => h("a", { download: "", href: url("/api/v1/usage", { since: Math.floor(from), until: Math.ceil(until), csv: 1, ...more }) }, "CSV");
+    const licenceChart = (one) => chart(licences.filter((row) => row.name === one), "licence", from, until, `Licence ${one}`);
+    return [
+      total.map(totals),
+      section("Over time", [`${time(from)} to ${time(until)} · `, csv({ by: name ? by : "farm", name, step })],
+        h("div.charts", charts(series, from, until, ["cpu", "mem", "gpu", ...(name ? ["licence"] : [])]),
+          [...new Set(licences.map((row) => row.name))].sort().map(licenceChart))),
+      section("Who used it", h("span.row", choice("Group by", "by", KINDS.map((kind) => [kind, `By ${kind}`]), { name: null }), csv({ by })),
+        list.count ? table(columns(list.rows, by), list.rows, (row) => row.name) : empty("Nothing was held in this period."),
+        andMore(list, "The CSV has them all.")),
+    ];
+  },
+};

@@ -1,0 +1,81 @@
+// "Where would this run?": a request, its explanation, and the command.
+
+import { notify } from "../actions.js";
+import { h } from "../dom.js";
+import { counted, number, withLocalTimes } from "../format.js";
+import { field, formError, formValues, showFault } from "../forms.js";
+import { url } from "../server.js";
+import { go, poll, state } from "../state.js";
+import { bar, hostLink, hostLinks, section } from "../widgets.js";
+
+const FIELDS = [
+  ["cpus", "CPUs", "1"], ["mem", "Memory", "16G"], ["gpus", "GPUs", "0"], ["gpu_mem", "GPU memory", "20G"],
+  ["gpu_model", "GPU model", "A100"], ["use", "Licences", "vcs=1"], ["class", "Class", "sim"],
+  ["pool", "Pool"], ["host", "Host"], ["count", "Copies", "1"], ["timeout", "Time limit", "4h"],
+  ["account", "Account"], ["match", "Match expression", "mem_free > 8*GB", true],
+  ["command", "Command", "make -j8", true],
+];
+const SWITCHES = [["gpu_shared", "Share a GPU"], ["mine", "Only hosts that I have reserved"]];
+
+function form({ params, error: failure }) {
+  const error = failure?.status > 0 && failure.status < 502 ? failure : null;
+  async function submit(event) {
+    event.preventDefault();
+    go(url("/where", formValues(event.target)));
+    await poll();
+    showFault(event.target);
+  }
+  return h("form.card.grid", { onsubmit: submit, novalidate: true },
+    FIELDS.map(([name, label, example, wide]) =>
+      field(label, name, error, { value: params[name], placeholder: example && `e.g. ${example}`, wide })),
+    h("div.row.wide", h("button.primary", "Explain"), SWITCHES.map(([name, label]) =>
+      h("label.toggle", h("input", { type: "checkbox", name, value: "1", checked: Boolean(params[name]) }), label))),
+    formError(error, FIELDS.map(([name]) => name)));
+}
+
+function verdict({ explanation, fits }) {
+  if (explanation.outcome === "chosen") {
+    return h("p.verdict.up", h("strong", "It would start now, on ", hostLinks(explanation.hostnames)),
+      `There is room for ${counted(fits, "such job")}.`);
+  }
+  if (explanation.outcome === "not_now") {
+    return h("p.verdict.slow", h("strong", "It would wait."), "The farm can run it, but not at this moment.");
+  }
+  return h("p.verdict.failed", h("strong", "It can never run on this farm."), explanation.text.split("\n")[0]);
+}
+
+function reasons({ hosts, remaining, conditions, nearest, winner, runner_up: second, notes }) {
+  const step = (count, kind, words) => h("li", bar(hosts, [count, kind]), h("span.wrap", h("strong", number(count)), " ", words));
+  const rated = (words, host) => host && h("li", words, hostLink(host.hostname), `, rating ${number(host.rating)}`);
+  return [
+    notes.map((note) => h("p.wrap.reason", withLocalTimes(note))),
+    hosts > 0 && h("ul.steps",
+      conditions.map((one) => step(one.removed, "outside", ["ruled out by ", h("code", withLocalTimes(one.condition))])),
+      step(remaining, "up", `of ${counted(hosts, "host")} met every condition`)),
+    h("ul.plain", rated("Best: ", winner), rated("Next best: ", second),
+      nearest.map((miss) => h("li.wrap", "Near miss: ", hostLink(miss.hostname),
+        miss.fails.map((fail) => withLocalTimes(`; needs ${fail.condition}, but ${fail.actual}`))))),
+  ];
+}
+
+async function copy() {
+  try {
+    await navigator.clipboard.writeText(state.data.command);
+    notify("Copied.");
+  } catch {
+    getSelection().selectAllChildren(document.querySelector("pre"));
+    notify("The browser would not copy it. It is selected: press Ctrl-C.", true);
+  }
+}
+
+export default {
+  title: "Where would it run?",
+  live: "/live/where",
+  every: 2000,
+  showsErrors: true,
+  head: (current) => [h("h1", "Where would this run?"), form(current)],
+  body: ({ data }) => [
+    section("Answer", "nothing is started or held", verdict(data), reasons(data.explanation)),
+    section("Command", null, h("div.copy", h("pre", data.command), h("button", { onclick: copy }, "Copy"))),
+  ],
+};

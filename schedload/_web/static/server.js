@@ -1,0 +1,26 @@
+// Requests to rweb.
+
+const PATIENCE_MS = 60_000;
+
+// Parameters with no value are left out.
+export function url(path, params = {}) {
+  const given = Object.entries(params).filter(([, value]) => value || value === 0);
+  return given.length ? `${path}?${new URLSearchParams(given)}` : path;
+}
+
+// Gives `answer` and `warnings`; or `error`, with a `status`, a `message` and perhaps a `field`.
+export async function request(method, path, body) {
+  try {
+    const response = await fetch(path, {
+      method,
+      headers: { "Schedload-Page": "1" },
+      body: body && JSON.stringify(body),
+      signal: AbortSignal.timeout(PATIENCE_MS),
+    });
+    const answer = await response.json();
+    const warnings = JSON.parse(response.headers.get("Schedload-Warnings") ?? "[]");
+    return answer.error ? answer : { answer, warnings };
+  } catch {
+    return { error: { status: 0, message: "rweb is not answering" } };
+  }
+}

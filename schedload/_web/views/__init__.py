@@ -1,0 +1,1 @@
+"""What each page shows, cut down to what a page can hold."""

@@ -1,0 +1,46 @@
+"""The farm, and one host."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from schedload._model.units import DAY
+from schedload._web.host_table import summarise
+from schedload._web.look import Look
+from schedload._web.views.jobs import first, latest_ended
+from schedload._web.views.usage import series
+
+_MOST_ENDED = 20
+_MOST_PROCESSES = 20
+_PROCESSES_SECONDS = 5
+
+
+async def farm(look: Look) -> dict[str, Any]:
+    counts = await look.fetch("counts", partial(look.api.holds, {}, 0), rests=False)
+    changes = (await look.hosts()).changes(look.query.get("cursor", ""))
+    return changes | {"held": counts["held"], "waiting": counts["waiting"]}
+
+
+async def host(look: Look) -> dict[str, Any]:
+    fields, api = (await look.hosts()).find(look.query.get("name", "")), look.api
+    name = fields["hostname"]
+    one = {"host": name}
+    jobs, bookings = await look.if_able(look.jobs()), await look.if_able(look.reservations())
+    busiest = partial(api.processes, one, _MOST_PROCESSES)
+    has_gpus = fields.get("gpus") and not fields.get("down")
+    gpus = (
+        await look.if_able(look.fetch(("gpus", name), partial(api.gpus, one))) if has_gpus else []
+    )
+    return {
+        "fields": fields,
+        "summary": summarise(fields)._asdict(),
+        "running": first([job for job in jobs if name in job["hostnames"]]),
+        "ended": await look.if_able(latest_ended(look, DAY, _MOST_ENDED, host=name)),
+        "reservations": [row for row in bookings if row["hostname"] == name],
+        "gpus": gpus,
+        "processes": await look.fetch(("processes", name), busiest, _PROCESSES_SECONDS),
+        "series": await look.if_able(
+            series(look, look.query.get("since", "1d"), None, "host", name)
+        ),
+    }

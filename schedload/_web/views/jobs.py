@@ -1,0 +1,59 @@
+"""Waiting, running and finished jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from schedload._client.history import Row, read_history
+from schedload._model.units import MINUTE, parse_duration
+from schedload._web.inputs import reading
+from schedload._web.look import Look
+
+MOST_ROWS = 200
+_MOST_HOLDS = 2000
+_HISTORY_SECONDS = 4
+
+
+def first(rows: Sequence[object]) -> dict[str, Any]:
+    return {"rows": rows[:MOST_ROWS], "count": len(rows)}
+
+
+def _is_wanted(look: Look, job: Mapping[str, Any]) -> bool:
+    texts = [*map(job.get, ("id", "key", "user", "command", "comment", "app")), *job["hostnames"]]
+    return look.query.get("user") in (None, "", job["user"]) and look.matches(texts)
+
+
+async def latest_ended(look: Look, seconds: float, most: int, host: str | None = None) -> list[Row]:
+    """Newest first. A busy farm's day has too many to read, so this looks back in stages."""
+    user, only_failed = look.query.get("user") or None, bool(look.query.get("failed"))
+
+    async def fetch() -> list[Row]:
+        span = min(seconds, 5 * MINUTE)
+        while True:
+            rows, problems = await read_history(look.api, span, None, user=user, host=host)
+            rows = [row for row in rows if not (only_failed and row["status"] == 0)]
+            rows = [row for row in rows if _is_wanted(look, row)]
+            if len(rows) >= most or span >= seconds:
+                for problem in problems:
+                    look.api.warn(problem)
+                return rows[::-1][:most]
+            span = min(seconds, 8 * span)
+
+    key = "history", seconds, most, host, user, only_failed, look.query.get("q")
+    return await look.fetch(key, fetch, _HISTORY_SECONDS)
+
+
+async def view(look: Look) -> dict[str, Any]:
+    with reading("since"):
+        seconds = parse_duration(look.query.get("since", "1d"), "since")
+    jobs = [job for job in await look.if_able(look.jobs()) if _is_wanted(look, job)]
+    holds = (await look.fetch("holds", partial(look.api.holds, {}, _MOST_HOLDS)))["rows"]
+    ended = await look.if_able(latest_ended(look, seconds, MOST_ROWS + 1))
+    return {
+        "waiting": first([job for job in jobs if job["state"] == "waiting"]),
+        "running": first([job for job in jobs if job["state"] == "running"]),
+        "holds": first([one for one in holds if not one.get("jobs") and _is_wanted(look, one)]),
+        "ended": first(ended),
+    }

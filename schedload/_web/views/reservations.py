@@ -1,0 +1,40 @@
+"""The calendar."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from schedload._model.units import parse_number
+from schedload._web.look import Look
+from schedload._web.views.jobs import first
+
+
+async def view(look: Look) -> dict[str, Any]:
+    """`from` and `until` are the ends of the days on show, in the viewer's zone."""
+    start, end = (parse_number(look.query.get(name, 0), name) for name in ("from", "until"))
+    user, hosts = look.query.get("user"), (await look.hosts()).fields
+    bookings = [
+        row
+        for row in await look.reservations()
+        if user in (None, row["user"])
+        and look.matches([row["hostname"], row["user"], row["comment"], row["kind"]])
+    ]
+    names = {row["hostname"] for row in bookings}
+    names |= {
+        host["hostname"]
+        for host in (() if user else hosts.values())
+        if host.get("reservable") and look.matches([host["hostname"], host.get("gpu_model")])
+    }
+    shown = first(sorted(names, key=str.lower))
+    lanes: dict[str, dict[str, Any]] = {
+        name: {"hostname": name, "bookings": []}
+        | {key: fields.get(key) for key in ("reservable", "cpus", "gpus", "gpu_model")}
+        for name in shown["rows"]
+        for fields in [hosts.get(name.lower(), {})]
+    }
+    # A lane shows all that is on its host, or a booked time would look free.
+    for row in await look.reservations():
+        if row["hostname"] in lanes and row["from"] < end and (row["until"] or math.inf) > start:
+            lanes[row["hostname"]]["bookings"].append(row)
+    return {"lanes": shown | {"rows": list(lanes.values())}, "bookings": first(bookings)}

@@ -1,0 +1,76 @@
+"""Use over time."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from schedload._client.history import parse_moment
+from schedload._client.usage import read_usage
+from schedload._model.errors import UsageError
+from schedload._model.units import DAY, HOUR, MINUTE
+from schedload._web.inputs import reading
+from schedload._web.look import Look
+from schedload._web.views.jobs import first
+
+if TYPE_CHECKING:
+    from schedload._model.messages import UsageSpan
+
+_STEPS = (5 * MINUTE, 15 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, DAY, 7 * DAY, 364 * DAY)
+_MOST_STEPS = 200
+_USAGE_SECONDS = 10
+
+
+def _period(since: str, until: str | None) -> tuple[float, float, float]:
+    """Its start and end, and the step for its charts."""
+    with reading("until"):
+        end = min(time.time(), parse_moment(until, "until")) if until else time.time()
+    with reading("since"):
+        if (start := parse_moment(since, "since")) >= end:
+            raise UsageError("the start must be before the end, and in the past")
+    steps = (step for step in _STEPS if end - start <= _MOST_STEPS * step)
+    return start, end, next(steps, _STEPS[-1])
+
+
+async def _read(
+    look: Look, since: str, until: str | None, by: str, name: str | None, *, in_steps: bool
+) -> list[UsageSpan]:
+    start, end, step = _period(since, until)
+
+    async def fetch() -> list[UsageSpan]:
+        # Steps that begin where the stored periods do are exact, and do not shift at each poll.
+        rows, problems = await read_usage(
+            look.api,
+            start // step * step if in_steps else start,
+            end,
+            by=by,
+            name=name,
+            step=step if in_steps else None,
+        )
+        for problem in problems:
+            look.api.warn(problem)
+        return rows
+
+    return await look.fetch(("usage", since, until, by, name, in_steps), fetch, _USAGE_SECONDS)
+
+
+async def series(
+    look: Look, since: str, until: str | None, by: str, name: str | None = None
+) -> list[UsageSpan]:
+    return await _read(look, since, until, by, name, in_steps=True)
+
+
+async def view(look: Look) -> dict[str, Any]:
+    get = look.query.get
+    since, until, by, name = get("since", "7d"), get("until"), get("by", "user"), get("name")
+    start, end, step = _period(since, until)
+    whose = (by, name) if name else ("farm", None)
+    return {
+        "from": start,
+        "until": end,
+        "step": step,
+        "total": await _read(look, since, until, *whose, in_steps=False),
+        "series": await series(look, since, until, *whose),
+        "licences": [] if name else await series(look, since, until, "licence"),
+        "table": first(await _read(look, since, until, by, None, in_steps=False)),
+    }

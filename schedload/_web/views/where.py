@@ -1,0 +1,73 @@
+"""Where a job would run, and the command that runs it."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from functools import partial
+from typing import Any
+
+from schedload._cli.call import Call
+from schedload._cli.options import EXPLAIN
+from schedload._cli.parse import flag
+from schedload._model import keywords
+from schedload._model.errors import UsageError
+from schedload._model.text import parse_text
+from schedload._model.units import parse_switch
+from schedload._web.inputs import read_query, reading
+from schedload._web.look import Look
+from schedload._web.replies import in_field
+
+_FORM = {
+    name: EXPLAIN[name]
+    for name in (
+        "cpus", "mem", "gpus", "gpu_mem", "gpu_model", "gpu_shared", "use", "class", "pool", "host",
+        "match", "count", "timeout", "account", "mine",
+    )
+}  # fmt: skip
+
+
+def _command(typed: list[tuple[str, str]], job: str) -> str:
+    words = ["rschedule", "run"]
+    for name, text in typed:
+        if _FORM[name].metavar:
+            words += [flag(name), text]
+        elif parse_switch(text, name):
+            words.append(flag(name))
+    with reading("command"):
+        try:
+            argv = shlex.split(parse_text(job, "the command"))
+        except ValueError as error:
+            raise UsageError(f"the command cannot be read: {str(error).lower()}") from None
+    return shlex.join([*words, "--", *(argv or ["COMMAND"])])
+
+
+def _field_at_fault(error: UsageError, typed: list[tuple[str, str]]) -> str | None:
+    """The chooser's message names a keyword, or quotes a value."""
+    words = set(re.findall(r"[\w.+-]+", str(error)))
+    by_name = (name for name, _ in typed if name in words)
+    by_value = (name for name, text in typed if words & {*re.findall(r"[A-Za-z][\w.+-]*", text)})
+    return next(by_name, None) or next(by_value, None)
+
+
+async def view(look: Look) -> dict[str, Any]:
+    given = {name: text.strip() for name, text in look.query.items()}
+    for name, text in given.items():
+        if not text.isprintable():  # It would act on the terminal that it is pasted into.
+            raise in_field(UsageError(f"{name} has a control character"), name)
+    typed = [(name, given[name]) for name in _FORM if given.get(name)]
+    call = Call(lambda: look.api, read_query(typed, _FORM), None, [])
+    command = _command(typed, given.get("command", ""))
+    # Like `run`, and unlike `best`, it needs a free CPU.
+    request = call.request() | {"allow_none": True, "favor_host": None}
+    sized = {name: its for name, its in request.items() if keywords.PUBLIC[name].capacity}
+    explain = partial(look.api.explain, request | {"time_limit": call.values.get("timeout")})
+    key = look.caller.identity, *typed  # Limits and reservations make it differ by user.
+    try:
+        explanation = await look.fetch(("explain", *key), explain)
+        fits = 0
+        if explanation["outcome"] == "chosen":
+            fits = (await look.fetch(("capacity", *key), partial(look.api.capacity, sized)))["jobs"]
+    except UsageError as error:
+        raise in_field(error, _field_at_fault(error, typed)) from None
+    return {"explanation": explanation, "fits": fits, "command": command}
