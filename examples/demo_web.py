@@ -1,5 +1,6 @@
 """rweb over a simulated farm, in a temporary folder, until Ctrl-C."""
 
+import argparse
 import signal
 import sys
 
@@ -24,11 +25,11 @@ async def wait_for_listener(port):
             await trio.sleep(0.1)
 
 
-async def serve(farm, nursery):
+async def serve(farm, web_port, nursery):
     print(f"Simulating {len(inventory.MACHINES)} hosts and their past week.", flush=True)
     (farm.folder / "chooser.yaml").write_text(yaml.safe_dump(inventory.CHOOSER_SETTINGS))
     past.write(farm.folder)
-    web_port = free_port(USUAL_WEB_PORT)
+    web_port = free_port(web_port)
     # In process groups of their own, Ctrl-C does not stop them before the simulation.
     farm.start("slchoosed", process_group=0)
     farm.start("rweb", "--http", f"{LOOPBACK}:{web_port}", process_group=0)
@@ -50,13 +51,13 @@ async def watch_daemons(farm):
     raise ChildProcessError("a daemon has exited")
 
 
-async def run():
+async def run(web_port):
     """Returns what went wrong, if anything did."""
     problem = None
     with trio.open_signal_receiver(*STOP_SIGNALS) as signals, private_farm() as farm:
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(serve, farm, nursery)
+                nursery.start_soon(serve, farm, web_port, nursery)
                 nursery.start_soon(watch_daemons, farm)
                 await anext(signals)
                 nursery.cancel_scope.cancel()
@@ -67,7 +68,18 @@ async def run():
     return problem
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--port", type=int, default=USUAL_WEB_PORT, help="rweb's port, if it is free; 0 is any"
+    )
+    port = parser.parse_args().port
+    if not 0 <= port <= 65535:
+        parser.error("--port must be 0 to 65535")
     # The receiver puts this back as it closes, so that a second Ctrl-C gives no traceback.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    sys.exit(trio.run(run))
+    sys.exit(trio.run(run, port))
+
+
+if __name__ == "__main__":
+    main()

@@ -10,7 +10,7 @@ from schedload._model.fields import without_expired, without_nil
 from simulation import measurements
 from simulation.connection import connect
 from simulation.process import Process
-from simulation.workloads import OUTSIDERS
+from simulation.workloads import OUTSIDER_EFFORT, OUTSIDERS
 
 NAMESPACE = "simulated.1"
 _REPORT_SECONDS = 2
@@ -31,7 +31,9 @@ class Host:
         if outsider := OUTSIDERS.get(machine.name):
             user, command, cpus, mem, gpu = outsider
             gpu_mem = {} if gpu is None else {gpu: machine.gpus[gpu].mem // 2}
-            self.add(Process(user, command, cpus, mem, 0.85, gpu_mem=gpu_mem, age=20_000))
+            self.add(
+                Process(user, command, cpus, mem, OUTSIDER_EFFORT, gpu_mem=gpu_mem, age=20_000)
+            )
 
     def add(self, process):
         self.processes[process.pid] = process

@@ -4,10 +4,10 @@ import random
 import time
 from contextlib import closing
 
-from schedload._chooser.storage import history_file
+from schedload._chooser.storage import history_file, usage_file
 from schedload._model.units import GB
 from schedload._system.ids import new_id
-from simulation import past_week
+from simulation import past_usage, past_week
 from simulation.inventory import account_of
 
 
@@ -45,3 +45,4 @@ def write(folder):
     runs = {id(run): run for moment in moments for run in moment.running if run.ended < now}
     with closing(history_file.HistoryFile(folder / history_file.FILENAME)) as history:
         history.write([_history_row(run) for run in runs.values()], [], oldest=0, max_size=GB)
+    usage_file.UsageFile(folder / usage_file.FILENAME).add_past(past_usage.spans(moments, now))

@@ -6,9 +6,16 @@ import time
 from typing import NamedTuple
 
 from schedload._model.units import DAY, HOUR, MINUTE
-from simulation.inventory import CPU_LIMITS, LICENCES, MACHINES, SENSED_LICENCE, Machine
+from simulation.inventory import (
+    CPU_LIMITS,
+    FAILED_GPUS,
+    LICENCES,
+    MACHINES,
+    SENSED_LICENCE,
+    Machine,
+)
 from simulation.licence_server import OUTSIDE_SEATS
-from simulation.workloads import WORKLOADS, Workload
+from simulation.workloads import OUTSIDERS, WORKLOADS, Workload
 
 STEP = 5 * MINUTE
 _WEEK = 7 * DAY
@@ -28,7 +35,6 @@ class Run(NamedTuple):
 class Moment(NamedTuple):
     time: float
     running: list[Run]
-    waiting: list[Workload]
 
 
 def _activity(workload, when, now):
@@ -56,7 +62,9 @@ def _free_gpus(workload, machine, runs):
         taken = sum(run.workload.gpu_mem or gpu.mem for run in runs if index in run.gpus)
         return workload.gpu_model in gpu.model and taken + (workload.gpu_mem or gpu.mem) <= gpu.mem
 
-    return [index for index, gpu in enumerate(machine.gpus) if has_room(index, gpu)]
+    outsider = OUTSIDERS.get(machine.name)
+    unusable = FAILED_GPUS.get(machine.name), outsider and outsider.gpu
+    return [i for i, gpu in enumerate(machine.gpus) if i not in unusable and has_room(i, gpu)]
 
 
 def _find_room(workload, runs_on):
@@ -64,8 +72,10 @@ def _find_room(workload, runs_on):
     first = random.randrange(len(machines))
     for machine in machines[first:] + machines[:first]:
         runs = runs_on[machine.name]
-        has_cpus = workload.cpus + sum(run.workload.cpus for run in runs) <= machine.cpus
-        if has_cpus and workload.mem + sum(run.workload.mem for run in runs) <= machine.mem:
+        outsiders = filter(None, [OUTSIDERS.get(machine.name)])
+        takers = [workload, *outsiders, *(run.workload for run in runs)]
+        has_cpus = sum(one.cpus for one in takers) <= machine.cpus
+        if has_cpus and sum(one.mem for one in takers) <= machine.mem:
             gpus = _free_gpus(workload, machine, runs)[: workload.gpus]
             if len(gpus) == workload.gpus:
                 return machine, gpus
@@ -77,7 +87,7 @@ def moments(now):
     running = []
     last = int(now // STEP * STEP)
     for when in range(last - _WEEK, last + 1, STEP):
-        running, waiting = [run for run in running if run.ended > when], []
+        running = [run for run in running if run.ended > when]
         runs_on = {machine.name: [] for machine in MACHINES}
         for run in running:
             runs_on[run.machine.name].append(run)
@@ -92,5 +102,4 @@ def moments(now):
                 running.append(run)
                 runs_on[run.machine.name].append(run)
                 count += 1
-            waiting += [workload] * (wanted - count)
-        yield Moment(when, running, waiting)
+        yield Moment(when, running)

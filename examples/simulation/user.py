@@ -37,18 +37,18 @@ class User:
     async def keep_submitting(self, workload, task_status):
         """One job at a time. This has started once the first job runs, or has to wait."""
         async with self._connect() as chooser:
-            seconds = workload.draw_seconds()
-            age = seconds * random.random()
-            job = await self._start(chooser, workload, wait=0, age=age)
+            job = await self._start(chooser, workload, wait=0)
             task_status.started()
             if job:
-                await self._follow(chooser, workload, *job, seconds - age)
+                # The first is shorter, so that some jobs end from the start.
+                seconds = workload.draw_seconds() * random.uniform(0.1, 1)
+                await self._follow(chooser, workload, *job, seconds)
             while True:
-                if job := await self._start(chooser, workload, wait=DAY, age=0):
+                if job := await self._start(chooser, workload, wait=DAY):
                     await self._follow(chooser, workload, *job, workload.draw_seconds())
                 await trio.sleep(random.uniform(0.5, _PAUSE_SECONDS))
 
-    async def _start(self, chooser, workload, wait, age):
+    async def _start(self, chooser, workload, wait):
         """Returns the job's id, host and process, unless it gets no host or is cancelled."""
         job_id, command = new_id(), workload.draw_command()
         owner = {"session": self._session, "serial": next(self._serials)}
@@ -59,10 +59,10 @@ class User:
             )  # fmt: skip
             (slot,) = grant["slots"]
             host = self._hosts[slot["host"]]
-            process = _process(workload, command, host.machine, slot, age)
+            process = _process(workload, command, host.machine, slot)
             copy = {"rank": 0, "namespace": NAMESPACE, "uid": 1000, "born": 0, "session_born": 0}
             copy |= {"pid": process.pid, "session": process.pid}
-            job = {"id": job_id, "command": command, "serial": 1, "copies": [copy], "age": age}
+            job = {"id": job_id, "command": command, "serial": 1, "copies": [copy]}
             # First, since the chooser may ask the host about it before it answers us.
             host.add(process)
             try:
@@ -105,7 +105,7 @@ def _part(workload):
     }
 
 
-def _process(workload, command, machine, slot, age):
+def _process(workload, command, machine, slot):
     fullness = random.uniform(0.55, 0.95)
     gpu_mem = {
         index: int((workload.gpu_mem or machine.gpus[index].mem) * fullness)
@@ -113,5 +113,5 @@ def _process(workload, command, machine, slot, age):
     }
     return Process(
         workload.user, command, workload.cpus, int(workload.mem * fullness), workload.effort,
-        gpu_mem=gpu_mem, licence=workload.licence, age=age,
+        gpu_mem=gpu_mem, licence=workload.licence,
     )  # fmt: skip

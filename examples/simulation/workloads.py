@@ -85,6 +85,7 @@ WORKLOADS = [
 ]
 # fmt: on
 
+OUTSIDER_EFFORT = 0.85
 OUTSIDERS = {
     "gpu05": Outsider("guest", "python render.py --frames 9000", 3, 18 * GB, gpu=3),
     "sim03": Outsider("guest", "./monte_carlo --runs 1000000", 6, 9 * GB),
