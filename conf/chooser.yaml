@@ -48,6 +48,7 @@ owner_silence: 30s
 job_lost_after: 10m
 gpu_idle_after: 15m
 history: {max_age: 90d, max_size: 1G}
+usage: {max_age: 400d, max_size: 256M}
 memory_quantum: 0
 average_weight: 0.01
 max_holds_per_user: 20000

@@ -58,6 +58,7 @@ def test_names_stay_as_written_however_the_file_was_saved(tmp_path, newline, enc
         ("counters:\n  v: {total: 3, free_field: f, stale_after: 0}", ":2: stale_after must be"),
         ("counters:\n  v: {total: 3, free_field: f, checkout_time: soon}", ":2: checkout_time"),
         ("host_counters:\n  v: {total: 3, free_field: f}", ":2: v must be"),
+        ("usage: {max_size: 1K}", ":1: max_size must be at least 1M"),
         ("etcd: etcd1:2379", ":1: etcd must be URLs"),
         ("a: [", ":1: not valid YAML"),
         ("listen: 0.0.0.0", "slcreds init.*--insecure"),

@@ -196,6 +196,7 @@ def test_what_an_old_chooser_cannot_do_with_jobs_is_refused(old_chooser):
     for words in (
         ["ps"],
         ["history"],
+        ["usage", "--since", "1h"],
         ["top", "--sort", "mem"],
         ["hold_release", "k", "--force"],
         ["batch", jobs, "--detach"],

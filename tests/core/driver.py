@@ -9,6 +9,7 @@ import pytest
 
 from schedload._core.bookings.booking import Booking, Terms
 from schedload._core.farm import Farm
+from schedload._core.features.metering.sums import Sums
 from schedload._core.features.track_records import records
 from schedload._core.features.track_records.outcomes import Result
 from schedload._core.holds.claims import Claims
@@ -28,7 +29,8 @@ class Driver:
     """Each method does what the chooser would, and finishes the queue's work before it returns."""
 
     def __init__(self, **policy):
-        self.farm = Farm(Policy(**policy))
+        self.sums = Sums()
+        self.farm = Farm(Policy(**policy), sums=self.sums)
         self.now = 0.0
         self._numbers = itertools.count()
         self._answered = []
@@ -232,6 +234,13 @@ class Driver:
             self.now = min(end, self.now + (step or seconds))
             self.run(self.farm.tick(self.now))
 
+    def sample_use(self, *, is_last=True):
+        self.run(self.farm.sample_use(self.now, is_last=is_last))
+
+    def introduce_jobs(self):
+        """Have the reporters watch the jobs that have just started."""
+        self.run(self.farm._jobs.tick(self.now + 0.1))
+
     def stall(self, seconds):
         """Let time pass in which the chooser itself does not run."""
         self.now += seconds
@@ -254,7 +263,7 @@ class Driver:
         records = old._saved | effects.changes
         saved = self._saved = {key: value for key, value in records.items() if value is not None}
         offset = old.now + effects.wall_offset + down_for
-        self.farm = Farm(self.farm.policy, epoch="new", wall_offset=offset)
+        self.farm = Farm(self.farm.policy, epoch="new", wall_offset=offset, sums=self.sums)
         self.farm.restore(msgpack.unpackb(msgpack.packb(saved)), self.now)
 
     def capacity(self, **given):

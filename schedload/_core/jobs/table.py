@@ -282,13 +282,13 @@ class Jobs:
 
     def end_copies(self, job: Job, endings: Mapping[Copy, CopyEnding], now: float) -> Work[None]:
         """What is known of a copy's end is kept, and a guess makes way for it."""
-        is_news, metered = False, self.hold_of(job)
+        if hold := self.hold_of(job):
+            yield from self._meter.copies_ended(hold, job, endings, now)
+        is_news = False
         for copy, ending in endings.items():
             if copy.ending is None or (copy.is_unknown and ending["reason"] != LOST):
                 copy.ending, is_news = ending, True
                 copy.is_unseen &= ending["reason"] == LOST
-                if metered and metered.request.key and ending["reason"] != LOST:
-                    self._meter.copy_ended(metered, job, copy, ending, now)
         if not is_news or self.find(job.id) is not job:
             return
         if any(copy.ending is None for copy in job.copies):

@@ -7,6 +7,7 @@ exact. Use is sampled from the hosts' reports, and corrected when a job ends wit
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from schedload._core.holds.hold import Hold, Slot
 from schedload._core.jobs.job import Copy, Job
 from schedload._core.request import UNNAMED_APP
 from schedload._core.work import Pace, Work
+from schedload._model.endings import LOST
 
 if TYPE_CHECKING:
     from schedload._model.messages import CopyEnding
@@ -36,7 +38,8 @@ class _Process:
     sampled_until: float
     used: float = 0
     unused: float = 0
-    has_ended: bool = False
+    # Once it has ended, the copy of a job that it was.
+    ended: Copy | None = None
     # When a job in this slot last ended.
     freed_at: float = -math.inf
 
@@ -62,7 +65,7 @@ def _subjects(holder: _Holder) -> list[Subject]:
 
 
 class HoldMeter:
-    """Holds with no key only space out picks, so callers leave them out."""
+    """Holds with no key only space out picks, and are not counted."""
 
     def __init__(self, sums: Sums, effects: Effects) -> None:
         self._sums, self._effects = sums, effects
@@ -211,7 +214,7 @@ class HoldMeter:
         host, start = slot.host, process.sampled_until
         process.sampled_until = now
         use = host.jobs.get(slot.job or "") if host.answering and host.general else None
-        if use is None or process.has_ended or now <= start:
+        if use is None or process.ended or now <= start:
             return
         (load, mem), seconds = use, now - start
         used = {"cpu_used": load * seconds, "mem_used": mem * seconds}
@@ -236,7 +239,18 @@ class HoldMeter:
         self._add(holder, start, end, used | unused)
         self._add([("host", slot.host.key, ""), FARM], start, end, unused)
 
-    def copy_ended(self, hold: Hold, job: Job, copy: Copy, ending: CopyEnding, now: float) -> None:
+    def copies_ended(
+        self, hold: Hold, job: Job, endings: Mapping[Copy, CopyEnding], now: float
+    ) -> Work[None]:
+        """Call this before the copies are given their endings."""
+        pace = Pace()
+        for copy, ending in endings.items() if hold.request.key else ():
+            if copy.is_unknown and ending["reason"] != LOST and not hold.has_ended:
+                self._copy_ended(hold, job, copy, ending, now)
+                if pace.is_due(_SLOT_COST):
+                    yield
+
+    def _copy_ended(self, hold: Hold, job: Job, copy: Copy, ending: CopyEnding, now: float) -> None:
         """Replace the samples of a copy's CPU use with its CPU time."""
         slot, pid = hold.slots[copy.start["rank"]], copy.start["session"]
         holder, processes = _subjects(_holder(hold)), self._processes.setdefault(hold, {})
@@ -248,7 +262,9 @@ class HoldMeter:
         else:
             process = self._process_in(hold, slot, pid, processes, counted)
             self._count_used(slot, process, holder, now)
-        process.has_ended = True
+        if process.ended is copy:  # Its reporter and its submitter both said so.
+            return
+        process.ended = copy
         started = job.started - self._effects.wall_offset
         # Samples that an earlier chooser took are not known here, so they must stand.
         is_whole = started >= self._resumed_at.get(hold, -math.inf)

@@ -19,7 +19,7 @@ _SECONDS_A_HOLD, _LONGEST_FOR_HOLDS = 0.003, 30
 _SECONDS_A_HOST, _LONGEST_FOR_HOSTS = 0.006, 60
 # A report has fresh samples taken, but no more often than this part of those times.
 _FOR_A_REPORT = 0.25
-_HOST_COST = 40
+_HOST_COST = 70
 
 
 class Meter:
