@@ -5,12 +5,13 @@
 #   ansible-playbook -i inventory conf/playbook.yaml \
 #     -e schedload_farm="$PWD/farm" -e schedload_wheel="$(ls "$PWD"/schedload-*.whl)"
 #
-# The inventory's groups are schedload_choosers, schedload_hosts and schedload_clients, and a
-# machine may be in several. To upgrade, run it with the new wheel. In the farm's directory, keep
-# sensors in sensors/, and start the names of etcd's files with etcd. These variables are optional:
+# The inventory's groups are schedload_choosers, schedload_hosts, schedload_web and
+# schedload_clients, and a machine may be in several. To upgrade, run it with the new wheel. In the
+# farm's directory, keep sensors in sensors/, and name etcd's files etcd* and rweb's web.*.
+# These variables are optional:
 #
 #   schedload_python     a Python of 3.11 or newer, with venv (default python3)
-#   schedload_extras     such as gpu, for hosts with NVIDIA GPUs
+#   schedload_extras     such as gpu, for hosts with NVIDIA GPUs; schedload_web adds web
 #   schedload_pip_args   a list, such as [--no-index, --find-links, /mnt/wheels]
 #   schedload_replace    true overwrites files that were edited on a machine, keeping a copy
 #   schedload_root       only write the files, below this directory, as for an image
@@ -25,15 +26,18 @@
     root: "{{ schedload_root | default('') }}"
     prefix: "{{ root }}/opt/schedload"
     wheel: "{{ prefix }}/{{ schedload_wheel | basename }}"
-    requirement: "{{ wheel + ('[' + schedload_extras + ']' if schedload_extras | default('') else '') }}"
+    extras: "{{ ([schedload_extras | default('')] + ['web'] * ('web' in machine_roles)) | select | join(',') }}"
+    requirement: "{{ wheel + ('[' + extras + ']' if extras else '') }}"
     pip: bin/python -m pip install {{ schedload_pip_args | default([]) | map('quote') | join(' ') }}
     machine_roles: >-
       {{ ['chooser'] * ('schedload_choosers' in group_names)
-         + ['host'] * ('schedload_hosts' in group_names) or ['client'] }}
+         + ['host'] * ('schedload_hosts' in group_names)
+         + ['web'] * ('schedload_web' in group_names) or ['client'] }}
     # A machine is sent only what its roles need, so no host has the chooser's key.
     patterns: >-
       {{ ['client.*', 'ca.crt']
          + ['reporter.*', 'sensors/*'] * ('host' in machine_roles)
+         + ['web.*'] * ('web' in machine_roles)
          + ['chooser.*', 'tokens.json', 'etcd*'] * ('chooser' in machine_roles) }}
   tasks: &tasks
     - name: Check the farm's directory
@@ -64,9 +68,10 @@
         umask 022
         cd {{ prefix | quote }}
         [ -x bin/python ] || {{ schedload_python | default('python3') | quote }} -m venv .
+        is_upgrade=$([ -e bin/slsetup ] && echo true || echo false)
         {{ pip }} {{ requirement | quote }}
         # pip skips a new wheel whose version is the same.
-        {{ pip }} --force-reinstall --no-deps {{ wheel | quote }}
+        if $is_upgrade; then {{ pip }} --force-reinstall --no-deps {{ wheel | quote }}; fi
       when: mark is changed
 
     - name: Note that it is installed
@@ -75,7 +80,7 @@
     - name: Put the commands on the path
       ansible.builtin.file:
         {src: "/opt/schedload/bin/{{ item }}", dest: "/usr/local/bin/{{ item }}", state: link}
-      loop: [rschedule, rhosts, rloads, rtop, slchoosed, slcreds, slpolice, slreportd, slrsh, slsetup]
+      loop: [rschedule, rhosts, rloads, rtop, rweb, slchoosed, slcreds, slpolice, slreportd, slrsh, slsetup]
       when: not root
 
     - name: Copy the farm's files
@@ -102,8 +107,8 @@
         {{ slsetup.results | map(attribute='stdout_lines', default=[]) | flatten
            | select('search', 'changed here') }}
 
-- name: Set up the hosts and the clients
-  hosts: schedload_hosts:schedload_clients:!schedload_choosers
+- name: Set up the hosts, the web servers and the clients
+  hosts: schedload_hosts:schedload_web:schedload_clients:!schedload_choosers
   become: true
   gather_facts: false
   vars: *vars

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import http.client
 import os
 import socket
+import ssl
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
 from schedload._cli.doctor.choosers import Visit
@@ -13,16 +16,19 @@ from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._client.client import Client, api_of
 from schedload._config import schema
-from schedload._config.settings import SYSTEM_CONFIG_DIR
+from schedload._config.settings import SYSTEM_CONFIG_DIR, find_config
+from schedload._model.addresses import format_address
 from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError
 from schedload._setup import machine
 from schedload._setup.installer import Step
 from schedload._setup.roles import DAEMONS, USER
+from schedload._web import settings as web_settings
 from schedload_agent import _settings as reporter_settings
 
 # Time for a reporter's first report, or for an election.
 _PATIENCE_SECONDS = 15
 _ANSWER_SECONDS = 3
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def _is_this_machine(host: str) -> bool:
@@ -56,9 +62,34 @@ def _check_host(api: ChooserApi) -> None:
         raise UnavailableError(f"the chooser answers, but has not heard from this {name}")
 
 
+def _fetch_front_page(settings: web_settings.Settings) -> None:
+    address = _LOOPBACK_FOR.get(settings.host, settings.host), settings.port
+    connection = http.client.HTTPConnection(*address, timeout=_ANSWER_SECONDS)
+    if settings.tls_cert:
+        # The certificate is for the name that browsers use. Nothing secret is sent.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(*address, timeout=_ANSWER_SECONDS, context=context)
+    where = f"rweb at {format_address(address)}"
+    try:
+        with closing(connection):
+            connection.request("GET", "/")
+            status = connection.getresponse().status
+    except (OSError, http.client.HTTPException) as error:
+        raise UnavailableError(f"{where} does not answer: {error}") from None
+    if status != http.HTTPStatus.OK:
+        raise RefusedError(f"{where} answers with the status {status}")
+
+
+def _check_web(api: ChooserApi) -> None:
+    _fetch_front_page(web_settings.read_settings(find_config("web.yaml", SYSTEM_CONFIG_DIR)))
+    block(api.ping())
+
+
 _CHECKS: dict[str, tuple[str, Callable[[ChooserApi], None]]] = {
     "chooser": ("this chooser answers", _check_chooser),
     "host": ("the chooser has heard from this host", _check_host),
+    "web": ("rweb and the chooser answer", _check_web),
     "client": ("the chooser answers", lambda api: block(api.ping())),
 }
 
@@ -85,7 +116,7 @@ def _run(role: str) -> None:
                 if not isinstance(error, UnavailableError) or time.monotonic() > give_up_at:
                     problem = f"the files are in place, but the check failed: {error}"
                     raise (
-                        machine.with_log(daemon, problem) if daemon else RefusedError(problem)
+                        machine.with_log(daemon.name, problem) if daemon else RefusedError(problem)
                     ) from None
             time.sleep(0.5)
 

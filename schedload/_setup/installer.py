@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from schedload._config.settings import SYSTEM_CONFIG_DIR
 from schedload._model.errors import RefusedError, UsageError
-from schedload._setup.roles import UNIT_DIR, USER, File
+from schedload._setup.roles import UNIT_DIR, File
 from schedload._system.files import PRIVATE, PUBLIC, ids_of, replace_file
 
 # What slsetup last wrote, by which it tells a file that has been edited from one that is just old.
@@ -80,10 +80,10 @@ class Installer:
         self.steps.append(Step(text, action))
 
     def _owner(self, file: File) -> tuple[int, int] | None:
-        return ids_of(USER) if self._sets_owners and file.mode == PRIVATE else None
+        return ids_of(file.owner) if self._sets_owners and file.owner else None
 
     def _rights(self, file: File) -> str:
-        owner = f", owner {USER}" if self._sets_owners and file.mode == PRIVATE else ""
+        owner = f", owner {file.owner}" if self._sets_owners and file.owner else ""
         return f"mode {file.mode:o}{owner}"
 
     def _has_its_rights(self, file: File, status: os.stat_result) -> bool:
@@ -142,9 +142,13 @@ class Installer:
         self._plan(target, text, partial(self._replace, file, target, copy))
         return True
 
-    def note_release(self, daemon: str) -> None:
-        """Restart the daemon if schedload has been installed anew since the last time."""
-        digest = _digest((distribution("schedload").read_text("RECORD") or "").encode())
+    def note_release(self, daemon: str, shared: list[File]) -> None:
+        """Restart the daemon if schedload has been installed anew since the last time.
+
+        Likewise if one of the `shared` files is new, which another role's run may have installed.
+        """
+        release = (distribution("schedload").read_text("RECORD") or "").encode()
+        digest = _digest(b"".join([release, *(file.data for file in shared)]))
         self.needs_restart |= digest != self._record.get(daemon)
         self._new_record[daemon] = digest
 

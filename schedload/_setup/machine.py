@@ -12,12 +12,12 @@ from pathlib import Path
 
 from schedload._model.errors import RefusedError
 from schedload._setup.installer import Step
-from schedload._setup.roles import DAEMONS, USER, USER_LINE
+from schedload._setup.roles import Daemon
 from schedload._system.files import ids_of
 
 _NOBODY = (65534, 65534)
 # By ProtectHome and PrivateTmp.
-_HIDDEN_FROM_THE_CHOOSER = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+_HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 _ELSEWHERE = "install schedload where every user can run it, such as /opt/schedload"
 
 
@@ -38,17 +38,17 @@ def _run(*argv: str) -> None:
         raise RefusedError(f"`{shlex.join(argv)}` failed: {said}")
 
 
-def check_can_run(program: Path) -> None:
+def check_can_run(daemon: Daemon, program: Path) -> None:
     """Refuse, before anything has changed, a daemon that systemd could not start."""
     if os.geteuid():
         raise RefusedError("making a user and a unit needs root; use sudo, or see --dry-run")
     if not _has_systemd():
         raise RefusedError("systemd is not running here; `--root /` writes just the files")
-    if program.name == DAEMONS["chooser"]:
+    if daemon.hides_homes:
         for place in (Path(one).resolve() for one in (program, sys.executable, __file__)):
-            for folder in filter(place.is_relative_to, _HIDDEN_FROM_THE_CHOOSER):
+            for folder in filter(place.is_relative_to, _HIDDEN):
                 raise RefusedError(f"the unit hides {folder}, and so {place}; {_ELSEWHERE}")
-    user, group = ids_of(USER) or _NOBODY
+    user, group = ids_of(daemon.user) or _NOBODY
     try:
         subprocess.run(
             [program, "--version"],
@@ -60,12 +60,13 @@ def check_can_run(program: Path) -> None:
             check=True,
         )
     except (PermissionError, subprocess.CalledProcessError):
-        raise RefusedError(f"the user {USER} could not run {program}; {_ELSEWHERE}") from None
+        problem = f"the user {daemon.user} could not run {program}"
+        raise RefusedError(f"{problem}; {_ELSEWHERE}") from None
 
 
-def user_steps() -> list[Step]:
-    make = partial(_run, "systemd-sysusers", "--inline", USER_LINE)
-    return [] if ids_of(USER) else [Step(f"make the user {USER}", make)]
+def user_steps(daemon: Daemon) -> list[Step]:
+    make = partial(_run, "systemd-sysusers", "--inline", daemon.user_line)
+    return [] if ids_of(daemon.user) else [Step(f"make the user {daemon.user}", make)]
 
 
 def with_log(daemon: str, problem: object) -> RefusedError:

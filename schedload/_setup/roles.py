@@ -15,23 +15,43 @@ from schedload._config.settings import SYSTEM_CONFIG_DIR, read_client_config
 from schedload._model.errors import UsageError
 from schedload._system import tls
 from schedload._system.files import PRIVATE, PROGRAM, PUBLIC
+from schedload._web import settings as web_settings
 from schedload_agent import _settings as reporter_settings
 
 USER = "schedload"
-# The line of sysusers.d(5) that makes it.
-USER_LINE = f'u {USER} - "schedload daemons"'
-DAEMONS = {"chooser": "slchoosed", "host": "slreportd", "client": None}
 UNIT_DIR = Path("/etc/systemd/system")
 
 
-class File(NamedTuple):
-    """A PRIVATE one belongs to USER, and the others to root."""
+class Daemon(NamedTuple):
+    name: str
+    user: str = USER
+    # Whether its unit has ProtectHome and PrivateTmp.
+    hides_homes: bool = False
+    # Whether it reads client.yaml.
+    is_client: bool = False
 
+    @property
+    def user_line(self) -> str:
+        """The line of sysusers.d(5) that makes its user."""
+        return f'u {self.user} - "schedload daemons"'
+
+
+DAEMONS = {
+    "chooser": Daemon("slchoosed", hides_homes=True),
+    "host": Daemon("slreportd"),
+    "web": Daemon("rweb", "schedload-web", hides_homes=True, is_client=True),
+    "client": None,
+}
+
+
+class File(NamedTuple):
     path: Path
     data: bytes
     mode: int
     # Whether the daemon must restart when it changes.
     restarts: bool = False
+    # A PRIVATE one belongs to its daemon's user, and the others to root.
+    owner: str | None = None
 
 
 # A path that a configuration file names, or None, and the mode that it needs.
@@ -73,9 +93,28 @@ def _named_by_chooser(farm: Path) -> Named:
         read_tokens(get("tokens_file", ""))
 
 
+def _named_by_web(farm: Path) -> Named:
+    web_settings.check_extra()
+    if not os.path.lexists(path := farm / "web.yaml"):
+        return
+    web_settings.read_settings(str(path))
+    get = schema.load(str(path), web_settings.FILE).get
+    # web.yaml may have a token, for `public`.
+    yield from [(path, PRIVATE), (get("tls_cert"), PUBLIC), (get("tls_ca"), PUBLIC)]
+    for key in ("tls_key", "token_file"):
+        # Sharing another role's file would give it to rweb's user, and take it from its own.
+        if _is_in(farm, get(key)) and not Path(get(key, "")).name.startswith("web."):
+            raise UsageError(f"{path}: {key} must be a file of rweb's own, named web.SOMETHING")
+        yield get(key), PRIVATE
+    if _is_in(farm, get("tls_cert")) and _is_in(farm, get("tls_key")):
+        tls.server_context(get("tls_cert", ""), get("tls_key", ""))
+
+
+# For each role, the file that a farm's directory must have, and all the files that it needs.
 _OWN_FILES = {
     "chooser": ("chooser.yaml", _named_by_chooser),
     "host": ("reporter.yaml", _named_by_reporter),
+    "web": ("client.yaml", _named_by_web),
     "client": ("client.yaml", _named_by_client),
 }
 
@@ -87,7 +126,7 @@ def _is_in(farm: Path, path: str | Path | None) -> bool:
 
 def farm_files(role: str, folder: str) -> list[File]:
     """The configuration files, checked, and the files in `folder` that they name."""
-    farm, files = Path(folder).resolve(), {}
+    farm, files, daemon = Path(folder).resolve(), {}, DAEMONS[role]
     # Every machine gets the client's files, so that `rschedule` works there.
     for one in ("client", role):
         name, named = _OWN_FILES[one]
@@ -100,9 +139,11 @@ def farm_files(role: str, folder: str) -> list[File]:
             for path, mode in named(farm):
                 if _is_in(farm, path):
                     target = SYSTEM_CONFIG_DIR / Path(os.path.normpath(path)).relative_to(farm)
+                    is_read = daemon is not None and (one == role or daemon.is_client)
                     # The chooser follows its tokens without a restart.
-                    restarts = one != "client" and target.name != "tokens.json"
-                    files[target] = File(target, Path(path).read_bytes(), mode, restarts)
+                    restarts = is_read and target.name != "tokens.json"
+                    owner = daemon.user if daemon and mode == PRIVATE else None
+                    files[target] = File(target, Path(path).read_bytes(), mode, restarts, owner)
         except OSError as error:
             raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
     return list(files.values())
@@ -118,12 +159,12 @@ def unit_file(program: Path) -> File:
     return File(UNIT_DIR / name, re.sub(rb"ExecStart=.*", line, shipped), PUBLIC, restarts=True)
 
 
-def first_boot_files(role: str, files: list[File]) -> list[File]:
-    """An image has no USER yet, so systemd makes it when the image boots, and sets the owners."""
+def first_boot_files(role: str, daemon: Daemon, files: list[File]) -> list[File]:
+    """An image has no user yet, so systemd makes it when the image boots, and sets the owners."""
     owners = "".join(
-        f'z "{file.path}" {PRIVATE:04o} {USER}\n' for file in files if file.mode == PRIVATE
+        f'z "{file.path}" {file.mode:04o} {file.owner}\n' for file in files if file.owner
     )
     return [
-        File(Path("/etc/sysusers.d/schedload.conf"), f"{USER_LINE}\n".encode(), PUBLIC),
+        File(Path(f"/etc/sysusers.d/{daemon.user}.conf"), f"{daemon.user_line}\n".encode(), PUBLIC),
         File(Path(f"/etc/tmpfiles.d/schedload-{role}.conf"), os.fsencode(owners), PUBLIC),
     ]

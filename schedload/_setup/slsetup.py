@@ -1,4 +1,4 @@
-"""The `slsetup` command: make this machine a chooser, a host or a client of a farm."""
+"""The `slsetup` command: make this machine a farm's chooser, host, web server or client."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("role", choices=roles.DAEMONS, help="a client only asks for hosts")
+    add("role", choices=roles.DAEMONS, help="web runs rweb; a client only asks for hosts")
     add("farm", metavar="FARM_DIR", help="the farm's directory")
     add("--dry-run", action="store_true", help="print the steps, and change nothing")
     add("--root", metavar="DIR", help="only write the files, below DIR, for an image or a package")
@@ -50,26 +50,27 @@ def _plan(flags: argparse.Namespace) -> list[Step]:
     role, daemon, is_live = flags.role, roles.DAEMONS[flags.role], flags.root is None
     files = roles.farm_files(role, flags.farm)
     if daemon:
-        path = _installed(daemon, flags.root)
+        path = _installed(daemon.name, flags.root)
         files.append(unit := roles.unit_file(path))
         if not is_live:
-            files += roles.first_boot_files(role, files)
+            files += roles.first_boot_files(role, daemon, files)
         elif not flags.dry_run:
-            machine.check_can_run(path)
+            machine.check_can_run(daemon, path)
     installer = Installer(flags.root, replaces_edits=flags.replace)
     for file in files:
         installer.add(file)
     if daemon:
         installer.enable(unit.path)
         if is_live:
-            installer.note_release(daemon)
+            shared = roles.farm_files("client", flags.farm) if daemon.is_client else []
+            installer.note_release(daemon.name, shared)
     installer.finish()
     if not flags.dry_run:
         installer.check_rights()
     steps = installer.steps
     if daemon and is_live:
-        start = machine.start_steps(daemon, needs_restart=installer.needs_restart)
-        steps = [*machine.user_steps(), *steps, *start]
+        start = machine.start_steps(daemon.name, needs_restart=installer.needs_restart)
+        steps = [*machine.user_steps(daemon), *steps, *start]
     return steps
 
 

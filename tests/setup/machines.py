@@ -20,13 +20,14 @@ PYTHON = f"/usr/bin/python{sys.version_info.major}.{sys.version_info.minor}"
 PATH = "/opt/schedload/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def lend_dependencies(
-    prefix,
-):
-    """Make a virtual environment that sees the tests' packages, but not their schedload."""
+def lend_dependencies(prefix, startup=""):
+    """Make a virtual environment that sees the tests' packages, but not their schedload.
+
+    Its Python begins by running the import statement `startup`.
+    """
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", prefix], check=True)
     (own,) = Path(prefix).glob("lib/*/site-packages")
-    (own / "lent.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    (own / "lent.pth").write_text(sysconfig.get_path("purelib") + f"\n{startup}\n")
 
 
 def _own_groups():

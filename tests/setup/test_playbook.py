@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -13,11 +12,11 @@ from tests.daemons import BIN
 from tests.setup.machines import lend_dependencies
 
 PLAYBOOK = Path(__file__).parents[2] / "conf/playbook.yaml"
-GROUPS = {"choosers": ["both"], "hosts": ["both", "node"], "clients": ["laptop"]}
+GROUPS = {"choosers": ["both"], "hosts": ["both", "node"], "web": ["both"], "clients": ["laptop"]}
 CLIENT = {"ca.crt", "client.yaml"}
 HOST = CLIENT | {"reporter.yaml"}
 CHOOSER = {"chooser.yaml", "chooser.crt", "chooser.key", "tokens.json"}
-FILES = {"both": HOST | CHOOSER, "node": HOST, "laptop": CLIENT}
+FILES = {"both": HOST | CHOOSER | {"web.yaml"}, "node": HOST, "laptop": CLIENT}
 
 
 def with_another_unit(wheel, folder):
@@ -30,10 +29,13 @@ def with_another_unit(wheel, folder):
 
 
 def test_it_sets_up_an_inventory_changes_nothing_again_and_upgrades(tmp_path, wheel, farm_dir):
+    # Otherwise each task compiles Ansible's library anew, from a zip file.
+    lend_dependencies(tmp_path / "modules", startup="import ansible")
+    (farm_dir / "web.yaml").write_text("public: true\n")
     variables = {
         "ansible_connection": "local",
         "ansible_become": False,
-        "ansible_python_interpreter": sys.executable,
+        "ansible_python_interpreter": f"{tmp_path}/modules/bin/python",
         "schedload_farm": str(farm_dir),
         "schedload_root": f"{tmp_path}/{{{{ inventory_hostname }}}}",
         # The dependencies are lent, so it needs no network. Compiling is slow.
@@ -69,6 +71,8 @@ def test_it_sets_up_an_inventory_changes_nothing_again_and_upgrades(tmp_path, wh
     for name, files in FILES.items():
         for folder in ("etc/schedload", "opt/schedload/farm"):
             assert {path.name for path in (tmp_path / name / folder).glob("[!.]*.*")} == files
+        installed = (tmp_path / name / "opt/schedload/installed-wheel").read_text()
+        assert installed.endswith("[web]") == (name in GROUPS["web"])
     unit = tmp_path / "node/etc/systemd/system/slreportd.service"
     assert "\nExecStart=/opt/schedload/bin/slreportd\n" in unit.read_text()
 

@@ -4,19 +4,27 @@ import os
 import shutil
 import stat
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
 from schedload._model.errors import UnavailableError, UsageError
-from schedload._setup.check import _check_chooser
+from schedload._setup.check import _check_chooser, _fetch_front_page
 from schedload._setup.roles import unit_file
+from schedload._setup.slsetup import main
+from schedload._web.settings import Settings, read_settings
 from tests.daemons import BIN, eventually
 
 CLIENT = {"ca.crt": 0o644, "client.yaml": 0o644, ".slsetup.json": 0o644}
 CHOOSER = {"chooser.yaml": 0o644, "chooser.crt": 0o644, "chooser.key": 0o600, "tokens.json": 0o600}
-ROLES = {"client": CLIENT, "host": CLIENT | {"reporter.yaml": 0o600}, "chooser": CLIENT | CHOOSER}
+ROLES = {
+    "client": CLIENT,
+    "host": CLIENT | {"reporter.yaml": 0o600},
+    "chooser": CLIENT | CHOOSER,
+    "web": CLIENT,
+}
 
 
 @pytest.fixture
@@ -72,13 +80,28 @@ def test_the_files_give_a_working_farm_and_status_works_on_the_chooser(cluster, 
 @pytest.mark.skipif(
     os.geteuid() != 0 or not shutil.which("systemd-sysusers"), reason="needs root and systemd"
 )
-def test_systemd_gives_an_image_its_user_and_owners_and_finds_the_unit_enabled(slsetup, root):
+def test_systemd_gives_an_image_its_users_and_owners_and_finds_the_unit_enabled(
+    slsetup, root, farm_dir
+):
+    for suffix in ("crt", "key"):
+        shutil.copy(farm_dir / f"chooser.{suffix}", farm_dir / f"web.{suffix}")
+    (farm_dir / "web.token").write_text("x")
+    (farm_dir / "web.yaml").write_text(
+        "{tls_cert: web.crt, tls_key: web.key, token_file: web.token}"
+    )
     slsetup("chooser")
+    slsetup("web")
     for argv in (["systemd-sysusers"], ["systemd-tmpfiles", "--create"]):
         subprocess.run([*argv, "--root", root], check=True, capture_output=True)
-    name, _, uid, *_ = (root / "etc/passwd").read_text().split(":")
-    owned = {path.name for path in root.rglob("*") if path.lstat().st_uid == int(uid)}
-    assert (name, owned) == ("schedload", {"chooser.key", "tokens.json"})
+    users = [line.split(":") for line in (root / "etc/passwd").read_text().splitlines()]
+    owned = {
+        name: {path.name for path in root.rglob("*") if path.lstat().st_uid == int(uid)}
+        for name, _, uid, *_ in users
+    }
+    assert owned == {
+        "schedload": {"chooser.key", "tokens.json"},
+        "schedload-web": {"web.yaml", "web.key", "web.token"},
+    }
     subprocess.run(["systemctl", "--root", root, "--quiet", "is-enabled", "slchoosed"], check=True)
     unit = (root / "etc/systemd/system/slchoosed.service").read_text()
     assert f"\nExecStart={BIN.resolve()}/slchoosed\n" in unit
@@ -169,16 +192,33 @@ def test_the_files_that_a_configuration_names_come_along(slsetup, root, farm_dir
         ("host", "reporter.yaml", "dhost: a\ntoken_file: t", "/t: No such file"),
         ("chooser", "chooser.key", "nonsense", "cannot use tls_cert"),
         ("chooser", "tokens.json", "{", "tokens.json is damaged"),
+        ("web", "web.yaml", "http: 0.0.0.0:1753", "would send tokens in the clear"),
+        ("web", "web.yaml", "{tls_cert: ca.crt, tls_key: chooser.key}", "a file of rweb's own"),
     ],
 )
 def test_a_directory_that_is_not_a_farms_changes_nothing(
     slsetup, root, farm_dir, role, name, text, message
 ):
-    (farm_dir / name).unlink()
+    (farm_dir / name).unlink(missing_ok=True)
     if text is not None:
         (farm_dir / name).write_text(text)
     assert message in slsetup(role, status=2).stderr
     assert not root.exists()
+
+
+def test_the_web_role_needs_its_extra(farm_dir, root, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "hypercorn", None)
+    assert main(["web", str(farm_dir), "--root", str(root)]) == 2
+    assert "[web]" in capsys.readouterr().err and not root.exists()
+
+
+def test_the_sample_web_yaml_has_the_defaults():
+    assert read_settings(str(Path(__file__).parents[2] / "conf/web.yaml")) == read_settings(None)
+
+
+def test_a_web_server_that_is_down_does_not_pass(cluster):
+    with pytest.raises(UnavailableError, match=f":{cluster.ports[0]} does not answer"):
+        _fetch_front_page(Settings("127.0.0.1", cluster.ports[0]))
 
 
 def test_a_missing_directory_is_named(slsetup):

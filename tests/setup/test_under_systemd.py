@@ -16,6 +16,11 @@ STATE = (
     "find /etc/schedload /etc/systemd/system /etc/passwd -printf '%p %m %u %T@\\n' | sort;"
     " systemctl show --property MainPID slchoosed slreportd"
 )
+FETCH = f"""
+import ssl, urllib.request
+context = ssl.create_default_context(cafile="{FARM}/web.crt")
+print(urllib.request.urlopen("https://chooser1:1753/", context=context).read())
+"""
 PORT_HOLDER = """
 import os, socket, time
 port = socket.create_server(("", 1752))
@@ -82,6 +87,21 @@ def test_init_and_one_slsetup_for_each_role_give_a_working_farm(machines):
     assert "/etc/schedload/reporter.yaml 600 schedload" in host.run(STATE).stdout
     assert host.run("systemctl is-enabled slreportd").stdout == "enabled\n"
     client.run("rschedule doctor")
+
+    # rweb runs beside the chooser, as a user that cannot read the chooser's secrets.
+    chooser.run(
+        f"slcreds init /root/web --dhost chooser1 && cd {FARM}"
+        " && cp /root/web/chooser.crt web.crt && cp /root/web/chooser.key web.key"
+        " && echo '{http: 0.0.0.0:1753, tls_cert: web.crt, tls_key: web.key}' > web.yaml"
+        f" && slsetup web {FARM}"
+    )
+    assert "<html" in client.run(f"{PYTHON} -c '{FETCH}'").stdout
+    assert chooser.run("systemctl show --value --property User rweb").stdout == "schedload-web\n"
+    state = chooser.run(STATE).stdout
+    assert "/web.key 600 schedload-web " in state and "/chooser.key 600 schedload " in state
+    # It restarts for a new client.yaml, even if another role has installed that.
+    chooser.run(f"echo 'timeout: 9s' >> {FARM}/client.yaml && slsetup client {FARM}")
+    assert "restart rweb" in chooser.run(f"slsetup web {FARM}").stdout
 
     # A masked unit is refused, and a second host of one name does not pass for the first.
     client.run("systemctl mask slreportd")
