@@ -37,7 +37,7 @@ lint: $(VENV)/.has-lint
 # Measures a wheel installed as a user would install it: an editable one starts more slowly.
 bench:
 	$(PYTHON) -m venv build/bench
-	build/bench/bin/pip install --quiet --disable-pip-version-check '.[bench]'
+	build/bench/bin/pip install --quiet --disable-pip-version-check '.[bench,web]'
 	build/bench/bin/pip install --quiet --disable-pip-version-check --force-reinstall --no-deps .
 	build/bench/bin/python -m benchmarks $(ONLY)
 
@@ -54,7 +54,7 @@ $(OLDEST)/.has-minimums: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(PYTHON) -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
 	  needs = project["dependencies"] + project["optional-dependencies"]["gpu"]; \
-	  needs += project["optional-dependencies"]["dask"]; \
+	  needs += project["optional-dependencies"]["dask"] + project["optional-dependencies"]["web"]; \
 	  print("\n".join(needs).replace(">=", "=="))' > $(OLDEST)/minimums.txt
 	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check \
 	  --requirement $(OLDEST)/minimums.txt --editable '.[test]'

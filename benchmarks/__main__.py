@@ -30,6 +30,7 @@ from benchmarks import (
     soak,
     stalls,
     throughput,
+    web,
 )
 
 BENCHMARKS = {
@@ -46,6 +47,7 @@ BENCHMARKS = {
     "queues": queues.measure,
     "stalls": stalls.measure,
     "rtop": live_view.responsiveness,
+    "web": web.measure,
     "queue": core.serving_the_next,
     "reporter": partial(reporter_cost.measure, 40),
     "run": jobs.run_overhead,

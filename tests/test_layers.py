@@ -26,6 +26,7 @@ MAY_IMPORT = {
 EXCEPTIONS = {
     "schedload._cli.local": {"_chooser", "schedload_agent"},
     **{f"schedload._client.{name}": {"_jobs"} for name in ("calls", "hold", "async_client")},
+    **{f"schedload._setup.{name}": {"_web"} for name in ("check", "roles")},
     # It must find a job's processes just as the wrapper does.
     "schedload_agent._supervisor": {"_jobs"},
 }

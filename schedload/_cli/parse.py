@@ -30,6 +30,16 @@ def flag(name: str) -> str:
     return ("-" if len(name) == 1 else "--") + name.replace("_", "-")
 
 
+def check_together(names: list[str], values: dict[str, Any]) -> None:
+    """The checks that need more than one option, and that the HTTP API makes too."""
+    if values.get("min", 0) > values.get("max", values.get("min", 0)):
+        raise UsageError("--min is above --max")
+    if "top" in names and values.get("sort", "cpu").removeprefix("-") not in ("mem", "cpu"):
+        raise UsageError(f"top sorts by mem or cpu, not {values['sort']}")
+    if values.get("force") and "outcome" in values:
+        raise UsageError("give only one of --force and --outcome")
+
+
 class CommandLine:
     """`chain` is (command, argument) pairs. `values` are typed, and keyed by keyword."""
 
@@ -184,12 +194,7 @@ class CommandLine:
             raise UsageError("give only one of --csv and --json")
         if values.get("no_favor") and "favor_host" in values:
             raise UsageError("give only one of --favor-host and --no-favor")
-        if values.get("min", 0) > values.get("max", values.get("min", 0)):
-            raise UsageError("--min is above --max")
-        if "top" in names and values.get("sort", "cpu").removeprefix("-") not in ("mem", "cpu"):
-            raise UsageError(f"top sorts by mem or cpu, not {values['sort']}")
-        if values.get("force") and "outcome" in values:
-            raise UsageError("give only one of --force and --outcome")
+        check_together(names, values)
         for needy, is_given in ("--reset", values.get("reset")), ("forget", "forget" in names):
             if is_given and "host" not in values:
                 raise UsageError(f"{needy} needs --host")

@@ -10,7 +10,6 @@ import secrets
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,7 +24,7 @@ from schedload._config.settings import Connection
 from schedload._model.errors import AuthError
 from schedload._model.text import bare_token, parse_name
 from schedload._model.units import DAY
-from schedload._web.replies import PAGE_HEADER, HttpError
+from schedload._web.replies import PAGE_HEADER, HttpError, warnings
 from schedload._web.settings import Settings
 
 if TYPE_CHECKING:
@@ -39,9 +38,6 @@ _IDLE_SECONDS = 60
 # Long enough for a restart or an election.
 _TIMEOUT_SECONDS = 5
 _NOBODY = "nobody"
-
-# Those of the request in hand, since requests share clients.
-warnings: ContextVar[list[str]] = ContextVar("warnings")
 
 
 class Identity(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from schedload._cli.call import Call
 from schedload._cli.commands import COMMANDS, jobs, listings, processes, reports, usage
 from schedload._cli.csv_rows import Columns, as_csv
 from schedload._cli.options import FORCE, OUTCOME, USER, Option
+from schedload._cli.parse import check_together
 from schedload._client.awaiting import drive
 from schedload._client.requests import put_hosts
 from schedload._model import keywords
@@ -23,13 +23,11 @@ from schedload._model.errors import AuthError, Error
 from schedload._model.text import parse_name
 from schedload._model.units import parse_duration, parse_switch
 from schedload._web import operations
-from schedload._web.access import USER_HEADER, Caller, access_of, warnings
+from schedload._web.access import USER_HEADER, Caller, access_of
 from schedload._web.inputs import read_body, read_query
-from schedload._web.replies import PAGE_HEADER
+from schedload._web.replies import PAGE_HEADER, HttpError, warnings, with_warnings
 
 PREFIX = "/api/v1/"
-WARNING_HEADER = "Schedload-Warnings"
-_MOST_WARNINGS = 10
 
 
 class Endpoint(NamedTuple):
@@ -195,12 +193,20 @@ def _as_response(endpoint: Endpoint, call: Call, answer: Any) -> Response:
     return Response(text.encode(errors="replace"), 200, headers, "text/csv")
 
 
+async def _read_values(endpoint: Endpoint, request: Request) -> dict[str, Any]:
+    if endpoint.body is None:
+        values = read_query(request.query_params.multi_items(), endpoint.query)
+        check_together([endpoint.path], values)
+        return values
+    for name in request.query_params:
+        raise HttpError(400, "usage", f"give {name[:100]} in the body, as JSON", name)
+    return await read_body(request, endpoint.body)
+
+
 async def _answer(by_method: dict[str, Endpoint], request: Request) -> Response:
     endpoint, access = by_method[request.method.replace("HEAD", "GET")], access_of(request)
-    warnings.set(said := list[str]())
-    values = read_query(request.query_params.multi_items(), endpoint.query)
-    if endpoint.body is not None:
-        values |= await read_body(request, endpoint.body)
+    warnings.set([])
+    values = await _read_values(endpoint, request)
     argument = next((parse_name(its, name) for name, its in request.path_params.items()), None)
     async with access.caller(access.identify(request), only_looks=not endpoint.changes) as caller:
         if endpoint.changes:
@@ -210,10 +216,7 @@ async def _answer(by_method: dict[str, Endpoint], request: Request) -> Response:
         answer = await (_unless_they_leave(request, work) if values.get("wait") else work())
     if endpoint.changes and PAGE_HEADER in request.headers:
         request.app.state.feeds.expire()  # Whoever made the change should see it at once.
-    response = _as_response(endpoint, call, answer)
-    if said:
-        response.headers[WARNING_HEADER] = json.dumps([one[:300] for one in said[:_MOST_WARNINGS]])
-    return response
+    return with_warnings(_as_response(endpoint, call, answer))
 
 
 def by_path() -> dict[str, dict[str, Endpoint]]:

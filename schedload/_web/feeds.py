@@ -17,8 +17,8 @@ import anyio
 
 from schedload._client.awaiting import drive
 from schedload._model.errors import AuthError, Error
-from schedload._web.access import warnings
 from schedload._web.host_table import HostTable
+from schedload._web.replies import warnings
 
 # A listing that is slow to fetch is kept for this many times as long as it took.
 _REST = 10

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedload._client.api import ChooserApi
 from schedload._model.errors import RefusedError, suggestion
-from schedload._model.fields import DRAINED, RESERVED
+from schedload._model.fields import DRAINED, RESERVED, comment_in
 from schedload._model.units import as_number
 
 if TYPE_CHECKING:
@@ -34,6 +34,11 @@ class Summary(NamedTuple):
     by_request: bool
 
 
+def _note(host: Fields, kind: str) -> str:
+    """Without the time in the field's text, which is in the chooser's zone."""
+    return ": ".join(filter(None, [str(host.get(f"{kind}_by") or ""), comment_in(host[kind])]))
+
+
 def summarise(host: Fields) -> Summary:
     get = host.get
     state = next((name for name in ("down", "slow", DRAINED, RESERVED) if get(name)), "up")
@@ -53,7 +58,7 @@ def summarise(host: Fields) -> Summary:
         gpu_util=round(sum(measured) / len(measured)) if measured else None,
         classes=" ".join(sorted(classes)),
         pool=str(get("pool") or ""),
-        note="; ".join(str(host[kind]) for kind in (DRAINED, RESERVED) if get(kind)),
+        note="; ".join(_note(host, kind) for kind in (DRAINED, RESERVED) if get(kind)),
         by_request=bool(get("by_request")),
     )
 

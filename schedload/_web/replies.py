@@ -1,8 +1,10 @@
-"""Errors as HTTP responses."""
+"""Errors and warnings in HTTP responses."""
 
 from __future__ import annotations
 
+import json
 import re
+from contextvars import ContextVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
@@ -13,7 +15,12 @@ from schedload._model.errors import ChooserTooOld, Error, error_frame
 # The pages send this header. No other site can make a browser send it.
 PAGE_HEADER = "schedload-page"
 
-STATUSES = {
+_MOST_WARNINGS = 10
+
+# Those of the request in hand, since requests share clients.
+warnings: ContextVar[list[str]] = ContextVar("warnings")
+
+_STATUSES = {
     "usage": 400,
     "expression": 400,
     "auth": 403,
@@ -46,7 +53,13 @@ def status_of(error: Error) -> int:
         return 501
     if frame["code"] == "refused" and _NOT_FOUND.match(frame["message"]):
         return 404
-    return STATUSES.get(frame["code"], 502)
+    return _STATUSES.get(frame["code"], 502)
+
+
+def with_warnings(response: Response) -> Response:
+    if said := warnings.get([])[:_MOST_WARNINGS]:
+        response.headers["Schedload-Warnings"] = json.dumps([text[:300] for text in said])
+    return response
 
 
 def error_response(request: HTTPConnection, error: Exception) -> Response:
@@ -58,7 +71,8 @@ def error_response(request: HTTPConnection, error: Exception) -> Response:
     if PAGE_HEADER in request.headers:
         # A browser logs any other status as a fault of the page, even for a mistyped form.
         return JSONResponse({"error": body | {"status": status}})
-    return JSONResponse(body, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return with_warnings(JSONResponse(body, status, headers))
 
 
 def no_route_response(request: HTTPConnection, error: Exception) -> Response:

@@ -5,6 +5,7 @@ import { number } from "./format.js";
 import { state, withParams } from "./state.js";
 
 const HOSTS_SHOWN = 3;
+const FOLDED_ROWS = 15;
 
 export const hostUrl = (name) => `/hosts/${encodeURIComponent(name)}`;
 export const hostLink = (name) => h("a", { href: hostUrl(name) }, name);
@@ -55,10 +56,17 @@ export function table(columns, rows, keyOf, { stacks = true, order } = {}) {
       h("tbody", rows.map(line))));
 }
 
-// For a list that the server has cut short: its `rows`, and the `count` of all.
-export function andMore({ rows, count }, advice = "Search to find the others.") {
-  return count > rows.length &&
-    h("p.muted", `These are the first ${number(rows.length)} of ${number(count)}. ${advice}`);
+// For a list that the server may have cut short: its `rows`, and the `count` of all. `draw` is
+// given the first few, until the address names the list in `all`.
+export function someOf(name, { rows, count }, draw, advice = "Search to find the others.") {
+  const isFolded = state.params.all !== name && rows.length > FOLDED_ROWS;
+  const link = (words, all) => h("p", h("a", { href: withParams({ all }) }, words));
+  if (isFolded) return [draw(rows.slice(0, FOLDED_ROWS)), link("Show more", name)];
+  return [
+    draw(rows),
+    rows.length > FOLDED_ROWS && link("Show fewer", null),
+    count > rows.length && h("p.muted", `These are the first ${number(rows.length)}. ${advice}`),
+  ];
 }
 
 export const isFiltered = (...names) => names.some((name) => state.params[name]);

@@ -11,7 +11,7 @@ from schedload._web.look import Look
 from schedload._web.views.jobs import first, latest_ended
 from schedload._web.views.usage import series
 
-_MOST_ENDED = 20
+_MOST_ENDED = 10
 _MOST_PROCESSES = 20
 _PROCESSES_SECONDS = 5
 
@@ -36,7 +36,7 @@ async def host(look: Look) -> dict[str, Any]:
         "fields": fields,
         "summary": summarise(fields)._asdict(),
         "running": first([job for job in jobs if name in job["hostnames"]]),
-        "ended": await look.if_able(latest_ended(look, DAY, _MOST_ENDED, host=name)),
+        "ended": first(await look.if_able(latest_ended(look, DAY, _MOST_ENDED, host=name))),
         "reservations": [row for row in bookings if row["hostname"] == name],
         "gpus": gpus,
         "processes": await look.fetch(("processes", name), busiest, _PROCESSES_SECONDS),

@@ -20,13 +20,13 @@ async def view(look: Look) -> dict[str, Any]:
         if user in (None, row["user"])
         and look.matches([row["hostname"], row["user"], row["comment"], row["kind"]])
     ]
-    names = {row["hostname"] for row in bookings}
-    names |= {
+    booked = {row["hostname"] for row in bookings}
+    others = {
         host["hostname"]
         for host in (() if user else hosts.values())
         if host.get("reservable") and look.matches([host["hostname"], host.get("gpu_model")])
     }
-    shown = first(sorted(names, key=str.lower))
+    shown = first([*sorted(booked, key=str.lower), *sorted(others - booked, key=str.lower)])
     lanes: dict[str, dict[str, Any]] = {
         name: {"hostname": name, "bookings": []}
         | {key: fields.get(key) for key in ("reservable", "cpus", "gpus", "gpu_model")}

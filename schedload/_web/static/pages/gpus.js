@@ -5,7 +5,7 @@ import { counted, duration, number, shortModel, size, sum } from "../format.js";
 import { search, toggle } from "../forms.js";
 import { url } from "../server.js";
 import { withParams } from "../state.js";
-import { andMore, badge, bar, empty, hostLink, section, table, tile } from "../widgets.js";
+import { badge, bar, empty, hostLink, section, someOf, table, tile } from "../widgets.js";
 
 const userLink = (user, words = user) => h("a", { href: url("/jobs", { user }) }, words);
 
@@ -35,9 +35,9 @@ function modelTile({ model, total, free, shared, idle }, params) {
 
 const LICENCES = [
   { title: "Licence", kind: "name main", cell: (row) => [row.name, row.per_host && h("small", "summed over hosts")] },
-  { title: "Free", kind: "gauge", cell: (row) => h("span.meter",
+  { title: "Seats", kind: "gauge", cell: (row) => h("span.meter",
     bar(row.total, [row.used - row.outside, "used"], [row.outside, "outside"]),
-    h("span", row.problem ? "none" : `${number(Math.max(0, row.total - row.used))} of ${number(row.total)}`)) },
+    h("span", `${row.problem ? 0 : number(Math.max(0, row.total - row.used))} of ${number(row.total)} free`)) },
   { title: "Waiting", kind: "number", cell: (row) => row.waiting },
   { title: "Who has the rest", kind: "wrap", cell: (row) => [
     Object.entries(row.held).map(([user, count]) => h("span.chip", userLink(user), ` ${count}`)),
@@ -50,7 +50,7 @@ export default {
   title: "GPUs & licences",
   live: "/live/gpus",
   every: 2000,
-  head: () => [h("h1", "GPUs & licences"), search("Search GPUs by host, model or user"), toggle("Only free", "free")],
+  head: () => [h("h1", "GPUs & licences"), search("Search host, model or user"), toggle("Only free", "free")],
   body({ data: { models, users, hosts, counters }, params }) {
     const hostRow = (gpus) => h("div.gpu-host", { key: gpus[0].hostname }, h("h3", hostLink(gpus[0].hostname)), devices(gpus));
     const free = `${number(sum(models, (one) => one.free))} free of ${number(sum(models, (one) => one.total))}`;
@@ -62,7 +62,7 @@ export default {
       section("GPUs", models.length > 0 && free,
         users.length > 0 && h("p", users.map(([user, count]) =>
           h("span.chip", h("a", { href: withParams({ q: user }) }, user), ` ${counted(count, "GPU")}`))),
-        hosts.rows.map(hostRow), andMore(hosts),
+        someOf("gpus", hosts, (rows) => rows.map(hostRow)),
         !hosts.count && empty(models.length ? "No GPU matches." : "No host reports a GPU.")),
     ];
   },

@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { NONE, duration, number, size, time, withLocalTimes } from "../format.js";
 import { choice, search, toggle, whose } from "../forms.js";
 import { url } from "../server.js";
-import { andMore, badge, empty, hostLinks, isFiltered, section, table } from "../widgets.js";
+import { badge, empty, hostLinks, isFiltered, section, someOf, table } from "../widgets.js";
 
 const PERIODS = [["1d", "Finished in the last day"], ["1h", "Finished in the last hour"],
   ["7d", "Finished in the last week"], ["30d", "Finished in the last 30 days"]];
@@ -63,9 +63,11 @@ const HOLDS = [
   { title: "Load", kind: "number", cell: (hold) => number(hold.load) }, timed("Age", "age"),
 ];
 
-const jobTable = (columns, rows, none) => (rows.length ? table(columns, rows, (job) => job.id) : empty(none));
-export const runningTable = (list, none) => [jobTable(RUNNING, list.rows, none), andMore(list)];
-export const endedTable = (rows, none) => jobTable(ENDED, rows, none);
+const jobTable = (name, columns) => (list, none) =>
+  list.count ? someOf(name, list, (rows) => table(columns, rows, (job) => job.id)) : empty(none);
+const waitingTable = jobTable("waiting", WAITING);
+export const runningTable = jobTable("running", RUNNING);
+export const endedTable = jobTable("finished", ENDED);
 
 export default {
   title: "Jobs",
@@ -82,13 +84,13 @@ export default {
     const count = (list) => number(list.count);
     return [
       !params.failed && [
-        section("Waiting", count(waiting), jobTable(WAITING, waiting.rows, none("Nothing is waiting.")), andMore(waiting)),
+        section("Waiting", count(waiting), waitingTable(waiting, none("Nothing is waiting."))),
         section("Running", count(running), runningTable(running, none("Nothing is running."))),
         holds.count > 0 && section("Holds with no job", count(holds),
-          table(HOLDS, holds.rows, (hold) => `${hold.user} ${hold.key}`), andMore(holds)),
+          someOf("holds", holds, (rows) => table(HOLDS, rows, (hold) => `${hold.user} ${hold.key}`))),
       ],
-      section("Finished", [isCut ? `the latest ${ended.rows.length}` : count(ended), " · ", h("a", { href: csv, download: "" }, "CSV")],
-        endedTable(ended.rows, none(`No job ${params.failed ? "failed" : "finished"} in this period.`))),
+      section("Finished", [isCut ? `over ${ended.rows.length}` : count(ended), " · ", h("a", { href: csv, download: "" }, "CSV")],
+        endedTable(ended, none(`No job ${params.failed ? "failed" : "finished"} in this period.`))),
     ];
   },
 };

@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { HOUR, counted, day, inputValue, midnight, now, number, shortModel, time, zone } from "../format.js";
 import { field, formError, formValues, search, showFault, whose } from "../forms.js";
 import { redraw, state, withParams } from "../state.js";
-import { andMore, badge, empty, hostLink, isFiltered, section, table } from "../widgets.js";
+import { badge, empty, hostLink, isFiltered, section, someOf, table } from "../widgets.js";
 
 const DAYS = 7;
 const WORKING_DAY = ["09:00", "17:00"];
@@ -119,16 +119,18 @@ export default {
   live: "/live/reservations",
   every: 2000,
   query: ({ params }) => ({ q: params.q, user: params.user, from: midnights(params)[0], until: midnights(params)[DAYS] }),
-  head: (current) => [h("h1", "Reservations"), search("Search by host, GPU model or user"), whose(), form(current)],
+  head: (current) => [h("h1", "Reservations"), search("Search host, GPU or user"), whose(), form(current)],
   body({ data: { lanes, bookings }, params, viewer }) {
     const week = (words, start) => h("a.button.small", { key: words, href: withParams({ start }) }, words);
     const shifted = (days) => dateOf(midnight(params.start, days));
-    const weeks = h("span.row", `Times are in ${zone}`, week("Earlier", shifted(-DAYS)), week("Today", null), week("Later", shifted(DAYS)));
+    const isAhead = midnight(params.start) > midnight(); // Bookings that have ended are not kept.
+    const weeks = h("span.row", `Times are in ${zone}`,
+      isAhead && week("Earlier", shifted(-DAYS)), params.start && week("Today", null), week("Later", shifted(DAYS)));
     const none = isFiltered("q", "user") ? "Nothing matches." : ["No host can be booked. Give a host's reporter the field ", h("code", "reservable=1"), "."];
     return [
-      section("Calendar", weeks, lanes.count ? calendar(lanes.rows, midnights(params), viewer) : empty(none), andMore(lanes)),
+      section("Calendar", weeks, lanes.count ? someOf("hosts", lanes, (rows) => calendar(rows, midnights(params), viewer)) : empty(none)),
       section("Now and to come", number(bookings.count),
-        bookings.count ? bookingTable(bookings.rows) : empty("There are no reservations or drains."), andMore(bookings)),
+        bookings.count ? someOf("bookings", bookings, bookingTable) : empty("There are no reservations or drains.")),
     ];
   },
 };

@@ -6,7 +6,7 @@ import { GB, HOUR, NONE, counted, duration, inputValue, midnight, number, percen
 import { choice } from "../forms.js";
 import { url } from "../server.js";
 import { setParams, state, withParams } from "../state.js";
-import { andMore, bar, empty, meter, section, table, tile } from "../widgets.js";
+import { bar, empty, meter, section, someOf, table, tile } from "../widgets.js";
 
 const PERIODS = [["7d", "Last week"], ["3h", "Last 3 hours"], ["1d", "Last day"], ["30d", "Last 30 days"],
   ["90d", "Last 90 days"], ["365d", "Last year"]];
@@ -78,8 +78,9 @@ export default {
         h("div.charts", charts(series, from, until, ["cpu", "mem", "gpu", ...(name ? ["licence"] : [])]),
           [...new Set(licences.map((row) => row.name))].sort().map(licenceChart))),
       section("Who used it", h("span.row", choice("Group by", "by", KINDS.map((kind) => [kind, `By ${kind}`]), { name: null }), csv({ by })),
-        list.count ? table(columns(list.rows, by), list.rows, (row) => row.name) : empty("Nothing was held in this period."),
-        andMore(list, "The CSV has them all.")),
+        list.count
+          ? someOf("names", list, (rows) => table(columns(list.rows, by), rows, (row) => row.name), "The CSV has them all.")
+          : empty("Nothing was held in this period.")),
     ];
   },
 };

@@ -50,7 +50,7 @@ function reasons({ hosts, remaining, conditions, nearest, winner, runner_up: sec
   return [
     notes.map((note) => h("p.wrap.reason", withLocalTimes(note))),
     hosts > 0 && h("ul.steps",
-      conditions.map((one) => step(one.removed, "outside", ["ruled out by ", h("code", withLocalTimes(one.condition))])),
+      conditions.map((one) => step(one.removed, "outside", ["ruled out by the condition ", h("code", withLocalTimes(one.condition))])),
       step(remaining, "up", `of ${counted(hosts, "host")} met every condition`)),
     h("ul.plain", rated("Best: ", winner), rated("Next best: ", second),
       nearest.map((miss) => h("li.wrap", "Near miss: ", hostLink(miss.hostname),
@@ -69,7 +69,7 @@ async function copy() {
 }
 
 export default {
-  title: "Where would it run?",
+  title: "Where would this run?",
   live: "/live/where",
   every: 2000,
   showsErrors: true,

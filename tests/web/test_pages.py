@@ -1,0 +1,263 @@
+"""The pages in headless Chromium, against real daemons. Any console error fails a test."""
+
+import csv
+import re
+import shlex
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.daemons import PATIENCE, eventually
+from tests.jobs.lab import SEAT, gated, started
+from tests.web.conftest import HERE
+from tests.web.site import CHROMIUM, Site, chromium
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs the package chromium")
+expect.set_options(timeout=1000 * PATIENCE)
+
+MARKUP = '<img src=x onerror="console.error(1)">'
+ZONE = "America/New_York"
+PAGES = ("/", "/hosts/gpu1", "/gpus", "/jobs", "/where", "/reservations", "/usage")
+
+
+@pytest.fixture
+def page():
+    with chromium() as browser:
+        context = browser.new_context(timezone_id=ZONE, locale="en-GB", color_scheme="dark")
+        context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page = context.new_page()
+        page.set_default_timeout(1000 * PATIENCE)
+        page.errors, page.requested = [], set()
+        page.on("console", lambda said: said.type == "error" and page.errors.append(said.text))
+        page.on("pageerror", lambda error: page.errors.append(str(error)))
+        page.on("request", lambda request: page.requested.add(request.url.split("/")[2]))
+        yield page
+        assert page.errors == []
+        assert len(page.requested) == 1, "every asset is rweb's own"
+
+
+def card(page, title):
+    return page.locator("section").filter(has=page.get_by_role("heading", name=title, exact=True))
+
+
+def follow(page, name):
+    page.get_by_role("navigation").get_by_role("link", name=name, exact=True).press("Enter")
+
+
+def sign_in(page, shop, user):
+    if token := shop.tokens[user]:
+        page.get_by_label("Token", exact=True).fill(token)
+    else:
+        page.get_by_title("Change your name").click()
+        page.get_by_label("User name").fill(user)
+    page.keyboard.press("Enter")
+    expect(page.locator(".account")).to_contain_text(user)
+
+
+def confirm(page, button):
+    """By keyboard. The dialog opens on the button that changes nothing."""
+    button.press("Enter")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+
+
+def check_farm(page, shop):
+    names = card(page, "Hosts").locator("td.name")
+    expect(names).to_have_count(2)
+    page.locator("th").get_by_role("link", name="GPUs").click()
+    expect(names).to_have_text([HERE, "gpu1"])
+    page.locator("th").get_by_role("link", name="GPUs").click()
+    expect(names).to_have_text(["gpu1", HERE])
+    page.get_by_label("Class").select_option("sim")
+    expect(names).to_have_text([HERE])
+    page.reload()
+    expect(names).to_have_text([HERE])
+    page.get_by_label("Class").select_option("")
+
+    # A change arrives by itself, and leaves what is being typed alone.
+    page.locator("main").press("/")
+    page.keyboard.type("onerr")
+    expect(page.locator("main")).to_contain_text("No host matches")
+    shop.run("reserve", "--host", "gpu1", "--comment", MARKUP, env=shop.env("qa"))
+    expect(card(page, "Hosts").locator("tbody tr")).to_contain_text([f"qa: {MARKUP}"])
+    page.keyboard.type("or")
+    expect(page).to_have_url(re.compile("q=onerror"))
+    shop.run("release", "--host", "gpu1", env=shop.env("qa"))
+
+
+def check_host(page, site):
+    page.goto(f"{site.url}/hosts/{HERE}")
+    expect(card(page, "Running")).to_contain_text(MARKUP)
+    expect(card(page, "Fields").locator("div", has_text="class_sim")).to_have_text("class_sim1")
+    expect(card(page, "Use").get_by_role("img", name=re.compile("^CPUs.* held"))).to_be_visible()
+    page.goto(f"{site.url}/hosts/%3Cb%3E%zz")
+    expect(page.get_by_role("alert")).to_contain_text("unknown host <b>%zz")
+
+
+def check_gpus(page, shop):
+    follow(page, "GPUs & licences")
+    expect(card(page, "Licences").locator("tbody tr")).to_contain_text(["0 of 1 free1ci 1"])
+    expect(card(page, "GPUs")).to_contain_text("2 free of 2")
+    shop.run("hold", "--gpu-mem=20G", "--hold-key=g", "--hold-time=1h", env=shop.env("qa"))
+    expect(page.locator(".gpu.held")).to_contain_text(re.compile("A100.*qa"))
+    page.get_by_label("Only free").press("Space")
+    expect(page.locator(".gpu")).to_contain_text(["Tesla T4"])
+    expect(page.locator(".gpu")).to_have_count(1)
+
+
+def check_where(page, shop):
+    follow(page, "Where would this run?")
+    expect(page.locator(".verdict")).to_contain_text("It would start now")
+    for label, text, words in ("Memory", "lots", "must be a size"), ("Licences", "vsc", "unknown"):
+        page.get_by_label(label, exact=True).fill(text)
+        page.get_by_role("button", name="Explain").click()
+        expect(page.get_by_role("alert")).to_contain_text(words)
+        expect(page.get_by_label(label, exact=True)).to_be_focused()
+        expect(page.locator("[aria-invalid]")).to_have_value(text)
+        page.get_by_label(label, exact=True).fill("")
+    page.get_by_label("GPU model").fill("A100")
+    page.get_by_label("Match expression").fill("osname != 'a; b'")
+    page.get_by_label("Command").fill("echo '$(x)' ;")
+    page.keyboard.press("Enter")
+    expect(page.locator(".verdict")).to_contain_text("It would wait")
+    page.reload()
+    expect(card(page, "Answer")).to_contain_text("Near miss: gpu1")
+    shop.run("hold_release", "g", env=shop.env("qa"))
+    expect(page.locator(".verdict")).to_contain_text("It would start now, on gpu1")
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("status")).to_contain_text("Copied")
+    assert shlex.split(page.evaluate("navigator.clipboard.readText()")) == [
+        *("rschedule", "run", "--gpu-model", "A100", "--match", "osname != 'a; b'"),
+        *("--", "echo", "$(x)", ";"),
+    ]
+
+
+def check_jobs(page, shop, running, waiting):
+    follow(page, "Jobs")
+    expect(card(page, "Waiting").locator("tbody tr")).to_contain_text(["counter vcs has 0 of 1"])
+    expect(card(page, "Running")).to_contain_text(MARKUP)
+    others = page.get_by_role("button", name=f"Cancel job {waiting}")
+    expect(others).to_have_count(0 if shop.tokens["ci"] else 1)
+    confirm(page, page.get_by_role("button", name=f"Cancel job {running}"))
+    expect(card(page, "Finished").locator("tr", has_text=running)).to_contain_text(
+        "cancelled by ci"
+    )
+    expect(card(page, "Finished").locator("tr", has_text=waiting)).to_contain_text("exit 3")
+    page.get_by_label("Only mine").check()
+    expect(card(page, "Finished").locator("tbody tr")).to_have_count(1)
+
+
+def check_reservations(page, shop):
+    follow(page, "Reservations")
+    day = (datetime.now(ZoneInfo(ZONE)) + timedelta(days=3)).date()
+    page.locator(".lane", has_text="gpu1").locator("button.day").nth(3).click()
+    page.get_by_label("Comment").fill(MARKUP)
+    skipped = "2033-03-13T02:30"
+    for until, words in (skipped, "no such time"), (f"{day}T08:00", f"after the start, {day:%a}"):
+        page.get_by_label("From").fill(f"{day}T09:00")
+        page.get_by_label("Until").fill(until)
+        page.get_by_label("Comment").press("Enter")
+        expect(page.locator("#until-error")).to_contain_text(words)
+        expect(page.get_by_label("Comment")).to_have_value(MARKUP)
+    expect(page.locator("#until-error")).to_contain_text("09:00")
+    page.get_by_label("Until").fill(f"{day}T17:00")
+    page.get_by_role("button", name="Book").click()
+    expect(page.locator(".days .booking.mine")).to_have_text(f"ci · {MARKUP}")
+    expect(card(page, "Now and to come")).to_contain_text(re.compile("09:00.*17:00"))
+    (row,) = shop.client.reservations()
+    assert row["from"] == datetime(*day.timetuple()[:3], 9, tzinfo=ZoneInfo(ZONE)).timestamp()
+    confirm(page, page.get_by_role("button", name="Release gpu1"))
+    expect(card(page, "Now and to come")).to_contain_text("There are no reservations")
+
+    if shop.tokens["admin"]:
+        expect(page.get_by_role("button", name="Drain")).to_have_count(0)
+        page.get_by_role("button", name="Sign out").click()
+        sign_in(page, shop, "admin")
+    page.get_by_label("Host", exact=True).fill("gpu1")
+    page.get_by_role("button", name="Drain", exact=True).click()
+    expect(page.locator(".days .booking.drained")).to_be_visible()
+    assert shop.client.get_host("gpu1").get("drained")
+    confirm(page, page.get_by_role("button", name="Undrain gpu1"))
+    eventually(lambda: not shop.client.get_host("gpu1").get("drained"))
+
+
+def check_usage(page):
+    follow(page, "Use")
+    expect(card(page, "Who used it").locator("td.name")).to_have_text(["ci", "qa"])
+    expect(page.get_by_role("img", name=re.compile("^Licence vcs"))).to_be_visible()
+    page.get_by_label("Group by").select_option("app")
+    expect(card(page, "Who used it")).to_contain_text("=1+1")
+    with page.expect_download() as download:
+        card(page, "Who used it").get_by_role("link", name="CSV").click()
+    rows = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
+    assert float({row["name"]: row for row in rows}["'=1+1"]["licence_held"]) > 1
+    page.get_by_role("link", name="=1+1").click()
+    expect(page.get_by_role("img", name=re.compile("^Licences"))).to_be_visible()
+
+
+def test_every_page(shop, page):
+    site = Site(shop.cluster)
+    running = shop.submit("ci", *SEAT, "--cpus=8", "--app==1+1", "--", *gated("job"), MARKUP)
+    started("job")
+    waiting = shop.submit("qa", *SEAT, "--", "sh", "-c", "exit 3")
+    page.goto(site.url)
+    if shop.tokens["ci"]:
+        page.get_by_label("Token", exact=True).fill("mistyped")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
+    sign_in(page, shop, "ci")
+    check_farm(page, shop)
+    check_host(page, site)
+    check_gpus(page, shop)
+    check_where(page, shop)
+    check_jobs(page, shop, running, waiting)
+    check_reservations(page, shop)
+    check_usage(page)
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    for path in PAGES:
+        page.goto(site.url + path)
+        expect(page.locator(".body")).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+        assert page.locator("main img").count() == 0
+    background = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert max(map(int, re.findall(r"\d+", background))) < 50
+
+
+def test_an_empty_farm_a_lost_chooser_a_guest_and_a_revoked_token(secure, page):
+    cluster, site = secure.cluster, Site(secure.cluster, "--public")
+    page.goto(site.url)
+    expect(page.locator("main")).to_contain_text("No host is reporting")
+    for name, words in [
+        ("GPUs & licences", "No host reports a GPU"),
+        ("Jobs", "Nothing is running"),
+        ("Where would this run?", "no host is reporting"),
+        ("Use", "no samples|Nothing was held"),
+        ("Reservations", "Sign in to book"),
+        ("Farm", "No host is reporting"),
+    ]:
+        follow(page, name)
+        expect(page.locator("main")).to_contain_text(re.compile(words))
+    page.get_by_role("button", name="Sign in").click()
+    page.keyboard.type(secure.slcreds("add", "ci") + "\n")
+    expect(page.locator(".account")).to_contain_text("ci")
+    cluster.start_reporter("a")
+    expect(page.locator("td.name")).to_have_text(["a"])
+
+    def check_stale_until(recover, words):
+        expect(page.get_by_role("alert")).to_contain_text(words)
+        expect(page.locator(".pulse")).to_have_text("Not live")
+        expect(page.locator(".body.stale")).to_contain_text("Hosts open")
+        recover()
+        expect(page.locator(".pulse")).to_have_text("Live")
+        expect(page.locator(".stale")).to_have_count(0)
+
+    cluster.chooser.kill()
+    check_stale_until(cluster.chooser.start, "The chooser is not answering")
+    secure.slcreds("revoke", "ci")
+    expect(page.get_by_role("button", name="Sign in")).to_be_visible()
+    expect(page.locator("td.name")).to_have_text(["a"])
+    site.daemon.freeze()
+    check_stale_until(site.daemon.thaw, "The figures below are from")
