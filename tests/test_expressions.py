@@ -273,6 +273,7 @@ def test_what_is_compared_with_a_version_is_one_too(text, passing):
         ("cuda_version > 12.4", 'version(cuda_version) > version("12.4")'),
         ("tool >= 3.10", 'version(tool) >= version("3.10")'),
         ('version(osvers) >= "5.10"', None),
+        ('"5.15" <= version(osvers) < "5.16" and 3.10 < float(tool)', None),
         ('osvers == "5.10" and temp < 41.50 and load_avg > 0.10 and api_version > 3', None),
         ('hostname < "node10" and note == "osvers > 5.10" and server > 1.5', None),
     ],

@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-_TOKEN = r""""[^"]*"|'[^']*'|[<>]=?|[\w.]+|\S"""
+# A function's name keeps its bracket, so that it is not taken for a field.
+_TOKEN = r""""[^"]*"|'[^']*'|[<>]=?|\w+\s*\(|[\w.]+|\S"""
 _BUILT_IN_VERSIONS = ("osvers", "libc", "distro")
 _NAME_OF_VERSION = r"(\w*_)?(ver|vers|release|kernel|driver|cuda|glibc)|\w*version"
 
