@@ -42,7 +42,9 @@ class NoHostError(Error):
         self.explanation = explanation
 
     def __str__(self) -> str:
-        return f"{self.args[0]}\n{self.explanation}".rstrip()
+        message = f"{self.args[0]}"
+        more = (line for line in self.explanation.split("\n") if line != message)
+        return "\n".join([message, *more]).rstrip()
 
 
 class NoMatchError(NoHostError):

@@ -161,6 +161,12 @@ def test_exit_statuses(farm):
     assert "no chooser answered" in farm.run("best", status=4).stderr
 
 
+def test_a_refusal_gives_its_reason_once(cluster):
+    cluster.start_chooser("user_limit: {cpus: 2}")
+    cluster.add_host("a", 8)
+    assert cluster.run("hold", "--cpus", "4", status=3).stderr.count("is limited to cpus") == 1
+
+
 def test_this_machine_is_favoured_and_is_what_similar_means(farm):
     farm.add_host("big", 64, archname="other", osvers="1")
     farm.add_host(socket.gethostname(), 2, archname="mine", osvers="1")
