@@ -11,7 +11,7 @@ from schedload._core.policy import CounterSensor
 from schedload._model.units import DAY, GB, HOUR
 from schedload._model.usage import AMOUNTS
 from tests.core import usage_day
-from tests.core.test_jobs import ask, join, start
+from tests.core.test_jobs import COPY, ask, join, start
 from tests.usage_rows import MIDNIGHT, by_name, read, write
 
 USER, FARM = ("user", "user"), ("farm", "")
@@ -44,9 +44,9 @@ def figures(span, *names):
     return pytest.approx([span[name] for name in names], abs=0.01)
 
 
-def end(core, job_id, **ending):
+def end(core, job_id, session=None, **ending):
     ending = {0: {"reason": "exited", "status": 0, **ending}}
-    core.run(core.farm.end_job(job_id, ("user", job_id), ending, core.now))
+    core.run(core.farm.end_job(job_id, ("user", session or job_id), ending, core.now))
 
 
 def test_a_scripted_day_matches_the_known_answer_within_one_percent(make, file):
@@ -234,3 +234,33 @@ def test_sampling_is_done_in_steps_and_a_hold_may_end_between_them(core, file):
         core.release(holds[steps * 7 % 300])
     assert steps > 30
     assert figures(spans(core, file)[USER], "cpu_held", "grants") == [3000, 300]
+
+
+def test_jobs_that_share_a_slot_count_their_use_and_its_spare_time_once(core, file):
+    join(core)
+    hold = core.pick(cpus=4, session="s", serial=1, hold_time=None)
+
+    def begin_job(job_id, pid):
+        job = {"id": job_id, "command": "make", "serial": 1000 + pid}
+        job["copies"] = [COPY | {"rank": 0, "session": pid}]
+        origin, epoch = hold.request.origin, core.farm.epoch
+        core.run(core.farm.start_job("user", hold.key, origin, epoch, job, core.now))
+        core.report("a", jobs={hold.job_name(0): (1, 0)})
+
+    def wait():
+        core.advance(20)
+        core.sample_use()
+
+    begin_job("long", 1)
+    for job_id, pid in ("first", 2), ("second", 3):
+        wait()
+        begin_job(job_id, pid)
+        wait()
+        end(core, job_id, "s", elapsed=20, cpu_time=20)
+    wait()
+    end(core, "long", "s", elapsed=100, cpu_time=100)
+    wait()
+    begin_job("alone", 4)
+    wait()
+    end(core, "alone", "s", elapsed=20, cpu_time=20)
+    assert figures(spans(core, file)[USER], "cpu_held", "cpu_used", "cpu_unused") == [560, 160, 320]

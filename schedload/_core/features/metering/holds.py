@@ -32,16 +32,20 @@ _MOST_BRIEF_HOLDERS = 1000
 
 @dataclass(slots=True)
 class _Process:
-    """The latest process in a slot, and the CPU seconds that samples have counted for it."""
+    """A process in a slot, and the CPU seconds that samples have counted for it."""
 
-    pid: int
     sampled_until: float
     used: float = 0
     unused: float = 0
     # Once it has ended, the copy of a job that it was.
     ended: Copy | None = None
-    # When a job in this slot last ended.
-    freed_at: float = -math.inf
+    # The start and the CPU time of the jobs that shared its slot, and ended before it.
+    busy_since: float = math.inf
+    cpu_time: float = 0
+
+
+# For each slot of a hold, by PID.
+_Processes = dict[Slot, dict[int, _Process]]
 
 
 class _Brief:
@@ -64,6 +68,12 @@ def _subjects(holder: _Holder) -> list[Subject]:
     return [("user", holder[0], ""), ("account", holder[1], ""), ("app", holder[2], "")]
 
 
+def _sharer(hold: Hold, job: Job, rank: int) -> Copy | None:
+    """A copy of another job that still runs in the same slot."""
+    copies = (copy for other in hold.jobs if other is not job for copy in other.running)
+    return next((copy for copy in copies if copy.start["rank"] == rank), None)
+
+
 class HoldMeter:
     """Holds with no key only space out picks, and are not counted."""
 
@@ -71,7 +81,7 @@ class HoldMeter:
         self._sums, self._effects = sums, effects
         self._brief_by_holder: dict[_Holder, _Brief] = {}
         self._brief_by_host: dict[str, _Brief] = {}
-        self._processes: dict[Hold, dict[Slot, _Process]] = {}
+        self._processes: dict[Hold, _Processes] = {}
         self._resumed_at: dict[Hold, float] = {}
 
     def resume(self, hold: Hold, now: float) -> None:
@@ -82,7 +92,7 @@ class HoldMeter:
 
     def attached(self, hold: Hold, slot: Slot, now: float) -> None:
         """A process that is no job has been named, so its use counts from now."""
-        self._processes.setdefault(hold, {})[slot] = _Process(slot.pid, now)
+        self._processes.setdefault(hold, {})[slot] = {slot.pid: _Process(now)}
 
     def end_if_brief(self, hold: Hold, now: float) -> bool:
         """The cheap way to end a hold that has only CPUs and memory, and was never sampled."""
@@ -197,18 +207,16 @@ class HoldMeter:
             self._add(takers, start, now, {"licence_held": units * seconds})
 
     def _process_in(
-        self, hold: Hold, slot: Slot, pid: int, processes: dict[Slot, _Process], earliest: float
+        self, hold: Hold, slot: Slot, pid: int, processes: _Processes, earliest: float
     ) -> _Process:
-        before = processes.get(slot)
-        if before and before.pid == pid:
-            return before
-        if hold.jobs:
-            earliest = max(earliest, hold.jobs[-1].started - self._effects.wall_offset)
-        process = processes[slot] = _Process(pid, earliest)
-        if before:
-            process.sampled_until = max(earliest, before.sampled_until)
-            process.freed_at = before.freed_at
-        return process
+        known = processes.get(slot, {})
+        if pid not in known:
+            if hold.jobs:
+                earliest = max(earliest, hold.jobs[-1].started - self._effects.wall_offset)
+            earliest = max([earliest, *(one.sampled_until for one in known.values())])
+            known = processes[slot] = {its: one for its, one in known.items() if not one.ended}
+            known[pid] = _Process(earliest)
+        return known[pid]
 
     def _count_used(self, slot: Slot, process: _Process, holder: list[Subject], now: float) -> None:
         host, start = slot.host, process.sampled_until
@@ -224,20 +232,9 @@ class HoldMeter:
         }
         process.used += used["cpu_used"]
         process.unused += unused["cpu_unused"]
-        self._add_use(holder, slot, start, now, used, unused)
-
-    def _add_use(
-        self,
-        holder: list[Subject],
-        slot: Slot,
-        start: float,
-        end: float,
-        used: dict[str, float],
-        unused: dict[str, float],
-    ) -> None:
-        """What a host and the farm use comes from the hosts' own totals, which include this."""
-        self._add(holder, start, end, used | unused)
-        self._add([("host", slot.host.key, ""), FARM], start, end, unused)
+        self._add(holder, start, now, used | unused)
+        # What a host and the farm use comes from the hosts' own totals, which include this.
+        self._add([("host", host.key, ""), FARM], start, now, unused)
 
     def copies_ended(
         self, hold: Hold, job: Job, endings: Mapping[Copy, CopyEnding], now: float
@@ -255,12 +252,10 @@ class HoldMeter:
         slot, pid = hold.slots[copy.start["rank"]], copy.start["session"]
         holder, processes = _subjects(_holder(hold)), self._processes.setdefault(hold, {})
         counted = hold.granted_at if hold.metered_until is None else hold.metered_until
-        if slot.job and slot.pid != pid:  # A later job shares the slot, and has its samples.
-            earlier = processes.get(slot)
-            is_own = earlier and earlier.pid == pid
-            process = earlier if earlier and is_own else _Process(pid, now)
-        else:
-            process = self._process_in(hold, slot, pid, processes, counted)
+        sharer = _sharer(hold, job, copy.start["rank"])
+        heir = sharer and self._process_in(hold, slot, sharer.start["session"], processes, counted)
+        process = self._process_in(hold, slot, pid, processes, counted)
+        if slot.pid == pid:  # A host reports only the latest job in a slot.
             self._count_used(slot, process, holder, now)
         if process.ended is copy:  # Its reporter and its submitter both said so.
             return
@@ -273,10 +268,14 @@ class HoldMeter:
         cpu_time, elapsed = ending["cpu_time"], ending.get("elapsed", now - started)
         start = max(hold.granted_at, min(started, now - elapsed))
         end = min(now, start + elapsed)
-        unused = max(0, slot.load * (end - max(start, process.freed_at)) - cpu_time)
-        process.freed_at = end
-        self._add_use(
-            holder, slot, start, end,
-            {"cpu_used": cpu_time - process.used}, {"cpu_unused": unused - process.unused},
-        )  # fmt: skip
-        process.used = process.unused = 0
+        self._add(holder, start, end, {"cpu_used": cpu_time - process.used})
+        start, cpu_time = min(start, process.busy_since), cpu_time + process.cpu_time
+        if heir:  # What jobs that overlap left unused is known only when the last one ends.
+            heir.busy_since = min(heir.busy_since, start)
+            heir.cpu_time += cpu_time
+            heir.unused += process.unused
+        else:
+            unused = max(0, slot.load * (end - start) - cpu_time) - process.unused
+            subjects = [*holder, ("host", slot.host.key, ""), FARM]
+            self._add(subjects, start, end, {"cpu_unused": unused})
+        processes[slot][pid] = _Process(now, ended=copy)
