@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import json
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -18,6 +19,8 @@ Columns = str | Sequence[str]
 _TIMES = {
     "time", "started", "ended", "from", "until", "down_since", "reserved_until", "drained_until",
 }  # fmt: skip
+# In many locales a spreadsheet begins a new cell at a semicolon.
+_BEFORE_FORMULA = re.compile(r';(?=[\s"]*[-=+@])')
 
 
 def _flat(value: object) -> object:
@@ -31,10 +34,15 @@ def _flat(value: object) -> object:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _inert(value: object) -> object:
+    cell = csv_cell(value)
+    return _BEFORE_FORMULA.sub(";'", cell) if isinstance(cell, str) else cell
+
+
 def _cell(name: str, value: object) -> object:
     if name in _TIMES and isinstance(value, int | float) and value > 10**9:
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(value, LAST_DATE)))
-    return csv_cell(_flat(value))
+    return _inert(_flat(value))
 
 
 def as_csv(rows: Iterable[Mapping[str, object]], columns: Columns) -> str:
@@ -43,6 +51,6 @@ def as_csv(rows: Iterable[Mapping[str, object]], columns: Columns) -> str:
     rows, text = list(rows), io.StringIO()
     names = [*first, *sorted({name for row in rows for name in row}.difference(first))]
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(csv_cell, names))
+    writer.writerow(map(_inert, names))
     writer.writerows([_cell(name, row.get(name)) for name in names] for row in rows)
     return text.getvalue()

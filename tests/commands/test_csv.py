@@ -5,6 +5,7 @@ import io
 import re
 
 from schedload._cli.commands import LISTINGS
+from schedload._cli.csv_rows import as_csv
 from tests.gpu_fields import A100, gpu_fields
 
 FORMULA = '=HYPERLINK("http://localhost","a,b")'
@@ -45,3 +46,8 @@ def test_each_listing_has_a_heading_and_the_values_of_its_json(cluster):
 def test_csv_is_refused_beside_json_and_for_a_pick(cluster):
     assert "only one of" in cluster.run("hosts", "--csv", "--json", status=2).stderr
     assert "means nothing to best" in cluster.run("best", "--csv", status=2).stderr
+
+
+def test_no_part_of_a_cell_is_a_formula_where_a_semicolon_separates_cells():
+    text = as_csv([{"command": 'cd a; make;=1+1; "@x";', "use": {"b;-2": 1}}], ["command"])
+    assert text.splitlines()[1] == '"cd a; make;\'=1+1;\' ""@x"";",b;\'-2=1'
