@@ -36,6 +36,7 @@ def test_the_table_and_its_json(cluster):
             past | {"kind": "user", "name": "qa", "licences": {"vcs": HOUR}},
             past | {"kind": "user", "name": "ci", "cpu_held": 9 * HOUR},
             past | {"kind": "host", "name": "big.example", "cpu_total": 16 * HOUR},
+            {"kind": "farm", "name": "", "from": start, "until": start + 1, "gpu_total": 1},
         ]
     )
     cluster.start_chooser()
@@ -47,6 +48,7 @@ def test_the_table_and_its_json(cluster):
         "user qa 8.00 6.00 2.00 1.00 2 1m30s 2m30s",
         "host big.example 8.00 6.00 2.00 0.00 2 1m30s 2m30s",
     ]
+    assert "GPU_TOTAL" in cluster.run("usage", "--by", "farm").stdout
     cluster.add_host("Big.example")
     words = "--since", start, "--until", start + 3 * HOUR, "--step", "1h", "--by", "host"
     rows = cluster.json("usage", *words, "--name", "BIG")

@@ -17,8 +17,6 @@ Row = dict[str, Any]
 # For each resource, its heading and its unit.
 _RESOURCES = {"cpu": ("CPU", 1), "mem": ("GB", GB), "gpu": ("GPU", 1), "licence": ("LIC", 1)}
 _SUFFIXES = {"held": "HOURS", "used": "USED", "unused": "UNUSED", "total": "TOTAL"}
-# These have use of their own, even if nothing was held.
-_SHOWN_ALWAYS = {"host": ("cpu", "mem"), "farm": ("cpu", "mem"), "licence": ("licence",)}
 
 
 def _is_over_time(call: Call) -> bool:
@@ -51,16 +49,15 @@ def _mean_wait(row: Row) -> str | None:
     return format_duration(row["wait_total"] / row["grants"]) if row["grants"] else None
 
 
-def _figures(rows: list[Row], kind: str) -> dict[str, Callable[[Row], object]]:
-    """By heading. A column is left out if it would be empty, or its resource was never held."""
+def _figures(rows: list[Row], *, with_totals: bool) -> dict[str, Callable[[Row], object]]:
+    """By heading. A resource is shown only if any was held, or it has a total to show."""
     columns: dict[str, Callable[[Row], object]] = {}
     for resource, (heading, unit) in _RESOURCES.items():
         keys = {f"{resource}_{how}": suffix for how, suffix in _SUFFIXES.items()}
-        if not kind:
+        if not with_totals:
             del keys[f"{resource}_total"]
-        if resource not in _SHOWN_ALWAYS.get(kind, ("cpu",)) and not any(
-            row[f"{resource}_held"] for row in rows
-        ):
+        signs = keys.keys() & {f"{resource}_held", f"{resource}_total"}
+        if not any(row[key] for row in rows for key in signs):
             continue
         for key, suffix in keys.items():
             if any(row[key] is not None for row in rows):
@@ -77,7 +74,7 @@ def _print_spans(rows: list[Row], call: Call) -> None:
     if "step" in call.values:
         labels["FROM"] = lambda row: format_time(row["from"])
     labels |= {"BY": lambda row: row["kind"], "NAME": lambda row: row["name"]}
-    figures = _figures(rows, call.values.get("by", ""))
+    figures = _figures(rows, with_totals="by" in call.values)
     columns = labels | figures
     lines = ([cell(row) for cell in columns.values()] for row in rows)
     print_table(list(columns), lines, right=figures, cuts=False)
