@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call
@@ -10,7 +12,7 @@ from schedload._cli.commands.picks import picked
 from schedload._client import changes
 from schedload._client.times import parse_period
 from schedload._jobs.cancel import cancel
-from schedload._model.errors import AuthError
+from schedload._model.errors import AuthError, Error
 from schedload._web.inputs import reading
 from schedload._web.replies import HttpError
 
@@ -63,12 +65,23 @@ def _period(call: Call) -> dict[str, Any]:
     return period | {"comment": get("comment"), "wait": get("wait")}
 
 
-def _show_notes(call: Call) -> changes.OnDone:
-    def show(answers: list[dict[str, Any]]) -> None:
+@contextmanager
+def _reporting(call: Call) -> Iterator[changes.OnDone]:
+    """Some hosts may be booked though others fail. The error then has the ids, to end those by."""
+    made: list[ReservationRow] = []
+
+    def on_done(answers: list[dict[str, Any]]) -> None:
+        made.extend(one["reservation"] for one in answers if "reservation" in one)
         for note in (note for answer in answers for note in answer.get("notes", ())):
             call.api.warn(note)
 
-    return show
+    try:
+        yield on_done
+    except Error as error:
+        if made:
+            others = ", ".join(f"{row['hostname']} ({row['id']})" for row in made)
+            error.args = (f"{error.args[0]}\nthese succeeded, and stand: {others}",)
+        raise
 
 
 async def reserve(call: Call) -> list[ReservationRow]:
@@ -76,21 +89,22 @@ async def reserve(call: Call) -> list[ReservationRow]:
     selection = {name: call.values[name] for name in _CHOOSING if name in call.values}
     if not selection and "count" not in call.values:
         raise HttpError(400, "usage", "name a host, or give classes, match, pool or count", "host")
-    return await changes.reserve(
-        call.api,
-        selection,
-        **_period(call),
-        if_free=get("if_free", False),
-        count=get("count"),
-        on_done=_show_notes(call),
-    )
+    with _reporting(call) as on_done:
+        return await changes.reserve(
+            call.api,
+            selection,
+            **_period(call),
+            if_free=get("if_free", False),
+            count=get("count"),
+            on_done=on_done,
+        )
 
 
 async def drain(call: Call) -> list[ReservationRow]:
     if "host" not in call.values:
         raise HttpError(400, "usage", "name a host", "host")
-    host = call.values["host"]
-    return await changes.drain(call.api, host, **_period(call), on_done=_show_notes(call))
+    with _reporting(call) as on_done:
+        return await changes.drain(call.api, call.values["host"], **_period(call), on_done=on_done)
 
 
 async def release_booking(call: Call) -> dict[str, Any]:

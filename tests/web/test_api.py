@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shlex
 import socket
 import time
 
@@ -133,15 +134,35 @@ def test_picks_holds_and_reservations(farm, site):
     assert (made["user"], made["from"], made["until"]) == ("ci", 2051319600, 2051323200)
     refused = site.ask("POST", "reservations", booking, user="qa", status=409).json()
     assert "2035-01-02 03:00 UTC" in refused["message"]
+    # A script must learn of what a failed request did make.
+    some = booking | {"host": ["big", socket.gethostname()], "from": "2035-02-01"}
+    message = ask("POST", "reservations", some, status=409)["message"]
+    partial = client.reservations()[-1]
+    assert f"big ({partial['id']})" in message
     (drain,) = ask("POST", "drains", {"host": ["big"], "comment": "disk"}, status=201)
     assert client.get_host("big").get("drained")
-    for row in (made, drain):
+    for row in (made, partial, drain):
         ask("DELETE", "reservations/{id}", name=row["id"], status=200)
     assert client.reservations() == []
     ask("DELETE", "reservations/{id}", name=made["id"], status=404)
     ask("POST", "jobs/{id}/cancel", name="nosuchjob", status=404)
     warned = site.ask("POST", "best", {"mem": 512}).headers["Schedload-Warnings"]
     assert "only 512 bytes" in json.loads(warned)[0]
+
+
+def test_the_command_to_copy_does_what_was_typed(idle_shop, tmp_path):
+    shop = idle_shop.start(credentials=False)
+    site = Site(shop.cluster)
+
+    def command(typed):
+        query = {"class": "sim", "match": "-cpus < 0", "command": typed}
+        return shlex.split(site.json("/live/where", params=query)["data"]["command"])
+
+    assert command("make -j8 'a b' CC=cc")[-5:] == ["--", "make", "-j8", "a b", "CC=cc"]
+    for typed in ("A=1 env", "ls *.c", "ls ~", "echo $SCHEDLOAD_RANK", "a | b"):
+        assert command(typed)[-4:] == ["--", "sh", "-c", typed]
+    shop.run(*command("echo 'a  b' > made && echo $((1 + 1)) >> made")[1:])
+    assert (tmp_path / "made").read_text() == "a  b\n2\n"
 
 
 BAD = [

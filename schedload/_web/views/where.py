@@ -11,7 +11,7 @@ from schedload._cli.call import Call
 from schedload._cli.options import EXPLAIN
 from schedload._cli.parse import flag
 from schedload._model import keywords
-from schedload._model.errors import UsageError
+from schedload._model.errors import Error, NoMatchError, UsageError
 from schedload._model.text import parse_text
 from schedload._model.units import parse_switch
 from schedload._web.inputs import read_query, reading
@@ -25,6 +25,8 @@ _FORM = {
         "match", "count", "timeout", "account", "mine",
     )
 }  # fmt: skip
+# `run` passes its arguments on with no shell in between.
+_NEEDS_SHELL = re.compile(r"[|&;<>()$`*?\[~#]|^\w+=")
 
 
 def _command(typed: list[tuple[str, str]], job: str) -> str:
@@ -39,10 +41,12 @@ def _command(typed: list[tuple[str, str]], job: str) -> str:
             argv = shlex.split(parse_text(job, "the command"))
         except ValueError as error:
             raise UsageError(f"the command cannot be read: {str(error).lower()}") from None
+    if _NEEDS_SHELL.search(job):
+        argv = ["sh", "-c", job]
     return shlex.join([*words, "--", *(argv or ["COMMAND"])])
 
 
-def _field_at_fault(error: UsageError, typed: list[tuple[str, str]]) -> str | None:
+def _field_at_fault(error: Error, typed: list[tuple[str, str]]) -> str | None:
     """The chooser's message names a keyword, or quotes a value."""
     words = set(re.findall(r"[\w.+-]+", str(error)))
     by_name = (name for name, _ in typed if name in words)
@@ -68,6 +72,6 @@ async def view(look: Look) -> dict[str, Any]:
         fits = 0
         if explanation["outcome"] == "chosen":
             fits = (await look.fetch(("capacity", *key), partial(look.api.capacity, sized)))["jobs"]
-    except UsageError as error:
+    except (UsageError, NoMatchError) as error:
         raise in_field(error, _field_at_fault(error, typed)) from None
     return {"explanation": explanation, "fits": fits, "command": command}
