@@ -3,6 +3,7 @@
 import csv
 import re
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -110,7 +111,11 @@ def check_gpus(page, shop):
 def check_where(page, shop):
     follow(page, "Where would this run?")
     expect(page.locator(".verdict")).to_contain_text("It would start now")
-    for label, text, words in ("Memory", "lots", "must be a size"), ("Licences", "vsc", "unknown"):
+    for label, text, words in [
+        ("Memory", "lots", "must be a size"),
+        ("Licences", "vsc", "unknown counter"),
+        ("Host", "nowhere", "unknown host"),
+    ]:
         page.get_by_label(label, exact=True).fill(text)
         page.get_by_role("button", name="Explain").click()
         expect(page.get_by_role("alert")).to_contain_text(words)
@@ -130,7 +135,7 @@ def check_where(page, shop):
     expect(page.get_by_role("status")).to_contain_text("Copied")
     assert shlex.split(page.evaluate("navigator.clipboard.readText()")) == [
         *("rschedule", "run", "--gpu-model", "A100", "--match", "osname != 'a; b'"),
-        *("--", "echo", "$(x)", ";"),
+        *("--", "sh", "-c", "echo '$(x)' ;"),
     ]
 
 
@@ -224,6 +229,50 @@ def test_every_page(shop, page):
         assert page.locator("main img").count() == 0
     background = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert max(map(int, re.findall(r"\d+", background))) < 50
+
+
+def test_a_page_keeps_what_was_typed_and_the_place_on_it(farm, page):
+    farm.start_reporter("a", "reservable=1")
+    site = Site(farm)
+    page.set_viewport_size({"width": 360, "height": 500})
+    page.goto(f"{site.url}/reservations")
+    expect(page.locator("form.booking")).to_contain_text("in the name of")
+    page.get_by_label("Comment").fill("typed")
+    page.get_by_title("Change your name").press("Enter")
+    page.keyboard.type("ci\n")
+    expect(page.locator("main")).to_be_focused()
+    expect(page.get_by_label("Comment")).to_have_value("typed")
+
+    follow(page, "Farm")
+    page.locator("td.name a").click()
+    expect(card(page, "Fields")).to_be_visible()
+    page.go_back()
+    expect(page.locator("td.name a")).to_be_in_viewport()
+
+    follow(page, "Where would this run?")
+    page.get_by_label("CPUs").fill("100000")
+    page.keyboard.press("Enter")
+    expect(page.locator(".verdict.failed")).to_be_in_viewport()
+
+
+def test_a_hold_that_waits_is_waiting_and_odd_addresses_work(farm, page):
+    farm.add_host("a")
+    site = Site(farm)
+    site.ask("POST", "drains", {"host": "a"}, status=201)
+    with ThreadPoolExecutor() as pool:
+        request = {"comment": "nightly", "wait": PATIENCE, "hold_time": "1h"}
+        pool.submit(site.ask, "POST", "holds", request)
+        page.goto(f"{site.url}/jobs")
+        expect(card(page, "Waiting")).to_contain_text("nightly")
+        expect(card(page, "Waiting")).not_to_contain_text("Nothing")
+        site.ask("DELETE", f"reservations/{site.json('reservations')[0]['id']}", status=200)
+    expect(card(page, "Holds with no job")).to_contain_text("nightly")
+
+    eventually(lambda: site.json("usage?by=user"))
+    page.goto(f"{site.url}/usage?by=&name=nobody")
+    expect(card(page, "Over time")).to_contain_text("Nothing")
+    page.goto(f"{site.url}/usage?last=2020-01-31")
+    expect(page.locator(".body")).to_contain_text("no samples")
 
 
 def test_an_empty_farm_a_lost_chooser_a_guest_and_a_revoked_token(secure, page):

@@ -34,7 +34,7 @@ function findPage(path) {
 function setSigningIn(isOn) {
   state.own.isSigningIn = isOn;
   redraw();
-  document.querySelector("form.narrow input")?.focus();
+  document.querySelector(isOn ? "form.narrow input" : "main").focus();
 }
 
 function account() {
@@ -67,11 +67,14 @@ function banner() {
 
 function content() {
   const { page, data, error } = state;
-  if (error?.status === 401 || state.own.isSigningIn) return signInForm(() => setSigningIn(false));
+  const isSigningIn = Boolean(error?.status === 401 || state.own.isSigningIn);
+  // It is hidden and not removed, so that its form keeps what was typed.
+  const head = h("div.head", { key: page.live, hidden: isSigningIn }, page.head(state));
+  if (isSigningIn) return [signInForm(() => setSigningIn(false)), head];
   return [
     banner(),
     state.warnings.map((text) => h("p.banner.mild", text)),
-    h("div.head", { key: page.live }, page.head(state)),
+    head,
     data ? h("div.body", { key: `${page.live} body`, class: isStale() && "stale" }, page.body(state))
       : !error && h("p.empty", "Loading…"),
   ];

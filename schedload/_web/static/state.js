@@ -26,6 +26,8 @@ let draw;
 let findPage;
 let timer;
 let latestPoll = 0;
+// After Back, the browser cannot restore the place, since the page is empty until its data comes.
+let scrollWhenDrawn = 0;
 
 export const redraw = () => draw();
 export const isStale = () =>
@@ -47,6 +49,8 @@ export async function poll() {
     if (error.status === 401) state.viewer = null;
   }
   draw();
+  if (answer && scrollWhenDrawn) scrollTo(0, scrollWhenDrawn);
+  scrollWhenDrawn = 0;
   if (!document.hidden) timer = setTimeout(poll, Math.max(200, began + page.every - Date.now()));
 }
 
@@ -54,14 +58,16 @@ function open() {
   const { page, name } = findPage(location.pathname);
   const isNew = page !== state.page || name !== state.name;
   if (isNew) Object.assign(state, { data: null, error: null, notice: null, warnings: [], own: {} });
+  if (isNew) scrollWhenDrawn = history.state?.scrollY;
   Object.assign(state, { page, name });
-  state.params = Object.fromEntries(new URLSearchParams(location.search));
+  state.params = Object.fromEntries([...new URLSearchParams(location.search)].filter(([, value]) => value));
   draw();
   if (isNew || !page.filtersItself) poll();
   return isNew;
 }
 
 export function go(address) {
+  history.replaceState({ scrollY }, "");
   history.pushState(null, "", address);
   if (open()) {
     scrollTo(0, 0);

@@ -50,10 +50,12 @@ async def view(look: Look) -> dict[str, Any]:
         seconds = parse_duration(look.query.get("since", "1d"), "since")
     jobs = [job for job in await look.if_able(look.jobs()) if _is_wanted(look, job)]
     holds = (await look.fetch("holds", partial(look.api.holds, {}, _MOST_HOLDS)))["rows"]
+    holds = [one for one in holds if not one.get("jobs") and _is_wanted(look, one)]
     ended = await look.if_able(latest_ended(look, seconds, MOST_ROWS + 1))
     return {
         "waiting": first([job for job in jobs if job["state"] == "waiting"]),
         "running": first([job for job in jobs if job["state"] == "running"]),
-        "holds": first([one for one in holds if not one.get("jobs") and _is_wanted(look, one)]),
+        "holds": first([one for one in holds if one["state"] == "held"]),
+        "waiting_holds": first([one for one in holds if one["state"] == "waiting"]),
         "ended": first(ended),
     }

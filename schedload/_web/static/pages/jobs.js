@@ -57,14 +57,14 @@ const ENDED = [
   { title: "Used", cell: (job) => used(job.elapsed && job.cpu_time !== null ? job.cpu_time / job.elapsed : null, job.peak_mem) },
   timed("Waited", "waited"), timed("Ran", "elapsed"), { title: "Ended", cell: (job) => time(job.ended) },
 ];
-const HOLDS = [
-  { title: "Hold", kind: "wrap main", cell: (hold) => [hold.comment, h("small", hold.key)] }, USER,
-  { title: "State", cell: (hold) => badge(hold.state) }, HOSTS,
-  { title: "Load", kind: "number", cell: (hold) => number(hold.load) }, timed("Age", "age"),
-];
+const HOLD = { title: "Hold", kind: "wrap main", cell: (hold) => [hold.comment, h("small", hold.key)] };
+const HOLDS = [HOLD, USER, HOSTS, { title: "Load", kind: "number", cell: (hold) => number(hold.load) }, timed("Age", "age")];
+const WAITING_HOLDS = [HOLD, USER, timed("Waited", "waited")];
 
 const jobTable = (name, columns) => (list, none) =>
   list.count ? someOf(name, list, (rows) => table(columns, rows, (job) => job.id)) : empty(none);
+const holdTable = (name, columns, list) =>
+  someOf(name, list, (rows) => table(columns, rows, (hold) => `${hold.user} ${hold.key}`));
 const waitingTable = jobTable("waiting", WAITING);
 export const runningTable = jobTable("running", RUNNING);
 export const endedTable = jobTable("finished", ENDED);
@@ -77,19 +77,21 @@ export default {
     h("h1", "Jobs"), search("Search jobs"), whose(), choice("Period", "since", PERIODS),
     toggle("Only failures", "failed"),
   ],
-  body({ data: { waiting, running, holds, ended }, params }) {
+  body({ data: { waiting, waiting_holds: waitingHolds, running, holds, ended }, params }) {
     const none = (words) => (isFiltered("q", "user") ? "None matches." : words);
     const csv = url("/api/v1/history", { since: params.since ?? "1d", user: params.user, csv: 1 });
+    const csvLink = h("a", { href: csv, download: "" }, isFiltered("q", "failed") ? "CSV of all" : "CSV");
     const isCut = ended.count > ended.rows.length;
     const count = (list) => number(list.count);
     return [
       !params.failed && [
-        section("Waiting", count(waiting), waitingTable(waiting, none("Nothing is waiting."))),
+        section("Waiting", number(waiting.count + waitingHolds.count),
+          (waiting.count || !waitingHolds.count) && waitingTable(waiting, none("Nothing is waiting.")),
+          waitingHolds.count > 0 && holdTable("waiting-holds", WAITING_HOLDS, waitingHolds)),
         section("Running", count(running), runningTable(running, none("Nothing is running."))),
-        holds.count > 0 && section("Holds with no job", count(holds),
-          someOf("holds", holds, (rows) => table(HOLDS, rows, (hold) => `${hold.user} ${hold.key}`))),
+        holds.count > 0 && section("Holds with no job", count(holds), holdTable("holds", HOLDS, holds)),
       ],
-      section("Finished", [isCut ? `over ${ended.rows.length}` : count(ended), " · ", h("a", { href: csv, download: "" }, "CSV")],
+      section("Finished", [isCut ? `over ${ended.rows.length}` : count(ended), " · ", csvLink],
         endedTable(ended, none(`No job ${params.failed ? "failed" : "finished"} in this period.`))),
     ];
   },

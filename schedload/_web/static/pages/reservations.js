@@ -11,6 +11,7 @@ const DAYS = 7;
 const WORKING_DAY = ["09:00", "17:00"];
 const dateOf = (seconds) => inputValue(seconds).slice(0, 10);
 const midnights = (params) => Array.from({ length: DAYS + 1 }, (_, later) => midnight(params.start, later));
+const mayBook = (viewer) => viewer && (viewer.signed_in || !viewer.credentials);
 const ending = (row) => (row.until ? time(row.until) : "no end");
 const describe = (row) => `${row.user}, ${row.from ? time(row.from) : "now"} to ${ending(row)}${row.comment ? `: ${row.comment}` : ""}`;
 
@@ -65,15 +66,16 @@ async function submit(event) {
 }
 
 function form({ params, viewer, data, own: { error } }) {
-  if (!viewer) return null;
-  if (viewer.credentials && !viewer.signed_in) return h("p.muted.wide", "Sign in to book a host.");
-  return h("form.card.grid.booking", { key: "booking", onsubmit: submit, novalidate: true },
+  return h("form.card.grid.booking", { key: "booking", onsubmit: submit, novalidate: true, hidden: !mayBook(viewer) },
     field("Host", "host", error, { value: params.host, list: "hosts", placeholder: "a name, or node[01-04]" }),
     field("From (empty is now)", "from", error, { type: "datetime-local" }),
     field("Until (empty is no end)", "until", error, { type: "datetime-local" }),
     field("Comment", "comment", error),
-    h("div.row.buttons", h("button.primary", "Book"), viewer.admin && h("button", { name: "drain" }, "Drain")),
+    h("div.row.buttons", h("button.primary", "Book"), viewer?.admin && h("button", { name: "drain" }, "Drain")),
     formError(error, ["host", "from", "until", "comment"]),
+    // Until they give a name, it is that of the user who runs rweb.
+    viewer?.user && !viewer.signed_in &&
+      h("p.muted.wide", `This books in the name of ${viewer.user}. To give your own, press that name at the top.`),
     h("datalist", { id: "hosts" }, data?.lanes.rows.map((lane) => h("option", lane.hostname))));
 }
 
@@ -93,10 +95,9 @@ function calendar(lanes, days, viewer) {
     if (index < 0 || index === DAYS) return index < 0 ? 0 : 100;
     return (100 * (index + (seconds - days[index]) / (days[index + 1] - days[index]))) / DAYS;
   }
-  const mayBook = viewer.signed_in || !viewer.credentials;
   // The form does all that these do, so they are left out of the tab order.
   const cell = (lane, start, index) => h("button.day", {
-    tabindex: -1, disabled: !mayBook || days[index + 1] < now(), onclick: () => fillIn(lane.hostname, start),
+    tabindex: -1, disabled: !mayBook(viewer) || days[index + 1] < now(), onclick: () => fillIn(lane.hostname, start),
     "aria-label": `Choose ${lane.hostname} on ${day(start)}`,
   });
   const block = (row) => h("span.booking", {
@@ -119,7 +120,10 @@ export default {
   live: "/live/reservations",
   every: 2000,
   query: ({ params }) => ({ q: params.q, user: params.user, from: midnights(params)[0], until: midnights(params)[DAYS] }),
-  head: (current) => [h("h1", "Reservations"), search("Search host, GPU or user"), whose(), form(current)],
+  head: (current) => [
+    h("h1", "Reservations"), search("Search host, GPU or user"), whose(), form(current),
+    current.viewer && !mayBook(current.viewer) && h("p.muted.wide", "Sign in to book a host."),
+  ],
   body({ data: { lanes, bookings }, params, viewer }) {
     const week = (words, start) => h("a.button.small", { key: words, href: withParams({ start }) }, words);
     const shifted = (days) => dateOf(midnight(params.start, days));

@@ -2,21 +2,23 @@
 
 import { chart, charts } from "../chart.js";
 import { h } from "../dom.js";
-import { GB, HOUR, NONE, counted, duration, inputValue, midnight, number, percent, time } from "../format.js";
+import { DAY, GB, HOUR, NONE, counted, duration, inputValue, midnight, number, percent, time } from "../format.js";
 import { choice } from "../forms.js";
 import { url } from "../server.js";
 import { setParams, state, withParams } from "../state.js";
 import { bar, empty, meter, section, someOf, table, tile } from "../widgets.js";
 
-const PERIODS = [["7d", "Last week"], ["3h", "Last 3 hours"], ["1d", "Last day"], ["30d", "Last 30 days"],
-  ["90d", "Last 90 days"], ["365d", "Last year"]];
+const PERIODS = [["7d", "Last week", 7 * DAY], ["3h", "Last 3 hours", 3 * HOUR], ["1d", "Last day", DAY],
+  ["30d", "Last 30 days", 30 * DAY], ["90d", "Last 90 days", 90 * DAY], ["365d", "Last year", 365 * DAY]];
 const KINDS = ["user", "account", "app", "host", "licence"];
 const hours = (seconds) => (seconds === null ? NONE : number(seconds / HOUR));
 const meanWait = (row) => (row.grants ? duration(row.wait_total / row.grants) : NONE);
 
-// The dates are days in the viewer's zone, and include the last.
+// The dates are days in the viewer's zone, and include the last. With no first, the period ends there.
 function query({ params: { since = "7d", first, last, by, name } }) {
-  return { since: first ? midnight(first) : since, until: last && midnight(last, 1), by, name };
+  const until = last && midnight(last, 1);
+  const seconds = PERIODS.find(([one]) => one === since)?.[2];
+  return { since: first ? midnight(first) : until && seconds ? until - seconds : since, until, by, name };
 }
 
 function dateInput(label, name) {
@@ -75,6 +77,7 @@ export default {
     return [
       total.map(totals),
       section("Over time", [`${time(from)} to ${time(until)} · `, csv({ by: name ? by : "farm", name, step })],
+        !series.length && empty("Nothing was held in this period."),
         h("div.charts", charts(series, from, until, ["cpu", "mem", "gpu", ...(name ? ["licence"] : [])]),
           [...new Set(licences.map((row) => row.name))].sort().map(licenceChart))),
       section("Who used it", h("span.row", choice("Group by", "by", KINDS.map((kind) => [kind, `By ${kind}`]), { name: null }), csv({ by })),

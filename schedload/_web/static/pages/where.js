@@ -24,6 +24,7 @@ function form({ params, error: failure }) {
     go(url("/where", formValues(event.target)));
     await poll();
     showFault(event.target);
+    document.querySelector(".verdict")?.scrollIntoView({ block: "nearest" }); // On a phone it is below the fold.
   }
   return h("form.card.grid", { onsubmit: submit, novalidate: true },
     FIELDS.map(([name, label, example, wide]) =>
