@@ -40,9 +40,11 @@ def _inert(value: object) -> object:
 
 
 def _cell(name: str, value: object) -> object:
-    if name in _TIMES and isinstance(value, int | float) and value > 10**9:
+    if not isinstance(value, (int, float)):
+        return None if value is None else _inert(_flat(value))
+    if name in _TIMES and value > 10**9:
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(value, LAST_DATE)))
-    return _inert(_flat(value))
+    return value
 
 
 def as_csv(rows: Iterable[Mapping[str, object]], columns: Columns) -> str:
