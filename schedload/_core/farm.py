@@ -99,7 +99,9 @@ class Farm:
         )
         placer = self._placer = Placer(table, policy, pipeline)
         sticky.is_offered = placer.is_offered
-        meter = self._meter = Meter(sums or Sums(), table, ledger, placer, farm_counters, effects)
+        meter = self._meter = Meter(
+            sums or Sums(), table, ledger, self._owners, placer, farm_counters, effects
+        )
         grants = self._grants = Grants(
             table, placer, ledger, self._owners, farm_counters, shares, self._outcomes, calendar,
             bookings, sticky, meter.holds, effects, changes, epoch,

@@ -195,6 +195,8 @@ def _watch_again(service: Service, holds: list[Hold]) -> Work[None]:
 
 async def away(session: Session, frame: Message, now: float) -> Message:
     """The owner is about to hang up and look for a chooser that answers. It is not dead."""
+    if name := session.heartbeat_of:  # With no channel, the meter knows that it has left.
+        session.service.farm.heartbeat(session.caller.user, name, None, now)
     session.heartbeat_of = None
     return {"op": "ok"}
 

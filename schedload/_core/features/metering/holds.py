@@ -15,6 +15,7 @@ from schedload._core.effects import Effects
 from schedload._core.features.metering.readings import gpu_part, gpu_util
 from schedload._core.features.metering.sums import FARM, Subject, Sums
 from schedload._core.holds.hold import Hold, Slot
+from schedload._core.holds.owners import Owners
 from schedload._core.jobs.job import Copy, Job
 from schedload._core.request import UNNAMED_APP
 from schedload._core.work import Pace, Work
@@ -77,8 +78,8 @@ def _sharer(hold: Hold, job: Job, rank: int) -> Copy | None:
 class HoldMeter:
     """Holds with no key only space out picks, and are not counted."""
 
-    def __init__(self, sums: Sums, effects: Effects) -> None:
-        self._sums, self._effects = sums, effects
+    def __init__(self, sums: Sums, owners: Owners, effects: Effects) -> None:
+        self._sums, self._owners, self._effects = sums, owners, effects
         self._brief_by_holder: dict[_Holder, _Brief] = {}
         self._brief_by_host: dict[str, _Brief] = {}
         self._processes: dict[Hold, _Processes] = {}
@@ -146,10 +147,21 @@ class HoldMeter:
             if pace.is_due(_SLOT_COST // 3):
                 yield
         for hold in holds:
-            if hold.request.key and not hold.has_ended:
+            if self._has_moved(hold, now):
+                self.resume(hold, now)
+            elif hold.request.key and not hold.has_ended:
                 yield from self._count(hold, now, pace)
             if pace.is_due(1):
                 yield
+
+    def _has_moved(self, hold: Hold, now: float) -> bool:
+        """A job stays charged when its owner leaves for another chooser, which counts it."""
+        if hold.is_disowned or hold.metered_until is None:
+            return False
+        if not hold.jobs or any(job.is_detached for job in hold.jobs):
+            return False
+        owner = self._owners.find(hold.user, hold.request.session)
+        return owner is not None and owner.heartbeat_channel is None and owner.lapses_at <= now
 
     def _add_brief(self, subjects: list[Subject], brief: _Brief | None) -> None:
         if brief:

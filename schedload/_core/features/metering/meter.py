@@ -8,6 +8,7 @@ from schedload._core.features.metering.holds import HoldMeter
 from schedload._core.features.metering.readings import host_levels
 from schedload._core.features.metering.sums import FARM, Subject, Sums
 from schedload._core.holds.ledger import Ledger
+from schedload._core.holds.owners import Owners
 from schedload._core.hosts.table import HostTable
 from schedload._core.placement.fit import counter_total, host_counter_names
 from schedload._core.placement.place import Placer
@@ -28,13 +29,14 @@ class Meter:
         sums: Sums,
         table: HostTable,
         ledger: Ledger,
+        owners: Owners,
         placer: Placer,
         counters: Counters,
         effects: Effects,
     ) -> None:
         self._sums, self._table, self._ledger = sums, table, ledger
         self._placer, self._counters, self._effects = placer, counters, effects
-        self.holds = HoldMeter(sums, effects)
+        self.holds = HoldMeter(sums, owners, effects)
         self._holds_at: float | None = None
         self._hosts_at = 0.0
 
