@@ -96,10 +96,11 @@ def _events_once(parts: list[list[Row]]) -> list[Row]:
 
 def parse_past(since: Moment | None, until: Moment | None) -> tuple[float, float | None]:
     """Without `since`, it is a day long."""
+    # In this order, so that the same time ago for both is not a period that runs backwards.
+    start = None if since is None else parse_moment(since, "since")
     end = None if until is None else parse_moment(until, "until")
-    start = min(end or time.time(), time.time()) - DAY
-    if since is not None:
-        start = parse_moment(since, "since")
+    if start is None:
+        start = min(end or time.time(), time.time()) - DAY
     if end is not None and start > end:
         raise UsageError("since is later than until")
     return start, end

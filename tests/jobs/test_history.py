@@ -12,7 +12,7 @@ import pytest
 
 import schedload
 from schedload._chooser.storage.history_file import HistoryFile, Query
-from schedload._client.history import parse_moment
+from schedload._client.history import parse_moment, parse_past
 from tests.daemons import eventually
 from tests.etcd import needs_etcd, start_etcd
 from tests.history_rows import ended_job
@@ -75,6 +75,8 @@ def test_times_as_people_write_them():
     assert parse_moment("2026-12-24 18:00", "t") == datetime(2026, 12, 24, 18).timestamp()
     assert parse_moment("2026-12-24T18:00Z", "t") == parse_moment(1798135200, "t") == 1798135200
     assert parse_moment("2h", "t") == pytest.approx(time.time() - 7200, abs=60)
+    start, end = parse_past("2h", "2h")
+    assert 0 <= end - start < 60
     for text in ("yesterday", "0:00", "23:59"):
         assert (
             now - timedelta(2.1) < datetime.fromtimestamp(parse_moment(text, "t")) <= datetime.now()
