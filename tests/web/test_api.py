@@ -43,7 +43,7 @@ def check_described(description, method, path, response):
     jsonschema.validate(response.json(), schema | {"components": description["components"]})
 
 
-def test_each_listing_is_what_its_command_prints_and_what_openapi_says(idle_shop, capsys):
+def test_each_listing_is_what_its_command_prints_and_what_openapi_says(idle_shop, capsys, tmp_path):
     shop = idle_shop.start(credentials=False)
     site = Site(shop.cluster)
     shop.run("run", "--app", "make", "--", "true")
@@ -88,6 +88,7 @@ def test_each_listing_is_what_its_command_prints_and_what_openapi_says(idle_shop
     assert "ci" in {row["name"] for row in spans.json()}
     text = site.ask("GET", "reservations?csv=1").content.decode("utf-8-sig")
     assert [row["comment"] for row in csv.DictReader(io.StringIO(text))] == ["'=1+1 é"]
+    check_the_command_to_copy_does_what_was_typed(shop, site, tmp_path)
 
 
 def test_picks_holds_and_reservations(farm, site):
@@ -150,10 +151,7 @@ def test_picks_holds_and_reservations(farm, site):
     assert "only 512 bytes" in json.loads(warned)[0]
 
 
-def test_the_command_to_copy_does_what_was_typed(idle_shop, tmp_path):
-    shop = idle_shop.start(credentials=False)
-    site = Site(shop.cluster)
-
+def check_the_command_to_copy_does_what_was_typed(shop, site, folder):
     def command(typed):
         query = {"class": "sim", "match": "-cpus < 0", "command": typed}
         return shlex.split(site.json("/live/where", params=query)["data"]["command"])
@@ -162,7 +160,7 @@ def test_the_command_to_copy_does_what_was_typed(idle_shop, tmp_path):
     for typed in ("A=1 env", "ls *.c", "ls ~", "echo $SCHEDLOAD_RANK", "a | b"):
         assert command(typed)[-4:] == ["--", "sh", "-c", typed]
     shop.run(*command("echo 'a  b' > made && echo $((1 + 1)) >> made")[1:])
-    assert (tmp_path / "made").read_text() == "a  b\n2\n"
+    assert (folder / "made").read_text() == "a  b\n2\n"
 
 
 BAD = [

@@ -60,6 +60,7 @@ def sign_in(page, shop, user):
 def confirm(page, button):
     """By keyboard. The dialog opens on the button that changes nothing."""
     button.press("Enter")
+    expect(page.get_by_role("dialog").get_by_role("heading")).to_be_in_viewport()
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
 
@@ -204,7 +205,8 @@ def check_usage(page):
 
 def test_every_page(shop, page):
     site = Site(shop.cluster)
-    running = shop.submit("ci", *SEAT, "--cpus=8", "--app==1+1", "--", *gated("job"), MARKUP)
+    command = *gated("job"), MARKUP, "W" * 700
+    running = shop.submit("ci", *SEAT, "--cpus=8", "--app==1+1", "--", *command)
     started("job")
     waiting = shop.submit("qa", *SEAT, "--", "sh", "-c", "exit 3")
     page.goto(site.url)
@@ -231,9 +233,7 @@ def test_every_page(shop, page):
     assert max(map(int, re.findall(r"\d+", background))) < 50
 
 
-def test_a_page_keeps_what_was_typed_and_the_place_on_it(farm, page):
-    farm.start_reporter("a", "reservable=1")
-    site = Site(farm)
+def check_text_and_place_are_kept(page, site):
     page.set_viewport_size({"width": 360, "height": 500})
     page.goto(f"{site.url}/reservations")
     expect(page.locator("form.booking")).to_contain_text("in the name of")
@@ -255,9 +255,10 @@ def test_a_page_keeps_what_was_typed_and_the_place_on_it(farm, page):
     expect(page.locator(".verdict.failed")).to_be_in_viewport()
 
 
-def test_a_hold_that_waits_is_waiting_and_odd_addresses_work(farm, page):
+def test_on_a_phone_with_a_waiting_hold_and_odd_addresses(farm, page):
     farm.add_host("a")
     site = Site(farm)
+    check_text_and_place_are_kept(page, site)
     site.ask("POST", "drains", {"host": "a"}, status=201)
     with ThreadPoolExecutor() as pool:
         request = {"comment": "nightly", "wait": PATIENCE, "hold_time": "1h"}
