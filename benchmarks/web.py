@@ -20,6 +20,8 @@ from tests.web.site import CHROMIUM, Site, chromium
 HOSTS = 5000
 PAGES = 50
 REPORTS_A_SECOND = 1000
+# Opening a window keeps the browser busy for about a second, whatever the page.
+WINDOW_SECONDS = 2
 FARM = "/live/farm"
 OTHER_PAGES = ("gpus", "jobs", "where?cpus=4", "reservations", "usage")
 
@@ -63,16 +65,25 @@ def _signed_in(browser, token):
     return context.new_page()
 
 
+def _await_first_row(page, name):
+    """Until it is painted. A text selector would itself take long, among this many elements."""
+    is_first = "name => document.querySelector('td')?.textContent === name"
+    page.wait_for_function(is_first, arg=name, polling=20)
+    page.evaluate("() => new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+
+
 def _time_to_use(rig, browser, token):
     """With a new rweb and an empty browser cache: until a search has found the last host."""
     site = Site(rig.cluster)
     page = _signed_in(browser, token)
+    time.sleep(WINDOW_SECONDS)
     began = time.perf_counter()
     page.goto(site.url)
-    page.wait_for_selector(f"td >> text={_name(0)}")
+    _await_first_row(page, _name(0))
     shown = time.perf_counter() - began
-    page.get_by_label("Search hosts").fill(_name(HOSTS - 1))
-    page.wait_for_selector(f"td >> text={_name(HOSTS - 1)}")
+    page.keyboard.press("/")
+    page.keyboard.insert_text(_name(HOSTS - 1))
+    _await_first_row(page, _name(HOSTS - 1))
     searched = time.perf_counter() - began
     page.context.close()
     site.daemon.stop()

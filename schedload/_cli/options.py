@@ -9,7 +9,7 @@ from schedload._config.settings import parse_service
 from schedload._model import keywords
 from schedload._model.errors import UsageError
 from schedload._model.fields import class_field
-from schedload._model.text import parse_name, parse_text
+from schedload._model.text import parse_any_name, parse_name, parse_text
 from schedload._model.units import brief, parse_count, parse_duration, parse_time_limit
 
 
@@ -213,7 +213,7 @@ USAGE = {
     "since": HISTORY["since"],
     "until": HISTORY["until"],
     "by": Option("KIND", _usage_kind, "only user, account, host, app, licence or farm"),
-    "name": Option("NAME", parse_name, "only the one with this name"),
+    "name": Option("NAME", parse_any_name, "only the one with this name"),
     "step": Option("TIME", parse_duration, "a row for each interval of this length"),
 }
 ENVIRONMENT = {

@@ -423,10 +423,10 @@ class ChooserApi:
         return await self._list("large_processes", selection)
 
     async def holds(
-        self, selection: Mapping[str, Any], limit: int | None = None
+        self, selection: Mapping[str, Any], limit: int | None = None, *, reasons: bool | None = None
     ) -> messages.HoldListing:
-        """With `limit`, that many holds and that many waiters."""
-        return await self._list("holds", selection, limit=limit)
+        """With `limit`, that many holds and that many waiters. Release 1.0.0 gives no reasons."""
+        return await self._list("holds", selection, limit=limit, reasons=reasons)
 
     async def gpus(
         self, selection: Mapping[str, Any], limit: int | None = None

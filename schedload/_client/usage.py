@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from schedload._client.api import ChooserApi
 from schedload._client.history import Moment, Row, ask_each, parse_past
 from schedload._model.errors import UsageError
-from schedload._model.text import parse_name
+from schedload._model.text import parse_any_name
 from schedload._model.units import format_duration, parse_duration
 from schedload._model.usage import AMOUNTS, KINDS, MAX_STEPS, RESOURCES, parse_kind
 
@@ -108,7 +108,9 @@ async def read_usage(
         "since": start,
         "until": end,
         "by": None if by is None else parse_kind(by, "by"),
-        "name": None if name is None or (by, name) == ("farm", "") else parse_name(name, "name"),
+        "name": None
+        if name is None or (by, name) == ("farm", "")
+        else parse_any_name(name, "name"),
         "step": step,
         "steps": None if step is None else len(edges) - 1,
     }

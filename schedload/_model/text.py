@@ -45,6 +45,11 @@ def parse_name(value: object, what: str) -> str:
     return name
 
 
+def parse_any_name(value: object, what: str) -> str:
+    """That, or a host's name, which may be longer."""
+    return parse_text(value, what, limit=253) or parse_name(value, what)
+
+
 def bare_token(text: str) -> str:
     """Without the spaces or quotes that pasting may bring along."""
     return text.strip().strip("'\"\u2018\u2019\u201c\u201d")

@@ -9,6 +9,7 @@ import socket
 from importlib.resources import files
 from pathlib import Path
 
+import anyio
 import hypercorn.asyncio
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -30,6 +31,7 @@ from schedload._web.feeds import Feeds
 from schedload._web.guard import Guard
 from schedload._web.replies import error_response, no_route_response
 from schedload._web.settings import Settings
+from schedload._web.stopping import Stoppable
 
 log = logging.getLogger(__name__)
 
@@ -82,18 +84,23 @@ def serve(settings: Settings, own: Connection) -> None:
         config.certfile, config.keyfile = settings.tls_cert, settings.tls_key
     if settings.public and own.tls_ca and not own.token:
         raise UsageError(own.with_origin("public needs a token for rweb to look with"))
-    app = _application(settings, own)
+    app = Stoppable(_application(settings, own))
     config.bind = [f"fd://{_listen(settings).detach()}"]
     config.errorlog = logging.getLogger("hypercorn.error")
-    config.include_server_header, config.graceful_timeout, config.backlog = False, 1, 1024
+    config.include_server_header, config.graceful_timeout, config.backlog = False, 5, 1024
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+    async def until_told() -> None:
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            await anext(signals)
+        app.stop()
 
     async def run() -> None:
         where = format_address((settings.host, settings.port))
         log.info("rweb %s is at http%s://%s/", __version__, "s" * bool(settings.tls_cert), where)
         daemon.notify_systemd("READY=1")
         watchdog = asyncio.create_task(daemon.feed_watchdog(asyncio.sleep))
-        await hypercorn.asyncio.serve(app, config)  # type: ignore[arg-type]
+        await hypercorn.asyncio.serve(app, config, shutdown_trigger=until_told)  # type: ignore[arg-type]
         watchdog.cancel()
 
     asyncio.run(run())

@@ -88,6 +88,7 @@ def test_use_shows_at_once_and_outlasts_a_stop(farm):
     farm.chooser.start()
     assert {row["name"]: row["grants"] for row in read(farm, by="app")} == {"brief": 1, "long": 1}
     assert read(farm, by="host")[0]["grants"] == 2
+    assert not read(farm, by="host", name="h" * 253)
 
 
 def newer_file(path):

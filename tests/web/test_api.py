@@ -6,6 +6,7 @@ import json
 import shlex
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openapi_spec_validator
@@ -214,3 +215,13 @@ def test_bad_input_is_named_and_a_lost_chooser_is_503(farm, site):
     error = site.ask("GET", "hosts", user=f"new{time.time()}", status=503).json()
     assert error["code"] == "unavailable"
     assert site.daemon.stop() == 0
+
+
+def test_a_caller_who_waits_is_told_when_rweb_stops(farm, site):
+    client = farm.client()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(site.ask, "POST", "holds", {"wait": "1h"}, status=503)
+        eventually(client.holds)
+        assert site.daemon.stop() == 0
+        assert waiting.result().json()["message"] == "rweb is stopping"
+    eventually(lambda: not client.holds())

@@ -265,6 +265,7 @@ def test_on_a_phone_with_a_waiting_hold_and_odd_addresses(farm, page):
         pool.submit(site.ask, "POST", "holds", request)
         page.goto(f"{site.url}/jobs")
         expect(card(page, "Waiting")).to_contain_text("nightly")
+        expect(page.locator("td.reason")).to_contain_text("drained")
         expect(card(page, "Waiting")).not_to_contain_text("Nothing")
         site.ask("DELETE", f"reservations/{site.json('reservations')[0]['id']}", status=200)
     expect(card(page, "Holds with no job")).to_contain_text("nightly")

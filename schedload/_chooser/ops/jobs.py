@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import trio
 
-from schedload._chooser.ops.pick import reason_for
+from schedload._chooser.ops.pick import with_reasons
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session, arguments, parse_maps
 from schedload._chooser.storage.history_file import Query
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 
 # Less than the 3 s after which a client turns to a standby.
 _LONGEST_POLL_SECONDS = 1
-# `ps` spends this long on working out what waiters wait for. The rest get the last known reason.
-_REASONS_SECONDS = 0.5
 # A job's record may grow to over three times its start, and etcd takes 1.5 MiB at once.
 _MOST_ETCD_BYTES = 350_000
 
@@ -128,16 +126,10 @@ async def ps(session: Session, frame: Message, now: float) -> Message:
     await session.send_rows(
         starting_row(hold) if user in (None, hold.user) else None for hold in starting
     )
-    rows, explains_until = [], trio.current_time() + _REASONS_SECONDS
-    for place, waiter in enumerate(waiters, 1):
-        if waiter.request.job_id and user in (None, waiter.request.caller.user):
-            may_explain = trio.current_time() < explains_until
-            reason = await reason_for(session, farm, waiter, may_explain=may_explain)
-            rows.append(waiter_row(waiter, reason, place, now))
-        if not place % 20:
-            await session.service.pause()
-            await session.keep_alive()
-    await session.send_rows(row for row in rows if row["reason"])
+    waiting = await with_reasons(
+        session, waiters, lambda request: request.job_id and user in (None, request.caller.user)
+    )
+    await session.send_rows(waiter_row(*one, now) for one in waiting)
     return _DONE
 
 

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from schedload._chooser.ops.pick import with_reasons
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session, arguments
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.match import host_classes
+from schedload._core.queue.buckets import Waiter
 from schedload._core.reports.listings import Listings, hold_row, waiter_row
 from schedload._core.reports.resources import gpu_problems
 from schedload._core.request import WHOLE_FARM, Selection
@@ -39,6 +41,7 @@ _LISTING: dict[str, keywords.Parser] = {
     "troubled": parse_switch,
     "if_known": parse_switch,
     "all": parse_switch,
+    "reasons": parse_switch,
     "host": keywords.parse_host,
     "app": parse_name,
 }
@@ -182,14 +185,18 @@ def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
 
 async def holds(session: Session, frame: Message, now: float) -> Message:
     """With `limit`, that many holds and that many waiters."""
-    listings = session.service.farm.listings
-    selection, limit = await session.read_selection(frame), arguments(frame, _LISTING).get("limit")
+    listings, given = session.service.farm.listings, arguments(frame, _LISTING)
+    selection, limit = await session.read_selection(frame), given.get("limit")
     if selection == WHOLE_FARM:
         held, waiting = listings.holds(limit), await session.look(listings.waiters(limit))
     else:
         held, waiting = (await session.look(_holds_on(listings, selection)))[:limit], []
     await session.send_rows(hold_row(hold, now) for hold in held)
-    await session.send_rows(waiter_row(waiter, now) for waiter in waiting)
+    more: dict[Waiter, Message] = {}
+    if given.get("reasons"):  # `ps` has those of jobs.
+        found = await with_reasons(session, waiting, lambda request: not request.job_id)
+        more = {waiter: {"reason": reason, "place": place} for waiter, reason, place in found}
+    await session.send_rows({**waiter_row(one, now), **more.get(one, {})} for one in waiting)
     return {"op": "ok", "held": listings.hold_count, "waiting": listings.waiter_count}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -35,6 +36,8 @@ _LONGEST_QUIET_SECONDS = 10
 _REASON_SECONDS = 5
 # Working out what waiters wait for may take one part in this many of the chooser's time.
 _REASON_PARTS = 50
+# A listing spends this long on reasons. The rest of its waiters get the last known one.
+_LISTING_REASONS_SECONDS = 0.5
 _SLOTS_AT_ONCE = 100
 
 _reasons: WeakKeyDictionary[Bucket, tuple[float, str]] = WeakKeyDictionary()
@@ -157,7 +160,7 @@ async def _stand_in_line(
         progress: Message = {"op": "waiting", "next": quiet}
         if with_progress:
             may_explain = trio.current_time() >= session.service.explains_waits_at
-            progress["reason"] = await reason_for(session, farm, waiter, may_explain=may_explain)
+            progress["reason"] = await _reason_for(session, farm, waiter, may_explain=may_explain)
             progress["place"] = farm.explainer.place_of(waiter)
         await session.link.send(progress)
         session.quiet_since = trio.current_time()
@@ -172,7 +175,7 @@ async def _stand_in_line(
             return
 
 
-async def reason_for(session: Session, farm: Farm, waiter: Waiter, *, may_explain: bool) -> str:
+async def _reason_for(session: Session, farm: Farm, waiter: Waiter, *, may_explain: bool) -> str:
     """What a waiter waits for; nothing, if it has left the queue."""
     service, lane, now = session.service, waiter.lane, trio.current_time()
     if quota := farm.explainer.quota_in_the_way(waiter.request, now):
@@ -189,6 +192,23 @@ async def reason_for(session: Session, farm: Farm, waiter: Waiter, *, may_explai
             service.explains_waits_at = now + took + min(_REASON_SECONDS, took * _REASON_PARTS)
         _reasons[lane.bucket] = now, reason
     return "; ".join([reason, *farm.explainer.waiter_notes(waiter)])
+
+
+async def with_reasons(
+    session: Session, waiters: list[Waiter], is_wanted: Callable[[Request], object]
+) -> list[tuple[Waiter, str, int]]:
+    """Those that are wanted and still wait, each with its reason and its place in the list."""
+    farm, found = session.service.farm, []
+    explains_until = trio.current_time() + _LISTING_REASONS_SECONDS
+    for place, waiter in enumerate(waiters, 1):
+        if is_wanted(waiter.request):
+            may_explain = trio.current_time() < explains_until
+            if reason := await _reason_for(session, farm, waiter, may_explain=may_explain):
+                found.append((waiter, reason, place))
+        if not place % 20:
+            await session.service.pause()
+            await session.keep_alive()
+    return found
 
 
 async def explain_request(session: Session, frame: Message, now: float) -> Message:

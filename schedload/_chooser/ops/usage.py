@@ -11,7 +11,7 @@ from schedload._chooser.session import Session, arguments
 from schedload._chooser.storage.usage_query import COLUMNS, Query
 from schedload._model import keywords
 from schedload._model.errors import Error, UsageError, first_in
-from schedload._model.text import parse_name
+from schedload._model.text import parse_any_name
 from schedload._model.units import parse_number
 from schedload._model.usage import DEFAULT_KINDS, MAX_STEPS, parse_kind
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _ARGUMENTS: dict[str, keywords.Parser] = {
     **dict.fromkeys(("since", "until"), parse_number),
     "by": parse_kind,
-    "name": parse_name,
+    "name": parse_any_name,
     "step": lambda value, what: parse_number(value, what, minimum=1),
     "steps": keywords.bounded(1, MAX_STEPS),
 }

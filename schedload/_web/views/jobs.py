@@ -49,8 +49,8 @@ async def view(look: Look) -> dict[str, Any]:
     with reading("since"):
         seconds = parse_duration(look.query.get("since", "1d"), "since")
     jobs = [job for job in await look.if_able(look.jobs()) if _is_wanted(look, job)]
-    holds = (await look.fetch("holds", partial(look.api.holds, {}, _MOST_HOLDS)))["rows"]
-    holds = [one for one in holds if not one.get("jobs") and _is_wanted(look, one)]
+    listing = await look.fetch("holds", partial(look.api.holds, {}, _MOST_HOLDS, reasons=True))
+    holds = [one for one in listing["rows"] if not one.get("jobs") and _is_wanted(look, one)]
     ended = await look.if_able(latest_ended(look, seconds, MOST_ROWS + 1))
     return {
         "waiting": first([job for job in jobs if job["state"] == "waiting"]),

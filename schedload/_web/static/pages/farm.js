@@ -104,7 +104,7 @@ function map(hosts) {
     class: host.state === "up" ? level(host) : host.state,
     title: `${host.name}: ${host.state}${isMeasured(host) ? `, load ${host.load} of ${host.cpus}` : ""}`,
   }, hosts.length <= MOST_NAMED && host.name.split(".")[0]);
-  const scale = hosts.length <= MOST_NAMED ? "named" : hosts.length <= MOST_LARGE ? "large" : "small";
+  const scale = hosts.length <= MOST_NAMED ? "named" : hosts.length <= MOST_LARGE ? "large" : "tiny";
   return [
     h("div.map", { class: scale, "aria-hidden": "true" }, hosts.map(cell)),
     h("p.legend", { "aria-hidden": "true" },

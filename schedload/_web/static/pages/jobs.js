@@ -43,11 +43,10 @@ const ASKED = { title: "Asked for", cell: asked };
 const CANCEL = { title: "", kind: "actions", cell: cancelButtons };
 const timed = (title, key) => ({ title, kind: "number", cell: (job) => duration(job[key]) });
 
-const WAITING = [
-  { title: "In line", kind: "number", cell: (job) => job.place ?? NONE }, JOB, USER,
-  { title: "Waiting for", kind: "wrap reason", cell: (job) => withLocalTimes(job.reason) },
-  ASKED, timed("Waited", "waited"), CANCEL,
-];
+const PLACE = { title: "In line", kind: "number", cell: (waiter) => waiter.place ?? NONE };
+const REASON = { title: "Waiting for", kind: "wrap reason", cell: (waiter) => withLocalTimes(waiter.reason ?? NONE) };
+
+const WAITING = [PLACE, JOB, USER, REASON, ASKED, timed("Waited", "waited"), CANCEL];
 const RUNNING = [
   JOB, USER, HOSTS, ASKED, { title: "Using", cell: (job) => used(job.used_cpus, job.used_mem) },
   timed("Running", "elapsed"), CANCEL,
@@ -59,7 +58,7 @@ const ENDED = [
 ];
 const HOLD = { title: "Hold", kind: "wrap main", cell: (hold) => [hold.comment, h("small", hold.key)] };
 const HOLDS = [HOLD, USER, HOSTS, { title: "Load", kind: "number", cell: (hold) => number(hold.load) }, timed("Age", "age")];
-const WAITING_HOLDS = [HOLD, USER, timed("Waited", "waited")];
+const WAITING_HOLDS = [PLACE, HOLD, USER, REASON, timed("Waited", "waited")];
 
 const jobTable = (name, columns) => (list, none) =>
   list.count ? someOf(name, list, (rows) => table(columns, rows, (job) => job.id)) : empty(none);
