@@ -96,15 +96,15 @@ def _time_to_show_changes(rig, browser, site, token):
     admin = yaml.safe_load((rig.credentials / "admin.yaml").read_text())["token"]
     client, page, times = rig.cluster.client(token=admin), _signed_in(browser, token), []
     page.goto(site.url)
-    page.wait_for_selector(".map a")
+    _await_first_row(page, _name(0))
     chance = random.Random(1)
     for number in range(15):
         time.sleep(chance.random())
         began = time.perf_counter()
         client.drain(_name(number))
         page.wait_for_function(
-            "name => document.querySelector(`.map [href$='${name}']`).matches('.drained')",
-            arg=_name(number),
+            "count => document.querySelectorAll('td .drained').length > count",
+            arg=number,
             polling=20,
         )
         times.append(time.perf_counter() - began)
@@ -113,7 +113,7 @@ def _time_to_show_changes(rig, browser, site, token):
     return {"median s": round(median(times), 2), "worst s": round(max(times), 2)}
 
 
-def _cpu_percents(processes, seconds=10):
+def _cpu_percents(processes, seconds=8):
     def used():
         # Unlike `cpu_times`, this is not in ticks of 10 ms.
         texts = (Path(f"/proc/{one.pid}/schedstat").read_text() for one in processes)
@@ -129,18 +129,16 @@ def _cost(rig, site, tokens):
     cases = {"none": [], "one": [FARM], "fifty": [FARM] * PAGES, "fifty mixed": _mixed()}
     processes = [rig.chooser, site.daemon]
     found = {name: [] for name in cases}
-    for _ in range(3):
+    for _ in range(5):
         for name, routes in cases.items():
             with _open_pages(site, tokens, routes):
                 time.sleep(1)
                 found[name].append(_cpu_percents(processes))
     cost = {name: [median(one) for one in zip(*its, strict=True)] for name, its in found.items()}
-    idle, one = cost["none"][0], cost["one"][0]
     return {
         name: {
-            "chooser %": round(chooser, 2),
-            "against one": round(chooser / one, 2),
-            "the pages' part, against one": round((chooser - idle) / (one - idle), 2),
+            "chooser %": round(chooser, 1),
+            "against one": round(chooser / cost["one"][0], 2),
             "rweb %": round(rweb, 1),
         }
         for name, (chooser, rweb) in cost.items()
@@ -167,6 +165,7 @@ def measure():
                 )
         found["cost"] = _cost(rig, site, tokens)
         rig.fleet.set_rate(0)
+        found["under traffic, with none"] = picks.under_traffic(rig)
         with _open_pages(site, tokens, _mixed()):
             found["picks, among fifty"] = picks.by_request(rig)
             found["under traffic, among fifty"] = picks.under_traffic(rig)

@@ -20,12 +20,14 @@ from schedload._model.errors import AuthError, Error
 from schedload._web.host_table import HostTable
 from schedload._web.replies import warnings
 
-# A listing that is slow to fetch is kept for this many times as long as it took.
+# Fetching the listings may take about one part in this many of the time.
 _REST = 10
 _LONGEST_REST_SECONDS = 60
 _RETRY_SECONDS = 1
 _MOST_FEEDS = 500
 _UNUSED_SECONDS = 60
+# Longer than any page leaves between its polls.
+_ON_SHOW_SECONDS = 11
 
 
 @dataclass
@@ -36,6 +38,9 @@ class Feed:
     warnings: list[str] = field(default_factory=list)
     fetched_at: float = -math.inf
     due_at: float = -math.inf
+    read_at: float = -math.inf
+    # How long the last fetch took, if that counts.
+    cost: float = 0
 
 
 class Feeds:
@@ -58,19 +63,26 @@ class Feeds:
             feeds.popitem(last=False)
         return feed
 
+    def _rest(self, feed: Feed) -> float:
+        """Those on show share the time evenly, so the slow ones hold up no quick one."""
+        since = monotonic() - _ON_SHOW_SECONDS
+        costs = (min(feed.cost, one.cost) for one in self._feeds.values() if one.read_at > since)
+        return min(_LONGEST_REST_SECONDS, _REST * max(feed.cost, sum(costs)))
+
     async def get(
         self, key: Hashable, fetch: Callable[[], Coroutine[Any, Any, Any]], period: float, *,
         rests: bool = True,
     ) -> Feed:  # fmt: skip
         """`fetch` is of the protocol layer. Callers must not change its result."""
         feed = self._find(key)
+        feed.read_at = monotonic()
         async with feed.lock:
             if (began := monotonic()) >= feed.due_at or feed.fetched_at < self._expired_at:
                 reset = warnings.set(said := list[str]())
                 try:
                     feed.value, feed.error = await drive(fetch()), None
-                    rest = min(_LONGEST_REST_SECONDS, rests * _REST * (monotonic() - began))
-                    feed.due_at = began + max(period, rest)
+                    feed.cost = rests * (monotonic() - began)
+                    feed.due_at = began + max(period, self._rest(feed))
                 except AuthError:  # It concerns this caller alone.
                     raise
                 except Error as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -67,8 +68,9 @@ class HostTable:
     def __init__(self) -> None:
         # By the name in lower case.
         self.fields: dict[str, Fields] = {}
-        # With the version at which each last changed, oldest first.
-        self._summaries: dict[str, tuple[int, Summary]] = {}
+        # With the version at which each last changed, oldest first. They are kept as JSON, since
+        # encoding them for each page would be most of rweb's work.
+        self._summaries: dict[str, tuple[int, str]] = {}
         self._position: tuple[str, int] | None = None
         self._version = 0
         # A page that has another generation has missed a removal, or a restart of rweb.
@@ -84,7 +86,7 @@ class HostTable:
         self._position, self._version = (answer["epoch"], answer["version"]), self._version + 1
         self.fields |= rows
         for key, row in rows.items():
-            summary = summarise(row)
+            summary = json.dumps(summarise(row), separators=(",", ":"))
             if key not in self._summaries or self._summaries[key][1] != summary:
                 self._summaries.pop(key, None)
                 self._summaries[key] = self._version, summary
@@ -99,7 +101,7 @@ class HostTable:
             "cursor": f"{self._generation}.{self._version}",
             "update": is_update,
             "columns": Summary._fields,
-            "rows": [summary for _, summary in newer],
+            "rows": f"[{','.join(summary for _, summary in newer)}]",
         }
 
     def find(self, name: str) -> Fields:

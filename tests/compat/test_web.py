@@ -1,12 +1,14 @@
 """Today's rweb, in front of a chooser of the last release."""
 
+import json
+
 from tests.web.site import Site
 
 
 def test_it_shows_what_the_chooser_has_and_says_what_it_lacks(old_chooser):
     old_chooser.start_reporter("a", "reservable=1")
     site = Site(old_chooser)
-    assert [row[0] for row in site.json("/live/farm")["data"]["rows"]] == ["a"]
+    assert [row[0] for row in json.loads(site.json("/live/farm")["data"]["rows"])] == ["a"]
     host = site.json("/live/host?name=a")
     assert host["data"]["summary"]["state"] == "up" and "needs upgrading" in host["warnings"][0]
     assert site.ask("POST", "holds", {}, user="ci", status=201).json()["hostname"] == "a"

@@ -1,13 +1,15 @@
 """The cache that the pages share, on a virtual clock."""
 
+import json
 import random
+from collections import Counter
 
 import pytest
 import trio
 
 from schedload._model.errors import AuthError, UnavailableError
 from schedload._web import feeds
-from schedload._web.host_table import HostTable
+from schedload._web.host_table import HostTable, Summary
 
 
 @pytest.fixture
@@ -38,6 +40,27 @@ async def test_fifty_pages_fetch_as_often_as_one_and_a_slow_listing_less_often(
             for number in range(50):
                 nursery.start_soon(page, number / 50)
     assert fetches - 2 <= len(times) <= fetches
+
+
+async def test_slow_listings_share_a_budget_and_hold_up_no_quick_one(cache, autojump_clock):
+    fetches = Counter()
+
+    async def page(key, seconds):
+        async def fetch():
+            fetches[seconds] += trio.current_time() > 100
+            await trio.sleep(seconds)
+
+        while True:
+            await cache.get(key, fetch, 2)
+            await trio.sleep(1)
+
+    with trio.move_on_after(300):
+        async with trio.open_nursery() as nursery:
+            for number in range(20):
+                nursery.start_soon(page, number, 0.1)
+            nursery.start_soon(page, "quick", 0.001)
+    assert 0.08 <= fetches[0.1] * 0.1 / 200 <= 0.11
+    assert fetches[0.001] >= 95
 
 
 async def test_a_lost_chooser_is_shared_and_one_callers_bad_token_is_not(cache, autojump_clock):
@@ -84,11 +107,12 @@ async def test_pages_that_take_changes_at_any_pace_have_the_choosers_hosts():
         await table.refresh(Chooser(), with_down=True)
         page = chance.choice(pages)
         answer = table.changes(page["cursor"])
+        rows = [Summary(*row) for row in json.loads(answer["rows"])]
         kept = page["loads"] if answer["update"] else {}
         page |= {
             "cursor": answer["cursor"],
-            "loads": kept | {r.name: r.load for r in answer["rows"]},
+            "loads": kept | {r.name: r.load for r in rows},
         }
         assert page["loads"] == loads
-        updates += answer["update"] and len(answer["rows"]) < len(loads)
+        updates += answer["update"] and len(rows) < len(loads)
     assert updates > 250

@@ -277,6 +277,16 @@ def test_on_a_phone_with_a_waiting_hold_and_odd_addresses(farm, page):
     expect(page.locator(".body")).to_contain_text("no samples")
 
 
+def test_the_map_of_a_large_farm_leads_to_the_host_that_is_pointed_at(farm, page):
+    for number in range(160):
+        farm.add_host(f"node{number}")
+    farm.client().drain("node123")
+    page.goto(Site(farm).url)
+    box = page.locator(".map.dense path.drained").bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    expect(page.locator("h1")).to_contain_text("node123")
+
+
 def test_an_empty_farm_a_lost_chooser_a_guest_and_a_revoked_token(secure, page):
     cluster, site = secure.cluster, Site(secure.cluster, "--public")
     page.goto(site.url)

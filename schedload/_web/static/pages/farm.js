@@ -3,18 +3,13 @@
 import { h } from "../dom.js";
 import { NONE, counted, number, percent, size, sum } from "../format.js";
 import { choice, search } from "../forms.js";
+import { STATES, isMeasured, loadMap } from "../load_map.js";
 import { withParams } from "../state.js";
-import { badge, bar, empty, hostLink, hostUrl, meter, section, table, tile } from "../widgets.js";
+import { badge, bar, empty, hostLink, meter, section, table, tile } from "../widgets.js";
 
 const ROWS_A_PAGE = 100;
-// Up to this many hosts, the map has room for their names; past the next, its cells are tiny.
-const MOST_NAMED = 150;
-const MOST_LARGE = 1000;
-const STATES = ["up", "reserved", "drained", "slow", "down"];
-const LEVELS = ["idle", "light", "half", "busy", "full", "over"];
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
-export const isMeasured = (host) => host.load !== null && host.state !== "slow";
 export const memoryUsed = (host) => Math.max(0, host.mem_total - (host.mem_free ?? host.mem_total));
 const hasMemory = (host) => isMeasured(host) && host.mem_total;
 
@@ -43,7 +38,7 @@ const COLUMNS = [
 function merge(before, { update, columns, rows, ...rest }) {
   const hosts = update ? before.hosts : new Map();
   const count = hosts.size;
-  for (const row of rows) {
+  for (const row of JSON.parse(rows)) {
     const host = hosts.get(row[0].toLowerCase()) ?? {};
     columns.forEach((column, index) => (host[column] = row[index]));
     hosts.set(host.name.toLowerCase(), host);
@@ -90,30 +85,6 @@ function totals(hosts, { held, waiting }) {
       { href: "/jobs", below: bar(held + waiting, [held, "used"], [waiting, "over"]) }));
 }
 
-function level(host) {
-  const share = host.load / host.cpus;
-  return LEVELS[[0.1, 0.35, 0.6, 0.85, 1.05, Infinity].findIndex((limit) => share <= limit)];
-}
-
-// The table below has the same links, so these are left out of the tab order.
-function map(hosts) {
-  const cell = (host) => h("a", {
-    key: host.name,
-    href: hostUrl(host.name),
-    tabindex: -1,
-    class: host.state === "up" ? level(host) : host.state,
-    title: `${host.name}: ${host.state}${isMeasured(host) ? `, load ${host.load} of ${host.cpus}` : ""}`,
-  }, hosts.length <= MOST_NAMED && host.name.split(".")[0]);
-  const scale = hosts.length <= MOST_NAMED ? "named" : hosts.length <= MOST_LARGE ? "large" : "tiny";
-  return [
-    h("div.map", { class: scale, "aria-hidden": "true" }, hosts.map(cell)),
-    h("p.legend", { "aria-hidden": "true" },
-      h("span", "idle", LEVELS.slice(0, -1).map((kind) => h("i", { class: kind })), "full"),
-      h("span", h("i.over"), "overloaded"),
-      STATES.slice(1).map((state) => h("span", h("i", { class: state }), state))),
-  ];
-}
-
 function list(hosts, { sort = "name", page: typed }) {
   const last = Math.ceil(hosts.length / ROWS_A_PAGE);
   const page = Math.max(1, Math.min(last, Number.parseInt(typed) || 1));
@@ -150,7 +121,7 @@ export default {
     if (!hosts.length) return empty("No host matches. ", h("a", { href: "/" }, "Show them all"));
     return [
       totals(hosts, data),
-      section("Load", null, map(hosts)),
+      section("Load", null, loadMap(hosts)),
       section("Hosts", number(hosts.length), list(hosts, params)),
     ];
   },
