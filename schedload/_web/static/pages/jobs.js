@@ -44,7 +44,7 @@ const CANCEL = { title: "", kind: "actions", cell: cancelButtons };
 const timed = (title, key) => ({ title, kind: "number", cell: (job) => duration(job[key]) });
 
 const PLACE = { title: "In line", kind: "number", cell: (waiter) => waiter.place ?? NONE };
-const REASON = { title: "Waiting for", kind: "wrap reason", cell: (waiter) => withLocalTimes(waiter.reason ?? NONE) };
+const REASON = { title: "Why", kind: "wrap reason", cell: (waiter) => withLocalTimes(waiter.reason ?? NONE) };
 
 const WAITING = [PLACE, JOB, USER, REASON, ASKED, timed("Waited", "waited"), CANCEL];
 const RUNNING = [
