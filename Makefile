@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
+# One install for the tests and the linters takes much less time than two.
+TOOLS := $(VENV)/.has-test,lint
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 # The release that today's code must work with, and where `make compat` installs it.
 OLD_RELEASE := d8bc604
@@ -7,7 +9,7 @@ OLD := build/compat
 OLDEST := build/oldest
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo demo-web bytecode test compat oldest lint bench
+.PHONY: demo demo-web tools bytecode test compat oldest lint bench
 
 demo: $(VENV)/.has-package
 	$(VENV)/bin/python examples/demo.py
@@ -15,12 +17,14 @@ demo: $(VENV)/.has-package
 demo-web: $(VENV)/.has-web
 	$(VENV)/bin/python examples/demo_web.py
 
+tools: $(TOOLS)
+
 # Where Python may not write bytecode, each of the tests' thousands of processes would compile it.
-bytecode: $(VENV)/.has-package
+bytecode: $(TOOLS)
 	$(VENV)/bin/python -m compileall -q schedload agents
 
-test: $(VENV)/.has-test bytecode
-	$(VENV)/bin/pytest --numprocesses 3 --quiet
+test: bytecode
+	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal --quiet
 
 compat: $(OLD)/.has-$(OLD_RELEASE) bytecode
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --quiet tests/compat
@@ -29,7 +33,7 @@ compat: $(OLD)/.has-$(OLD_RELEASE) bytecode
 oldest: $(OLDEST)/.has-minimums
 	$(OLDEST)/bin/pytest --numprocesses 3 --quiet $(ONLY)
 
-lint: $(VENV)/.has-lint
+lint: $(TOOLS)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -41,12 +45,14 @@ bench:
 	build/bench/bin/pip install --quiet --disable-pip-version-check --force-reinstall --no-deps .
 	build/bench/bin/python -m benchmarks $(ONLY)
 
-$(VENV)/.has-package: pyproject.toml
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-package: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.has-%: $(VENV)/.has-package
+$(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable '.[$*]'
 	touch $@
 
@@ -62,7 +68,7 @@ $(OLDEST)/.has-minimums: pyproject.toml
 
 # today.pth lends it today's dependencies. Python reads no .pth file in a folder added that way,
 # so today's editable schedload stays out of reach.
-$(OLD)/.has-$(OLD_RELEASE): $(VENV)/.has-test
+$(OLD)/.has-$(OLD_RELEASE): $(TOOLS)
 	@git cat-file -e '$(OLD_RELEASE)^{commit}' 2>/dev/null || { \
 	  echo "make compat needs commit $(OLD_RELEASE) from the git history;" \
 	    "in a shallow clone, run: git fetch --unshallow" >&2; exit 1; }
