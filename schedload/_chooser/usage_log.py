@@ -73,5 +73,7 @@ class UsageLog:
             self._taken = []
 
     async def read(self, query: Query) -> list[tuple[Any, ...]]:
-        await self.write(with_hosts="host" in query.names)
+        if hosts := query.names.get("host"):
+            self.sums.hasten(hosts)
+        await self.write(with_hosts=hosts == ())
         return await self._threads.read(self._file.read, query, trio.from_thread.check_cancelled)

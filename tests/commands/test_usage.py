@@ -78,12 +78,18 @@ def test_bad_options_are_refused_before_any_chooser_is_asked():
 
 def test_use_shows_at_once_and_outlasts_a_stop(farm):
     farm.add_host("a")
+    farm.add_host("b", 1)
     client = farm.client()
     with client.hold(cpus=2, app="brief"):
         time.sleep(0.05)
     (row,) = read(farm, by="app")
     assert (row["name"], row["grants"]) == ("brief", 1) and row["cpu_held"] >= 0.1
-    client.best(hold_key="k", hold_time="1h", app="long")
+    assert read(farm, by="host", name="A")[0]["grants"] == 1
+    with closing(sqlite3.connect(usage_file(farm))) as db:  # A large farm's would take long.
+        assert db.execute("SELECT DISTINCT name FROM samples WHERE kind = 'host'").fetchall() == [
+            ("a",)
+        ]
+    client.best(hold_key="k", hold_time="1h", app="long", host="a")
     farm.chooser.stop()
     farm.chooser.start()
     assert {row["name"]: row["grants"] for row in read(farm, by="app")} == {"brief": 1, "long": 1}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import islice
 
 from schedload._model.units import DAY
@@ -61,6 +61,11 @@ class Sums:
             row["grants"] = row.get("grants", 0) + count
             row["wait_total"] = row.get("wait_total", 0) + total
             row["wait_max"] = max(row.get("wait_max", 0), longest)
+
+    def hasten(self, hosts: Container[str]) -> None:
+        """Have these hosts' rows written with the others, and not wait for the rest."""
+        for key in [key for key in self.hosts if key[0][1] in hosts and key not in self.others]:
+            self.others[key] = self.hosts.pop(key)
 
     def _row(self, subject: Subject, length: int, period: int, first: float, last: float) -> Row:
         is_host = subject[0] == "host"
