@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import msgpack
 
-from schedload._model.errors import ProtocolError, UsageError
+from schedload._model.errors import ChooserTooOld, ProtocolError, UsageError
+from schedload._version import __version__
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Any
-
-    # A frame of any shape. `_model.messages` has the known ones.
-    Message = dict[str, Any]
+# A frame of any shape. `_model.messages` has the known ones.
+Message = dict[str, Any]
 
 PROTOCOL_VERSION = 1
+# Raise this whenever a frame gains an operation or a key. See `check_revision`.
+REVISION = 1
 
 # The largest real frame lists 10,000 candidate hosts, in about 400 KiB.
 MAX_FRAME = 2 * 1024 * 1024
@@ -33,6 +34,18 @@ _TLS_RECORD_STARTS = (b"\x16\x03", b"\x15\x03")
 
 # Making a Packer allocates a large buffer, so they are reused. A thread takes one to use it.
 _idle_packers: list[msgpack.Packer] = []
+
+
+def check_revision(welcome: Mapping[str, Any], where: str) -> None:
+    """Refuse a chooser that might ignore a part of what this release sends."""
+    if welcome.get("revision", 0) < REVISION:
+        release = welcome.get("software", "unknown")
+        raise ChooserTooOld(
+            f"the chooser at {where} is release {release}, which is too old for this release,"
+            f" {__version__}; upgrade the choosers first",
+            cause="chooser_too_old",
+            release=release,
+        )
 
 
 def encode(message: Mapping[str, object], limit: int = MAX_FRAME) -> bytes:

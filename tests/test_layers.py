@@ -30,6 +30,8 @@ EXCEPTIONS = {
     # It must find a job's processes just as the wrapper does.
     "schedload_agent._supervisor": {"_jobs"},
 }
+# These only convert a time that they are given.
+PURE = {"time.gmtime", "time.strftime"}
 NO_INPUT_OR_CLOCK = {
     "os",
     "sys",
@@ -63,7 +65,8 @@ def imports(source):
             assert not node.level, "write absolute imports"
             for alias in node.names:
                 submodule = f"{node.module}.{alias.name}"
-                yield submodule if submodule in MODULES else node.module
+                if submodule not in PURE:
+                    yield submodule if submodule in MODULES else node.module
 
 
 def layer_of(module):

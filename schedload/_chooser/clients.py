@@ -30,7 +30,7 @@ from schedload._model.text import parse_name
 from schedload._model.units import parse_count
 from schedload._system.link import Link
 from schedload._version import __version__
-from schedload._wire import MAX_FRAME, PROTOCOL_VERSION
+from schedload._wire import MAX_FRAME, PROTOCOL_VERSION, REVISION
 
 if TYPE_CHECKING:
     from schedload._wire import Message
@@ -117,6 +117,7 @@ async def serve_client(
         answer: Message = {
             "op": "welcome",
             "version": PROTOCOL_VERSION,
+            "revision": REVISION,
             "software": __version__,
             "time": time.time(),
             "epoch": service.farm.epoch,

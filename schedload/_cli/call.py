@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from schedload._client.blocking import block
 from schedload._model import keywords
 from schedload._model.text import printable
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-    from typing import Any
-
     from schedload._cli.csv_rows import Columns
     from schedload._client.api import ChooserApi
     from schedload._client.client import Client

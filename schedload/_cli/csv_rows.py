@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from schedload._model import messages
+from schedload._model.sentences import LAST_DATE
 from schedload._model.text import csv_cell
-from schedload._model.units import LAST_DATE
 
 # The name of a row's type in `messages`, or its keys.
 Columns = str | Sequence[str]

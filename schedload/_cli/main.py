@@ -5,7 +5,9 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import Any
 
 from schedload._cli.call import Call
 from schedload._cli.commands import COMMANDS
@@ -16,11 +18,6 @@ from schedload._model.addresses import format_address
 from schedload._model.errors import RUN_FAILED, Error
 from schedload._system.program import complain, exit_status
 from schedload._version import __version__
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any
 
 
 class _Farm:

@@ -5,14 +5,12 @@ argparse cannot chain commands or take a value that starts with `-`, and it is s
 
 from __future__ import annotations
 
+from typing import Any
+
 from schedload._cli import options
 from schedload._cli.commands import COMMANDS, OPTIONS
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.units import FOREVER, parse_switch
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _RESTARTS = {
     "restart": "slchoosed slreportd",

@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
+from schedload._model.sentences import LAST_DATE
 from schedload._model.text import printable
-from schedload._model.units import LAST_DATE, format_size
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Collection, Iterable, Mapping, Sequence
-    from typing import Any
+from schedload._model.units import format_size
 
 
 def cell(value: object) -> str:

@@ -11,7 +11,9 @@ from __future__ import annotations
 import os
 import socket
 from _thread import allocate_lock
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from time import monotonic
+from typing import TYPE_CHECKING, Any
 
 from schedload._client import requests, steps
 from schedload._client.failover import DEFAULT_TIMEOUT, Choosers, Waiter
@@ -21,11 +23,7 @@ from schedload._model import keywords
 from schedload._model.errors import Error, UnavailableError, UsageError
 from schedload._model.units import DAY, parse_time_limit
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-    from typing import Any
-
     from schedload._client.heartbeat import Heartbeat
     from schedload._client.keyword_types import PathOrText
     from schedload._client.owned_hold import OwnedHold, OwnedJob

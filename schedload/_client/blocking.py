@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Callable, Coroutine
 from time import sleep
+from typing import TYPE_CHECKING, Any, TypeVar
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Coroutine
     from ssl import SSLContext
-    from typing import Any, TypeVar
 
     from schedload._model.addresses import Address
 

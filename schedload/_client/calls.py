@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 from _thread import allocate_lock
+from collections.abc import Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, Unpack
 
 from schedload._client import steps
 from schedload._client.api import configured_api
@@ -17,11 +19,8 @@ from schedload._model import keywords
 from schedload._model.errors import NoHostError, UsageError
 from schedload._model.units import parse_duration, parse_wait
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Coroutine, Iterable
     from datetime import datetime
-    from typing import Any, Unpack
 
     from schedload._client.host import Host
     from schedload._client.keyword_types import (

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeVar, Unpack
+
 from schedload._client.blocking import block, blocking
 from schedload._client.calls import Calls
 from schedload._client.hold import Hold
 from schedload._client.steps import driven
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import TypeVar, Unpack
-
     from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import HoldKeywords, RequestKeywords, StandaloneKeywords
     from schedload._client.requests import ResourceReq

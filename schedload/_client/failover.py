@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
 from schedload._client.rpc import Channel, ChooserUnreachable
@@ -20,11 +22,8 @@ from schedload._model.errors import (
 )
 from schedload._wire import PROTOCOL_VERSION
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     import ssl
-    from collections.abc import Awaitable, Callable
-    from typing import Any
 
     from schedload._client.rpc import OnWaiting
     from schedload._config.settings import Connection

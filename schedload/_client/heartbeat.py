@@ -10,7 +10,9 @@ from __future__ import annotations
 import os
 import threading
 from _weakrefset import WeakSet  # `weakref` imports more.
+from collections.abc import Iterator
 from time import monotonic
+from typing import TYPE_CHECKING
 
 import msgpack
 
@@ -21,10 +23,7 @@ from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.errors import Error
 from schedload._wire import MAX_FRAME
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from schedload._client.failover import Choosers
     from schedload._client.requests import Keywords
     from schedload._model.messages import Beat, BeatAnswer, Claim, Grant

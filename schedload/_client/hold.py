@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Unpack
+
 from schedload._client.blocking import block, blocking
 from schedload._client.steps import call, driven
 from schedload._model.keywords import parse_outcome
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Unpack
-
     from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import Argv, PopenKeywords, RunKeywords
     from schedload._client.owned_hold import OwnedHold

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any
+
 import msgpack
 
 from schedload._model import keywords
 from schedload._model.fields import LOAD_FIELDS, stands_in, without_nil
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence, Set
-    from typing import Any
-
     from schedload._model.messages import LayersRow
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Mapping
 from types import CoroutineType
+from typing import TYPE_CHECKING, Any, Unpack
 
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
@@ -10,11 +12,7 @@ from schedload._model.text import parse_text
 from schedload._model.units import MB, parse_duration, parse_size, parse_wait
 from schedload._wire import MAX_FRAME
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Mapping
-    from typing import Any, Unpack
-
     from schedload._client.host import Host
     from schedload._client.keyword_types import PartKeywords
 

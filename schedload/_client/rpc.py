@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
 from schedload._model import keywords
 from schedload._model.errors import AuthError, ProtocolError, error_from_frame
 from schedload._wire import MAX_ANSWER, Decoder, encode
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     import ssl
-    from collections.abc import Awaitable, Callable, Mapping
-    from typing import Any
 
     from schedload._model.addresses import Address
     from schedload._model.messages import Hello, Waiting, Welcome

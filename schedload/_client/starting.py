@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from schedload._client import steps
 from schedload._model.errors import ChooserTooOld, RefusedError, UnavailableError
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-
     from schedload._client.failover import Choosers
     from schedload._client.heartbeat import Heartbeat
     from schedload._client.owned_hold import OwnedHold, OwnedJob

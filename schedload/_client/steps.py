@@ -10,15 +10,14 @@ included. The steps that clean up after that are not cancelled again, so keep th
 
 from __future__ import annotations
 
+from collections.abc import Callable, Generator
 from functools import wraps
 from types import coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Generator
     from socket import socket
     from ssl import SSLContext
-    from typing import Any, TypeVar
 
     from schedload._model.addresses import Address
 

@@ -7,7 +7,8 @@ import time
 from datetime import UTC, date, datetime, timedelta, tzinfo
 
 from schedload._model.errors import UsageError
-from schedload._model.units import EARLIEST_DATE, HOUR, LAST_DATE, MINUTE, brief, parse_duration
+from schedload._model.sentences import LAST_DATE
+from schedload._model.units import EARLIEST_DATE, HOUR, MINUTE, brief, parse_duration
 
 Moment = float | str | date
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
 from schedload._config import schema
 from schedload._model.addresses import DEFAULT_PORT, parse_choosers, parse_port
@@ -10,7 +11,6 @@ from schedload._model.errors import UsageError
 from schedload._model.text import bare_token, parse_text
 from schedload._model.units import brief, parse_duration
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     import yaml
 

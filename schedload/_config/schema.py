@@ -9,19 +9,17 @@ from __future__ import annotations
 import os
 import re
 
+# Every `rschedule best` on a real farm reads a file, so this imports no typing or pathlib.
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import yaml
 
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.fields import check_fields, field_from_text
 from schedload._model.text import parse_name
 
-# Every `rschedule best` on a real farm reads a file, so this imports no typing or pathlib.
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-    from typing import Any
-
-    Reader = Callable[[yaml.Node, str], Any]
+Reader = Callable[[yaml.Node, str], Any]
 
 # Far above any real configuration; it stops a wrong path from being parsed for minutes.
 MAX_FILE_BYTES = 1024 * 1024

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from schedload._model.addresses import (
     DEFAULT_HOST,
@@ -16,11 +18,7 @@ from schedload._model.errors import UsageError
 from schedload._model.text import bare_token
 from schedload._model.units import brief
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any
-
     from schedload._model.addresses import Address
 
 SYSTEM_CONFIG_DIR = "/etc/schedload"

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from schedload._model.errors import UsageError
 from schedload._model.fields import parse_address
 from schedload._model.units import brief, parse_count
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    Address = tuple[str, int]
+Address = tuple[str, int]
 
 DEFAULT_HOST = "localhost"
 DEFAULT_PORT = 1752

@@ -1,13 +1,15 @@
-"""Every error that schedload raises, with its code on the wire and its exit status."""
+"""Every error that schedload raises, with its code on the wire and its exit status.
+
+A message is for people. Code that must tell errors apart reads the class, `cause` and `fields`.
+"""
 
 from __future__ import annotations
 
-from schedload._model import patterns
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any
+from schedload._model.sentences import Sentence, times_in, utc
 
 # A job may exit with any of our usual statuses, so this one stands for every failure of our own.
 RUN_FAILED = 125
@@ -15,10 +17,12 @@ RUN_FAILED = 125
 
 def without_secrets(message: str) -> str:
     """A message may quote a token, or a URL's password, that was typed in the wrong place."""
+    if isinstance(message, Sentence):
+        return message.with_texts(without_secrets)
     if "slt_" in message:
-        message = patterns.sub(r"slt_[\w-]{20,}", "slt_...", message)
+        message = re.sub(r"slt_[\w-]{20,}", "slt_...", message)
     if "://" in message:  # A long quotation is cut short, perhaps before the @.
-        message = patterns.sub(r"://[^\s/:]*:\S*(@|\.\.\.)", "://...@", message)
+        message = re.sub(r"://[^\s/:]*:\S*(@|\.\.\.)", "://...@", message)
     return message
 
 
@@ -28,8 +32,10 @@ class Error(Exception):
     _code = "error"
     _exit_status = 1
 
-    def __init__(self, *args: object) -> None:
+    def __init__(self, *args: object, cause: str = "", **fields: Any) -> None:
         super().__init__(*(without_secrets(one) if isinstance(one, str) else one for one in args))
+        # A finer code than the class's, such as "unknown_host"; and the values that it concerns.
+        self.cause, self.fields = cause, fields
 
 
 class NoHostError(Error):
@@ -37,8 +43,8 @@ class NoHostError(Error):
 
     _code = "no_host"
 
-    def __init__(self, message: str, explanation: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, message: str, explanation: str = "", **details: Any) -> None:
+        super().__init__(message, **details)
         self.explanation = explanation
 
     def __str__(self) -> str:
@@ -100,7 +106,7 @@ class BatchCancelled(JobCancelled):
 
 
 class ChooserTooOld(UsageError):
-    """The request was not sent, since the chooser would not do all that it says."""
+    """The chooser's revision of the protocol is lower than this program's."""
 
 
 class ProtocolError(Error):
@@ -135,6 +141,8 @@ _BY_CODE = {
 
 _MOST_COMPARED = 200
 
+E = TypeVar("E", bound=Error)
+
 
 def first_in(group: ExceptionGroup[Exception]) -> Exception:
     """The first error, however deeply the nurseries have wrapped it."""
@@ -142,19 +150,32 @@ def first_in(group: ExceptionGroup[Exception]) -> Exception:
     return first_in(error) if isinstance(error, ExceptionGroup) else error
 
 
+def recast(error: Error, kind: type[E], message: str | None = None) -> E:
+    """A new error with the same cause and fields, and by default the same message."""
+    return kind(message or error.args[0], cause=error.cause, **error.fields)
+
+
 def error_frame(error: Error) -> dict[str, Any]:
     frame = {"op": "error", "code": error._code, "message": error.args[0]}
+    frame |= times_in(error.args[0])
+    if error.cause:
+        frame["cause"] = error.cause
+    if error.fields:
+        frame["fields"] = error.fields
     if isinstance(error, NoHostError):
         frame["explanation"] = error.explanation
     return frame
 
 
-def error_from_frame(frame: dict[str, Any]) -> Error:
+def error_from_frame(frame: dict[str, Any], show_time: Callable[[float], str] = utc) -> Error:
     kind = _BY_CODE.get(str(frame.get("code")), RefusedError)
-    message = str(frame.get("message"))
-    if issubclass(kind, NoHostError):
-        return kind(message, str(frame.get("explanation", "")))
-    return kind(message)
+    error = kind(
+        Sentence(frame["parts"], show_time) if "parts" in frame else str(frame.get("message"))
+    )
+    error.cause, error.fields = frame.get("cause", ""), frame.get("fields", {})
+    if isinstance(error, NoHostError):
+        error.explanation = str(frame.get("explanation", ""))
+    return error
 
 
 def _is_within(slips: int, first: str, second: str) -> bool:

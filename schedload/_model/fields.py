@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
-from schedload._model import patterns
 from schedload._model.errors import UsageError
 from schedload._model.text import parse_text
 from schedload._model.units import (
@@ -19,12 +21,7 @@ from schedload._model.units import (
     parse_switch,
 )
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    Fields = dict[str, Any]
+Fields = dict[str, Any]
 
 # A host with 16 GPUs, 20 file systems and a dozen sensors has about 300.
 MAX_FIELDS = 1000
@@ -79,13 +76,13 @@ def parse_hostname(value: object, what: str) -> str:
 
 
 def parse_address(value: object, what: str) -> str:
-    if isinstance(value, str) and ":" in value and patterns.fullmatch(_IPV6_ADDRESS, value):
+    if isinstance(value, str) and ":" in value and re.fullmatch(_IPV6_ADDRESS, value):
         return value
     return parse_hostname(value, what)
 
 
 def parse_field_name(value: object, what: str = "a field name") -> str:
-    if isinstance(value, str) and patterns.fullmatch(_FIELD_NAME, value):
+    if isinstance(value, str) and re.fullmatch(_FIELD_NAME, value):
         return value
     raise UsageError(
         f"{what} must be up to 100 letters, digits, '_', '.', '+' and '-', and start with a letter"
@@ -124,7 +121,7 @@ def without_expired(fields: Fields, now: float) -> Fields:
 
 def comment_in(closure: object) -> str:
     """The value of `reserved` or `drained`, less the "user at date" that usually starts it."""
-    return patterns.sub(r"^\S+ at \d\d-\w+ \d\d:\d\d ?", "", str(closure or ""))
+    return re.sub(r"^\S+ at \d\d-\w+ \d\d:\d\d ?", "", str(closure or ""))
 
 
 def is_name_of_1_0(name: str) -> bool:

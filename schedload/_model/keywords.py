@@ -7,6 +7,9 @@ to `_client/keyword_types.py`.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
 from schedload._model.errors import UsageError
 from schedload._model.fields import MAX_CPUS, MAX_GPUS, class_field, parse_field_name
 from schedload._model.text import parse_name, parse_text
@@ -22,12 +25,7 @@ from schedload._model.units import (
     parse_wait,
 )
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-    from typing import Any, Literal
-
-    Parser = Callable[[object, str], Any]
+Parser = Callable[[object, str], Any]
 
 # One slot on every host of the largest farm.
 MAX_SLOTS = 10_000

@@ -117,8 +117,9 @@ class JobResult(TypedDict):
 
 class Welcome(TypedDict):
     version: int
+    revision: int
     software: str
-    time: NotRequired[float]
+    time: float
     epoch: str
     store: str
     replicated: bool

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from schedload._model import patterns
-from schedload._model.errors import UsageError
+import re
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from schedload._model.errors import UsageError
 
 KB, MB, GB, TB = 1024, 1024**2, 1024**3, 1024**4
 MINUTE, HOUR, DAY = 60, 3600, 86400
 FOREVER = float("inf")
 # A smaller number is not taken for seconds since 1970.
 EARLIEST_DATE = 10**9
-# In the year 9999. A later time is shown as this one.
-LAST_DATE = 253_400_000_000
 
 # msgpack carries no integer beyond 64 bits, and nothing real comes near this.
 MAX_NUMBER = 2**62
@@ -92,7 +88,7 @@ def parse_count(value: object, what: str, *, minimum: int = 0, maximum: int = MA
 def parse_size(value: object, what: str) -> int:
     size = value
     if isinstance(value, str):
-        found = patterns.fullmatch(_DECIMAL + "(?:([kmgtp])(?:i?b)?|b)?", value.strip().lower())
+        found = re.fullmatch(_DECIMAL + "(?:([kmgtp])(?:i?b)?|b)?", value.strip().lower())
         size = found and float(found[1]) * _SIZE_UNITS[found[2] or ""]
     if (size := _finite(size)) is None or size < 0:
         raise UsageError(f"{what} must be a size such as 512M or 8G, not {brief(value)}")
@@ -103,7 +99,7 @@ def _sum_of_units(text: str) -> float | None:
     """`90`, `1h30m` or `2 days, 3 hours`. Each unit must be smaller than the one before."""
     total, last = 0.0, FOREVER
     while True:
-        found = patterns.fullmatch(_DECIMAL + r"(?:([a-z]+)(?:,? *(?:and )?([0-9.].*))?)?", text)
+        found = re.fullmatch(_DECIMAL + r"(?:([a-z]+)(?:,? *(?:and )?([0-9.].*))?)?", text)
         if not found:
             return None
         amount, word, text = found.groups()
@@ -119,7 +115,7 @@ def _sum_of_units(text: str) -> float | None:
 
 def _clock_form(text: str, what: str) -> float | None:
     """`1:30:00`; or Slurm's forms with days: `2-12`, `2-12:30` and `2-12:30:00`."""
-    found = patterns.fullmatch("(?:([0-9]{1,9})-)?([0-9]{1,9})" + _MINUTES_AND_SECONDS, text)
+    found = re.fullmatch("(?:([0-9]{1,9})-)?([0-9]{1,9})" + _MINUTES_AND_SECONDS, text)
     if not found:
         return None
     days, hours, minutes, seconds = (float(part or 0) for part in found.groups())

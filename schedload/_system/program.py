@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from schedload._model.errors import Error
 from schedload._model.text import printable_lines
 from schedload._version import __version__
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     import argparse
-    from collections.abc import Callable
 
 INTERRUPTED = 130
 BROKEN_PIPE = 141

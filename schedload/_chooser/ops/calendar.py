@@ -15,8 +15,8 @@ from schedload._core.bookings.rules import near_until
 from schedload._core.holds.hold import Hold
 from schedload._core.work import Stream
 from schedload._model.fields import RESERVED, comment_in
+from schedload._model.sentences import LAST_DATE
 from schedload._model.text import printable
-from schedload._model.units import LAST_DATE
 
 if TYPE_CHECKING:
     from schedload._model.messages import ReservationRow, Running

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from schedload._cli import options
 from schedload._cli.options import COMMENT, HOST, LOAD, PRINTED_PICK, SELECTION, USER
 from schedload._model import keywords
@@ -9,7 +11,6 @@ from schedload._model.fields import check_settable, class_field, parse_assignmen
 from schedload._model.text import parse_name
 from schedload._model.units import parse_duration
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from schedload._cli.options import Option
 

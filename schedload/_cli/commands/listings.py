@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from schedload._cli.call import Call
 from schedload._cli.table import closure_notes, print_table
@@ -12,10 +14,7 @@ from schedload._model.errors import NoHostError, UsageError, suggestion
 from schedload._model.fields import LABEL_FIELDS, as_size
 from schedload._model.units import as_number, format_duration
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
     from schedload._model.fields import Fields
     from schedload._model.messages import SlotsRow
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call, WaitLine
 from schedload._client.blocking import block
 from schedload._model.text import printable, printable_lines
 from schedload._system.program import complain
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from schedload._model.messages import Grant
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from typing import TYPE_CHECKING
 
 from schedload._cli.call import Call
 from schedload._cli.table import print_table
@@ -12,7 +13,6 @@ from schedload._model.fields import parse_address
 from schedload._model.text import printable, some_of
 from schedload._model.units import format_duration, format_size
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from schedload._model.messages import ProcessRow
 

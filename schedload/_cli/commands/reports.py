@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call
 from schedload._cli.table import closure_notes, format_limit, format_time, print_table
@@ -12,7 +12,6 @@ from schedload._client.times import with_local_times
 from schedload._model.text import counted, printable
 from schedload._model.units import GB, format_duration, format_size
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from schedload._cli.csv_rows import Columns
     from schedload._model.messages import Capacity, HealthRow, ReporterRow

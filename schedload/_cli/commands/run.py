@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call, WaitLine
 from schedload._client.blocking import block
@@ -17,11 +19,7 @@ from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import MAX_TEXT, encodable
 from schedload._model.units import brief
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
     from schedload._model.messages import Waiting
 
 # SHELL is the host's own, as its sshd set it.

@@ -8,7 +8,7 @@ from hashlib import blake2s
 from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._model.fields import CLOSURES, DRAINED, RESERVED
-from schedload._model.units import LAST_DATE
+from schedload._model.sentences import LAST_DATE
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
