@@ -116,10 +116,16 @@ class Tokens:
 
     def check(self, secret: object) -> Token:
         if not isinstance(secret, str) or not secret:
-            raise AuthError("this chooser needs a token; set `token` in the configuration file")
+            raise AuthError(
+                "this chooser needs a token; set `token` in the configuration file",
+                cause="token_missing",
+            )
         token = self._by_digest.get(_digest(secret))
         if token is None:
-            raise AuthError("the token is unknown or revoked; ask an administrator for another")
+            raise AuthError(
+                "the token is unknown or revoked; ask an administrator for another",
+                cause="token_unknown",
+            )
         return token
 
     def user_of(self, token: Token, stated: str) -> str:
@@ -129,6 +135,8 @@ class Tokens:
             raise AuthError(
                 f"{stated} has a personal token, so the shared one is not accepted; get your own"
                 " client.yaml from an administrator and save it in ~/.config/schedload/,"
-                " or put the token in SCHEDLOAD_TOKEN"
+                " or put the token in SCHEDLOAD_TOKEN",
+                cause="token_personal",
+                user=stated,
             )
         return stated
