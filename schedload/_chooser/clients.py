@@ -70,7 +70,6 @@ OPERATIONS: dict[str, Operation] = {
     "hosts": listings.hosts,
     "slots": listings.slots,
     "processes": listings.processes,
-    "large_processes": listings.large_processes,
     "holds": listings.holds,
     "capacity": listings.capacity,
     "gpus": listings.gpus,

@@ -70,9 +70,9 @@ def _reload(service: Service, server: Server, flags: argparse.Namespace) -> None
                 raise UsageError(f"changing {name} needs a restart")
         _configure(service, server, settings)
     except Error as error:
-        service.note(f"the old configuration stays in force: {error}", logging.ERROR)
+        service.note(f"the old configuration stays in force: {error}", logging.ERROR, code="reload")
     else:
-        service.note("the configuration is reloaded")
+        service.note("the configuration is reloaded", code="reload")
 
 
 async def _retry_writes(store: SqliteStore) -> None:
@@ -119,7 +119,10 @@ async def _serve(
             for listener in listeners:
                 nursery.start_soon(server.accept_forever, listener)
             where = " ".join(listener.socket.getsockname()[0] for listener in listeners)
-            service.note(f"slchoosed {__version__} is listening on {where}, port {settings.port}")
+            service.note(
+                f"slchoosed {__version__} is listening on {where}, port {settings.port}",
+                code="start",
+            )
             await daemon.run_until_stopped(partial(_reload, service, server, flags), started)
             service.save_everything()
             with trio.move_on_after(1), suppress(Error):  # The store has logged why.

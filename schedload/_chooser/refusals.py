@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from schedload._model.errors import UsageError
+from schedload._model.errors import Error, UsageError
 from schedload._model.fields import parse_hostname
 
 if TYPE_CHECKING:
@@ -27,11 +27,11 @@ def claimed_name(hello: dict[str, Any]) -> str | None:
 class Refusals:
     def __init__(self) -> None:
         # By address and host name, oldest first. Before its hello, a peer has no name.
-        self._latest: dict[tuple[str, str | None], tuple[float, str]] = {}
+        self._latest: dict[tuple[str, str | None], tuple[float, str, str]] = {}
 
-    def add(self, address: str, name: str | None, reason: object, now: float) -> None:
+    def add(self, address: str, name: str | None, error: Error, now: float) -> None:
         self._latest.pop((address, name), None)
-        self._latest[address, name] = now, str(reason)[:_LONGEST_REASON]
+        self._latest[address, name] = now, str(error)[:_LONGEST_REASON], error.cause or error._code
         if len(self._latest) > _MOST_KEPT:
             del self._latest[next(iter(self._latest))]
 
@@ -41,7 +41,7 @@ class Refusals:
 
     def rows(self, now: float) -> list[RefusedPeer]:
         return [
-            {"address": address, "hostname": name, "reason": reason}
-            for (address, name), (when, reason) in self._latest.items()
+            {"address": address, "hostname": name, "reason": reason, "cause": cause}
+            for (address, name), (when, reason, cause) in self._latest.items()
             if now - when < _KEPT_SECONDS
         ]

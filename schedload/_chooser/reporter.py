@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import trio
 
+from schedload._chooser import reports
 from schedload._chooser.auth.tokens import Token
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
-from schedload._model.errors import AuthError, RefusedError, UsageError, error_from_frame
+from schedload._model.errors import AuthError, RefusedError, UsageError, error_from_frame, recast
 from schedload._model.units import parse_number
 from schedload._system.link import Link, LinkClosed
 
@@ -37,7 +38,7 @@ class NoAnswer(RefusedError):
 class Reporter:
     __slots__ = (
         "_nursery", "_link", "_scope", "_unsent", "_awaited", "is_gone", "identity", "token",
-        "software", "can_administer", "lists_large", "packed_processes", "packed_large", "host",
+        "software", "can_administer", "packed_processes", "packed_large", "host",
         "faults", "clock_ahead", "_last_ahead",
     )  # fmt: skip
 
@@ -46,7 +47,6 @@ class Reporter:
     identity: tuple[str | None, str | None]
     software: str | None
     can_administer: bool
-    lists_large: bool
 
     def __init__(
         self, nursery: trio.Nursery, link: Link, token: Token | None, scope: trio.CancelScope
@@ -59,13 +59,25 @@ class Reporter:
         self.is_gone = False
         self.token = token
         self.packed_processes = self.packed_large = b""
-        self.faults: tuple[str, ...] = ()
+        # The code and the text of each.
+        self.faults: tuple[tuple[str, str], ...] = ()
         # Seconds by which its clock is ahead of ours; 0 if it does not tell the time.
         self.clock_ahead = 0.0
         self._last_ahead = math.inf
 
-    def read_clock(self, its_time: object) -> None:
-        """A frame that was held up makes a clock seem behind, so the nearer of two counts."""
+    def take_extras(self, frame: Message) -> None:
+        """Keep the parts of a hello or a report that only listings use."""
+        if frame.get("processes") is not None:
+            self.packed_processes = reports.packed_processes(frame["processes"])
+        if frame.get("large_processes") is not None:
+            self.packed_large = reports.packed_processes(frame["large_processes"])
+        if "faults" in frame:
+            self.faults = reports.read_faults(frame["faults"], frame.get("fault_codes"))
+        if "time" in frame:
+            self._read_clock(frame["time"])
+
+    def _read_clock(self, its_time: object) -> None:
+        """A delayed frame makes a clock seem behind, so use the smaller of the last two gaps."""
         ahead = parse_number(its_time, "time") - time.time()
         self.clock_ahead, self._last_ahead = min(ahead, self._last_ahead, key=abs), ahead
 
@@ -138,7 +150,7 @@ class Reporter:
         if answers[0]["op"] == "failed":
             error = error_from_frame(answers[0])
             raise (
-                error if isinstance(error, AuthError | UsageError) else RefusedError(error.args[0])
+                error if isinstance(error, AuthError | UsageError) else recast(error, RefusedError)
             )
         return answers[0]
 

@@ -21,7 +21,7 @@ from schedload._model.text import parse_name
 from schedload._model.units import parse_number
 from schedload._system.link import Link
 from schedload._version import __version__
-from schedload._wire import CLOCK_SLACK_SECONDS, MAX_FRAME, PROTOCOL_VERSION
+from schedload._wire import CLOCK_SLACK_SECONDS, MAX_FRAME, PROTOCOL_VERSION, REVISION
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -49,14 +49,23 @@ async def serve_reporter(
     service.refusals.clear(address, reporter.host.name)
     hello.clear()
     try:
-        reporter.post({"op": "welcome", "version": PROTOCOL_VERSION, "software": __version__})
+        reporter.post(
+            {
+                "op": "welcome",
+                "version": PROTOCOL_VERSION,
+                "revision": REVISION,
+                "software": __version__,
+            }
+        )
         service.flush()  # After the welcome, since it may have requests for this reporter.
         service.bring_up_to_date(reporter)
         link.decoder.limit = MAX_FRAME
         while True:
             await _handle(service, reporter, await link.receive())
     except Error as error:
-        service.note(f"{reporter.host.name} sent a bad frame: {error}", logging.WARNING)
+        service.note(
+            f"{reporter.host.name} sent a bad frame: {error}", logging.WARNING, code="bad_frame"
+        )
         raise
     finally:
         _leave(service, reporter)
@@ -72,7 +81,11 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
     if name is None:
         raise UsageError("a host needs the const field hostname")
     if token and token.host and token.host.lower() != name.lower():
-        raise AuthError(f"this token is for the host {token.host}, not {name}")
+        raise AuthError(
+            f"this token is for the host {token.host}, not {name}",
+            cause="token_host",
+            host=token.host,
+        )
     interval = parse_number(hello.get("interval") or 1, "interval", minimum=1)
     if interval > 60:
         raise UsageError(f"interval must be 1 to 60 seconds, not {interval:g}")
@@ -82,26 +95,30 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
     reporter.software = given.get("software")
     capabilities = hello.get("capabilities")
     reporter.can_administer = isinstance(capabilities, list) and "admin" in capabilities
-    reporter.lists_large = "large_processes" in hello
     if reporter.can_administer and hello.get("job_socket"):
         report = report._replace(job_socket=reports.read_job_socket(hello["job_socket"]))
-    reporter.packed_processes = reports.packed_processes(hello.get("processes") or [])
-    if "time" in hello:
-        reporter.read_clock(hello["time"])
+    reporter.take_extras(hello)
 
     while (rival := service.reporters.get(name.lower())) and not await _outranks(reporter, rival):
         if rival.is_gone:
             continue
         if reporter.identity == rival.identity and all(rival.identity):
-            raise ConnectedAlready("it is connected already, so dhost names this chooser twice")
-        service.note(f"refused a second reporter for {name}", logging.WARNING)
-        raise RefusedError(f"another reporter is live as {name}; stop it, or set hostname=")
+            raise ConnectedAlready(
+                "it is connected already, so dhost names this chooser twice",
+                cause="connected_already",
+            )
+        service.note(f"refused a second reporter for {name}", logging.WARNING, code="name_in_use")
+        raise RefusedError(
+            f"another reporter is live as {name}; stop it, or set hostname=",
+            cause="name_in_use",
+            host=name,
+        )
     host = service.farm.join(report, trio.current_time(), interval=interval, topology=topology)
     reporter.host = host
     displaced, service.reporters[host.key] = service.reporters.get(host.key), reporter
     if displaced:
         displaced.drop()
-    service.note(f"{name} joined")
+    service.note(f"{name} joined", code="join")
 
 
 async def _outranks(reporter: Reporter, rival: Reporter) -> bool:
@@ -124,14 +141,7 @@ async def _handle(service: Service, reporter: Reporter, frame: Message) -> None:
     op = frame["op"]
     if op == "report":
         report = await service.run(reports.read_report(frame))
-        if frame.get("processes") is not None:
-            reporter.packed_processes = reports.packed_processes(frame["processes"])
-        if frame.get("large_processes") is not None:
-            reporter.packed_large = reports.packed_processes(frame["large_processes"])
-        if "faults" in frame:
-            reporter.faults = reports.read_faults(frame["faults"])
-        if "time" in frame:
-            reporter.read_clock(frame["time"])
+        reporter.take_extras(frame)
         if service.reporters.get(reporter.host.key) is reporter:
             if report.stored:
                 _note_expiries(service, reporter, report.stored)
@@ -174,5 +184,5 @@ def _leave(service: Service, reporter: Reporter) -> None:
         # When the chooser itself is stopping, its successor should expect this host back.
         if not service.is_stopping:
             service.farm.leave(host, trio.current_time())
-            service.note(f"{host.name} is gone: its reporter disconnected")
+            service.note(f"{host.name} is gone: its reporter disconnected", code="leave")
             service.flush()

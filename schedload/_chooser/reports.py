@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import msgpack
@@ -100,10 +101,17 @@ def read_endings(ended: object) -> Work[list[tuple[str, CopyEnding]]]:
     return (yield from collect(((name, read_ending(one)) for name, one in ended.items()), 30))
 
 
-def read_faults(given: object) -> tuple[str, ...]:
-    if not isinstance(given, list) or len(given) > MAX_FAULTS:
+def read_faults(texts: object, codes: object) -> tuple[tuple[str, str], ...]:
+    """Each fault's code and text."""
+    if not isinstance(texts, list) or len(texts) > MAX_FAULTS:
         raise UsageError(f"faults must be a list of at most {MAX_FAULTS}")
-    return tuple(parse_text(fault, "a fault") for fault in given)
+    codes = codes or []
+    if not isinstance(codes, list) or len(codes) > len(texts):
+        raise UsageError("fault_codes must be a list no longer than faults")
+    return tuple(
+        (parse_name(code or "other", "a fault's code"), parse_text(text, "a fault"))
+        for code, text in zip_longest(codes, texts)
+    )
 
 
 def read_job_socket(given: object) -> JobSocket:

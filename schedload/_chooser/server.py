@@ -77,7 +77,7 @@ class Server:
         now = trio.current_time()
         if now - self._warned_at.get(kind, now - _WARNING_SECONDS) >= _WARNING_SECONDS:
             self._warned_at[kind] = now
-            self._service.note(text, logging.WARNING)
+            self._service.note(text, logging.WARNING, code="connection")
         else:
             log.debug("%s", text)
 
@@ -129,7 +129,9 @@ class Server:
             name = claimed_name(hello or {})
             if is_full:
                 raise RefusedError(
-                    f"the chooser has {limit} connections, its limit; try again later"
+                    f"the chooser has {limit} connections, its limit; try again later",
+                    cause="connection_limit",
+                    limit=limit,
                 )
             if hello is None:
                 raise ProtocolError(f"no hello arrived in {seconds:g} s")
@@ -148,7 +150,8 @@ class Server:
         except LinkClosed:
             if hello is None and link.stream is not plain:
                 reason = "it broke off TLS, as if it distrusts the certificate"
-                service.refusals.add(address, None, reason, service.now())
+                distrust = AuthError(reason, cause="tls_distrusted")
+                service.refusals.add(address, None, distrust, service.now())
             raise
 
     async def _handshake(
@@ -159,7 +162,10 @@ class Server:
         with trio.move_on_after(seconds):
             if self.tls and (first := await plain.socket.recv(1, socket.MSG_PEEK)):
                 if first != _TLS_HANDSHAKE:
-                    raise AuthError("this chooser needs TLS; set tls_ca in the configuration file")
+                    raise AuthError(
+                        "this chooser needs TLS; set tls_ca in the configuration file",
+                        cause="tls_needed",
+                    )
                 # With https_compatible, a read that is cancelled could hide the peer's leaving.
                 link.stream = trio.SSLStream(plain, self.tls, server_side=True)
             return await link.receive()
@@ -179,9 +185,15 @@ class Server:
             return None
         token = self._service.tokens.check(hello.pop("token", None))
         if token.role == "reporter" and role != "reporter":
-            raise AuthError("a reporter's token may only report")
+            raise AuthError(
+                "a reporter's token may only report", cause="token_role", role=token.role
+            )
         if token.role == "user" and role == "reporter":
-            raise AuthError("a user's token may not report; use a reporter's")
+            raise AuthError(
+                "a user's token may not report; use a reporter's",
+                cause="token_role",
+                role=token.role,
+            )
         return token
 
     async def _part(self, plain: trio.SocketStream, link: Link, error: Error, address: str) -> None:

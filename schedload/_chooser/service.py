@@ -7,6 +7,7 @@ import os
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -56,12 +57,6 @@ class PickMeter(Protocol):
     def answered(self, outcome: str) -> None: ...
 
 
-def _kind_of(event: str) -> str:
-    """Its first word is often a name, and the next says what happened: "joined", "is gone"."""
-    words = event.split(maxsplit=3)
-    return " ".join(words[1 : 3 if words[1:2] == ["is"] else 2])
-
-
 class Service:
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         self.settings = settings
@@ -72,7 +67,7 @@ class Service:
         self.reporters: dict[str, Reporter] = {}
         self.refusals = Refusals()
         self.sessions: set[Peer] = set()
-        # The time, kind and text of each.
+        # The time, code and text of each.
         self.events: list[tuple[float, str, str]] = []
         # `trio.current_time`, at a third of its cost, for the code that every request runs.
         self.now = trio.lowlevel.current_clock().current_time
@@ -80,6 +75,8 @@ class Service:
         # Requests that were read before, by their bytes.
         self.known_parts: dict[bytes, tuple[Part, ...]] = {}
         self.why_not_leader = "it is starting"
+        # The address of the chooser that leads instead, if that is known.
+        self.leader: str | None = None
         self._is_leading = False
         # With etcd, the lead ends at this scope's deadline.
         self._term: trio.CancelScope | None = None
@@ -89,10 +86,14 @@ class Service:
         self.explains_waits_at = 0.0
         self.store: Store = NoStore()
         self.store_id = ""
-        self.usage = UsageLog(Path(settings.state_dir, USAGE_FILE), self.note)
+        self.usage = UsageLog(
+            Path(settings.state_dir, USAGE_FILE), partial(self.note, code="usage")
+        )
         self.farm = self._new_farm()
         self._kept_endings: OrderedDict[str, None] = OrderedDict()
-        self.history = History(Path(settings.state_dir, HISTORY_FILE), self.note, self._forget)
+        self.history = History(
+            Path(settings.state_dir, HISTORY_FILE), partial(self.note, code="history"), self._forget
+        )
 
     def _new_farm(self) -> Farm:
         offset = time.time() - trio.current_time()
@@ -118,7 +119,7 @@ class Service:
         """Begin serving clients, until the deadline of `term`, if there is one."""
         about = saved.get(ABOUT) or new_about()
         self.store, self.store_id = store, about["id"]
-        self._is_leading, self._term = True, term
+        self._is_leading, self._term, self.leader = True, term, None
         self._replace_farm(saved)
         self.farm.effects.changes[ABOUT] = about
         self.flush()
@@ -128,7 +129,7 @@ class Service:
     def step_down(self) -> None:
         if self._is_leading:
             self._is_leading, self.store = False, NoStore()
-            self.why_not_leader = "it has just stepped down"
+            self.leader, self.why_not_leader = None, "it has just stepped down"
             for session in self.sessions:
                 session.drop()
             self._replace_farm({})
@@ -139,7 +140,10 @@ class Service:
 
     def check_leading(self, now: float) -> None:
         if not self.is_leading(now):
-            raise NotLeaderError(f"this chooser is not the leader: {self.why_not_leader}")
+            why = self.why_not_leader
+            raise NotLeaderError(
+                f"this chooser is not the leader: {why}", leader=self.leader, why=why
+            )
 
     def set_resource_log(self, resource_log: ResourceLog | None) -> None:
         if self.resource_log and self.resource_log is not resource_log:
@@ -147,12 +151,12 @@ class Service:
         self.resource_log = resource_log
         self.farm.effects.resource_events = deque() if resource_log and self._is_leading else None
 
-    def note(self, text: str, level: int = logging.INFO) -> None:
-        """Log an event, and keep it for `status`. The commonest kind makes way for it."""
-        self.events.append((time.time(), _kind_of(text), text))
+    def note(self, text: str, level: int = logging.INFO, *, code: str = "store") -> None:
+        """Log an event, and keep it for `status`. Those of the commonest code are dropped first."""
+        self.events.append((time.time(), code, text))
         if len(self.events) > _RECENT_EVENTS:
-            kinds = [kind for _, kind, _ in self.events]
-            del self.events[kinds.index(Counter(kinds).most_common(1)[0][0])]
+            codes = [code for _, code, _ in self.events]
+            del self.events[codes.index(Counter(codes).most_common(1)[0][0])]
         log.log(level, "%s", text)
 
     def record(self, event: str, hostname: str, user: str | None = None, text: str = "") -> None:
@@ -246,7 +250,7 @@ class Service:
         while effects.endings:
             self.history.add(effects.endings.popleft())
         while effects.notes:
-            self.note(effects.notes.popleft())
+            self.note(effects.notes.popleft(), code="host")
         if not effects.changes:
             return False
         changes, durable = effects.changes, effects.durable
@@ -311,7 +315,9 @@ class Service:
             await trio.sleep(TICK_SECONDS)
             now = trio.current_time()
             if now - last > _STALL_SECONDS:
-                self.note(f"this chooser stalled for {now - last:.1f} s", logging.WARNING)
+                self.note(
+                    f"this chooser stalled for {now - last:.1f} s", logging.WARNING, code="stall"
+                )
                 self.farm.discount_stall(now - last, now)
             last = now
             if not self._is_ticking:

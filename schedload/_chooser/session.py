@@ -16,7 +16,8 @@ from schedload._chooser.service import SLICE_SECONDS, Service
 from schedload._core.request import Caller, Part, Request, Selection, build_part
 from schedload._core.work import T, Work
 from schedload._model import keywords
-from schedload._model.errors import AuthError, NoMatchError, RefusedError, UsageError
+from schedload._model.errors import AuthError, NoMatchError, RefusedError, UsageError, recast
+from schedload._model.sentences import sentence
 from schedload._system.link import Link, LinkClosed
 
 if TYPE_CHECKING:
@@ -58,12 +59,12 @@ class Session:
 
     def need_admin(self, what: str) -> None:
         if not self.caller.admin:
-            raise AuthError(f"only an administrator may {what}")
+            raise AuthError(f"only an administrator may {what}", cause="not_admin")
 
-    def audit(self, what: str) -> None:
+    def audit(self, code: str, what: str) -> None:
         caller, token = self.caller, self.token
         by_token = f" (token {token.name})" if token else ""
-        self.service.note(f"{caller.user}@{caller.host}{by_token} {what}")
+        self.service.note(sentence(f"{caller.user}@{caller.host}{by_token} ", what), code=code)
 
     async def keep_alive(self) -> None:
         """During long work, stop the client from timing out. It raises if the client has gone."""
@@ -106,7 +107,7 @@ class Session:
             try:
                 yield from self._resolve(typed)
             except RefusedError as error:
-                raise NoMatchError(error.args[0]) from None
+                raise recast(error, NoMatchError) from None
             yield
             parts.append(build_part(typed, farm.policy, allow_none=allow_none))
             yield

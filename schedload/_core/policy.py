@@ -57,7 +57,7 @@ class Policy:
     def pools_in_order(self, name: str) -> list[str]:
         """The pools that a request for `name` may use: itself, then each child and its own."""
         if name not in self.pools:
-            raise UsageError(f"unknown pool {name}; {_known('pools', self.pools)}")
+            raise UsageError(f"unknown pool {name}; {_known('pools', self.pools)}", keyword="pool")
         order, pending = [], [name]
         while pending:
             order.append(pending.pop())
@@ -79,10 +79,14 @@ class Policy:
                     return name
             return DEFAULT_ACCOUNT
         if asked not in self.accounts and asked != DEFAULT_ACCOUNT:
-            raise UsageError(f"unknown account {asked}; {_known('accounts', self.accounts)}")
+            known = _known("accounts", self.accounts)
+            raise UsageError(f"unknown account {asked}; {known}", keyword="account")
         members = self.account(asked).members
         if members is not None and user not in members:
-            raise RefusedError(f"{user} is not a member of account {asked}; ask an administrator")
+            raise RefusedError(
+                f"{user} is not a member of account {asked}; ask an administrator",
+                keyword="account",
+            )
         return asked
 
     def limit_for(self, user: str) -> Mapping[str, float]:

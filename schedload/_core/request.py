@@ -15,7 +15,7 @@ from schedload._model.errors import AuthError, UsageError
 from schedload._model.keywords import EVERY_CPU
 from schedload._model.text import MAX_NAME
 
-# Jobs that name neither an app nor a program, as those of release 1.0.0 do, share this record.
+# Jobs that name neither an app nor a program share this record.
 UNNAMED_APP = "-"
 _OWN_ENDING = "'s)"
 
@@ -240,11 +240,14 @@ def _gpu_needs(given: dict[str, Any]) -> tuple[int, DeviceNeeds | None]:
     mem, model = given.get("gpu_mem", 0), given.get("gpu_model")
     shared = given.get("gpu_shared", False)
     if shared and not mem:
-        raise UsageError("gpu_shared needs gpu_mem, the memory that the job takes on the device")
+        raise UsageError(
+            "gpu_shared needs gpu_mem, the memory that the job takes on the device",
+            keyword="gpu_shared",
+        )
     if not (mem or model):
         return given.get("gpus", 0), None
     if given.get("gpus") == 0:
-        raise UsageError("gpu_mem and gpu_model ask for a GPU, but gpus is 0")
+        raise UsageError("gpu_mem and gpu_model ask for a GPU, but gpus is 0", keyword="gpus")
     return given.get("gpus", 1), DeviceNeeds(mem, model, shared)
 
 
@@ -253,7 +256,10 @@ def _needs(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Needs:
     cpus = given.get("cpus", 1 if bind else 0)
     load = given.get("hold_load", cpus or 1)
     if cpus and load != cpus:
-        raise UsageError("cpus sets the load of the hold; give only one of cpus and hold_load")
+        raise UsageError(
+            "cpus sets the load of the hold; give only one of cpus and hold_load",
+            keyword="hold_load",
+        )
     quantum = policy.memory_quantum or 1
     mem = -(-given.get("mem", 0) // quantum) * quantum
     gpus, device = _gpu_needs(given)
@@ -272,6 +278,14 @@ def _needs(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Needs:
     )
 
 
+def _check_expression(text: Any, keyword: str) -> None:
+    try:
+        compile_expression(text)
+    except UsageError as error:
+        error.fields["keyword"] = keyword
+        raise
+
+
 def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Part:
     """Make a part from checked keywords, in which `hosts` are keys and `mine` is a user."""
     pool, match, rating = given.get("pool"), given.get("match"), given.get("rating")
@@ -279,9 +293,9 @@ def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Pa
         policy.pools_in_order(pool)
         rating = rating or policy.pools[pool].rating
     if match is not None:
-        compile_expression(match)
+        _check_expression(match, "match")
     if rating not in (None, PACK, FASTEST):
-        compile_expression(rating)
+        _check_expression(rating, "rating")
     selection = Selection(
         classes=given.get("classes", ()),
         match=match,
@@ -308,7 +322,7 @@ def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Pa
 def check_request(request: Request) -> None:
     """Refuse what is wrong with a request as a whole."""
     if request.priority < 0 and not request.caller.admin:
-        raise AuthError("a priority below 0 is for administrators")
+        raise AuthError("a priority below 0 is for administrators", cause="not_admin")
     slots = 0
     for part in request.parts:
         slots += part.slots
@@ -320,6 +334,10 @@ def check_request(request: Request) -> None:
                 " or a hold key with a hold time"
             )
     if request.options.get("sticky") and (slots > 1 or request.parts[0].gate):
-        raise UsageError("sticky is for one slot, with no max_jobs or keep_idle_cpus")
+        raise UsageError(
+            "sticky is for one slot, with no max_jobs or keep_idle_cpus", keyword="sticky"
+        )
     if slots > keywords.MAX_SLOTS:
-        raise UsageError(f"a request may take {keywords.MAX_SLOTS} slots, not {slots}")
+        raise UsageError(
+            f"a request may take {keywords.MAX_SLOTS} slots, not {slots}", keyword="count"
+        )

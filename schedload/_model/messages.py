@@ -123,13 +123,12 @@ class Welcome(TypedDict):
     epoch: str
     store: str
     replicated: bool
-    # The keywords that it knows and release 1.0.0 did not.
     keywords: NotRequired[list[str]]
     operations: NotRequired[list[str]]
     # Whom it takes the caller for, and by what kind of token; None if it has no credentials.
-    user: NotRequired[str]
-    admin: NotRequired[bool]
-    token: NotRequired[Literal["personal", "shared"] | None]
+    user: str
+    admin: bool
+    token: Literal["personal", "shared"] | None
 
 
 class Waiting(TypedDict):
@@ -322,7 +321,7 @@ class HoldRow(TypedDict):
     age: float
     expires_in: float | None
     # The ids of the jobs that it is for.
-    jobs: NotRequired[list[str]]
+    jobs: list[str]
 
 
 class HoldListing(TypedDict):
@@ -386,6 +385,7 @@ class HistoryEvent(TypedDict):
     hostname: str
     user: str | None
     text: str
+    parts: NotRequired[list[str | float]]
 
 
 class JobState(TypedDict):
@@ -409,7 +409,7 @@ class CancelRow(CopyStart):
     host: str
     address: str | None
     # Why the chooser cannot have it ended, if it cannot.
-    obstacle: Literal["token", "old_reporter", "silent_host"] | None
+    obstacle: Literal["token", "unsupervised", "silent_host"] | None
 
 
 class GpuHold(TypedDict):
@@ -484,6 +484,15 @@ ReservationRow = TypedDict(
         "running": list[Running],
     },
 )
+
+
+class Notice(TypedDict):
+    """Something to tell the user about a change that was made."""
+
+    code: Literal["ends_early", "overlaps", "still_booked", "booking_cancelled"]
+    message: str
+    # Only if the message mentions a time. See `sentences`.
+    parts: NotRequired[list[str | float]]
 
 
 class AccountRow(TypedDict):
@@ -601,6 +610,8 @@ class ReporterRow(TypedDict):
     reserved_until: NotRequired[float | None]
     drained: NotRequired[str]
     drained_until: NotRequired[float | None]
+    # The code of each of the `problems`.
+    problem_codes: list[str]
 
 
 class Room(TypedDict):
@@ -613,6 +624,7 @@ class RefusedPeer(TypedDict):
     # None if it did not get as far as saying who it is.
     hostname: str | None
     reason: str
+    cause: str
 
 
 class ChooserStatus(TypedDict):
@@ -624,14 +636,16 @@ class ChooserStatus(TypedDict):
     clients: int
     holds: int
     waiters: int
-    problems: NotRequired[list[str]]
-    room: NotRequired[Room | None]
-    refused: NotRequired[list[RefusedPeer]]
+    problems: list[str]
+    problem_codes: list[str]
+    room: Room | None
+    refused: list[RefusedPeer]
 
 
 class Event(TypedDict):
     time: float
     text: str
+    parts: NotRequired[list[str | float]]
 
 
 class Status(TypedDict):

@@ -20,7 +20,7 @@ RULES = [
     ("user", "attach", {"key": "k", "pid": 1}),
     ("user", "job_results", {"job": "j"}),
     ("user", "beat", {"session": "s"}),
-    *(("user", op, {}) for op in ("ps", "history", "large_processes", "start_job", "end_job")),
+    *(("user", op, {}) for op in ("ps", "history", "start_job", "end_job")),
     *(("user", op, {"id": "j"}) for op in ("find_job", "cancel", "end_submission")),
     *(("user", op, {}) for op in ("gpus", "counters", "usage_samples")),
     ("user", "start_failed", {"key": "k", "rank": 0}),

@@ -82,12 +82,9 @@ async def test_ticks_go_on_after_one_fails(service, nursery, autojump_clock, cap
     assert "a tick met an internal error" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "flood", ["h{} joined", "h{} is slow: it has stopped reporting", "u{0}@h drained h{0}"]
-)
-async def test_a_flood_of_one_kind_of_event_pushes_out_no_other(service, flood):
-    others = ["the configuration is reloaded", "a is back in full use", "b is back in full use"]
-    texts = others + [flood.format(number) for number in range(300)]
-    for text in texts:
-        service.note(text)
-    assert [event[-1] for event in service.events] == others + texts[-97:]
+async def test_a_flood_of_one_kind_of_event_pushes_out_no_other(service):
+    others = [("reload", "it is reloaded"), ("slow", "a is slow"), ("slow", "b is slow")]
+    events = others + [("join", f"h{number} joined") for number in range(300)]
+    for code, text in events:
+        service.note(text, code=code)
+    assert [event[1:] for event in service.events] == others + events[-97:]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import time
 from typing import TYPE_CHECKING
 
 import trio
@@ -15,26 +13,12 @@ from schedload._core.bookings.rules import near_until
 from schedload._core.holds.hold import Hold
 from schedload._core.work import Stream
 from schedload._model.fields import RESERVED, comment_in
-from schedload._model.sentences import LAST_DATE
-from schedload._model.text import printable
 
 if TYPE_CHECKING:
     from schedload._model.messages import ReservationRow, Running
     from schedload._wire import Message
 
 _SETTLING_SECONDS = 2
-
-
-def utc(moment: float) -> str:
-    """For a message. A client shows times of this form in its own zone."""
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(moment, LAST_DATE)))
-
-
-def in_words(booking: Booking) -> str:
-    end = f"until {utc(math.ceil(booking.end))}" if booking.until else "with no end"
-    whose = f"{booking.user}'s {booking.noun} {booking.id}"
-    comment = f" ({printable(comment)})" if (comment := comment_in(booking.text)) else ""
-    return f"{whose} from {utc(booking.start)} {end}{comment}"
 
 
 def _runs_into(hold: Hold, booking: Booking, wall: float, now: float) -> bool:

@@ -33,7 +33,6 @@ _ATTACH: dict[str, keywords.Parser] = {
     "key": parse_name,
     "rank": parse_count,
     "pid": keywords.bounded(1, 2**31),
-    "confirm": parse_switch,
 }
 
 
@@ -54,7 +53,11 @@ def _whose(session: Session, given: Message) -> str:
 def _own_hold(session: Session, given: Message) -> Hold:
     hold = session.service.farm.find_hold(_whose(session, given), given["key"])
     if hold is None:
-        raise RefusedError(f"there is no hold {given['key']} of yours; it may have expired")
+        raise RefusedError(
+            f"there is no hold {given['key']} of yours; it may have expired",
+            cause="unknown_hold",
+            key=given["key"],
+        )
     return hold
 
 
@@ -67,7 +70,7 @@ def release(session: Session, frame: Message, now: float) -> Work[bool]:
             raise RefusedError(f"hold {key} is someone else's; only its user can give its outcome")
     released = yield from farm.release(user, key, now, result, given.get("session"))
     if released and user != session.caller.user:
-        session.audit(f"released the hold {key} of {user}")
+        session.audit("hold_release", f"released the hold {key} of {user}")
     return released
 
 
@@ -82,7 +85,7 @@ async def force_release(session: Session, frame: Message, now: float) -> Message
     service, given = session.service, arguments(frame, _RELEASE, "key")
     user, key = _whose(session, given), given["key"]
     if released := await service.run(service.farm.force_release(user, key, now)):
-        session.audit(f"forced the release of the hold {key} of {user}")
+        session.audit("force_release", f"forced the release of the hold {key} of {user}")
     return await _answer_release(session, given, user, released=released)
 
 
@@ -119,10 +122,7 @@ async def attach(session: Session, frame: Message, now: float) -> Message:
     owner = None if session.caller.admin else session.caller.user
     watch: Message = {"op": "watch", "job": hold.job_name(rank), "pid": pid, "owner": owner}
     if reporter and host.real and reporter.can_administer:
-        if given.get("confirm", True):
-            born = parse_born((await reporter.ask(watch)).get("born"), "born")
-        else:
-            reporter.tell(watch)
+        born = parse_born((await reporter.ask(watch)).get("born"), "born")
     if service.farm.attach(hold, rank, pid, born, trio.current_time()):
         service.flush()
     elif reporter:

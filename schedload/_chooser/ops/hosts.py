@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from schedload._chooser.ops.calendar import in_words
 from schedload._chooser.ops.pick import pick
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.session import Session, arguments
+from schedload._core.bookings.words import in_words, notice
 from schedload._core.hosts.state import HostState
 from schedload._model import keywords
 from schedload._model.errors import RefusedError
@@ -52,7 +52,7 @@ async def set_fields(session: Session, frame: Message, now: float) -> Message:
         f"unset {name}" if value is None else f"{name}={value}"
         for name, value in given["fields"].items()
     )
-    session.audit(f"did {frame['op']} on {reporter.host.name}: {changes}")
+    session.audit(frame["op"], f"did {frame['op']} on {reporter.host.name}: {changes}")
     return _DONE
 
 
@@ -94,10 +94,10 @@ async def annotate(session: Session, frame: Message, now: float) -> Message:
         try:
             await reporter.ask({"op": op, **mark, "req_host": caller.host, "owner": owner})
         except RefusedError as error:
-            if is_tracked or not str(error).startswith("there is no process"):
+            if is_tracked or error.cause != "no_process":
                 raise
             await _mark_untracked(session, host, key, mark)
-    session.audit(f"set the {what} of process {pid} on {host.name}: {given[what]}")
+    session.audit(op, f"set the {what} of process {pid} on {host.name}: {given[what]}")
     return _DONE
 
 
@@ -110,7 +110,8 @@ async def health_reset(session: Session, frame: Message, now: float) -> Message:
         raise RefusedError(f"{farm.listings.names[key]} has no record for app {given['app']}")
     await session.service.commit()
     session.audit(
-        f"reset the records of {farm.listings.names[key]} for {', '.join(apps) or 'no app'}"
+        "health_reset",
+        f"reset the records of {farm.listings.names[key]} for {', '.join(apps) or 'no app'}",
     )
     return _DONE
 
@@ -128,7 +129,10 @@ async def forget(session: Session, frame: Message, now: float) -> Message:
     await service.run(service.farm.forget(key, now))
     for booking in dropped:
         service.record("unbook", name, session.caller.user, booking)
-    session.audit(f"forgot {name}")
+    session.audit("forget", f"forgot {name}")
     service.record("forget", name, session.caller.user)
     await service.sync()
-    return {"op": "ok", "notes": [f"{name} had {one}, which is cancelled" for one in dropped]}
+    notices = [
+        notice("booking_cancelled", f"{name} had ", one, ", which is cancelled") for one in dropped
+    ]
+    return {"op": "ok", "notices": notices}

@@ -185,7 +185,7 @@ def _cancel_row(service: Service, job: Job, copy: Copy) -> CancelRow:
     if not job.cancelled_by:
         row["obstacle"] = "token"
     elif not copy.is_supervised:
-        row["obstacle"] = "old_reporter"
+        row["obstacle"] = "unsupervised"
     elif not (reporter and reporter.host.answering and reporter.host.job_socket):
         row["obstacle"] = "silent_host"
     return row
@@ -198,12 +198,15 @@ async def cancel(session: Session, frame: Message, now: float) -> Message:
     farm, control = service.farm, service.farm.job_control
     if user := control.user_of(name):
         if user != caller.user and not caller.admin:
-            raise AuthError(f"{name} is {user}'s; only they or an administrator may cancel it")
+            raise AuthError(
+                f"{name} is {user}'s; only they or an administrator may cancel it",
+                cause="not_admin",
+            )
         # Whoever has a shared token can state any name.
         is_proven = caller.admin or not (token and token.shared)
         doomed = [job for job in control.unended(name) if job.user == user and is_proven]
         if await service.run(farm.cancel(name, caller.user, doomed, trio.current_time())):
-            session.audit(f"cancelled {name} of {user}")
+            session.audit("cancel", f"cancelled {name} of {user}")
         with suppress(RefusedError):  # It is cancelled, and the store is mended when it can be.
             await service.commit()
     if given.get("seconds") and (running := control.unended(name)):

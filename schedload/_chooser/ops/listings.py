@@ -5,25 +5,28 @@ from __future__ import annotations
 import heapq
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from schedload._chooser.ops.pick import with_reasons
+from schedload._chooser.reporter import Reporter
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session, arguments
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.match import host_classes
+from schedload._core.policy import Policy
 from schedload._core.queue.buckets import Waiter
 from schedload._core.reports.listings import Listings, hold_row, waiter_row
 from schedload._core.reports.resources import gpu_problems
 from schedload._core.request import WHOLE_FARM, Selection
 from schedload._core.work import STEP, Stream, T, Work, collect
 from schedload._model import keywords
-from schedload._model.fields import CLOSURES, DERIVED_FIELDS, DRAINED, without_expired, without_nil
+from schedload._model.fields import CLOSURES, DERIVED_FIELDS, without_expired, without_nil
+from schedload._model.sentences import times_in
 from schedload._model.text import parse_name
 from schedload._model.units import format_duration, parse_count, parse_switch
 from schedload._version import __version__
@@ -41,6 +44,7 @@ _LISTING: dict[str, keywords.Parser] = {
     "troubled": parse_switch,
     "if_known": parse_switch,
     "all": parse_switch,
+    "large": parse_switch,
     "reasons": parse_switch,
     "host": keywords.parse_host,
     "app": parse_name,
@@ -114,7 +118,8 @@ async def hosts(session: Session, frame: Message, now: float) -> Message:
             listed = is_listed(host)
             if is_update and not listed:
                 gone.append(host.name)
-                absent += [host.key] * (not host.present)
+                if not host.present:
+                    absent.append(host.key)
             yield make_row(host) if listed else None
         if with_down:
             for one in listings.down(selection, absent if is_update else None):
@@ -156,23 +161,11 @@ def _busiest(rows: Stream[Fields], limit: int) -> Stream[Fields]:
 
 
 async def processes(session: Session, frame: Message, now: float) -> Message:
-    """With `limit`, only that many of the busiest."""
-    service, limit = session.service, arguments(frame, _LISTING).get("limit")
-    rows = _process_rows(service, await session.read_selection(frame), with_large=False)
-    await session.send_rows(rows if limit is None else _busiest(rows, limit))
+    """`limit` keeps the busiest. `large` adds the idle ones that use most memory."""
+    given, selection = arguments(frame, _LISTING), await session.read_selection(frame)
+    rows = _process_rows(session.service, selection, with_large=given.get("large", False))
+    await session.send_rows(_busiest(rows, given["limit"]) if "limit" in given else rows)
     return _DONE
-
-
-async def large_processes(session: Session, frame: Message, now: float) -> Message:
-    """The idle ones that use most memory too. `without` names the hosts that do not list those."""
-    service, selection = session.service, await session.read_selection(frame)
-    await session.send_rows(_process_rows(service, selection, with_large=True))
-    hosts = await session.look(collect(service.farm.listings.selected(selection), 10))
-    reporters = (service.reporters.get(host.key) for host in hosts if host and host.real)
-    return {
-        "op": "ok",
-        "without": [one.host.name for one in reporters if one and not one.lists_large],
-    }
 
 
 def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
@@ -256,20 +249,31 @@ async def usage(session: Session, frame: Message, now: float) -> Message:
     return _DONE
 
 
+def _problems(found: Iterable[tuple[str, str | None]]) -> Message:
+    """The keys `problems` and `problem_codes`, from pairs of a code and a text."""
+    pairs = [(code, text) for code, text in found if text]
+    return {"problems": [text for _, text in pairs], "problem_codes": [code for code, _ in pairs]}
+
+
+def _host_problems(reporter: Reporter, policy: Policy) -> Iterator[tuple[str, str]]:
+    pool = reporter.host.fields.get("pool")
+    if pool is not None and policy.pools and pool not in policy.pools:
+        yield "unknown_pool", f"unknown pool {pool}"
+    yield from (("gpu", text) for text in gpu_problems(reporter.host))
+    yield from reporter.faults
+    if abs(ahead := reporter.clock_ahead) > CLOCK_SLACK_SECONDS:
+        way = "ahead" if ahead > 0 else "behind"
+        yield "clock", f"clock is {format_duration(abs(ahead))} {way}"
+
+
 def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
     farm, reporter = service.farm, service.reporters.get(key)
-    row: dict[str, Any] = {"hostname": name, "state": "gone", "version": None, "problems": []}
+    row: dict[str, Any] = {"hostname": name, "state": "gone", "version": None}
+    row |= _problems(_host_problems(reporter, farm.policy) if reporter else ())
     if reporter:
         host = reporter.host
         row |= {"state": "slow" if host.slow else "up", "version": reporter.software}
         row |= {"age": now - host.joined_at, "silence": now - host.heard_at}
-        pool = host.fields.get("pool")
-        if pool is not None and farm.policy.pools and pool not in farm.policy.pools:
-            row["problems"].append(f"unknown pool {pool}")
-        row["problems"] += [*gpu_problems(host), *reporter.faults]
-        if abs(ahead := reporter.clock_ahead) > CLOCK_SLACK_SECONDS:
-            way = "ahead" if ahead > 0 else "behind"
-            row["problems"].append(f"clock is {format_duration(abs(ahead))} {way}")
     else:
         left_at = farm.listings.left_at(key)
         row |= {"age": None, "silence": left_at and max(0, time.time() - left_at)}
@@ -277,8 +281,6 @@ def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
     for kind in CLOSURES:
         if booking := farm.calendar.present(kind, key, now):
             row |= {kind: booking.text, f"{kind}_until": booking.until}
-    if DRAINED in row:
-        row["problems"].append(f"drained: {row[DRAINED]}")
     return row
 
 
@@ -287,7 +289,12 @@ async def status(session: Session, frame: Message, now: float) -> Message:
     names = list(farm.listings.names.items())
     await session.send_rows(_status_row(service, key, name, now) for key, name in names)
     room = await service.store.room()
-    problems = filter(None, [service.store.problem, service.history.problem, service.usage.problem])
+    problems = [
+        ("store", service.store.problem),
+        ("history", service.history.problem),
+        ("usage", service.usage.problem),
+        *(("counter", text) for text in farm.resources.problems(now)),
+    ]
     chooser = {
         "hostname": socket.gethostname(),
         "version": __version__,
@@ -297,11 +304,11 @@ async def status(session: Session, frame: Message, now: float) -> Message:
         "clients": len(service.sessions),
         "holds": farm.listings.hold_count,
         "waiters": farm.listings.waiter_count,
-        "problems": [*problems, *farm.resources.problems(now)],
+        **_problems(problems),
         "room": room,
         "refused": service.refusals.rows(now),
     }
-    events = [{"time": when, "text": text} for when, _, text in service.events]
+    events = [{"time": when, "text": text, **times_in(text)} for when, _, text in service.events]
     return {"op": "ok", "chooser": chooser, "events": events}
 
 

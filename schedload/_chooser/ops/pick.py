@@ -19,7 +19,7 @@ from schedload._core.placement.rule import Refusal
 from schedload._core.queue.buckets import Bucket, Waiter
 from schedload._core.request import Request, check_request
 from schedload._core.work import collect
-from schedload._model.errors import NoHostError, ProtocolError
+from schedload._model.errors import NoHostError, NoMatchError, ProtocolError, recast
 from schedload._model.units import format_duration
 
 if TYPE_CHECKING:
@@ -79,6 +79,10 @@ async def grant(session: Session, request: Request, frame: Message, now: float) 
         if frame.get("explain", True):
             why = await session.look(farm.explainer.in_full(request, trio.current_time()))
             error.explanation = "\n".join(filter(None, [why, error.explanation]))
+            if isinstance(error, NoMatchError):
+                work = farm.explainer.keyword_at_fault(request, service.now())
+                if keyword := await session.look(work):
+                    error.fields = error.fields | {"keyword": keyword}
         raise
     finally:
         if service.metrics:
@@ -123,11 +127,12 @@ async def _wait_or_fail(
     session: Session, farm: Farm, request: Request, refusal: Refusal, frame: Message, now: float
 ) -> Hold:
     service = session.service
+    none_free = f"no host is free {'then' if request.terms and request.terms.start else 'now'}"
     seconds = max(request.wait, _RESTART_WAIT_SECONDS if farm.is_restarting else 0)
     if not seconds:
         if frame.get("explain", True):
             await session.look(farm.check_possible(request, now))
-        raise NoHostError("no host is free now")
+        raise NoHostError(none_free)
     waiter = await session.look(farm.wait(request, refusal, trio.current_time()))
     try:
         service.flush()
@@ -142,12 +147,12 @@ async def _wait_or_fail(
         farm.withdraw(waiter, trio.current_time())
         service.flush()
     if waiter.error:
-        raise type(waiter.error)(waiter.error.args[0])
+        raise recast(waiter.error, type(waiter.error))  # Several waiters may share one error.
     if waiter.hold:
         return waiter.hold
     service.check_leading(trio.current_time())
     waited = format_duration(trio.current_time() - request.since)
-    message = f"no host came free in {waited}" if request.wait else "no host is free now"
+    message = f"no host came free in {waited}" if request.wait else none_free
     raise NoHostError(message, "\n".join(notes))
 
 

@@ -7,19 +7,21 @@ import time
 from typing import TYPE_CHECKING
 
 from schedload._chooser.ops import persist
-from schedload._chooser.ops.calendar import booking_row, in_words, utc
+from schedload._chooser.ops.calendar import booking_row
 from schedload._chooser.ops.hosts import connected_reporter
 from schedload._chooser.ops.pick import grant
 from schedload._chooser.reporter import NoAnswer
 from schedload._chooser.session import Session, arguments
 from schedload._core.bookings.booking import Booking, Overlap, Terms
 from schedload._core.bookings.calendar import EVENTS
+from schedload._core.bookings.words import in_words, notice, why_taken
 from schedload._core.farm import Farm
 from schedload._core.request import Request
 from schedload._core.work import Work
 from schedload._model import keywords
 from schedload._model.errors import NoHostError, NoMatchError, RefusedError, UsageError
 from schedload._model.fields import DRAINED, RESERVED
+from schedload._model.sentences import sentence
 from schedload._model.text import MAX_TEXT, parse_text
 from schedload._model.units import (
     DAY,
@@ -55,10 +57,10 @@ def _terms(session: Session, kind: str, given: Message) -> Terms:
     if max(start or 0, until or 0) > wall + _FURTHEST_YEARS * 366 * DAY:
         raise UsageError(f"a booking may be at most {_FURTHEST_YEARS} years ahead")
     if start and start < wall - _LATE_SECONDS:
-        raise UsageError(f"{utc(start)} is in the past; by the chooser's clock it is {utc(wall)}")
+        raise UsageError(sentence(start, " is in the past; by the chooser's clock it is ", wall))
     end = until or (start or wall) + (duration or math.inf)
     if end <= max(start or 0, wall):
-        raise UsageError(f"the end, {utc(end)}, is not after {utc(max(start or 0, wall))}")
+        raise UsageError(sentence("the end, ", end, ", is not after ", max(start or 0, wall)))
     longest = session.service.farm.policy.max_reservation
     if caller.admin or not longest:
         longest = math.inf
@@ -78,47 +80,36 @@ def _terms(session: Session, kind: str, given: Message) -> Terms:
     )  # fmt: skip
 
 
-def _why_refused(name: str, overlap: Overlap, wall: float) -> str:
-    booking, next_free = overlap
-    if booking.kind == RESERVED and booking.start <= wall:
-        reason = f"{name} is already reserved: {in_words(booking)}"
-    else:
-        reason = f"{name} is booked then: {in_words(booking)}"
-    if next_free == math.inf:
-        return f"{reason}; there is no free time until someone releases it"
-    return f"{reason}; it is next free at {utc(math.ceil(next_free))}"
-
-
 def _answer(session: Session, booking: Booking, terms: Terms) -> Message:
     """The booking; a `warning` if it was given an end; and `notes` on what else is there then."""
     service, now = session.service, session.service.now()
     row = booking_row(service, booking, now)
     others = service.farm.calendar.on_host(booking.key, now)
-    answer: Message = {"op": "ok", "reservation": row}
+    name, notices = row["hostname"], []
     if not terms.has_end and booking.until:
+        following = (one for one in others if one.start == booking.end)
         why = next(
-            (f"to make way for {in_words(one)}" for one in others if one.start == booking.end),
-            "by max_reservation",
+            (sentence("to make way for ", in_words(one)) for one in following), "by max_reservation"
         )
-        answer["warning"] = (
-            f"the {row['kind']} of {row['hostname']} ends at {utc(booking.end)}, {why}"
+        notices.append(
+            notice("ends_early", f"the {booking.noun} of {name} ends at ", booking.end, ", ", why)
         )
-    answer["notes"] = [
-        f"{row['hostname']} also has {in_words(one)}"
+    notices += [
+        notice("overlaps", f"{name} also has ", in_words(one))
         for one in others
         if one.id != booking.id and one.overlaps(booking)
     ]
-    return answer
+    return {"op": "ok", "reservation": row, "notices": notices}
 
 
 def _record(session: Session, booking: Booking) -> None:
     service = session.service
     name = service.farm.listings.names.get(booking.key, booking.key)
     if service.farm.calendar.is_upcoming(booking):
-        session.audit(f"booked {name}: {in_words(booking)}")
+        session.audit("book", sentence(f"booked {name}: ", in_words(booking)))
         service.record("book", name, booking.user, in_words(booking))
     else:
-        session.audit(f"{booking.kind} {name}: {booking.text}")
+        session.audit(booking.kind, f"{booking.kind} {name}: {booking.text}")
         service.record(EVENTS[booking.kind][0], name, booking.user, booking.text)
 
 
@@ -167,7 +158,7 @@ async def _book(session: Session, kind: str, frame: Message) -> Message:
         raise RefusedError(f"{host.name} is not reservable; give its reporter reservable=1")
     found = farm.calendar.fit(terms, key, now)
     if isinstance(found, Overlap):
-        raise RefusedError(_why_refused(host.name, found, wall))
+        raise RefusedError(why_taken(host.name, found, wall))
     if found.start > wall:
         farm.book(found, now)
         await persist.store_or_cancel(service, [found])
@@ -224,7 +215,7 @@ def _soonest_free(farm: Farm, request: Request, now: float) -> Work[str]:
                 [(overlap.next_free, host.name, overlap)] if isinstance(overlap, Overlap) else []
             )
         yield
-    return _why_refused(*min(found)[1:], farm.calendar.wall(now)) if found else ""
+    return why_taken(*min(found)[1:], farm.calendar.wall(now)) if found else ""
 
 
 async def _choose(session: Session, request: Request, frame: Message, now: float) -> list[Booking]:
@@ -235,10 +226,9 @@ async def _choose(session: Session, request: Request, frame: Message, now: float
         raise
     except NoHostError as error:
         soonest = await session.look(_soonest_free(service.farm, request, service.now()))
-        message = (
-            error.args[0].replace("free now", "free then") if frame.get("from") else error.args[0]
-        )
-        raise NoHostError(f"{message}\n{soonest}".strip(), error.explanation) from None
+        if soonest:
+            error.args = (sentence(error.args[0], "\n", soonest),)
+        raise
     await persist.store_or_cancel(service, bookings)
     for booking in bookings:
         _record(session, booking)

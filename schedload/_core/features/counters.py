@@ -42,7 +42,7 @@ def check_names(request: Request, table: HostTable, policy: Policy) -> None:
             known = {*policy.counters, *policy.host_counters}
             known |= {one.removeprefix("counter_") for one in fields if one.startswith("counter_")}
             listing = f"the counters are {', '.join(sorted(known))}" if known else "there are none"
-            raise UsageError(f"unknown counter {name}; {listing}")
+            raise UsageError(f"unknown counter {name}; {listing}", keyword="use")
 
 
 class Counters:

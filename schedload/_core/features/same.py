@@ -16,12 +16,15 @@ def rules(attempt: Attempt, part: Part) -> Iterable[Rule | Grouping]:
     if name is None:
         return ()
     if name in DERIVED_FIELDS:
-        raise UsageError(f"same cannot use {name}, which changes as each slot is placed")
+        raise UsageError(
+            f"same cannot use {name}, which changes as each slot is placed", keyword="same"
+        )
     has_field = Rule(
         f"a value of {name}",
         test=lambda host: name in host.fields,
         actual=lambda host: f"{name} is missing",
         could_pass_later=lambda host, table: table.may_change(host, name),
+        code="same",
         field=name,
     )
     if attempt.horizon is EMPTY and attempt.table.is_moving(name):

@@ -13,6 +13,10 @@ def _short(key: str) -> str:
     return key.partition(".")[0]
 
 
+def unknown_host(message: str, name: str) -> RefusedError:
+    return RefusedError(message, cause="unknown_host", host=name, keyword="host")
+
+
 class HostTable:
     def __init__(self) -> None:
         # Present hosts; and those gone for a short while, or drained, or that still have holds.
@@ -110,10 +114,10 @@ class HostTable:
         keys = self.keys_for(name)
         if not keys:
             hint = suggestion(name, self.names.values()) or "; `rschedule hosts` lists the hosts"
-            raise RefusedError(f"unknown host {name}{hint}")
+            raise unknown_host(f"unknown host {name}{hint}", name)
         if len(keys) > 1:
             both = " and ".join(self.names[key] for key in keys[:10])
-            raise UsageError(f"{name} could be {both}; give the full name")
+            raise UsageError(f"{name} could be {both}; give the full name", keyword="host")
         return keys[0]
 
     def count_fields(self, host: HostState, sign: int) -> None:

@@ -44,7 +44,7 @@ def capacity(placer: Placer, request: Request, now: float) -> Work[Capacity]:
     if len(request.parts) != 1:
         raise UsageError("capacity is for one kind of slot")
     if not request.parts[0].query.needs.load:
-        raise UsageError("capacity needs a load above 0")
+        raise UsageError("capacity needs a load above 0", keyword="hold_load")
     attempt = placer.attempt(request, now)
     quotas = placer.quotas(attempt)
     part = yield from placer.rules_for(attempt, request.parts[0])

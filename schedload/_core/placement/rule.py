@@ -42,10 +42,12 @@ class Rule(NamedTuple):
     cost: int = 1
     # Smaller rules that together say the same, for explanations.
     clauses: Callable[[], Iterable[Rule]] | None = None
+    # For code that must tell this rule from others. `condition` is only for people.
+    code: str = ""
 
     # The rest are for live rules, which depend on more than the host and the query.
 
-    # A field that the caller named, so that a misspelt one can be pointed out.
+    # A field that the caller named, in the keyword `code`. A misspelt one is pointed out.
     field: str | None = None
     # The rank of a host that passes.
     rank: Callable[[HostState], int] | None = None

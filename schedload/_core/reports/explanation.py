@@ -91,6 +91,15 @@ class Explainer:
         """Why a pick failed."""
         return as_text((yield from self._why_refused(request, now)))
 
+    def keyword_at_fault(self, request: Request, now: float) -> Work[str | None]:
+        """The first keyword that names a class, a field or a GPU's model that no host has."""
+        for part in (yield from self._placer.rules_for_all(self._placer.attempt(request, now))):
+            for keyword, _ in self._unknown_names(part):
+                return keyword
+            if (yield from self._unknown_model(part)):
+                return "gpu_model"
+        return None
+
     def in_a_line(self, request: Request, now: float) -> Work[str]:
         """What a waiter waits for."""
         return summary((yield from self._why_refused(request, now)))
@@ -129,7 +138,7 @@ class Explainer:
         notes += yield from self._bookings.notes(part, is_refused=not explanation["hostname"])
         yield from sift(part, explanation)
         if not explanation["hostname"]:
-            for note in islice(self._unknown_names(part), _MOST_MISSPELT):
+            for _, note in islice(self._unknown_names(part), _MOST_MISSPELT):
                 notes.append(note)
                 yield
             notes += yield from self._unknown_model(part)
@@ -181,8 +190,8 @@ class Explainer:
             host = self._table.hosts[key]
             yield f"{host.name} ranks last: {self._records.describe(name, host, part.attempt.now)}"
 
-    def _unknown_names(self, part: PartRules) -> Iterator[str]:
-        """A note for each class or field in a part that no host has."""
+    def _unknown_names(self, part: PartRules) -> Iterator[tuple[str, str]]:
+        """The keyword, and a note, for each class or field in a part that no host has."""
         if not self._table.present_count:
             return
         query, known = part.compiled.query, self._table.known_fields
@@ -190,12 +199,18 @@ class Explainer:
             if not known.keys() & {field, *self._table.classes.stand_ins([field])}:
                 classes = [one.removeprefix("class_") for one in known if one.startswith("class_")]
                 name = field.removeprefix("class_")
-                yield f"no host has a class {name}{suggestion(name, classes)}"
-        texts = query.selection.match, query.rating if query.rates_by_expression else None
-        names = [name for text in texts if text for name in compile_expression(text).names]
-        for name in dict.fromkeys(names + [rule.field for rule in part.live if rule.field]):
+                yield "classes", f"no host has a class {name}{suggestion(name, classes)}"
+        rating = query.rating if query.rates_by_expression else None
+        keywords: dict[str, str] = {}
+        for keyword, text in ("match", query.selection.match), ("rating", rating):
+            for name in compile_expression(text).names if text else ():
+                keywords.setdefault(name, keyword)
+        for rule in part.live:
+            if rule.field:
+                keywords.setdefault(rule.field, rule.code)
+        for name, keyword in keywords.items():
             if name not in known:
-                yield f"no host has a field {name}{suggestion(name, known)}"
+                yield keyword, f"no host has a field {name}{suggestion(name, known)}"
 
     def _unknown_model(self, part: PartRules) -> Work[list[str]]:
         """A note if no GPU is of the model that a part asks for."""
@@ -210,7 +225,8 @@ class Explainer:
         if any(is_model(wanted, model) for model in models):
             return []
         names = sorted(models)
-        names[_MOST_MODELS:] = ["and more"] * (len(names) > _MOST_MODELS)
+        if len(names) > _MOST_MODELS:
+            names[_MOST_MODELS:] = ["and more"]
         known = f"the models are {', '.join(names)}" if names else "no host reports a GPU's model"
         return [f"no GPU is of the model {wanted}; {known}"]
 

@@ -17,7 +17,7 @@ from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.state import HostState
-from schedload._core.hosts.table import HostTable
+from schedload._core.hosts.table import HostTable, unknown_host
 from schedload._core.placement.capacity import capacity, rooms_for
 from schedload._core.placement.devices import usable
 from schedload._core.placement.pipeline import PartRules
@@ -26,7 +26,6 @@ from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.queue.buckets import Queue, Waiter
 from schedload._core.request import Caller, Needs, Part, Query, Request, Selection
 from schedload._core.work import Pace, Stream, Work
-from schedload._model.errors import RefusedError
 from schedload._model.keywords import parse_host
 from schedload._model.text import some_of
 from schedload._model.units import MAX_NUMBER
@@ -134,7 +133,7 @@ class Listings:
         if len(unknown) == 1:
             self.resolve(unknown[0])
         elif unknown:
-            raise RefusedError(f"unknown hosts {some_of(unknown, _MOST_NAMED)}")
+            raise unknown_host(f"unknown hosts {some_of(unknown, _MOST_NAMED)}", unknown[0])
         return tuple(keys)
 
     def keys_for(self, name: str) -> list[str]:
@@ -166,7 +165,7 @@ class Listings:
     def changed_since(self, version: int, *, with_down: bool = False) -> list[HostState] | None:
         """None if that can no longer be told."""
         table = self._table
-        oldest = max(table.oldest_version, self._membership.absent_version * with_down)
+        oldest = max(table.oldest_version, self._membership.absent_version if with_down else 0)
         is_known = oldest <= version <= table.version
         return table.changed_since(version) if is_known else None
 
