@@ -1,4 +1,4 @@
-"""The last step of slsetup: seeing that this machine does its part in the farm."""
+"""The last step of slsetup: checking that this machine works in its role."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from contextlib import closing
 from functools import partial
 
 from schedload._cli.doctor.choosers import Visit
-from schedload._client.api import ChooserApi
+from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
-from schedload._client.client import Client, api_of
 from schedload._config import schema
 from schedload._config.settings import SYSTEM_CONFIG_DIR, find_config
 from schedload._model.addresses import format_address
@@ -25,7 +24,7 @@ from schedload._setup.roles import DAEMONS, USER
 from schedload._web import settings as web_settings
 from schedload_agent import _settings as reporter_settings
 
-# Time for a reporter's first report, or for an election.
+# Long enough for a reporter's first report, or for the election of a leader.
 _PATIENCE_SECONDS = 15
 _ANSWER_SECONDS = 3
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -57,7 +56,7 @@ def _check_host(api: ChooserApi) -> None:
     ages = [
         row["age"] for row in block(api.status())["rows"] if row["hostname"].lower() == name.lower()
     ]
-    # A reporter that joined before ours began is another machine's.
+    # A reporter that joined before this machine's reporter started is on another machine.
     if not any(age is not None and age <= machine.running_time("slreportd") for age in ages):
         raise UnavailableError(f"the chooser answers, but has not heard from this {name}")
 
@@ -94,31 +93,39 @@ _CHECKS: dict[str, tuple[str, Callable[[ChooserApi], None]]] = {
 }
 
 
+def _check_with_retries(role: str, api: ChooserApi) -> None:
+    """A daemon that has just started gets some time to begin working."""
+    daemon = DAEMONS[role]
+    give_up_at = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return _CHECKS[role][1](api)
+        except Error as error:
+            problem = f"the files are in place, but the check failed: {error}"
+            if daemon is None:
+                raise RefusedError(problem) from None
+            if not isinstance(error, UnavailableError) or time.monotonic() > give_up_at:
+                raise machine.with_log(daemon.name, problem) from None
+        time.sleep(0.5)
+
+
 def _run(role: str) -> None:
     # The daemons and other users do not have this shell's settings.
     for variable in ("SLCHOOSED_HOST", "SLCHOOSED_PORT", "SCHEDLOAD_TLS_CA"):
         os.environ.pop(variable, None)
-    os.environ["LOGNAME"] = USER  # The shared token is no good for root if root has its own.
+    # If root has a personal token, the chooser refuses the shared token under the name root.
+    os.environ["LOGNAME"] = USER
     try:
-        client = Client(config=SYSTEM_CONFIG_DIR, timeout=_ANSWER_SECONDS)
+        api = configured_api(None, None, SYSTEM_CONFIG_DIR, timeout=_ANSWER_SECONDS)
     except schema.ConfigError:
         raise
-    except UsageError as error:  # As where each user has a token_file of their own.
+    except UsageError as error:  # For example, client.yaml names a token_file that root lacks.
         print(f"not checked: {error}")
         return
-    daemon = DAEMONS[role]
-    give_up_at = time.monotonic() + _PATIENCE_SECONDS * bool(daemon)
-    with client:
-        while True:
-            try:
-                return _CHECKS[role][1](api_of(client))
-            except Error as error:
-                if not isinstance(error, UnavailableError) or time.monotonic() > give_up_at:
-                    problem = f"the files are in place, but the check failed: {error}"
-                    raise (
-                        machine.with_log(daemon.name, problem) if daemon else RefusedError(problem)
-                    ) from None
-            time.sleep(0.5)
+    try:
+        _check_with_retries(role, api)
+    finally:
+        block(api.close())
 
 
 def check_step(role: str) -> Step:

@@ -16,7 +16,7 @@ from schedload._setup.roles import Daemon
 from schedload._system.files import ids_of
 
 _NOBODY = (65534, 65534)
-# By ProtectHome and PrivateTmp.
+# The folders that a unit with ProtectHome and PrivateTmp cannot see.
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 _ELSEWHERE = "install schedload where every user can run it, such as /opt/schedload"
 

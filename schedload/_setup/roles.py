@@ -50,7 +50,7 @@ class File(NamedTuple):
     mode: int
     # Whether the daemon must restart when it changes.
     restarts: bool = False
-    # A PRIVATE one belongs to its daemon's user, and the others to root.
+    # A PRIVATE file belongs to its daemon's user. None means root.
     owner: str | None = None
 
 
@@ -99,10 +99,10 @@ def _named_by_web(farm: Path) -> Named:
         return
     web_settings.read_settings(str(path))
     get = schema.load(str(path), web_settings.FILE).get
-    # web.yaml may have a token, for `public`.
+    # web.yaml is private, because with `public` it may hold a token.
     yield from [(path, PRIVATE), (get("tls_cert"), PUBLIC), (get("tls_ca"), PUBLIC)]
     for key in ("tls_key", "token_file"):
-        # Sharing another role's file would give it to rweb's user, and take it from its own.
+        # Installing another role's secret for rweb would change its owner to rweb's user.
         if _is_in(farm, get(key)) and not Path(get(key, "")).name.startswith("web."):
             raise UsageError(f"{path}: {key} must be a file of rweb's own, named web.SOMETHING")
         yield get(key), PRIVATE
@@ -120,7 +120,7 @@ _OWN_FILES = {
 
 
 def _is_in(farm: Path, path: str | Path | None) -> bool:
-    """A file that is named by a path outside the farm's directory is the site's to install."""
+    """Whether `path` is in the farm's directory. The site itself installs any other file."""
     return bool(path) and Path(os.path.normpath(path or "")).is_relative_to(farm)
 
 
@@ -140,7 +140,7 @@ def farm_files(role: str, folder: str) -> list[File]:
                 if _is_in(farm, path):
                     target = SYSTEM_CONFIG_DIR / Path(os.path.normpath(path)).relative_to(farm)
                     is_read = daemon is not None and (one == role or daemon.is_client)
-                    # The chooser follows its tokens without a restart.
+                    # The chooser reads tokens.json again when it changes.
                     restarts = is_read and target.name != "tokens.json"
                     owner = daemon.user if daemon and mode == PRIVATE else None
                     files[target] = File(target, Path(path).read_bytes(), mode, restarts, owner)

@@ -143,7 +143,7 @@ def _tokens_file(flags: argparse.Namespace) -> str:
 def _editing(path: str) -> Iterator[list[Token]]:
     folder = os.open(Path(path).resolve().parent, os.O_RDONLY)
     try:
-        fcntl.flock(folder, fcntl.LOCK_EX)  # Or two edits at once would lose one.
+        fcntl.flock(folder, fcntl.LOCK_EX)  # Without it, one of two simultaneous edits is lost.
         tokens = read_tokens(path) if os.path.exists(path) else []
         yield tokens
         write_tokens(path, tokens)

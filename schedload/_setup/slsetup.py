@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _installed(daemon: str, root: str | None) -> Path:
-    """Where the daemon is: beside this program, and as seen from `root` if it is below that."""
+    """The daemon is beside this program. A path below `root` is given without that prefix."""
     path = Path(sys.argv[0]).resolve().with_name(daemon)
     if not path.exists():
         raise RefusedError(f"{path} is missing; install schedload again")
@@ -46,7 +46,7 @@ def _installed(daemon: str, root: str | None) -> Path:
 
 
 def _plan(flags: argparse.Namespace) -> list[Step]:
-    """Whatever can be refused is refused here, before anything changes."""
+    """List the steps. Every check is made here, before anything changes."""
     role, daemon, is_live = flags.role, roles.DAEMONS[flags.role], flags.root is None
     files = roles.farm_files(role, flags.farm)
     if daemon:
@@ -78,7 +78,7 @@ def _run(flags: argparse.Namespace) -> None:
     try:
         steps = _plan(flags)
     except OSError as error:
-        advice = "; run this as root" * isinstance(error, PermissionError)
+        advice = "; run this as root" if isinstance(error, PermissionError) else ""
         raise RefusedError(f"cannot read {error.filename}: {error.strerror}{advice}") from None
     is_change = any(step.action for step in steps)
     if flags.root is None:
