@@ -126,7 +126,9 @@ class Requests:
         table, host = self._machine.table, self._state.field("hostname")
         process, uid = table.process(pid), table.uid(pid)
         if process is None or process.ended or uid is None:
-            raise RefusedError(f"there is no process {pid} on {host}")
+            raise RefusedError(
+                f"there is no process {pid} on {host}", cause="no_process", pid=pid, host=host
+            )
         if request.get("born") not in (None, process.born):
             raise RefusedError(f"process {pid} on {host} has ended, and another has its PID")
         if request.get("owner") is not None:

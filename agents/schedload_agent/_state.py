@@ -11,7 +11,7 @@ import trio
 
 from schedload._model.errors import RefusedError
 from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS, without_nil
-from schedload._model.text import MAX_TEXT, encodable
+from schedload._model.text import MAX_TEXT
 from schedload._wire import MAX_FAULTS
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Layer = Literal["const", "stored", "dynamic"]
 LAYERS: tuple[Layer, ...] = ("const", "stored", "dynamic")
+FaultCode = Literal["sensor_fails", "sensor_lines", "file_system"]
 
 # With the jobs, the fields must fit in a hello, or no chooser would take this host again.
 MAX_FIELD_BYTES = 64 * 1024
@@ -53,9 +54,10 @@ class HostState:
         # Those that use most memory, of the processes that are not in that list.
         self.large_processes: list[dict[str, Any]] = []
         self.gpu_processes: list[dict[str, Any]] = []
-        self._faults: dict[Source, str] = {}
-        # What is wrong with its collectors, as every user may see it.
+        self._faults: dict[Source, tuple[str, FaultCode]] = {}
+        # What is wrong with the collectors, and the code of each. Every user can read these.
         self.faults: list[str] = []
+        self.fault_codes: list[FaultCode] = []
         self._run_starts: dict[Source, float] = {}
         # For each field that a sensor gives, when the run that gave it began, on trio's clock.
         self.sensed_at: dict[str, float] = {}
@@ -113,13 +115,15 @@ class HostState:
             self._update_sensed_at()
             self._notify_changed()
 
-    def publish_fault(self, source: Source, fault: str) -> None:
-        """An empty `fault` means that all is well."""
-        if fault != self._faults.get(source, ""):
+    def publish_fault(self, source: Source, code: FaultCode, text: str) -> None:
+        fault = text[:MAX_TEXT], code
+        if fault != self._faults.get(source):
             self._faults[source] = fault
-            texts = sorted(filter(None, self._faults.values()))[:MAX_FAULTS]
-            self.faults = [encodable(text[:MAX_TEXT]) for text in texts]
-            self._notify_changed()
+            self._list_faults()
+
+    def clear_fault(self, source: Source) -> None:
+        if self._faults.pop(source, None):
+            self._list_faults()
 
     def publish_processes(self, notable: list[dict[str, Any]], large: list[dict[str, Any]]) -> None:
         if (notable, large) != (self.processes, self.large_processes):
@@ -140,6 +144,11 @@ class HostState:
         if jobs != self.jobs:
             self.jobs = jobs
             self._notify_changed()
+
+    def _list_faults(self) -> None:
+        faults = sorted(self._faults.values())[:MAX_FAULTS]
+        self.faults, self.fault_codes = [text for text, _ in faults], [code for _, code in faults]
+        self._notify_changed()
 
     def _merged(self, layer: Layer) -> Fields:
         merged: Fields = {}

@@ -14,16 +14,16 @@ import trio
 
 from schedload._model.addresses import format_address
 from schedload._model.errors import (
+    ChooserTooOld,
     Error,
     ProtocolError,
     UnavailableError,
     error_from_frame,
 )
-from schedload._model.fields import is_name_of_1_0
 from schedload._system.link import Link, LinkClosed
 from schedload._system.tls import client_context
-from schedload._wire import MAX_HELLO, PROTOCOL_VERSION, encode
-from schedload_agent._state import LAYERS, HostState, Layer
+from schedload._wire import MAX_HELLO, PROTOCOL_VERSION, check_revision, encode
+from schedload_agent._state import LAYERS, HostState
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -72,10 +72,7 @@ class _Connection:
         self._chooser = chooser
         self._state = state
         self._send_lock = trio.StrictFIFOLock()
-        # Until the welcome says otherwise, the chooser may be of release 1.0.0.
-        self._is_chooser_old = True
-        self._withheld: set[str] = set()
-        self._sent_layers = self._layers()
+        self._sent_layers = dict(state.layers)
         self._sent_lists: Message = {
             "jobs": state.jobs,
             "processes": [],
@@ -85,20 +82,6 @@ class _Connection:
         }
         self._sent_sensed_at: dict[str, float] = {}
         self._sent_at = self._pinged_at = trio.current_time()
-
-    def _layers(self) -> dict[Layer, Fields]:
-        layers = dict(self._state.layers)
-        for layer, fields in layers.items() if self._is_chooser_old else ():
-            if not all(map(is_name_of_1_0, fields)):
-                layers[layer] = {name: fields[name] for name in filter(is_name_of_1_0, fields)}
-        return layers
-
-    def _warn_of_withheld(self, layers: dict[Layer, Fields]) -> None:
-        for layer, fields in self._state.layers.items():
-            if layers[layer] is not fields:
-                for name in sorted(fields.keys() - layers[layer].keys() - self._withheld):
-                    self._withheld.add(name)
-                    log.warning("%s is not sent to a chooser that needs upgrading", name)
 
     async def handshake(self, identity: Message) -> None:
         hello: Message = {
@@ -130,7 +113,7 @@ class _Connection:
         welcome = await self._receive()
         if welcome["op"] != "welcome":
             raise ProtocolError("the answer to our hello was not a welcome")
-        self._is_chooser_old = "software" not in welcome
+        check_revision(welcome, format_address(self._chooser.address))
 
     async def run(self, answer: Callable[[Message], Awaitable[Message]]) -> None:
         """Report and answer until the connection fails, and raise the reason."""
@@ -196,8 +179,7 @@ class _Connection:
 
     def _take_changes(self) -> Message:
         """What differs from what this link last sent. Nothing queues up behind a slow chooser."""
-        state, layers = self._state, self._layers()
-        self._warn_of_withheld(layers)
+        state, layers = self._state, dict(self._state.layers)
         report: Message = {}
         for layer in LAYERS:
             old, new = self._sent_layers[layer], layers[layer]
@@ -216,6 +198,8 @@ class _Connection:
             names = list(islice(unsent, MAX_ENDINGS_A_REPORT))
             report["ended"] = {name: unsent.pop(name) for name in names}
         report |= difference(self._sent_lists, lists)
+        if "faults" in report:
+            report["fault_codes"] = state.fault_codes
         self._sent_layers, self._sent_lists = layers, lists
         return report
 
@@ -279,6 +263,9 @@ class Uplink:
                 UnavailableError,
             ) as error:
                 self._log_failure(f"no link to chooser {self._name}: {_reason(error)}")
+            except ChooserTooOld as error:
+                self._log_failure(f"not reporting: {error}")
+                longest = LONGEST_REFUSED_RETRY_SECONDS
             except Error as error:
                 self._log_failure(f"chooser {self._name} refused this host: {error}")
                 longest = LONGEST_REFUSED_RETRY_SECONDS

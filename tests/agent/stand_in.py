@@ -6,8 +6,10 @@ import subprocess
 import sys
 import time
 
-from schedload._wire import Decoder, encode
+from schedload._wire import REVISION, Decoder, encode
 from tests.agent.waiting import PATIENCE
+
+WELCOME = {"op": "welcome", "version": 1, "revision": REVISION}
 
 
 class Peer:
@@ -76,7 +78,7 @@ class StandInChooser:
         self._connections.append(connection)
         peer = Peer(connection)
         if welcome:
-            peer.send(op="welcome", version=1)
+            peer.send(**WELCOME)
         return peer
 
     def close(self):

@@ -125,6 +125,28 @@ def test_every_chooser_hears_of_a_change_though_one_is_frozen(slreportd, chooser
         standby.until(lambda: standby.stored["drained"] == "disk")
 
 
+def test_a_job_that_ends_while_the_chooser_is_too_old_is_reported_after_the_upgrade(
+    slreportd, chooser
+):
+    reporter = slreportd()
+    old = chooser.accept(welcome=False)
+    old.send(op="welcome", version=1, software="1.1.0")
+    with pytest.raises(EOFError):
+        old.receive()
+    eventually(lambda: "is release 1.1.0, which is too old" in reporter.log)
+    job_socket = old.hello["job_socket"]
+    with socket.socket(socket.AF_UNIX) as wrapper:
+        wrapper.connect("\0" + job_socket["name"])
+        wrapper.sendall(b"running j\nended j 3 1.0 itself 0.5 1024\n")
+        assert wrapper.recv(99) == b"noted j\n"
+    peer, job = chooser.accept(), f"{os.getuid()}/j"
+    copy = dict.fromkeys(("pid", "born", "session", "session_born"), 1)
+    peer.send(op="supervise", id=1, job=job, namespace=job_socket["namespace"], uid=0, **copy)
+    while "ended" not in (frame := peer.receive()):
+        assert frame["op"] == "report", frame
+    assert frame["ended"][job]["status"] == 3
+
+
 def test_sighup_reloads_and_a_bad_file_leaves_the_old_in_force(slreportd, chooser, config):
     config.write_text("fields: {a: 1, b: 1}\nsensors: {old: {command: [echo, old=1]}}")
     reporter = slreportd("--fake")

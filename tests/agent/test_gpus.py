@@ -369,6 +369,6 @@ def test_the_file_runs_alone(tmp_path, spawn):
 
 def test_the_manuals_command_prints_what_would_be_reported(tmp_path, spawn):
     environment = os.environ | Nvml(tmp_path / "nvml", count=1).environment
-    argv = [sys.executable, "-m", "schedload_agent._gpus", "60"]
+    argv = [sys.executable, "-m", "schedload_agent._collectors.gpus", "60"]
     command = spawn(*argv, env=environment, stdout=subprocess.PIPE, text=True)
     assert command.stdout.readline().startswith("{'gpus': 1, 'gpu0_model': 'NVIDIA H100'")

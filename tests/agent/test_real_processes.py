@@ -112,7 +112,9 @@ def test_fixed_loads_and_comments_follow_their_process(slreportd, chooser, spawn
     for op in ("fixed_load", "cmnd_comment", "watch"):
         keys = {"load": 1, "comment": "x", "job": "job"}
         assert peer.ask(op, pid=root.pid, owner="not-the-owner", **keys)["code"] == "auth"
-        assert "no process" in peer.ask(op, pid=2**30, **keys)["message"]
+        answer = peer.ask(op, pid=2**30, **keys)
+        assert "no process" in answer["message"]
+        assert (answer["cause"], answer["fields"]["pid"]) == ("no_process", 2**30)
     peer.do("fixed_load", pid=root.pid, load=-1)
     assert peer.dynamic["fixed_load"] == 16
     root.kill()

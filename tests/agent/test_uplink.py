@@ -6,13 +6,16 @@ import pytest
 import trio
 import trio.testing
 
-from schedload._system.link import Link
-from schedload._wire import MAX_HELLO, encode
+from schedload._system.link import Link, LinkClosed
+from schedload._version import __version__
+from schedload._wire import MAX_HELLO, REVISION, encode
 from schedload_agent import _uplink
+from schedload_agent._collectors.filesystems import Filesystem, report_filesystem
 from schedload_agent._collectors.sensors import Sensor, report_sensor
 from schedload_agent._collectors.worker_thread import WorkerThread
 from schedload_agent._state import HostState, Rank, Source
 from schedload_agent._uplink import Chooser, Uplink
+from tests.agent.stand_in import WELCOME
 
 LOAD = Source("dynamic", Rank.MEASURED, "load")
 SENSOR, OTHER_SENSOR = (Source("dynamic", Rank.SENSED, name) for name in "ab")
@@ -49,7 +52,7 @@ class Network:
     async def accept(self, name="a", reply=None):
         link = await self._arrivals[name][1].receive()
         self.hello = await link.receive()
-        await link.send(reply or {"op": "welcome", "version": 1})
+        await link.send(reply or WELCOME)
         return link
 
     def gaps(self):
@@ -141,6 +144,49 @@ async def test_a_refusal_is_logged_once_and_retried_slowly(autojump_clock, netwo
     closed_at = trio.current_time()
     await network.accept()
     assert trio.current_time() - closed_at < 1
+
+
+@pytest.mark.parametrize("revision", [{}, {"revision": REVISION - 1}], ids=["none", "lower"])
+async def test_a_chooser_that_is_too_old_gets_no_report_until_it_is_upgraded(
+    autojump_clock, network, caplog, revision
+):
+    network.start()
+    for _ in range(12):
+        link = await network.accept(reply={"op": "welcome", "software": "0.9.8"} | revision)
+        with pytest.raises(LinkClosed):
+            await link.receive()
+    assert 15 <= network.gaps()[-1] <= 30
+    (message,) = caplog.messages
+    assert all(part in message for part in ("a:1", "0.9.8", __version__, "upgrade the choosers"))
+    link = await network.accept(reply=WELCOME | {"revision": REVISION + 1})
+    assert (await link.receive())["op"] == "report"
+
+
+async def test_the_hello_has_every_field_whatever_its_name(autojump_clock, network):
+    network.state.publish(LOAD, {"g++": 1, "3d": 1})
+    network.start()
+    await network.accept()
+    assert network.hello["dynamic"] == {"g++": 1, "3d": 1}
+
+
+async def test_each_fault_is_sent_with_its_code(network):
+    network.start()
+    link = await network.accept()
+    async with trio.open_nursery() as collectors:
+        for sensor in Sensor("a", ("echo", "junk")), Sensor("b", ("false",)):
+            collectors.start_soon(report_sensor, sensor, network.state)
+        collectors.start_soon(report_filesystem, Filesystem("c", "/no/\udcff"), network.state)
+        while len((report := await link.receive()).get("faults", ())) < 3:
+            assert len(report.get("faults", ())) == len(report.get("fault_codes", ()))
+        collectors.cancel_scope.cancel()
+    assert dict(zip(report["faults"], report["fault_codes"], strict=True)) == {
+        "file system /no/? fails: No such file or directory": "file_system",
+        "sensor a prints lines that are ignored": "sensor_lines",
+        "sensor b fails: it ended with status 1": "sensor_fails",
+    }
+    while (report := await link.receive()).get("faults") != []:
+        pass
+    assert report["fault_codes"] == []
 
 
 @pytest.mark.parametrize("junk", [b"\0\0\0\1\xc1", b"HTTP/1.1 400 Bad Request\r\n"])

@@ -36,14 +36,15 @@ async def report_filesystem(filesystem: Filesystem, state: HostState) -> None:
                 )
             except OSError as error:
                 fault_log.note(fault := error.strerror or str(error))
-                state.publish_fault(source, f"file system {filesystem.path} fails: {fault}")
+                text = f"file system {filesystem.path} fails: {fault}"
+                state.publish_fault(source, "file_system", text)
                 state.publish(source, {})
             else:
                 fault_log.note("")
-                state.publish_fault(source, "")
+                state.clear_fault(source)
                 rounded = steady(state.fields_of(source).get(free), usage.free, MB, fraction=0.001)
                 state.publish(source, {size: usage.total, free: rounded, pct: round(usage.percent)})
             await trio.sleep(POLL_SECONDS)
     finally:
         state.publish(source, {})
-        state.publish_fault(source, "")
+        state.clear_fault(source)

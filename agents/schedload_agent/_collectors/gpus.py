@@ -316,7 +316,7 @@ class _Collector:
             dynamic |= {f"gpu{index}_{name}": value for name, value in device.reading.use.items()}
             if device.withheld.text:
                 const[f"gpu{index}_withheld"] = device.withheld.text
-                dynamic[f"gpu{index}_failed"] = 1  # Older choosers know only this field.
+                dynamic[f"gpu{index}_failed"] = 1
         offered = [device.reading.facts for device in devices if not device.withheld.text]
         if models := [facts["model"] for facts in offered if facts]:
             const["gpu_model"] = ", ".join(dict.fromkeys(models))
@@ -356,10 +356,6 @@ async def _print_changes(seconds: float) -> None:
         await report_gpus(show)
 
 
-def main() -> None:
+if __name__ == "__main__":
     logging.basicConfig(level=logging.DEBUG)
     trio.run(_print_changes, float(sys.argv[1]) if sys.argv[1:] else 3)
-
-
-if __name__ == "__main__":
-    main()

@@ -129,15 +129,20 @@ async def report_sensor(sensor: Sensor, state: HostState) -> None:
                 output = await worker.call(runner.run, sensor.timeout + KILL_SECONDS)
                 fields, faults = parse_output(output)
                 state.check_room(source, fields)
-                # What it printed may be private, so only the log quotes it.
-                fault = f"sensor {sensor.name} prints lines that are ignored" * bool(faults)
             except (Error, OSError) as error:
-                fields, faults, fault = {}, [str(error)], f"sensor {sensor.name} fails: {error}"
+                fields, faults = {}, [str(error)]
+                state.publish_fault(source, "sensor_fails", f"sensor {sensor.name} fails: {error}")
+            else:
+                if faults:
+                    # What it printed may be private, so only the log quotes it.
+                    text = f"sensor {sensor.name} prints lines that are ignored"
+                    state.publish_fault(source, "sensor_lines", text)
+                else:
+                    state.clear_fault(source)
             fault_log.note("; ".join(faults[:3]))
-            state.publish_fault(source, fault)
             state.publish_sensed(source, fields, began)
             await trio.sleep(sensor.interval)
     finally:
         runner.kill()
         state.publish(source, {})
-        state.publish_fault(source, "")
+        state.clear_fault(source)
