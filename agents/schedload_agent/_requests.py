@@ -134,6 +134,7 @@ class Requests:
         if request.get("owner") is not None:
             owner = parse_text(request["owner"], "owner")
             user = await self._users.look_up(uid)
-            if owner != user:
+            # In a frame, a byte that is not UTF-8 has become a question mark.
+            if owner.encode() != user.encode(errors="replace"):
                 raise AuthError(f"process {pid} on {host} belongs to {user}, not to {owner}")
         return process

@@ -65,7 +65,7 @@ def _period(text: str, what: str) -> float:
 
 
 def warn_if_closing(fields: Fields, source: str) -> None:
-    """Schedule::Load took a load_limit of 0 for no limit."""
+    """In Schedule::Load a load_limit of 0 meant no limit. Here it closes the host."""
     if fields.get("load_limit") == 0:
         log.warning("load_limit=0 in %s closes this host; for no limit, remove the field", source)
 
@@ -141,7 +141,7 @@ def _choosers(
     about_file = settings.describe_config("reporter.yaml", flags.config)
     connection = settings.Connection(file, about_file, dhost=flags.dhost, port=flags.port)
     if connection.tls_ca:
-        client_context(connection.tls_ca)  # A bad file is a fault of the settings, not of a link.
+        client_context(connection.tls_ca)  # Refuse a bad file now, and not at each connection.
     return tuple(
         Chooser(address, interval, connection.tls_ca, connection.token, connection.origin)
         for address in connection.addresses

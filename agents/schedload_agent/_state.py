@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import msgpack
 import trio
 
 from schedload._model.errors import RefusedError
 from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS, without_nil
 from schedload._model.text import MAX_TEXT
-from schedload._wire import MAX_FAULTS
+from schedload._wire import MAX_ANSWER, MAX_FAULTS, encode
 
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
@@ -22,7 +21,7 @@ Layer = Literal["const", "stored", "dynamic"]
 LAYERS: tuple[Layer, ...] = ("const", "stored", "dynamic")
 FaultCode = Literal["sensor_fails", "sensor_lines", "file_system"]
 
-# With the jobs, the fields must fit in a hello, or no chooser would take this host again.
+# The fields and the watched jobs must fit in a hello, or every chooser would refuse this host.
 MAX_FIELD_BYTES = 64 * 1024
 # Kept free for measured fields, which are published without `check_room`.
 SPARE_FIELDS = 50
@@ -43,6 +42,10 @@ class Source(NamedTuple):
     name: Hashable
 
 
+def _size_on_the_wire(parts: Iterable[Fields]) -> int:
+    return len(encode({"": list(parts)}, MAX_ANSWER))
+
+
 class HostState:
     """Values are replaced and never changed in place, so a link can keep what it last sent."""
 
@@ -51,7 +54,7 @@ class HostState:
         self._sources: dict[Source, Fields] = {}
         self.layers: dict[Layer, Fields] = {layer: {} for layer in LAYERS}
         self.processes: list[dict[str, Any]] = []
-        # Those that use most memory, of the processes that are not in that list.
+        # The processes that use the most memory, among those that are not in `processes`.
         self.large_processes: list[dict[str, Any]] = []
         self.gpu_processes: list[dict[str, Any]] = []
         self._faults: dict[Source, tuple[str, FaultCode]] = {}
@@ -81,13 +84,12 @@ class HostState:
     def check_room(self, source: Source, fields: Fields) -> None:
         """Refuse what would make the host larger than a chooser accepts."""
         parts = (self._sources | {source: fields}).values()
-        count, size = sum(map(len, parts)), len(msgpack.packb(list(parts)))
+        count, size = sum(map(len, parts)), _size_on_the_wire(parts)
         if count > MAX_FIELDS - SPARE_FIELDS and len(fields) > len(self.fields_of(source)):
             raise RefusedError(
                 f"the host would have {count} fields; the limit is {MAX_FIELDS - SPARE_FIELDS}"
             )
-        before = len(msgpack.packb(list(self._sources.values())))
-        if size > max(MAX_FIELD_BYTES, before):
+        if size > max(MAX_FIELD_BYTES, _size_on_the_wire(self._sources.values())):
             raise RefusedError(
                 f"the host's fields would take {size} bytes; the limit is {MAX_FIELD_BYTES}"
             )
@@ -108,7 +110,7 @@ class HostState:
         self._notify_changed()
 
     def publish_sensed(self, source: Source, fields: Fields, began: float) -> None:
-        """Publish a sensor's run. Its time is a change to send, even if no value has changed."""
+        """Publish a sensor's output. The run's time is sent even if no value has changed."""
         self.publish(source, fields)
         if fields:
             self._run_starts[source] = began

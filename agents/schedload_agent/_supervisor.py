@@ -1,9 +1,9 @@
 """Following the jobs on this host to their end, and passing cancels on to their wrappers.
 
 A wrapper connects to an abstract socket, and says when a job has ended. The kernel says whose
-wrapper it is. If one dies first, a job has ended once its session is empty. A chooser names each
-job that it wants followed whenever it connects, so a reporter that restarts finds them again.
-This process signals nothing, and so needs no privileges.
+wrapper it is. If a wrapper dies before its job, the job ends when its session is empty. On each
+connection a chooser names the jobs to follow, so a reporter that restarts finds them again.
+The reporter sends no signals, and so needs no privileges.
 """
 
 from __future__ import annotations
@@ -42,9 +42,9 @@ _WRAPPER_POLL_SECONDS = 5
 # A wrapper that could not reach this reporter tries again twice a second.
 _RECONNECT_SECONDS = 3
 _LONGEST_LINE = 512
-_JOBS_A_WRAPPER = 128
+_MAX_JOBS_PER_WRAPPER = 128
 # As many jobs as a chooser takes from one host.
-_MOST_FOLLOWED = _CONNECTIONS_A_USER = 10_000
+_MOST_FOLLOWED = _MAX_CONNECTIONS_PER_USER = 10_000
 
 
 class Supervisor:
@@ -52,7 +52,7 @@ class Supervisor:
         self._state = state
         self._table = ProcessTable()
         self._endings = Endings(stored_path.with_name(stored_path.name + ".endings"))
-        # Only one reporter at a time can have this stored file.
+        # The name is unique, because only one reporter at a time can use a stored file.
         identity = hashlib.sha256(reporter_id.encode() + bytes(stored_path)).hexdigest()
         self._name = "schedload-" + identity[:16]
         self._nursery: trio.Nursery | None = None
@@ -62,7 +62,7 @@ class Supervisor:
         self._connections: Counter[int] = Counter()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """It has started once the state says whether wrappers can connect."""
+        """Serve wrappers until cancelled. It has started once `job_socket` is set, or cannot be."""
         # Where /proc hides other users' processes, their jobs would seem to have ended.
         if sys.platform != "linux" or not processes.born(1):
             log.warning("jobs here cannot be detached: this process cannot see the others")
@@ -98,10 +98,10 @@ class Supervisor:
         running: set[str] = set()
         with wrapper, suppress(OSError, ValueError):
             while (
-                self._connections[uid] <= _CONNECTIONS_A_USER
+                self._connections[uid] <= _MAX_CONNECTIONS_PER_USER
                 and len(unfinished) < _LONGEST_LINE
-                and len(running) <= _JOBS_A_WRAPPER
-                and (data := await wrapper.recv(_JOBS_A_WRAPPER * _LONGEST_LINE))
+                and len(running) <= _MAX_JOBS_PER_WRAPPER
+                and (data := await wrapper.recv(_MAX_JOBS_PER_WRAPPER * _LONGEST_LINE))
             ):
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 answer = b"".join(self._handle(wrapper, uid, line, running) for line in lines)
@@ -115,7 +115,7 @@ class Supervisor:
     def _handle(
         self, wrapper: trio.socket.SocketType, uid: int, line: bytes, running: set[str]
     ) -> bytes:
-        """Keep `running` to the names of the wrapper's jobs, and return the answer."""
+        """Act on one line and return the answer. `running` has the names of the wrapper's jobs."""
         verb, job, *report = line.split(b" ", 2)
         name = f"{uid}/{job.decode('ascii')}"
         if verb == b"running" and len(line) < _LONGEST_LINE:
@@ -144,7 +144,7 @@ class Supervisor:
     # Choosers
 
     async def supervise(self, name: str, about: Mapping[str, Any], *, cancel: bool) -> None:
-        """See that the job's ending is published: again, if it has been."""
+        """Follow a job until it ends. If it has ended already, publish its ending again."""
         if ending := self._endings.get(name):
             self._state.publish_ending(name, ending)
             return
@@ -158,7 +158,7 @@ class Supervisor:
             await self._pass_cancel_on(name)
 
     async def _follow(self, name: str, about: Mapping[str, Any], scope: trio.CancelScope) -> None:
-        """End a job whose wrapper does not."""
+        """Record the job as lost if its processes end and its wrapper reports no ending."""
         with scope:
             # A chooser asks about a job of another namespace only after a reboot.
             if about["namespace"] == processes.namespace():
@@ -166,18 +166,18 @@ class Supervisor:
                 while processes.is_running(about["pid"], about["born"]):
                     with trio.move_on_after(_WRAPPER_POLL_SECONDS):
                         await wait_for_exit(self._table, (about["pid"], about["born"]))
-                    # A wrapper says nothing of a job that it never began, and may live on.
+                    # A wrapper never reports a job that it did not start, and may keep running.
                     if name not in self._wrappers and not session.members():
                         break
                 await self._await_empty(session)
-                # The wrapper's last words may still be on their way.
+                # The wrapper's report of the ending may still be on its way.
                 await trio.sleep(_POLL_SECONDS)
                 await trio.sleep_until(self._listening_since + _RECONNECT_SECONDS)
             self._end(name, {"reason": LOST})
 
     async def _await_empty(self, session: processes.Session) -> None:
         while members := session.members():
-            # Any one process will do to wait for, and that saves scanning them all.
+            # Polling one member is cheaper than scanning all the processes each time.
             pid = min(members)
             while _is_member(pid, session):
                 await trio.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""The connection to one chooser. Each has its own, so a frozen one delays no other."""
+"""The connection to one chooser. Each chooser has its own, so a frozen one delays no other."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A small farm is back within 3 s of a chooser's restart.
+# With these delays, the hosts of a small farm reconnect within 3 s of a chooser's restart.
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 2
-# A refusal usually lasts until a person has mended something.
+# A refusal usually lasts until a person fixes its cause.
 LONGEST_REFUSED_RETRY_SECONDS = 30
-# Short, because the kernel waits ever longer between tries at a machine that is off.
+# This is short, because the kernel's own retries to a machine that is off get ever slower.
 CONNECT_SECONDS = 5
 # After a restart a chooser may have 10,000 hellos to answer before ours.
 HANDSHAKE_SECONDS = 60
@@ -44,12 +44,12 @@ PING_SECONDS = 10
 PONG_SECONDS = 30
 # Past this many unanswered requests we stop reading, and TCP holds the chooser back.
 MAX_QUEUED_REQUESTS = 256
-MAX_ENDINGS_A_REPORT = 2000
+MAX_ENDINGS_PER_REPORT = 2000
 
 
 @dataclass(frozen=True)
 class Chooser:
-    """All that a connection depends on: a reload reconnects only where this has changed."""
+    """The settings of one connection. A reload reconnects only if they have changed."""
 
     address: tuple[str, int]
     interval: float
@@ -106,7 +106,7 @@ class _Connection:
         if ages := self._take_sensor_ages():
             hello["sensed"] = ages
             if len(encode(hello)) > MAX_HELLO:
-                # The first report has room for them.
+                # The first report can be larger than a hello, so it takes the ages instead.
                 del hello["sensed"]
                 self._sent_sensed_at = {}
         await self._link.send(hello)
@@ -123,7 +123,7 @@ class _Connection:
             async for request in requests:
                 await self._send_changes(then=await answer(request))
 
-        # Endings from before this are not sent unless the chooser asks about their jobs.
+        # A job that ended before this connection is reported only if the chooser asks about it.
         self._state.unsent_endings[self] = {}
         try:
             async with trio.open_nursery() as nursery:
@@ -150,7 +150,7 @@ class _Connection:
             with trio.move_on_after(silence_limit) as silence:
                 message = await self._receive()
                 if message["op"] == "ping" and "id" in message:
-                    # Skip the queue: without a prompt answer, a second reporter may take our name.
+                    # Answer at once. Otherwise the chooser may give our name to another reporter.
                     await self._send_changes(then={"op": "done", "id": message["id"]})
                 elif "id" in message:
                     await inbox.send(message)
@@ -178,7 +178,7 @@ class _Connection:
                 await self._link.send(then)
 
     def _take_changes(self) -> Message:
-        """What differs from what this link last sent. Nothing queues up behind a slow chooser."""
+        """What has changed since the last report. A slow chooser gets only the latest values."""
         state, layers = self._state, dict(self._state.layers)
         report: Message = {}
         for layer in LAYERS:
@@ -195,7 +195,7 @@ class _Connection:
         if ages := self._take_sensor_ages():
             report["sensed"] = ages
         if unsent := state.unsent_endings[self]:
-            names = list(islice(unsent, MAX_ENDINGS_A_REPORT))
+            names = list(islice(unsent, MAX_ENDINGS_PER_REPORT))
             report["ended"] = {name: unsent.pop(name) for name in names}
         report |= difference(self._sent_lists, lists)
         if "faults" in report:
@@ -204,7 +204,7 @@ class _Connection:
         return report
 
     def _take_sensor_ages(self) -> dict[str, float]:
-        """Seconds since each unsent run began, by field. The chooser's clock is not ours."""
+        """The age of each new sensor reading, by field. Ages need no agreement between clocks."""
         old, new, now = self._sent_sensed_at, self._state.sensed_at, trio.current_time()
         self._sent_sensed_at = new
         return {name: now - began for name, began in new.items() if old.get(name) != began}

@@ -169,18 +169,26 @@ async def test_the_hello_has_every_field_whatever_its_name(autojump_clock, netwo
     assert network.hello["dynamic"] == {"g++": 1, "3d": 1}
 
 
+async def test_a_value_that_is_not_utf8_is_measured_and_sent(autojump_clock, network):
+    network.state.check_room(LOAD, {"room": "n\udce9e"})
+    network.state.publish(LOAD, {"room": "n\udce9e"})
+    network.start()
+    await network.accept()
+    assert network.hello["dynamic"] == {"room": "n?e"}
+
+
 async def test_each_fault_is_sent_with_its_code(network):
     network.start()
     link = await network.accept()
     async with trio.open_nursery() as collectors:
         for sensor in Sensor("a", ("echo", "junk")), Sensor("b", ("false",)):
             collectors.start_soon(report_sensor, sensor, network.state)
-        collectors.start_soon(report_filesystem, Filesystem("c", "/no/\udcff"), network.state)
+        collectors.start_soon(report_filesystem, Filesystem("c", "/no/such"), network.state)
         while len((report := await link.receive()).get("faults", ())) < 3:
             assert len(report.get("faults", ())) == len(report.get("fault_codes", ()))
         collectors.cancel_scope.cancel()
     assert dict(zip(report["faults"], report["fault_codes"], strict=True)) == {
-        "file system /no/? fails: No such file or directory": "file_system",
+        "file system /no/such fails: No such file or directory": "file_system",
         "sensor a prints lines that are ignored": "sensor_lines",
         "sensor b fails: it ended with status 1": "sensor_fails",
     }

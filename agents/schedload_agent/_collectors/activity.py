@@ -15,7 +15,7 @@ from schedload_agent._collectors.rounding import steady
 
 Counters = Mapping[str, tuple[float, ...]]
 
-# This one is a count of the moment, not a rate.
+# This field is a current count. The others are rates.
 IN_PROGRESS = "disk_inprog_num"
 
 # Each field's rounding step. The reporter's own traffic is below a step, so it causes no report.
@@ -39,12 +39,12 @@ NOTABLE_CHANGE = 0.1
 # No device reaches this rate, so a larger jump means that the counter was reset.
 IMPOSSIBLE_RATE = 2**40
 SECTOR_BYTES = 512
-# Partitions and stacked devices, by name, for where /sys cannot tell.
+# The names of partitions and stacked devices. /sys does not always tell them from disks.
 _LAYERED_DISK = re.compile(r"(dm-|md|loop|bcache).*|.*\dp\d+|(s|h|v|xv)d[a-z]+\d+")
 
 
 def _hardware(counters: Counters, folder: str) -> Counters:
-    """Partitions, RAID sets, bridges and the like repeat the traffic of the devices under them."""
+    """Keep only physical devices. Partitions, RAID sets and bridges repeat their traffic."""
     real = {
         name: counts
         for name, counts in counters.items()
@@ -54,7 +54,7 @@ def _hardware(counters: Counters, folder: str) -> Counters:
 
 
 def _linux_disks(root: Path) -> Counters:
-    """Not through psutil, which leaves out the requests in progress."""
+    """Read /proc/diskstats, because psutil leaves out the requests in progress."""
     counters = {}
     for line in read_file(f"{root}/proc/diskstats").decode(errors="replace").splitlines():
         words = line.split()

@@ -16,7 +16,7 @@ _CONTAINER_UNIT = re.compile(r"(docker|libpod|cri|crio|nerdctl|machine|lxc)-.*\.
 
 def _number(path: Path) -> int | None:
     text = read_file(str(path)).strip()
-    return int(text) if text.isdigit() else None  # No limit reads `max` or -1.
+    return int(text) if text.isdigit() else None  # Without a limit, the file has `max` or -1.
 
 
 def _table(path: Path) -> dict[str, int]:
@@ -91,7 +91,7 @@ class Cgroups:
         return groups[0].cpuset() if groups else set()
 
     def limiting_groups(self, controller: str, unit: str = "user.slice") -> list[Group]:
-        """A top-level systemd unit, which need not exist, then the groups around it, inside out.
+        """The group of a top-level systemd unit, which need not exist, and then its ancestors.
 
         Jobs come by ssh, so they run in user.slice and not in the reporter's own unit or slices.
         """

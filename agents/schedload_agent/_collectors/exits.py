@@ -29,10 +29,10 @@ def _open_pidfd(pid: int) -> int | None:
 
 
 async def wait_for_exit(table: ProcessTable, key: ProcessKey) -> None:
-    """Without pidfds (before Linux 5.3) this may never return: the next sample sees the end."""
+    """Without pidfds (before Linux 5.3) this may never return, so callers must also poll."""
     pidfd = _open_pidfd(key[0])
     try:
-        # Checked after opening, because the PID may have passed to another process before.
+        # Check after opening the pidfd, because another process may have reused the PID.
         if table.find(key):
             await (trio.sleep_forever() if pidfd is None else trio.lowlevel.wait_readable(pidfd))
     finally:

@@ -1,4 +1,4 @@
-"""Who is on each GPU: the user, command and jobs of the processes that NVML lists."""
+"""The user, command and jobs of the processes that NVML lists."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-from schedload_agent._collectors.process_list import MAX_COMMAND, MAX_ROWS
+from schedload_agent._collectors.process_list import MAX_ROWS, command_line
 from schedload_agent._collectors.procfs import Process, ProcessKey, ProcessTable
 from schedload_agent._collectors.users import user_name
 from schedload_agent._collectors.worker_thread import WorkerThread
 
-# The GPUs' fields wait for this. A slower look-up's result goes in a later report.
+# The GPUs' fields are delayed by up to this long. A slower look-up goes in a later report.
 LOOK_UP_SECONDS = 0.5
 # Keeps the list well inside a frame, although any number of jobs may watch one process.
 MAX_JOBS = 16
@@ -51,9 +51,5 @@ class GpuProcessLister:
         name_of = cache(user_name)
         for process in processes:
             if (uid := self._table.uid(process.pid)) is not None:
-                command = self._table.arguments(process.pid) or process.name
-                details = {
-                    "user": name_of(uid),
-                    "command": command[:MAX_COMMAND].decode(errors="replace"),
-                }
-                self._details[process.key] = details
+                command = command_line(self._table, process)
+                self._details[process.key] = {"user": name_of(uid), "command": command}

@@ -22,9 +22,9 @@ POLL_SECONDS = 1
 ANSWER_SECONDS = 5
 # A driver that is not kept loaded can take many seconds to start.
 START_SECONDS = 30
-# While a device fails, NVML is restarted after a wait that doubles from the first to the second.
-# A host without devices uses the second, since the driver may be loaded after the reporter.
+# While a device fails, NVML is restarted after this long. The wait then doubles each time.
 FIRST_RETRY_SECONDS = 2
+# The longest wait. A host without devices always uses it, since a driver may be loaded later.
 DRIVER_RETRY_SECONDS = 60
 DRIVER_FILE = "/proc/driver/nvidia/version"
 
@@ -47,7 +47,7 @@ class _Reading(NamedTuple):
     facts: Fields
     use: Fields
     processes: list[Fields]
-    # The reason, if the device's mode keeps ordinary jobs off it.
+    # Why ordinary jobs cannot use the device in its present mode. Empty if they can.
     barred: str
 
 
@@ -167,7 +167,7 @@ class _Warning:
 class _Device:
     def __init__(self, index: int) -> None:
         self._index = index
-        # A call that hangs goes on holding this.
+        # A call that hangs keeps this limiter, so no second thread is started.
         self._limiter = trio.CapacityLimiter(1)
         self.reading = _Reading({}, {}, [], "")
         self.fault = _Warning(f"GPU {index} is not offered: %s")
@@ -278,7 +278,7 @@ class _Collector:
         return int(self._nvml.nvmlDeviceGetCount())
 
     def _problem_from(self, error: Exception) -> str:
-        """Empty for an ordinary host without GPUs."""
+        """Describe why NVML did not start. The text is empty on an ordinary host without GPUs."""
         nvml, code = self._nvml, getattr(error, "value", None)
         if code in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
             return "the NVIDIA driver is no longer loaded" if self._devices else ""

@@ -19,7 +19,7 @@ from schedload_agent._collectors.trees import EVERY_CPU, Forest, Tree
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
 
-# The median of three ignores one odd sample, and follows a real change in full at the second.
+# The median of three samples ignores one outlier, and shows a real change after two samples.
 SAMPLES_KEPT = 3
 # A CPU, or a whole container, that is in use this much of the time may have threads waiting.
 SATURATED = 0.8
@@ -156,7 +156,8 @@ class LoadMeter:
                 load = host_cpus if tree.fixed.load == EVERY_CPU else tree.fixed.load
                 fixed_load += load
             report_load += load
-            if job := _enclosing_job(tree):
+            # Only one job is charged for a tree, or the chooser would subtract its load twice.
+            for job in tree.nearest_jobs()[:1]:
                 jobs[job]["load"] = round(jobs[job]["load"] + load, 3)
                 jobs[job]["mem"] += share.memory
         pctcpu = min(100, 100 * sum(share.cpus for share in shares) / self.scope.cpus)
@@ -168,10 +169,3 @@ class LoadMeter:
             "total_pctcpu": self._pctcpu,
         }
         return fields, jobs
-
-
-def _enclosing_job(tree: Tree | None) -> str | None:
-    """The one job that is charged for a tree: the chooser must not subtract a load twice."""
-    while tree and not tree.jobs:
-        tree = tree.enclosing
-    return tree.jobs[0] if tree else None

@@ -28,7 +28,7 @@ from schedload_agent._collectors.trees import FixedLoad, Tree
 from schedload_agent._collectors.worker_thread import WorkerThread
 from schedload_agent._state import HostState, Rank, Source
 
-# A change needs two samples to pass the median, and every second is reported: 1.5 s at worst.
+# A change shows after two samples, and every second sample is reported. That takes up to 1.5 s.
 SAMPLE_SECONDS = 0.5
 SAMPLES_PER_REPORT = 2
 FIRST_SAMPLE_SECONDS = 0.25
@@ -177,16 +177,14 @@ class Machine:
         """The nearest watched jobs whose tree had this process at the last sample."""
         if not self._jobs:
             return []
-        tree = next((t for t in self._meter.forest.trees.values() if process in t.members), None)
-        while tree and not tree.jobs:
-            tree = tree.enclosing
-        return list(tree.jobs) if tree else []
+        trees = self._meter.forest.trees.values()
+        return next((list(tree.nearest_jobs()) for tree in trees if process in tree.members), [])
 
     def watch(self, job: str, root: Process) -> None:
         if job in self._jobs and self._jobs[job].root == root.key:
             return
         self.unwatch(job)
-        _check_room(len(self._jobs), "watched jobs")
+        _check_mark_limit(len(self._jobs), "watched jobs")
         tree = self._jobs[job] = self._tree_at(root, already_running=False)
         tree.jobs.append(job)
         self._publish_load()
@@ -194,12 +192,12 @@ class Machine:
     def unwatch(self, job: str) -> None:
         if tree := self._jobs.pop(job, None):
             tree.jobs.remove(job)
-            # Its work has usually just ended, so its recent load is not handed to others.
+            # The job has usually just ended, so its load is not added to that of other processes.
             self._drop_if_unmarked(tree, still_running=False)
 
     async def fix_load(self, root: Process, fixed: FixedLoad | None) -> None:
         if fixed:
-            _check_room(len(self._fixed_loads().keys() - {root.key}), "fixed loads")
+            _check_mark_limit(len(self._fixed_loads().keys() - {root.key}), "fixed loads")
             self._tree_at(root, already_running=True).fixed = fixed
             self._publish_load()
         elif tree := self._meter.forest.trees.get(root.key):
@@ -211,7 +209,7 @@ class Machine:
         """An empty comment removes the one that was there."""
         self._comments.pop(root.key, None)
         if comment:
-            _check_room(len(self._comments), "commented processes")
+            _check_mark_limit(len(self._comments), "commented processes")
             self._comments[root.key] = comment
         await self._scan()
 
@@ -244,6 +242,6 @@ class Machine:
         self._publish_load()
 
 
-def _check_room(count: int, what: str) -> None:
+def _check_mark_limit(count: int, what: str) -> None:
     if count >= MAX_MARKS:
         raise RefusedError(f"this host already has {MAX_MARKS} {what}, which is the limit")

@@ -35,6 +35,11 @@ class _Baseline(NamedTuple):
     cpu_seconds: dict[ProcessKey, float]
 
 
+def command_line(table: ProcessTable, process: Process) -> str:
+    """This may block on a stuck process."""
+    return (table.arguments(process.pid) or process.name)[:MAX_COMMAND].decode(errors="replace")
+
+
 class ProcessLister:
     """`scan` may block on a stuck process or a directory server, so it belongs in a thread."""
 
@@ -90,7 +95,6 @@ class ProcessLister:
         return 100 * process.cpu_seconds / max(SHORTEST_SPAN_SECONDS, self._table.age(process))
 
     def _row(self, process: Process, user: str, pctcpu: float) -> dict[str, Any]:
-        command = self._table.arguments(process.pid) or process.name
         return {
             "pid": process.pid,
             "user": user,
@@ -99,7 +103,7 @@ class ProcessLister:
             "state": process.state,
             "cpu_time": round(process.cpu_seconds, 1),
             "pctcpu": round(pctcpu, 1),
-            "command": command[:MAX_COMMAND].decode(errors="replace"),
+            "command": command_line(self._table, process),
         }
 
 

@@ -55,7 +55,7 @@ ChildFinder = Callable[[Process], Iterable[int]]
 
 
 def read_file(path: str) -> bytes:
-    """A kernel file's contents, or nothing if it is gone or hidden."""
+    """A kernel file's contents, or empty bytes if it is gone or hidden."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -131,7 +131,7 @@ class ProcessTable:
         return {name: value for name, _, value in (line.partition(b":") for line in lines)}
 
     def uid(self, pid: int) -> int | None:
-        """The real user. None also for a thread's id, which /proc also answers for."""
+        """The real user id. None if `pid` has gone, or is the id of a thread."""
         status = self._status(pid)
         if int(status.get(b"Tgid", 0)) != pid:
             return None

@@ -70,7 +70,7 @@ def read_topology(root: Path, cpus: Collection[int]) -> Topology:
     for cpu in sorted(cpus):
         folder = f"{root}/sys/devices/system/cpu/cpu{cpu}/topology"
         cores = sockets.setdefault(read_file(f"{folder}/physical_package_id"), {})
-        # Not core_id, which repeats between the dies of one socket.
+        # core_id is not used, because it repeats between the dies of one socket.
         cores.setdefault(read_file(f"{folder}/thread_siblings_list") or cpu, []).append(cpu)
     return [list(cores.values()) for cores in sockets.values()]
 

@@ -40,8 +40,8 @@ class Sensor:
     timeout: float = 10
 
 
-def _bare(text: str) -> str:
-    """A value without its quotes, or the comment after it. In other text, a # is text."""
+def _unquoted(text: str) -> str:
+    """Remove quotes, and a comment after quotes or a number. In other values, # is kept."""
     found = re.fullmatch(
         r"""(?:"([^"]*)"|'([^']*)'|([-+.0-9eE]*[0-9]\.?))(?:(?:\s+#|#\s).*)?""", text
     )
@@ -57,7 +57,7 @@ def parse_output(output: bytes) -> tuple[Fields, list[str]]:
             continue
         try:
             name, equals, text = line.partition("=")
-            name, value = parse_assignment(name.strip() + equals + _bare(text.strip()))
+            name, value = parse_assignment(name.strip() + equals + _unquoted(text.strip()))
             if name in _FORBIDDEN_FIELDS:
                 raise UsageError(f"a sensor may not set {name}")
             fields[name] = value

@@ -37,6 +37,13 @@ class Tree:
         # For each forked member, the bytes that it may have shared when it was first seen.
         self.inherited: dict[ProcessKey, int] = {}
 
+    def nearest_jobs(self) -> list[str]:
+        """This tree's jobs, or else those of the nearest enclosing tree that has any."""
+        tree = self
+        while not tree.jobs and tree.enclosing:
+            tree = tree.enclosing
+        return tree.jobs
+
 
 class Forest:
     """Every process is in one tree at most, so that the trees' loads can be added up."""
@@ -75,7 +82,7 @@ class Forest:
         known = sorted(tree.members, key=lambda key: key[1])
         members = [process for key in known if (process := table.find(key))]
         seen = {process.pid for process in members} | {os.getpid()}
-        for parent in members:  # Grows as we go.
+        for parent in members:  # The loop appends to this list.
             for pid in children_of(parent):
                 if pid in seen or not (child := table.process(pid)):
                     continue
@@ -114,5 +121,6 @@ class Forest:
                 tree.inherited[process.key] = inherited
                 size = max(0, size - inherited)
             total += size
-        # `largest` covers inherited pages that the parent has freed. Nested trees would repeat it.
+        # `largest` includes inherited pages that the parent has freed. A nested tree does not
+        # use it, because the enclosing tree may count the same pages.
         return total if tree.enclosing else max(total, largest)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import pwd
 
 from schedload._model.errors import RefusedError
-from schedload._model.text import encodable
 from schedload_agent._collectors.worker_thread import WorkerThread
 
 LOOK_UP_SECONDS = 3
@@ -14,13 +13,13 @@ LOOK_UP_SECONDS = 3
 def user_name(uid: int) -> str:
     """This may block."""
     try:
-        return encodable(pwd.getpwuid(uid).pw_name)
+        return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
 
 
 class UserNames:
-    """Remembers names, so that a stream of short jobs needs no look-up each."""
+    """Remembers names, so that each of many short jobs does not need a look-up."""
 
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
