@@ -92,8 +92,6 @@ class _Connection:
             "time": time.time(),
             **identity,
             "jobs": self._sent_lists["jobs"],
-            "large_processes": [],
-            "gpu_processes": [],
         }
         for layer, fields in self._sent_layers.items():
             hello[layer] = fields

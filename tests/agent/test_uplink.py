@@ -270,4 +270,5 @@ async def test_what_would_overfill_the_hello_is_in_the_first_report(autojump_clo
     report = await (await network.accept()).receive()
     assert len(encode(network.hello)) <= MAX_HELLO
     assert (report if jobs else network.hello)["sensed"] == dict.fromkeys(fields, 1)
-    assert (network.hello["gpu_processes"], report["gpu_processes"]) == ([], state.gpu_processes)
+    assert "gpu_processes" not in network.hello
+    assert report["gpu_processes"] == state.gpu_processes
