@@ -1,15 +1,14 @@
 PYTHON ?= python3
 VENV := .venv
-# One install for the tests and the linters takes much less time than two.
-TOOLS := $(VENV)/.has-test,lint
+# The stamps of two installs. The quick tier needs only the first.
+QUICK_TOOLS := $(VENV)/.has-test
+ALL_TOOLS := $(VENV)/.has-test,test-slow,lint
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
-# The release that today's code must work with, and where `make compat` installs it.
-OLD_RELEASE := d8bc604
-OLD := build/compat
 OLDEST := build/oldest
-SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+# Without bytecode, each of the tests' many processes would compile what it imports.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(VENV)/bin/pytest --dist worksteal --quiet
 
-.PHONY: demo demo-web tools bytecode test compat oldest lint bench
+.PHONY: demo demo-web tools test test-slow test-all oldest lint bench
 
 demo: $(VENV)/.has-package
 	$(VENV)/bin/python examples/demo.py
@@ -17,23 +16,23 @@ demo: $(VENV)/.has-package
 demo-web: $(VENV)/.has-web
 	$(VENV)/bin/python examples/demo_web.py
 
-tools: $(TOOLS)
+tools: $(ALL_TOOLS)
 
-# Where Python may not write bytecode, each of the tests' thousands of processes would compile it.
-bytecode: $(TOOLS)
-	$(VENV)/bin/python -m compileall -q schedload agents
+# The tests often wait, so there are more workers than a small machine has cores.
+test: $(QUICK_TOOLS)
+	$(PYTEST) --numprocesses 6 -m 'not slow' $(ONLY)
 
-test: bytecode
-	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal --quiet
+test-slow: $(ALL_TOOLS)
+	$(PYTEST) --numprocesses 3 -m slow $(ONLY)
 
-compat: $(OLD)/.has-$(OLD_RELEASE) bytecode
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --quiet tests/compat
+test-all: test
+	$(MAKE) test-slow
 
-# The tests, or those in ONLY, with each dependency at the minimum that pyproject.toml states.
+# Both tiers, or the tests in ONLY, with each dependency at the minimum that pyproject.toml states.
 oldest: $(OLDEST)/.has-minimums
 	$(OLDEST)/bin/pytest --numprocesses 3 --quiet $(ONLY)
 
-lint: $(TOOLS)
+lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -52,6 +51,11 @@ $(VENV)/.has-package: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable .
 	touch $@
 
+# One install of several extras takes much less time than one install of each.
+$(ALL_TOOLS): pyproject.toml | $(VENV)/pyvenv.cfg
+	$(INSTALL) --editable '.[test,test-slow,lint]'
+	touch $@ $(QUICK_TOOLS) $(VENV)/.has-lint
+
 $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable '.[$*]'
 	touch $@
@@ -63,20 +67,5 @@ $(OLDEST)/.has-minimums: pyproject.toml
 	  needs += project["optional-dependencies"]["dask"] + project["optional-dependencies"]["web"]; \
 	  print("\n".join(needs).replace(">=", "=="))' > $(OLDEST)/minimums.txt
 	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check \
-	  --requirement $(OLDEST)/minimums.txt --editable '.[test]'
-	touch $@
-
-# today.pth lends it today's dependencies. Python reads no .pth file in a folder added that way,
-# so today's editable schedload stays out of reach.
-$(OLD)/.has-$(OLD_RELEASE): $(TOOLS)
-	@git cat-file -e '$(OLD_RELEASE)^{commit}' 2>/dev/null || { \
-	  echo "make compat needs commit $(OLD_RELEASE) from the git history;" \
-	    "in a shallow clone, run: git fetch --unshallow" >&2; exit 1; }
-	rm -rf $(OLD)
-	mkdir -p $(OLD)/source
-	git archive --output $(OLD)/source.tar $(OLD_RELEASE)
-	tar -xf $(OLD)/source.tar -C $(OLD)/source
-	$(VENV)/bin/python -m venv --without-pip $(OLD)/venv
-	$(VENV)/bin/python $(SITE_PACKAGES) > "$$($(OLD)/venv/bin/python $(SITE_PACKAGES))/today.pth"
-	$(OLD)/venv/bin/python -m pip install --quiet --disable-pip-version-check $(OLD)/source
+	  --requirement $(OLDEST)/minimums.txt --editable '.[test,test-slow]'
 	touch $@

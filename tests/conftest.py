@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import closing, nullcontext, suppress
@@ -9,11 +10,38 @@ from hypothesis import settings
 from tests.awaited import awaited_clients
 from tests.daemons import Cluster
 from tests.secure import Secure
-from tests.sshd import SSHD, Sshd
+from tests.sshd import SYSTEM_PATH, Sshd
 
 # Seeded, and with no deadline: a busy machine must not fail a property.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    meaning = "fail a test that needs a missing program, instead of skipping it"
+    parser.addoption("--require-programs", action="store_true", help=meaning)
+
+
+def pytest_configure():
+    # `nohup` and a shell's `&` ignore these, and the programs under test would inherit that.
+    # A handler is not inherited.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            is_ctrl_c = number == signal.SIGINT
+            signal.signal(number, signal.default_int_handler if is_ctrl_c else lambda *_: None)
+
+
+def pytest_itemcollected(item):
+    if "sshd" in item.fixturenames:
+        item.add_marker(pytest.mark.slow(needs="sshd ssh"))
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("slow"):
+        for program in mark.kwargs.get("needs", "").split():
+            if not shutil.which(program, path=SYSTEM_PATH):
+                give_up = pytest.fail if item.config.getoption("require_programs") else pytest.skip
+                give_up(f"needs the program {program}; .ci/run lists the packages")
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +98,6 @@ def secure(cluster):
 
 @pytest.fixture(scope="session")
 def sshd(tmp_path_factory):
-    if SSHD is None:
-        pytest.skip("needs sshd, from the package openssh-server")
+    """OpenSSH's own server. A test that uses it is in the slow tier."""
     with closing(Sshd(tmp_path_factory.mktemp("sshd"))) as server:
         yield server

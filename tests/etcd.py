@@ -1,7 +1,6 @@
 """A real etcd on loopback, and a relay to it that a test can cut."""
 
 import select
-import shutil
 import socket
 import threading
 from base64 import b64encode
@@ -12,7 +11,7 @@ import pytest
 
 from tests.daemons import PATIENCE, eventually, free_port
 
-needs_etcd = pytest.mark.skipif(not shutil.which("etcd"), reason="needs the package etcd-server")
+needs_etcd = pytest.mark.slow(needs="etcd")
 
 
 def start_etcd(cluster, *flags, scheme="http"):

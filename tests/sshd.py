@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.daemons import Daemon, free_port
 
-SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
 class Sshd:
@@ -44,7 +44,7 @@ class Sshd:
         self.command = f"ssh -F {self.config}"
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
-        argv = [SSHD, "-D", "-e", "-f", folder / "sshd_config"]
+        argv = [shutil.which("sshd", path=SYSTEM_PATH), "-D", "-e", "-f", folder / "sshd_config"]
         self.daemon = Daemon(argv, folder / "sshd.log", port=self.port, address=address)
 
     def logins(self):

@@ -106,6 +106,7 @@ def lines_that_mypy_rejects(folder, text):
     return {script.splitlines()[int(number) - 1] for number in numbers}
 
 
+@pytest.mark.slow
 def test_mypy_accepts_every_documented_form_and_rejects_each_mistake(tmp_path):
     every_none = ", ".join(f"{name}=None" for name in keywords.PUBLIC)
     rejected = lines_that_mypy_rejects(tmp_path, f"{GOOD}farm.best({every_none}){BAD}")

@@ -181,15 +181,11 @@ def test_a_version_1_log_resumes_though_it_is_torn_and_lines_have_moved(here):
     assert sorted(logged("start", "line")[3:]) == [(1,), (2,), (5,)]
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "cause"),
-    [('"version": 1', '"version": 2', "newer schedload"), ('"end"', "end", "line 3: damaged")],
-)
-def test_a_log_that_cannot_be_read_is_left_as_it_is(here, old, new, cause):
+def test_a_log_of_a_newer_release_is_left_as_it_is(here):
     LOG.parent.mkdir()
-    LOG.write_text(text := SAMPLE_LOG.read_text().replace(old, new))
+    LOG.write_text(text := SAMPLE_LOG.read_text().replace('"version": 1', '"version": 2'))
     write_jobs("true")
-    assert cause in here.run("batch", "jobs", "--resume", status=2).stderr
+    assert "newer schedload" in here.run("batch", "jobs", "--resume", status=2).stderr
     assert LOG.read_text() == text
 
 

@@ -10,6 +10,7 @@ import pytest
 from tests.daemons import eventually
 from tests.jobs.watching import have_ended
 
+pytestmark = pytest.mark.slow(needs="sshd ssh")
 PRELUDE = """
 import os, signal, sys, time
 import dask, distributed, pytest, schedload

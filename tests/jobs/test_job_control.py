@@ -287,6 +287,7 @@ def test_a_host_whose_reporter_cannot_follow_jobs_runs_none_detached(remote):
     assert have_ended([pid]) and run.wait(PATIENCE) == 143
 
 
+@pytest.mark.slow(needs="unshare")
 def test_a_login_that_leads_to_other_namespaces_runs_jobs_but_not_detached(lab, tmp_path):
     if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a network namespace")

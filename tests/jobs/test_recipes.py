@@ -9,6 +9,7 @@ import pytest
 
 from tests.daemons import eventually
 
+pytestmark = pytest.mark.slow(needs="sshd ssh")
 DOCS = Path(__file__).parents[2] / "docs"
 # Left alone, Dask would look for the route to a public address, and listen on every interface.
 ON_LOOPBACK = """

@@ -2,7 +2,6 @@ import ast
 import json
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -61,10 +60,10 @@ def test_this_machine_needs_no_ssh_and_odd_endings_have_the_shells_statuses(here
     here.run("run", "--", "sh", "-c", "kill -9 $$", status=137)
 
 
-@pytest.mark.parametrize("shell", ["sh", "tcsh"])
+@pytest.mark.parametrize(
+    "shell", ["sh", pytest.param("tcsh", marks=pytest.mark.slow(needs="tcsh"))]
+)
 def test_login_shells_may_chatter_and_need_not_be_posix(one, tmp_path, shell):
-    if not shutil.which(shell):
-        pytest.skip(f"needs {shell}")
     ssh = script(tmp_path / "ssh", f'printf Welcome; echo news >&2; exec {shell} -c "$2"')
     env = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
     done = one.run("run", "--ssh", ssh, "--", *SHOW_ARGUMENTS, *AWKWARD, env=env)
@@ -269,7 +268,6 @@ def test_failures_of_our_own_exit_125_and_name_the_cause(one, words, cause):
     assert cause in one.run("run", *words, "--", "true", status=125).stderr
 
 
-@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_make_keeps_the_order_while_run_finds_the_room(remote, work):
     remote.add_host("a", 1)
     remote.add_host("b", 1)

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from schedload._cli.main import rschedule
-from tests.sshd import SSHD, Sshd
+from tests.sshd import Sshd
 
-pytestmark = pytest.mark.skipif(SSHD is None, reason="needs sshd, from openssh-server")
+pytestmark = pytest.mark.slow(needs="sshd ssh scp rsync")
 NAMES = ["a", "b", "c", "d"]
 
 
@@ -120,10 +120,14 @@ def test_a_host_with_no_address_is_known_as_it_is_to_plain_ssh(laptop, servers):
     assert laptop.ssh().stdout == "b\n"
 
 
-@pytest.mark.parametrize("shell", ["sh", "bash", "tcsh", "zsh"])
+@pytest.mark.parametrize(
+    "shell",
+    [
+        pytest.param(name, marks=pytest.mark.slow(needs=name))
+        for name in ("sh", "bash", "tcsh", "zsh")
+    ],
+)
 def test_an_option_reaches_the_chooser_as_it_was_typed(laptop, shell):
-    if not shutil.which(shell):
-        pytest.skip(f"needs {shell}")
     note, comment = 'd\'s "$x" 100% \\ #é!`', "a\n%h %41 $(touch x) ' \" -- *"
     laptop.set_up("--match", f"note == {note!r}", f"--comment={comment}", "--no-mine")
     assert laptop.ssh(shell=shutil.which(shell)).stdout == "d\n"

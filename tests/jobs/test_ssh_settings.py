@@ -2,7 +2,6 @@
 
 import getpass
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from tests.daemons import PATIENCE, eventually, free_port
 from tests.jobs.lab import gated, let_end, started
 from tests.jobs.watching import records, script
 
+pytestmark = pytest.mark.slow(needs="sshd ssh")
 SHARING = "ControlMaster auto\nControlPath {sockets}/%n"
 
 
@@ -148,7 +148,6 @@ def test_a_host_that_its_jump_host_cannot_reach_is_blamed(remote, configure):
     assert records(remote)["a", ANY_APP]["failed"] == 1
 
 
-@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_the_manuals_make_loses_no_recipe_to_max_startups_and_keeps_its_variables(remote, work):
     manual = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
     recipe = manual.partition("```make\n")[2].partition("\n\n")[0]

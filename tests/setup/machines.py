@@ -4,7 +4,6 @@ They share one network of their own, which has only loopback.
 """
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -42,8 +41,8 @@ def _own_groups():
 
 
 def why_not():
-    if os.geteuid() or not all(map(shutil.which, ("systemd-nspawn", "ip", PYTHON))):
-        return f"needs root, {PYTHON}, and the packages systemd-container and iproute2"
+    if os.geteuid():
+        return "needs root"
     if subprocess.run(["unshare", "--mount", "--net", "true"], capture_output=True).returncode:
         return "needs the right to make namespaces"
     if not all(os.access(group, os.W_OK) for group in _own_groups()):

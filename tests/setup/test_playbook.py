@@ -6,11 +6,13 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.daemons import BIN
 from tests.setup.machines import lend_dependencies
 
+pytestmark = pytest.mark.slow
 PLAYBOOK = Path(__file__).parents[2] / "conf/playbook.yaml"
 GROUPS = {"choosers": ["both"], "hosts": ["both", "node"], "web": ["both"], "clients": ["laptop"]}
 CLIENT = {"ca.crt", "client.yaml"}

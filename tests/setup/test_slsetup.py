@@ -77,9 +77,8 @@ def test_the_files_give_a_working_farm_and_status_works_on_the_chooser(cluster, 
     eventually(lambda: cluster.run("hostnames", "--config", etc).stdout == "a\n")
 
 
-@pytest.mark.skipif(
-    os.geteuid() != 0 or not shutil.which("systemd-sysusers"), reason="needs root and systemd"
-)
+@pytest.mark.slow(needs="systemd-sysusers")
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 def test_systemd_gives_an_image_its_users_and_owners_and_finds_the_unit_enabled(
     slsetup, root, farm_dir
 ):
@@ -107,7 +106,7 @@ def test_systemd_gives_an_image_its_users_and_owners_and_finds_the_unit_enabled(
     assert f"\nExecStart={BIN.resolve()}/slchoosed\n" in unit
 
 
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs the package systemd")
+@pytest.mark.slow(needs="systemd-analyze")
 def test_systemd_finds_a_program_at_an_awkward_path(tmp_path):
     program = tmp_path / "100% é %h" / "slreportd"
     program.parent.mkdir()

@@ -10,7 +10,7 @@ import pytest
 from tests.daemons import eventually
 from tests.setup.machines import PYTHON, Machine, why_not
 
-pytestmark = pytest.mark.skipif(bool(why_not()), reason=str(why_not()))
+pytestmark = pytest.mark.slow(needs=f"systemd-nspawn ip unshare {PYTHON}")
 FARM = "/mnt/shared/farm"
 STATE = (
     "find /etc/schedload /etc/systemd/system /etc/passwd -printf '%p %m %u %T@\\n' | sort;"
@@ -40,6 +40,8 @@ def install(machine, prefix="/opt/schedload", options=""):
 
 @pytest.fixture
 def machines(tmp_path, wheel, spawn):
+    if reason := why_not():
+        pytest.skip(reason)
     (tmp_path / "shared").mkdir()
     shutil.copy(wheel, tmp_path / "shared")
     script = "ip link set lo up && echo up && exec sleep 3600"

@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 # Ctrl-T prints the line being edited, and empties it.
@@ -39,11 +37,14 @@ COMPLETIONS = [
 ]
 
 
-@pytest.fixture(params=START_UP)
+NEEDS_ZSH = pytest.mark.slow(needs="zsh")
+
+
+@pytest.fixture(
+    params=["bash", *(pytest.param(name, marks=NEEDS_ZSH) for name in ("zsh", "zsh from fpath"))]
+)
 def complete(request, farm, terminal, tmp_path):
     shell = request.param.split()[0]
-    if not shutil.which(shell):
-        pytest.skip(f"needs {shell}")
     start_up = START_UP[request.param]
     if "fpath" in request.param:
         (tmp_path / "_rschedule").write_text(farm.run("completion", "zsh").stdout)

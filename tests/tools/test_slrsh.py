@@ -1,7 +1,6 @@
 import os
 import random
 import shlex
-import shutil
 import signal
 import subprocess
 
@@ -260,7 +259,7 @@ def test_a_closed_pipe_is_not_an_error_message(slrsh, farm, sshd):
     assert process.stderr.read() == ""
 
 
-@pytest.mark.skipif(not shutil.which("parallel"), reason="needs GNU parallel")
+@pytest.mark.slow(needs="parallel")
 def test_gnu_parallel_uses_the_list_written_for_it(farm, sshd, tmp_path):
     farm.add_host("a", 2)
     farm.add_host("b", 4, dynamic={"report_load": 3})

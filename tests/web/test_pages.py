@@ -8,19 +8,25 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-from playwright.sync_api import expect
 
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, gated, started
 from tests.web.conftest import HERE
-from tests.web.site import CHROMIUM, Site, chromium
+from tests.web.site import Site, chromium
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs the package chromium")
-expect.set_options(timeout=1000 * PATIENCE)
+pytestmark = pytest.mark.slow(needs="chromium")
 
 MARKUP = '<img src=x onerror="console.error(1)">'
 ZONE = "America/New_York"
 PAGES = ("/", "/hosts/gpu1", "/gpus", "/jobs", "/where", "/reservations", "/usage")
+
+
+def expect(subject):
+    # The quick tier collects this file too, and has no playwright.
+    from playwright import sync_api
+
+    sync_api.expect.set_options(timeout=1000 * PATIENCE)
+    return sync_api.expect(subject)
 
 
 @pytest.fixture
