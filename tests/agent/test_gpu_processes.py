@@ -46,7 +46,7 @@ def test_a_reporter_names_the_users_and_jobs_on_its_devices(
     child = int(job.stdout.readline())
     slreportd()
     peer = chooser.accept()
-    assert peer.hello["gpu_processes"] == []
+    assert "gpu_processes" not in peer.hello
     peer.do("watch", job="train", pid=job.pid)
     peer.do("fixed_load", pid=child, load=1)
     peer.until(lambda: peer.dynamic.get("gpu1_busy") == 0)
