@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from schedload._model.errors import UsageError
-from schedload._model.job_frames import read_ending
+from schedload._model.stored import ENDING, read_json_lines
 from schedload._system.files import replace_file
 from schedload_agent._collectors.fault_log import FaultLog
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HEADER = {"format": "schedload-endings", "version": 1}
-# No job starts without a chooser, so this is enough unless more than this were running at once.
+# No job starts while the chooser is away, so only the jobs that were running then can end unheard.
 _KEPT = 2048
 
 
@@ -35,20 +35,23 @@ class Endings:
         # How many more lines may be appended before the file is written afresh.
         self._room = 0
         self._is_foreign = False
+        # Lines that could not be read. They are written back as they were.
+        self._damaged: list[bytes] = []
         try:
             self._load(path.read_bytes().split(b"\n")[:-1])
         except FileNotFoundError:
             pass
-        except (OSError, ValueError, TypeError, UsageError) as error:
+        except (OSError, UsageError) as error:
             self._is_foreign = True
             log.error("%s is not used: %s. Move it away, and restart", path, error)
 
     def _load(self, lines: list[bytes]) -> None:
-        if lines and json.loads(lines[0]) != _HEADER:
-            raise ValueError("it is in a format that needs a newer schedload")
-        for line in lines[1:]:
-            name, ending = json.loads(line)
-            self._remember(name, read_ending(ending))
+        shape = (str, ENDING)
+        for line, pair in read_json_lines(lines, _HEADER, shape, str(self._path), log.warning):
+            if pair:
+                self._remember(*pair)
+            else:
+                self._damaged.append(line)
 
     def get(self, name: str) -> CopyEnding | None:
         return self._by_name.get(name)
@@ -68,8 +71,8 @@ class Endings:
                 with open(self._path, "a") as file:
                     file.write(json.dumps([name, ending]) + "\n")
             else:
-                lines = map(json.dumps, [_HEADER, *self._by_name.items()])
-                replace_file(self._path, "\n".join([*lines, ""]).encode(), mode=0o600)
+                lines = [json.dumps(one).encode() for one in [_HEADER, *self._by_name.items()]]
+                replace_file(self._path, b"\n".join([*lines, *self._damaged, b""]), mode=0o600)
         except OSError as error:
             self._faults.note(f"cannot write it: {error.strerror}")
         else:

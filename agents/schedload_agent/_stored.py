@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 import trio
 
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.fields import check_fields, without_expired, without_nil
+from schedload._model.fields import CLOSURES, check_fields, without_expired, without_nil
+from schedload._model.stored import MapOf, read_json_file
 from schedload._model.text import parse_name
 from schedload._model.units import brief
 from schedload._system.files import replace_file
@@ -40,6 +41,8 @@ class StoredFile:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))  # Renaming over a link would replace the link.
         self._lock = self._take_lock()
+        # Fields that could not be read. They stay in the file until they are set or removed.
+        self.damaged: dict[str, object] = {}
         try:
             self.reporter_id, self.fields_at_start = self._parse(self.path.read_bytes())
         except FileNotFoundError:
@@ -69,26 +72,34 @@ class StoredFile:
         return lock
 
     def _parse(self, data: bytes) -> tuple[str, Fields]:
+        shape = {"id": parse_name, "fields": MapOf(object)}
         try:
-            contents = json.loads(data)
-            if not isinstance(contents, dict):
-                raise UsageError("it is not a JSON object")
-            if (version := contents.get("version")) != FORMAT_VERSION:
-                raise UsageError(
-                    f"its version is {brief(version)} and this slreportd reads {FORMAT_VERSION}"
-                )
-            fields = without_nil(check_fields(contents.get("fields")))
-            if "hostname" in fields:
-                raise UsageError("hostname cannot be a stored field")
-            return parse_name(contents.get("id"), "id"), _OPEN | fields
-        except (ValueError, RecursionError) as error:
+            contents = read_json_file(data, FORMAT_VERSION, shape, str(self.path), log.warning)
+        except UsageError as error:
             raise UsageError(
                 f"the stored file {self.path} is damaged or foreign: {error}. It is left as it is;"
                 " mend it, or move it away to start with no stored fields or reservation"
             ) from None
+        fields: Fields = dict(_OPEN)
+        for name, value in contents["fields"].items():
+            try:
+                if name == "hostname":
+                    raise UsageError("hostname cannot be a stored field")
+                fields |= without_nil(check_fields({name: value}))
+            except UsageError as error:
+                log.error("the field %s in %s is damaged: %s", name, self.path, error)
+                if name in CLOSURES:  # The host may be meant to be closed, so keep it closed.
+                    fields[name] = brief(value)
+                else:
+                    self.damaged[name] = value
+        return contents["id"], fields
 
     def write(self, fields: Fields) -> None:
-        contents = {"version": FORMAT_VERSION, "id": self.reporter_id, "fields": fields}
+        contents = {
+            "version": FORMAT_VERSION,
+            "id": self.reporter_id,
+            "fields": self.damaged | fields,
+        }
         try:
             replace_file(self.path, (json.dumps(contents, indent=2) + "\n").encode(), mode=0o644)
         except OSError as error:
@@ -120,6 +131,8 @@ class StoredFields:
                     raise RefusedError(f"{name} has changed meanwhile, to {brief(actual)}")
             fields = _OPEN | without_nil(self._fields | changes)
             self._state.check_room(_SOURCE, fields)
+            for name in changes:
+                self._file.damaged.pop(name, None)
             # Once begun this is not cancelled, so memory and disk always agree.
             await trio.to_thread.run_sync(self._file.write, fields)
             self._state.publish(_SOURCE, fields)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 from weakref import WeakValueDictionary
 
 import trio
@@ -15,6 +15,7 @@ import trio
 from schedload._chooser.config import HistorySettings
 from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
 from schedload._chooser.storage.history_file import HistoryFile, Query
+from schedload._model.sentences import times_in
 
 if TYPE_CHECKING:
     from schedload._model.messages import HistoryEvent, HistoryRow
@@ -34,7 +35,7 @@ class History:
     ) -> None:
         self.settings = HistorySettings()
         self._file = HistoryFile(path)
-        self._threads = FileThreads(f"the history {path}", note)
+        self._threads = FileThreads(self._file, "the history", note)
         self._forget = forget
         self._jobs: dict[str, HistoryRow] = {}
         self._events: deque[HistoryEvent] = deque(maxlen=_MOST_UNWRITTEN)
@@ -54,9 +55,8 @@ class History:
             ended.set()
 
     def add_event(self, event: str, hostname: str, user: str | None = None, text: str = "") -> None:
-        self._events.append(
-            {"time": time.time(), "event": event, "hostname": hostname, "user": user, "text": text}
-        )
+        row = {"time": time.time(), "event": event, "hostname": hostname, "user": user}
+        self._events.append(cast("HistoryEvent", row | {"text": text, **times_in(text)}))
 
     def _done_with(self, row: HistoryRow) -> None:
         if self._jobs.get(row["id"]) is row:

@@ -13,7 +13,7 @@ from functools import partial
 
 import trio
 
-from schedload._chooser.auth.tokens import Tokens, read_tokens
+from schedload._chooser.auth.tokens import Tokens
 from schedload._chooser.config import Settings, read_settings
 from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.server import Server, open_listeners, raise_descriptor_limit
@@ -51,7 +51,9 @@ def _configure(service: Service, server: Server, settings: Settings) -> None:
     if settings.tls_cert and settings.tls_key:
         context = tls.server_context(settings.tls_cert, settings.tls_key)
     if settings.tokens_file:
-        tokens = Tokens(read_tokens(settings.tokens_file), settings.tokens_file)
+        tokens = Tokens(
+            settings.tokens_file, partial(service.note, level=logging.ERROR, code="tokens")
+        )
     service.set_resource_log(ResourceLog(settings.resource_log) if settings.resource_log else None)
     service.settings, service.tokens, server.tls = settings, tokens, context
     service.history.settings = settings.history

@@ -20,12 +20,13 @@ from schedload._chooser.refusals import Refusals
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.storage.history_file import FILENAME as HISTORY_FILE
-from schedload._chooser.storage.sqlite import ABOUT, NoStore, Store, Writes, new_about
+from schedload._chooser.storage.sqlite import NoStore, Store, Writes
 from schedload._chooser.storage.usage_file import FILENAME as USAGE_FILE
 from schedload._chooser.usage_log import UsageLog
 from schedload._core.farm import Farm
 from schedload._core.hosts.membership import last_report
 from schedload._core.request import Part
+from schedload._core.store_format import ABOUT, read_about
 from schedload._core.work import T, Work, finish
 from schedload._model.errors import Error, NotLeaderError
 
@@ -117,7 +118,7 @@ class Service:
         self, store: Store, saved: Writes, term: trio.CancelScope | None = None
     ) -> None:
         """Begin serving clients, until the deadline of `term`, if there is one."""
-        about = saved.get(ABOUT) or new_about()
+        about = read_about(saved, os.urandom(8).hex(), partial(self.note, code="damaged"))
         self.store, self.store_id = store, about["id"]
         self._is_leading, self._term, self.leader = True, term, None
         self._replace_farm(saved)
@@ -151,7 +152,7 @@ class Service:
         self.resource_log = resource_log
         self.farm.effects.resource_events = deque() if resource_log and self._is_leading else None
 
-    def note(self, text: str, level: int = logging.INFO, *, code: str = "store") -> None:
+    def note(self, text: str, level: int = logging.INFO, *, code: str) -> None:
         """Log an event, and keep it for `status`. Those of the commonest code are dropped first."""
         self.events.append((time.time(), code, text))
         if len(self.events) > _RECENT_EVENTS:
@@ -250,7 +251,8 @@ class Service:
         while effects.endings:
             self.history.add(effects.endings.popleft())
         while effects.notes:
-            self.note(effects.notes.popleft(), code="host")
+            code, text = effects.notes.popleft()
+            self.note(text, code=code)
         if not effects.changes:
             return False
         changes, durable = effects.changes, effects.durable

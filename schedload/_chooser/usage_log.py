@@ -27,7 +27,7 @@ class UsageLog:
         self.settings = UsageSettings()
         self.sums = Sums()
         self._file = UsageFile(path)
-        self._threads = FileThreads(f"the usage file {path}", note)
+        self._threads = FileThreads(self._file, "the usage file", note)
         self._writing = trio.Lock()
         # Taken from `sums`, and not written yet.
         self._taken: list[tuple[Key, Row]] = []
@@ -55,8 +55,9 @@ class UsageLog:
     async def write(self, *, with_hosts: bool) -> None:
         """Write all that has been summed, or set `problem`."""
         async with self._writing:
-            for rows in [self.sums.others, *[self.sums.hosts] * with_hosts]:
-                for _ in range(1 + bool(self._taken) + len(rows) // _ROWS_A_WRITE):
+            for rows in [self.sums.others, self.sums.hosts] if with_hosts else [self.sums.others]:
+                # Rows that an earlier write left take one more write.
+                for _ in range((2 if self._taken else 1) + len(rows) // _ROWS_A_WRITE):
                     self._taken = self._taken or take(rows, _ROWS_A_WRITE)
                     # A write adds, so one that was cancelled could not be tried again.
                     with trio.CancelScope(shield=True):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from schedload._core.holds.hold import Hold, Slot
     from schedload._model.messages import HistoryRow
 
-# Figures that change with every job are saved this late, and this many at a time.
+# Figures that change with every job are saved after this many seconds, and in batches.
 _SAVE_DELAY = 3
 _SAVE_BATCH = 50
 
@@ -41,17 +41,21 @@ class Effects:
         self.endings: deque[HistoryRow] = deque()
         # The keys of hosts whose reporters should store a reservation or a drain, or its end.
         self.hand_overs: deque[str] = deque()
-        # Events for the history: what, the host's name, a remark, and whose doing it was.
+        # Events for the history: the event, the host's name, a remark, and the user who caused it.
         self.host_events: deque[tuple[str, str, str, str | None]] = deque(maxlen=20_000)
         # None while nobody keeps a resource log.
         self.resource_events: deque[ResourceEvent] | None = None
-        self.notes: deque[str] = deque(maxlen=10_000)
+        # Events for the log and `status`: a code, and a text.
+        self.notes: deque[tuple[str, str]] = deque(maxlen=10_000)
         # Bugs that were met and contained, for the log.
         self.errors: deque[Exception] = deque(maxlen=10)
         self._later: OrderedDict[str, tuple[float, Callable[[str], Any]]] = OrderedDict()
 
     def unwatch(self, host: HostState, job: str) -> None:
         self.requests.append((host.key, {"op": "unwatch", "job": job}))
+
+    def note(self, code: str, text: str) -> None:
+        self.notes.append((code, text))
 
     def record_event(self, event: str, name: str, text: str = "", user: str | None = None) -> None:
         self.host_events.append((event, name, text, user))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ from schedload._core.holds.grants import HOLD_LIMIT, Grants
 from schedload._core.holds.hold import Hold, lifetime
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import DEATH_SECONDS, Owner, Owners
+from schedload._core.holds.records import read_hold
 from schedload._core.hosts.membership import Membership, Report
 from schedload._core.hosts.state import HostState, Topology
 from schedload._core.hosts.table import HostTable
@@ -44,7 +46,7 @@ from schedload._core.reports.listings import Listings
 from schedload._core.reports.resources import Resources
 from schedload._core.request import Caller, Request
 from schedload._core.rules import build_pipeline
-from schedload._core.store_format import read_hold
+from schedload._core.store_format import read_store
 from schedload._core.work import Pace, Work, finish
 from schedload._model.errors import NoMatchError, RefusedError
 from schedload._model.units import format_duration
@@ -136,44 +138,27 @@ class Farm:
         self._service.start_over(now)
 
     def restore(self, saved: Mapping[str, Any], now: float) -> None:
-        """Load a store into a new farm."""
-        membership, holds, jobs, endings, closures = self._membership, [], [], [], []
-        for key, record in saved.items():
-            kind, _, name = key.partition("/")
-            if kind == "host":
-                membership.restore_host(record)
-            elif kind in ("booking", "reserve", "drain"):
-                closures.append((kind, name, record))
-            elif kind == "record":
-                self._records.restore_record(name, record)
-            elif kind == "app":
-                self._records.app(name).restore(record)
-            elif kind == "group":
-                self._groups.restore(key, record)
-            elif kind == "sticky":
-                self._sticky.restore(key, record)
-            elif kind == "usage":
-                self._usage.rows[key] = record
-            elif kind == "hold":
-                holds.append(record)
-            elif kind == "job":
-                jobs.append(read_job(record))
-            elif kind == "cancelled":
-                self._jobs.submissions.cancelled[name] = record
-            elif kind == "ended":
-                endings.append(record)
-        self.effects.endings.extend(sorted(endings, key=lambda row: row["ended"]))
-        for closure in closures:
-            self.calendar.restore(*closure, now)
+        """Load a store into a new farm. A damaged record is named in a note, and left as it is."""
+        effects, membership = self.effects, self._membership
+        stored = read_store(saved, partial(effects.note, "damaged"))
+        for record in stored["host"].values():
+            membership.restore_host(record)
+        self._records.restore(stored["app"], stored["record"])
+        self._groups.restore(stored["group"])
+        self._sticky.restore(stored["sticky"])
+        self._usage.restore(stored)
+        self._jobs.submissions.cancelled |= stored["cancelled"]
+        effects.endings.extend(sorted(stored["ended"].values(), key=lambda row: row["ended"]))
+        self.calendar.restore(stored, now)
         membership.finish_restoring(now)
-        offset = self.effects.wall_offset
-        for record in holds:
-            hold = read_hold(
-                record, lambda name: membership.absent_entry(name, now), self.policy, offset, now
-            )
+        find = partial(membership.absent_entry, now=now)
+        for record in stored["hold"].values():
+            hold = read_hold(record, find, self.policy, effects.wall_offset, now)
             finish(self._grants.reinstate(hold, now, self.policy, if_free=False))
-        self.effects.changes.clear()
-        finish(self._jobs.restore(jobs, now))
+        effects.changes.clear()
+        jobs = [read_job(record) for record in stored["job"].values()]
+        is_whole = len(jobs) == sum(key.startswith("job/") for key in saved)
+        finish(self._jobs.restore(jobs, now, is_whole=is_whole))
         finish(self.calendar.tick(now))
         if saved:
             self._restarted_at, self._service.is_paused = now, True

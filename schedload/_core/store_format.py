@@ -1,66 +1,44 @@
-"""A hold as plain values: in the store, and in an owner's claim."""
+"""Every kind of record in the chooser's store. docs/formats.md says how to change one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from schedload._core.holds.hold import Hold, Slot
-from schedload._core.hosts.state import HostState
-from schedload._core.policy import DEFAULT_ACCOUNT, Policy
-from schedload._core.request import Caller, Request
-from schedload._core.work import Pace, Work, finish
+import msgpack
+
 from schedload._model import keywords
 from schedload._model.errors import UsageError
-from schedload._model.fields import MAX_BOUND_CPUS, MAX_CPUS, MAX_GPUS, parse_hostname
+from schedload._model.fields import DRAINED, RESERVED, check_fields, parse_hostname
+from schedload._model.stored import (
+    ENDING,
+    Complain,
+    IfPresent,
+    MapOf,
+    OrElse,
+    OrNone,
+    Shape,
+    Undecodable,
+    check,
+    parse_scalar,
+    read_record,
+)
 from schedload._model.text import parse_text
-from schedload._model.units import parse_count, parse_number, parse_size
+from schedload._model.units import parse_number
 
-HoldRecord = dict[str, Any]
-FindHost = Callable[[str], HostState]
+FORMAT_VERSION = 1
+# The key of the record that holds the version, and an id that tells this store from any other.
+ABOUT = "store"
 
 _MAX_BORN_ITEMS = 8
 
 
-def store_key(hold: Hold) -> str:
-    # The length keeps user a/b with key c apart from user a with key b/c.
-    return f"hold/{len(hold.user)}/{hold.user}/{hold.key}"
-
-
-def hold_record(hold: Hold, wall_offset: float) -> HoldRecord:
-    request = hold.request
-    settled = {"hold_time": request.hold_time, "account": request.account}
-    options = request.options | settled
-    return {
-        "key": hold.key,
-        "caller": request.caller[:3],
-        "options": {name: options[name] for name in keywords.STORED if options.get(name)},
-        "slots": [slot.record() for slot in hold.slots],
-        "exclusive": hold.exclusive,
-        "granted_at": hold.granted_at + wall_offset,
-        "expires": None if hold.expires is None else hold.expires + wall_offset,
-        "released": hold.is_released,
-        "disowned": hold.is_disowned,
-    }
-
-
-def read_hold(
-    record: HoldRecord, find: FindHost, policy: Policy, wall_offset: float, now: float
-) -> Hold:
-    options = record["options"]
-    account = options.get("account", DEFAULT_ACCOUNT)
-    request = Request((), Caller(*record["caller"]), account, options, now)
-    hold = Hold(record["key"], request, [], min(now, record["granted_at"] - wall_offset))
-    request.since = hold.granted_at
-    finish(read_slots(hold, record["slots"], find, policy, readers=_STORED_SLOT))
-    hold.exclusive, hold.stored = record["exclusive"], True
-    hold.is_released = record.get("released", False)
-    hold.is_disowned = record.get("disowned", False)
-    if record["expires"] is not None:
-        # However the wall clock has jumped, a hold gets no more than it was given.
-        longest = request.hold_time or record["expires"] - record["granted_at"]
-        hold.expires = min(record["expires"] - wall_offset, now + longest)
-    return hold
+def unpack(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(data)
+    except (ValueError, TypeError):
+        return Undecodable()
 
 
 def parse_born(value: object, what: str) -> object:
@@ -76,79 +54,186 @@ def parse_born(value: object, what: str) -> object:
     return value
 
 
-def _born_if_valid(value: object, what: str) -> object:
-    """Version 1.0.0 stored any value. A bad one is dropped, and its hold kept."""
-    try:
-        return parse_born(value, what)
-    except UsageError:
-        return None
+def _parse_layers(value: object, what: str) -> object:
+    """A host's const, stored and dynamic fields, packed together."""
+    check((check_fields,) * 3, unpack(check(bytes, value, [], what)), [], what)
+    return value
 
 
-def _numbers(value: object, what: str) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple):
-        raise UsageError(f"{what} must be a list")
-    return tuple(parse_count(number, what, maximum=MAX_CPUS) for number in value)
+def _closure_fields(kind: str) -> dict[str, Shape]:
+    texts = dict.fromkeys((kind, f"{kind}_by", f"{kind}_id"), parse_scalar)
+    return texts | dict.fromkeys((f"{kind}_at", f"{kind}_until"), float)
 
 
-def _distinct_numbers(most: int) -> keywords.Parser:
-    def parse(value: object, what: str) -> tuple[int, ...]:
-        if isinstance(value, list) and len(value) > most:
-            raise UsageError(f"{what} may have {most} entries")
-        numbers = _numbers(value, what)
-        if len(set(numbers)) < len(numbers):
-            raise UsageError(f"{what} names one twice")
-        return numbers
-
-    return parse
+def _pending(kind: str) -> Shape:
+    """Stored fields that a reporter has yet to take. None removes a field."""
+    shapes = {name: OrElse(OrNone(its), None) for name, its in _closure_fields(kind).items()}
+    return shapes | {kind: parse_scalar, f"{kind}_id": IfPresent(OrNone(parse_scalar))}
 
 
-_STORED_SLOT: dict[str, keywords.Parser] = {
+_HOST = {
+    "name": parse_hostname,
+    "left_at": OrElse(OrNone(float), None),
+    "closures": IfPresent(
+        {
+            name: IfPresent(shape)
+            for kind in (RESERVED, DRAINED)
+            for name, shape in _closure_fields(kind).items()
+        }
+    ),
+    "layers": IfPresent(_parse_layers),
+}
+_BOOKING = {
+    "start": float,
+    "end": OrNone(float),
+    "kind": keywords.one_of((RESERVED, DRAINED)),
+    "key": str,
+    "user": str,
+    "text": str,
+    "id": str,
+}
+
+_SLOT = {
     "host": parse_hostname,
-    "load": lambda value, what: parse_number(value, what, minimum=0),
-    "mem": parse_size,
-    "gpus": _numbers,
-    "gpu_mem": parse_size,
-    "cpu_set": _numbers,
-    "use": keywords.parse_use,
-    "pid": parse_count,
-    "born": _born_if_valid,
+    "load": OrElse(float, 1),
+    **dict.fromkeys(("mem", "gpu_mem", "pid"), IfPresent(int)),
+    **dict.fromkeys(("gpus", "cpu_set"), IfPresent([int])),
+    "use": IfPresent(MapOf(int)),
+    "born": IfPresent(parse_born),
 }
-_CLAIMED_SLOT = _STORED_SLOT | {
-    "gpus": _distinct_numbers(MAX_GPUS),
-    "cpu_set": _distinct_numbers(MAX_BOUND_CPUS),
-    "born": parse_born,
+_HOLD = {
+    "key": str,
+    # The user, and the host and PID that asked.
+    "caller": (str, str, int),
+    "options": {name: IfPresent(keywords.WIRE_HOLD[name]) for name in keywords.STORED},
+    "slots": [_SLOT],
+    "exclusive": OrElse(bool, True),
+    "granted_at": float,
+    "expires": OrNone(float),
+    **dict.fromkeys(("released", "disowned"), IfPresent(bool)),
+}
+
+_FACTS = {
+    "id": str,
+    "batch": OrElse(OrNone(str), None),
+    "user": str,
+    "command": OrElse(str, ""),
+    "app": OrElse(OrNone(str), None),
+    "account": OrElse(str, ""),
+    "hostnames": [str],
+    "gpus": [[int]],
+    **dict.fromkeys(("cpus", "mem", "waited"), OrElse(float, 0)),
+    "use": OrElse(MapOf(int), {}),
+}
+_LOG = {"path": bytes, "inode": str, "offset": int}
+_COPY = {
+    "host": str,
+    "address": OrElse(OrNone(str), None),
+    "start": {
+        **dict.fromkeys(("rank", "uid", "pid", "born", "session", "session_born"), int),
+        "namespace": str,
+        "log": IfPresent(_LOG),
+    },
+    "is_supervised": bool,
+    "ending": OrElse(OrNone(ENDING), None),
+    "is_unseen": OrElse(bool, False),
+    "peak_mem": OrElse(int, 0),
+}
+_JOB = {
+    "facts": _FACTS,
+    "started": float,
+    "key": str,
+    "session": str,
+    "serial": int,
+    "is_detached": bool,
+    "copies": [_COPY],
+    "is_charged": OrElse(bool, True),
+    "cancelled_by": OrElse(OrNone(str), None),
+    "is_abandoned": OrElse(bool, False),
+    "freed_hold": OrElse(OrNone(_HOLD), None),
 }
 
 
-def read_slots(
-    hold: Hold,
-    records: object,
-    find: FindHost,
-    policy: Policy,
-    readers: dict[str, keywords.Parser] = _CLAIMED_SLOT,
-) -> Work[None]:
-    """Give a hold the slots of a record."""
-    if not isinstance(records, list) or not 1 <= len(records) <= keywords.MAX_SLOTS:
-        raise UsageError(f"a hold has 1 to {keywords.MAX_SLOTS} slots")
-    pace = Pace()
-    for rank, record in enumerate(records):
-        given = keywords.read_keywords(record, readers)
-        if "host" not in given:
-            raise UsageError("a slot needs a host")
-        use = given.get("use", ())
-        slot = Slot(
-            find(given["host"]),
-            min(given.get("load", 1), MAX_CPUS),
-            given.get("mem", 0),
-            tuple(pair for pair in use if pair[0] not in policy.counters),
-            tuple(pair for pair in use if pair[0] in policy.counters),
-        )
-        slot.gpus, slot.cpu_set = given.get("gpus", ()), given.get("cpu_set", ())
-        if slot.gpus and given.get("gpu_mem"):
-            slot.gpu_mem, slot.gpu_user = given["gpu_mem"], hold.user
-        hold.slots.append(slot)
-        hold.exclusive = hold.exclusive or slot.is_exclusive()
-        if given.get("pid"):
-            hold.attach(rank, given["pid"], given.get("born"))
-        if pace.is_due(60 + 5 * len(slot.cpu_set)):
-            yield
+def ended_job(path: Shape) -> Shape:
+    """A row of the history. A log's path is bytes in the store, and text in history.db."""
+    place = _LOG | {"path": path, "host": str, "address": OrNone(str), "end": OrNone(int)}
+    return _FACTS | {
+        **dict.fromkeys(("started", "elapsed", "cpu_time"), OrElse(OrNone(float), None)),
+        "ended": float,
+        "status": OrNone(int),
+        "reason": str,
+        **dict.fromkeys(("cancelled_by", "message"), OrElse(OrNone(str), None)),
+        "peak_mem": OrElse(OrNone(int), None),
+        "logs": OrElse([place], []),
+    }
+
+
+# A count, a mean and a variance.
+_AVERAGE = (int, float, float)
+_TRACK_RECORD = {
+    **dict.fromkeys(("allowance", "streak", "failures", "unblamed", "day", "today"), int),
+    **dict.fromkeys(("total_ok", "total_failed", "total_wrong"), int),
+    **dict.fromkeys(("run_time", "turnaround"), _AVERAGE),
+}
+_APP = {
+    # Hosts, and whether the last job on each went well.
+    "latest": [(str, bool)],
+    "failing": bool,
+    "usual_failures": IfPresent(float),
+    **dict.fromkeys(("sizes", "base_time"), _AVERAGE),
+}
+
+# A record's key is its kind, a slash and its name.
+KINDS: dict[str, Shape] = {
+    "host": _HOST,
+    "booking": _BOOKING,
+    "reserve": _pending(RESERVED),
+    "drain": _pending(DRAINED),
+    "hold": _HOLD,
+    "job": _JOB,
+    "ended": ended_job(bytes),
+    # Who cancelled a job or batch that may yet ask for room.
+    "cancelled": str,
+    "record": _TRACK_RECORD,
+    "app": _APP,
+    "group": {"level": str, "platform": str, "succeeded": bool, "failed": bool},
+    "sticky": {"host": str, "until": float},
+    # The total, the recent figure, and when that was last decayed.
+    **dict.fromkeys(("usage/user", "usage/account", "usage/host"), (float, float, float)),
+}
+_KEY = re.compile(f"({'|'.join(KINDS)})/(.*)", re.DOTALL)
+
+
+def check_version(saved: Mapping[str, Any], where: object) -> None:
+    """Refuse a store that has records, unless it says that they are in this format."""
+    if not saved:
+        return
+    try:
+        version = check({"version": int}, saved.get(ABOUT, {}), [])["version"]
+    except UsageError as error:
+        problem = f"has a damaged record {ABOUT}: {error}"
+    else:
+        if version == FORMAT_VERSION:
+            return
+        problem = f"has format {version}, and this slchoosed reads {FORMAT_VERSION}"
+    raise UsageError(f"the store in {where} {problem}; it is left as it is")
+
+
+def read_about(saved: Mapping[str, Any], new_id: str, complain: Complain) -> dict[str, Any]:
+    """The ABOUT record of a store that `check_version` has passed, or of a new one."""
+    about = saved.get(ABOUT, {"version": FORMAT_VERSION, "id": new_id})
+    shape = {"version": int, "id": OrElse(str, new_id)}
+    return dict(read_record(shape, about, f"the stored record {ABOUT}", complain))
+
+
+def read_store(saved: Mapping[str, Any], complain: Complain) -> dict[str, dict[str, Any]]:
+    """The records that can be used, by kind and name."""
+    records: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+    for key, value in saved.items():
+        what = f"the stored record {key}"
+        if found := _KEY.fullmatch(key):
+            if (record := read_record(KINDS[found[1]], value, what, complain)) is not None:
+                records[found[1]][found[2]] = record
+        elif key != ABOUT:
+            complain(f"{what} is skipped: its kind is unknown")
+    return records

@@ -15,14 +15,16 @@ from typing import NamedTuple
 
 from schedload._config.settings import SYSTEM_CONFIG_DIR
 from schedload._model.errors import RefusedError, UsageError
+from schedload._model.stored import IfPresent, MapOf, read_json_file
 from schedload._setup.roles import UNIT_DIR, File
 from schedload._system.files import PRIVATE, PUBLIC, ids_of, replace_file
+from schedload._system.program import complain
 
-# What slsetup last wrote, by which it tells a file that has been edited from one that is just old.
+# The hashes of what slsetup last wrote. They tell an edited file from one that is only old.
 RECORD = Path(SYSTEM_CONFIG_DIR, ".slsetup.json")
 RECORD_VERSION = 1
-# Release 1.0.0 had no slsetup, so its units were copied by hand.
-_UNITS_OF_1_0 = (
+# The hashes of the units that sites copied by hand before there was a record. They are not edits.
+_UNRECORDED_UNITS = (
     "2117accc088515ae0e162dbc8c1ac969c68f8193ff6d522f42c346241f5f6d78",
     "8cb5d9bd78d4598b6d9ff31ea0515a2c7e87b5b5aaaedcad7ee4dd5c6f6871d6",
 )
@@ -38,15 +40,15 @@ def _digest(data: bytes) -> str:
 
 
 def _read_record(path: Path) -> dict[str, str]:
+    """A file whose hash is damaged counts as edited, so it is not replaced."""
+    shape, warn = {"sha256": MapOf(IfPresent(str))}, partial(complain, "slsetup")
     try:
-        contents = json.loads(path.read_bytes())
-        if contents["version"] != RECORD_VERSION:
-            raise ValueError(f"its format is {contents['version']}, not {RECORD_VERSION}")
-        return dict(contents["sha256"])
+        contents = read_json_file(path.read_bytes(), RECORD_VERSION, shape, str(path), warn)
     except FileNotFoundError:
         return {}
-    except (ValueError, KeyError, TypeError) as error:
+    except UsageError as error:
         raise UsageError(f"{path} is damaged: {error}; remove it, and run this again") from None
+    return dict(contents["sha256"])
 
 
 def _make_parents(path: Path) -> None:
@@ -121,9 +123,10 @@ class Installer:
     def _update(self, file: File, target: Path, wanted: str) -> bool:
         """Plan for a file that is there already, and say whether it is to be replaced."""
         if not target.is_file():
-            hint = "; `systemctl unmask` undoes a mask" * (target.resolve() == Path(os.devnull))
+            is_masked = target.resolve() == Path(os.devnull)
+            hint = "; `systemctl unmask` undoes a mask" if is_masked else ""
             raise RefusedError(f"{target} is not a file{hint}")
-        # What a link leads to is the site's.
+        # The file that a link leads to belongs to the site, so its rights are left alone.
         if not target.is_symlink() and not self._has_its_rights(file, target.stat()):
             text = f"give {target} {self._rights(file)}"
             self._plan(target, text, partial(self._set_rights, file, target))
@@ -131,7 +134,7 @@ class Installer:
         if found == wanted:
             self._new_record[str(file.path)] = wanted
             return False
-        was = "" if found in (recorded, *_UNITS_OF_1_0) else ", which was changed here"
+        was = "" if found in (recorded, *_UNRECORDED_UNITS) else ", which was changed here"
         if was and not self._replaces_edits:
             lost = "" if wanted == recorded else ", so the new one is NOT installed"
             self.steps.append(Step(f"keep {target}{was}{lost}; --replace overwrites it"))
@@ -153,7 +156,7 @@ class Installer:
         self._new_record[daemon] = digest
 
     def enable(self, unit: Path) -> None:
-        """What `systemctl enable` does, which cannot be counted on where an image is built."""
+        """Do what `systemctl enable` does. That command may be missing where an image is built."""
         link = self._below_root(UNIT_DIR / "multi-user.target.wants") / unit.name
 
         def make_link() -> None:

@@ -83,8 +83,6 @@ def test_a_second_reporter_is_locked_out(path, stored):
         b"[" * 100_000,
         b'{"version": 2, "id": "a", "fields": {}}',
         b'{"version": 1, "fields": {}}',
-        b'{"version": 1, "id": "a", "fields": {"cpus": 0}}',
-        b'{"version": 1, "id": "a", "fields": {"x": NaN}}',
     ],
     ids=lambda contents: repr(contents[:50]),
 )

@@ -15,7 +15,7 @@ from schedload._chooser.config import EtcdSettings
 from schedload._chooser.storage.etcd import Etcd
 from schedload._chooser.storage.etcd_errors import EtcdError
 from schedload._chooser.storage.etcd_room import RoomGauge
-from tests.daemons import eventually, free_port
+from tests.daemons import BIN, eventually, free_port
 from tests.etcd import Operator, needs_etcd, start_etcd
 
 SECRET = "hunter2"
@@ -84,7 +84,7 @@ def test_a_refused_login_reaches_the_log_once_and_the_client_without_the_passwor
     for cause, settings in cases.items():
         config, port = cluster.folder / "chooser.yaml", free_port()
         config.write_text(json.dumps({"etcd": {**settings, "lease": 60}}))
-        argv = [cluster.chooser_bin / "slchoosed", "--debug", "--port", port, "--config", config]
+        argv = [BIN / "slchoosed", "--debug", "--port", port, "--config", config]
         chooser = cluster.start_daemon(argv, port=port)
         eventually(lambda chooser=chooser: "no lease" in chooser.log)
         with pytest.raises(schedload.UnavailableError) as raised:

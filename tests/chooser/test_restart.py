@@ -160,7 +160,7 @@ def test_a_store_of_version_1_opens_whole(cluster):
     (record,) = cluster.json("health")["records"]
     assert (record["app"], record["ok"], record["run_time"]) == ("sim", 1, 12)
     assert {row["name"] for row in cluster.json("usage")} == {"ci", "default", "a"}
-    assert cluster.json("status")["hosts"][1]["problems"] == ["drained: new disk"]
+    assert cluster.json("status")["hosts"][1]["drained"] == "new disk"
     cluster.add_host("other", archname="other")
     told = cluster.run("explain", "--group", "g", env={"LOGNAME": "ci"}).stdout
     assert "on the group's platform, linux/x86_64" in told

@@ -101,7 +101,7 @@ def test_one_name_and_the_farm_are_read_without_scanning_the_hosts(file):
             # This interrupts a statement that takes as many instructions as there are hosts.
             db.set_progress_handler(lambda: True, 2000)
             query = usage_query.Query(names, MIDNIGHT, MIDNIGHT + 900, 300, 3)
-            assert len(usage_query.select(db, query)) == 3
+            assert len(usage_query.select(db, query, pytest.fail)) == 3
 
 
 def test_a_version_1_file_opens_whole(file):

@@ -304,7 +304,7 @@ class Driver:
         return {name: app.records for name, app in self.farm._records.apps.items()}
 
     def notes(self):
-        return list(self.farm.effects.notes)
+        return [text for _, text in self.farm.effects.notes]
 
     def explain(self, *parts, **given):
         return finish(self.farm.explainer.explain(self.request(*parts, **given), self.now))

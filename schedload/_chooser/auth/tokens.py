@@ -9,15 +9,25 @@ import os
 import secrets
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from schedload._model.errors import AuthError, UsageError
+from schedload._model.keywords import one_of
+from schedload._model.stored import Complain, OrNone, check, read_json_file
 from schedload._system.files import replace_file
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 ROLES = ("reporter", "user", "admin")
+_ENTRY = {
+    "name": str,
+    "role": one_of(ROLES),
+    "sha256": str,
+    "created": str,
+    "host": OrNone(str),
+    "shared": bool,
+}
 
 
 class Token(NamedTuple):
@@ -27,8 +37,10 @@ class Token(NamedTuple):
     created: str = ""
     # The only host name that a reporter may report as.
     host: str | None = None
-    # Whether whoever has it is believed about their user name.
+    # Whether its holder may state any user name.
     shared: bool = False
+    # The JSON of an entry that is damaged. It admits nobody, and is written back as it was.
+    damaged_entry: str | None = None
 
     @property
     def is_personal(self) -> bool:
@@ -47,26 +59,56 @@ def mint(
     return secret, Token(name, role, _digest(secret), time.strftime("%Y-%m-%d"), host, shared)
 
 
-def read_tokens(path: str) -> list[Token]:
+def _entry(token: Token) -> Any:
+    if token.damaged_entry:
+        return json.loads(token.damaged_entry)
+    return {
+        "name": token.name,
+        "role": token.role,
+        "sha256": token.sha256,
+        "created": token.created,
+        "host": token.host,
+        "shared": token.shared,
+    }
+
+
+def _read_entry(entry: Any, number: int, path: str, complain: Complain) -> Token:
+    """Any fault makes a token unusable. An unknown key might be meant to restrict it."""
+    faults: list[str] = []
     try:
-        contents = json.loads(Path(path).read_bytes())
-        if contents["version"] != FORMAT_VERSION:
-            raise ValueError(f"its format is {contents['version']}, not {FORMAT_VERSION}")
-        tokens = [Token(**entry) for entry in contents["tokens"]]
-        for token in tokens:
-            texts = (token.name, token.sha256, token.host or "")
-            if token.role not in ROLES or not all(isinstance(text, str) for text in texts):
-                raise ValueError(f"the entry for {token.name} is not valid")
+        check(_ENTRY, entry, faults)
+    except UsageError as error:
+        faults.append(str(error))
+    if faults:
+        name = entry.get("name") if isinstance(entry, dict) else None
+        name = name if isinstance(name, str) else f"entry-{number}"
+        complain(f"the token {name} in {path} is not accepted: {'; '.join(faults)}")
+        return Token(name=name, role="damaged", sha256="", damaged_entry=json.dumps(entry))
+    return Token(
+        name=entry["name"],
+        role=entry["role"],
+        sha256=entry["sha256"],
+        created=entry["created"],
+        host=entry["host"],
+        shared=entry["shared"],
+    )
+
+
+def read_tokens(path: str, complain: Complain = log.warning) -> list[Token]:
+    shape = {"tokens": [object]}
+    try:
+        contents = read_json_file(Path(path).read_bytes(), FORMAT_VERSION, shape, path, complain)
     except OSError as error:
         raise UsageError(f"cannot read tokens_file {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except UsageError as error:
         raise UsageError(f"tokens_file {path} is damaged: {error}") from None
-    return tokens
+    entries = enumerate(contents["tokens"], 1)
+    return [_read_entry(entry, number, path, complain) for number, entry in entries]
 
 
 def write_tokens(path: str, tokens: list[Token]) -> None:
     """Replace the file, keeping its owner so that the chooser can still read it."""
-    contents = {"version": FORMAT_VERSION, "tokens": [token._asdict() for token in tokens]}
+    contents = {"version": FORMAT_VERSION, "tokens": [_entry(token) for token in tokens]}
     target = Path(path).resolve()
     old = target.stat() if target.exists() else None
     replace_file(
@@ -77,34 +119,39 @@ def write_tokens(path: str, tokens: list[Token]) -> None:
     )
 
 
+def _stamp_of(path: str) -> object:
+    """A value that changes whenever the file does."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        return error.errno
+    return status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
+
+
 class Tokens:
     """The tokens in force, which follow the file."""
 
-    def __init__(self, tokens: list[Token], path: str | None = None) -> None:
-        self._path = path
-        self._stamp: object = None
-        self._use(tokens)
+    def __init__(self, source: str | list[Token], complain: Complain = log.warning) -> None:
+        """`source` is the file's path, or tokens that never change."""
+        self._path = source if isinstance(source, str) else None
+        self._complain = complain
+        self._stamp = self._path and _stamp_of(self._path)
+        self._use(read_tokens(source, complain) if isinstance(source, str) else source)
 
     def _use(self, tokens: list[Token]) -> None:
-        self._by_digest = {token.sha256: token for token in tokens}
+        self._by_digest = {token.sha256: token for token in tokens if not token.damaged_entry}
+        # The name of a damaged entry counts too, so that no shared token can be used for it.
         self._personal_names = {token.name for token in tokens if token.is_personal}
 
     def refresh(self) -> bool:
         """Read the file again if it has changed, and say whether any token was withdrawn."""
-        if self._path is None:
-            return False
-        try:
-            status = os.stat(self._path)
-            stamp: object = (status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
-        except OSError as error:
-            stamp = error.errno
-        if stamp == self._stamp:
+        if self._path is None or (stamp := _stamp_of(self._path)) == self._stamp:
             return False
         self._stamp, before = stamp, set(self._by_digest.values())
         try:
-            self._use(read_tokens(self._path))
+            self._use(read_tokens(self._path, self._complain))
         except UsageError as error:
-            log.error("the old tokens stay in force: %s", error)
+            self._complain(f"the old tokens stay in force: {error}")
         now = set(self._by_digest.values())
         for verb, changed in (("revoked", before - now), ("added", now - before)):
             for token in changed:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -23,6 +24,8 @@ class BoundedFile:
 
     def __init__(self, path: Path, tables: str, version: int) -> None:
         self.path = path
+        # What any thread has found wrong with single rows, until someone takes it to report it.
+        self.damage: deque[str] = deque(maxlen=100)
         self._tables, self._version = tables, version
         self._writer: sqlite3.Connection | None = None
         self._inode = 0
@@ -52,7 +55,7 @@ class BoundedFile:
 
     @contextmanager
     def _transaction(self, max_size: int) -> Iterator[tuple[sqlite3.Connection, int]]:
-        """Gives the connection, and how much of `max_size` the tables may take."""
+        """Yield the connection, and how much of `max_size` the tables may take."""
         if not (os.path.exists(self.path) and self.path.stat().st_ino == self._inode):
             self.close()  # It has been moved away.
         self._writer = db = self._writer or self._open()

@@ -15,6 +15,7 @@ from schedload._chooser.storage.etcd import Etcd, Json, encoded
 from schedload._chooser.storage.etcd_errors import TOO_LARGE, EtcdError
 from schedload._chooser.storage.etcd_room import RoomGauge
 from schedload._chooser.storage.sqlite import Writes, cannot_write
+from schedload._core.store_format import unpack
 from schedload._model.errors import NotLeaderError, RefusedError
 
 if TYPE_CHECKING:
@@ -73,7 +74,8 @@ class EtcdStore:
             )
             for pair in page.get("kvs", ()):
                 start = b64decode(pair["key"])
-                records[start[skipped:].decode()] = msgpack.unpackb(b64decode(pair["value"]))
+                name = start[skipped:].decode(errors="replace")
+                records[name] = unpack(b64decode(pair.get("value", "")))
             if not page.get("more"):
                 return records
             start += b"\0"
@@ -94,13 +96,15 @@ class EtcdStore:
         wanted = self._submitted
         while self._written < wanted:
             if self._is_over:
-                raise NotLeaderError("this chooser is no longer the leader")
+                raise NotLeaderError(
+                    "this chooser is no longer the leader", leader=None, why="it has lost the lead"
+                )
             if self._refused >= wanted:
                 raise RefusedError(self.problem)
             await self._progress.wait()
 
     async def write_forever(self) -> None:
-        """It tries until the lease runs out and this task is cancelled."""
+        """Write each submission. Failures are retried until this task is cancelled."""
         try:
             while True:
                 await self._work.wait()
@@ -139,7 +143,7 @@ class EtcdStore:
         self._progress = trio.Event()
 
     async def _write(self, changes: _Packed) -> None:
-        """What is written is taken out of `changes`."""
+        """Write `changes`, and remove each from it once it is written."""
         most = _BATCH_RECORDS
         while batch := _next_batch(changes, most):
             try:

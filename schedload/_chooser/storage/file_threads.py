@@ -7,20 +7,23 @@ from collections.abc import Callable
 
 import trio
 
-from schedload._chooser.storage.bounded_file import PROBLEMS
+from schedload._chooser.storage.bounded_file import PROBLEMS, BoundedFile
 from schedload._core.work import T
 from schedload._model.errors import RefusedError
 
 RETRY_SECONDS = 5
+# Each damaged row is named once, up to this many.
+_MOST_NAMED = 1000
 
 
 class FileThreads:
-    """`title` names the file in messages. `problem` says why the last write failed."""
+    """`noun` names the file in messages. `problem` says why the last write failed."""
 
-    def __init__(self, title: str, note: Callable[[str, int], None]) -> None:
+    def __init__(self, file: BoundedFile, noun: str, note: Callable[[str, int], None]) -> None:
         self.problem: str | None = None
-        self._title, self._note = title, note
-        # Its own, so that listings never keep the store waiting for a thread.
+        self._file, self._title, self._note = file, f"{noun} {file.path}", note
+        self._named: set[str] = set()
+        # A limiter of its own, so that listings never keep the store waiting for a thread.
         self._readers = trio.CapacityLimiter(2)
 
     async def write(self, write: Callable[..., T], *arguments: object) -> T | None:
@@ -43,6 +46,15 @@ class FileThreads:
             return await trio.to_thread.run_sync(read, *arguments, limiter=self._readers)
         except PROBLEMS as error:
             raise RefusedError(self.problem or self._describe("read", error)) from None
+        finally:
+            self._name_damage()
+
+    def _name_damage(self) -> None:
+        while self._file.damage:
+            text = self._file.damage.popleft()
+            if text not in self._named and len(self._named) < _MOST_NAMED:
+                self._named.add(text)
+                self._note(f"in {self._title}, {text}", logging.WARNING)
 
     def _describe(self, verb: str, error: Exception) -> str:
         cause = getattr(error, "strerror", None) or error

@@ -1,18 +1,31 @@
 """The history, in a SQLite file of its own. Every method blocks, so each belongs in a thread.
 
 A row is kept as JSON text, beside the columns that select it. SQLite joins a page of them into one
-text, so a long listing takes almost none of the interpreter's time from picks.
+text, so a long listing takes almost none of the interpreter's time from picks. For the same reason,
+SQLite groups a page's rows by their keys and types, and Python checks only one row of each group.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import sqlite3
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedload._chooser.storage.bounded_file import BoundedFile, bytes_in_use
+from schedload._core.store_format import ended_job
+from schedload._model.stored import (
+    Complain,
+    IfPresent,
+    OrElse,
+    OrNone,
+    from_json,
+    parse_scalar,
+    read_record,
+)
 
 if TYPE_CHECKING:
     from schedload._model.messages import HistoryEvent, HistoryRow
@@ -30,13 +43,34 @@ CREATE INDEX jobs_by_batch ON jobs (batch) WHERE batch IS NOT NULL;
 CREATE TABLE events (user TEXT, hosts TEXT, time REAL NOT NULL, row TEXT NOT NULL);
 CREATE INDEX events_by_time ON events (time);
 """
+_SHAPES = {
+    "jobs": ended_job(path=str),
+    "events": {
+        "time": float,
+        "event": str,
+        "hostname": str,
+        "user": OrElse(OrNone(str), None),
+        "text": OrElse(str, ""),
+        "parts": IfPresent([parse_scalar]),
+    },
+}
+_ROW = "rowid, CAST(row AS BLOB)"
+# The same for any two rows that have the same keys and types.
+_OUTLINE = """
+CASE WHEN typeof(row) = 'text' AND json_valid(row)
+THEN (SELECT group_concat(coalesce(key, '') || type) FROM json_tree(row)) ELSE rowid END
+"""
+# SQLite sorts every number before every text. So this is true of all but a damaged time.
+_HAS_TIME = "time < ''"
 # A row with a status is final. One without may be a guess, which a later row corrects.
 _ADD_JOB = """
-REPLACE INTO jobs SELECT :id, :batch, :user, :app, :hosts, :status, :started, :ended, :row
+REPLACE INTO jobs (id, batch, user, app, hosts, status, started, time, row)
+SELECT :id, :batch, :user, :app, :hosts, :status, :started, :ended, :row
 WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE id = :id AND status IS NOT NULL)
 """
-_OLDEST = """
+_OLDEST = f"""
 SELECT max(time) FROM (SELECT time FROM jobs UNION ALL SELECT time FROM events ORDER BY 1 LIMIT 100)
+WHERE {_HAS_TIME}
 """
 _PAGE_ROWS = 500
 _TRIMS_A_CALL = 50
@@ -57,6 +91,10 @@ def _text(row: Mapping[str, object]) -> str:
     return json.dumps(
         row, separators=(",", ":"), default=lambda path: path.decode(errors="surrogateescape")
     )
+
+
+def _read_row(table: str, number: int, text: bytes, complain: Complain) -> Any:
+    return read_record(_SHAPES[table], from_json(text), f"row {number} of {table}", complain)
 
 
 def _words(hostnames: Iterable[str]) -> str:
@@ -91,7 +129,7 @@ class HistoryFile(BoundedFile):
                 ({**row, "hosts": _words(row["hostnames"]), "row": _text(row)} for row in jobs),
             )
             db.executemany(
-                "INSERT INTO events VALUES (?, ?, ?, ?)",
+                "INSERT INTO events (user, hosts, time, row) VALUES (?, ?, ?, ?)",
                 ((e["user"], _words([e["hostname"]]), e["time"], _text(e)) for e in events),
             )
             return self._trim(db, oldest, room)
@@ -111,9 +149,9 @@ class HistoryFile(BoundedFile):
     def find(self, name: str) -> tuple[HistoryRow | None, str | None]:
         """The row with this id, and the user of a batch with it."""
         with self._reader() as db:
-            found = db.execute("SELECT row FROM jobs WHERE id = ?", [name]).fetchone()
+            found = db.execute(f"SELECT {_ROW} FROM jobs WHERE id = ?", [name]).fetchone()
             in_batch = db.execute("SELECT user FROM jobs WHERE batch = ?", [name]).fetchone()
-        row: Any = found and json.loads(found[0])
+        row = found and _read_row("jobs", found[0], found[1], self.damage.append)
         for log in row["logs"] if row else ():
             log["path"] = log["path"].encode(errors="surrogateescape")
         return row, in_batch and in_batch[0]
@@ -122,13 +160,30 @@ class HistoryFile(BoundedFile):
         """The next rows, by the time of their end, as a JSON array; and the query for the rest."""
         table, (conditions, values) = "events" if query.events else "jobs", _conditions(query)
         with self._reader() as db:
+            db.execute("BEGIN")  # So that every statement sees the same rows.
             (end,) = db.execute(
-                f"SELECT time FROM {table} WHERE time > ? ORDER BY time LIMIT 1 OFFSET ?",
+                f"SELECT time FROM {table} WHERE time > ? AND {_HAS_TIME}"
+                " ORDER BY time LIMIT 1 OFFSET ?",
                 [query.since, _PAGE_ROWS],
-            ).fetchone() or [float("inf")]
-            (text,) = db.execute(
-                f"SELECT group_concat(row) FROM (SELECT row FROM {table}"
-                f" WHERE time >= ? AND time < ? AND {conditions} ORDER BY time)",
-                [query.since, end, *values],
-            ).fetchone()
-        return f"[{text or ''}]", None if end == float("inf") else query._replace(since=end)
+            ).fetchone() or [math.inf]
+            rows = f"FROM {table} WHERE time >= ? AND time < ? AND {conditions}"
+            text = self._joined(db, table, rows, [query.since, end, *values])
+            for (number,) in db.execute(f"SELECT rowid FROM {table} WHERE time >= ''"):
+                self.damage.append(f"row {number} of {table} is skipped: time must be a number")
+        return f"[{text}]", None if end == math.inf else query._replace(since=end)
+
+    def _joined(self, db: sqlite3.Connection, table: str, rows: str, values: list[object]) -> str:
+        """The rows that the clause `rows` selects, with commas between them."""
+        faults: list[str] = []
+        for number, data in db.execute(f"SELECT {_ROW} {rows} GROUP BY {_OUTLINE}", values):
+            _read_row(table, number, data, faults.append)
+        if not faults:
+            joined = (
+                f"SELECT CAST(group_concat(row) AS BLOB) FROM (SELECT row {rows} ORDER BY time)"
+            )
+            text: bytes = db.execute(joined, values).fetchone()[0] or b""
+            with suppress(UnicodeDecodeError):
+                return text.decode()
+        each = db.execute(f"SELECT {_ROW} {rows} ORDER BY time", values)
+        checked = (_read_row(table, number, text, self.damage.append) for number, text in each)
+        return ",".join(_text(row) for row in checked if row)

@@ -6,6 +6,7 @@ import logging
 import os
 from base64 import b64decode
 from contextlib import suppress
+from functools import partial
 
 import trio
 
@@ -14,7 +15,7 @@ from schedload._chooser.service import Service
 from schedload._chooser.storage.etcd import Etcd, encoded
 from schedload._chooser.storage.etcd_errors import EtcdError
 from schedload._chooser.storage.etcd_store import Deposed, EtcdStore
-from schedload._chooser.storage.sqlite import check_version
+from schedload._core.store_format import check_version
 from schedload._model.errors import first_in
 
 log = logging.getLogger(__name__)
@@ -49,25 +50,26 @@ class Candidate:
                         pause = _REFUSED_SECONDS
                 await trio.sleep(pause)
 
-    def _follow(self, reason: str) -> None:
+    def _follow(self, reason: str, leader: str | None = None) -> None:
         if reason not in self._logged:
             log.warning("not the leader: %s", reason)
             self._logged.add(reason)
-        self._service.why_not_leader = reason
+        self._service.why_not_leader, self._service.leader = reason, leader
 
     async def _is_vacant(self) -> bool:
         found = await self._etcd.call("kv/range", {"key": self._etcd.key("leader")})
         for pair in found.get("kvs", ()):
-            reason = f"the leader is {b64decode(pair['value']).decode(errors='replace')}"
+            leader = b64decode(pair["value"]).decode(errors="replace")
+            reason = f"the leader is {leader}"
             self._logged &= {reason}
-            self._follow(reason)
+            self._follow(reason, leader)
         return "kvs" not in found
 
     async def _stand(self) -> None:
         etcd, leader = self._etcd, self._etcd.key("leader")
         asked_at = trio.current_time()
         lease = (await etcd.call("lease/grant", {"TTL": self._settings.lease}))["ID"]
-        store = EtcdStore(etcd, os.urandom(8).hex(), self._service.note)
+        store = EtcdStore(etcd, os.urandom(8).hex(), partial(self._service.note, code="store"))
         try:
             outcome = await etcd.call(
                 "kv/txn",

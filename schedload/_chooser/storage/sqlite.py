@@ -14,6 +14,7 @@ import msgpack
 import trio
 
 from schedload._chooser.startup import NotYetError
+from schedload._core.store_format import check_version, unpack
 from schedload._model.errors import RefusedError, UsageError
 
 if TYPE_CHECKING:
@@ -21,13 +22,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 FILENAME = "chooser.db"
-# The record that holds the format's version, and an id that tells this store from any other.
-ABOUT = "store"
-# Handing a sync to a thread costs about this much, so a quicker one is done on the spot.
+# Handing a sync to a thread costs about this much, so a quicker one is done in the event loop.
 _QUICK_SYNC_SECONDS = 0.0005
-# It skips the file's times, as SQLite does. macOS has only fsync.
+# fdatasync skips the file's times, as SQLite does. macOS has only fsync.
 _sync_data = getattr(os, "fdatasync", os.fsync)
 
 Writes = dict[str, Any]
@@ -50,19 +48,6 @@ class Store(Protocol):
 
 def cannot_write(cause: object) -> str:
     return f"the chooser cannot write its store: {cause}"
-
-
-def new_about() -> dict[str, Any]:
-    return {"version": FORMAT_VERSION, "id": os.urandom(8).hex()}
-
-
-def check_version(saved: Writes, where: object) -> None:
-    version = saved.get(ABOUT, {}).get("version")
-    if saved and version != FORMAT_VERSION:
-        raise UsageError(
-            f"the store in {where} has format {version}, and this slchoosed reads"
-            f" {FORMAT_VERSION}; it is left as it is"
-        )
 
 
 class NoStore:
@@ -105,19 +90,22 @@ class SqliteStore:
                 " CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, value BLOB)"
                 " WITHOUT ROWID;"
             )
-            rows = self._db.execute("SELECT key, value FROM records")
-            self.saved: Writes = {key: msgpack.unpackb(value) for key, value in rows}
+            # As bytes, so that one damaged row cannot stop the reading of the others.
+            rows = self._db.execute("SELECT CAST(key AS BLOB), CAST(value AS BLOB) FROM records")
+            self.saved: Writes = {
+                key.decode(errors="replace"): unpack(value) for key, value in rows
+            }
         except OSError as error:
             raise UsageError(
                 f"cannot keep a store in {folder}: {error.strerror}; name another with --state-dir"
             ) from None
         except sqlite3.OperationalError as error:
             problem = f"cannot open {self._path}: {error}"
-            if "locked" in str(error):
+            if error.sqlite_errorname.startswith("SQLITE_BUSY"):
                 self._db.close()  # A later try must not meet this connection's own lock.
                 raise NotYetError(f"{problem}; is another slchoosed using it?") from None
             raise UsageError(problem) from None
-        except (sqlite3.Error, ValueError, TypeError) as error:
+        except sqlite3.Error as error:
             raise UsageError(
                 f"the store {self._path} is damaged: {error}. It is left as it is; move it away"
                 " to start without its holds and track records"
@@ -139,7 +127,8 @@ class SqliteStore:
 
     def submit(self, changes: Writes, *, durable: bool) -> None:
         self._unwritten.update(changes)
-        self._durable_writes += durable
+        if durable:
+            self._durable_writes += 1
         if self._problem is None:
             self._write()
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from schedload._chooser.config import UsageSettings
 from schedload._chooser.storage.bounded_file import BoundedFile, bytes_in_use
-from schedload._chooser.storage.usage_query import Query, select
+from schedload._chooser.storage.usage_query import AMOUNTS, DAMAGED_COLUMN, Query, select
 from schedload._core.features.metering.sums import DAILY, FINE, HOURLY, Key, Row, Sums, take
-from schedload._model.usage import AMOUNTS, KINDS
+from schedload._model.usage import KINDS
 
 FORMAT_VERSION = 1
 FILENAME = "usage.db"
@@ -33,18 +33,19 @@ CREATE TABLE samples (
     PRIMARY KEY ({_KEY})
 ) WITHOUT ROWID;
 """
-# NULL is "not measured", and gives way to any number.
+# NULL means "not measured", so adding it to a number gives that number.
 _OR_ADD = f"""
 ON CONFLICT ({_KEY}) DO UPDATE SET
 first = min(first, excluded.first), last = max(last, excluded.last),
 wait_max = coalesce(max(wait_max, excluded.wait_max), wait_max, excluded.wait_max),
 {", ".join(f"{n} = coalesce({n} + excluded.{n}, {n}, excluded.{n})" for n in _SUMMED)}
 """
-_ADD = f"INSERT INTO samples VALUES ({', '.join('?' * (5 + len(_VALUES)))}) {_OR_ADD}"
-_OF_PERIOD = "FROM samples WHERE kind = :kind AND length = :length AND start = :start"
+_INSERT = f"INSERT INTO samples ({_KEY}, {', '.join(_VALUES)})"
+_ADD = f"{_INSERT} VALUES ({', '.join('?' * (5 + len(_VALUES)))}) {_OR_ADD}"
+_OF_PERIOD = "FROM samples AS s WHERE kind = :kind AND length = :length AND start = :start"
 _MERGE = f"""
-INSERT INTO samples SELECT kind, :longer, :longer_start, name, counter, {", ".join(_VALUES)}
-{_OF_PERIOD} {_OR_ADD}
+{_INSERT} SELECT kind, :longer, :longer_start, name, counter, {", ".join(_VALUES)}
+{_OF_PERIOD} AND {DAMAGED_COLUMN} ISNULL {_OR_ADD}
 """
 
 _LONGER = {FINE: HOURLY, HOURLY: DAILY}
@@ -70,7 +71,7 @@ def _oldest(
             (start,) = db.execute(
                 "SELECT min(start) FROM samples WHERE kind = ? AND length = ?", [kind, length]
             ).fetchone()
-            if start is not None and start + length <= now - age:
+            if isinstance(start, int) and start + length <= now - age:
                 found.append((kind, length, start))
     return min(found, key=lambda period: period[1] + period[2], default=None)
 
@@ -143,7 +144,7 @@ class UsageFile(BoundedFile):
         with self._reader() as db:
             self._check_version(db)
             db.set_progress_handler(check, 1_000_000)
-            return select(db, query)
+            return select(db, query, self.damage.append)
 
     def add_past(self, spans: Iterable[Mapping[str, Any]]) -> None:
         """Add made-up use, for a demonstration. Each span has some of the keys of a `UsageSpan`."""

@@ -7,9 +7,29 @@ from typing import Any, NamedTuple
 
 from schedload._core.features.metering.sums import DAILY, FINE, HOURLY
 from schedload._model.errors import UsageError
-from schedload._model.usage import AMOUNTS, MAX_ROWS
+from schedload._model.stored import Complain
+from schedload._model.usage import MAX_ROWS
 
+# The columns of the table `samples` that hold amounts of use.
+AMOUNTS = (
+    "covered",
+    "cpu_held", "cpu_used", "cpu_unused", "cpu_total",
+    "mem_held", "mem_used", "mem_unused", "mem_total",
+    "gpu_held", "gpu_used", "gpu_unused", "gpu_total",
+    "licence_held", "licence_used", "licence_unused", "licence_total",
+)  # fmt: skip
 COLUMNS = ("kind", "name", "counter", "step", *AMOUNTS, "grants", "wait_total", "wait_max")
+
+# For each column, what is true of a damaged value. SQLite sorts every number before every text.
+_DAMAGE = {
+    **{name: f"typeof(s.{name}) != 'text'" for name in ("name", "counter")},
+    **{name: f"coalesce(s.{name}, '') >= ''" for name in ("start", "first", "last")},
+    **{name: f"s.{name} >= ''" for name in (*AMOUNTS, "grants", "wait_total", "wait_max")},
+}
+# The name of a damaged column in the row `s`, or NULL.
+DAMAGED_COLUMN = (
+    f"CASE {' '.join(f'WHEN {test} THEN {name!r}' for name, test in _DAMAGE.items())} END"
+)
 
 
 class Query(NamedTuple):
@@ -43,12 +63,18 @@ def _step_at(moment: str) -> str:
     return f"min(:steps - 1, CAST(({moment} - :since) / :step AS INTEGER))"
 
 
+def _rows(*, by_name: bool) -> str:
+    """The rows of the chosen periods. CROSS JOIN fixes the order of the loops."""
+    key = "kind, length, start, name" if by_name else "kind, length, start"
+    return f"FROM periods AS p CROSS JOIN samples AS s USING ({key})"
+
+
 def _pieces(*, by_name: bool) -> str:
-    """Each row beside each step that it overlaps. CROSS JOIN fixes the order of the loops."""
+    """Each row beside each step that it overlaps."""
     return f"""
-    FROM periods AS p CROSS JOIN samples AS s USING (kind, length, start {", name" * by_name})
+    {_rows(by_name=by_name)}
     CROSS JOIN steps ON step BETWEEN {_step_at("first")} AND {_step_at("last")}
-    WHERE first < until AND last > since AND p.name IS {"NOT" * by_name} NULL
+    WHERE first < until AND last > since AND p.name {"NOTNULL" if by_name else "ISNULL"}
     """
 
 
@@ -84,10 +110,19 @@ def _prepare(db: sqlite3.Connection, query: Query) -> None:
             )
 
 
-def select(db: sqlite3.Connection, query: Query) -> list[tuple[Any, ...]]:
+def select(db: sqlite3.Connection, query: Query, complain: Complain) -> list[tuple[Any, ...]]:
     """Rows of COLUMNS. A row that a step's end cuts is shared out over the time that it covers."""
     _prepare(db, query)
-    pieces = _pieces(by_name=any(query.names.values()))
+    by_name = any(query.names.values())
+    pieces = _pieces(by_name=by_name)
+    damaged = db.execute(
+        f"SELECT s.kind, s.name, s.start, {DAMAGED_COLUMN} AS damaged {_rows(by_name=by_name)}"
+        " WHERE damaged NOTNULL LIMIT 100"
+    ).fetchall()
+    for kind, name, start, column in damaged:
+        complain(f"the sample of {kind} {name} at {start} is skipped: its {column} is damaged")
+    if damaged:
+        pieces += f" AND {DAMAGED_COLUMN} ISNULL"
     values = {"since": query.since, "step": query.step, "steps": query.steps}
     # Unlike the sums, this count stops at the limit.
     count = (

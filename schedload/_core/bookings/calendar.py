@@ -23,12 +23,38 @@ if TYPE_CHECKING:
 
 MAX_BOOKINGS = 100_000
 MAX_ON_A_HOST = 1000
-# For each kind: the event that starts it, which also begins its key in the store, and that ends it.
+# For each kind of booking, the events of its start and its end.
 EVENTS = {RESERVED: ("reserve", "release"), DRAINED: ("drain", "undrain")}
+# For each kind of booking, the kind of record that holds its pending fields in the store.
+_PENDING_KINDS = {RESERVED: "reserve", DRAINED: "drain"}
 
 
 def _store_key(booking: Booking) -> str:
     return f"booking/{booking.key}/{booking.start}/{booking.id}"
+
+
+def _record(booking: Booking) -> dict[str, Any]:
+    return {
+        "start": booking.start,
+        "end": booking.until,
+        "kind": booking.kind,
+        "key": booking.key,
+        "user": booking.user,
+        "text": booking.text,
+        "id": booking.id,
+    }
+
+
+def _read_booking(record: dict[str, Any]) -> Booking:
+    return Booking(
+        start=record["start"],
+        end=record["end"] or math.inf,
+        kind=record["kind"],
+        key=record["key"],
+        user=record["user"],
+        text=record["text"],
+        id=record["id"],
+    )
 
 
 class Calendar:
@@ -87,7 +113,7 @@ class Calendar:
         return fit(terms, key, self.on_host(key, now), self.wall(now))
 
     def pending(self, key: str) -> dict[str, Fields]:
-        """By kind."""
+        """The fields that a host's reporter has yet to store, by the kind of booking."""
         return {kind: its for kind in CLOSURES if (its := self._pending.get((kind, key)))}
 
     def is_upcoming(self, booking: Booking) -> bool:
@@ -95,14 +121,15 @@ class Calendar:
 
     # Changes
 
-    def restore(self, kind: str, key: str, record: Any, now: float) -> None:
-        if kind == "booking":
-            self._enter(Booking(**record | {"end": record["end"] or math.inf}))
-        else:
-            self.set_pending(RESERVED if kind == "reserve" else DRAINED, key, record, now)
+    def restore(self, stored: dict[str, dict[str, Any]], now: float) -> None:
+        for record in stored["booking"].values():
+            self._enter(_read_booking(record))
+        for kind, stored_as in _PENDING_KINDS.items():
+            for key, fields in stored[stored_as].items():
+                self.set_pending(kind, key, fields, now)
 
     def add(self, booking: Booking, now: float) -> None:
-        """Of a booking that `fit` has just given."""
+        """Add the booking that `fit()` returned."""
         if booking.start <= self.wall(now):
             self.set_pending(booking.kind, booking.key, booking.fields(), now)
             return
@@ -112,13 +139,13 @@ class Calendar:
         if is_limited and len(self.by_host.get(booking.key, ())) >= MAX_ON_A_HOST:
             raise RefusedError(f"a host may have {MAX_ON_A_HOST:,} bookings")
         self._enter(booking)
-        self._effects.changes[_store_key(booking)] = booking._asdict() | {"end": booking.until}
+        self._effects.changes[_store_key(booking)] = _record(booking)
         self._effects.durable = True
 
     def _enter(self, booking: Booking) -> None:
         self.upcoming.add(booking)
         self.version += 1
-        # What this user's waiters watch for has no exception for their own bookings yet.
+        # This user's waiters must start to allow for their own bookings.
         if booking.user not in self.by_user:
             self._changes.announce(UNSHARED)
         self.by_user[booking.user] += 1
@@ -143,7 +170,7 @@ class Calendar:
             self._table.changed(host)
 
     def cancel(self, booking: Booking, now: float) -> None:
-        """Whether or not it has started. One that is over or was replaced is left alone."""
+        """Cancel a booking, even after its start. One that is over or replaced is left alone."""
         present = self.present(booking.kind, booking.key, now)
         if self.is_upcoming(booking):
             self._remove(booking)
@@ -151,7 +178,7 @@ class Calendar:
             self.set_pending(booking.kind, booking.key, reopened(booking.kind), now)
 
     def set_pending(self, kind: str, key: str, fields: Fields | None, now: float) -> None:
-        """None once the host's reporter has stored them."""
+        """Keep fields in force until the host's reporter has stored them. Then pass None."""
         self._pending_ends.cancel((kind, key))
         if fields is None:
             self._pending.pop((kind, key), None)
@@ -159,7 +186,7 @@ class Calendar:
             self._pending[kind, key] = fields
             if until := fields.get(f"{kind}_until"):
                 self._pending_ends.set((kind, key), until)
-        self._effects.changes[f"{EVENTS[kind][0]}/{key}"] = fields
+        self._effects.changes[f"{_PENDING_KINDS[kind]}/{key}"] = fields
         self._effects.durable = True
         self._set_overlay(key, now)
 
@@ -179,7 +206,7 @@ class Calendar:
         self._membership.set_overlay(key, overlay, now)
 
     def drop_stale_release(self, key: str, stored: Fields, now: float) -> None:
-        """Of a host about to join: it may have been reserved anew, through another chooser."""
+        """Drop a joining host's pending release if another chooser has reserved it since."""
         if self._pending.get((RESERVED, key)) == reopened(RESERVED):
             host = self._membership.last_known(key)
             if host and any(host.stored.get(one) != stored.get(one) for one in CLOSURES[RESERVED]):
@@ -219,7 +246,7 @@ class Calendar:
             return
         is_anothers = present and kind == RESERVED and present.user != booking.user
         if present and present.end >= booking.end and not is_anothers:
-            # Its end must not open a host that is drained, or that its user holds, for longer.
+            # Keep the present one, which lasts longer.
             self._note("unbook", key, None, f"{booking.id} became part of {present.id}")
             return
         if present and is_anothers and present.end > booking.start:

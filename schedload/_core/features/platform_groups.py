@@ -74,13 +74,23 @@ class Groups:
         self._throughputs: dict[str, float] = {}
         self._decayed_at = 0.0
 
-    def restore(self, key: str, saved: dict[str, Any]) -> None:
-        self._groups[key] = Group(**saved)
-        self._throughputs.setdefault(saved["platform"], 0)
+    def restore(self, records: dict[str, Any]) -> None:
+        for name, record in records.items():
+            self._groups["group/" + name] = Group(
+                level=record["level"],
+                platform=record["platform"],
+                succeeded=record["succeeded"],
+                failed=record["failed"],
+            )
+            self._throughputs.setdefault(record["platform"], 0)
 
     def _save(self, key: str, group: Group) -> None:
-        names = ("level", "platform", "succeeded", "failed")
-        self._effects.changes[key] = {name: getattr(group, name) for name in names}
+        self._effects.changes[key] = {
+            "level": group.level,
+            "platform": group.platform,
+            "succeeded": group.succeeded,
+            "failed": group.failed,
+        }
 
     def _drop(self, key: str) -> None:
         del self._groups[key]
@@ -99,7 +109,7 @@ class Groups:
         return query
 
     def choose_platform(self, attempt: Attempt, part: Part) -> Iterable[Grouping]:
-        """A group that has none yet takes the best one that has room for the whole request."""
+        """A group with no platform yet takes the best one that has room for the whole request."""
         request = attempt.request
         if not request.group or self.commitment(request):
             return ()

@@ -17,16 +17,16 @@ MAX_REMEMBERED = 20_000
 
 
 def _key(request: Request) -> str:
-    """What the caller's functions accepted may differ each time, so it is no part of this."""
-    selection, needs, rating, *_ = request.parts[0].query
-    asked = (
-        request.caller.user,
-        (selection.classes, selection.match, selection.pool, selection.reserved_by),
-        selection.among if selection.named else None,
-        (needs.cpus, needs.mem, needs.gpus, needs.device, needs.host_use, needs.farm_use),
-        rating,
-    )
-    return "sticky/" + sha256(repr(asked).encode()).hexdigest()[:32]
+    """A hash of what the user asked for. It is a key in the store, so its text must not change."""
+    query = request.parts[0].query
+    selection, needs, gpu = query.selection, query.needs, query.needs.device
+    hosts = (selection.classes, selection.match, selection.pool, selection.reserved_by)
+    # Otherwise `among` is what the caller's functions accepted, which may differ each time.
+    named = selection.among if selection.named else None
+    device = gpu and f"DeviceNeeds(mem={gpu.mem}, model={gpu.model!r}, shared={gpu.shared})"
+    room = f"{needs.cpus}, {needs.mem}, {needs.gpus}, {device}, {needs.host_use}, {needs.farm_use}"
+    text = f"({request.caller.user!r}, {hosts}, {named}, ({room}), {query.rating!r})"
+    return "sticky/" + sha256(text.encode()).hexdigest()[:32]
 
 
 class Sticky:
@@ -38,8 +38,8 @@ class Sticky:
         # Each has a `host`, and an `until` by the wall clock. The least recently used is first.
         self._last: OrderedDict[str, dict[str, Any]] = OrderedDict()
 
-    def restore(self, key: str, saved: dict[str, Any]) -> None:
-        self._last[key] = saved
+    def restore(self, records: dict[str, Any]) -> None:
+        self._last.update(("sticky/" + name, record) for name, record in records.items())
 
     def remember(self, request: Request, host: HostState, now: float) -> None:
         key, wall = _key(request), now + self._effects.wall_offset
@@ -47,7 +47,7 @@ class Sticky:
         self._last.move_to_end(key)
         self._effects.changes[key] = self._last[key]
         self._changes.announce(("sticky", key))
-        for _ in range(2):  # More than are added, so that those that have run out all go in time.
+        for _ in range(2):  # Drop up to two for each one added, so that all the expired ones go.
             oldest, record = next(iter(self._last.items()))
             if len(self._last) > MAX_REMEMBERED or record["until"] < wall:
                 del self._last[oldest]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from schedload._core.effects import Effects
 from schedload._model.units import DAY
@@ -25,6 +25,10 @@ class Usage:
         self.rows: dict[str, list[float]] = {}
         self._pending: dict[tuple[str, str, str], float] = {}
         self._pending_since = 0.0
+
+    def restore(self, stored: dict[str, dict[str, Any]]) -> None:
+        for kind in ("usage/user", "usage/account", "usage/host"):
+            self.rows.update((f"{kind}/{name}", row) for name, row in stored[kind].items())
 
     def credit(self, user: str, account: str, host: str, seconds: float, now: float) -> None:
         pending, names = self._pending, (user, account, host)

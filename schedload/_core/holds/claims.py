@@ -2,23 +2,61 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from schedload._core.holds.grants import Grants
 from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owner
+from schedload._core.holds.records import add_slots
 from schedload._core.hosts.membership import Membership
 from schedload._core.jobs.table import Jobs
 from schedload._core.policy import DEFAULT_ACCOUNT, Policy
 from schedload._core.request import Caller, Request
-from schedload._core.store_format import read_slots
+from schedload._core.store_format import parse_born
 from schedload._core.work import Pace, Work
+from schedload._model import keywords
 from schedload._model.errors import Error, RefusedError, UsageError
+from schedload._model.fields import MAX_BOUND_CPUS, MAX_CPUS, MAX_GPUS, parse_hostname
 from schedload._model.job_frames import read_start
-from schedload._model.keywords import WIRE_HOLD, read_keywords
-from schedload._model.units import parse_duration
+from schedload._model.units import parse_count, parse_duration, parse_number, parse_size
+
+
+def _distinct_numbers(most: int) -> keywords.Parser:
+    def parse(value: object, what: str) -> list[int]:
+        if not isinstance(value, list):
+            raise UsageError(f"{what} must be a list")
+        if len(value) > most:
+            raise UsageError(f"{what} may have {most} entries")
+        numbers = [parse_count(number, what, maximum=MAX_CPUS) for number in value]
+        if len(set(numbers)) < len(numbers):
+            raise UsageError(f"{what} names one twice")
+        return numbers
+
+    return parse
+
+
+_SLOT: dict[str, keywords.Parser] = {
+    "host": parse_hostname,
+    "load": lambda value, what: parse_number(value, what, minimum=0),
+    "mem": parse_size,
+    "gpus": _distinct_numbers(MAX_GPUS),
+    "gpu_mem": parse_size,
+    "cpu_set": _distinct_numbers(MAX_BOUND_CPUS),
+    "use": keywords.parse_use,
+    "pid": parse_count,
+    "born": parse_born,
+}
+
+
+def _read_slots(claimed: object) -> Iterator[dict[str, Any]]:
+    """Each slot is checked as it is taken, since checking all at once would take too long."""
+    if not isinstance(claimed, list) or not 1 <= len(claimed) <= keywords.MAX_SLOTS:
+        raise UsageError(f"a hold has 1 to {keywords.MAX_SLOTS} slots")
+    return (keywords.read_map(slot, "a slot", _SLOT, "host") for slot in claimed)
 
 
 class Claims(NamedTuple):
@@ -29,7 +67,7 @@ class Claims(NamedTuple):
     pending: list[str]
     # The number of its latest request. A later one may have overtaken this message.
     serial: int
-    # The ids of its jobs, if it says.
+    # The ids of all its jobs. None in a message that lists only some of its holds.
     running: list[str] | None = None
 
 
@@ -94,12 +132,12 @@ class Reconciler:
     def _adopt(
         self, claims: Claims, claim: dict[str, Any], store_id: str, policy: Policy, now: float
     ) -> Work[Hold | None]:
-        # This chooser granted it, or this store would have kept it. So it has lapsed.
+        # The hold has lapsed if this chooser granted it, or if this store would have kept it.
         if claim.get("epoch") == self._epoch or (
             (claim.get("exclusive") or claim.get("released")) and claim.get("store") == store_id
         ):
             return None
-        options = read_keywords(claim, WIRE_HOLD) | {"session": claims.session}
+        options = keywords.read_keywords(claim, keywords.WIRE_HOLD) | {"session": claims.session}
         caller, key = claims.caller, options["hold_key"]
         held = self._ledger.by_user.get(caller.user, {})
         if key in held or len(held) >= policy.max_holds_per_user:
@@ -114,9 +152,8 @@ class Reconciler:
         if request.hold_time is not None:
             renewed = parse_duration(claim.get("renewed", 0), "renewed")
             hold.expires = now - renewed + request.hold_time
-        yield from read_slots(
-            hold, claim.get("slots"), lambda name: self._membership.absent_entry(name, now), policy
-        )
+        find = partial(self._membership.absent_entry, now=now)
+        yield from add_slots(hold, _read_slots(claim.get("slots")), find, policy)
         hold.exclusive = hold.exclusive or bool(claim.get("exclusive"))
         # A fixed load may pass a load_limit, but it has no right to a device or a counter.
         is_fixed_load = request.fixed_pid and not any(

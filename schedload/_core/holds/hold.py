@@ -47,7 +47,7 @@ class Slot(Charge):
         )
 
     def record(self) -> SlotRecord:
-        """The same in the store, in a grant and in a listing."""
+        """The slot as the store, a grant and a listing give it."""
         record: SlotRecord = {"host": self.host.name, "load": self.load}
         if self.mem:
             record["mem"] = self.mem
@@ -95,9 +95,11 @@ class Hold:
         self.jobs: tuple[Job, ...] = ()
         # Only for a request with `terms`.
         self.bookings: tuple[Booking, ...] = ()
-        # Whether it lasts only until its jobs have ended; and whether its owner has let go of it.
-        self.is_released = self.is_disowned = False
-        # How far the meter has counted it. None until its grant is counted.
+        # Whether it lasts only until its jobs have ended.
+        self.is_released = False
+        # Whether its owner has released it or gone.
+        self.is_disowned = False
+        # The time up to which the meter has counted it. None until its grant is counted.
         self.metered_until: float | None = None
 
     @property
@@ -109,7 +111,7 @@ class Hold:
         return [job.id for job in self.jobs] or list(filter(None, [self.request.job_id]))
 
     def job_name(self, rank: int) -> str:
-        """The same at every chooser, so that the reporter's figures follow the hold."""
+        """The slot's name at its reporter. Every chooser gives it the same one."""
         return f"{self.request.session}.{self.request.serial}.{rank}"
 
     def attach(self, rank: int, pid: int, born: object) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from schedload._core.effects import Effects
 from schedload._core.holds.hold import Hold
-from schedload._core.store_format import hold_record, store_key
+from schedload._core.holds.records import hold_record, store_key
 from schedload._core.timers import Timers
 
 
@@ -39,7 +39,7 @@ class Ledger:
     def amended(self, hold: Hold) -> None:
         if hold.expires is not None:
             self.expiries.set(hold, hold.expires)
-        # An owner brings its other holds back itself, and nobody can name one with no key.
+        # Other holds are not stored: an owner claims its own again, and the rest have no key.
         is_unowned = hold.request.key and not hold.request.session
         if hold.exclusive or is_unowned or hold.jobs or hold.stored:
             hold.stored = True

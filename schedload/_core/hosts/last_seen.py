@@ -1,4 +1,4 @@
-"""What is kept of a host's fields, in the store too, for when its reporter is away."""
+"""The record of a host's fields, for when its reporter is away. The store keeps it too."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from schedload._model.fields import CLOSURE_FIELDS
 if TYPE_CHECKING:
     from schedload._model.fields import Fields
 
-# `name` and `left_at`; and, unless release 1.0.0 wrote it, `closures` and `layers`.
+# It has `name` and `left_at`, and may lack `closures` and `layers`.
 HostRecord = dict[str, Any]
 
 # Longer texts are left out, so that any host's record fits in etcd.
@@ -38,7 +38,7 @@ def host_record(host: HostState) -> HostRecord:
 
 
 def layers_of(record: HostRecord) -> list[Fields]:
-    """Const, stored and dynamic."""
+    """The const, stored and dynamic fields."""
     const, *others = msgpack.unpackb(record["layers"]) if "layers" in record else ({}, {}, {})
     return [{"hostname": record["name"], "cpus": 1} | const, *others]
 

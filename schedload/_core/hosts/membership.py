@@ -114,7 +114,8 @@ class Membership:
         return host
 
     def join(self, report: Report, *, interval: float, topology: Topology, now: float) -> HostState:
-        const, stored, dynamic = (_updated({}, layer) for layer in report[:3])
+        layers = report.const, report.stored, report.dynamic
+        const, stored, dynamic = (_updated({}, layer) for layer in layers)
         _check_layers(const, stored, dynamic)
         host = self._table.entry(const["hostname"])
         host.name = const["hostname"]
@@ -125,7 +126,8 @@ class Membership:
             self._effects.record_event("join", host.name)
         self.awaited.discard(host.key)
         self.left_at.pop(host.key, None)
-        self._table.present_count += not host.present
+        if not host.present:
+            self._table.present_count += 1
         host.overlay = self._overlays.get(host.key)
         host.jobs, host.ended_jobs = report.jobs or {}, frozenset()
         host.gpu_processes, host.sensed_at = report.gpu_processes or (), {}
@@ -144,7 +146,7 @@ class Membership:
         return host
 
     def _save(self, host: HostState) -> None:
-        """It may go down while no chooser runs, so its record cannot wait until it leaves."""
+        """Store the host now, since it may go down while no chooser runs."""
         self._effects.changes["host/" + host.key] = host_record(host)
 
     def _set_layers(self, host: HostState, const: Fields, stored: Fields, dynamic: Fields) -> None:
@@ -162,7 +164,7 @@ class Membership:
         was_slow, host.slow = host.slow, False
         if was_slow:
             self._timers.set(host, host.slow_after)
-            self._effects.notes.append(f"{host.name} is answering again")
+            self._effects.note("answering", f"{host.name} is answering again")
             self._effects.record_event("join", host.name, "it is answering again")
         if jobs is not None:
             host.jobs = jobs
@@ -229,7 +231,7 @@ class Membership:
         self.absent_version = self._table.version
 
     def set_overlay(self, key: str, overlay: Fields, now: float) -> None:
-        """Let these fields stand over those that the host reports."""
+        """Use these fields in place of those that the host reports."""
         self._overlays[key] = overlay
         if not overlay:
             del self._overlays[key]
@@ -253,7 +255,7 @@ class Membership:
             else:
                 host.slow = True
                 self._table.changed(host)
-                self._effects.notes.append(f"{host.name} is slow: it has stopped reporting")
+                self._effects.note("slow", f"{host.name} is slow: it has stopped reporting")
                 self._effects.record_event("leave", host.name, "it has stopped reporting")
             if pace.is_due(200):
                 yield
@@ -275,7 +277,7 @@ class Membership:
             yield key
 
     def forget(self, key: str, now: float) -> None:
-        """Of a host that is down. Holds on it stay until they end."""
+        """Forget a host that is down. Holds on it stay until they end."""
         if host := self._table.hosts.get(key):
             self._table.dismiss(host)
             self._timers.set(host, now + GONE_SECONDS)

@@ -30,6 +30,17 @@ class Copy:
     def is_unknown(self) -> bool:
         return self.ending is None or self.ending["reason"] == LOST
 
+    def record(self) -> dict[str, Any]:
+        return {
+            "host": self.host,
+            "address": self.address,
+            "start": self.start,
+            "is_supervised": self.is_supervised,
+            "ending": self.ending,
+            "is_unseen": self.is_unseen,
+            "peak_mem": self.peak_mem,
+        }
+
 
 @dataclass(slots=True, eq=False)
 class Job:
@@ -85,14 +96,14 @@ class Job:
         ]
 
     def name_at_wrapper(self, copy: Copy) -> str:
-        """With the user in it, so that nobody can have another's job cancelled as their own."""
+        """The name depends on the user, so that one user cannot name another's job."""
         return f"{self.id}/{_digest(self.user)}/{self.serial}/{copy.start['rank']}"
 
     def name_at_reporter(self, copy: Copy) -> str:
         return f"{copy.start['uid']}/{self.name_at_wrapper(copy)}"
 
     def history_row(self, wall: float) -> HistoryRow:
-        """For a job whose copies have all ended, at the time of day `wall`."""
+        """The row of a job whose copies have all ended. `wall` is the time of day."""
         endings = [copy.ending for copy in self.copies if copy.ending]
         reason = min((ending["reason"] for ending in endings), key=REASONS.index)
         if self.cancelled_by and reason in (LOST, UNSTARTED):
@@ -121,11 +132,19 @@ class Job:
         }
 
     def record(self) -> dict[str, Any]:
-        return _values(self) | {"copies": list(map(_values, self.copies))}
-
-
-def _values(instance: Job | Copy) -> dict[str, Any]:
-    return {name: getattr(instance, name) for name in instance.__slots__}
+        return {
+            "facts": self.facts,
+            "started": self.started,
+            "key": self.key,
+            "session": self.session,
+            "serial": self.serial,
+            "is_detached": self.is_detached,
+            "copies": [copy.record() for copy in self.copies],
+            "is_charged": self.is_charged,
+            "cancelled_by": self.cancelled_by,
+            "is_abandoned": self.is_abandoned,
+            "freed_hold": self.freed_hold,
+        }
 
 
 @lru_cache(maxsize=1024)
@@ -133,7 +152,29 @@ def _digest(user: str) -> str:
     return hashlib.sha256(user.encode()).hexdigest()[:16]
 
 
+def _read_copy(record: dict[str, Any]) -> Copy:
+    return Copy(
+        host=record["host"],
+        address=record["address"],
+        start=record["start"],
+        is_supervised=record["is_supervised"],
+        ending=record["ending"],
+        is_unseen=record["is_unseen"],
+        peak_mem=record["peak_mem"],
+    )
+
+
 def read_job(record: dict[str, Any]) -> Job:
-    job = Job(**record)
-    job.copies = [Copy(**copy) for copy in record["copies"]]
-    return job
+    return Job(
+        facts=record["facts"],
+        started=record["started"],
+        key=record["key"],
+        session=record["session"],
+        serial=record["serial"],
+        is_detached=record["is_detached"],
+        copies=[_read_copy(copy) for copy in record["copies"]],
+        is_charged=record["is_charged"],
+        cancelled_by=record["cancelled_by"],
+        is_abandoned=record["is_abandoned"],
+        freed_hold=record["freed_hold"],
+    )

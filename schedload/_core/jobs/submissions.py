@@ -1,7 +1,7 @@
 """The ids that submitters have asked for room under, and those that were cancelled.
 
 A job that has not started is at times neither a waiter nor a hold: its submitter may be stopped,
-or about to ask again. So may a whole batch be. A cancel must reach those too.
+or about to ask again. The same goes for a batch. A cancel must reach those too.
 """
 
 from __future__ import annotations
@@ -39,7 +39,9 @@ class Submissions:
 
     def remember(self, name: str, request: Request) -> None:
         self.requests[name] = request
-        for _ in range(2 if len(self.requests) > _MOST_REMEMBERED else 0):
+        if len(self.requests) <= _MOST_REMEMBERED:
+            return
+        for _ in range(2):  # Look at more than are added, since a live request is put back.
             oldest, its_request = self.requests.popitem(last=False)
             if self._is_live(its_request):
                 self.requests[oldest] = its_request
@@ -54,6 +56,6 @@ class Submissions:
             self._effects.changes["cancelled/" + name] = None
 
     def finish(self, name: str) -> Request | None:
-        """Its submitter will ask for no more."""
+        """Forget an id whose submitter has finished. Return its latest request."""
         self._forget_cancel(name)
         return self.requests.pop(name, None)

@@ -24,6 +24,7 @@ from schedload._core.holds.grants import Grants
 from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owners
+from schedload._core.holds.records import hold_record, read_hold
 from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
@@ -32,7 +33,6 @@ from schedload._core.jobs.job import Copy, Job
 from schedload._core.jobs.submissions import Submissions
 from schedload._core.policy import Policy
 from schedload._core.request import Request
-from schedload._core.store_format import hold_record, read_hold
 from schedload._core.timers import Timers
 from schedload._core.work import Work, collect, finish
 from schedload._model.endings import EXITED, LOST, TIMEOUT, UNSTARTED, outcome_of
@@ -46,8 +46,8 @@ if TYPE_CHECKING:
 _OUTCOME_SECONDS = 1
 _LONGEST_REVIEW_SECONDS = 30
 # A job that holds nothing exclusive is stored, and its reporter told, only once it has run this
-# long. Until then its submitter vouches for it, and a short one costs little.
-_INTRODUCTION_SECONDS = 0.1
+# long. That makes short jobs cheap. Until then, only its submitter follows it.
+_UNSTORED_SECONDS = 0.1
 _MOST_LOST = 1000
 # A job with more copies is not saved again as each one ends; the reporters remember those.
 _MOST_COPIES_SAVED = 100
@@ -81,7 +81,8 @@ class Jobs:
         # By the host's key and then the name at its reporter, for running and lost jobs.
         self._by_host: dict[str, dict[str, tuple[Job, Copy]]] = {}
         self._reviews: Timers[Job] = Timers()
-        self._introductions: Timers[Job] = Timers()
+        # When each job that is not in the store yet is due to go there.
+        self._unstored: Timers[Job] = Timers()
 
     def find(self, job_id: str) -> Job | None:
         return self.running.get(job_id) or self._lost.get(job_id)
@@ -148,18 +149,18 @@ class Jobs:
         self._effects.durable |= is_detached
         self._enter(job, now)
         if request.job_id and len(copies) == 1 and not (is_detached or hold.stored):
-            self._introductions.set(job, now + _INTRODUCTION_SECONDS)
+            self._unstored.set(job, now + _UNSTORED_SECONDS)
         else:
-            self._introduce(job)
+            self._store_and_supervise(job)
         return job
 
     def _tie(self, job: Job, hold: Hold) -> None:
         hold.jobs += (job,)
         self._on_start(hold, job.started - self._effects.wall_offset)
 
-    def _introduce(self, job: Job) -> None:
-        """Store it, and have its reporters measure and follow it."""
-        self._introductions.cancel(job)
+    def _store_and_supervise(self, job: Job) -> None:
+        """Store the job, and have its reporters measure and follow it."""
+        self._unstored.cancel(job)
         hold = self.hold_of(job)
         for copy in job.running:
             if hold:
@@ -188,8 +189,8 @@ class Jobs:
     def _save(self, job: Job) -> None:
         self._effects.changes["job/" + job.id] = job.record()
 
-    def restore(self, jobs: Iterable[Job], now: float) -> Work[None]:
-        """Call this once the holds are back."""
+    def restore(self, jobs: Iterable[Job], now: float, *, is_whole: bool) -> Work[None]:
+        """Call this once the holds are back. `is_whole` says that no job's record was skipped."""
         for job in sorted(jobs, key=lambda job: job.started):
             if not job.running:
                 self._lost[job.id] = job
@@ -200,13 +201,16 @@ class Jobs:
                 self._tie(job, hold)
             self._enter(job, now)
         for hold in list(self._ledger):
-            if hold.is_released and not hold.jobs:  # The store was cut off between two records.
+            if hold.jobs or not hold.is_released:
+                self.note_submission(hold)
+            elif is_whole:  # The store was cut off between the job's deletion and the hold's.
                 yield from self._grants.end(hold, now)
             else:
-                self.note_submission(hold)
+                text = f"{hold.user}'s hold {hold.key} stays until it is released"
+                self._effects.note("damaged", f"{text}, since its job may still run")
 
     def note_submission(self, hold: Hold) -> None:
-        """For a hold that an earlier chooser granted."""
+        """Remember the job and batch of a hold that an earlier chooser granted."""
         request, is_unused = hold.request, not hold.jobs and hold.expires is None
         for name in (request.options.get("batch"), request.job_id if is_unused else None):
             if name and name not in self.submissions.requests:
@@ -234,7 +238,7 @@ class Jobs:
             self._tell_reporter(job, copy)
 
     def _charge_again(self, job: Job, now: float) -> None:
-        """Even if that oversells a counter: the units are in use, and no more should be granted."""
+        """Restore a lost job's hold. That may oversell a counter, whose units are in use anyway."""
         record, job.freed_hold = job.freed_hold, None
         if record is None:
             return
@@ -255,7 +259,7 @@ class Jobs:
                 copy.peak_mem = max(copy.peak_mem, use[1])
 
     def use_of(self, job: Job, copy: Copy) -> tuple[float, int] | None:
-        """Its load and memory in its host's last report."""
+        """A copy's load and memory in its host's last report."""
         hold = self.hold_of(job)
         slot = hold and hold.slots[copy.start["rank"]]
         if slot and slot.job and slot.pid == copy.start["session"]:
@@ -270,8 +274,8 @@ class Jobs:
         if job.cancelled_by or self.find(job.id) is not job:
             return False
         job.cancelled_by = by
-        if job in self._introductions:
-            self._introduce(job)
+        if job in self._unstored:
+            self._store_and_supervise(job)
             return True
         self._save(job)
         for copy in job.copies:
@@ -281,7 +285,7 @@ class Jobs:
     # Ending
 
     def end_copies(self, job: Job, endings: Mapping[Copy, CopyEnding], now: float) -> Work[None]:
-        """What is known of a copy's end is kept, and a guess makes way for it."""
+        """Note how copies ended. A known ending replaces `lost`, and is itself never replaced."""
         if hold := self.hold_of(job):
             yield from self._meter.copies_ended(hold, job, endings, now)
         is_news = False
@@ -308,7 +312,7 @@ class Jobs:
     def _retire(self, job: Job) -> None:
         self.running.pop(job.id, None)
         self._reviews.cancel(job)
-        self._introductions.cancel(job)
+        self._unstored.cancel(job)
         batch = job.facts["batch"] or ""
         self.by_batch.get(batch, {}).pop(job, None)
         if not self.by_batch.get(batch):
@@ -353,10 +357,10 @@ class Jobs:
             )
 
     def abandon(self, job: Job, now: float) -> Work[None]:
-        """Its submitter has gone or given it up, so only supervised copies can be followed."""
+        """The submitter has gone or given the job up. Its unsupervised copies count as lost."""
         job.is_abandoned = True
-        if job in self._introductions:
-            self._introduce(job)
+        if job in self._unstored:
+            self._store_and_supervise(job)
         unseen: dict[Copy, CopyEnding] = {
             copy: {"reason": LOST} for copy in job.running if not copy.is_supervised
         }
@@ -386,7 +390,7 @@ class Jobs:
         """Give up the copies that nobody has been able to see for too long."""
         hold = self.hold_of(job)
         is_owned = hold and not hold.is_disowned and not job.is_abandoned
-        is_vouched_for = is_owned and self._owners.is_alive(job.user, job.session, now)
+        is_followed = is_owned and self._owners.is_alive(job.user, job.session, now)
         due = self._next_review(now)
         lost: dict[Copy, CopyEnding] = {}
         for copy in job.running:
@@ -396,7 +400,7 @@ class Jobs:
                     lost[copy] = {"reason": LOST}
             elif not (host and host.answering and (_can_see(host, copy) or self.use_of(job, copy))):
                 lost_at = _last_seen(host) + patience
-                if lost_at <= now and not is_vouched_for:
+                if lost_at <= now and not is_followed:
                     lost[copy], copy.is_unseen = {"reason": LOST}, True
                 else:
                     due = min(due, max(lost_at, now + 0.5))
@@ -405,8 +409,8 @@ class Jobs:
         yield from self.end_copies(job, lost, now)
 
     def tick(self, now: float) -> Work[None]:
-        for job in self._introductions.due(now):
-            self._introduce(job)
+        for job in self._unstored.due(now):
+            self._store_and_supervise(job)
             yield
         for count, job in enumerate(self._reviews.due(now), 1):
             yield from self._review(job, self.policy.job_lost_after, now)
@@ -429,7 +433,7 @@ def _last_seen(host: HostState | None) -> float:
 
 
 def _results(job: Job) -> dict[str, Result]:
-    """By host. A failure there outweighs a success."""
+    """The result on each host. A failure there outweighs a success."""
     endings = [(copy.host.lower(), copy.ending) for copy in job.copies if copy.ending]
     return {
         host: Result(outcome_of(ending), ending.get("elapsed"))

@@ -10,17 +10,35 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from schedload._jobs.batch.job_file import Line
 from schedload._model.endings import Ending
 from schedload._model.errors import RefusedError, UsageError
+from schedload._model.stored import IfPresent, OneOf, OrElse, OrNone, read_json_lines
+from schedload._system.program import complain
 
 LOG_NAME = "joblog.jsonl"
 _HEADER = {"format": "schedload-joblog", "version": 1}
-# Ends are made safe from a power cut at most this often. Until then their receipts stay.
+_START = {
+    "event": str,
+    "time": OrElse(float, 0),
+    "line": OrElse(int, 0),
+    "command": str,
+    "copy": int,
+    "host": OrElse(str, ""),
+    "output": str,
+    "id": IfPresent(str),
+    "name": IfPresent(str),
+}
+_END = {"outcome": str, "status": OrElse(OrNone(int), None), "elapsed": OrElse(OrNone(float), None)}
+_ENTRY = OneOf("event", {"start": _START, "end": _START | _END})
+# The log is synced at most this often. A job's receipt is deleted only once its end is synced.
 _SYNC_SECONDS = 0.25
+
+_warn = partial(complain, "rschedule")
 
 
 class StartEntry(TypedDict):
@@ -104,33 +122,32 @@ class JobLog:
     def _replay(self, rows: list[bytes]) -> list[StartEntry]:
         """Note how tries ended, and return the start entries that have no end."""
         unended: dict[str, StartEntry] = {}
-        for number, row in enumerate(rows, 1):
-            try:
-                entry = json.loads(row)
-                if number == 1:
-                    written_as = {name: entry[name] for name in _HEADER}
-                elif entry["event"] == "start":
-                    unended[entry["output"]] = entry
-                elif entry["event"] == "end":
-                    unended.pop(entry["output"], None)
-                    self._note(entry)
-            except (ValueError, KeyError, TypeError):
-                raise UsageError(
-                    f"{self.path}, line {number}: damaged; mend or delete that line"
-                ) from None
-            if written_as != _HEADER:
-                raise UsageError(f"{self.path} is in a format that needs a newer schedload")
+        try:
+            entries = list(read_json_lines(rows, _HEADER, _ENTRY, str(self.path), _warn))
+        except UsageError as error:
+            raise UsageError(f"cannot read {self.path}: {error}") from None
+        for _, entry in entries:
+            if entry and entry["event"] == "start":
+                unended[entry["output"]] = entry
+            elif entry:
+                unended.pop(entry["output"], None)
+                self._note(entry)
         return list(unended.values())
 
     def _note(self, end: Mapping[str, Any]) -> None:
-        earlier = EarlierTry(end["outcome"], end["host"], end["output"], end.get("status"))
+        earlier = EarlierTry(end["outcome"], end["host"], end["output"], end["status"])
         self._ends[end["command"], end["copy"]].append(earlier)
 
     def _end_from_receipt(self, start: StartEntry) -> None:
+        path = self.receipt(start["output"])
         try:
-            ending = Ending(Path(self.receipt(start["output"])).read_bytes())
-        except (OSError, ValueError):
+            ending = Ending(Path(path).read_bytes())
+        except OSError:
             self.ended(start, "interrupted")
+        except ValueError:
+            _warn(f"the receipt {path} is damaged, so its job counts as interrupted")
+            self.ended(start, "interrupted")
+            self._unsynced.remove(start["output"])  # Keep the receipt.
         else:
             self.ended(start, ending.outcome, ending)
 

@@ -25,11 +25,10 @@ _USUAL_WEIGHT = 0.05
 
 
 class TrackRecord:
-    _SAVED = (
+    __slots__ = (
         "allowance", "streak", "failures", "unblamed", "total_ok", "total_failed", "total_wrong",
-        "day", "today",
+        "day", "today", "run_time", "turnaround", "running", "last_job", "last_tried",
     )  # fmt: skip
-    __slots__ = (*_SAVED, "run_time", "turnaround", "running", "last_job", "last_tried")
 
     def __init__(self) -> None:
         self.allowance = CEILING
@@ -38,6 +37,7 @@ class TrackRecord:
         self.failures = 0
         self.unblamed = 0
         self.total_ok = self.total_failed = self.total_wrong = 0
+        # The day of its last job, counted from 1970, and how many it started on that day.
         self.day = self.today = 0
         self.run_time = Average()
         self.turnaround = Average()
@@ -46,16 +46,28 @@ class TrackRecord:
         self.last_tried = 0.0
 
     def saved(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._SAVED} | {
+        return {
+            "allowance": self.allowance,
+            "streak": self.streak,
+            "failures": self.failures,
+            "unblamed": self.unblamed,
+            "total_ok": self.total_ok,
+            "total_failed": self.total_failed,
+            "total_wrong": self.total_wrong,
+            "day": self.day,
+            "today": self.today,
             "run_time": self.run_time.record(),
             "turnaround": self.turnaround.record(),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        for name in self._SAVED:
-            setattr(self, name, saved[name])
-        self.run_time = Average(*saved["run_time"])
-        self.turnaround = Average(*saved["turnaround"])
+        self.allowance, self.streak = saved["allowance"], saved["streak"]
+        self.failures, self.unblamed = saved["failures"], saved["unblamed"]
+        self.total_ok, self.total_failed = saved["total_ok"], saved["total_failed"]
+        self.total_wrong = saved["total_wrong"]
+        self.day, self.today = saved["day"], saved["today"]
+        self.run_time = Average.from_record(saved["run_time"])
+        self.turnaround = Average.from_record(saved["turnaround"])
 
 
 class App:
@@ -103,7 +115,8 @@ class App:
         self._latest = OrderedDict(saved["latest"])
         self.failing = saved["failing"]
         self._usual_failures = saved.get("usual_failures", 0.0)
-        self.sizes, self.base_time = Average(*saved["sizes"]), Average(*saved["base_time"])
+        self.sizes = Average.from_record(saved["sizes"])
+        self.base_time = Average.from_record(saved["base_time"])
         self.ranking_time = self.base_time.mean
 
     def forget(self, host: str) -> None:
@@ -131,7 +144,7 @@ class App:
             self._latest.popitem(last=False)
         good = sum(self._latest.values())
         bad = len(self._latest) - good
-        # A job that is still running has at least not failed at once.
+        # A host whose job is still running counts as a good one.
         self.failing = bad > good and bad > good + len(
             self.busy.difference(self.suspects, self._latest)
         )

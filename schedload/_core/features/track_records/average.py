@@ -1,6 +1,8 @@
-"""A running average that starts as the plain mean, then forgets slowly, and shrugs off outliers."""
+"""A running average that starts as the plain mean, then forgets slowly, and limits outliers."""
 
 from __future__ import annotations
+
+from typing import Any
 
 # Samples before the average turns from plain to exponential.
 THRESHOLD = 20
@@ -15,6 +17,11 @@ class Average:
         self.count = count
         self.mean = mean
         self.variance = variance
+
+    @classmethod
+    def from_record(cls, record: list[Any]) -> Average:
+        count, mean, variance = record
+        return cls(count=count, mean=mean, variance=variance)
 
     @property
     def deviation(self) -> float:

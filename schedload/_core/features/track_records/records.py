@@ -30,7 +30,7 @@ _WORK = {ANY_APP: "starting jobs", UNNAMED_APP: "jobs with no app"}
 
 
 def _news_of(app: App, host: str, *, is_cut: bool) -> str | None:
-    """Chance failures cut allowances all the time, so slight cuts are only counted."""
+    """What to announce of a changed record. Slight cuts are common, so they are only counted."""
     record = app.records[host]
     what = _WORK.get(app.name, f"app {app.name}")
     is_benched, was_benched = app.is_benched(record), app.announced.get(host)
@@ -77,15 +77,19 @@ class Records:
             self._idle.move_to_end((name, host))
         return record
 
-    def restore_record(self, key: str, saved: dict[str, Any]) -> None:
-        host, _, name = key.partition("/")
-        self.record(name, host).restore(saved)
-        if saved["failures"]:
-            self.apps[name].suspects.add(host)
-        if saved["allowance"] < CEILING:
-            self.apps[name].limited.add(host)
-        if saved["allowance"] <= _LOW_ALLOWANCE:  # So that its recovery is announced.
-            self.apps[name].announced[host] = False
+    def restore(self, apps: dict[str, Any], records: dict[str, Any]) -> None:
+        for name, saved in apps.items():
+            self.app(name).restore(saved)
+        for key, saved in records.items():
+            host, _, name = key.partition("/")
+            record, app = self.record(name, host), self.apps[name]
+            record.restore(saved)
+            if record.failures:
+                app.suspects.add(host)
+            if record.allowance < CEILING:
+                app.limited.add(host)
+            if record.allowance <= _LOW_ALLOWANCE:  # So that its recovery is announced.
+                app.announced[host] = False
 
     def _read(self, key: str) -> dict[str, Any] | None:
         _, host, name = key.split("/", 2)
@@ -153,7 +157,7 @@ class Records:
             allowance = app.records[one].allowance
             (app.limited.add if allowance < CEILING else app.limited.discard)(one)
             if news := _news_of(app, one, is_cut=allowance < before.get(one, CEILING)):
-                self._effects.notes.append(news)
+                self._effects.note("track_record", news)
 
     def succeeded(self, name: str, host: str) -> None:
         self._weigh(name, host, lambda app: app.succeeded(host))
@@ -179,7 +183,8 @@ class Records:
                 app.note_failure(host)
             if app.records[host].unblamed:
                 app.cut_allowance(host)
-            app.records[host].total_wrong += is_wrong
+            if is_wrong:
+                app.records[host].total_wrong += 1
             return [host]
 
         self._weigh(name, host, judge)
