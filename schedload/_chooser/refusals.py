@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._model.errors import Error, UsageError
 from schedload._model.fields import parse_hostname
-
-if TYPE_CHECKING:
-    from schedload._model.messages import RefusedPeer
+from schedload._model.messages import RefusedPeer
 
 # A refused reporter tries again within 30 s, so one that is silent for this long has stopped.
 _KEPT_SECONDS = 45

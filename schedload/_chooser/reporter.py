@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgpack
 import trio
@@ -19,9 +19,7 @@ from schedload._core.hosts.state import HostState
 from schedload._model.errors import AuthError, RefusedError, UsageError, error_from_frame, recast
 from schedload._model.units import parse_number
 from schedload._system.link import Link, LinkClosed
-
-if TYPE_CHECKING:
-    from schedload._wire import Message
+from schedload._wire import Message
 
 # Long enough for an fsync on a busy disk.
 ANSWER_SECONDS = 5

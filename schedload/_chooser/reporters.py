@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -13,19 +11,15 @@ from schedload._chooser import reports
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.service import Service
-from schedload._core.bookings.calendar import EVENTS
 from schedload._core.work import Work
 from schedload._model import keywords
 from schedload._model.errors import AuthError, Error, ProtocolError, RefusedError, UsageError
+from schedload._model.fields import Fields
 from schedload._model.text import parse_name
 from schedload._model.units import parse_number
 from schedload._system.link import Link
 from schedload._version import __version__
-from schedload._wire import CLOCK_SLACK_SECONDS, MAX_FRAME, PROTOCOL_VERSION, REVISION
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
-    from schedload._wire import Message
+from schedload._wire import CLOCK_SLACK_SECONDS, MAX_FRAME, PROTOCOL_VERSION, REVISION, Message
 
 _DUPLICATE_PING_SECONDS = 1
 _HANGUP_SECONDS = 0.2
@@ -167,13 +161,11 @@ def _note_expiries(service: Service, reporter: Reporter, stored: Fields) -> None
     """A reporter ends a reservation or a drain by itself when its time is up."""
     host = reporter.host
     # If it has been asked for something, an early end is more likely a release than a fast clock.
-    slack = 0 if reporter.is_asked else CLOCK_SLACK_SECONDS
-    latest = time.time() + max(0, reporter.clock_ahead) + slack
-    for kind, (_, event) in EVENTS.items():
-        until = host.stored.get(f"{kind}_until")
-        if until and until <= latest and stored.get(kind) == 0:
-            service.record(event, host.name, text="its time was up")
-            service.farm.start_adjoining(host.key, until, trio.current_time())
+    slack = max(0, reporter.clock_ahead) + (0 if reporter.is_asked else CLOCK_SLACK_SECONDS)
+    now = service.now()
+    for event, until in service.farm.desk.timed_out(host, stored, slack, now):
+        service.record(event, host.name, text="its time was up")
+        service.farm.start_adjoining(host.key, until, now)
 
 
 def _leave(service: Service, reporter: Reporter) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgpack
 
@@ -22,13 +22,10 @@ from schedload._model.fields import (
     parse_hostname,
 )
 from schedload._model.job_frames import read_ending
+from schedload._model.messages import CopyEnding
 from schedload._model.text import parse_name, parse_text
 from schedload._model.units import parse_count, parse_number
-from schedload._wire import MAX_FAULTS
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding
-    from schedload._wire import Message
+from schedload._wire import MAX_FAULTS, Message
 
 MAX_PROCESSES = 200
 MAX_JOBS = 10_000

@@ -8,7 +8,6 @@ import resource
 import socket
 import ssl
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -28,10 +27,7 @@ from schedload._model.errors import (
 )
 from schedload._model.units import brief
 from schedload._system.link import Link, LinkClosed
-from schedload._wire import MAX_HELLO, PROTOCOL_VERSION
-
-if TYPE_CHECKING:
-    from schedload._wire import Message
+from schedload._wire import MAX_HELLO, PROTOCOL_VERSION, Message
 
 log = logging.getLogger(__name__)
 

@@ -25,10 +25,12 @@ from schedload._chooser.storage.usage_file import FILENAME as USAGE_FILE
 from schedload._chooser.usage_log import UsageLog
 from schedload._core.farm import Farm
 from schedload._core.hosts.membership import last_report
+from schedload._core.hosts.table import not_connected
 from schedload._core.request import Part
 from schedload._core.store_format import ABOUT, read_about
 from schedload._core.work import T, Work, finish
 from schedload._model.errors import Error, NotLeaderError
+from schedload._model.fields import Fields
 
 log = logging.getLogger(__name__)
 
@@ -268,6 +270,15 @@ class Service:
         """Like `commit`, but for changes that an earlier `flush` may have taken."""
         self.flush()
         await self.store.settled()
+
+    def reporter_of(self, key: str) -> Reporter:
+        if key not in self.reporters:
+            raise not_connected(self.farm.listings.name_of(key))
+        return self.reporters[key]
+
+    def processes_on(self, key: str, *, with_large: bool = False) -> list[Fields]:
+        reporter = self.reporters.get(key)
+        return reporter.processes(with_large=with_large) if reporter else []
 
     def drop_revoked(self) -> None:
         peers: list[Peer] = [*self.sessions, *self.reporters.values()]

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgpack
 import trio
 
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.service import SLICE_SECONDS, Service
+from schedload._core.bookings.desk import HostEvent
 from schedload._core.request import Caller, Part, Request, Selection, build_part
 from schedload._core.work import T, Work
 from schedload._model import keywords
-from schedload._model.errors import AuthError, NoMatchError, RefusedError, UsageError, recast
 from schedload._model.sentences import sentence
 from schedload._system.link import Link, LinkClosed
-
-if TYPE_CHECKING:
-    from schedload._wire import Message
+from schedload._wire import Message
 
 # A frame of this many rows takes about as long as a pick.
 _ROWS_A_FRAME = 25
@@ -57,14 +55,16 @@ class Session:
     def drop(self) -> None:
         self._scope.cancel()
 
-    def need_admin(self, what: str) -> None:
-        if not self.caller.admin:
-            raise AuthError(f"only an administrator may {what}", cause="not_admin")
-
     def audit(self, code: str, what: str) -> None:
+        """Log what the caller did."""
         caller, token = self.caller, self.token
         by_token = f" (token {token.name})" if token else ""
         self.service.note(sentence(f"{caller.user}@{caller.host}{by_token} ", what), code=code)
+
+    def record(self, done: HostEvent) -> None:
+        """Put something that the caller did to a host in the log and in the history."""
+        self.audit(done.event, done.action)
+        self.service.record(done.event, done.hostname, self.caller.user, done.remark)
 
     async def keep_alive(self) -> None:
         """During long work, stop the client from timing out. It raises if the client has gone."""
@@ -73,7 +73,7 @@ class Session:
             self.quiet_since = now
             await self.link.send({"op": "waiting", "next": _KEEP_ALIVE_SECONDS, "busy": True})
 
-    async def look(self, work: Work[T]) -> T:
+    async def run_read_only(self, work: Work[T]) -> T:
         """Run work that changes nothing. It stops if the client goes."""
         return await self.service.run(work, self.keep_alive)
 
@@ -84,19 +84,12 @@ class Session:
         self.quiet_since = math.inf
         self.drop()
 
-    def _resolve(self, typed: Message) -> Work[None]:
-        """Say in a selection which hosts its names mean, and which user `mine` means."""
-        if names := typed.get("hosts", [typed["host"]] if "host" in typed else ()):
-            typed["hosts"] = yield from self.service.farm.listings.resolve_all(names)
-        if typed.get("mine"):
-            typed["mine"] = self.caller.user
-
-    async def read_selection(self, frame: Message, *, for_work: bool = False) -> Selection:
-        """A listing shows reserved hosts and licences too; a count of free slots does not."""
-        given = keywords.read_keywords(frame, keywords.WIRE_SELECTION)
-        await self.look(self._resolve(given))
-        policy = self.service.farm.policy
-        part = build_part({"allow_reserved": not for_work} | given, policy, allow_none=True)
+    async def read_selection(self, given: Message, *, for_work: bool = False) -> Selection:
+        """A listing includes reserved hosts and those used only by request. Work does not."""
+        farm = self.service.farm
+        typed = {name: given[name] for name in keywords.WIRE_SELECTION if name in given}
+        typed = await self.run_read_only(farm.listings.with_keys(typed, self.caller.user))
+        part = build_part({"allow_reserved": not for_work} | typed, farm.policy, allow_none=True)
         selection = part.query.selection
         return selection._replace(named=selection.named or not for_work)
 
@@ -104,28 +97,23 @@ class Session:
         farm, parts = self.service.farm, []
         for part in given:
             typed = keywords.read_keywords(part, keywords.WIRE_PART)
-            try:
-                yield from self._resolve(typed)
-            except RefusedError as error:
-                raise recast(error, NoMatchError) from None
+            typed = yield from farm.listings.part_with_keys(typed, self.caller.user)
             yield
             parts.append(build_part(typed, farm.policy, allow_none=allow_none))
             yield
         return tuple(parts)
 
     async def read_request(
-        self, frame: Message, now: float, *, allow_none: bool = False
+        self, options: Message, now: float, *, allow_none: bool = False
     ) -> Request:
-        service, given = self.service, frame.get("parts", [{}])
-        options = keywords.read_keywords(frame, keywords.WIRE_HOLD)
+        """The request keeps `options`, which are checked hold keywords. `parts` is taken out."""
+        service, given = self.service, options.pop("parts", [{}])
         allow_none = bool(allow_none or options.get("allow_none") or options.get("wait"))
-        if not isinstance(given, list) or not 1 <= len(given) <= keywords.MAX_PARTS:
-            raise UsageError(f"a request has 1 to {keywords.MAX_PARTS} parts")
         fingerprint = _pack((given, allow_none))
         parts = service.known_parts.get(fingerprint)
         if parts is None:
             policy = service.farm.policy
-            parts = await self.look(self._read_parts(given, allow_none))
+            parts = await self.run_read_only(self._read_parts(given, allow_none))
             # What a host's name means can change as hosts come and go, and `mine` by caller.
             selections = (part.query.selection for part in parts)
             is_lasting = not any(one.named or one.reserved_by for one in selections)
@@ -157,15 +145,3 @@ class Session:
                 ends_at = time.perf_counter() + SLICE_SECONDS
         if batch:
             await self.link.send({"op": "rows", "rows": batch})
-
-
-def arguments(
-    frame: Message, readers: Mapping[str, keywords.Parser], *required: str
-) -> dict[str, Any]:
-    return keywords.read_map(frame, frame["op"], readers, *required)
-
-
-def parse_maps(value: object, what: str) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
-        raise UsageError(f"{what} must be a list of maps")
-    return value

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from schedload._core.bookings.booking import Booking
 from schedload._core.bookings.calendar import Calendar
+from schedload._core.bookings.desk import Desk
 from schedload._core.bookings.rules import BookingRules
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
@@ -125,6 +126,7 @@ class Farm:
         self.listings = Listings(
             table, self._membership, placer, ledger, queue, shares, records, self._usage
         )
+        self.desk = Desk(calendar, self.listings, placer)
         self.resources = Resources(table, placer, ledger, queue, farm_counters)
         self.explainer = Explainer(
             table, placer, ledger, queue, set_aside, shares, records, bookings, self.check_possible

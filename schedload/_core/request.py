@@ -300,6 +300,7 @@ def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Pa
         classes=given.get("classes", ()),
         match=match,
         allow_reserved=given.get("allow_reserved", False),
+        allow_drained=given.get("allow_drained", False),
         pool=pool,
         real=given.get("real", False),
         among=given.get("hosts", given.get("among")),

@@ -13,8 +13,8 @@ import trio
 import trio.testing
 
 import schedload
-from schedload._chooser.clients import OPERATIONS
 from schedload._chooser.config import Settings
+from schedload._chooser.ops.table import OPERATIONS
 from schedload._chooser.server import Server
 from schedload._chooser.service import Service
 from schedload._model.errors import ProtocolError
@@ -48,6 +48,8 @@ def test_a_bad_hello_gets_an_error_on_that_connection_only(farm):
         (framed(hello("a") | {"gpu_processes": 5}), "gpu_processes must be a list"),
         (framed(hello("a") | {"gpu_processes": [{"gpu": 0}]}), "pid"),
         (framed(hello("a") | {"gpu_processes": [{"gpu": 0, "pid": 1, "jobs": [[]]}]}), "jobs"),
+        (framed(hello("a") | {"faults": ["f"], "fault_codes": "gpu"}), "fault_codes"),
+        (framed(hello("a") | {"faults": [], "fault_codes": ["gpu"]}), "fault_codes"),
         (framed(hello("a") | {"sensed": ["f"]}), "sensed must be a map"),
         (framed(hello("a") | {"sensed": {"f": -1}}), "a reading's age"),
         (framed(hello("a", interval=61)), "interval"),
@@ -150,7 +152,7 @@ def test_no_fuzzed_request_causes_an_internal_error(farm):
         {"a": 1},
         [{}],
     ]
-    others = "key user rank pid confirm outcome elapsed fields form since limit load duration"
+    others = "key user rank pid outcome elapsed fields form since limit load duration"
     others += " holds pending results slots exclusive age epoch"
     names = [*WIRE_HOLD.keys() - {"wait"}, *WIRE_PART, *others.split()]
 

@@ -7,7 +7,7 @@ import pytest
 
 import schedload
 from schedload._chooser.auth.certificates import make_certificate
-from schedload._chooser.clients import OPERATIONS
+from schedload._chooser.ops.table import OPERATIONS
 from tests.daemons import eventually, hello
 from tests.secure import Secure
 

@@ -55,7 +55,7 @@ async def test_another_task_waits_for_one_slice_however_much_long_work_there_is(
 
 async def test_a_client_is_told_to_wait_during_long_work(service, mock_clock):
     client, session = connect(service)
-    assert await session.look(taking(7, mock_clock, [])) == "the answer"
+    assert await session.run_read_only(taking(7, mock_clock, [])) == "the answer"
     for _ in range(2):
         assert await client.receive() == {"op": "waiting", "next": 2, "busy": True}
 
@@ -65,7 +65,7 @@ async def test_work_stops_when_its_client_has_gone_unless_it_changes_the_farm(se
     await client.stream.aclose()
     looked, changed = [], []
     with pytest.raises(LinkClosed):
-        await session.look(taking(9, mock_clock, looked))
+        await session.run_read_only(taking(9, mock_clock, looked))
     with trio.CancelScope() as scope:
         scope.cancel()
         await service.run(taking(9, mock_clock, changed), session.keep_alive_if_possible)

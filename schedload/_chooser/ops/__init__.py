@@ -1,1 +1,4 @@
-"""The operations that a client can ask for."""
+"""The operations that a client can ask for. `table.py` lists them.
+
+A handler takes the session, its checked arguments and the time, and returns the answer.
+"""

@@ -3,50 +3,33 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import trio
 
+from schedload._chooser.ops.arguments import needs, parse_elapsed, takes
 from schedload._chooser.service import Service
-from schedload._chooser.session import Session, arguments, parse_maps
+from schedload._chooser.session import Session
 from schedload._core.features.track_records.outcomes import UNSTARTED, WRONG, Result
 from schedload._core.holds.claims import Claims
 from schedload._core.holds.hold import Hold
 from schedload._core.store_format import parse_born
 from schedload._core.work import Work, collect
 from schedload._model import keywords
-from schedload._model.errors import RefusedError, UsageError
-from schedload._model.text import parse_name
-from schedload._model.units import parse_count, parse_duration, parse_switch
-
-if TYPE_CHECKING:
-    from schedload._wire import Message
+from schedload._model.errors import AuthError, RefusedError, UsageError
+from schedload._wire import Message
 
 # Owners beat each second, or less often when there are thousands of them.
 _BEATS_A_SECOND = 1000
 
-_RELEASE: dict[str, keywords.Parser] = {
-    **dict.fromkeys(("key", "user", "session"), parse_name),
-    "outcome": keywords.one_of((*keywords.OUTCOMES, UNSTARTED)),
-}
-_ATTACH: dict[str, keywords.Parser] = {
-    "key": parse_name,
-    "rank": parse_count,
-    "pid": keywords.bounded(1, 2**31),
-}
-
-
-def _elapsed(value: object) -> float | None:
-    """A run time that is not a number is left out; the outcome still counts."""
-    if value is None:
-        return None
-    return value if isinstance(value, int | float) else -1
+_RESULT = needs(
+    host=keywords.parse_host, outcome=keywords.one_of((*keywords.OUTCOMES, UNSTARTED, WRONG))
+) | takes(elapsed=parse_elapsed)
 
 
 def _whose(session: Session, given: Message) -> str:
     user: str = given.get("user", session.caller.user)
-    if user != session.caller.user:
-        session.need_admin("act on another user's hold")
+    if user != session.caller.user and not session.caller.admin:
+        raise AuthError("only an administrator may act on another user's hold", cause="not_admin")
     return user
 
 
@@ -61,11 +44,11 @@ def _own_hold(session: Session, given: Message) -> Hold:
     return hold
 
 
-def release(session: Session, frame: Message, now: float) -> Work[bool]:
-    farm, given = session.service.farm, arguments(frame, _RELEASE, "key")
+def release(session: Session, given: Message, now: float) -> Work[bool]:
+    farm = session.service.farm
     user, key, result = _whose(session, given), given["key"], None
     if "outcome" in given:
-        result = Result(given["outcome"], _elapsed(frame.get("elapsed")))
+        result = Result(given["outcome"], given.get("elapsed"))
         if farm.is_anothers_key(user, key, own_counts=user == session.caller.user):
             raise RefusedError(f"hold {key} is someone else's; only its user can give its outcome")
     released = yield from farm.release(user, key, now, result, given.get("session"))
@@ -74,16 +57,13 @@ def release(session: Session, frame: Message, now: float) -> Work[bool]:
     return released
 
 
-async def hold_release(session: Session, frame: Message, now: float) -> Message:
-    released = await session.service.run(release(session, frame, now))
-    given = arguments(frame, _RELEASE, "key")
+async def hold_release(session: Session, given: Message, now: float) -> Message:
+    released = await session.service.run(release(session, given, now))
     return await _answer_release(session, given, _whose(session, given), released=released)
 
 
-async def force_release(session: Session, frame: Message, now: float) -> Message:
-    session.need_admin("force a release")
-    service, given = session.service, arguments(frame, _RELEASE, "key")
-    user, key = _whose(session, given), given["key"]
+async def force_release(session: Session, given: Message, now: float) -> Message:
+    service, user, key = session.service, _whose(session, given), given["key"]
     if released := await service.run(service.farm.force_release(user, key, now)):
         session.audit("force_release", f"forced the release of the hold {key} of {user}")
     return await _answer_release(session, given, user, released=released)
@@ -103,15 +83,14 @@ async def _answer_release(
     return answer
 
 
-async def hold_renew(session: Session, frame: Message, now: float) -> Message:
-    given = arguments(frame, _RELEASE | {"hold_time": parse_duration}, "key")
+async def hold_renew(session: Session, given: Message, now: float) -> Message:
     session.service.farm.renew(_own_hold(session, given), given.get("hold_time"), now)
     await session.service.commit()
     return {"op": "ok"}
 
 
-async def attach(session: Session, frame: Message, now: float) -> Message:
-    service, given = session.service, arguments(frame, _ATTACH, "key", "pid")
+async def attach(session: Session, given: Message, now: float) -> Message:
+    service = session.service
     hold, rank, pid = _own_hold(session, given), given.get("rank", 0), given["pid"]
     if not hold.request.session:
         raise RefusedError("a process can be attached only to an owned hold")
@@ -130,21 +109,13 @@ async def attach(session: Session, frame: Message, now: float) -> Message:
     return {"op": "ok", "born": born}
 
 
-async def job_results(session: Session, frame: Message, now: float) -> Message:
-    given = arguments(frame, {"job": parse_name, "replicas": parse_switch}, "job")
-    readers = {
-        "host": keywords.parse_host,
-        "outcome": keywords.one_of((*keywords.OUTCOMES, UNSTARTED, WRONG)),
-    }
-
+async def job_results(session: Session, given: Message, now: float) -> Message:
     def read(entry: Message) -> tuple[str, Result]:
-        one = keywords.read_map(entry, "a result", readers, "host", "outcome")
-        return one["host"].lower(), Result(one["outcome"], _elapsed(entry.get("elapsed")))
+        one = _RESULT.read(entry, "a result")
+        return one["host"].lower(), Result(one["outcome"], one.get("elapsed"))
 
     service, replicas = session.service, given.get("replicas", False)
-    results = dict(
-        await service.run(collect(map(read, parse_maps(frame.get("results", []), "results")), 20))
-    )
+    results = dict(await service.run(collect(map(read, given.get("results", [])), 20)))
     await service.run(
         service.farm.job_results(session.caller.user, given["job"], results, now, replicas=replicas)
     )
@@ -152,25 +123,16 @@ async def job_results(session: Session, frame: Message, now: float) -> Message:
     return {"op": "ok"}
 
 
-def _names(frame: Message, key: str) -> list[str] | None:
-    names = frame.get(key)
-    if key in frame and not (isinstance(names, list) and all(type(one) is str for one in names)):
-        raise UsageError(f"{key} must be a list of names")
-    return names
-
-
-async def beat(session: Session, frame: Message, now: float) -> Message:
+async def beat(session: Session, given: Message, now: float) -> Message:
     """An owner's sign of life. With `holds`, it also says what it believes that it holds."""
     service, farm = session.service, session.service.farm
-    given = arguments(frame, {"session": parse_name, "serial": parse_count}, "session")
     name, silence = given["session"], farm.policy.owner_silence
     session.heartbeat_of = name
     owner = farm.heartbeat(session.caller.user, name, session, now)
     lost: list[str] = []
-    if "holds" in frame:
-        pending, running = _names(frame, "pending") or [], _names(frame, "running")
-        holds, serial = parse_maps(frame["holds"], "holds"), given.get("serial", 0)
-        claims = Claims(session.caller, name, holds, pending, serial, running)
+    if "holds" in given:
+        pending, serial = given.get("pending", []), given.get("serial", 0)
+        claims = Claims(session.caller, name, given["holds"], pending, serial, given.get("running"))
         lost, adopted = await service.run(farm.reconcile(owner, claims, service.store_id, now))
         await service.run(_watch_again(service, adopted))
         with suppress(RefusedError):  # The owner must still hear what it has lost.
@@ -193,7 +155,7 @@ def _watch_again(service: Service, holds: list[Hold]) -> Work[None]:
                 yield
 
 
-async def away(session: Session, frame: Message, now: float) -> Message:
+async def away(session: Session, given: Message, now: float) -> Message:
     """The owner is about to hang up and look for a chooser that answers. It is not dead."""
     if name := session.heartbeat_of:  # With no channel, the meter knows that it has left.
         session.service.farm.heartbeat(session.caller.user, name, None, now)

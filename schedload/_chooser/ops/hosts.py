@@ -2,71 +2,44 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import trio
 
 from schedload._chooser.ops.pick import pick
-from schedload._chooser.reporter import Reporter
-from schedload._chooser.session import Session, arguments
+from schedload._chooser.session import Session
+from schedload._core.bookings.desk import HostEvent
 from schedload._core.bookings.words import in_words, notice
 from schedload._core.hosts.state import HostState
-from schedload._model import keywords
 from schedload._model.errors import RefusedError
-from schedload._model.fields import check_settable
-from schedload._model.text import parse_name, parse_text
 from schedload._model.units import DAY
+from schedload._wire import Message
 
-if TYPE_CHECKING:
-    from schedload._wire import Message
-
-_ARGUMENTS: dict[str, keywords.Parser] = {
-    "host": keywords.parse_host,
-    "comment": parse_text,
-    "fields": lambda value, _: check_settable(value),
-    "pid": keywords.bounded(1, 2**31),
-    "load": keywords.parse_load,
-    "app": parse_name,
-}
 _DONE = {"op": "ok"}
-# A hold with no owner must have a time.
+# A hold with no owner must have a hold time, so one that should last for ever gets this.
 _UNTRACKED_SECONDS = 3650 * DAY
 
 
-def connected_reporter(session: Session, name: str) -> Reporter:
-    listings = session.service.farm.listings
-    key = listings.resolve(name)
-    if key not in session.service.reporters:
-        raise RefusedError(
-            f"the reporter of {listings.names[key]} is not connected; start it first"
-        )
-    return session.service.reporters[key]
-
-
-async def set_fields(session: Session, frame: Message, now: float) -> Message:
-    session.need_admin("change a host's fields")
-    given = arguments(frame, _ARGUMENTS, "host", "fields")
-    reporter = connected_reporter(session, given["host"])
-    await reporter.ask({"op": frame["op"], "fields": given["fields"]})
+async def set_fields(op: str, session: Session, given: Message, now: float) -> Message:
+    reporter = session.service.reporter_of(given["host"])
+    await reporter.ask({"op": op, "fields": given["fields"]})
     changes = ", ".join(
         f"unset {name}" if value is None else f"{name}={value}"
         for name, value in given["fields"].items()
     )
-    session.audit(frame["op"], f"did {frame['op']} on {reporter.host.name}: {changes}")
+    session.audit(op, f"did {op} on {reporter.host.name}: {changes}")
     return _DONE
 
 
 async def _mark_untracked(session: Session, host: HostState, key: str, given: Message) -> None:
-    """Keep a fixed load and a comment in a hold, for a PID that nobody follows."""
+    """Keep a fixed load and a comment in a hold, for a PID that its reporter does not follow."""
     service, user, pid = session.service, session.caller.user, given["pid"]
     old = service.farm.find_hold(user, key)
     load = given.get("load", old.slots[0].load if old else 0)
     comment = given.get("comment", old.request.comment if old else "")
     if load or given.get("comment"):
         part = {"host": host.name, "hold_load": load, "allow_reserved": True}
-        frame = {"hold_key": key, "hold_time": _UNTRACKED_SECONDS, "comment": comment}
-        frame |= {"parts": [part], "fixed_pid": None if host.real else pid, "time_limit": 0}
-        await pick(session, frame, trio.current_time())
+        options = {"hold_key": key, "hold_time": _UNTRACKED_SECONDS, "comment": comment}
+        options |= {"parts": [part], "time_limit": 0} | ({} if host.real else {"fixed_pid": pid})
+        await pick(session, options, trio.current_time())
     elif old:
         await service.run(service.farm.release(user, key, trio.current_time()))
         await service.commit()
@@ -77,11 +50,9 @@ async def _mark_untracked(session: Session, host: HostState, key: str, given: Me
         )
 
 
-async def annotate(session: Session, frame: Message, now: float) -> Message:
-    op, caller = frame["op"], session.caller
-    what = "load" if op == "fixed_load" else "comment"
-    given = arguments(frame, _ARGUMENTS, "host", "pid", what)
-    reporter = connected_reporter(session, given["host"])
+async def annotate(op: str, what: str, session: Session, given: Message, now: float) -> Message:
+    """Give a process a fixed load or a comment. `what` is the argument that has it."""
+    caller, reporter = session.caller, session.service.reporter_of(given["host"])
     host, pid = reporter.host, given["pid"]
     mark, is_tracked = {"pid": pid, what: given[what]}, host.fields.get("pid_track") != 0
     key = f"fixed-{pid}-{host.name[:100]}"
@@ -101,36 +72,29 @@ async def annotate(session: Session, frame: Message, now: float) -> Message:
     return _DONE
 
 
-async def health_reset(session: Session, frame: Message, now: float) -> Message:
-    session.need_admin("reset a track record")
-    given, farm = arguments(frame, _ARGUMENTS, "host"), session.service.farm
-    key = farm.listings.resolve(given["host"])
-    apps = await session.service.run(farm.reset_records(key, given.get("app"), now))
+async def health_reset(session: Session, given: Message, now: float) -> Message:
+    service, key = session.service, given["host"]
+    name = service.farm.listings.name_of(key)
+    apps = await service.run(service.farm.reset_records(key, given.get("app"), now))
     if "app" in given and not apps:
-        raise RefusedError(f"{farm.listings.names[key]} has no record for app {given['app']}")
-    await session.service.commit()
-    session.audit(
-        "health_reset",
-        f"reset the records of {farm.listings.names[key]} for {', '.join(apps) or 'no app'}",
-    )
+        raise RefusedError(f"{name} has no record for app {given['app']}")
+    await service.commit()
+    session.audit("health_reset", f"reset the records of {name} for {', '.join(apps) or 'no app'}")
     return _DONE
 
 
-async def forget(session: Session, frame: Message, now: float) -> Message:
-    session.need_admin("forget a host")
-    service, listings = session.service, session.service.farm.listings
-    key = listings.resolve(arguments(frame, _ARGUMENTS, "host")["host"], exactly=True)
-    name = listings.names[key]
+async def forget(session: Session, given: Message, now: float) -> Message:
+    service, farm, key = session.service, session.service.farm, given["host"]
+    name = farm.listings.name_of(key)
     if key in service.reporters:
         raise RefusedError(f"{name} is up; stop its reporter first")
-    if listings.left_at(key) is None:
+    if farm.listings.left_at(key) is None:
         raise RefusedError(f"{name} was up when this chooser last ran; give it 30 s to return")
-    dropped = [in_words(one) for one in service.farm.calendar.by_host.get(key, ())]
-    await service.run(service.farm.forget(key, now))
+    dropped = [in_words(one) for one in farm.desk.upcoming_on(key)]
+    await service.run(farm.forget(key, now))
     for booking in dropped:
         service.record("unbook", name, session.caller.user, booking)
-    session.audit("forget", f"forgot {name}")
-    service.record("forget", name, session.caller.user)
+    session.record(HostEvent("forget", name, "", f"forgot {name}"))
     await service.sync()
     notices = [
         notice("booking_cancelled", f"{name} had ", one, ", which is cancelled") for one in dropped

@@ -4,52 +4,36 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgpack
 import trio
 
 from schedload._chooser.ops.pick import with_reasons
 from schedload._chooser.service import Service
-from schedload._chooser.session import Session, arguments, parse_maps
+from schedload._chooser.session import Session
 from schedload._chooser.storage.history_file import Query
 from schedload._core.jobs.control import starting_row, waiter_row
 from schedload._core.jobs.job import Copy, Job
 from schedload._core.request import WHOLE_FARM
 from schedload._core.work import Work, collect
-from schedload._model import keywords
 from schedload._model.errors import AuthError, RefusedError
-from schedload._model.job_frames import read_ending, read_start
-from schedload._model.text import parse_name, parse_text
-from schedload._model.units import parse_count, parse_duration, parse_number, parse_switch
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CancelRow, JobState, Started
-    from schedload._wire import Message
+from schedload._model.job_frames import read_ending
+from schedload._model.messages import CancelRow, JobState, Started
+from schedload._model.units import parse_count
+from schedload._wire import Message
 
 # Less than the 3 s after which a client turns to a standby.
 _LONGEST_POLL_SECONDS = 1
 # A job's record may grow to over three times its start, and etcd takes 1.5 MiB at once.
 _MOST_ETCD_BYTES = 350_000
 
-_ARGUMENTS: dict[str, keywords.Parser] = {
-    **dict.fromkeys(("id", "key", "session", "epoch", "user", "app"), parse_name),
-    **dict.fromkeys(("command", "message"), parse_text),
-    **dict.fromkeys(("since", "until"), parse_number),
-    **dict.fromkeys(("serial", "rank"), parse_count),
-    "status": keywords.bounded(0, 255),
-    "seconds": lambda value, what: min(parse_duration(value, what), _LONGEST_POLL_SECONDS),
-    "host": keywords.parse_host,
-    "events": parse_switch,
-    "job": read_start,
-}
 _DONE = {"op": "ok"}
 
 
-def start(session: Session, frame: Message, now: float) -> Work[tuple[Started, bool]]:
+def start(session: Session, given: Message, now: float) -> Work[tuple[Started, bool]]:
     """The answer, and whether it may be given only once the store has the job."""
     farm, user = session.service.farm, session.caller.user
-    given = arguments(frame, _ARGUMENTS, "key", "session", "serial", "epoch", "job")
     origin, job = (given["session"], given["serial"]), given["job"]
     if session.service.settings.etcd and len(msgpack.packb(job)) > _MOST_ETCD_BYTES:
         raise RefusedError("with etcd, a job can have about 3,000 copies, or fewer with logs")
@@ -59,9 +43,9 @@ def start(session: Session, frame: Message, now: float) -> Work[tuple[Started, b
     return started, bool(hold and (hold.exclusive or job.get("detached")))
 
 
-async def start_job(session: Session, frame: Message, now: float) -> Message:
+async def start_job(session: Session, given: Message, now: float) -> Message:
     service = session.service
-    started, needs_store = await service.run(start(session, frame, now))
+    started, needs_store = await service.run(start(session, given, now))
     if started["state"] == "started":
         service.flush()
         try:
@@ -73,8 +57,8 @@ async def start_job(session: Session, frame: Message, now: float) -> Message:
     return {"op": "ok", **started}
 
 
-async def start_failed(session: Session, frame: Message, now: float) -> Message:
-    farm, given = session.service.farm, arguments(frame, _ARGUMENTS, "key", "rank")
+async def start_failed(session: Session, given: Message, now: float) -> Message:
+    farm = session.service.farm
     hold = farm.find_hold(session.caller.user, given["key"])
     if hold and given["rank"] < len(hold.slots):
         farm.start_failed(hold, given["rank"], now)
@@ -82,42 +66,39 @@ async def start_failed(session: Session, frame: Message, now: float) -> Message:
     return _DONE
 
 
-def end(session: Session, frame: Message, now: float) -> Work[None]:
-    given = arguments(frame, _ARGUMENTS, "id", "session")
-    entries = parse_maps(frame.get("endings"), "endings")
-    read = ((parse_count(one.get("rank"), "rank"), read_ending(one)) for one in entries)
+def end(session: Session, given: Message, now: float) -> Work[None]:
+    read = ((parse_count(one.get("rank"), "rank"), read_ending(one)) for one in given["endings"])
     endings = dict((yield from collect(read, 30)))
     owner = session.caller.user, given["session"]
     yield from session.service.farm.end_job(given["id"], owner, endings, now)
 
 
-async def end_job(session: Session, frame: Message, now: float) -> Message:
-    await session.service.run(end(session, frame, now))
+async def end_job(session: Session, given: Message, now: float) -> Message:
+    await session.service.run(end(session, given, now))
     session.service.flush()
     return _DONE
 
 
-async def end_submission(session: Session, frame: Message, now: float) -> Message:
-    readers = _ARGUMENTS | {"id": keywords.parse_job_id, "batch_log": keywords.parse_log}
-    submission: Any = arguments(frame, readers, "id", "command")
+async def end_submission(session: Session, given: Message, now: float) -> Message:
+    submission: Any = given
     session.service.farm.end_submission(submission, session.caller, now)
     await session.service.commit()
     return _DONE
 
 
-async def ps(session: Session, frame: Message, now: float) -> Message:
+async def ps(session: Session, given: Message, now: float) -> Message:
     """Running jobs, then those that are starting, then the waiters in their order."""
-    farm, user = session.service.farm, arguments(frame, _ARGUMENTS).get("user")
-    control, selection = farm.job_control, await session.read_selection(frame)
-    running, starting = control.running(), await session.look(control.starting())
+    farm, user = session.service.farm, given.get("user")
+    control, selection = farm.job_control, await session.read_selection(given)
+    running, starting = control.running(), await session.run_read_only(control.starting())
     if selection == WHOLE_FARM:
-        waiters = await session.look(farm.listings.waiters())
+        waiters = await session.run_read_only(farm.listings.waiters())
     else:
         listings, waiters = farm.listings, []
         # A job on a host that is down is listed too.
         is_selected = listings.is_selected(selection)
         hosts = (host.key if is_selected(host) else "" for host in listings.considered(selection))
-        keys = set(await session.look(collect(hosts, 10)))
+        keys = set(await session.run_read_only(collect(hosts, 10)))
         starting = [hold for hold in starting if any(one.host.key in keys for one in hold.slots)]
         running = [job for job in running if any(one.host.lower() in keys for one in job.copies)]
     await session.send_rows(
@@ -165,11 +146,11 @@ async def _state_of(service: Service, name: str) -> JobState:
     return {"state": "unknown", "logs": []}
 
 
-async def find_job(session: Session, frame: Message, now: float) -> Message:
+async def find_job(session: Session, given: Message, now: float) -> Message:
     """With `seconds`, wait up to that long for it to end."""
-    service, given = session.service, arguments(frame, _ARGUMENTS, "id")
-    if given.get("seconds") and service.farm.job_control.state_of(given["id"], now):
-        await service.history.await_ending(given["id"], given["seconds"])
+    service, seconds = session.service, min(given.get("seconds", 0), _LONGEST_POLL_SECONDS)
+    if seconds and service.farm.job_control.state_of(given["id"], now):
+        await service.history.await_ending(given["id"], seconds)
     return {"op": "ok", **await _state_of(service, given["id"])}
 
 
@@ -191,9 +172,9 @@ def _cancel_row(service: Service, job: Job, copy: Copy) -> CancelRow:
     return row
 
 
-async def cancel(session: Session, frame: Message, now: float) -> Message:
+async def cancel(session: Session, given: Message, now: float) -> Message:
     """List the copies that still run, after waiting up to `seconds` for one of them to end."""
-    service, given = session.service, arguments(frame, _ARGUMENTS, "id")
+    service, seconds = session.service, min(given.get("seconds", 0), _LONGEST_POLL_SECONDS)
     name, caller, token = given["id"], session.caller, session.token
     farm, control = service.farm, service.farm.job_control
     if user := control.user_of(name):
@@ -209,8 +190,8 @@ async def cancel(session: Session, frame: Message, now: float) -> Message:
             session.audit("cancel", f"cancelled {name} of {user}")
         with suppress(RefusedError):  # It is cancelled, and the store is mended when it can be.
             await service.commit()
-    if given.get("seconds") and (running := control.unended(name)):
-        await service.history.await_ending(running[0].id, given["seconds"])
+    if seconds and (running := control.unended(name)):
+        await service.history.await_ending(running[0].id, seconds)
     await session.send_rows(
         _cancel_row(service, job, copy)
         for job in control.unended(name)
@@ -220,10 +201,9 @@ async def cancel(session: Session, frame: Message, now: float) -> Message:
     return _DONE
 
 
-async def history(session: Session, frame: Message, now: float) -> Message:
+async def history(session: Session, given: Message, now: float) -> Message:
     """Each row is text: a JSON array of jobs, or of events."""
-    service, given = session.service, arguments(frame, _ARGUMENTS)
-    name, get = given.get("host"), given.get
+    service, name, get = session.service, given.get("host"), given.get
     hosts = (name.lower(), *service.farm.listings.keys_for(name)) if name else ()
     query: Query | None = Query(
         get("events", False),

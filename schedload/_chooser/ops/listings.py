@@ -3,52 +3,26 @@
 from __future__ import annotations
 
 import heapq
-import socket
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
 
 import trio
 
 from schedload._chooser.ops.pick import with_reasons
-from schedload._chooser.reporter import Reporter
 from schedload._chooser.service import Service
-from schedload._chooser.session import Session, arguments
+from schedload._chooser.session import Session
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.match import host_classes
-from schedload._core.policy import Policy
 from schedload._core.queue.buckets import Waiter
 from schedload._core.reports.listings import Listings, hold_row, waiter_row
-from schedload._core.reports.resources import gpu_problems
 from schedload._core.request import WHOLE_FARM, Selection
 from schedload._core.work import STEP, Stream, T, Work, collect
-from schedload._model import keywords
-from schedload._model.fields import CLOSURES, DERIVED_FIELDS, without_expired, without_nil
-from schedload._model.sentences import times_in
-from schedload._model.text import parse_name
-from schedload._model.units import format_duration, parse_count, parse_switch
-from schedload._version import __version__
-from schedload._wire import CLOCK_SLACK_SECONDS
+from schedload._model.fields import DERIVED_FIELDS, Fields, without_expired, without_nil
+from schedload._wire import Message
 
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
-    from schedload._wire import Message
-
-_LISTING: dict[str, keywords.Parser] = {
-    "fields": keywords.parse_field_names,
-    "form": keywords.one_of(("flat", "layers", "classes")),
-    "since": parse_count,
-    "limit": parse_count,
-    "troubled": parse_switch,
-    "if_known": parse_switch,
-    "all": parse_switch,
-    "large": parse_switch,
-    "reasons": parse_switch,
-    "host": keywords.parse_host,
-    "app": parse_name,
-}
+_SETTLING_SECONDS = 2
 _DONE = {"op": "ok"}
 
 
@@ -96,15 +70,14 @@ def _row_maker(service: Service, given: Message) -> Callable[[HostState], Fields
     return some_fields
 
 
-async def hosts(session: Session, frame: Message, now: float) -> Message:
+async def hosts(session: Session, given: Message, now: float) -> Message:
     """With `since`, the `version` of an earlier answer, only what has changed since then."""
     service, farm = session.service, session.service.farm
-    given = arguments(frame, _LISTING)
     listings = farm.listings
     if given.get("if_known") and not listings.keys_for(given.get("host", "")):
         return _DONE
-    selection, version = await session.read_selection(frame), listings.version
-    since = given.get("since", -1) if frame.get("epoch") == farm.epoch else -1
+    selection, version = await session.read_selection(given), listings.version
+    since = given.get("since", -1) if given.get("epoch") == farm.epoch else -1
     with_down = given.get("all", False)
     changed = listings.changed_since(since, with_down=with_down)
     is_update = changed is not None
@@ -129,15 +102,14 @@ async def hosts(session: Session, frame: Message, now: float) -> Message:
     return {"op": "ok", "epoch": farm.epoch, "version": version, "update": is_update, "gone": gone}
 
 
-async def slots(session: Session, frame: Message, now: float) -> Message:
-    selection = await session.read_selection(frame, for_work=True)
+async def slots(session: Session, given: Message, now: float) -> Message:
+    selection = await session.read_selection(given, for_work=True)
     await session.send_rows(session.service.farm.listings.slot_rows(selection, now))
     return _DONE
 
 
 def _processes_on(service: Service, host: HostState, *, with_large: bool) -> list[Fields]:
-    reporter = service.reporters.get(host.key)
-    rows = reporter.processes(with_large=with_large) if reporter else []
+    rows = service.processes_on(host.key, with_large=with_large)
     if not host.real:
         rows += service.farm.listings.fixed_load_rows(host)
     about_host = {"hostname": host.name, "address": host.fields.get("address")}
@@ -160,9 +132,9 @@ def _busiest(rows: Stream[Fields], limit: int) -> Stream[Fields]:
     yield from heapq.nlargest(limit, busiest, key=itemgetter("pctcpu"))
 
 
-async def processes(session: Session, frame: Message, now: float) -> Message:
+async def processes(session: Session, given: Message, now: float) -> Message:
     """`limit` keeps the busiest. `large` adds the idle ones that use most memory."""
-    given, selection = arguments(frame, _LISTING), await session.read_selection(frame)
+    selection = await session.read_selection(given)
     rows = _process_rows(session.service, selection, with_large=given.get("large", False))
     await session.send_rows(_busiest(rows, given["limit"]) if "limit" in given else rows)
     return _DONE
@@ -176,28 +148,28 @@ def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
     return list(found)
 
 
-async def holds(session: Session, frame: Message, now: float) -> Message:
+async def holds(session: Session, given: Message, now: float) -> Message:
     """With `limit`, that many holds and that many waiters."""
-    listings, given = session.service.farm.listings, arguments(frame, _LISTING)
-    selection, limit = await session.read_selection(frame), given.get("limit")
+    listings = session.service.farm.listings
+    selection, limit = await session.read_selection(given), given.get("limit")
     if selection == WHOLE_FARM:
-        held, waiting = listings.holds(limit), await session.look(listings.waiters(limit))
+        held, waiting = listings.holds(limit), await session.run_read_only(listings.waiters(limit))
     else:
-        held, waiting = (await session.look(_holds_on(listings, selection)))[:limit], []
+        held, waiting = (await session.run_read_only(_holds_on(listings, selection)))[:limit], []
     await session.send_rows(hold_row(hold, now) for hold in held)
     more: dict[Waiter, Message] = {}
-    if given.get("reasons"):  # `ps` has those of jobs.
+    if given.get("reasons"):  # `ps` gives the reasons of the waiters that are jobs.
         found = await with_reasons(session, waiting, lambda request: not request.job_id)
         more = {waiter: {"reason": reason, "place": place} for waiter, reason, place in found}
     await session.send_rows({**waiter_row(one, now), **more.get(one, {})} for one in waiting)
     return {"op": "ok", "held": listings.hold_count, "waiting": listings.waiter_count}
 
 
-async def capacity(session: Session, frame: Message, now: float) -> Message:
-    service, request = session.service, await session.read_request(frame, now, allow_none=True)
+async def capacity(session: Session, given: Message, now: float) -> Message:
+    service, request = session.service, await session.read_request(given, now, allow_none=True)
     return {
         "op": "ok",
-        "capacity": await session.look(service.farm.listings.capacity(request, now)),
+        "capacity": await session.run_read_only(service.farm.listings.capacity(request, now)),
     }
 
 
@@ -205,112 +177,62 @@ def _first(rows: Stream[T], count: int) -> Stream[T]:
     for row in rows:
         if not count:
             return
-        count -= row is not None
+        if row is not None:
+            count -= 1
         yield row
 
 
-async def gpus(session: Session, frame: Message, now: float) -> Message:
+async def gpus(session: Session, given: Message, now: float) -> Message:
     """With `limit`, only that many, in no order."""
-    farm, limit = session.service.farm, arguments(frame, _LISTING).get("limit")
-    rows = farm.resources.gpu_rows(farm.listings.selected(await session.read_selection(frame)), now)
+    farm, limit = session.service.farm, given.get("limit")
+    rows = farm.resources.gpu_rows(farm.listings.selected(await session.read_selection(given)), now)
     await session.send_rows(rows if limit is None else _first(rows, limit))
     return _DONE
 
 
-async def counters(session: Session, frame: Message, now: float) -> Message:
-    await session.send_rows(await session.look(session.service.farm.resources.counter_rows(now)))
+async def counters(session: Session, given: Message, now: float) -> Message:
+    await session.send_rows(
+        await session.run_read_only(session.service.farm.resources.counter_rows(now))
+    )
     return _DONE
 
 
-async def shares(session: Session, frame: Message, now: float) -> Message:
+async def shares(session: Session, given: Message, now: float) -> Message:
     farm = session.service.farm
     return {
         "op": "ok",
         "configured": bool(farm.policy.accounts),
-        "accounts": await session.look(farm.listings.share_rows(now)),
-        "pools": await session.look(farm.listings.pool_rows()),
+        "accounts": await session.run_read_only(farm.listings.share_rows(now)),
+        "pools": await session.run_read_only(farm.listings.pool_rows()),
     }
 
 
-async def health(session: Session, frame: Message, now: float) -> Message:
-    listings, given = session.service.farm.listings, arguments(frame, _LISTING)
+async def health(session: Session, given: Message, now: float) -> Message:
+    listings = session.service.farm.listings
     troubled, app = given.get("troubled", False), given.get("app")
     name = listings.names[listings.resolve(given["host"])] if "host" in given else None
     await session.send_rows(
         row if row and name in (None, row["hostname"]) and app in (None, row["app"]) else None
         for row in listings.health_rows(troubled_only=troubled)
     )
-    apps = [] if troubled else await session.look(collect(listings.app_rows(), STEP))
+    apps = [] if troubled else await session.run_read_only(collect(listings.app_rows(), STEP))
     return {"op": "ok", "apps": [row for row in apps if app in (None, row["app"])]}
 
 
-async def usage(session: Session, frame: Message, now: float) -> Message:
+async def usage(session: Session, given: Message, now: float) -> Message:
     await session.send_rows(session.service.farm.listings.usage_rows(now))
     return _DONE
 
 
-def _problems(found: Iterable[tuple[str, str | None]]) -> Message:
-    """The keys `problems` and `problem_codes`, from pairs of a code and a text."""
-    pairs = [(code, text) for code, text in found if text]
-    return {"problems": [text for _, text in pairs], "problem_codes": [code for code, _ in pairs]}
-
-
-def _host_problems(reporter: Reporter, policy: Policy) -> Iterator[tuple[str, str]]:
-    pool = reporter.host.fields.get("pool")
-    if pool is not None and policy.pools and pool not in policy.pools:
-        yield "unknown_pool", f"unknown pool {pool}"
-    yield from (("gpu", text) for text in gpu_problems(reporter.host))
-    yield from reporter.faults
-    if abs(ahead := reporter.clock_ahead) > CLOCK_SLACK_SECONDS:
-        way = "ahead" if ahead > 0 else "behind"
-        yield "clock", f"clock is {format_duration(abs(ahead))} {way}"
-
-
-def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
-    farm, reporter = service.farm, service.reporters.get(key)
-    row: dict[str, Any] = {"hostname": name, "state": "gone", "version": None}
-    row |= _problems(_host_problems(reporter, farm.policy) if reporter else ())
-    if reporter:
-        host = reporter.host
-        row |= {"state": "slow" if host.slow else "up", "version": reporter.software}
-        row |= {"age": now - host.joined_at, "silence": now - host.heard_at}
-    else:
-        left_at = farm.listings.left_at(key)
-        row |= {"age": None, "silence": left_at and max(0, time.time() - left_at)}
-        row["down_since"] = left_at
-    for kind in CLOSURES:
-        if booking := farm.calendar.present(kind, key, now):
-            row |= {kind: booking.text, f"{kind}_until": booking.until}
-    return row
-
-
-async def status(session: Session, frame: Message, now: float) -> Message:
+async def reservations(session: Session, given: Message, now: float) -> Message:
     service, farm = session.service, session.service.farm
-    names = list(farm.listings.names.items())
-    await session.send_rows(_status_row(service, key, name, now) for key, name in names)
-    room = await service.store.room()
-    problems = [
-        ("store", service.store.problem),
-        ("history", service.history.problem),
-        ("usage", service.usage.problem),
-        *(("counter", text) for text in farm.resources.problems(now)),
-    ]
-    chooser = {
-        "hostname": socket.gethostname(),
-        "version": __version__,
-        "age": now - service.started_at,
-        "store": "etcd" if service.settings.etcd else "sqlite",
-        "hosts": farm.listings.host_count,
-        "clients": len(service.sessions),
-        "holds": farm.listings.hold_count,
-        "waiters": farm.listings.waiter_count,
-        **_problems(problems),
-        "room": room,
-        "refused": service.refusals.rows(now),
-    }
-    events = [{"time": when, "text": text, **times_in(text)} for when, _, text in service.events]
-    return {"op": "ok", "chooser": chooser, "events": events}
+    with trio.move_on_after(_SETTLING_SECONDS):
+        while farm.is_settling:  # Owners have yet to say what they hold.
+            await trio.sleep(0.05)
+    selection = await session.read_selection(given)
+    await session.send_rows(farm.desk.rows.selected(selection, service.processes_on, service.now()))
+    return _DONE
 
 
-async def ping(session: Session, frame: Message, now: float) -> Message:
+async def ping(session: Session, given: Message, now: float) -> Message:
     return _DONE

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -11,10 +10,7 @@ from schedload._chooser.reporter import Reporter
 from schedload._chooser.service import Service
 from schedload._core.bookings.booking import Booking
 from schedload._model.errors import RefusedError
-from schedload._model.fields import RESERVED
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
+from schedload._model.fields import RESERVED, Fields
 
 # The change is in force already; this is only the wait for the reporter to store it too.
 _HAND_OVER_SECONDS = 2

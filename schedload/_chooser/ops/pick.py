@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import trio
@@ -20,11 +19,9 @@ from schedload._core.queue.buckets import Bucket, Waiter
 from schedload._core.request import Request, check_request
 from schedload._core.work import collect
 from schedload._model.errors import NoHostError, NoMatchError, ProtocolError, recast
+from schedload._model.messages import Slot as SlotRecord
 from schedload._model.units import format_duration
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Slot as SlotRecord
-    from schedload._wire import Message
+from schedload._wire import Message
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +59,7 @@ def granted_slot(slot: Slot) -> SlotRecord:
     return granted
 
 
-async def grant(session: Session, request: Request, frame: Message, now: float) -> Hold:
+async def grant(session: Session, request: Request, given: Message, now: float) -> Hold:
     """Place a request, waiting in line if it may, and store its hold if that must be."""
     service = session.service
     farm, outcome = service.farm, "refused"
@@ -71,17 +68,17 @@ async def grant(session: Session, request: Request, frame: Message, now: float) 
         if service.metrics:
             service.metrics.decided(trio.current_time() - now)
         if isinstance(found, Refusal):
-            found = await _wait_or_fail(session, farm, request, found, frame, now)
+            found = await _wait_or_fail(session, farm, request, found, given, now)
         await _make_safe(session, farm, found)
         outcome = "granted"
     except NoHostError as error:
         outcome = error._code
-        if frame.get("explain", True):
-            why = await session.look(farm.explainer.in_full(request, trio.current_time()))
+        if given.get("explain", True):
+            why = await session.run_read_only(farm.explainer.in_full(request, trio.current_time()))
             error.explanation = "\n".join(filter(None, [why, error.explanation]))
             if isinstance(error, NoMatchError):
                 work = farm.explainer.keyword_at_fault(request, service.now())
-                if keyword := await session.look(work):
+                if keyword := await session.run_read_only(work):
                     error.fields = error.fields | {"keyword": keyword}
         raise
     finally:
@@ -90,10 +87,10 @@ async def grant(session: Session, request: Request, frame: Message, now: float) 
     return found
 
 
-async def pick(session: Session, frame: Message, now: float) -> Message:
-    service, request = session.service, await session.read_request(frame, now)
+async def pick(session: Session, given: Message, now: float) -> Message:
+    service, request = session.service, await session.read_request(given, now)
     check_request(request)
-    found = await grant(session, request, frame, now)
+    found = await grant(session, request, given, now)
     slots = map(granted_slot, found.slots)
     granted = (
         list(slots) if len(found.slots) < _SLOTS_AT_ONCE else await service.run(collect(slots, 10))
@@ -124,19 +121,19 @@ async def _make_safe(session: Session, farm: Farm, hold: Hold) -> None:
 
 
 async def _wait_or_fail(
-    session: Session, farm: Farm, request: Request, refusal: Refusal, frame: Message, now: float
+    session: Session, farm: Farm, request: Request, refusal: Refusal, given: Message, now: float
 ) -> Hold:
     service = session.service
     none_free = f"no host is free {'then' if request.terms and request.terms.start else 'now'}"
     seconds = max(request.wait, _RESTART_WAIT_SECONDS if farm.is_restarting else 0)
     if not seconds:
-        if frame.get("explain", True):
-            await session.look(farm.check_possible(request, now))
+        if given.get("explain", True):
+            await session.run_read_only(farm.check_possible(request, now))
         raise NoHostError(none_free)
-    waiter = await session.look(farm.wait(request, refusal, trio.current_time()))
+    waiter = await session.run_read_only(farm.wait(request, refusal, trio.current_time()))
     try:
         service.flush()
-        await _stand_in_line(session, farm, waiter, now + seconds, bool(frame.get("progress")))
+        await _stand_in_line(session, farm, waiter, now + seconds, given.get("progress", False))
         notes = farm.explainer.waiter_notes(waiter)
     except BaseException:
         farm.withdraw(waiter, trio.current_time())
@@ -191,7 +188,7 @@ async def _reason_for(session: Session, farm: Farm, waiter: Waiter, *, may_expla
     if now - found_at >= _REASON_SECONDS and may_explain:
         service.explains_waits_at = math.inf
         try:
-            reason = await session.look(farm.explainer.in_a_line(waiter.request, now))
+            reason = await session.run_read_only(farm.explainer.in_a_line(waiter.request, now))
         finally:
             took = trio.current_time() - now
             service.explains_waits_at = now + took + min(_REASON_SECONDS, took * _REASON_PARTS)
@@ -216,7 +213,7 @@ async def with_reasons(
     return found
 
 
-async def explain_request(session: Session, frame: Message, now: float) -> Message:
-    service, request = session.service, await session.read_request(frame, now)
-    work = service.farm.explainer.explain(request, now, is_brief=bool(frame.get("brief")))
-    return {"op": "ok", "explanation": await session.look(work)}
+async def explain(session: Session, given: Message, now: float) -> Message:
+    service, request = session.service, await session.read_request(given, now)
+    work = service.farm.explainer.explain(request, now, is_brief=given.get("brief", False))
+    return {"op": "ok", "explanation": await session.run_read_only(work)}

@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from schedload._chooser.ops import holds, jobs
+from schedload._chooser.ops.arguments import END_JOB, HOLD_RELEASE, REQUEST, START_JOB, parse_maps
 from schedload._chooser.ops.pick import granted_slot
-from schedload._chooser.session import Session, arguments, parse_maps
+from schedload._chooser.session import Session
 from schedload._core.holds.hold import Hold
 from schedload._core.request import Request, check_request
 from schedload._core.work import Work
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.keywords import MAX_IN_A_ROUND
-from schedload._model.text import parse_name
-from schedload._model.units import parse_switch
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Started
-    from schedload._wire import Message
-
-_ARGUMENTS = {"session": parse_name, "unless_others_wait": parse_switch}
+from schedload._model.messages import Started
+from schedload._wire import Message
 
 
-def _entries(frame: Message, name: str) -> list[Message]:
-    entries = parse_maps(frame.get(name, []), name)
-    if len(entries) > MAX_IN_A_ROUND:
-        raise UsageError(f"a round has at most {MAX_IN_A_ROUND} {name}")
-    return [entry | {"op": frame["op"], "session": frame.get("session")} for entry in entries]
+def parse_entries(value: object, what: str) -> list[Message]:
+    if len(entries := parse_maps(value, what)) > MAX_IN_A_ROUND:
+        raise UsageError(f"a round has at most {MAX_IN_A_ROUND} {what}")
+    return entries
+
+
+def _entries(given: Message, name: str) -> list[Message]:
+    """The round's starts, ends or picks, each as the unchecked frame of a single call."""
+    return [entry | {"session": given["session"]} for entry in given.get(name, ())]
 
 
 def _start(session: Session, entry: Message, now: float) -> Work[Started | None]:
     """None stands for an error, which `start_job` would give in full."""
     try:
-        return (yield from jobs.start(session, entry, now))[0]
+        return (yield from jobs.start(session, START_JOB.read(entry, "a start"), now))[0]
     except Error:
         return None
 
@@ -40,8 +37,8 @@ def _start(session: Session, entry: Message, now: float) -> Work[Started | None]
 def _end(session: Session, entries: list[Message], now: float) -> Work[None]:
     for entry in entries:
         if "id" in entry:
-            yield from jobs.end(session, entry, now)
-        yield from holds.release(session, entry, now)
+            yield from jobs.end(session, END_JOB.read(entry, "an end"), now)
+        yield from holds.release(session, HOLD_RELEASE.read(entry, "an end"), now)
         yield
 
 
@@ -66,16 +63,15 @@ def _pick(session: Session, entry: Message, request: Request, now: float) -> Wor
     return grant
 
 
-def _round(session: Session, frame: Message, requests: list[Request], now: float) -> Work[Message]:
-    given = arguments(frame, _ARGUMENTS, "session")
+def _round(session: Session, given: Message, requests: list[Request], now: float) -> Work[Message]:
     started, grants = [], []
-    for entry in _entries(frame, "starts"):
+    for entry in _entries(given, "starts"):
         started.append((yield from _start(session, entry, now)))
         yield
     others_wait = session.service.farm.others_wait(given["session"])
     if not (others_wait and given.get("unless_others_wait")):
-        yield from _end(session, _entries(frame, "ends"), now)
-        for entry, request in zip(_entries(frame, "picks"), requests, strict=True):
+        yield from _end(session, _entries(given, "ends"), now)
+        for entry, request in zip(_entries(given, "picks"), requests, strict=True):
             if not (grant := (yield from _pick(session, entry, request, now))):
                 break
             grants.append(grant)
@@ -83,16 +79,19 @@ def _round(session: Session, frame: Message, requests: list[Request], now: float
     return {"op": "ok", "started": started, "grants": grants, "others_wait": others_wait}
 
 
-async def batch_round(session: Session, frame: Message, now: float) -> Message:
+async def batch_round(session: Session, given: Message, now: float) -> Message:
     service = session.service
-    requests = [await session.read_request(entry, now) for entry in _entries(frame, "picks")]
+    requests = [
+        await session.read_request(REQUEST.read(entry, "a pick"), now)
+        for entry in _entries(given, "picks")
+    ]
     for request in requests:
         check_request(request)
         if not request.key or sum(part.slots for part in request.parts) > 1:
             raise UsageError("each pick of a round needs a hold_key, and takes one slot")
     if service.store.problem:  # Refuse before anything is done; single calls can go on.
         await service.store.settled()
-    answer = await service.run(_round(session, frame, requests, now), is_brief=True)
+    answer = await service.run(_round(session, given, requests, now), is_brief=True)
     try:
         await service.sync()
     except RefusedError:

@@ -3,33 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
-from schedload._chooser.session import Session, arguments
+from schedload._chooser.session import Session
 from schedload._chooser.storage.usage_query import COLUMNS, Query
-from schedload._model import keywords
 from schedload._model.errors import Error, UsageError, first_in
-from schedload._model.text import parse_any_name
-from schedload._model.units import parse_number
-from schedload._model.usage import DEFAULT_KINDS, MAX_STEPS, parse_kind
+from schedload._model.usage import DEFAULT_KINDS
+from schedload._wire import Message
 
-if TYPE_CHECKING:
-    from schedload._wire import Message
-
-_ARGUMENTS: dict[str, keywords.Parser] = {
-    **dict.fromkeys(("since", "until"), parse_number),
-    "by": parse_kind,
-    "name": parse_any_name,
-    "step": lambda value, what: parse_number(value, what, minimum=1),
-    "steps": keywords.bounded(1, MAX_STEPS),
-}
 _POLL_SECONDS = 0.5
 
 
-def _query(session: Session, frame: Message) -> Query:
-    given = arguments(frame, _ARGUMENTS)
+def _query(session: Session, given: Message) -> Query:
     if ("step" in given) != ("steps" in given):
         raise UsageError("step and steps go together")
     name = given.get("name")
@@ -69,9 +56,9 @@ async def _read(session: Session, query: Query) -> list[tuple[Any, ...]]:
     return found
 
 
-async def usage_samples(session: Session, frame: Message, now: float) -> Message:
+async def usage_samples(session: Session, given: Message, now: float) -> Message:
     service = session.service
-    rows, hostnames = await _read(session, _query(session, frame)), service.farm.listings.names
+    rows, hostnames = await _read(session, _query(session, given)), service.farm.listings.names
 
     def as_map(values: tuple[Any, ...]) -> Message:
         row = {key: value for key, value in zip(COLUMNS, values, strict=True) if value is not None}

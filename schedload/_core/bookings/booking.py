@@ -5,13 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from hashlib import blake2s
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from schedload._model.fields import CLOSURES, DRAINED, RESERVED
+from schedload._model.fields import CLOSURES, DRAINED, RESERVED, Fields
 from schedload._model.sentences import LAST_DATE
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
 
 
 def _derived_id(kind: str, key: str, user: str, start: float) -> str:
@@ -51,6 +48,9 @@ class Booking(NamedTuple):
 
     def overlaps(self, other: Booking) -> bool:
         return self.start < other.end and other.start < self.end
+
+    def is_reservation_of(self, user: str) -> bool:
+        return self.kind == RESERVED and self.user == user
 
     def is_named(self, name: str) -> bool:
         return self.id == name or self.id.startswith(name + ".")

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._core.bookings.booking import Booking, Overlap
 from schedload._model.fields import RESERVED, comment_in
+from schedload._model.messages import Notice
 from schedload._model.sentences import Part, Sentence, sentence, times_in
 from schedload._model.text import printable
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Notice
 
 
 def notice(code: str, *parts: Part) -> Notice:

@@ -17,6 +17,10 @@ def unknown_host(message: str, name: str) -> RefusedError:
     return RefusedError(message, cause="unknown_host", host=name, keyword="host")
 
 
+def not_connected(name: str) -> RefusedError:
+    return RefusedError(f"the reporter of {name} is not connected; start it first")
+
+
 class HostTable:
     def __init__(self) -> None:
         # Present hosts; and those gone for a short while, or drained, or that still have holds.

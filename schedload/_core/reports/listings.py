@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from schedload._core.features import counters
 from schedload._core.features.shares import NOTHING, Shares, asked_for, deserved_shares
@@ -26,6 +26,7 @@ from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.queue.buckets import Queue, Waiter
 from schedload._core.request import Caller, Needs, Part, Query, Request, Selection
 from schedload._core.work import Pace, Stream, Work
+from schedload._model.errors import NoMatchError, RefusedError, recast
 from schedload._model.keywords import parse_host
 from schedload._model.text import some_of
 from schedload._model.units import MAX_NUMBER
@@ -135,6 +136,23 @@ class Listings:
         elif unknown:
             raise unknown_host(f"unknown hosts {some_of(unknown, _MOST_NAMED)}", unknown[0])
         return tuple(keys)
+
+    def with_keys(self, given: dict[str, Any], user: str) -> Work[dict[str, Any]]:
+        """A selection's checked keywords, with the keys of its `hosts`, and `user` as `mine`."""
+        if names := given.get("hosts", [given["host"]] if "host" in given else ()):
+            given = given | {"hosts": (yield from self.resolve_all(names))}
+        return given | {"mine": user} if given.get("mine") else given
+
+    def part_with_keys(self, given: dict[str, Any], user: str) -> Work[dict[str, Any]]:
+        """The same for a part of a request, which an unknown host makes impossible."""
+        try:
+            return (yield from self.with_keys(given, user))
+        except RefusedError as error:
+            raise recast(error, NoMatchError) from None
+
+    def name_of(self, key: str) -> str:
+        """A host's name; or its key, if it has been forgotten."""
+        return self._table.names.get(key, key)
 
     def keys_for(self, name: str) -> list[str]:
         """The keys of the hosts that a name may mean."""

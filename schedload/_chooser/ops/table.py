@@ -1,0 +1,162 @@
+"""Every operation: its handler, its arguments, and who may ask for it.
+
+After adding an operation or an argument, raise `_wire.REVISION` and describe it in
+docs/protocol.md.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Literal, NamedTuple
+
+from schedload._chooser.ops import (
+    holds,
+    hosts,
+    jobs,
+    listings,
+    pick,
+    release,
+    reserve,
+    rounds,
+    status,
+    usage,
+)
+from schedload._chooser.ops.arguments import (
+    END_JOB,
+    FEEDBACK,
+    HOLD,
+    HOLD_RELEASE,
+    REQUEST,
+    SELECTION,
+    START_JOB,
+    Arguments,
+    needs,
+    parse_maps,
+    parse_names,
+    takes,
+)
+from schedload._chooser.session import Session
+from schedload._model import keywords
+from schedload._model.fields import DRAINED, RESERVED, check_settable
+from schedload._model.keywords import bounded, one_of, parse_host, parse_job_id
+from schedload._model.text import parse_any_name, parse_name, parse_text
+from schedload._model.units import (
+    parse_count,
+    parse_duration,
+    parse_number,
+    parse_positive,
+    parse_switch,
+    parse_time_limit,
+    parse_wait,
+)
+from schedload._model.usage import MAX_STEPS, parse_kind
+from schedload._wire import Message
+
+
+class Op(NamedTuple):
+    handler: Callable[[Session, Message, float], Awaitable[Message]]
+    arguments: Arguments = takes()
+    # A handler may still refuse a user what belongs to someone else.
+    role: Literal["user", "admin"] = "user"
+    # For an administrator's operation: it completes "only an administrator may".
+    action: str = ""
+    # Each chooser has a history of its own, so one that is not the leader can answer from that.
+    needs_leader: bool = True
+    # The handler runs for the `host`, or once for each of the `hosts`, with its key as `host`.
+    each_host: bool = False
+    # For those: a host of exactly that name beats one that is up under a longer name.
+    exact_names: bool = False
+
+
+_HOSTS = takes(host=parse_host, hosts=keywords.WIRE_SELECTION["hosts"])
+_LIMITED = SELECTION | takes(limit=parse_count)
+_SPAN = takes(since=parse_number, until=parse_number)
+_JOB = needs(id=parse_name) | takes(seconds=parse_duration)
+_PID = needs(pid=bounded(1, 2**31))
+_FIELDS = needs(fields=lambda value, _: check_settable(value))
+_TERMS = takes(
+    **{"from": parse_positive}, until=parse_positive, duration=parse_time_limit,
+    comment=parse_text, id=parse_job_id, if_free=parse_switch,
+)  # fmt: skip
+_CHOICE = takes(
+    **{name: keywords.WIRE_PART[name] for name in ("classes", "match", "pool", "count")},
+    each=parse_switch, wait=parse_wait, waited=parse_duration,
+)  # fmt: skip
+
+# fmt: off
+OPERATIONS = {
+    # Picking
+    "pick": Op(pick.pick, REQUEST | FEEDBACK),
+    "explain": Op(pick.explain, REQUEST | takes(brief=parse_switch)),
+    "capacity": Op(listings.capacity, REQUEST),
+
+    # Holds, and their owners
+    "hold_release": Op(holds.hold_release, HOLD_RELEASE),
+    "force_release": Op(holds.force_release, HOLD, "admin", "force a release"),
+    "hold_renew": Op(holds.hold_renew, HOLD | takes(hold_time=parse_duration)),
+    "attach": Op(holds.attach, needs(key=parse_name) | _PID | takes(rank=parse_count)),
+    "job_results": Op(holds.job_results,
+                      needs(job=parse_name) | takes(results=parse_maps, replicas=parse_switch)),
+    "beat": Op(holds.beat, needs(session=parse_name) | takes(
+        serial=parse_count, holds=parse_maps, pending=parse_names, running=parse_names)),
+    "away": Op(holds.away),
+
+    # Jobs
+    "start_job": Op(jobs.start_job, START_JOB),
+    "end_job": Op(jobs.end_job, END_JOB),
+    "start_failed": Op(jobs.start_failed, needs(key=parse_name, rank=parse_count)),
+    "batch_round": Op(rounds.batch_round, needs(session=parse_name) | takes(
+        starts=rounds.parse_entries, ends=rounds.parse_entries, picks=rounds.parse_entries,
+        unless_others_wait=parse_switch)),
+    "end_submission": Op(jobs.end_submission, needs(id=parse_job_id, command=parse_text) | takes(
+        status=bounded(0, 255), message=parse_text, batch_log=keywords.parse_log)),
+    "ps": Op(jobs.ps, SELECTION | takes(user=parse_name)),
+    "cancel": Op(jobs.cancel, _JOB),
+    "find_job": Op(jobs.find_job, _JOB, needs_leader=False),
+    "history": Op(jobs.history, _SPAN | takes(
+        user=parse_name, host=parse_host, app=parse_name, events=parse_switch), needs_leader=False),
+
+    # Reservations and drains
+    "reserve": Op(partial(reserve.book, RESERVED), _HOSTS | _TERMS, each_host=True),
+    "release": Op(release.release, _HOSTS, each_host=True),
+    "drain": Op(partial(reserve.book, DRAINED), _HOSTS | _TERMS, "admin", "drain a host",
+                each_host=True),
+    "undrain": Op(release.undrain, _HOSTS, "admin", "undrain a host", each_host=True),
+    "reserve_best": Op(reserve.reserve_best,
+                       _HOSTS | _TERMS | _CHOICE | FEEDBACK | needs(id=parse_job_id)),
+    "cancel_booking": Op(release.cancel_booking, needs(id=parse_text)),
+    "reservations": Op(listings.reservations, SELECTION),
+
+    # Other changes to hosts
+    "set_stored": Op(partial(hosts.set_fields, "set_stored"), _HOSTS | _FIELDS,
+                     "admin", "change a host's fields", each_host=True),
+    "set_const": Op(partial(hosts.set_fields, "set_const"), _HOSTS | _FIELDS,
+                    "admin", "change a host's fields", each_host=True),
+    "fixed_load": Op(partial(hosts.annotate, "fixed_load", "load"),
+                     _HOSTS | _PID | needs(load=keywords.parse_load), each_host=True),
+    "cmnd_comment": Op(partial(hosts.annotate, "cmnd_comment", "comment"),
+                       _HOSTS | _PID | needs(comment=parse_text), each_host=True),
+    "health_reset": Op(hosts.health_reset, _HOSTS | takes(app=parse_name),
+                       "admin", "reset a track record", each_host=True),
+    "forget": Op(hosts.forget, _HOSTS, "admin", "forget a host", each_host=True, exact_names=True),
+
+    # Listings
+    "hosts": Op(listings.hosts, SELECTION | takes(
+        fields=keywords.parse_field_names, form=one_of(("flat", "layers", "classes")),
+        all=parse_switch, if_known=parse_switch, epoch=parse_text, since=parse_count)),
+    "slots": Op(listings.slots, SELECTION),
+    "processes": Op(listings.processes, _LIMITED | takes(large=parse_switch)),
+    "holds": Op(listings.holds, _LIMITED | takes(reasons=parse_switch)),
+    "gpus": Op(listings.gpus, _LIMITED),
+    "counters": Op(listings.counters),
+    "shares": Op(listings.shares),
+    "health": Op(listings.health, takes(host=parse_host, app=parse_name, troubled=parse_switch)),
+    "usage": Op(listings.usage),
+    "usage_samples": Op(usage.usage_samples, _SPAN | takes(
+        by=parse_kind, name=parse_any_name, step=partial(parse_number, minimum=1),
+        steps=bounded(1, MAX_STEPS)), needs_leader=False),
+    "status": Op(status.status),
+    "ping": Op(listings.ping),
+}
+# fmt: on

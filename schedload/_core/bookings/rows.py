@@ -1,0 +1,82 @@
+"""Listing reservations and drains, with the work that runs into them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from schedload._core.bookings.booking import Booking
+from schedload._core.bookings.calendar import Calendar
+from schedload._core.bookings.rules import near_until
+from schedload._core.holds.hold import Hold
+from schedload._core.reports.listings import Listings
+from schedload._core.request import Selection
+from schedload._core.work import Stream
+from schedload._model.fields import Fields, comment_in
+from schedload._model.messages import ReservationRow, Running
+
+# It is given a host's key, and returns the busy processes there.
+ProcessesOn = Callable[[str], Iterable[Fields]]
+
+
+def _runs_into(hold: Hold, booking: Booking, wall: float, now: float) -> bool:
+    if booking.is_reservation_of(hold.user):
+        return False
+    if booking.start <= wall:
+        return True
+    limit = hold.request.options.get("time_limit")
+    ends_at = hold.granted_at + limit if limit else hold.expires
+    return booking.start < (near_until(wall) if ends_at is None else wall + ends_at - now)
+
+
+class BookingRows:
+    def __init__(self, calendar: Calendar, listings: Listings) -> None:
+        self._calendar, self._listings = calendar, listings
+
+    def _running(self, booking: Booking, processes_on: ProcessesOn, now: float) -> list[Running]:
+        """Holds; and once it has started, the busy processes of users who have no hold there."""
+        wall, holds = self._calendar.wall(now), self._listings.holds_on(booking.key)
+        found: list[Running] = [
+            {
+                "user": hold.user,
+                "key": hold.key,
+                "jobs": hold.job_ids,
+                "pid": None,
+                "command": hold.request.options.get("command") or hold.request.comment,
+            }
+            for hold in holds
+            if _runs_into(hold, booking, wall, now)
+        ]
+        holders = {hold.user for hold in holds}
+        for process in processes_on(booking.key) if booking.start <= wall else ():
+            user, pid, command = process["user"], process["pid"], process["command"]
+            if user not in holders and not booking.is_reservation_of(user):
+                found.append(
+                    {"user": user, "key": None, "jobs": [], "pid": pid, "command": command}
+                )
+        return found
+
+    def row(self, booking: Booking, processes_on: ProcessesOn, now: float) -> ReservationRow:
+        return {
+            "id": booking.id,
+            "hostname": self._listings.name_of(booking.key),
+            "user": booking.user,
+            "from": booking.start,
+            "until": booking.until,
+            "comment": comment_in(booking.text),
+            "kind": booking.noun,
+            "running": self._running(booking, processes_on, now),
+        }
+
+    def selected(
+        self, selection: Selection, processes_on: ProcessesOn, now: float
+    ) -> Stream[ReservationRow]:
+        """With `reserved_by`, that user's reservations, whether or not they have started."""
+        listings, user = self._listings, selection.reserved_by
+        is_selected = listings.is_selected(selection._replace(reserved_by=None))
+        for key in selection.among or list(listings.names):
+            bookings = self._calendar.on_host(key, now)
+            if bookings and (host := listings.last_known(key)) and is_selected(host):
+                for one in bookings:
+                    is_meant = user is None or one.is_reservation_of(user)
+                    yield self.row(one, processes_on, now) if is_meant else None
+            yield None

@@ -1,0 +1,64 @@
+"""Checking the period that a caller asks for, and labelling the booking."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from time import strftime
+from typing import Any
+
+from schedload._core.bookings.booking import Terms
+from schedload._core.policy import Policy
+from schedload._core.request import Caller
+from schedload._model.errors import RefusedError, UsageError
+from schedload._model.sentences import sentence
+from schedload._model.text import MAX_TEXT
+from schedload._model.units import DAY, format_duration
+
+# Such as `time.localtime`: it gives the date and the time of day of a moment.
+LocalTime = Callable[[float], Any]
+
+# A start this far in the past counts as now: the request took a while, or the clocks differ.
+_LATE_SECONDS = 60
+_FURTHEST_YEARS = 10
+
+
+def _label(user: str, comment: str, start: float, local_time: LocalTime) -> str:
+    """The user, the start and the comment; or only the comment, if it begins with `-`."""
+    text = f"{user} at {strftime('%d-%b %H:%M', local_time(start))}"
+    if comment.startswith("-"):
+        text = comment[1:].strip() or text
+    elif comment:
+        text += " " + comment
+    return text[:MAX_TEXT]
+
+
+def read_terms(
+    kind: str,
+    caller: Caller,
+    given: Mapping[str, Any],
+    policy: Policy,
+    wall: float,
+    local_time: LocalTime,
+) -> Terms:
+    """`given` has the checked arguments of `reserve` or `drain`."""
+    start, until, duration = map(given.get, ("from", "until", "duration"))
+    begins = start or wall
+    if until and duration:
+        raise UsageError("give only one of an end and a duration")
+    if max(begins, until or 0) > wall + _FURTHEST_YEARS * 366 * DAY:
+        raise UsageError(f"a booking may be at most {_FURTHEST_YEARS} years ahead")
+    if begins < wall - _LATE_SECONDS:
+        raise UsageError(sentence(begins, " is in the past; by the chooser's clock it is ", wall))
+    end = until or begins + (duration or math.inf)
+    if end <= max(begins, wall):
+        raise UsageError(sentence("the end, ", end, ", is not after ", max(begins, wall)))
+    longest = math.inf if caller.admin else policy.max_reservation or math.inf
+    if (until or duration) and (duration or end - begins) > longest:
+        raise RefusedError(
+            f"a reservation may last {format_duration(longest)}, by max_reservation;"
+            " an administrator can make a longer one"
+        )
+    text = _label(caller.user, given.get("comment", ""), begins, local_time)
+    if_free = given.get("if_free", False)
+    return Terms(kind, caller.user, text, given.get("id"), start, until, duration, if_free, longest)
