@@ -1,14 +1,18 @@
 import os
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import closing, nullcontext, suppress
 
 import pytest
 from hypothesis import settings
 
+from tests import ssh_stand_in
 from tests.awaited import awaited_clients
 from tests.daemons import Cluster
+from tests.fork_server import ForkServer
 from tests.secure import Secure
 from tests.sshd import SYSTEM_PATH, Sshd
 
@@ -20,6 +24,8 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     meaning = "fail a test that needs a missing program, instead of skipping it"
     parser.addoption("--require-programs", action="store_true", help=meaning)
+    meaning = "start every program afresh and log in through sshd, as the slow tier does"
+    parser.addoption("--no-shortcuts", action="store_true", help=meaning)
 
 
 def pytest_configure():
@@ -39,9 +45,13 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("slow"):
         for program in mark.kwargs.get("needs", "").split():
-            if not shutil.which(program, path=SYSTEM_PATH):
-                give_up = pytest.fail if item.config.getoption("require_programs") else pytest.skip
-                give_up(f"needs the program {program}; .ci/run lists the packages")
+            check_program(item.config, program)
+
+
+def check_program(config, program):
+    if not shutil.which(program, path=SYSTEM_PATH):
+        give_up = pytest.fail if config.getoption("require_programs") else pytest.skip
+        give_up(f"needs the program {program}; .ci/run lists the packages")
 
 
 @pytest.fixture(autouse=True)
@@ -71,9 +81,36 @@ def spawn():
 
 
 @pytest.fixture
-def cluster(tmp_path):
+def takes_shortcuts(request):
+    is_slow = request.node.get_closest_marker("slow")
+    return not is_slow and not request.config.getoption("no_shortcuts")
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    with closing(ForkServer()) as server:
+        yield server
+
+
+@pytest.fixture
+def launcher(fork_server, takes_shortcuts):
+    return fork_server if takes_shortcuts else subprocess
+
+
+@pytest.fixture
+def ssh(request, takes_shortcuts, tmp_path_factory):
+    """An ssh command for which every host is this machine, except `down-*`."""
+    if not takes_shortcuts:
+        check_program(request.config, "sshd")
+        return request.getfixturevalue("sshd").command
+    home = tmp_path_factory.mktemp("home")
+    return shlex.join([sys.executable, "-IS", ssh_stand_in.__file__, str(home)])
+
+
+@pytest.fixture
+def cluster(tmp_path, launcher):
     """Real daemons on loopback, none started yet."""
-    with closing(Cluster(tmp_path)) as cluster:
+    with closing(Cluster(tmp_path, launcher)) as cluster:
         yield cluster
 
 

@@ -27,13 +27,14 @@ _port_locks = []
 
 def eventually(check, seconds=PATIENCE):
     """Return the first true result of `check`. The bound is generous: this is not a timing."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.002
     while True:
         with suppress(schedload.UnavailableError):
             if result := check():
                 return result
         assert time.monotonic() < deadline, f"never came true: {check}"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.02)
 
 
 def await_clear_lead(holds, key):
@@ -68,14 +69,24 @@ def is_listening(port, address="127.0.0.1"):
 
 
 class Daemon:
-    def __init__(self, argv, log_path, *, port=None, config=None, address="127.0.0.1", **options):
+    def __init__(
+        self,
+        argv,
+        log_path,
+        *,
+        port=None,
+        config=None,
+        address="127.0.0.1",
+        launcher=subprocess,
+        **options,
+    ):
         self.argv, self.log_path, self.port, self.config = argv, log_path, port, config
-        self.address, self.options = address, options
+        self.address, self.options, self._launcher = address, options, launcher
         self.start()
 
     def start(self):
         with open(self.log_path, "ab") as log:
-            self.process = subprocess.Popen(
+            self.process = self._launcher.Popen(
                 [str(word) for word in self.argv], stdout=log, stderr=log, **self.options
             )
         if self.port:
@@ -161,10 +172,13 @@ def hello(hostname, cpus=4, *, dynamic=None, interval=60, **const):
 
 
 class Cluster:
-    """Everything that it starts ends with `close`, which also fails on a logged traceback."""
+    """Everything that it starts ends with `close`, which also fails on a logged traceback.
 
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    `launcher` starts the daemons and the commands of `run`. It is `subprocess` or a ForkServer.
+    """
+
+    def __init__(self, folder, launcher=subprocess):
+        self.folder, self._launcher = Path(folder), launcher
         self.ports = [free_port()]
         self.choosers = []
         # Keys of client.yaml and reporter.yaml, such as a token.
@@ -197,7 +211,7 @@ class Cluster:
 
     def start_daemon(self, argv, **options):
         log_path = self.folder / f"{Path(argv[0]).name}-{next(self._numbers)}.log"
-        self._daemons.append(Daemon(argv, log_path, **options))
+        self._daemons.append(Daemon(argv, log_path, launcher=self._launcher, **options))
         return self._daemons[-1]
 
     def start_chooser(self, settings="", **options):
@@ -247,7 +261,7 @@ class Cluster:
 
     def run(self, *words, program="rschedule", status=0, env=None, **options):
         """Run a command to its end, and check its exit status unless that is None."""
-        done = subprocess.run(
+        done = self._launcher.run(
             [self.command_bin / program, *map(str, words)],
             env=self.environment(**env or {}),
             **{"capture_output": True, "text": True, "timeout": 120} | options,

@@ -7,58 +7,32 @@ nvml.activate(monkeypatch)    # Processes that start from now on see these devic
 nvml.gpus[0].set(used=GIB, compute={pid: GIB})    # They see this at their next call.
 """
 
-import ctypes
-import importlib.util
+import json
 import os
 import shutil
-import subprocess
 import sys
-import tempfile
-from functools import cache
 from pathlib import Path
 
-import pytest
+from tests import nvml_stub
 
 MIB, GIB = 1024**2, 1024**3
-LIBRARY = "libnvidia-ml.so.1"
-_NOT_AVAILABLE = 2**64 - 1
-
-
-@cache
-def _compiled():
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler, cc, to build the stub NVML library")
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("nvml_stub.c"), Path(folder, LIBRARY)
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
-        return library.read_bytes()
 
 
 class _Subject:
     def __init__(self, save, **traits):
         self._save = save
-        self._traits = traits
+        self.traits = traits
 
     def __getattr__(self, name):
-        if name not in self._traits:
+        if name not in self.traits:
             raise AttributeError(name)
-        return self._traits[name]
+        return self.traits[name]
 
     def set(self, **traits):
         """Replace these traits in one step."""
-        assert traits.keys() <= self._traits.keys(), traits
-        self._traits |= traits
+        assert traits.keys() <= self.traits.keys(), traits
+        self.traits |= traits
         self._save()
-
-    def lines(self):
-        for key, value in self._traits.items():
-            if key == "errors":
-                yield from (f"errors.{query}={code}" for query, code in value.items())
-            elif isinstance(value, dict):
-                sizes = {pid: _NOT_AVAILABLE if n is None else n for pid, n in value.items()}
-                yield f"{key}=" + " ".join(f"{pid}:{size}" for pid, size in sizes.items())
-            elif value is not None:
-                yield f"{key}={int(value) if isinstance(value, bool) else value}"
 
 
 class Nvml:
@@ -67,10 +41,10 @@ class Nvml:
     def __init__(self, folder, count=4):
         self._folder = Path(folder)
         self._folder.mkdir(parents=True)
-        (self._folder / LIBRARY).write_bytes(_compiled())
+        shutil.copy(nvml_stub.__file__, self._folder / "pynvml.py")
         (self._folder / "events").touch()
-        paths = filter(None, (str(self._folder), os.environ.get("LD_LIBRARY_PATH")))
-        self.environment = {"LD_LIBRARY_PATH": os.pathsep.join(paths)}
+        paths = filter(None, (str(self._folder), os.environ.get("PYTHONPATH")))
+        self.environment = {"PYTHONPATH": os.pathsep.join(paths)}
         # `errors` maps "init" or "count" to an NVML error code.
         self.driver = _Subject(self._save, errors={}, hangs=False, count=0, generation=0)
         self.gpus = []
@@ -104,19 +78,15 @@ class Nvml:
 
     def activate(self, monkeypatch):
         """Give these devices to the processes that the test starts from now on."""
-        monkeypatch.setenv("LD_LIBRARY_PATH", self.environment["LD_LIBRARY_PATH"])
+        monkeypatch.setenv("PYTHONPATH", self.environment["PYTHONPATH"])
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def load_here(self, monkeypatch):
         """Make `import pynvml` in this process give these devices, and return that module."""
         # A new copy of the module: a thread that an earlier test abandoned may still use the old.
-        spec = importlib.util.find_spec("pynvml")
-        binding = importlib.util.module_from_spec(spec)
-        monkeypatch.setitem(sys.modules, "pynvml", binding)
-        spec.loader.exec_module(binding)
-        binding.nvmlLib = ctypes.CDLL(str(self._folder / LIBRARY))
+        monkeypatch.setitem(sys.modules, "pynvml", None)  # The old module comes back afterwards.
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        return binding
+        return nvml_stub.load_binding(self._folder)
 
     def calls(self, event):
         """The number of `init`, `shutdown`, `shutdown during a call` or `handle N` so far."""
@@ -124,7 +94,6 @@ class Nvml:
 
     def _save(self):
         subjects = {"driver": self.driver, **dict(enumerate(self.gpus))}
-        lines = (f"{name}.{line}\n" for name, one in subjects.items() for line in one.lines())
         draft = self._folder / "state.new"
-        draft.write_bytes("".join(lines).encode(errors="surrogateescape"))
+        draft.write_text(json.dumps({name: one.traits for name, one in subjects.items()}))
         draft.replace(self._folder / "state")

@@ -24,9 +24,10 @@ def test_a_job_notices_a_unit_that_is_in_use(tmp_path, spawn):
     assert clashes == ["clash j3 seat", "clash j3 gpu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicated", [False, pytest.param(True, marks=needs_etcd)])
-def test_faults_oversell_nothing_and_lose_no_job_or_reservation(cluster, sshd, replicated):
-    with closing(Trial(cluster, sshd.command, replicated=replicated, seed=5)) as trial:
+def test_faults_oversell_nothing_and_lose_no_job_or_reservation(cluster, ssh, replicated):
+    with closing(Trial(cluster, ssh, replicated=replicated, seed=5)) as trial:
         result = trial.run(faults=len(FAULTS) + replicated)
     assert len(result["faults"]) == len(FAULTS) + replicated
     assert result["most_at_once"] == SEATS

@@ -15,9 +15,9 @@ def work(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def remote(farm, sshd, work, monkeypatch):
-    """A farm whose hosts, whatever their names, are reached through the real sshd."""
-    monkeypatch.setenv("SCHEDLOAD_SSH", sshd.command)
+def remote(farm, ssh, work, monkeypatch):
+    """A farm whose hosts, whatever their names, are all this machine."""
+    monkeypatch.setenv("SCHEDLOAD_SSH", ssh)
     return farm
 
 
@@ -37,8 +37,8 @@ def here(farm, work, monkeypatch):
 
 
 @pytest.fixture
-def idle_lab(cluster, sshd, work, monkeypatch):
-    monkeypatch.setenv("SCHEDLOAD_SSH", sshd.command)
+def idle_lab(cluster, ssh, work, monkeypatch):
+    monkeypatch.setenv("SCHEDLOAD_SSH", ssh)
     lab = Lab(cluster, work)
     yield lab
     lab.open_gates()
@@ -46,5 +46,5 @@ def idle_lab(cluster, sshd, work, monkeypatch):
 
 @pytest.fixture
 def lab(idle_lab):
-    """A real chooser, reporter and sshd; one host with a GPU; and a one-seat licence."""
+    """A real chooser and reporter; one host with a GPU; and a one-seat licence."""
     return idle_lab.start()

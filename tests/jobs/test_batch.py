@@ -121,11 +121,11 @@ def test_max_failures_starts_no_more(here):
     assert not Path("ran").exists()
 
 
-def test_a_bounded_queue_only_slows_a_batch(cluster, sshd, work):
+def test_a_bounded_queue_only_slows_a_batch(cluster, ssh, work):
     cluster.start_chooser("queue_limit: 2")
     cluster.add_host("a", 1)
     write_jobs(*["true"] * 4)
-    assert cluster.json("batch", "jobs", "--ssh", sshd.command)["ok"] == 4
+    assert cluster.json("batch", "jobs", "--ssh", ssh)["ok"] == 4
 
 
 def test_resuming_after_kill_9_repeats_no_finished_job_and_skips_none(remote):

@@ -1,4 +1,4 @@
-"""`Client.run`, `Client.submit` and `Hold.popen`, over a real sshd."""
+"""`Client.run`, `Client.submit` and `Hold.popen`."""
 
 import os
 import signal

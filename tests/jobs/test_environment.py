@@ -86,8 +86,8 @@ def test_the_umask_and_soft_limits_follow(one, command):
     assert Path("made").stat().st_mode & 0o777 == 0o600
 
 
-def test_a_limit_stays_within_the_hosts_hard_one(one, sshd, tmp_path):
-    ssh = script(tmp_path / "low", f'exec {sshd.command} "$1" "ulimit -n 200; $2"')
+def test_a_limit_stays_within_the_hosts_hard_one(one, ssh, tmp_path):
+    ssh = script(tmp_path / "low", f'exec {ssh} "$1" "ulimit -n 200; $2"')
     assert one.run("run", "--ssh", ssh, "--", "sh", "-c", "ulimit -n").stdout == "200\n"
 
 

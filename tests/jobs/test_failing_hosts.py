@@ -14,8 +14,8 @@ JOB = "[ $SCHEDLOAD_HOST != bad ] && sleep 0.1"
 
 
 @pytest.fixture
-def three(cluster, sshd, work, monkeypatch):
-    monkeypatch.setenv("SCHEDLOAD_SSH", sshd.command)
+def three(cluster, ssh, work, monkeypatch):
+    monkeypatch.setenv("SCHEDLOAD_SSH", ssh)
     cluster.start_chooser({"daily_quota": 2})
     for name in ("bad", "good1", "good2"):
         cluster.add_host(name, 2)

@@ -1,4 +1,4 @@
-"""Jobs on GPUs: a real chooser, reporter and sshd, and the real NVML binding over a stub."""
+"""Jobs on GPUs: a real chooser and reporter, and the real NVML binding over a stub."""
 
 import getpass
 import os

@@ -140,7 +140,7 @@ def test_cancelling_one_copy_of_a_quorum_cancels_the_vote(lab):
     assert run.wait(PATIENCE) == 143 and len(lab.client.history()) == 1
 
 
-def test_with_credentials_a_stated_name_ends_no_running_job(idle_lab, sshd, tmp_path):
+def test_with_credentials_a_stated_name_ends_no_running_job(idle_lab, ssh, tmp_path):
     cluster, folder = idle_lab.cluster, tmp_path / "farm"
     cluster.run("init", folder, "--dhost", "localhost", program="slcreds")
     tokens = {
@@ -154,13 +154,13 @@ def test_with_credentials_a_stated_name_ends_no_running_job(idle_lab, sshd, tmp_
     def as_user(name, token="client", ssh="false"):
         return {"env": {"LOGNAME": name, "SCHEDLOAD_TOKEN": tokens[token], "SCHEDLOAD_SSH": ssh}}
 
-    ci = as_user("ci", ssh=sshd.command)
+    ci = as_user("ci", ssh=ssh)
     jobs = [lab.detach(*SEAT, "--hold-key", "k", "--", *gated("j0"), **ci)]
     jobs += [lab.detach("--", *gated(f"j{n}"), **ci) for n in (1, 2)]
     waiter = lab.detach(*SEAT, "--", "true", **ci)
     assert "is ci's" in lab.run("cancel", waiter, status=5, **as_user("qa")).stderr
     lab.run("cancel", waiter, **as_user("ci"))
-    lab.run("cancel", jobs[0], status=5, **as_user("qa", ssh=sshd.command))
+    lab.run("cancel", jobs[0], status=5, **as_user("qa", ssh=ssh))
     assert "shared token" in lab.run("cancel", jobs[0], status=5, **as_user("ci")).stderr
     lab.run("hold_release", "k", "--force", status=5, **as_user("ci"))
     assert lab.states() == ["running"] * 3

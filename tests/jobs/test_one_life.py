@@ -1,4 +1,4 @@
-"""A job and its hold share one life. With real daemons and a real sshd."""
+"""A job and its hold share one life."""
 
 import os
 import signal
@@ -213,12 +213,12 @@ def test_a_job_on_a_host_that_stays_silent_is_lost_until_the_truth_arrives(lab):
     assert lab.row(job_id)["status"] == 9
 
 
-def test_a_standby_takes_over_a_running_job_and_keeps_it_charged(cluster, sshd, work):
+def test_a_standby_takes_over_a_running_job_and_keeps_it_charged(cluster, ssh, work):
     cluster.add_standby_ports(1)
     for _ in cluster.ports:
         cluster.start_chooser("counters: {vcs: 1}")
     cluster.start_reporter("a", "cpus=999", fake=False)
-    run = cluster.spawn("run", *SEAT, "--ssh", sshd.command, "--", *gated("j", STUBBORN))
+    run = cluster.spawn("run", *SEAT, "--ssh", ssh, "--", *gated("j", STUBBORN))
     job_id, pid, _ = started("j")
     cluster.chooser.kill()
     client = cluster.client()

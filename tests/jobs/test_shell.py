@@ -1,5 +1,7 @@
 from contextlib import closing
 
+import pytest
+
 from tests.daemons import BIN, eventually
 from tests.jobs.watching import records, script
 from tests.tools.terminal import Terminal
@@ -27,6 +29,7 @@ def test_it_reads_the_login_files_and_a_pipe(remote, work):
     assert done.stdout == "hello\n"
 
 
+@pytest.mark.slow(needs="ps")
 def test_x_asks_ssh_to_forward_and_failures_of_our_own_exit_125(remote, work):
     remote.add_host("a", 2)
     job = "ps -ww -o args= -C ssh"

@@ -35,11 +35,11 @@ def test_one_slot_runs_them_in_order_each_under_its_own_hold(remote):
     assert Counter(row["status"] for row in client.history() if row["started"]) == {0: 200}
 
 
-def test_each_runs_where_the_chooser_says_and_no_licence_is_oversold(cluster, sshd, work):
+def test_each_runs_where_the_chooser_says_and_no_licence_is_oversold(cluster, ssh, work):
     cluster.start_chooser({"counters": {"vcs": 2}})
     for name in "abc":
         cluster.add_host(name, 2)
-    ssh = script(work.parent / "hop", f'exec {sshd.command} "$1" "export REALLY=$1; $2"')
+    ssh = script(work.parent / "hop", f'exec {ssh} "$1" "export REALLY=$1; $2"')
     job = "echo + >> seats; echo $SCHEDLOAD_JOB_ID $SCHEDLOAD_HOST $REALLY >> ran; echo - >> seats"
     counting(150, job)
     cluster.run("batch", "jobs", "--use", "vcs", "--ssh", ssh)

@@ -76,7 +76,7 @@ def test_a_rehearsal_only_prints(police, add_host, flag):
     assert police.mail == {}
 
 
-def test_renicing_reaches_every_thread_and_spares_the_rest(police, add_host, sshd, spawn):
+def test_renicing_reaches_every_thread_and_spares_the_rest(police, add_host, ssh, spawn):
     code = "import threading, time; threading.Timer(120, int).start(); print(flush=True)"
     hog, *spared = [
         spawn(sys.executable, "-c", code, stdout=PIPE),
@@ -90,16 +90,16 @@ def test_renicing_reaches_every_thread_and_spares_the_rest(police, add_host, ssh
         process("root", 61, pid=spared[2].pid),
     ]
     add_host("a", processes=listed)
-    police("--renice-min", 60, ssh=sshd.command)
+    police("--renice-min", 60, ssh=ssh)
     threads = [int(path.name) for path in Path(f"/proc/{hog.pid}/task").iterdir()]
     assert [os.getpriority(os.PRIO_PROCESS, thread) for thread in threads] == [19, 19]
     assert {os.getpriority(os.PRIO_PROCESS, one.pid) for one in spared} == {os.nice(0)}
     assert police.mail["sim"].get_content().count(" pid ") == 1
 
 
-def test_a_failed_renice_is_reported_and_not_claimed(police, add_host, sshd):
+def test_a_failed_renice_is_reported_and_not_claimed(police, add_host, ssh):
     add_host("down-1", processes=[process("sim", 61)])
-    done = police("--renice-min", 60, "--cpu-min", 60, ssh=sshd.command, status=1)
+    done = police("--renice-min", 60, "--cpu-min", 60, ssh=ssh, status=1)
     assert f"could not renice {NO_PID} on down-1" in done.stderr
     assert police.mail["sim"]["Subject"] == "slpolice: high CPU time on down-1"
 

@@ -12,13 +12,13 @@ MIB = 1024**2
 
 
 @pytest.fixture
-def slrsh(farm, sshd):
+def slrsh(farm, ssh):
     farm.add_host("a")
     farm.add_host("b")
     farm.add_host("licence", fake=1)
 
     def run(*words, **options):
-        options = {"env": {"SCHEDLOAD_SSH": sshd.command}, "input": ""} | options
+        options = {"env": {"SCHEDLOAD_SSH": ssh}, "input": ""} | options
         return farm.run(*words, program="slrsh", **options)
 
     return run
@@ -74,11 +74,11 @@ def test_parallel_hosts_overlap_up_to_the_fanout(slrsh, farm, tmp_path):
 
 
 @pytest.fixture
-def shell(slrsh, farm, sshd, tmp_path):
+def shell(slrsh, farm, ssh, tmp_path):
     """Run a line of sh, and return its output."""
 
     def run(line):
-        options = {"env": {"SCHEDLOAD_SSH": sshd.command}, "cwd": tmp_path}
+        options = {"env": {"SCHEDLOAD_SSH": ssh}, "cwd": tmp_path}
         return farm.run("-c", line, program="/bin/sh", **options).stdout
 
     return run
@@ -135,14 +135,14 @@ def test_parallel_leaves_the_input_to_a_loop_around_it(shell):
     assert shell(loop) == "== a,b\n1\n== a,b\n2\n"
 
 
-def test_parallel_warns_on_a_terminal_that_it_sends_no_input(slrsh, sshd, terminal):
-    session = terminal("sh", "-c", "echo x | slrsh --parallel cat", SCHEDLOAD_SSH=sshd.command)
+def test_parallel_warns_on_a_terminal_that_it_sends_no_input(slrsh, ssh, terminal):
+    session = terminal("sh", "-c", "echo x | slrsh --parallel cat", SCHEDLOAD_SSH=ssh)
     session.expect("add --stdin")
     assert session.exit_status() == 0
 
 
-def test_each_host_reads_a_terminal_for_itself(slrsh, sshd, terminal):
-    session = terminal(BIN / "slrsh", "--ssh", sshd.command, "echo ready; head -1")
+def test_each_host_reads_a_terminal_for_itself(slrsh, ssh, terminal):
+    session = terminal(BIN / "slrsh", "--ssh", ssh, "echo ready; head -1")
     for host, line in [("a", "one"), ("b", "two")]:
         session.expect(f"{host}: ready")
         session.type(line + "\n")
@@ -178,12 +178,12 @@ def test_noprefix_gives_exact_bytes(shell, tmp_path):
         (os.killpg, signal.SIGTERM, -signal.SIGTERM),
     ],
 )
-def test_an_interrupted_summary_is_printed(slrsh, farm, sshd, tmp_path, send, number, status):
+def test_an_interrupted_summary_is_printed(slrsh, farm, ssh, tmp_path, send, number, status):
     for host in "cde":
         farm.add_host(host)
     hang = f"touch {tmp_path}/hung.@HOST; while [ -e /proc/$PPID ]; do sleep 0.1; done"
     command = f"case @HOST in a) echo fine;; b) exit 3;; *) {hang};; esac"
-    words = ["--ssh", sshd.command, "--parallel", "--fanout", 2, "--summary", command]
+    words = ["--ssh", ssh, "--parallel", "--fanout", 2, "--summary", command]
     process = farm.spawn(*words, program="slrsh", stdin=subprocess.DEVNULL, process_group=0)
     # With two at once, c and d both run only after a and b have ended.
     eventually(lambda: len(list(tmp_path.glob("hung.*"))) == 2)
@@ -220,8 +220,8 @@ def test_a_piped_script_stops_at_a_bad_host_list(slrsh):
     assert "no host or class is called nowhere" in done.stderr
 
 
-def test_the_prompt_outlives_mistakes_and_ctrl_c(slrsh, sshd, terminal):
-    session = terminal(BIN / "slrsh", "--ssh", sshd.command, "--parallel", "--hosts", "a")
+def test_the_prompt_outlives_mistakes_and_ctrl_c(slrsh, ssh, terminal):
+    session = terminal(BIN / "slrsh", "--ssh", ssh, "--parallel", "--hosts", "a")
     for typed, seen in [
         ("hosts nowhere\n", "no host or class"),
         ("hosts\n", "ALL: a b\r"),
@@ -252,8 +252,8 @@ def test_bad_usage_names_its_cause(slrsh, tmp_path):
     assert "cannot run" in slrsh("--ssh", tmp_path / "no-ssh", "true", status=2).stderr
 
 
-def test_a_closed_pipe_is_not_an_error_message(slrsh, farm, sshd):
-    process = farm.spawn("--ssh", sshd.command, "--parallel", "seq 300000", program="slrsh")
+def test_a_closed_pipe_is_not_an_error_message(slrsh, farm, ssh):
+    process = farm.spawn("--ssh", ssh, "--parallel", "seq 300000", program="slrsh")
     assert process.stdout.readline().endswith(": 1\n")
     process.stdout.close()
     assert process.stderr.read() == ""
