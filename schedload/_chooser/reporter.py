@@ -147,6 +147,8 @@ class Reporter:
             )
         if answers[0]["op"] == "failed":
             error = error_from_frame(answers[0])
+            if isinstance(error, AuthError):  # The process belongs to another user.
+                error.cause = "not_admin"
             raise (
                 error if isinstance(error, AuthError | UsageError) else recast(error, RefusedError)
             )

@@ -26,7 +26,7 @@ _HANGUP_SECONDS = 0.2
 
 
 class ConnectedAlready(RefusedError):
-    """A reporter's second link. The first goes on, so nothing is lost."""
+    """One reporter has connected twice. Its first connection stays, so `status` shows nothing."""
 
 
 async def serve_reporter(
@@ -158,7 +158,7 @@ def _end_copies(service: Service, reporter: Reporter, ended: object) -> Work[Non
 
 
 def _note_expiries(service: Service, reporter: Reporter, stored: Fields) -> None:
-    """A reporter ends a reservation or a drain by itself when its time is up."""
+    """Record the reservation or drain that a reporter has ended because its time was up."""
     host = reporter.host
     # If it has been asked for something, an early end is more likely a release than a fast clock.
     slack = max(0, reporter.clock_ahead) + (0 if reporter.is_asked else CLOCK_SLACK_SECONDS)

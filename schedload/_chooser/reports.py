@@ -8,7 +8,7 @@ from typing import Any
 
 import msgpack
 
-from schedload._core.hosts.gpus import Process
+from schedload._core.hosts.gpus import DeviceProcess
 from schedload._core.hosts.membership import Report
 from schedload._core.hosts.state import JobSocket, Topology
 from schedload._core.work import Work, collect
@@ -65,11 +65,11 @@ _GPU_PROCESS: dict[str, keywords.Parser] = {
 }
 
 
-def _read_gpu_processes(given: object) -> Work[tuple[Process, ...]]:
+def _read_gpu_processes(given: object) -> Work[tuple[DeviceProcess, ...]]:
     if not isinstance(given, list) or len(given) > MAX_PROCESSES:
         raise UsageError(f"gpu_processes must be a list of at most {MAX_PROCESSES}")
     maps = (keywords.read_map(one, "a GPU's process", _GPU_PROCESS, "gpu", "pid") for one in given)
-    return tuple((yield from collect((Process(**one) for one in maps), 30)))
+    return tuple((yield from collect((DeviceProcess(**one) for one in maps), 30)))
 
 
 def _read_ages(given: object) -> dict[str, float]:

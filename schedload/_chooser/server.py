@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 # Descriptors kept back for the store, the logs, etcd, and saying no to connections.
 _SPARE_DESCRIPTORS = 64
-_PARTING_SECONDS = 1
+_CLOSING_SECONDS = 1
 _WARNING_SECONDS = 60
 _TLS_HANDSHAKE = b"\x16"
 _NO_IPV6 = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
@@ -69,7 +69,7 @@ class Server:
         self._warned_at: dict[str, float] = {}
 
     def _warn(self, kind: str, text: str) -> None:
-        """Say it once a minute at most, however often it happens."""
+        """Log a warning of each kind at most once a minute."""
         now = trio.current_time()
         if now - self._warned_at.get(kind, now - _WARNING_SECONDS) >= _WARNING_SECONDS:
             self._warned_at[kind] = now
@@ -89,7 +89,7 @@ class Server:
                     self._service.nursery.start_soon(self.serve, stream)
 
     async def serve(self, plain: trio.SocketStream) -> None:
-        """Whatever goes wrong here ends this connection alone."""
+        """Serve one connection. An error closes it, and affects no other."""
         link = Link(plain, MAX_HELLO)
         self._connections += 1
         try:
@@ -98,7 +98,7 @@ class Server:
                 try:
                     await self._converse(plain, link, scope, address)
                 except Error as error:
-                    await self._part(plain, link, error, address)
+                    await self._close_with_error(plain, link, error, address)
         except (LinkClosed, OSError):
             pass
         except Exception:
@@ -118,7 +118,7 @@ class Server:
         is_full = self._connections > limit
         if is_full:
             self._warn("full", f"refusing connections: {limit} is the limit")
-        seconds = _PARTING_SECONDS if is_full else service.settings.handshake_timeout
+        seconds = _CLOSING_SECONDS if is_full else service.settings.handshake_timeout
         hello = name = None
         try:
             hello = await self._handshake(plain, link, seconds)
@@ -192,10 +192,12 @@ class Server:
             )
         return token
 
-    async def _part(self, plain: trio.SocketStream, link: Link, error: Error, address: str) -> None:
+    async def _close_with_error(
+        self, plain: trio.SocketStream, link: Link, error: Error, address: str
+    ) -> None:
         if not isinstance(error, NotLeaderError | RefusedError):
             self._warn(error._code, f"closed a connection from {address}: {error}")
-        with trio.move_on_after(_PARTING_SECONDS), suppress(trio.BusyResourceError):
+        with trio.move_on_after(_CLOSING_SECONDS), suppress(trio.BusyResourceError):
             await link.send(error_frame(error))
             # Closing with bytes unread would reset the connection, and the error could be lost.
             plain.socket.shutdown(socket.SHUT_WR)

@@ -75,7 +75,7 @@ class Service:
         # `trio.current_time`, at a third of its cost, for the code that every request runs.
         self.now = trio.lowlevel.current_clock().current_time
         self.started_at = self.now()
-        # Requests that were read before, by their bytes.
+        # A cache of the parts of requests, by their packed bytes.
         self.known_parts: dict[bytes, tuple[Part, ...]] = {}
         self.why_not_leader = "it is starting"
         # The address of the chooser that leads instead, if that is known.
@@ -85,7 +85,7 @@ class Service:
         self._term: trio.CancelScope | None = None
         self._long_work = trio.Lock()
         self._is_serving_queue = self._is_ticking = False
-        # Explaining waits to terminals may begin again at this time.
+        # Until this time, waiters get the last known reason for their wait, and not a new one.
         self.explains_waits_at = 0.0
         self.store: Store = NoStore()
         self.store_id = ""
@@ -138,7 +138,7 @@ class Service:
             self._replace_farm({})
 
     def is_leading(self, now: float) -> bool:
-        """The deadline is checked here, so a leader that was frozen grants nothing on waking."""
+        """This checks the lease's deadline, so a leader that was frozen grants nothing later."""
         return self._is_leading and (self._term is None or now < self._term.deadline)
 
     def check_leading(self, now: float) -> None:
@@ -168,6 +168,7 @@ class Service:
             self.history.add_event(event, hostname, user, text)
 
     def _forget(self, job_id: str) -> None:
+        """The history has this job's row, so the store need no longer keep it."""
         if self._is_leading:
             kept = self._kept_endings
             kept[job_id] = None
@@ -263,11 +264,12 @@ class Service:
         return True
 
     async def commit(self) -> None:
+        """Flush, and wait until the store has any changes that this gave it."""
         if self.flush():
             await self.store.settled()
 
     async def sync(self) -> None:
-        """Like `commit`, but for changes that an earlier `flush` may have taken."""
+        """Like `commit`, but also wait for changes that an earlier `flush` gave to the store."""
         self.flush()
         await self.store.settled()
 

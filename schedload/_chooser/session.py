@@ -78,7 +78,7 @@ class Session:
         return await self.service.run(work, self.keep_alive)
 
     async def keep_alive_if_possible(self) -> None:
-        """For work that must run to its end, whatever has become of the client."""
+        """Like `keep_alive`, but it never raises, so that work which changes the farm ends."""
         with trio.move_on_after(_KEEP_ALIVE_SECONDS, shield=True), suppress(LinkClosed):
             return await self.keep_alive()
         self.quiet_since = math.inf

@@ -33,7 +33,7 @@ def is_systemd_service() -> bool:
 
 
 def keep_trying(run: Callable[[], None]) -> None:
-    """The unit takes exit status 2 for a bad configuration, and would not start it again."""
+    """Retry here, since systemd takes exit status 2 for a bad configuration and gives up."""
     said = ""
     while True:
         try:

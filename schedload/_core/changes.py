@@ -6,8 +6,8 @@ from schedload._core.hosts.state import HostState
 
 # Something that a refusal can wait on, such as ("counter", "vcs") or ("user", "ci").
 Topic = tuple[str, str]
-# The topic of a refusal by a track record or a booking that others who ask for the same may pass.
-UNSHARED = ("rule", "unshared")
+# The topic of a refusal by a track record or a booking. Another caller's like request may pass.
+CALLER_SPECIFIC = ("rule", "caller_specific")
 
 
 class Changes:

@@ -244,7 +244,7 @@ class Farm:
             yield from self._service.finish_serving()
         found = yield from self._grants.grant(request, request.key, now)
         if isinstance(found, Refusal):
-            if found.rule == HOLD_LIMIT:
+            if found.code == HOLD_LIMIT:
                 raise RefusedError(found.reason)
         elif waiter := self._queue.find(user, request.key):
             self._service.displace(waiter, now)

@@ -1,6 +1,6 @@
 """The shapes of the messages between a client and a chooser, as docs/protocol.md describes them.
 
-On the path of `rschedule best`, import this only under TYPE_CHECKING: it needs `typing`.
+Making these classes takes time, so commands import this only under TYPE_CHECKING.
 Every frame also has an `op`. The keywords of a request are in `keywords`.
 """
 

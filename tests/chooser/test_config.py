@@ -3,6 +3,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -10,8 +11,10 @@ import psutil
 import pytest
 
 import schedload
-from schedload._chooser.config import read_settings
+from schedload._chooser.config import ResourceLogSettings, read_settings
 from schedload._chooser.main import argument_parser
+from schedload._chooser.resource_log import ResourceLog
+from schedload._core.effects import ResourceEvent
 from schedload._core.policy import Account, Policy
 from tests.daemons import BIN, PATIENCE, eventually, free_port
 
@@ -127,7 +130,7 @@ def test_systemd_hears_of_readiness_the_watchdog_and_stopping(cluster):
         assert (chooser.stop(), systemd.recv(99)) == (0, b"STOPPING=1")
 
 
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs the package systemd")
+@pytest.mark.slow(needs="systemd-analyze")
 def test_systemd_accepts_the_unit(tmp_path):
     unit = tmp_path / "slchoosed.service"
     unit.write_text((ROOT / "systemd" / unit.name).read_text().replace("/usr/local/bin", str(BIN)))
@@ -170,3 +173,23 @@ def test_the_resource_log_has_each_change_and_rotates(cluster):
     ]
     eventually(lambda: client.hold().release() or log.with_name("r.csv.2").exists())
     assert not log.with_name("r.csv.3").exists()
+    cluster.chooser.stop()
+    for path in log.parent.iterdir():
+        lines = path.read_text().splitlines()
+        assert (
+            [line for line in lines if line.startswith("time,")] == lines[:1] == [",".join(heading)]
+        )
+
+
+def test_a_resource_log_that_cannot_be_written_is_reported_once_until_it_is_mended(
+    tmp_path, caplog
+):
+    folder, event = tmp_path / "log", ResourceEvent("a", "join", "", "", 4, 0)
+    with closing(ResourceLog(ResourceLogSettings(str(folder / "r.csv"), max_size=1))) as log:
+        for faults in 1, 2:
+            log.write([event])
+            shutil.rmtree(folder)
+            for _ in range(3):
+                log.write([event])
+            assert caplog.text.count("cannot write") == faults
+            folder.mkdir()

@@ -9,7 +9,7 @@ import pytest
 
 from schedload._chooser.startup import NotYetError, is_systemd_service, listening_error
 from schedload._chooser.storage.sqlite import SqliteStore
-from tests.daemons import eventually, free_port
+from tests.daemons import BIN, eventually, free_port
 
 
 def test_a_service_waits_for_its_port_its_metrics_port_and_its_store(cluster):
@@ -24,7 +24,7 @@ def test_a_service_waits_for_its_port_its_metrics_port_and_its_store(cluster):
         systemd.settimeout(30)
         with closing(SqliteStore(str(state))):
             chooser = cluster.start_daemon(
-                [cluster.chooser_bin / "slchoosed", "--port", port, "--state-dir", state],
+                [BIN / "slchoosed", "--port", port, "--state-dir", state],
                 env=os.environ | {"NOTIFY_SOCKET": f"@schedload-{port}"},
             )
             eventually(lambda: "cannot listen" in chooser.log)

@@ -31,16 +31,16 @@ def busy_hosts(core, count=20):
         ([{"cpus": 3}], Kind.NO_ROOM, "room", 0),
         ([{}, {"mem": "8G"}], Kind.NO_ROOM, "room", 1),
         ([{"cpus": 2, "count": 11}] * 2, Kind.NO_ROOM, "room", None),
-        ([{"use": "seat=2"}], Kind.BLOCKED, "counter seat", None),
+        ([{"use": "seat=2"}], Kind.BLOCKED, "counter", None),
         ([{}, {"keep_idle_cpus": 50}], Kind.BLOCKED, "keep_idle_cpus", 1),
-        ([{"gpus": 1}], Kind.CALLER_BLOCKED, "a limit on the user or account", None),
+        ([{"gpus": 1}], Kind.CALLER_BLOCKED, "limit", None),
     ],
 )
 def test_a_refusal_names_its_kind_its_rule_and_its_part(make, parts, kind, rule, part):
     core = make(counters={"seat": 1}, user_limit={"gpus": 0})
     busy_hosts(core)
     refusal = core.refusal(*parts, allow_none=True)
-    assert (refusal.kind, refusal.rule, refusal.part) == (kind, rule, part)
+    assert (refusal.kind, refusal.code, refusal.part) == (kind, rule, part)
 
 
 @pytest.mark.parametrize(

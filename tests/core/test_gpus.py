@@ -2,7 +2,7 @@
 
 import pytest
 
-from schedload._core.hosts.gpus import Process
+from schedload._core.hosts.gpus import DeviceProcess
 from schedload._model.errors import UsageError
 from schedload._model.units import GB, MB
 from tests.gpu_fields import A10, A100, H100, T4, gpu_fields
@@ -146,7 +146,8 @@ def test_a_watched_share_is_charged_the_larger_of_what_it_holds_and_uses(core):
     def free_while_using(*sizes):
         owners = [(job,) for job in jobs] + [()]
         using = [
-            Process(0, 9, size * GB, jobs=its) for size, its in zip(sizes, owners, strict=True)
+            DeviceProcess(0, 9, size * GB, jobs=its)
+            for size, its in zip(sizes, owners, strict=True)
         ]
         core.report("a", gpu_processes=tuple(using), gpu0_mem_used=sum(sizes) * GB + 32 * MB)
         return core.capacity(gpu_mem="1G", gpu_shared=True, hold_load=0.01)
@@ -175,7 +176,7 @@ def test_only_a_process_that_could_be_a_shares_own_is_taken_for_it(make, user, f
     new.restore_from(old)
     new.add("a", **gpu_fields(A100))
     for core in (old, new):
-        core.report("a", gpu_processes=(Process(0, 9, 18 * GB, user),), gpu0_mem_used=18 * GB)
+        core.report("a", gpu_processes=(DeviceProcess(0, 9, 18 * GB, user),), gpu0_mem_used=18 * GB)
         assert core.gpu_rows()[0]["mem_free"] == free * GB
 
 
@@ -257,10 +258,10 @@ def test_the_listing_says_who_is_on_each_device(core):
     job = core.attach(core.pick(gpu_model="H100", user="ann", session="s"), 7)
     share(core, "10G", user="bo")
     processes = (
-        Process(0, 7, GB, "ann", jobs=(job,)),
-        Process(0, 8, GB, "cy"),
-        Process(1, 9, GB, "ann"),
-        Process(1, 10, GB),
+        DeviceProcess(0, 7, GB, "ann", jobs=(job,)),
+        DeviceProcess(0, 8, GB, "cy"),
+        DeviceProcess(1, 9, GB, "ann"),
+        DeviceProcess(1, 10, GB),
     )
     core.report("a", gpu_processes=processes, gpu0_mem_used=2 * GB, gpu2_busy=1)
     rows = core.gpu_rows()

@@ -32,7 +32,7 @@ _DONE = {"op": "ok"}
 
 
 def start(session: Session, given: Message, now: float) -> Work[tuple[Started, bool]]:
-    """The answer, and whether it may be given only once the store has the job."""
+    """Return the answer, and whether the store must have the job before it is sent."""
     farm, user = session.service.farm, session.caller.user
     origin, job = (given["session"], given["serial"]), given["job"]
     if session.service.settings.etcd and len(msgpack.packb(job)) > _MOST_ETCD_BYTES:
@@ -183,7 +183,7 @@ async def cancel(session: Session, given: Message, now: float) -> Message:
                 f"{name} is {user}'s; only they or an administrator may cancel it",
                 cause="not_admin",
             )
-        # Whoever has a shared token can state any name.
+        # A shared token does not prove its user's name, so it cannot end a running job.
         is_proven = caller.admin or not (token and token.shared)
         doomed = [job for job in control.unended(name) if job.user == user and is_proven]
         if await service.run(farm.cancel(name, caller.user, doomed, trio.current_time())):

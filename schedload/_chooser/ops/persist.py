@@ -36,7 +36,7 @@ async def store(service: Service, keys: Sequence[str] = ()) -> RefusedError | No
 
 
 async def store_or_say_so(service: Service, key: str, event: str) -> None:
-    """For a change that stays in force whatever happens. It is safe if either has kept it."""
+    """For a change that stays in force. Raise if neither the store nor the reporter kept it."""
     unstored = await store(service, [key])
     if unstored and service.farm.calendar.pending(key):
         raise RefusedError(f"the {event} is in force, but a restart would lose it: {unstored}")
@@ -50,6 +50,7 @@ async def cancel_all(service: Service, bookings: Sequence[Booking]) -> None:
 
 
 async def store_or_cancel(service: Service, bookings: Sequence[Booking]) -> None:
+    """For new bookings. If a restart would lose any, cancel them all and raise."""
     unstored, calendar = await store(service, [one.key for one in bookings]), service.farm.calendar
     if unstored and any(calendar.is_upcoming(one) or calendar.pending(one.key) for one in bookings):
         await cancel_all(service, bookings)

@@ -69,7 +69,7 @@ async def grant(session: Session, request: Request, given: Message, now: float) 
             service.metrics.decided(trio.current_time() - now)
         if isinstance(found, Refusal):
             found = await _wait_or_fail(session, farm, request, found, given, now)
-        await _make_safe(session, farm, found)
+        await _store_or_revoke(session, farm, found)
         outcome = "granted"
     except NoHostError as error:
         outcome = error._code
@@ -101,8 +101,8 @@ async def pick(session: Session, given: Message, now: float) -> Message:
     return answer
 
 
-async def _make_safe(session: Session, farm: Farm, hold: Hold) -> None:
-    """A hold that must be stored is not acknowledged until it is."""
+async def _store_or_revoke(session: Session, farm: Farm, hold: Hold) -> None:
+    """Wait for the store, if the hold needs it. If that fails, take the hold back."""
     service = session.service
     try:
         # Time has passed if the hold took many steps, or a wait.
@@ -199,7 +199,7 @@ async def _reason_for(session: Session, farm: Farm, waiter: Waiter, *, may_expla
 async def with_reasons(
     session: Session, waiters: list[Waiter], is_wanted: Callable[[Request], object]
 ) -> list[tuple[Waiter, str, int]]:
-    """Those that are wanted and still wait, each with its reason and its place in the list."""
+    """The waiters that pass `is_wanted` and still wait, each with its reason and its place."""
     farm, found = session.service.farm, []
     explains_until = trio.current_time() + _LISTING_REASONS_SECONDS
     for place, waiter in enumerate(waiters, 1):

@@ -27,7 +27,7 @@ def _entries(given: Message, name: str) -> list[Message]:
 
 
 def _start(session: Session, entry: Message, now: float) -> Work[Started | None]:
-    """None stands for an error, which `start_job` would give in full."""
+    """None if it fails. The client then calls `start_job` to learn why."""
     try:
         return (yield from jobs.start(session, START_JOB.read(entry, "a start"), now))[0]
     except Error:

@@ -12,7 +12,7 @@ from schedload._model.sentences import LAST_DATE
 
 
 def _derived_id(kind: str, key: str, user: str, start: float) -> str:
-    """Names what was given no id, the same at every chooser."""
+    """The id of a booking that was given none. Every chooser derives the same one."""
     return kind[0] + blake2s(f"{key} {user} {int(start)}".encode(), digest_size=5).hexdigest()
 
 
@@ -103,7 +103,10 @@ class Overlap(NamedTuple):
 
 
 def _is_in_the_way(old: Booking, new: Booking, terms: Terms, wall: float) -> bool:
-    """Of two that overlap. Maintenance may cut across a reservation, and can always start now."""
+    """Whether `old` blocks `new`, which overlaps it.
+
+    A drain may overlap a reservation, and can always start now.
+    """
     if old.kind == DRAINED:
         # A drain with no end says nothing of when the host will be back.
         has_ends = old.end < math.inf and (new.kind == RESERVED or new.end < math.inf)

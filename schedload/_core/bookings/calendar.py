@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sortedcontainers import SortedList
 
 from schedload._core.bookings.booking import Booking, Overlap, Terms, fit, in_force
-from schedload._core.changes import UNSHARED, Changes
+from schedload._core.changes import CALLER_SPECIFIC, Changes
 from schedload._core.effects import Effects
 from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.table import HostTable
@@ -147,7 +147,7 @@ class Calendar:
         self.version += 1
         # This user's waiters must start to allow for their own bookings.
         if booking.user not in self.by_user:
-            self._changes.announce(UNSHARED)
+            self._changes.announce(CALLER_SPECIFIC)
         self.by_user[booking.user] += 1
         self._set_bookings(booking.key, sorted([*self.by_host.get(booking.key, ()), booking]))
 

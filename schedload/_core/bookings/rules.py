@@ -14,7 +14,7 @@ from itertools import islice
 
 from schedload._core.bookings.booking import Booking, Overlap, Terms
 from schedload._core.bookings.calendar import Calendar
-from schedload._core.changes import UNSHARED
+from schedload._core.changes import CALLER_SPECIFIC
 from schedload._core.holds.hold import Slot
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.attempt import EMPTY, NOW, Attempt
@@ -26,15 +26,16 @@ from schedload._core.work import Work
 from schedload._model.fields import DRAINED
 from schedload._model.units import HOUR, MINUTE, format_duration
 
-# A booking is near from an hour before its start. That moves in steps, so that a view lasts.
+# A booking is near from an hour before its start. That limit moves in steps of 5 minutes, so
+# that the index can reuse a view.
 _NEAR_SECONDS = HOUR
 _NEAR_STEP = 5 * MINUTE
 _MOST_NAMED = 3
 # Seconds. Work that ends as a booking begins must not seem to overlap it.
 _ROUNDING = 1e-6
-# Rules and queries that are kept, since making them would add a tenth to a pick.
+# This many rules and queries are cached, since making them would add a tenth to a pick.
 _KEPT = 64
-_FITS = "no booking before the work would end"
+_UNBOOKED = "unbooked"
 
 _RESERVABLE = Rule(
     "reservable",
@@ -86,7 +87,7 @@ class BookingRules:
         )
         if through is None:
             return None
-        return Unbooked(through, user * (user in calendar.by_user), selection.allow_reserved)
+        return Unbooked(through, user if user in calendar.by_user else "", selection.allow_reserved)
 
     def _first_in_the_way(self, unbooked: Unbooked) -> Callable[[HostState], Booking | None]:
         (through, user, allow_reserved), by_host = unbooked, self._calendar.by_host
@@ -105,10 +106,11 @@ class BookingRules:
         if query.selection.unbooked:
             first = self._first_in_the_way(query.selection.unbooked)
             yield Rule(
-                _FITS,
+                "no booking before the work would end",
                 lambda host: not first(host),
                 lambda host: _describe(booking) if (booking := first(host)) else "it had one",
                 cost=3,
+                code=_UNBOOKED,
             )
 
     def by_length(self, attempt: Attempt, query: Query) -> Query:
@@ -119,8 +121,8 @@ class BookingRules:
         unbooked = length and self._to_keep_off(request.caller.user, length, query.selection, now)
         if not unbooked:
             return query
-        if UNSHARED not in attempt.topics:
-            attempt.topics += (UNSHARED,)
+        if CALLER_SPECIFIC not in attempt.topics:
+            attempt.topics += (CALLER_SPECIFIC,)
         return _narrowed(unbooked, query)
 
     def rules(self, attempt: Attempt, part: Part) -> Iterable[Rule]:
@@ -154,8 +156,9 @@ class BookingRules:
             lambda host: not overlap(host),
             lambda host: _describe(found.booking) if (found := overlap(host)) else "it had one",
             cost=30,
+            code="booked",
             is_temporary=True,
-            topics=(UNSHARED,),
+            topics=(CALLER_SPECIFIC,),
         )
         return [_RESERVABLE, _DUE_BACK, is_free] if terms.start else [_RESERVABLE, is_free]
 
@@ -187,7 +190,7 @@ class BookingRules:
             return []
         first, found = self._first_in_the_way(unbooked), []
         rules = part.compiled.matching_rules + part.compiled.room_rules
-        tests = [rule.test for rule in rules if rule.condition != _FITS]
+        tests = [rule.test for rule in rules if rule.code != _UNBOOKED]
         for host in filter(None, map(attempt.table.hosts.get, list(self._calendar.by_host))):
             if (booking := first(host)) and all(test(host) for test in tests):
                 found.append((booking, host))

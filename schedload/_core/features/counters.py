@@ -50,7 +50,7 @@ class Counters:
         self._table = table
         self._changes = changes
         self.held: dict[str, int] = {}
-        # Each hold's units, after the time of its grant or of its latest job's start.
+        # By counter and hold: the time of its grant or of its latest job's start, and its units.
         self._holders: dict[str, dict[Hold, tuple[float, int]]] = {}
         # For each counter that follows a sensor.
         self.readings: dict[str, Reading] = {}
@@ -88,7 +88,7 @@ class Counters:
             self.readings[name].unseen[hold] = since, amount
 
     def note_start(self, hold: Hold, started: float) -> None:
-        """A job has started under a hold, perhaps long after the grant, and will check out."""
+        """A job has started under a hold. It checks its licences out now, not at the grant."""
         for name, holders in self._holders.items() if hold.exclusive else ():
             if hold in holders:
                 since, amount = holders[hold]
@@ -152,6 +152,7 @@ class Counters:
             if outside := self.outside(name):
                 state += f", with {outside} taken outside schedload"
         return Quota(
+            "counter",
             f"counter {name}",
             free // amount,
             lambda: problem or f"counter {name} has {state}, and this asks for {amount}",

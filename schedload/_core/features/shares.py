@@ -43,7 +43,7 @@ def asked_for(parts: Iterable[Part]) -> Amounts:
 
 
 def taken_by(slots: list[Slot], sign: int = 1) -> tuple[float, int, int, int]:
-    """In the order of `Amounts`."""
+    """What a hold takes, in the order of the fields of `Amounts`."""
     cpus: float = 0
     mem = gpus = 0
     for slot in slots:
@@ -103,6 +103,7 @@ class _Limit(NamedTuple):
 
     def quota(self, asked: float) -> Quota:
         return Quota(
+            "limit",
             "a limit on the user or account",
             max(0, int(self.spare / asked)),
             lambda: self.describe(asked),

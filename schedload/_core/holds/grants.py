@@ -28,7 +28,7 @@ from schedload._core.request import Request
 from schedload._core.work import STEP, Pace, Work
 from schedload._model.errors import RefusedError
 
-HOLD_LIMIT = "the limit on a user's holds"
+HOLD_LIMIT = "hold_limit"
 # A hold with more slots than this takes several steps to charge or give back.
 _SLOTS_A_STEP = STEP // CHARGE_COST
 
@@ -45,6 +45,7 @@ def hold_limit(ledger: Ledger, attempt: Attempt) -> Iterable[Quota]:
     return [
         Quota(
             HOLD_LIMIT,
+            "the limit on a user's holds",
             max(0, left),
             lambda: f"{user} has {most} holds, the limit",
             (("user", user),),
@@ -167,7 +168,7 @@ class Grants:
     def _fixed(self, attempt: Attempt) -> list[Slot] | Refusal:
         """The process is already running, so skip every rule but the limit on holds."""
         refusal = self._placer.check_quotas(attempt)
-        if refusal and refusal.rule == HOLD_LIMIT:
+        if refusal and refusal.code == HOLD_LIMIT:
             return refusal
         query = attempt.request.parts[0].query
         host = self._table.hosts.get(next(iter(query.selection.among or ()), ""))
@@ -184,14 +185,14 @@ class Grants:
     def revoke(self, hold: Hold, now: float) -> Work[None]:
         """Take back a hold that its client never heard of, and restore the one that it replaced."""
         if hold.jobs:
-            return  # Its client asked again, and heard of it then.
+            return  # Its client asked again, got it then, and has started a job under it.
         hold.is_revoked = True
         for booking in hold.bookings:
             self._calendar.cancel(booking, now)
             self._effects.hand_overs.append(booking.key)
             yield
         if hold not in self._ledger:
-            return  # It has ended, or will with the confirming or revoking of a newer one.
+            return  # It has ended, or will when a newer hold is confirmed or revoked.
         self._remove(hold, is_loss=False)
         oldest = hold
         while oldest.replaces and oldest.replaces.is_revoked:
@@ -215,8 +216,8 @@ class Grants:
             hold.is_released, hold.expires = True, None
             self._ledger.expiries.cancel(hold)
             self._ledger.amended(hold)
-            if owner := self._owners.find(hold.user, hold.request.session):
-                owner.lapses += is_loss
+            if is_loss and (owner := self._owners.find(hold.user, hold.request.session)):
+                owner.lapses += 1
 
     def attach(self, hold: Hold, rank: int, pid: int, born: object) -> None:
         """Name the process that uses a charged slot. The caller amends the ledger."""
@@ -277,7 +278,7 @@ class Grants:
             self._owners.add(hold, session, now, self._placer.policy.owner_silence)
 
     def _remove(self, hold: Hold, *, is_loss: bool) -> None:
-        """Take a hold off the books. Its room stays charged until `_uncharge`."""
+        """Take a hold out of the ledger. Its room stays charged until `_uncharge`."""
         self._ledger.remove(hold)
         if hold.request.session and not hold.is_disowned:
             self._leave_owner(hold, is_loss=is_loss)
@@ -285,7 +286,8 @@ class Grants:
     def _leave_owner(self, hold: Hold, *, is_loss: bool) -> None:
         if owner := self._owners.find(hold.user, hold.request.session):
             del owner.holds[hold.key]
-            owner.lapses += is_loss
+            if is_loss:
+                owner.lapses += 1
 
     def _log(self, hold: Hold, event: str) -> Work[None]:
         for count, slot in enumerate(hold.slots, 1):

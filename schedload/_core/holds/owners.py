@@ -67,7 +67,9 @@ class Owners:
         """Holds whose owner is gone, unless a reporter follows their job. End each one."""
         for owner in self._timers.due(now):
             for hold in list(owner.holds.values()):
-                if owner.lapses_at > now:  # It may also come back between two holds.
+                if (
+                    owner.lapses_at > now
+                ):  # The owner may come back while the caller ends its holds.
                     break
                 is_seen = any(slot.job and slot.host.runs_job(slot.job) for slot in hold.slots)
                 if not is_seen and not any(job.is_supervised for job in hold.jobs):

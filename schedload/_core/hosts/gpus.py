@@ -36,7 +36,7 @@ class FieldNames(NamedTuple):
 FIELDS = [FieldNames(*(f"gpu{i}_{name}" for name in FieldNames._fields)) for i in range(MAX_GPUS)]
 
 
-class Process(NamedTuple):
+class DeviceProcess(NamedTuple):
     """A process on a device, as its reporter sees it."""
 
     gpu: int
@@ -93,7 +93,7 @@ def read_devices(fields: Fields) -> list[Device]:
 
 
 def under_holds(
-    device: Device, shares: list[Charge], processes: Sequence[Process], *, is_whole: bool
+    device: Device, shares: list[Charge], processes: Sequence[DeviceProcess], *, is_whole: bool
 ) -> Device:
     """A held device. Each share takes the larger of what it holds and what it uses."""
     total, index, model, state, _, used = device

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._core.effects import Effects
-from schedload._core.hosts.gpus import Process
+from schedload._core.hosts.gpus import DeviceProcess
 from schedload._core.hosts.last_seen import (
     HostRecord,
     as_host,
@@ -44,7 +44,7 @@ class Report(NamedTuple):
     stored: Fields | None = None
     dynamic: Fields | None = None
     jobs: dict[str, tuple[float, int]] | None = None
-    gpu_processes: tuple[Process, ...] | None = None
+    gpu_processes: tuple[DeviceProcess, ...] | None = None
     # The fields that sensors have read again, and how many seconds ago.
     sensed: dict[str, float] | None = None
     # Only in a hello.

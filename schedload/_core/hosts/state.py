@@ -12,7 +12,7 @@ from schedload._core.hosts.charge import Charge
 from schedload._core.hosts.gpus import (
     FIELDS,
     Device,
-    Process,
+    DeviceProcess,
     is_working,
     memory_freed,
     read_devices,
@@ -98,7 +98,7 @@ class HostState:
         self.job_socket: JobSocket | None = None
         # The load and memory of each job in the last report.
         self.jobs: dict[str, tuple[float, int]] = {}
-        self.gpu_processes: tuple[Process, ...] = ()
+        self.gpu_processes: tuple[DeviceProcess, ...] = ()
         # When each GPU was last seen computing under a hold.
         self.gpu_worked_at: dict[int, float] = {}
         # When each sensor's field was read, if the reporter says.

@@ -27,7 +27,7 @@ from schedload._core.work import STEP, Pace, Stream, Work, chunks
 # A view of 10,000 hosts takes about 1 MB, and as long to build as several scans.
 MAX_VIEWS = 32
 SCANS_BEFORE_VIEW = 8
-# A view gives way to a new one only after this many requests have done without it.
+# A view is replaced only after this many requests have passed without using it.
 _IDLE_READS = 500
 _MAX_COMPILED = 1024
 _HEAD = 40

@@ -80,7 +80,7 @@ class JobControl:
         return list(self._jobs.running.values())
 
     def unended(self, name: str) -> list[Job]:
-        """The job with this id, and those of the batch with it, that run or may do."""
+        """The jobs of this id, a job's or a batch's, that are running or may still be."""
         return [job for job in self._jobs.named(name) if job.unended]
 
     def starting(self) -> Work[list[Hold]]:
@@ -146,10 +146,11 @@ class JobControl:
             return {"state": "lapsed"}
         if not all(host.joined for host in hosts):
             return {"state": "later"}  # Only its reporter's hello says whether it supervises.
-        if start.get("detached") and (old := [one.host for one in copies if not one.is_supervised]):
-            return {"state": "unsupervised", "hosts": old}
+        unsupervised = [one.host for one in copies if not one.is_supervised]
+        if start.get("detached") and unsupervised:
+            return {"state": "unsupervised", "hosts": unsupervised}
         job = next((job for job in hold.jobs if job.id == start["id"]), None)
-        if job is None:  # Else the answer was missed.
+        if job is None:  # Otherwise the client is asking again, having missed the answer.
             job = jobs.start(hold, start, copies, now)
         reporters = [
             (*socket[:2], job.name_at_wrapper(copy)) if socket and copy.is_supervised else None
@@ -207,7 +208,7 @@ class JobControl:
         by = self._submissions.cancelled.get(name)
         request = self._submissions.finish(name) or Request((), caller, DEFAULT_ACCOUNT, {}, now)
         if by and "status" not in ended:
-            return  # The cancel has made its row.
+            return  # Cancelling it has already added its row to the history.
         facts: JobFacts = {**asked_facts(request, now), "id": name, "command": ended["command"]}
         row = row_without_a_run(facts, UNSTARTED, wall)
         row["cancelled_by"], row["message"] = by, ended.get("message")

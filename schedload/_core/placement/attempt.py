@@ -25,7 +25,7 @@ class Horizon(enum.Enum):
 
     NOW = enum.auto()
     HOLDS_ENDED = enum.auto()
-    # With no holds and no load, and with all that could change in the request's favour changed.
+    # With no holds and no load, and assuming that whatever can change will favour the request.
     EMPTY = enum.auto()
 
 

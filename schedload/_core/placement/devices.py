@@ -18,7 +18,7 @@ from schedload._model.text import counted
 from schedload._model.units import format_size
 
 _COST = 30
-# A warning is not worth a long step.
+# A warning looks at no more slots than this, so that its step stays short.
 _MOST_CHECKED = 64
 _STATE_WORDS = {BUSY: "is busy outside schedload", FAILED: "does not answer"}
 

@@ -36,7 +36,7 @@ def try_out(placer: Placer, request: Request, replacing: Hold | None, now: float
         return Verdict(found, (yield from placer.rules_for(attempt, request.parts[0])), [])
     part = yield from placer.rules_for(attempt, request.parts[found.part or 0])
     obstacles = [quota.reason() for quota in quotas if quota.times < 1]
-    if found.query is None and (found.rule != ROOM or found.part is None or part.part.slots > 1):
+    if found.query is None and (found.code != ROOM or found.part is None or part.part.slots > 1):
         obstacles.append(found.reason)
     return Verdict([], part, list(dict.fromkeys(obstacles)))
 
@@ -52,8 +52,11 @@ def _conditions(part: PartRules) -> Work[list[Rule]]:
     return [*(yield from part.by_clause()), *part.compiled.room_rules, usable_rating, *part.live]
 
 
-def sift(part: PartRules, explanation: Explanation) -> Work[None]:
-    """Put every host to a part's rules: add how many each removes, and the nearest misses."""
+def sift(part: PartRules, explanation: Explanation) -> Work[dict[str, list[Rule]]]:
+    """Test every host against a part's rules. Add how many each removes, and the nearest misses.
+
+    Return the rules that each of those misses fails, by the host's key.
+    """
     attempt, selection = part.attempt, part.compiled.query.selection
     hosts = list(attempt.table.hosts.values())
     total = len(hosts)
@@ -79,11 +82,13 @@ def sift(part: PartRules, explanation: Explanation) -> Work[None]:
         if attempt.pace.is_due(part.cost + len(rules)):
             yield
     nearest: list[NearMiss] = []
+    failed_by: dict[str, list[Rule]] = {}
     for _, _, state in misses:
         fails: list[FailedCondition] = []
         for rule in rules:
             if not rule.test(state):
                 fails.append({"condition": rule.condition, "actual": rule.actual(state)})
+                failed_by.setdefault(state.key, []).append(rule)
                 yield
         nearest.append({"hostname": state.name, "fails": fails})
     explanation["hosts"], explanation["remaining"] = total, total - sum(removed)
@@ -93,3 +98,4 @@ def sift(part: PartRules, explanation: Explanation) -> Work[None]:
         for rule, count in zip(rules, removed, strict=True)
         if count
     ]
+    return failed_by

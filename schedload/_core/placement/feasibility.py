@@ -43,7 +43,7 @@ def why_never(placer: Placer, request: Request, now: float) -> Work[Refusal | No
     for index, part in enumerate(parts):
         if name := _missing_from_rating(part):
             reason = f"the rating needs the field {name}, which no host has"
-            return Refusal(Kind.NEVER, "a usable rating", reason, index)
+            return Refusal(Kind.NEVER, "rating", reason, index)
         yield from part.get_ready()
         hosts.append(placer.index.considered(part.compiled.query.selection))
 

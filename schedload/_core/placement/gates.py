@@ -96,6 +96,7 @@ class Gates:
         quotas = [
             Quota(
                 "max_jobs",
+                "max_jobs",
                 totals.jobs_left(gate),
                 lambda: f"jobs_running is {gate.jobs_running:g} and max_jobs allows {max_jobs:g}",
                 watch=watch,
@@ -105,6 +106,7 @@ class Gates:
             free = totals.free
             quotas.append(
                 Quota(
+                    "keep_idle_cpus",
                     "keep_idle_cpus",
                     math.inf if totals.keeps_idle(gate) else 0,
                     lambda: f"{free} CPUs are free and keep_idle_cpus keeps {keep_idle:g}",

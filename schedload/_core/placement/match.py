@@ -17,7 +17,7 @@ from schedload._model.fields import as_size, stands_in
 
 # A host of the wrong kind is further from what was meant than one that fails a few conditions.
 _WRONG_KIND = 100.0
-NOT_RESERVED = "not reserved"
+NOT_RESERVED = "not_reserved"
 
 
 def _wrong_kind(host: HostState) -> float:
@@ -169,7 +169,7 @@ def reservation(query: Query, policy: Policy) -> Iterable[Rule]:
             gap=_wrong_kind,
         )
     elif not query.selection.allow_reserved:
-        yield Rule(NOT_RESERVED, attrgetter("unreserved"), _reservation)
+        yield Rule("not reserved", attrgetter("unreserved"), _reservation, code=NOT_RESERVED)
 
 
 def reporting(query: Query, policy: Policy) -> Iterable[Rule]:

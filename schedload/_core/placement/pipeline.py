@@ -72,8 +72,8 @@ class PartRules:
         self.favoured: HostState | None = None
         if part.favor_host and len(keys := attempt.table.keys_for(part.favor_host)) == 1:
             self.favoured = attempt.table.hosts.get(keys[0])
-        # The live rules that have kept the request off a host with room, by condition.
-        self.blocked_by: dict[str, Rule] = {}
+        # The live rules that have kept the request off a host with room, by their `id`.
+        self.blocked_by: dict[int, Rule] = {}
         self._lasting: list[Rule] = []
 
     def by_clause(self) -> Work[list[Rule]]:
@@ -96,7 +96,7 @@ class PartRules:
         rank = NORMAL
         for rule in self.live:
             if not rule.test(host):
-                self.blocked_by[rule.condition] = rule
+                self.blocked_by[id(rule)] = rule
                 return None
             if rule.rank:
                 rank = max(rank, rule.rank(host))
@@ -117,7 +117,7 @@ class PartRules:
         """Whether a host that had `room` can take one more, in a draft that has `taken` on it."""
         for rule in self.live:
             if rule.slots and rule.slots(host) <= taken:
-                self.blocked_by[rule.condition] = rule
+                self.blocked_by[id(rule)] = rule
                 return False
         if self.attempt.horizon is not EMPTY and self.compiled.reads_holds:
             return self.compiled.entry(state) is not None
@@ -134,7 +134,7 @@ class PartRules:
             room = self.compiled.slots_on(self.attempt.state_of(host)) if self.offer(host) else 0
         for rule in self.live:
             if room and rule.slots and (allowed := rule.slots(host)) < room:
-                self.blocked_by[rule.condition], room = rule, allowed
+                self.blocked_by[id(rule)], room = rule, allowed
         return room
 
     def _room_later(self, host: HostState) -> float:

@@ -27,7 +27,7 @@ ROOM = "room"
 def refusal_by(quota: Quota, attempt: Attempt, part: int | None = None, cost: int = 1) -> Refusal:
     return Refusal(
         Kind.CALLER_BLOCKED if quota.is_personal else Kind.BLOCKED,
-        quota.name,
+        quota.code,
         quota.reason(),
         part,
         attempt.topics + quota.topics,
@@ -58,7 +58,7 @@ def _refusal_for(shortfall: Shortfall, parts: Sequence[PartRules]) -> Refusal:
     kind = Kind.BLOCKED if blockers else Kind.NO_ROOM
     return Refusal(
         Kind.CALLER_BLOCKED if any(rule.is_personal for rule in blockers) else kind,
-        blockers[0].condition if blockers else ROOM,
+        blockers[0].code if blockers else ROOM,
         reason,
         shortfall.part,
         attempt.topics + tuple(topic for rule in blockers for topic in rule.topics),
@@ -153,7 +153,7 @@ class Placer:
         return PartRules(self._pipeline, attempt, part, self.index.compiled(query))
 
     def is_offered(self, attempt: Attempt, query: Query, host: HostState) -> bool:
-        """Whether the host could take a request of one slot, if that had this query."""
+        """Whether the host could take a request's one slot, were this its query."""
         return bool(self._rules_with(attempt, attempt.request.parts[0], query).offer(host))
 
     def rules_for(self, attempt: Attempt, part: Part) -> Work[PartRules]:
@@ -169,7 +169,7 @@ class Placer:
     def rules_for_all(self, attempt: Attempt) -> Work[list[PartRules]]:
         parts: list[PartRules] = []
         for part in attempt.request.parts:
-            if parts:  # Compiling one may have taken a while.
+            if parts:  # Compiling a query may have filled this step.
                 yield
             parts.append(rules := self._unwaived_rules_for(attempt, part))
             if rules.live:
@@ -186,7 +186,7 @@ class Placer:
         return isinstance((yield from cover([later], [hosts])), Cover)
 
     def _searches(self, part: PartRules) -> list[tuple[CompiledQuery, int]]:
-        """Queries to go through in turn, each with the best rank that is left to be found."""
+        """The queries to search in turn, each with the best rank that it can still find."""
         for rule in part.live:
             if rule.normal_hosts:
                 narrower = self.index.compiled(rule.normal_hosts(part.compiled.query))
@@ -233,7 +233,9 @@ class Placer:
             return refusal
         if first.part.slots == 1 and not has_more and not first.groupings:
             offers = yield from self.offers(first, 1)
-            if offers and attempt.version == self._table.version:  # Nothing changed meanwhile.
+            if (
+                offers and attempt.version == self._table.version
+            ):  # Nothing changed between the steps.
                 return [attempt.take(offers[0][-1], first.part.query.needs)]
             found = yield from self._place_one(first, offers)
         else:

@@ -86,6 +86,8 @@ class Preference(NamedTuple):
 class Quota(NamedTuple):
     """A rule's answer about the request as a whole."""
 
+    code: str
+    # For people: `capacity` says that it is limited by this.
     name: str
     # How many such requests it would allow, one after another.
     times: float
@@ -110,7 +112,8 @@ class Refusal(NamedTuple):
     """Why a request was not placed, and which changes could help."""
 
     kind: Kind
-    rule: str
+    # The code of the quota or the rule in the way, if it has one. `reason` is only for people.
+    code: str
     reason: str
     # The index of the part, if one part is the cause.
     part: int | None = None

@@ -74,7 +74,7 @@ class Lane:
 
 
 class Shape(NamedTuple):
-    """All that decides whether a request fits, as opposed to where it would go."""
+    """Everything that decides whether a request fits. It leaves out what only ranks hosts."""
 
     # Sibling buckets have this in common.
     asked: Hashable

@@ -7,7 +7,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 
-from schedload._core.changes import UNSHARED, Changes
+from schedload._core.changes import CALLER_SPECIFIC, Changes
 from schedload._core.effects import Effects
 from schedload._core.features.platform_groups import Groups
 from schedload._core.holds.grants import Grants, key_taken
@@ -85,7 +85,7 @@ class QueueService:
         else:
             self._check_room(user, platform)
         waiter = Waiter(request, request.key or self._grants.new_key())
-        waiter.platform, waiter.is_apart = platform, UNSHARED in refusal.topics
+        waiter.platform, waiter.is_apart = platform, CALLER_SPECIFIC in refusal.topics
         if earlier and earlier.request.since == request.since:
             waiter.age = earlier.age
         lane = self._enqueue(waiter, now)
@@ -177,7 +177,7 @@ class QueueService:
     # Serving
 
     def _sleep(self, lane: Lane, refusal: Refusal, now: float) -> Bucket | Lane:
-        """Put to sleep all whom a refusal of the lane's first waiter applies to."""
+        """Put the lane to sleep if only its caller was refused, and otherwise its whole bucket."""
         sleeper: Bucket | Lane = lane.bucket
         if refusal.kind is Kind.CALLER_BLOCKED:
             sleeper, lane.is_parked = lane, True
@@ -226,7 +226,8 @@ class QueueService:
                 wakeups.forget(bucket)
             elif head[0] != turn or (yield from self._try_in_turn(head[1], bucket)):
                 heapq.heappush(heap, (head[0], next(arrivals), bucket))
-                pace.spent += 200 * (head[0] == turn)
+                if head[0] == turn:
+                    pace.spent += 200
             else:
                 del awake[bucket]
                 pace.spent += 200
@@ -305,7 +306,7 @@ class QueueService:
             answer: Hold | Refusal | Error = finished.value
         except Error as error:
             answer = error
-        except Exception as error:  # Else it would be tried, and stop the queue, for ever.
+        except Exception as error:  # Otherwise this waiter would block the queue for ever.
             self._effects.errors.append(error)
             answer = RefusedError("the chooser met an internal error; its log has the details")
         if waiter.lane is None:  # It left between the steps.
@@ -315,7 +316,7 @@ class QueueService:
         if not isinstance(answer, Refusal):
             self._answer(waiter, answer, self._now)
             return True
-        if UNSHARED in answer.topics and not waiter.is_apart:
+        if CALLER_SPECIFIC in answer.topics and not waiter.is_apart:
             waiter.is_apart = True
             self._change_bucket(waiter)
             return True
@@ -334,7 +335,7 @@ class QueueService:
                     return
 
     def finish_serving(self) -> Work[None]:
-        """Let those who were first have the room that has just appeared."""
+        """Finish the serving in progress, so that a new request does not overtake the waiters."""
         current = self._pass
         for _ in range(100 * _STEPS_IN_TURN):
             if current is None or self._pass is not current or not self._step_pass():
@@ -349,7 +350,7 @@ class QueueService:
         return bool(self._pass or (self._queue.length and (wakeups.woken or wakeups.has_changes)))
 
     def _step_pass(self) -> bool:
-        """Say whether there is more."""
+        """Do one step of serving, and say whether more is left."""
         if not self._has_serving:
             return False
         work, self._pass = self._pass or self._serve_in_turn(), None

@@ -114,6 +114,7 @@ class SetAside:
             return ()
         return [
             Quota(
+                "set_aside",
                 f"counter {name}",
                 0,
                 partial("counter {} is set aside for a request that has waited long".format, name),

@@ -27,7 +27,7 @@ Sleeper = Bucket | Lane
 Openings = list[HostState] | None
 
 _RETRY_SECONDS = 1
-# Each change of a host pays for this much looking, which is about what reading its report took.
+# Each change of a host adds this to the budget for watching: about the cost of reading a report.
 # If the watches need more, changed hosts wait their turn, except those on which a hold has ended.
 _UNITS_A_CHANGE = 200
 _WAKING_COST = 20
@@ -165,7 +165,7 @@ class Wakeups:
                     del self._by_topic[topic]
 
     def wake(self, sleeper: Sleeper, host: HostState | None = None) -> None:
-        """It goes on sleeping on its refusal, until it is given another or is forgotten."""
+        """Mark a sleeper for another try. It keeps its refusal until it gets another."""
         if host is None:
             self.woken[sleeper] = None
         elif (openings := self.woken.setdefault(sleeper, [])) is not None:
@@ -184,7 +184,7 @@ class Wakeups:
         return bool(openings)
 
     def charge_for_failure(self, refusal: Refusal, steps: int) -> None:
-        """A try that was woken in vain slows the search for more."""
+        """Charge a failed try to the budget for watching, so that useless wake-ups slow down."""
         self._watchlist(refusal).budget.spend(steps * STEP)
 
     @property

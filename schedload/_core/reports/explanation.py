@@ -19,6 +19,7 @@ from schedload._core.placement.explain import sift, try_out
 from schedload._core.placement.match import NOT_RESERVED
 from schedload._core.placement.pipeline import PartRules
 from schedload._core.placement.place import Placer
+from schedload._core.placement.rule import Rule
 from schedload._core.queue.buckets import Queue, Waiter
 from schedload._core.queue.starvation import SetAside
 from schedload._core.reports.explain_text import as_text, summary
@@ -105,7 +106,7 @@ class Explainer:
         return summary((yield from self._why_refused(request, now)))
 
     def quota_in_the_way(self, request: Request, now: float) -> str | None:
-        """A quick answer to the same, if there is one."""
+        """What a waiter waits for, if that is a quota. This is quicker than `in_a_line`."""
         replacing = self._ledger.find(request.caller.user, request.key)
         refusal = self._placer.check_quotas(self._placer.attempt(request, now, replacing=replacing))
         return refusal and refusal.reason
@@ -136,13 +137,13 @@ class Explainer:
         notes = explanation["notes"]
         notes += self._doubted_hosts(part)
         notes += yield from self._bookings.notes(part, is_refused=not explanation["hostname"])
-        yield from sift(part, explanation)
+        misses = yield from sift(part, explanation)
         if not explanation["hostname"]:
             for _, note in islice(self._unknown_names(part), _MOST_MISSPELT):
                 notes.append(note)
                 yield
             notes += yield from self._unknown_model(part)
-            notes += self._own_reservation(explanation, part)
+            notes += self._own_reservation(part.attempt.request, misses)
             return
         explanation["nearest"] = []
         offers = yield from self._placer.offers(part, 2)
@@ -156,11 +157,10 @@ class Explainer:
             if winner and winner[-1] is part.favoured and second[3:5] < winner[3:5]:
                 notes.append(f"{winner[-1].name} is the favoured host, and has a free CPU")
 
-    def _own_reservation(self, explanation: Explanation, part: PartRules) -> list[str]:
-        request = part.attempt.request
-        for miss in () if request.terms else explanation["nearest"]:
-            host = self._table.hosts.get(miss["hostname"].lower())
-            is_only_reserved = [fail["condition"] for fail in miss["fails"]] == [NOT_RESERVED]
+    def _own_reservation(self, request: Request, misses: dict[str, list[Rule]]) -> list[str]:
+        for key, failed in () if request.terms else misses.items():
+            host = self._table.hosts.get(key)
+            is_only_reserved = [rule.code for rule in failed] == [NOT_RESERVED]
             if host and is_only_reserved and host.fields.get("reserved_by") == request.caller.user:
                 return [f"you have reserved {host.name}; to use it, add --mine"]
         return []

@@ -181,7 +181,7 @@ class Listings:
         return self._table.version
 
     def changed_since(self, version: int, *, with_down: bool = False) -> list[HostState] | None:
-        """None if that can no longer be told."""
+        """The hosts that have changed since a version; None if that version is too old."""
         table = self._table
         oldest = max(table.oldest_version, self._membership.absent_version if with_down else 0)
         is_known = oldest <= version <= table.version
@@ -236,7 +236,7 @@ class Listings:
                 room = rooms.get(host, 0)
                 row["jobs"] += int(min(room, 1) if part.part.distinct else room)
                 row["hosts"] += 1
-                row["hosts_with_room"] += bool(room)
+                row["hosts_with_room"] += 1 if room else 0
                 row["free_cpus"] += host.free_cpus
                 row["free_mem"] = min(MAX_NUMBER, row["free_mem"] + host.free_mem)
                 row["free_gpus"] += len(usable(host, None))

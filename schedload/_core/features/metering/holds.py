@@ -38,7 +38,7 @@ class _Process:
     sampled_until: float
     used: float = 0
     unused: float = 0
-    # Once it has ended, the copy of a job that it was.
+    # Set when it ends, to the job's copy that it ran.
     ended: Copy | None = None
     # The start and the CPU time of the jobs that shared its slot, and ended before it.
     busy_since: float = math.inf
@@ -76,7 +76,7 @@ def _sharer(hold: Hold, job: Job, rank: int) -> Copy | None:
 
 
 class HoldMeter:
-    """Holds with no key only space out picks, and are not counted."""
+    """It does not count holds with no key, which exist only to spread picks over hosts."""
 
     def __init__(self, sums: Sums, owners: Owners, effects: Effects) -> None:
         self._sums, self._owners, self._effects = sums, owners, effects
@@ -86,13 +86,13 @@ class HoldMeter:
         self._resumed_at: dict[Hold, float] = {}
 
     def resume(self, hold: Hold, now: float) -> None:
-        """Another chooser, or an earlier run of this one, has counted its wait and its past."""
+        """Count a hold from now. Another chooser, or an earlier run, has counted it so far."""
         hold.metered_until = now
         if hold.request.key:
             self._resumed_at[hold] = now
 
     def attached(self, hold: Hold, slot: Slot, now: float) -> None:
-        """A process that is no job has been named, so its use counts from now."""
+        """Count the use of a process that has just been attached to a slot."""
         self._processes.setdefault(hold, {})[slot] = {slot.pid: _Process(now)}
 
     def end_if_brief(self, hold: Hold, now: float) -> bool:
@@ -155,7 +155,7 @@ class HoldMeter:
                 yield
 
     def _has_moved(self, hold: Hold, now: float) -> bool:
-        """A job stays charged when its owner leaves for another chooser, which counts it."""
+        """Whether its owner has moved to another chooser, which now counts its use."""
         if hold.is_disowned or hold.metered_until is None:
             return False
         if not hold.jobs or any(job.is_detached for job in hold.jobs):
@@ -205,7 +205,8 @@ class HoldMeter:
     def _count_held(self, slot: Slot, subjects: list[Subject], start: float, now: float) -> None:
         host, seconds = slot.host, now - start
         # A host that is used only by request stands for a licence, and has no CPUs.
-        held = {"cpu_held": slot.load * seconds * host.general, "mem_held": slot.mem * seconds}
+        cpu_held = slot.load * seconds if host.general else 0
+        held = {"cpu_held": cpu_held, "mem_held": slot.mem * seconds}
         for index in slot.gpus:
             whole = gpu_part(host, slot, index) * seconds
             held["gpu_held"] = held.get("gpu_held", 0) + whole
@@ -269,7 +270,7 @@ class HoldMeter:
         process = self._process_in(hold, slot, pid, processes, counted)
         if slot.pid == pid:  # A host reports only the latest job in a slot.
             self._count_used(slot, process, holder, now)
-        if process.ended is copy:  # Its reporter and its submitter both said so.
+        if process.ended is copy:  # Both its reporter and its submitter report the end.
             return
         process.ended = copy
         started = job.started - self._effects.wall_offset

@@ -18,7 +18,7 @@ _SHORTEST_SECONDS = 10
 # A large farm is sampled less often: by this much for each hold or host, up to a limit.
 _SECONDS_A_HOLD, _LONGEST_FOR_HOLDS = 0.003, 30
 _SECONDS_A_HOST, _LONGEST_FOR_HOSTS = 0.006, 60
-# A report has fresh samples taken, but no more often than this part of those times.
+# A request for a report causes an early sample, once this fraction of the interval has passed.
 _FOR_A_REPORT = 0.25
 _HOST_COST = 70
 

@@ -9,7 +9,7 @@ from schedload._model.units import DAY
 
 # The lengths of periods, in seconds. Each period starts at a multiple of its length.
 FINE, HOURLY, DAILY = 300, 3600, int(DAY)
-# Takes the use of users, accounts, apps and hosts that there is no room to tell apart.
+# When the sums are full, the use of further users, accounts, apps and hosts goes under this name.
 OTHER = "(other)"
 MOST_HOST_ROWS = 60_000
 MOST_OTHER_ROWS = 30_000

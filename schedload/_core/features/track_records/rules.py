@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from schedload._core.changes import UNSHARED
+from schedload._core.changes import CALLER_SPECIFIC
 from schedload._core.features.track_records.apps import FAILURES_TO_BENCH, SPEED_SAMPLES, App
 from schedload._core.features.track_records.records import ANY_APP, Records
 from schedload._core.hosts.state import HostState
@@ -81,7 +81,7 @@ class TrackRules:
             cost=8,
             rank=lambda host: FAILING if failures(host) else NORMAL,
             is_temporary=True,
-            topics=(UNSHARED,),
+            topics=(CALLER_SPECIFIC,),
             is_waivable=True,
         )
 
@@ -89,7 +89,7 @@ class TrackRules:
         records, now = self._records, attempt.now
         due = list(filter(None, map(attempt.table.hosts.get, records.due_for_probe(name))))
         due_keys = {host.key for host in due}
-        topics = (UNSHARED,) if is_default_name(name) and records.has_doubts(name) else ()
+        topics = (CALLER_SPECIFIC,) if is_default_name(name) and records.has_doubts(name) else ()
 
         def allowance(host: HostState) -> float:
             free = records.free_allowance(name, host, now, once_idle=attempt.horizon is not NOW)
