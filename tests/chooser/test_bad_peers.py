@@ -119,7 +119,8 @@ def test_past_its_descriptors_the_chooser_warns_once_and_recovers(cluster):
     assert resource.prlimit(chooser.pid, resource.RLIMIT_NOFILE) == (100, 100)
     cluster.add_host("a")
     crowd = [cluster.wire() for _ in range(150)]
-    assert "its limit" in crowd[-1].ask(CLIENT)["message"]
+    answer = crowd[-1].ask(CLIENT)
+    assert "its limit" in answer["message"] and answer["cause"] == "connection_limit"
     for wire in crowd:
         wire.close()
     assert eventually(cluster.client().best) == "a"

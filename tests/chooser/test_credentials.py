@@ -41,6 +41,7 @@ RULES = [
     ("admin", "fixed_load", {"host": "a", "pid": 1, "load": 1}),
     ("admin", "cmnd_comment", {"host": "a", "pid": 1, "comment": "not mine"}),
     ("admin", "drain", {"host": "a"}),
+    ("admin", "drain", {"hosts": ["a"]}),
     ("admin", "undrain", {"host": "a"}),
     ("admin", "set_stored", {"host": "a", "fields": {"x": 1}}),
     ("admin", "set_const", {"host": "a", "fields": {"x": 1}}),
@@ -49,7 +50,9 @@ RULES = [
 
 
 def test_every_operation_with_no_token_a_revoked_one_and_each_role(secure):
-    assert {op for _, op, _ in RULES} == set(OPERATIONS)
+    for_users = {op for least, op, _ in RULES if least == "user"} | {"fixed_load", "cmnd_comment"}
+    roles = {op: "user" if op in for_users else "admin" for _, op, _ in RULES}
+    assert roles == {name: op.role for name, op in OPERATIONS.items()}
     cluster = secure.cluster
     cluster.start_reporter("a", "reservable=1", fake=False)
     cluster.start_reporter("theirs", "reservable=1")
@@ -59,13 +62,13 @@ def test_every_operation_with_no_token_a_revoked_one_and_each_role(secure):
     rules = [*RULES, ("admin", "cancel_booking", {"id": later["id"]})]
     revoked = secure.slcreds("add", "leaver", "--role", "admin")
     secure.slcreds("revoke", "leaver")
-    for token, may in [
-        (None, ()),
-        (revoked, ()),
-        (secure.tokens["reporter"], ()),
-        (secure.tokens["client"], ("user",)),
-        (secure.slcreds("add", "builder"), ("user",)),
-        (secure.tokens["admin"], ("user", "admin")),
+    for token, may, cause in [
+        (None, (), "token_missing"),
+        (revoked, (), "token_unknown"),
+        (secure.tokens["reporter"], (), "token_role"),
+        (secure.tokens["client"], ("user",), "not_admin"),
+        (secure.slcreds("add", "builder"), ("user",), "not_admin"),
+        (secure.tokens["admin"], ("user", "admin"), None),
     ]:
         for least, op, arguments in rules:
             wire = secure.wire()
@@ -75,6 +78,7 @@ def test_every_operation_with_no_token_a_revoked_one_and_each_role(secure):
                 while (answer := wire.receive())["op"] == "rows":
                     pass
             assert (answer.get("code") != "auth") == (least in may), (may, op, answer)
+            assert least in may or answer["cause"] == cause, (may, op, answer)
         reported = secure.wire().ask(hello("new") | {"token": token})["op"] == "welcome"
         assert reported == (token in (secure.tokens["reporter"], secure.tokens["admin"])), may
         cluster._closeables.pop().close()
@@ -82,7 +86,7 @@ def test_every_operation_with_no_token_a_revoked_one_and_each_role(secure):
 
 def test_a_reporters_token_can_be_bound_to_a_host_and_may_only_report(secure):
     token = secure.slcreds("add", "sim7", "--role", "reporter", "--host", "sim7")
-    assert secure.wire().ask(hello("sim8") | {"token": token})["code"] == "auth"
+    assert secure.wire().ask(hello("sim8") | {"token": token})["cause"] == "token_host"
     wire = secure.wire()
     assert wire.ask(hello("SIM7") | {"token": token})["op"] == "welcome"
     assert "may only report" in wire.ask({"op": "pick"})["message"]
@@ -137,6 +141,7 @@ def test_a_wrong_certificate_or_no_tls_is_refused(secure, tmp_path):
         in run("hosts", env={"SCHEDLOAD_TLS_CA": str(tmp_path / "other.crt")}, status=5).stderr
     )
     assert "needs TLS" in run("hosts", env={"SCHEDLOAD_TLS_CA": ""}, status=5).stderr
+    assert secure.cluster.wire().ask(hello("a"))["cause"] == "tls_needed"
     with pytest.raises(schedload.UsageError, match="in the clear"):
         schedload.Client("chooser.invalid", token="secret")
 
