@@ -3,6 +3,9 @@
 These names are the whole public interface; every module of the package but `dask` is private.
 """
 
+import importlib as _importlib
+from typing import TYPE_CHECKING
+
 from schedload._model.errors import (
     AuthError,
     Error,
@@ -15,27 +18,26 @@ from schedload._model.errors import (
 )
 from schedload._version import __version__
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from schedload._client.async_client import AsyncClient, AsyncHold
-    from schedload._client.client import Client, best, best_or_none
-    from schedload._client.hold import Hold
     from schedload._client.host import Host
     from schedload._client.requests import ResourceReq
+    from schedload._library.async_client import AsyncClient, AsyncHold
+    from schedload._library.client import Client, best, best_or_none
+    from schedload._library.hold import Hold
 else:
     # Each is imported at its first use. The commands need few, and an event loop is slow to load.
     _MODULES = {
-        **dict.fromkeys(("AsyncClient", "AsyncHold"), "async_client"),
-        **dict.fromkeys(("Client", "best", "best_or_none"), "client"),
-        "Hold": "hold",
-        "Host": "host",
-        "ResourceReq": "requests",
+        **dict.fromkeys(("AsyncClient", "AsyncHold"), "_library.async_client"),
+        **dict.fromkeys(("Client", "best", "best_or_none"), "_library.client"),
+        "Hold": "_library.hold",
+        "Host": "_client.host",
+        "ResourceReq": "_client.requests",
     }
 
     def __getattr__(name):
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = __import__(f"schedload._client.{_MODULES[name]}", fromlist=[name])
+        module = _importlib.import_module(f"schedload.{_MODULES[name]}")
         return globals().setdefault(name, getattr(module, name))
 
     def __dir__():

@@ -13,8 +13,8 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Unpack
 
-from schedload._client.client import Client
 from schedload._jobs.batch.submitted import JobFuture, check_keywords
+from schedload._library.client import Client
 from schedload._model import keywords
 from schedload._model.errors import NoMatchError
 

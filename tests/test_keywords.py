@@ -11,41 +11,31 @@ import schedload
 from schedload._model import keywords
 from tests.daemons import eventually
 
-RELEASED = """
-    classes match allow_reserved pool host hold_load cpus mem gpus use bind rating favor_host
-    max_jobs jobs_running keep_idle_cpus count distinct here among ranked avoid real
-    allow_none hold_key hold_time priority comment wait account app size group platform
-    job session serial waited fixed_pid
-"""
 NEW_ROWS = """
     Keyword("new_part", "part", one_of(("near", "far")), "WHERE", "a part's new keyword",
-            capacity=True, job_file=True, shapes="kind", added=True),
-    Keyword("new_selection", "selection", parse_switch, None, "a new selection", added=True),
-    Keyword("new_option", "hold", parse_name, "NAME", "a hold's new keyword", added=True),
+            capacity=True, job_file=True, shapes="kind"),
+    Keyword("new_selection", "selection", parse_switch, None, "a new selection"),
+    Keyword("new_option", "hold", parse_name, "NAME", "a hold's new keyword"),
 """
-REFUSED_CALLS = """
+CALLS = """
 import pytest, schedload
 client = schedload.Client()
-for name, call in [
-    ("new_part", lambda: client.best(new_part="near")),
-    ("new_part", lambda: client.best_or_none(new_part="near")),
-    ("new_part", lambda: client.capacity(new_part="near")),
-    ("new_part", lambda: client.schedule([schedload.ResourceReq(new_part="near")])),
-    ("new_option", lambda: client.hold(new_option="x")),
-    ("new_option", lambda: client.explain(new_option="x")),
-    ("new_selection", lambda: client.hostnames(new_selection=False)),
-]:
-    with pytest.raises(schedload.UsageError, match=f"needs upgrading.* {name},"):
+calls = [
+    lambda: client.best(new_part="near", new_option="x", new_selection=True),
+    lambda: client.best_or_none(new_part="near"),
+    lambda: client.capacity(new_part="near"),
+    lambda: client.schedule([schedload.ResourceReq(new_part="near")]),
+    lambda: client.hold(new_option="x"),
+    lambda: client.explain(new_option="x"),
+    lambda: client.hostnames(new_selection=False),
+]
+for call in calls:
+    with pytest.raises(schedload.UsageError, match="too old for this release, 99.0"):
         call()
-assert client.holds() == []
-print(client.best(new_part=None, new_option=None), flush=True)
+print("refused", flush=True)
 input()
-print(client.best(new_part="near", new_option="x", new_selection=True))
+print([call() for call in calls][0])
 """
-
-
-def test_a_keyword_is_marked_as_added_unless_the_first_release_knew_it():
-    assert sorted(row.name for row in keywords.TABLE if not row.added) == sorted(RELEASED.split())
 
 
 def test_no_two_rows_share_a_name_or_a_flag():
@@ -55,11 +45,14 @@ def test_no_two_rows_share_a_name_or_a_flag():
 
 @pytest.fixture(scope="module")
 def newer(tmp_path_factory):
-    """The environment for a copy of the package whose only change is three rows in the table."""
+    """The environment for a later release: three more keywords, and so a higher revision."""
     folder = tmp_path_factory.mktemp("newer")
     shutil.copytree(Path(schedload.__file__).parent, folder / "schedload")
     table = folder / "schedload" / "_model" / "keywords.py"
     table.write_text(table.read_text().replace("\nTABLE = (", "\nTABLE = (" + NEW_ROWS))
+    (folder / "schedload" / "_version.py").write_text('__version__ = "99.0"')
+    with open(folder / "schedload" / "_wire.py", "a") as wire:
+        wire.write("REVISION += 1")
     return {"PYTHONPATH": str(folder), "PYTHONSAFEPATH": "1"}
 
 
@@ -75,23 +68,33 @@ def test_a_row_gives_a_flag_its_help_and_completion(cluster, newer):
     assert "--new-part must be one of near, far" in refusal
 
 
-def test_a_job_file_takes_a_new_keyword(farm, newer, tmp_path):
-    farm.add_host("a")
-    (tmp_path / "jobs").write_text("true\n--new-part near -- true\n")
-    refusal = farm.run("batch", tmp_path / "jobs", env=newer, status=2).stderr
-    assert "line 2: the chooser" in refusal and "needs upgrading" in refusal
+def refusal(port):
+    return (
+        f"rschedule: the chooser at 127.0.0.1:{port} is release {schedload.__version__}, which is"
+        " too old for this release, 99.0; upgrade the choosers first\n"
+    )
 
 
-def test_an_older_chooser_is_sent_no_new_keyword_until_it_is_upgraded(farm, newer, spawn):
+def test_a_job_file_takes_a_new_keyword(cluster, newer, tmp_path):
+    (tmp_path / "jobs").write_text("true\n--new-part up -- true\n")
+    said = cluster.run("batch", tmp_path / "jobs", env=newer, status=2).stderr
+    assert "line 2: --new-part must be one of near, far" in said
+
+
+def test_an_older_chooser_is_refused_until_it_is_upgraded_and_then_serves_both(farm, newer, spawn):
     farm.add_host("a")
+    assert farm.run("best", env=newer, status=2).stderr == refusal(farm.ports[0])
+    assert "too old" in farm.run("doctor", env=newer, status=1).stdout
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    program = spawn(sys.executable, "-c", REFUSED_CALLS, env=farm.environment(**newer), **pipes)
-    assert program.stdout.readline() == "a\n"
+    program = spawn(sys.executable, "-c", CALLS, env=farm.environment(**newer), **pipes)
+    assert program.stdout.readline() == "refused\n"
+    assert farm.client().holds() == []
     farm.chooser.options["env"] = farm.environment(**newer)
     farm.chooser.restart()
-    farm.add_host("a")
+    farm.add_host("a", 16)
     print(file=program.stdin, flush=True)
     assert program.stdout.readline() == "a\n"
+    assert farm.run("best").stdout == "a\n"
 
 
 def test_a_waiter_does_not_fail_over_to_an_older_chooser(cluster, newer):
@@ -103,8 +106,5 @@ def test_a_waiter_does_not_fail_over_to_an_older_chooser(cluster, newer):
     eventually(client.holds)
     first.kill()
     assert waiter.wait(60) == 2
-    assert waiter.stderr.read() == (
-        f"rschedule: the chooser at 127.0.0.1:{cluster.ports[1]} needs upgrading:"
-        " it does not know the keyword new_part, and would ignore it\n"
-    )
+    assert waiter.stderr.read() == refusal(cluster.ports[1])
     assert client.holds() == []

@@ -9,26 +9,22 @@ import pytest
 ROOT = Path(__file__).parents[1]
 BASE = {"_model", "_expr", "_wire", "_version"}
 PLUMBING = BASE | {"_config", "_system"}
+CLIENT = PLUMBING | {"_client"}
+JOBS = CLIENT | {"_jobs", "_jobs.wrapper"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
-    "_core": BASE,
-    "_config": BASE,
-    "_system": BASE,
+    **dict.fromkeys(("_core", "_config", "_system"), BASE),
+    "_jobs.wrapper": set(),
     "_chooser": PLUMBING | {"_core"},
     "_client": PLUMBING,
-    "schedload_agent": PLUMBING,
-    "_jobs": PLUMBING | {"_client"},
-    **dict.fromkeys(("_cli", "_rtop", "_tools"), PLUMBING | {"_client", "_jobs", "_cli"}),
-    "_web": PLUMBING | {"_client", "_jobs", "_cli"},
-    "dask": BASE | {"_client", "_jobs"},
-    "_setup": PLUMBING | {"_chooser", "_client", "_cli", "schedload_agent"},
-}
-EXCEPTIONS = {
-    "schedload._cli.local": {"_chooser", "schedload_agent"},
-    **{f"schedload._client.{name}": {"_jobs"} for name in ("calls", "hold", "async_client")},
-    **{f"schedload._setup.{name}": {"_web"} for name in ("check", "roles")},
-    # It must find a job's processes just as the wrapper does.
-    "schedload_agent._supervisor": {"_jobs"},
+    "schedload_agent": PLUMBING | {"_jobs.wrapper"},
+    "_local": CLIENT | {"_chooser", "schedload_agent"},
+    **dict.fromkeys(("_jobs", "_library", "_tools"), JOBS),
+    "dask": JOBS | {"_library"},
+    "_cli": JOBS | {"_local"},
+    **dict.fromkeys(("_rtop", "_web"), JOBS | {"_local", "_cli"}),
+    "_setup": CLIENT | {"_chooser", "_cli", "_web", "schedload_agent"},
+    "schedload": CLIENT | {"_library"},
 }
 # These only convert a time that they are given.
 PURE = {"time.gmtime", "time.strftime"}
@@ -70,7 +66,8 @@ def imports(source):
 
 
 def layer_of(module):
-    return module.removeprefix("schedload.").partition(".")[0]
+    name = module.removeprefix("schedload.")
+    return "_jobs.wrapper" if name.startswith("_jobs.wrapper") else name.partition(".")[0]
 
 
 def test_imports_are_found_wherever_they_stand():
@@ -89,7 +86,7 @@ def later():
 
 
 def test_every_module_is_in_a_layer():
-    assert {layer_of(module) for module in MODULES} == {*MAY_IMPORT, "schedload"}
+    assert {layer_of(module) for module in MODULES} == set(MAY_IMPORT)
 
 
 @pytest.mark.parametrize("layer", sorted(MAY_IMPORT))
@@ -97,7 +94,7 @@ def test_a_layer_imports_only_what_is_below_it(layer):
     for module, path in MODULES.items():
         if layer_of(module) != layer:
             continue
-        allowed = MAY_IMPORT[layer] | {layer} | EXCEPTIONS.get(module, set())
+        allowed = MAY_IMPORT[layer] | {layer}
         for imported in imports(path.read_text()):
             if imported.startswith("schedload"):
                 assert layer_of(imported) in allowed, f"{module} imports {imported}"
@@ -125,11 +122,12 @@ def test_placement_imports_no_feature():
 
 
 def test_the_protocol_layer_waits_only_through_its_steps():
-    layer = "api calls changes failover functions history hold requests rounds rpc starting steps"
+    layer = "api changes failover functions history requests rounds rpc starting steps usage"
     waits = {"sleep", "recv", "send", "sendall", "create_connection", "wrap_socket", "wait_for"}
+    waits |= {"Thread", "wait"}
     for name in layer.split():
         source = MODULES[f"schedload._client.{name}"].read_text()
-        assert not {"anyio", "trio", "asyncio", "threading", "select"} & set(imports(source)), name
+        assert not {"anyio", "trio", "asyncio", "select"} & set(imports(source)), name
         for node in ast.walk(ast.parse(source)):
             called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
             assert called.rpartition(".")[2] not in waits or called == "steps.sleep", name

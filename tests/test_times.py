@@ -1,5 +1,6 @@
 """Times to come, as people type them."""
 
+import pickle
 import random
 import time
 from datetime import UTC, date, datetime
@@ -8,7 +9,11 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from schedload import UsageError
-from schedload._client.times import parse_period, parse_time, show_time, with_local_times
+from schedload._client.local_times import show_time
+from schedload._client.times import parse_period, parse_time
+from schedload._model.errors import RefusedError, error_frame, error_from_frame
+from schedload._model.sentences import sentence
+from schedload._wire import Decoder, encode
 
 BERLIN = ZoneInfo("Europe/Berlin")
 # A Tuesday. The clocks go forward on 28 March, and back on 31 October.
@@ -132,5 +137,12 @@ def test_a_time_that_is_shown_reads_back_as_itself(zone, monkeypatch):
 
 
 def test_a_choosers_times_are_shown_in_the_callers_zone():
-    shown = with_local_times("free at 2027-07-01T12:00:00Z (9999-99-99T99:99:99Z)")
-    assert shown == "free at Thu 2027-07-01 14:00 CEST (9999-99-99T99:99:99Z)"
+    comment = " (2027-01-01T00:00:00Z)"  # A user's text stays as it was typed.
+    error = RefusedError(sentence("free at ", 1814443200, comment), cause="booked", host="a")
+    frame = Decoder().next_message(encode(error_frame(error)))
+    assert frame["message"] == "free at 2027-07-01T12:00:00Z" + comment
+    shown = error_from_frame(frame, show_time)
+    assert str(shown) == "free at Thu 2027-07-01 14:00 CEST" + comment
+    assert (type(shown), shown.cause, shown.fields) == (RefusedError, "booked", {"host": "a"})
+    copied = pickle.loads(pickle.dumps(shown))
+    assert (str(copied), error_frame(copied)["parts"]) == (str(shown), frame["parts"])

@@ -87,8 +87,6 @@ async def serve_client(
             "epoch": service.farm.epoch,
             "store": service.store_id,
             "replicated": service.settings.etcd is not None,
-            "keywords": keywords.ADDED,
-            "operations": list(keywords.ADDED_OPERATIONS),
             "user": session.caller.user,
             "admin": session.caller.admin,
             "token": token and ("shared" if token.shared else "personal"),

@@ -14,7 +14,6 @@ from schedload._model.text import printable
 if TYPE_CHECKING:
     from schedload._cli.csv_rows import Columns
     from schedload._client.api import ChooserApi
-    from schedload._client.client import Client
     from schedload._client.rpc import OnWaiting
     from schedload._jobs.job import Context
     from schedload._model.messages import Waiting
@@ -34,12 +33,6 @@ class Call:
         self.typed_options = typed_options
 
     @property
-    def client(self) -> Client:
-        from schedload._client.client import Client, client_of
-
-        return client_of(self.api, Client)
-
-    @property
     def api(self) -> ChooserApi:
         return self._connect()
 
@@ -57,7 +50,7 @@ class Call:
         """Prefer this machine's reported fields to uname, since a site may have changed them."""
         import platform
 
-        here = block(self.api.host(self.api.here))
+        here = block(self.api.get_host(self.api.here))
         archname = here.get("archname") if here else platform.machine()
         osvers = here.get("osvers") if here else platform.release()
         return f"archname == {archname!r} and osvers == {osvers!r}"
@@ -76,7 +69,7 @@ class Call:
         from schedload._jobs.job import Context, directory_to_enter, ssh_command
 
         get = self.values.get
-        words = ["*"] * bool(get("env_all")) + get("env", [])
+        words = ["*", *get("env", [])] if get("env_all") else get("env", [])
         env = passed_variables(self.api.config.get("env", ()), words)
         return Context(ssh_command(self.api, get("ssh")), env, directory_to_enter(get("cwd")))
 

@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from time import monotonic
 from typing import Any
 
@@ -34,7 +35,7 @@ class _Farm:
         if self.api:
             return self.api
         if get("local"):
-            from schedload._cli.local import start_local_farm
+            from schedload._local import start_local_farm
 
             self.api, self._stop_local = start_local_farm()
         else:
@@ -59,11 +60,9 @@ def _run_chain(program: str, line: CommandLine) -> int:
     try:
         for name, argument in line.chain:
             module, _, function = COMMANDS[name].runner.partition(":")
-            runner = getattr(
-                __import__("schedload._cli.commands." + module, fromlist=[function]), function
-            )
+            runner = getattr(import_module(f"schedload._cli.commands.{module}"), function)
             began = monotonic()
-            call = Call(farm.connect, line.values_for(name), argument, line.typed_options)
+            call = Call(farm.connect, line.values, argument, line.typed_options)
             status: int | None = runner(call)
             sys.stdout.flush()
             if line.values.get("debug") and farm.api and (where := farm.api.choosers.current):
@@ -108,13 +107,6 @@ def _entry(program: str, implied: list[str], argv: Sequence[str] | None) -> int:
 
 def rschedule(argv: Sequence[str] | None = None) -> int:
     return _entry("rschedule", [], argv)
-
-
-def rtop_once(options: list[str]) -> int:
-    """Like `rschedule hosts --all top`, but a chooser that cannot list down hosts will do."""
-    line = CommandLine()
-    line.values["all_if_able"] = True
-    return exit_status("rschedule", lambda: _main("rschedule", [*options, "hosts", "top"], line))
 
 
 def rhosts(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,6 @@
 """Reading a command line: a chain of commands, with options anywhere among them.
 
-argparse cannot chain commands or take a value that starts with `-`, and it is slow to import.
+argparse cannot chain commands, or take a value that starts with `-`.
 """
 
 from __future__ import annotations
@@ -17,10 +17,11 @@ _RESTARTS = {
     "restart_chooser": "slchoosed",
     "restart_reporter": "slreportd",
 }
-# In release 1.0.0 these took no selection and no --wait, and no line had any of the new words.
 _BOOKING_COMMANDS = ("reserve", "drain")
-_NEW_WORDS = {"mine", "from", "until", "if_free", "all", "reservations"}
-_CHOOSING = {"classes", "match", "pool", "similar"}
+# The options by which `reserve` chooses hosts. Without one it means --host, or this machine.
+_CHOOSING = ("class", "match", "pool", "similar", "count")
+# In a chain, any of these shows that such an option is meant for `reserve` too.
+_ABOUT_RESERVING = {"mine", "from", "until", "if_free", "all", "reservations"}
 _NOT_FOR_A_LOGIN = "; a login holds no GPU, but `rschedule shell --gpus 1` does"
 
 
@@ -49,22 +50,6 @@ class CommandLine:
         self._given: list[str] = []
         self._words: list[str] = []
         self._is_wait_bare = False
-
-    def values_for(self, command: str) -> dict[str, Any]:
-        """In a chain that 1.0.0 took, `reserve` and `drain` leave to the others what they did."""
-        if command not in _BOOKING_COMMANDS or len(self.chain) == 1:
-            return self.values
-        shared = {
-            option.keyword or name
-            for other, _ in self.chain
-            for name, option in COMMANDS[other].options.items()
-            if other not in _BOOKING_COMMANDS and name not in options.CLOSING
-        }
-        words = {*self.values, *(name for name, _ in self.chain)}
-        if words & _NEW_WORDS or "count" in words - shared:
-            return self.values
-        own = {name: value for name, value in self.values.items() if name not in shared}
-        return own | {"leaves_selection": bool(words & _CHOOSING) and "host" not in words}
 
     def read(self, words: list[str]) -> None:
         if words[:1] == ["ssh-pick"]:  # `ssh-config` escaped what ssh or a shell would misread.
@@ -183,7 +168,9 @@ class CommandLine:
             if given not in options.GENERAL and not any(
                 given in COMMANDS[one].options for one in names
             ):
-                hint = _NOT_FOR_A_LOGIN * (names == ["ssh_config"] and given.startswith("gpu"))
+                hint = (
+                    _NOT_FOR_A_LOGIN if names == ["ssh_config"] and given.startswith("gpu") else ""
+                )
                 raise UsageError(f"{flag(given)} means nothing to {' or '.join(names)}{hint}")
         values = self.values
         if "cmnd_comment" in names and "comment" not in values:
@@ -203,6 +190,20 @@ class CommandLine:
             raise UsageError("--wait needs a value: --wait TIME")
         if "from" in values or "until" in values:
             self._check_times(names)
+        if "reserve" in names:
+            self._check_reserving(names)
+
+    def _check_reserving(self, names: list[str]) -> None:
+        """`reserve best --class sim` could reserve this machine, or the best host of the class."""
+        others = [name for name in names if name != "reserve"]
+        given = [option for option in _CHOOSING if option in self._given]
+        shared = [one for one in given if any(one in COMMANDS[name].options for name in others)]
+        is_clear = _ABOUT_RESERVING & {*self._given, *names} or "count" in {*given} - {*shared}
+        if shared and not is_clear:
+            raise UsageError(
+                f"{flag(shared[0])} could be meant for reserve or not; give reserve a command line"
+                " of its own, or add --mine to use the hosts that it reserves"
+            )
 
     def _check_times(self, names: list[str]) -> None:
         """`--until` looks back for `history` and `usage`, and ahead for a booking."""

@@ -1,1 +1,1 @@
-"""The library. Every `rschedule best` imports it, so it imports little itself."""
+"""Talking to choosers. Every `rschedule best` imports this, so it imports little itself."""

@@ -1,6 +1,7 @@
-"""A chooser's operations, as typed methods. Both clients and the commands are built on them.
+"""The methods that talk to a chooser. The library, the commands and rweb all call these.
 
-This is the top of the protocol layer: see `steps.py`. Call a method through `block` or `drive`.
+A method that `_library/calls.py` lists is public, with this signature and docstring. The others
+also let through the keywords that only our own code sends. Run one with `block` or `drive`.
 """
 
 # Frames arrive untyped, and each method's annotation says which message its answer is.
@@ -10,25 +11,25 @@ from __future__ import annotations
 
 import os
 import socket
-from _thread import allocate_lock
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+import threading
+import warnings
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Unpack
 
 from schedload._client import requests, steps
 from schedload._client.failover import DEFAULT_TIMEOUT, Choosers, Waiter
 from schedload._client.host import Host
 from schedload._config.settings import Connection, describe_config, read_client_config
 from schedload._model import keywords
-from schedload._model.errors import Error, UnavailableError, UsageError
-from schedload._model.units import DAY, parse_time_limit
+from schedload._model.errors import ChooserTooOld, Error, NoHostError, UnavailableError, UsageError
+from schedload._model.units import parse_duration, parse_time_limit
 
 if TYPE_CHECKING:
     from schedload._client.heartbeat import Heartbeat
-    from schedload._client.keyword_types import PathOrText
-    from schedload._client.owned_hold import OwnedHold, OwnedJob
+    from schedload._client.keyword_types import PathOrText, RequestKeywords, SelectionKeywords
+    from schedload._client.owned_hold import OwnedHold
     from schedload._client.requests import Keywords
-    from schedload._client.rounds import Round, RoundAnswer
     from schedload._client.rpc import OnWaiting
     from schedload._model import messages
     from schedload._model.addresses import Address
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from schedload._wire import Message
 
 # Longer than the chooser itself waits for a reporter.
-_REPORTER_SECONDS = 6
+REPORTER_SECONDS = 6
 
 
 def _by_hostname(rows: list[Any]) -> list[Any]:
@@ -44,13 +45,11 @@ def _by_hostname(rows: list[Any]) -> list[Any]:
 
 
 def _warn_in_python(text: str) -> None:
-    import warnings
-
     warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
 class ChooserApi:
-    """Safe to share between threads. Unlike `Client`, it lets wire-only keywords through."""
+    """Safe to share between threads. Close it."""
 
     def __init__(
         self,
@@ -66,7 +65,7 @@ class ChooserApi:
         self.warn: Callable[[str], None] = _warn_in_python
         self.warns_of_memory = True
         self._heartbeat: Heartbeat | None = None
-        self._heartbeat_lock = allocate_lock()
+        self._heartbeat_lock = threading.Lock()
 
     async def close(self) -> None:
         """Release the owned holds and hang up. Calls in other threads then raise."""
@@ -87,18 +86,17 @@ class ChooserApi:
         api.choosers.takes_followers = True
         return api
 
-    async def _call(self, op: str, **arguments: Any) -> Any:
+    async def ask(self, op: str, **arguments: Any) -> Any:
+        """Send one operation, and return its answer."""
         return await self.choosers.call({"op": op, **arguments})
 
-    async def ping(self) -> None:
-        await self._call("ping")
+    async def ping(self) -> bool:
+        """True once a chooser has answered. Like every call, it raises if none does."""
+        await self.ask("ping")
+        return True
 
     async def welcome(self) -> messages.Welcome:
-        return (await self._call("ping"))["welcome"]
-
-    async def knows(self, keyword: str) -> bool:
-        """Whether the chooser in use knows one of `keywords.ADDED`."""
-        return keyword in (await self.welcome()).get("keywords", ())
+        return (await self.ask("ping"))["welcome"]
 
     def _warn_of_versions(self, text: object) -> None:
         if isinstance(text, str) and ("<" in text or ">" in text):
@@ -111,7 +109,6 @@ class ChooserApi:
 
     def _request_frame(self, op: str, parts: list[Keywords], options: Keywords) -> Message:
         for part in parts:
-            requests.put_numbers(part)
             if (
                 "mem" in part
                 and self.warns_of_memory
@@ -123,11 +120,11 @@ class ChooserApi:
                 self._warn_of_versions(part.get("rating"))
             if "host" in part:
                 requests.put_hosts(part)
-        return {"op": op, "parts": parts, **requests.put_numbers(options)}
+        return {"op": op, "parts": parts, **options}
 
-    def _best_frame(self, op: str, request: Mapping[str, Any]) -> Message:
+    def _one_part_frame(self, op: str, request: Mapping[str, Any]) -> Message:
         part, options = requests.split(request)
-        if "favor_host" not in part:
+        if "favor_host" not in part and op != "capacity":
             part["here"] = self.here
         return self._request_frame(op, [part], options)
 
@@ -146,28 +143,38 @@ class ChooserApi:
         self, request: Mapping[str, Any], on_waiting: OnWaiting | None = None
     ) -> messages.Grant:
         """Place a timed hold."""
-        return self._warn_of(
-            await self._send_request(self._best_frame("pick", request), on_waiting)
-        )
+        frame = self._one_part_frame("pick", request)
+        return self._warn_of(await self._send_request(frame, on_waiting))
 
     def _warn_of(self, grant: messages.Grant) -> messages.Grant:
         if "warning" in grant:
             self.warn(grant["warning"])
         return grant
 
-    async def explain(
-        self, request: Mapping[str, Any], *, brief: bool = False
-    ) -> messages.Explanation:
-        """With `brief`, rely only on `outcome`, and on `text` if that is "impossible"."""
-        frame = self._best_frame("explain", request)
-        if brief:
-            frame["brief"] = True
-        return (await self._send_request(frame))["explanation"]
+    async def best(self, **request: Unpack[RequestKeywords]) -> str:
+        """The best host's name, under a timed hold. Raises NoHostError if there is none."""
+        return (await self.pick(requests.public(request)))["slots"][0]["host"]
 
-    async def capacity(self, request: Mapping[str, Any]) -> messages.Capacity:
-        part, options = requests.split(request)
-        frame = self._request_frame("capacity", [part], options)
-        return (await self._send_request(frame))["capacity"]
+    async def best_or_none(self, **request: Unpack[RequestKeywords]) -> str | None:
+        """Like `best`, but only a host with a free CPU will do, and None is the answer if not."""
+        asked = {**requests.public(request), "allow_none": True, "explain": False}
+        try:
+            grant = await self.pick(asked)
+        except NoHostError:
+            return None
+        return grant["slots"][0]["host"]
+
+    async def explain(self, **request: Unpack[RequestKeywords]) -> dict[str, Any]:
+        """What `best` would do, and why, placing no hold. The key `text` has it in words."""
+        return (await self.consider("explain", requests.public(request)))["explanation"]
+
+    async def capacity(self, **request: Unpack[RequestKeywords]) -> int:
+        """How many such jobs fit now. Each takes one CPU unless `cpus` says otherwise."""
+        return (await self.consider("capacity", requests.public(request)))["capacity"]["jobs"]
+
+    async def consider(self, op: str, request: Mapping[str, Any], **details: Any) -> Any:
+        """The whole answer of `explain` or `capacity`, which place no hold."""
+        return await self._send_request(self._one_part_frame(op, request) | details)
 
     # Owned holds
 
@@ -180,8 +187,8 @@ class ChooserApi:
     async def schedule(
         self, parts: list[Keywords], options: Keywords, on_waiting: OnWaiting | None = None
     ) -> OwnedHold:
-        frame = self._owned_frame(parts, options)
-        heartbeat = self._heartbeat or self._start_heartbeat()
+        frame = self.owned_frame(parts, options)
+        heartbeat = self.heartbeat
         options = await heartbeat.begin(options)
         try:
             grant = self._warn_of(await self._send_request(frame | options, on_waiting))
@@ -190,20 +197,22 @@ class ChooserApi:
             raise
         return heartbeat.keep(options["serial"], options, grant)
 
-    def _owned_frame(self, parts: list[Keywords], options: Keywords) -> Message:
+    def owned_frame(self, parts: list[Keywords], options: Keywords) -> Message:
         frame = self._request_frame("pick", parts, options)
-        if options.get("hold_time") == 0:
+        if "hold_time" in options and not parse_duration(options["hold_time"], "hold_time"):
             raise UsageError("an owned hold needs a hold_time above 0, or none")
         return frame
 
-    def _start_heartbeat(self) -> Heartbeat:
-        from schedload._client.heartbeat import Heartbeat
+    @property
+    def heartbeat(self) -> Heartbeat:
+        if not self._heartbeat:
+            from schedload._client.heartbeat import Heartbeat
 
-        with self._heartbeat_lock:
-            self._heartbeat = self._heartbeat or Heartbeat(self.choosers)
-            return self._heartbeat
+            with self._heartbeat_lock:
+                self._heartbeat = self._heartbeat or Heartbeat(self.choosers)
+        return self._heartbeat
 
-    def find_owned(self, key: str) -> OwnedHold | None:
+    def _find_owned(self, key: str) -> OwnedHold | None:
         return self._heartbeat.find(key) if self._heartbeat else None
 
     async def is_lost(self, hold: OwnedHold) -> bool:
@@ -211,11 +220,6 @@ class ChooserApi:
         if self._heartbeat and not hold.is_lost and not hold.is_released:
             await self._heartbeat.await_confirmation(hold)
         return hold.is_lost
-
-    async def attach(self, hold: OwnedHold, pid: int, rank: int) -> None:
-        request = {"op": "attach", "key": hold.key, "pid": pid, "rank": rank}
-        born = (await self.choosers.call(request, extra_time=_REPORTER_SECONDS))["born"]
-        hold.slots[rank].update({"pid": pid, "born": born})
 
     async def release(
         self, hold: OwnedHold, outcome: str | None = None, elapsed: float | None = None
@@ -236,65 +240,10 @@ class ChooserApi:
             request |= {"outcome": outcome, "elapsed": elapsed}
         try:
             await self.choosers.call(request, retry=False)
-        except UnavailableError:
+        except (UnavailableError, ChooserTooOld):
             pass  # The heartbeat no longer claims it, so it ends at the next beat.
 
-    # The jobs of owned holds
-
-    async def start_job(self, hold: OwnedHold, job: OwnedJob) -> messages.Started:
-        """Have the chooser confirm the hold, and charge it to the job. Then call `end_job`."""
-        from schedload._client.starting import start_job
-
-        return await start_job(self.choosers, self._start_heartbeat(), hold, job)
-
-    async def end_job(
-        self, hold: OwnedHold, job: OwnedJob, endings: Mapping[int, messages.CopyEnding]
-    ) -> None:
-        """Give the endings that are known, by rank. No chooser need be answering."""
-        from schedload._client.starting import end_job
-
-        await end_job(self.choosers, self._start_heartbeat(), hold, job, endings)
-
-    async def start_failed(self, hold: OwnedHold, rank: int) -> None:
-        """Put it on record that a slot's host could not start a job, if the chooser can."""
-        try:
-            await self.choosers.call(
-                {"op": "start_failed", "key": hold.key, "rank": rank}, retry=False
-            )
-        except Error:
-            pass
-
-    async def batch_round(self, asked: Round) -> RoundAnswer:
-        """Start, end and ask for many jobs in one call. If it raises, each can be done singly."""
-        from schedload._client.rounds import batch_round
-
-        heartbeat = self._start_heartbeat()
-        split = (requests.split(pick.request) for pick in asked.picks)
-        frames = [(self._owned_frame([part], options), options) for part, options in split]
-        picks = []
-        for frame, options in frames:
-            options = await heartbeat.begin(options)
-            picks.append((frame | options, options))
-        return await batch_round(self.choosers, heartbeat, asked, picks)
-
-    async def end_submission(self, ended: messages.EndedSubmission, *, is_detached: bool) -> None:
-        """A detached command outwaits a chooser that is down, since only `wait` can tell of it."""
-        give_up_at = monotonic() + DAY * is_detached
-        while True:
-            try:
-                await self.choosers.call({"op": "end_submission", **ended}, retry=False)
-                return
-            except Error as error:
-                if not isinstance(error, UnavailableError) or monotonic() >= give_up_at:
-                    return
-            await steps.sleep(1)
-
     # Jobs by id
-
-    async def ps(
-        self, selection: Mapping[str, Any], user: str | None = None
-    ) -> list[messages.JobRow]:
-        return (await self._list("ps", selection, user=user))["rows"]
 
     async def find_job(self, name: str, seconds: float = 0) -> messages.JobState:
         """Wait up to `seconds`, and at most one, for a job or a batch to end."""
@@ -311,18 +260,26 @@ class ChooserApi:
 
     async def cancel(self, name: str, seconds: float = 0) -> list[messages.CancelRow]:
         """The copies that still run, after waiting up to `seconds` for one to end."""
-        return (await self._call("cancel", id=name, seconds=seconds))["rows"]
+        return (await self.ask("cancel", id=name, seconds=seconds))["rows"]
 
-    async def history(self, **query: object) -> tuple[list[str], str | None]:
-        """Pages of JSON, and the chooser's trouble with its file."""
-        answer = await self._call("history", **query)
-        return answer["rows"], answer["problem"]
+    # Holds by key
 
-    async def usage_samples(self, **query: object) -> messages.UsageSamples:
-        answer: messages.UsageSamples = await self._call("usage_samples", **query)
-        return answer
+    async def hold_release(
+        self, key: str, outcome: str | None = None, elapsed: float | None = None
+    ) -> None:
+        """End one of this user's holds, or a wait for one. An unknown key is not an error."""
+        outcome = outcome and keywords.parse_outcome(outcome, "outcome")
+        if hold := self._find_owned(key):
+            await self.release(hold, outcome, elapsed)
+        else:
+            await self.release_key(key, outcome, elapsed)
 
-    # Holds by key. Only an administrator may name another `user`.
+    async def hold_renew(self, key: str, hold_time: float | str | None = None) -> None:
+        """Let a hold last `hold_time` from now; by default, as long as it was first given."""
+        seconds = None if hold_time is None else parse_duration(hold_time, "hold_time")
+        await self.ask("hold_renew", key=key, hold_time=seconds)
+        if hold := self._find_owned(key):
+            hold.note_renewal(seconds)
 
     async def release_key(
         self,
@@ -331,37 +288,29 @@ class ChooserApi:
         elapsed: float | None = None,
         *,
         user: str | None = None,
+        force: bool = False,
         retry: bool = True,
     ) -> messages.Release:
-        details = {"key": key, "outcome": outcome, "elapsed": elapsed, "user": user}
-        return await self.choosers.call({"op": "hold_release", **details}, retry=retry)
-
-    async def force_release(self, key: str, user: str | None) -> messages.Release:
-        return await self._call("force_release", key=key, user=user)
-
-    async def renew(self, key: str, hold_time: float | None, *, user: str | None = None) -> None:
-        await self._call("hold_renew", key=key, hold_time=hold_time, user=user)
-
-    async def job_results(
-        self, job: str, results: list[messages.JobResult], *, replicas: bool
-    ) -> None:
-        """Give each host's outcome for a job whose holds have been released without one."""
-        await self._call("job_results", job=job, results=results, replicas=replicas)
+        """Only an administrator may name another `user`, or use `force`."""
+        op = "force_release" if force else "hold_release"
+        request = {"op": op, "key": key, "outcome": outcome, "elapsed": elapsed, "user": user}
+        return await self.choosers.call(request, retry=retry)
 
     # Listings of selected hosts. A plain list is in order of host name.
 
-    async def _list(self, op: str, selection: Mapping[str, Any], **details: Any) -> Any:
+    async def listing(self, op: str, selection: Mapping[str, Any], **details: Any) -> Any:
+        """The whole answer, with its `rows` in the chooser's order."""
         requests.check_names(selection, keywords.SELECTION)
         chosen = requests.split(selection)[0]
         if not callable(match := chosen.get("match")):
             self._warn_of_versions(match)
-            return await self._call(op, **requests.put_hosts(chosen), **details)
+            return await self.ask(op, **requests.put_hosts(chosen), **details)
         is_calendar = op == "reservations"  # Its hosts may be down, and not the caller's yet.
         hosts = await self.hosts(
-            chosen | {"mine": None} if is_calendar else chosen, with_down=is_calendar
+            all=is_calendar, **chosen | ({"mine": None} if is_calendar else {})
         )
         names = {host["hostname"] for host in hosts}
-        answer = await self._call(op, **requests.put_hosts(chosen | {"match": None}), **details)
+        answer = await self.ask(op, **requests.put_hosts(chosen | {"match": None}), **details)
         answer["rows"] = [
             row
             for row in answer["rows"]
@@ -369,17 +318,30 @@ class ChooserApi:
         ]
         return answer
 
-    async def hosts(self, selection: Mapping[str, Any], *, with_down: bool = False) -> list[Host]:
+    async def rows(self, op: str, selection: Mapping[str, Any], **details: Any) -> list[Any]:
+        """In order of host name."""
+        return _by_hostname((await self.listing(op, selection, **details))["rows"])
+
+    async def hosts(
+        self, *, all: bool = False, **selection: Unpack[SelectionKeywords]
+    ) -> list[Host]:
+        """The selected hosts by name, reserved ones included unless `allow_reserved=False`.
+
+        With `all`, those that are down too. They have the fields `down` and `down_since`.
+        """
         if callable(match := selection.get("match")):
-            hosts = await self.hosts({**selection, "match": None}, with_down=with_down)
+            hosts = await self.hosts(all=all, **selection | {"match": None})
             return [host for host in hosts if requests.apply(match, host)]
-        rows = (await self._list("hosts", selection, form="layers", all=with_down or None))["rows"]
+        rows = (await self.listing("hosts", selection, form="layers", all=bool(all)))["rows"]
         return _by_hostname(list(map(Host, rows)))
 
-    async def host(self, name: str, *, with_down: bool = False) -> Host | None:
-        details = {"host": name, "form": "layers", "if_known": True, "all": with_down or None}
-        rows = (await self._call("hosts", **details))["rows"]
-        return Host(rows[0]) if rows else None
+    async def get_host(self, name: str) -> Host | None:
+        """The host of that name, or None if no such host is reporting."""
+        return await self.find_host(name, with_down=False)
+
+    async def find_host(self, name: str, *, with_down: bool) -> Host | None:
+        answer = await self.ask("hosts", host=name, form="layers", if_known=True, all=with_down)
+        return Host(answer["rows"][0]) if answer["rows"] else None
 
     async def host_fields(
         self,
@@ -389,79 +351,87 @@ class ChooserApi:
         with_down: bool = False,
     ) -> list[Fields]:
         """Each host's `hostname` and `slow`, and those of `fields` that it has; by default all."""
-        answer = await self._list("hosts", selection, fields=fields, all=with_down or None)
-        return _by_hostname(answer["rows"])
+        return await self.rows("hosts", selection, fields=fields, all=with_down)
 
     async def host_changes(
         self,
         selection: Mapping[str, Any],
         fields: Sequence[str] | None,
         since: tuple[str, int] | None,
-        *,
-        with_down: bool,
     ) -> messages.HostListing:
-        """`since` is the epoch and version of an earlier answer."""
+        """With the hosts that are down. `since` is the epoch and version of an earlier answer."""
         epoch, version = since or (None, None)
-        details = {"fields": fields, "epoch": epoch, "since": version, "all": with_down or None}
-        return await self._list("hosts", selection, **details)
+        return await self.listing(
+            "hosts", selection, fields=fields, epoch=epoch, since=version, all=True
+        )
 
     async def host_classes(self, selection: Mapping[str, Any]) -> list[messages.ClassesRow]:
-        return _by_hostname((await self._list("hosts", selection, form="classes"))["rows"])
+        return await self.rows("hosts", selection, form="classes")
 
     async def slots(self, selection: Mapping[str, Any]) -> list[messages.SlotsRow]:
-        return _by_hostname((await self._list("slots", selection))["rows"])
+        return await self.rows("slots", selection)
 
     async def processes(
         self, selection: Mapping[str, Any], limit: int | None = None
     ) -> list[messages.ProcessRow]:
         """With `limit`, only that many of the busiest."""
-        return _by_hostname((await self._list("processes", selection, limit=limit))["rows"])
+        return await self.rows("processes", selection, limit=limit)
 
-    async def large_processes(self, selection: Mapping[str, Any]) -> messages.LargeProcesses:
-        return await self._list("large_processes", selection)
+    async def hostnames(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
+        """The names of the hosts that `hosts` lists."""
+        return [row["hostname"] for row in await self.host_fields(selection, [])]
 
-    async def holds(
-        self, selection: Mapping[str, Any], limit: int | None = None, *, reasons: bool | None = None
-    ) -> messages.HoldListing:
-        """With `limit`, that many holds and that many waiters. Release 1.0.0 gives no reasons."""
-        return await self._list("holds", selection, limit=limit, reasons=reasons)
+    async def idle_host_names(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
+        """A host's name once for each of its free slots."""
+        return [row["hostname"] for row in await self.slots(selection) for _ in range(row["slots"])]
 
-    async def gpus(
-        self, selection: Mapping[str, Any], limit: int | None = None
-    ) -> list[messages.GpuRow]:
-        return _by_hostname((await self._list("gpus", selection, limit=limit))["rows"])
+    async def jobs(self, **selection: Unpack[SelectionKeywords]) -> int:
+        """The number of free slots."""
+        return sum(row["slots"] for row in await self.slots(selection))
 
-    async def reservations(self, selection: Mapping[str, Any]) -> list[messages.ReservationRow]:
-        """In order of their starts."""
-        rows = _by_hostname((await self._list("reservations", selection))["rows"])
-        return sorted(rows, key=lambda row: row["from"])
+    async def cpus(self, **selection: Unpack[SelectionKeywords]) -> float:
+        """The CPUs of the hosts that a pick could choose from, busy or not."""
+        return sum(row["cpus"] for row in await self.slots(selection))
+
+    async def classes(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
+        """The classes that any selected host is in."""
+        rows = await self.host_classes(selection)
+        return sorted({name for row in rows for name in row["classes"]})
+
+    async def holds(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
+        """Everyone's holds, then the waiters; with a selection, the holds on those hosts."""
+        return (await self.listing("holds", selection))["rows"]
+
+    async def ps(
+        self, *, user: str | None = None, **selection: Unpack[SelectionKeywords]
+    ) -> list[dict[str, Any]]:
+        """Running jobs, then waiting ones; with a selection, the jobs on those hosts."""
+        return (await self.listing("ps", selection, user=user))["rows"]
+
+    async def gpus(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
+        """Each GPU of the selected hosts, by host and index, with its state and its users."""
+        return await self.rows("gpus", selection)
+
+    async def reservations(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
+        """Present and booked reservations and drains, by their starts. `mine` lists your own."""
+        return sorted(await self.rows("reservations", selection), key=lambda row: row["from"])
 
     # Reports on the whole farm
 
-    async def counters(self) -> list[messages.CounterRow]:
-        return (await self._call("counters"))["rows"]
+    async def counters(self) -> list[dict[str, Any]]:
+        """Each counter, such as a licence, by name: its total, what is used, and by whom."""
+        return (await self.ask("counters"))["rows"]
 
     async def status(self) -> messages.Status:
-        return await self._call("status")
+        return await self.ask("status")
 
     async def shares(self) -> messages.Shares:
-        return await self._call("shares")
-
-    async def usage(self) -> list[messages.UsageRow]:
-        return (await self._call("usage"))["rows"]
+        return await self.ask("shares")
 
     async def health(
         self, host: str | None = None, app: str | None = None, *, troubled: bool = False
     ) -> messages.Health:
-        return await self._call("health", host=host, app=app, troubled=troubled)
-
-    # Changes
-
-    async def change(self, request: Message, on_waiting: OnWaiting | None = None) -> Message:
-        """Send an operation that reporters may have to carry out. `changes.py` builds them."""
-        request = requests.put_hosts(requests.put_numbers(request | {"progress": bool(on_waiting)}))
-        waiter = Waiter(wait, on_waiting) if (wait := request.get("wait")) else None
-        return await self.choosers.call(request, extra_time=_REPORTER_SECONDS, waiter=waiter)
+        return await self.ask("health", host=host, app=app, troubled=troubled)
 
 
 def configured_api(
@@ -481,19 +451,13 @@ def configured_api(
     return ChooserApi(connection, parse_time_limit(seconds, "timeout"), file)
 
 
-class EachChooser:
-    """In a `with` block, an interface to each of several choosers alone, leader or not.
-
-    With only one chooser the list is empty: `api` itself is all there is to ask.
-    """
-
-    def __init__(self, api: ChooserApi) -> None:
-        addresses = api.choosers.connection.addresses
-        self._apis = [api.alone(address) for address in addresses if len(addresses) > 1]
-
-    def __enter__(self) -> list[ChooserApi]:
-        return self._apis
-
-    def __exit__(self, *exception: object) -> None:
-        for api in self._apis:
-            api.choosers.close()
+@contextmanager
+def each_chooser(api: ChooserApi) -> Iterator[list[ChooserApi]]:
+    """An interface to each of several choosers alone. With only one, the list is empty."""
+    addresses = api.choosers.connection.addresses
+    apis = [api.alone(address) for address in addresses if len(addresses) > 1]
+    try:
+        yield apis
+    finally:
+        for one in apis:
+            one.choosers.close()

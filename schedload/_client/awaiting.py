@@ -2,51 +2,35 @@
 
 from __future__ import annotations
 
-import errno
-import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
-from schedload._client.blocking import READ_BYTES
+from schedload._client.blocking import READ_BYTES, connect
 from schedload._system.threads import in_thread
-
-if TYPE_CHECKING:
-    from schedload._model.addresses import Address
 
 T = TypeVar("T")
 
 
-async def _connect_to(family: int, where: Any) -> socket.socket:
-    connection = socket.socket(family)
+async def _connect(*arguments: Any) -> socket.socket:
+    """In a thread. anyio's streams belong to one event loop, and a client's threads share these."""
+    opening = in_thread(connect, *arguments)
     try:
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        code = connection.connect_ex(where)
-        if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
-            await anyio.wait_writable(connection)
-            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
-            raise OSError(code, os.strerror(code))
+        return await result_of(opening)
     except BaseException:
-        connection.close()
+        opening.add_done_callback(_close_unused)
         raise
-    return connection
 
 
-async def _connect(address: Address, timeout: float) -> socket.socket:
-    *earlier, last = await anyio.getaddrinfo(*address, type=socket.SOCK_STREAM)
-    for family, *_, where in earlier:
-        with suppress(OSError), anyio.fail_after(timeout):
-            return await _connect_to(family, where)
-    with anyio.fail_after(timeout):
-        return await _connect_to(last[0], last[-1])
+def _close_unused(opening: Future[socket.socket]) -> None:
+    if not opening.exception():
+        opening.result().close()
 
 
 async def _when_ready(
@@ -63,19 +47,6 @@ async def _when_ready(
             await anyio.wait_readable(connection)
         except ssl.SSLWantWriteError:
             await anyio.wait_writable(connection)
-
-
-async def _start_tls(
-    plain: socket.socket, tls: ssl.SSLContext, host: str, timeout: float
-) -> socket.socket:
-    connection = tls.wrap_socket(plain, server_hostname=host, do_handshake_on_connect=False)
-    try:
-        with anyio.fail_after(timeout):
-            await _when_ready(connection, connection.do_handshake, anyio.wait_readable)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
 
 
 async def _exchange(connection: socket.socket, data: bytes, timeout: float) -> bytes:
@@ -112,7 +83,6 @@ async def result_of(future: Future[T]) -> T:
 
 _STEPS: dict[str, Callable[..., Awaitable[Any]]] = {
     "connect": _connect,
-    "start_tls": _start_tls,
     "exchange": _exchange,
     "sleep": anyio.sleep,
     # anyio's own threads are limited to 40, and none starts for a task that is cancelled.

@@ -20,16 +20,10 @@ READ_BYTES = 65536
 _FILE_LIKE = socket.socket if os.name == "posix" else None
 
 
-def _connect(address: Address, timeout: float) -> socket.socket:
-    host, port = address
-    # Passing the name as bytes, here and to TLS, avoids importing the idna codec.
-    connection = socket.create_connection((host.encode(), port), timeout)  # type: ignore[arg-type]
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return connection
-
-
-def _start_tls(plain: socket.socket, tls: SSLContext, host: str, timeout: float) -> socket.socket:
-    return tls.wrap_socket(plain, server_hostname=host.encode())
+def connect(address: Address, tls: SSLContext | None, timeout: float) -> socket.socket:
+    plain = socket.create_connection(address, timeout)
+    plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return tls.wrap_socket(plain, server_hostname=address[0]) if tls else plain
 
 
 def _exchange(connection: socket.socket, data: bytes, timeout: float) -> bytes:
@@ -44,8 +38,7 @@ def _exchange(connection: socket.socket, data: bytes, timeout: float) -> bytes:
 
 
 _STEPS: dict[str, Callable[..., Any]] = {
-    "connect": _connect,
-    "start_tls": _start_tls,
+    "connect": connect,
     "exchange": _exchange,
     "sleep": sleep,
     "off_loop": lambda function: function(),

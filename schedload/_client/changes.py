@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from schedload._client import requests, steps
-from schedload._client.api import ChooserApi
-from schedload._client.times import parse_period, with_local_times
+from schedload._client.api import REPORTER_SECONDS, ChooserApi
+from schedload._client.failover import Waiter
+from schedload._client.local_times import local_sentence, local_text
+from schedload._client.times import Moment, parse_period
 from schedload._model.addresses import format_address
-from schedload._model.errors import Error, RefusedError, UsageError, error_from_frame
+from schedload._model.errors import Error, RefusedError, UsageError, error_class
 from schedload._model.fields import without_nil
 from schedload._model.text import some_of
 from schedload._model.units import format_duration, parse_switch, parse_wait
 from schedload._system.ids import new_id
 
 if TYPE_CHECKING:
-    from schedload._client.keyword_types import Hosts
+    from schedload._client.keyword_types import Hosts, ReserveKeywords
     from schedload._client.rpc import OnWaiting
-    from schedload._model.messages import ReservationRow
     from schedload._wire import Message
 
     # It is given the answers of the hosts that were changed, even if others then raise an error.
@@ -28,35 +30,46 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.25
 _MOST_NAMED = 10
+# The one notice that the library warns of. The commands and the pages show the others too.
+_WARNING = "ends_early"
+
+
+def _notices(answers: list[Message]) -> list[Message]:
+    return [notice for answer in answers for notice in answer.get("notices", ())]
+
+
+def notes_in(answers: list[Message]) -> list[str]:
+    return [local_text(notice) for notice in _notices(answers) if notice["code"] != _WARNING]
 
 
 def _failure(failed: list[Message], count: int) -> Error:
     """A line for each host that failed, or for all that failed alike."""
     by_message: dict[str, list[str]] = defaultdict(list)
     for row in failed:
-        by_message[row["message"]].append(row["hostname"])
-    lines = [f"{', '.join(hosts)}: {message}" for message, hosts in by_message.items()]
+        by_message[local_text(row)].append(row["hostname"])
+    lines = (local_sentence(f"\n{', '.join(hosts)}: ", text) for text, hosts in by_message.items())
     code = failed[0]["code"] if len({row["code"] for row in failed}) == 1 else "refused"
-    message = "\n".join([f"{len(failed)} of {count} hosts failed", *lines])
-    return error_from_frame({"code": code, "message": with_local_times(message)})
+    causes = {row["hostname"]: row.get("cause", row["code"]) for row in failed}
+    message = local_sentence(f"{len(failed)} of {count} hosts failed", *lines)
+    return error_class(code)(message, cause="hosts_failed", hosts=causes)
 
 
 async def _send(
     api: ChooserApi, request: Message, on_done: OnDone | None, on_waiting: OnWaiting | None = None
 ) -> list[Message]:
     """Each host's answer, with its `hostname` if the request gave one."""
-    try:
-        answer = await api.change(request, on_waiting)
-    except Error as error:
-        error.args = (with_local_times(error.args[0]),)
-        raise
+    waiter = Waiter(wait, on_waiting) if (wait := request.get("wait")) else None
+    frame = requests.put_hosts(request | {"progress": bool(on_waiting)})
+    answer = await api.choosers.call(frame, extra_time=REPORTER_SECONDS, waiter=waiter)
     answers: list[Message] = answer["rows"] or [answer | {"hostname": request["host"]}]
     done = [one for one in answers if one["op"] == "ok"]
-    for one in done:
-        if "warning" in one:
-            api.warn(with_local_times(one["warning"]))
+    for notice in _notices(done):
+        if notice["code"] == _WARNING:
+            api.warn(local_text(notice))
     failed = [one for one in answers if one["op"] != "ok"]
-    if done and failed and request.get("if_free"):  # As a lock, it takes all or none.
+    if (
+        done and failed and request.get("if_free")
+    ):  # `if_free` is used as a lock, so it takes all or none.
         await cancel_booking(api, request["id"])
         done = []
     if done and request.get("from") and not answer["welcome"]["replicated"]:
@@ -97,11 +110,11 @@ def _period(comment: str | None, duration: object, start: object, until: object)
     return {"comment": comment, "duration": duration, "from": start, "until": until, "id": name}
 
 
-def _rows(answers: list[Message]) -> list[ReservationRow]:
-    return [one["reservation"] for one in answers if "reservation" in one]
+def rows_in(answers: list[Message]) -> list[Message]:
+    return [one["reservation"] for one in answers]
 
 
-async def reserve(
+async def reserve_hosts(
     api: ChooserApi,
     selection: Mapping[str, Any],
     *,
@@ -114,7 +127,7 @@ async def reserve(
     wait: object,
     on_done: OnDone | None = None,
     on_waiting: OnWaiting | None = None,
-) -> list[ReservationRow]:
+) -> list[Message]:
     """Reserve every host that is named. With more of a selection, or a `count`, choose them."""
     request = _period(comment, duration, start, until)
     part = without_nil(requests.split(selection)[0])
@@ -124,15 +137,15 @@ async def reserve(
         if not seconds:
             if parse_switch(if_free, "if_free"):
                 request |= {"if_free": True, "id": new_id()}
-            return _rows(await change_hosts(api, "reserve", host, on_done, **request))
+            return rows_in(await change_hosts(api, "reserve", host, on_done, **request))
         request["each"] = True
     if callable(part.get("match")):
         raise UsageError("reserve cannot use a function as its match; write an expression")
     request |= {"op": "reserve_best", "id": new_id(), "count": count, "wait": seconds}
-    return _rows(await _send(api, request | part, on_done, on_waiting))
+    return rows_in(await _send(api, request | part, on_done, on_waiting))
 
 
-async def drain(
+async def drain_hosts(
     api: ChooserApi,
     host: Hosts | None,
     *,
@@ -143,20 +156,17 @@ async def drain(
     wait: object,
     on_done: OnDone | None = None,
     on_running: Callable[[str], None] | None = None,
-) -> list[ReservationRow]:
+) -> list[Message]:
     request, seconds = _period(comment, duration, start, until), parse_wait(wait or 0, "wait")
-    if waits := wait is not None and wait is not False:
-        # A chooser that is too old to wait on must refuse before anything is drained.
-        await api.reservations({"host": api.here if host is None else host})
-    rows = _rows(await change_hosts(api, "drain", host, on_done, **request))
-    if waits:
+    rows = rows_in(await change_hosts(api, "drain", host, on_done, **request))
+    if wait is not None and wait is not False:
         await _await_idle(api, rows, seconds, on_running)
     return rows
 
 
 async def _await_idle(
     api: ChooserApi,
-    drains: list[ReservationRow],
+    drains: list[Message],
     seconds: float,
     on_running: Callable[[str], None] | None,
 ) -> None:
@@ -164,9 +174,7 @@ async def _await_idle(
     give_up_at = time.monotonic() + seconds
     left = {row["hostname"]: row for row in drains}
     while True:
-        rows = [
-            row for row in await api.reservations({"host": list(left)}) if row["kind"] == "drain"
-        ]
+        rows = [row for row in await api.reservations(host=list(left)) if row["kind"] == "drain"]
         ids, now = {row["id"] for row in rows}, time.time()
         present = {row["hostname"]: row for row in rows if row["from"] <= now}
         for name, booked in list(left.items()):
@@ -189,3 +197,119 @@ async def _await_idle(
         await steps.sleep(
             max(0, min(_POLL_SECONDS + len(left) / 1000, give_up_at - time.monotonic()))
         )
+
+
+# The library's calls. A host that is None is this machine.
+
+
+async def reserve(
+    api: ChooserApi,
+    host: Hosts | None = None,
+    comment: str | None = None,
+    duration: float | str | None = None,
+    *,
+    start: Moment | None = None,
+    until: Moment | None = None,
+    if_free: bool = False,
+    count: int | None = None,
+    wait: float | str | bool | None = None,
+    **selection: Unpack[ReserveKeywords],
+) -> list[dict[str, Any]]:
+    """Keep others' picks off reservable hosts, until `release`, `until` or for `duration`.
+
+    With a selection or a `count`, it takes the best free ones. `if_free` refuses a host that you
+    have reserved already. It returns what it made, as `reservations` would list it.
+    """
+    requests.check_names(selection, ("classes", "match", "pool"))
+    return await reserve_hosts(
+        api, {"host": host, **selection}, comment=comment, duration=duration, start=start,
+        until=until, if_free=if_free, count=count, wait=wait,
+    )  # fmt: skip
+
+
+async def release(api: ChooserApi, host: Hosts | None = None, *, id: str | None = None) -> bool:
+    """End present reservations, and say whether there was one.
+
+    With `id`, cancel that reservation or drain, started or not. An unknown id is refused.
+    """
+    if id is None:
+        return any(answer["released"] for answer in await change_hosts(api, "release", host))
+    if host is not None:
+        raise UsageError("give only one of host and id")
+    await cancel_booking(api, id)
+    return True
+
+
+async def drain(
+    api: ChooserApi,
+    host: Hosts | None = None,
+    comment: str | None = None,
+    duration: float | str | None = None,
+    *,
+    start: Moment | None = None,
+    until: Moment | None = None,
+    wait: float | str | bool | None = None,
+) -> list[dict[str, Any]]:
+    """Close hosts to new work, even ones that are down. `wait` waits for their jobs to end.
+
+    It returns what it made, as `reservations` would list it.
+    """
+    return await drain_hosts(
+        api, host, comment=comment, duration=duration, start=start, until=until, wait=wait
+    )
+
+
+async def undrain(api: ChooserApi, host: Hosts | None = None) -> None:
+    """Open drained hosts to new work."""
+    await change_hosts(api, "undrain", host)
+
+
+async def forget(api: ChooserApi, host: Hosts) -> None:
+    """Remove hosts that are down for good, with their bookings and track records."""
+    await change_hosts(api, "forget", host or "")
+
+
+async def set_stored(api: ChooserApi, /, host: Hosts | None = None, **fields: Any) -> None:
+    """Set fields that a host keeps across reboots. None removes one."""
+    await change_hosts(api, "set_stored", host, fields=fields)
+
+
+async def set_const(api: ChooserApi, /, host: Hosts | None = None, **fields: Any) -> None:
+    """Set fields until a host's reporter restarts."""
+    await change_hosts(api, "set_const", host, fields=fields)
+
+
+async def fixed_load(
+    api: ChooserApi, pid: int | None = None, *, load: float = 1, host: Hosts | None = None
+) -> None:
+    """Count a process and its descendants as `load` until it ends; 0 removes a fixed load.
+
+    The process, by default this one, is on `host`; for a fake host it is on this machine.
+    """
+    pid = os.getpid() if pid is None else pid
+    answers: list[dict[str, Any]] = []
+    try:
+        await change_hosts(api, "fixed_load", host, on_done=answers.extend, pid=pid, load=load)
+    finally:
+        for fake in (answer["fake"] for answer in answers if "fake" in answer):
+            await _fix_on_fake(api, fake, pid, load)
+
+
+async def _fix_on_fake(api: ChooserApi, fake: str, pid: int, load: float) -> None:
+    key = f"fixed-{pid}-{api.here[:50]}-{fake[:60]}"
+    if load:
+        from schedload._client.follower import follow
+
+        request = {"host": fake, "hold_load": load, "hold_key": key, "fixed_pid": pid}
+        await steps.off_loop(lambda: follow(api.choosers.connection, request))
+    else:
+        await api.hold_release(key)
+
+
+async def cmnd_comment(
+    api: ChooserApi, pid: int | None = None, *, comment: str, host: Hosts | None = None
+) -> None:
+    """Label a process and its descendants in listings, until it ends."""
+    await change_hosts(
+        api, "cmnd_comment", host, pid=os.getpid() if pid is None else pid, comment=comment
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import getpass
 import os
 import socket
 from collections.abc import Awaitable, Callable
@@ -10,6 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
+from schedload._client.local_times import show_time
 from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.addresses import format_address
 from schedload._model.errors import (
@@ -19,6 +21,7 @@ from schedload._model.errors import (
     UnavailableError,
     UsageError,
     error_from_frame,
+    recast,
 )
 from schedload._wire import PROTOCOL_VERSION
 
@@ -44,13 +47,9 @@ _MAX_IDLE = 8
 
 
 def user_name() -> str:
-    if name := os.environ.get("LOGNAME") or os.environ.get("USER") or os.environ.get("USERNAME"):
-        return name
-    import pwd
-
     try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
+        return getpass.getuser()
+    except (KeyError, OSError):  # The account has no name.
         return str(os.getuid())
 
 
@@ -70,11 +69,11 @@ class _FailedBack(Exception):
 
 
 class Outdated(Exception):
-    """A waiting request has left the queue, since its caller now wants to ask for another."""
+    """A waiting request has left the queue, because its caller wants to change it."""
 
 
 class Waiter:
-    """A request with `wait`, through all the times that it is sent."""
+    """The state of a request with `wait`. It lasts while the request is sent again."""
 
     def __init__(self, seconds: float, on_waiting: OnWaiting | None) -> None:
         self.seconds = seconds
@@ -88,7 +87,7 @@ class Waiter:
         self.queued_at: float | None = None
 
     def with_time_waited(self, request: Message) -> Message:
-        """That time sets its place in line, so call this after connecting, which may be slow."""
+        """The time waited sets its place in line. Call this after connecting, which may be slow."""
         waited = monotonic() - self._began
         left = max(0.001, self.seconds - waited)
         return request | {"wait": left, "waited": request.get("waited", 0) + waited}
@@ -98,7 +97,7 @@ class Choosers:
     """Each call borrows a connection of its own, so callers never wait for one another."""
 
     def __init__(self, connection: Connection, timeout: float) -> None:
-        # Whether a chooser that is not the leader will do, as it does for its own history.
+        # Whether to accept a chooser that is not the leader. One can answer for its own history.
         self.takes_followers = False
         self.connection = connection
         self.timeout = timeout
@@ -122,7 +121,8 @@ class Choosers:
         self._pid = os.getpid()
         self.is_closed = False
 
-    async def _open(self, address: Address, timeout: float) -> Channel:
+    async def open(self, address: Address, timeout: float) -> Channel:
+        """A new connection to that chooser. The caller closes it."""
         hello: Hello = {
             "op": "hello",
             "version": PROTOCOL_VERSION,
@@ -139,14 +139,16 @@ class Choosers:
         except ChooserUnreachable as failure:
             self.note_failure(address, failure)
             raise
+        except AuthError as error:
+            raise recast(error, AuthError, self.connection.with_origin(error)) from None
         self.current = address
         self._demoted_until.pop(address, None)
-        is_best = address == self._addresses[0] or channel.welcome.get("replicated")
+        is_best = address == self._addresses[0] or channel.welcome["replicated"]
         self._fail_back_at = None if is_best else monotonic() + _FAIL_BACK_SECONDS
         return channel
 
     def note_failure(self, address: Address, failure: ChooserUnreachable) -> None:
-        if failure.timed_out:
+        if failure.cause == "timed_out":
             self._demoted_until[address] = monotonic() + _DEMOTE_SECONDS
 
     def _is_demoted(self, address: Address) -> bool:
@@ -154,19 +156,21 @@ class Choosers:
 
     async def connect(self) -> Channel:
         """A new connection to the first chooser that answers."""
-        problems, is_transient, refusal = [], False, None
+        problems, is_electing, refusal = [], False, None
         order = sorted(
             self._addresses, key=lambda one: (self._is_demoted(one), one != self.current)
         )
         for address in order:
             try:
-                return await self._open(address, self.answer_timeout)
+                return await self.open(address, self.answer_timeout)
             except ChooserUnreachable as failure:
                 problems.append(f"{format_address(address)}: {failure}")
-                is_transient |= failure.is_transient
+                is_electing |= failure.cause == "not_leader"
             except AuthError as error:
-                refusal = refusal or AuthError(self.connection.with_origin(error))
-        raise refusal or ChooserUnreachable("; ".join(problems), is_transient=is_transient)
+                refusal = refusal or error
+        raise refusal or ChooserUnreachable(
+            "; ".join(problems), "not_leader" if is_electing else ""
+        )
 
     async def fail_back(self) -> None:
         """On a standby, now and then see whether an earlier choice answers again."""
@@ -176,12 +180,12 @@ class Choosers:
         for address in self._addresses[: self._addresses.index(self.current)]:
             if not self._is_demoted(address):
                 try:
-                    self._idle.append(await self._open(address, _FAIL_BACK_TIMEOUT))
+                    self._idle.append(await self.open(address, _FAIL_BACK_TIMEOUT))
                     return
-                except (ChooserUnreachable, AuthError):
+                except (ChooserUnreachable, AuthError, ChooserTooOld):
                     pass
 
-    def _idle_channel(self, request: Message) -> Channel | None:
+    def _idle_channel(self) -> Channel | None:
         if self.is_closed:
             raise UsageError("this Client is closed")
         if self._pid != os.getpid():  # A forked child must not use its parent's connections.
@@ -192,23 +196,14 @@ class Choosers:
                 channel = self._idle.pop()
             except IndexError:
                 return None
-            # An idle channel's welcome may be from before an upgrade, so only a new one can refuse.
-            if channel.address == self.current and not channel.shortcoming(request):
+            if channel.address == self.current:
                 return channel
             channel.close()
-
-    async def _new_channel(self, request: Message) -> Channel:
-        channel = await self.connect()
-        if shortcoming := channel.shortcoming(request):
-            self._idle.append(channel)
-            where = format_address(channel.address)
-            raise ChooserTooOld(f"the chooser at {where} needs upgrading: {shortcoming}")
-        return channel
 
     async def _attempt(self, request: Message, timeout: float, waiter: Waiter | None) -> Any:
         if self._fail_back_at is not None and not self.is_closed:
             await self.fail_back()
-        channel = self._idle_channel(request) or await self._new_channel(request)
+        channel = self._idle_channel() or await self.connect()
         self._busy.add(channel)
         if waiter and waiter.is_retrying:
             request = waiter.with_time_waited(request)
@@ -228,7 +223,7 @@ class Choosers:
         finally:
             self._busy.discard(channel)
         if answer["op"] == "error":
-            raise error_from_frame(answer)
+            raise error_from_frame(answer, show_time)
         answer["welcome"] = channel.welcome
         return answer
 
@@ -287,7 +282,8 @@ class Choosers:
                 if waiter and waiter.queued_at is not None:
                     give_up_at = max(waiter.queued_at + self.timeout, waiter.ends_at)
                     was_answering = True
-                may_return = (was_answering or failure.is_transient or self.current) and retry
+                is_electing = failure.cause == "not_leader"
+                may_return = (was_answering or is_electing or self.current) and retry
                 if not may_return or monotonic() >= give_up_at:
                     if retry:
                         self.current = None

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from schedload._client.requests import Keywords
     from schedload._wire import Message
 
-    ListHosts = Callable[[Keywords], Awaitable[list[Host]]]
+    ListHosts = Callable[..., Awaitable[list[Host]]]
 
 # A little less than the time between a chooser's `waiting` frames.
 _LISTING_SECONDS = 0.9
@@ -40,7 +40,7 @@ async def _with_candidates(part: Keywords, list_hosts: ListHosts) -> Keywords:
     part["host"] = part.pop("hosts", part.get("host"))
     selection = {name: part[name] for name in keywords.SELECTION if part.get(name) is not None}
     del part["host"]
-    found = await list_hosts({"allow_reserved": False} | selection)
+    found = await list_hosts(**{"allow_reserved": False} | selection)
     if not (selection.keys() & {"classes", "host"} or part.get("mine")):
         found = [host for host in found if not host.get("by_request")]
     if callable(match):

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import os
 import threading
-from _weakrefset import WeakSet  # `weakref` imports more.
 from collections.abc import Iterator
 from time import monotonic
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import msgpack
 
@@ -86,8 +86,8 @@ class Heartbeat:
         # The jobs that some of those requests may start.
         self._expected: dict[int, OwnedJob] = {}
         self._serial = self._changes = self._needed_for = self._tries = 0
-        # The last request that was made before a silence long enough for holds to lapse.
-        self._doubted_serial = 0
+        # Grants up to this serial may have expired, because no beat was sent for too long.
+        self._maybe_expired_serial = 0
         self._is_running = False
         # The chooser's count of lapses and ours of failed calls, at the last `_compare_lists`.
         self._agreed: tuple[object, ...] = ()
@@ -95,7 +95,7 @@ class Heartbeat:
         self._confirmed_until = self._beat_at = self._needed_at = 0.0
 
     async def begin(self, options: Keywords) -> Keywords:
-        """Note a request, and return its options with an owner's. Then call `keep` or `abandon`."""
+        """Note a request, and add the owner's keys to it. Then call `keep` or `abandon`."""
         with self._lock:
             self._serial += 1
             self._changes += 1
@@ -140,7 +140,7 @@ class Heartbeat:
             self._holds[key] = hold
             channel = self._heartbeat_channel
             is_same_chooser = channel and channel.welcome["epoch"] == hold.confirmed_by["epoch"]
-            hold.is_in_doubt = serial <= self._doubted_serial
+            hold.is_in_doubt = serial <= self._maybe_expired_serial
             if hold.is_in_doubt or not is_same_chooser:
                 self._agreed = ()
         return hold
@@ -251,7 +251,7 @@ class Heartbeat:
         answer = await self._ask(channel, {})
         if monotonic() > self._beat_at + answer["silence"]:
             with self._lock:
-                self._doubted_serial, self._agreed = self._serial, ()
+                self._maybe_expired_serial, self._agreed = self._serial, ()
         miscounted = changes == self._changes and not held <= answer["holds"] <= held + pending
         if miscounted or self._agreed != (answer["lapses"], self._choosers.failed_calls):
             await self._compare_lists(channel, answer["lapses"])
@@ -276,5 +276,5 @@ class Heartbeat:
         for key, hold in holds.items():
             if key not in lost:
                 hold.confirmed_by, hold.is_in_doubt = channel.welcome, False
-            elif hold.jobs or self.forget(hold):  # One with jobs is still claimed, for their sake.
+            elif hold.jobs or self.forget(hold):  # One with running jobs is still claimed.
                 hold.is_lost = True

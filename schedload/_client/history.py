@@ -10,9 +10,10 @@ from datetime import datetime, timedelta
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from schedload._client.api import ChooserApi, EachChooser
+from schedload._client.api import ChooserApi, each_chooser
 from schedload._client.requests import is_list
 from schedload._model.errors import Error, UsageError
+from schedload._model.sentences import Sentence
 from schedload._model.units import DAY, EARLIEST_DATE, brief, parse_duration
 
 T = TypeVar("T")
@@ -90,6 +91,7 @@ def _events_once(parts: list[list[Row]]) -> list[Row]:
         when, by = latest.get((row["event"], row["hostname"]), (0, number))
         if by == number or row["user"] or row["time"] > when + _SAME_EVENT_SECONDS:
             latest[row["event"], row["hostname"]] = row["time"], number
+            row["text"] = Sentence(row.pop("parts", [row["text"]]))
             kept.append(row)
     return kept
 
@@ -108,10 +110,10 @@ def parse_past(since: Moment | None, until: Moment | None) -> tuple[float, float
 
 async def ask_each(
     api: ChooserApi, what: str, ask: Callable[[ChooserApi], Awaitable[T]]
-) -> tuple[list[T], list[str]]:
-    """The choosers' answers, and which are missing. It fails only if none answers."""
+) -> list[T]:
+    """The choosers' answers, with a warning for each that is missing. It fails only if none answers."""
     answers, errors = [], []
-    with EachChooser(api) as choosers:
+    with each_chooser(api) as choosers:
         for chooser in choosers or [api]:
             try:
                 answers.append(await ask(chooser))
@@ -119,19 +121,40 @@ async def ask_each(
                 errors.append(error)
     if not answers:
         raise errors[0]
-    return answers, [f"a chooser's part of the {what} is missing: {error}" for error in errors]
+    for missed in errors:
+        api.warn(f"a chooser's part of the {what} is missing: {missed}")
+    return answers
 
 
 async def read_history(
     api: ChooserApi, since: Moment | None, until: Moment | None, **filters: object
-) -> tuple[list[Row], list[str]]:
-    """The rows, oldest first, and why any may be missing."""
+) -> list[Row]:
+    """Oldest first, with a warning if any may be missing. An event's text is a `Sentence`."""
     if is_list(str(filters.get("host"))):
         raise UsageError("history takes one host, not a list")
     start, end = parse_past(since, until)
-    answers, problems = await ask_each(
-        api, "history", lambda chooser: chooser.history(since=start, until=end, **filters)
+    answers = await ask_each(
+        api, "history", lambda chooser: chooser.ask("history", since=start, until=end, **filters)
     )
-    parts = [[row for page in pages for row in json.loads(page)] for pages, _ in answers]
-    problems += [f"the latest rows may be missing: {problem}" for _, problem in answers if problem]
-    return (_events_once if filters.get("events") else _jobs_once)(parts), problems
+    parts = [[row for page in one["rows"] for row in json.loads(page)] for one in answers]
+    for problem in filter(None, (one["problem"] for one in answers)):
+        api.warn(f"the latest rows may be missing: {problem}")
+    return (_events_once if filters.get("events") else _jobs_once)(parts)
+
+
+async def history(
+    api: ChooserApi,
+    *,
+    since: float | str | datetime | None = None,
+    until: float | str | datetime | None = None,
+    user: str | None = None,
+    host: str | None = None,
+    app: str | None = None,
+    events: bool = False,
+) -> list[dict[str, Any]]:
+    """The jobs that have ended, or with `events` what happened to hosts, oldest first.
+
+    By default it covers the last day. If a part cannot be read, it gives a RuntimeWarning.
+    """
+    rows = await read_history(api, since, until, user=user, host=host, app=app, events=events)
+    return [row | {"text": str(row["text"])} for row in rows] if events else rows

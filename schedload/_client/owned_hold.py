@@ -35,7 +35,7 @@ class OwnedHold:
         self.options = options
         self.confirmed_by = grant["welcome"]
         self.is_lost = self.is_released = False
-        # Asked for before a long silence and read after it, so it may have lapsed unread.
+        # Its grant was read after a long gap in the heartbeat, so it may have expired already.
         self.is_in_doubt = False
         # Replaced and never changed in place, since other threads read it.
         self.jobs: tuple[OwnedJob, ...] = ()

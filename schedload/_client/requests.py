@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Unpack
 
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.text import parse_text
-from schedload._model.units import MB, parse_duration, parse_size, parse_wait
+from schedload._model.units import MB, parse_size, parse_wait
 from schedload._wire import MAX_FRAME
 
 if TYPE_CHECKING:
@@ -21,19 +21,6 @@ if TYPE_CHECKING:
 
 _SETS = (set, frozenset)
 _LIST_MARKS = frozenset(",[] \t\n")
-# These are sent as plain numbers, since a chooser of release 1.0.0 reads fewer of their forms.
-_NUMBERS = {
-    **dict.fromkeys(("hold_time", "duration"), parse_duration),
-    **dict.fromkeys(("hold_load", "load"), keywords.parse_load),
-}
-
-
-def put_numbers(given: dict[str, Any]) -> dict[str, Any]:
-    """In place, since an owned hold keeps its options and sends them again."""
-    for name in given:
-        if name in _NUMBERS and given[name] is not None:
-            given[name] = _NUMBERS[name](given[name], name)
-    return given
 
 
 def put_hosts(given: dict[str, Any]) -> dict[str, Any]:
@@ -67,6 +54,12 @@ def check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             raise UsageError(f"unknown keyword {name}{suggestion(name, known)}")
+
+
+def public(request: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a request from the library's caller, or raise if it has an undocumented keyword."""
+    check_names(request, keywords.PUBLIC)
+    return request
 
 
 class ResourceReq:
@@ -117,3 +110,18 @@ def split(request: Mapping[str, Any]) -> tuple[Keywords, Keywords]:
         elif value is not None:
             options[name] = parse_wait(value, name) if name == "wait" else value
     return part, options
+
+
+def split_resources(
+    resources: Iterable[ResourceReq], hold_options: Mapping[str, Any]
+) -> tuple[list[Keywords], Keywords]:
+    """The parts and options of `Client.schedule`."""
+    check_names(hold_options, {*keywords.HOLD, "hold_load"})
+    shared, options = split(hold_options)
+    parts = []
+    for resource in resources:
+        if not isinstance(resource, ResourceReq):
+            raise UsageError("schedule takes a list of ResourceReq")
+        part = split(resource._keywords)[0]
+        parts.append(part if "cpus" in part else shared | part)
+    return parts, options

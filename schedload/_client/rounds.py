@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from schedload._client.failover import Choosers
-from schedload._client.heartbeat import Heartbeat
+from schedload._client import requests
+from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.starting import end_frame, start_frame, take_answer
 
 if TYPE_CHECKING:
-    from schedload._client.requests import Keywords
     from schedload._model.messages import CopyEnding, JobResult, Started
     from schedload._wire import Message
 
@@ -55,9 +54,14 @@ def _end_entry(end: End) -> Message:
     return {**entry, **(end.result or {}), "key": end.hold.key}
 
 
-async def batch_round(
-    choosers: Choosers, heartbeat: Heartbeat, asked: Round, picks: list[tuple[Message, Keywords]]
-) -> RoundAnswer:
+async def batch_round(api: ChooserApi, asked: Round) -> RoundAnswer:
+    """If this raises, each start, end and pick can be done singly."""
+    heartbeat, picks = api.heartbeat, []
+    split = (requests.split(pick.request) for pick in asked.picks)
+    # Every request is checked before the heartbeat is told of any.
+    for frame, options in [(api.owned_frame([part], options), options) for part, options in split]:
+        options = await heartbeat.begin(options)
+        picks.append((frame | options, options))
     for hold, job in asked.starts:
         heartbeat.add_job(hold, job)
     for (frame, options), pick in zip(picks, asked.picks, strict=True):
@@ -78,7 +82,7 @@ async def batch_round(
         return started if started and take_answer(hold, job, started, asked_at) else None
 
     try:
-        answer = await choosers.call(request, retry=False)
+        answer = await api.choosers.call(request, retry=False)
         for (_, options), grant in zip(picks, answer["grants"], strict=False):
             grant["welcome"], started = answer["welcome"], grant.get("started")
             hold = heartbeat.keep(options["serial"], options, grant, has_job=bool(started))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
-from schedload._model import keywords
+from schedload._model.addresses import format_address
 from schedload._model.errors import AuthError, ProtocolError, error_from_frame
-from schedload._wire import MAX_ANSWER, Decoder, encode
+from schedload._wire import MAX_ANSWER, Decoder, check_revision, encode
 
 if TYPE_CHECKING:
     import ssl
@@ -24,45 +25,59 @@ if TYPE_CHECKING:
 _WITHDRAWING_SECONDS = 1
 
 
-class ChooserUnreachable(Exception):
-    """This chooser did not answer. Another may, or this one later."""
+# The causes that tell apart the failures to connect. The last two are errors of name lookup.
+_CAUSES = {
+    errno.ECONNREFUSED: "connection_refused",
+    socket.EAI_NONAME: "unknown_name",
+    socket.EAI_AGAIN: "name_lookup",
+}
+# By OpenSSL's number for each failure to verify a certificate.
+_CERTIFICATE_CAUSES = {
+    9: "certificate_early",
+    10: "certificate_expired",
+    62: "certificate_name",
+    64: "certificate_name",
+    92: "certificate_key_usage",
+}
 
-    def __init__(self, reason: str, *, timed_out: bool = False, is_transient: bool = False) -> None:
+
+class ChooserUnreachable(Exception):
+    """This chooser did not answer. Another may, or this one later. `cause` is as an Error's."""
+
+    def __init__(self, reason: str, cause: str = "", **fields: Any) -> None:
         super().__init__(reason)
-        self.timed_out = timed_out
-        # Whether the cause is expected to end soon, as an election does.
-        self.is_transient = is_transient
+        self.cause, self.fields = cause, fields
 
 
 def _unreachable(error: OSError | ProtocolError) -> ChooserUnreachable:
     if isinstance(error, TimeoutError):
-        return ChooserUnreachable("it did not answer in time", timed_out=True)
-    return ChooserUnreachable(getattr(error, "strerror", None) or str(error))
+        return ChooserUnreachable("it did not answer in time", "timed_out")
+    if isinstance(error, OSError) and error.strerror:
+        return ChooserUnreachable(error.strerror, _CAUSES.get(error.errno or 0, ""))
+    return ChooserUnreachable(str(error))
 
 
-async def _secured(
-    plain: socket.socket, tls: ssl.SSLContext, host: str, timeout: float
-) -> socket.socket:
+def _check_tls_failure(error: OSError, host: str) -> None:
+    """Raise an AuthError if TLS settings are the cause."""
     import ssl
 
-    try:
-        return await steps.start_tls(plain, tls, host, timeout)
-    except ssl.SSLCertVerificationError as error:
+    if isinstance(error, ssl.SSLCertVerificationError):
         raise AuthError(
-            f"the certificate of {host} is not trusted: {error.verify_message}; check tls_ca"
+            f"the certificate of {host} is not trusted: {error.verify_message}; check tls_ca",
+            cause=_CERTIFICATE_CAUSES.get(error.verify_code, "certificate_untrusted"),
         ) from None
-    except ssl.SSLError as error:
-        if error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-            raise AuthError(
-                f"the chooser on {host} does not speak TLS, and tls_ca is set"
-            ) from None
-        raise
+    if isinstance(error, ssl.SSLError) and error.reason in (
+        "WRONG_VERSION_NUMBER",
+        "RECORD_LAYER_FAILURE",
+    ):
+        message = f"the chooser on {host} does not speak TLS, and tls_ca is set"
+        raise AuthError(message, cause="tls_absent") from None
 
 
 class Channel:
     """One caller uses it at a time. Close it if a call raises or is interrupted."""
 
-    __slots__ = ("address", "welcome", "_unknown_keywords", "_socket", "_decoder")
+    __slots__ = ("address", "welcome", "_socket", "_decoder")
 
     def __init__(self, address: Address, connection: socket.socket) -> None:
         self.address = address
@@ -74,38 +89,27 @@ class Channel:
         cls, address: Address, hello: Hello, tls: ssl.SSLContext | None, timeout: float
     ) -> Channel:
         try:
-            channel = cls(address, await steps.connect(address, timeout))
-            try:
-                await channel._greet(hello, tls, timeout)
-            except BaseException:
-                channel.close()
-                raise
+            channel = cls(address, await steps.connect(address, tls, timeout))
         except OSError as error:
+            if tls:
+                _check_tls_failure(error, address[0])
             raise _unreachable(error) from None
+        try:
+            await channel._greet(hello, timeout)
+        except BaseException:
+            channel.close()
+            raise
         return channel
 
-    async def _greet(self, hello: Hello, tls: ssl.SSLContext | None, timeout: float) -> None:
-        if tls:
-            self._socket = await _secured(self._socket, tls, self.address[0], timeout)
+    async def _greet(self, hello: Hello, timeout: float) -> None:
         answer = await self.ask(hello, timeout)
         if answer.get("code") in ("auth", "usage"):
             raise error_from_frame(answer)
         if answer["op"] != "welcome":
-            raise ChooserUnreachable(str(answer.get("message", "it is not a chooser")))
+            message = str(answer.get("message", "it is not a chooser"))
+            raise ChooserUnreachable(message, answer.get("cause", ""))
+        check_revision(answer, format_address(self.address))
         self.welcome: Welcome = answer
-        self._unknown_keywords = set(keywords.ADDED).difference(answer.get("keywords", ()))
-
-    def shortcoming(self, request: Message) -> str | None:
-        """What of the request this chooser is too old for, if anything."""
-        op = request["op"]
-        if op in keywords.ADDED_OPERATIONS and op not in self.welcome.get("operations", ()):
-            return f"it cannot {keywords.ADDED_OPERATIONS[op]}"
-        for name in self._unknown_keywords:
-            if any(given.get(name) is not None for given in (request, *request.get("parts", ()))):
-                if name == "hosts":
-                    return "it cannot take a list of hosts"
-                return f"it does not know the keyword {name}, and would ignore it"
-        return None
 
     def certificate_expiry(self) -> float | None:
         """Seconds since 1970, or None without TLS."""
@@ -146,14 +150,13 @@ class Channel:
                 if on_waiting:
                     await on_waiting(frame)
             elif op == "error" and frame["code"] in ("not_leader", "protocol"):
-                is_transient = frame["code"] == "not_leader"
-                raise ChooserUnreachable(frame["message"], is_transient=is_transient)
+                raise ChooserUnreachable(frame["message"], frame["code"], **frame.get("fields", {}))
             else:
                 frame["rows"] = rows
                 return frame
 
     async def withdraw(self) -> Any:
-        """Give up the request in hand, and return its grant if that was already on the way.
+        """Give up the current request, and return its grant if that was already on the way.
 
         A chooser takes a waiter out of the queue before it hangs up in turn.
         """

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from schedload._client import steps
-from schedload._model.errors import ChooserTooOld, RefusedError, UnavailableError
+from schedload._client.api import ChooserApi
+from schedload._model.errors import ChooserTooOld, Error, UnavailableError
+from schedload._model.units import DAY
 
 if TYPE_CHECKING:
-    from schedload._client.failover import Choosers
-    from schedload._client.heartbeat import Heartbeat
     from schedload._client.owned_hold import OwnedHold, OwnedJob
-    from schedload._model.messages import CopyEnding, JobStart, Started
+    from schedload._model.messages import CopyEnding, EndedSubmission, JobStart, Started
     from schedload._wire import Message
 
 # A confirmation that is older than this, as after Ctrl-Z, is asked for again.
@@ -21,14 +22,13 @@ _FRESH_SECONDS = 2
 _RETRY_SECONDS = 0.05
 
 
-async def start_job(
-    choosers: Choosers, heartbeat: Heartbeat, hold: OwnedHold, job: OwnedJob
-) -> Started:
-    heartbeat.add_job(hold, job)
+async def start_job(api: ChooserApi, hold: OwnedHold, job: OwnedJob) -> Started:
+    """Have the chooser confirm the hold, and charge it to the job. Then call `end_job`."""
+    api.heartbeat.add_job(hold, job)
     # After a restart, the heartbeat or the host's reporter may not be back yet.
-    for _ in range(1 + int(choosers.timeout / _RETRY_SECONDS)):
+    for _ in range(1 + int(api.choosers.timeout / _RETRY_SECONDS)):
         asked_at = monotonic()
-        started = await _ask_to_start(choosers, hold, job.start)
+        started: Started = await api.choosers.call(start_frame(hold, job.start))
         if hold.is_released or (hold.is_lost and started["state"] == "later"):
             break
         if take_answer(hold, job, started, asked_at):
@@ -61,34 +61,32 @@ def end_frame(hold: OwnedHold, job: OwnedJob, endings: Mapping[int, CopyEnding])
     }
 
 
-async def _ask_to_start(choosers: Choosers, hold: OwnedHold, start: JobStart) -> Started:
-    try:
-        if "operations" in hold.confirmed_by or start["detached"]:
-            started: Started = await choosers.call(start_frame(hold, start))
-            return started
-    except ChooserTooOld:
-        if start["detached"]:
-            raise
-    try:  # A chooser of release 1.0.0 refuses this if the hold has ended.
-        for copy in start["copies"]:
-            process = {"pid": copy["session"], "rank": copy["rank"]}
-            await choosers.call({"op": "attach", "key": hold.key, "confirm": False, **process})
-    except RefusedError:
-        return {"state": "later"}
-    return {"state": "started", "reporters": [None] * len(start["copies"])}
-
-
 async def end_job(
-    choosers: Choosers,
-    heartbeat: Heartbeat,
-    hold: OwnedHold,
-    job: OwnedJob,
-    endings: Mapping[int, CopyEnding],
+    api: ChooserApi, hold: OwnedHold, job: OwnedJob, endings: Mapping[int, CopyEnding]
 ) -> None:
+    """Give the endings that are known, by rank. No chooser need be answering."""
     try:
-        if "operations" in hold.confirmed_by:
-            await choosers.call(end_frame(hold, job, endings), retry=False)
+        await api.choosers.call(end_frame(hold, job, endings), retry=False)
     except (UnavailableError, ChooserTooOld):
-        pass  # Its reporter will say, or the heartbeat that it runs no more.
+        pass  # The chooser learns of the end later, from the reporter or the heartbeat.
     finally:
-        heartbeat.remove_job(hold, job)
+        api.heartbeat.remove_job(hold, job)
+
+
+async def start_failed(api: ChooserApi, hold: OwnedHold, rank: int) -> None:
+    """Record that a slot's host could not start a job. No chooser need be answering."""
+    with suppress(Error):
+        await api.choosers.call({"op": "start_failed", "key": hold.key, "rank": rank}, retry=False)
+
+
+async def end_submission(api: ChooserApi, ended: EndedSubmission, *, is_detached: bool) -> None:
+    """A detached command keeps trying for a day, since nothing else would record its result."""
+    give_up_at = monotonic() + (DAY if is_detached else 0)
+    while True:
+        try:
+            await api.choosers.call({"op": "end_submission", **ended}, retry=False)
+            return
+        except Error as error:
+            if not isinstance(error, UnavailableError) or monotonic() >= give_up_at:
+                return
+        await steps.sleep(1)

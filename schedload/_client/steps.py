@@ -1,4 +1,4 @@
-"""The steps by which the protocol layer waits. Each only asks; a driver does what it says.
+"""The steps by which the protocol layer waits. Each yields a request to a driver, which does it.
 
 The layer's `async def` functions belong to no event loop. They await nothing but each other and
 these steps, so one body of code serves two drivers: `blocking.block`, and `awaiting.drive` for
@@ -11,7 +11,6 @@ included. The steps that clean up after that are not cancelled again, so keep th
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from functools import wraps
 from types import coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,13 +26,8 @@ if TYPE_CHECKING:
 
 
 @coroutine
-def connect(address: Address, timeout: float) -> Step[socket]:
-    return (yield "connect", (address, timeout))
-
-
-@coroutine
-def start_tls(plain: socket, tls: SSLContext, host: str, timeout: float) -> Step[socket]:
-    return (yield "start_tls", (plain, tls, host, timeout))
+def connect(address: Address, tls: SSLContext | None, timeout: float) -> Step[socket]:
+    return (yield "connect", (address, tls, timeout))
 
 
 @coroutine
@@ -51,25 +45,3 @@ def sleep(seconds: float) -> Step[None]:
 def off_loop(function: Callable[[], T]) -> Step[T]:
     """Call a function that blocks, as those that use ssh do. Cancelling leaves it running."""
     return (yield "off_loop", (function,))
-
-
-if TYPE_CHECKING:
-    from schedload._client.call_type import call as call
-else:
-
-    def call(method):
-        """Mark a public method of a base class, for `driven`."""
-        method.is_call = True
-        return method
-
-
-def driven(wrap: Callable[[Any], Any]) -> Callable[[type[T]], type[T]]:
-    """Give a class each `call` of its base, as wrapped by one of the drivers."""
-
-    def decorate(cls: type[T]) -> type[T]:
-        for name, method in vars(cls.__bases__[0]).items():
-            if hasattr(method, "is_call"):
-                setattr(cls, name, wraps(method)(wrap(method)))
-        return cls
-
-    return decorate

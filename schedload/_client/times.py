@@ -1,4 +1,4 @@
-"""Times to come, as people type and read them, in this process's time zone."""
+"""Times to come, as people type them, in this process's time zone."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 import time
 from datetime import UTC, date, datetime, timedelta, tzinfo
 
+from schedload._client.local_times import WEEKDAYS, local_sentence
 from schedload._model.errors import UsageError
 from schedload._model.sentences import LAST_DATE
 from schedload._model.units import EARLIEST_DATE, HOUR, MINUTE, brief, parse_duration
@@ -13,7 +14,6 @@ from schedload._model.units import EARLIEST_DATE, HOUR, MINUTE, brief, parse_dur
 Moment = float | str | date
 
 _DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
-_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _MONTHS = (
     "january", "february", "march", "april", "may", "june", "july", "august", "september",
     "october", "november", "december",
@@ -33,25 +33,6 @@ _LONGEST_TEXT = 100
 
 class _Ambiguous(Exception):
     """Its argument says why."""
-
-
-def show_time(moment: float) -> str:
-    """In a form that `parse_time` reads back."""
-    local = time.localtime(min(moment, LAST_DATE))
-    clock = time.strftime("%Y-%m-%d %H:%M" + ":%S" * bool(local.tm_sec) + " %Z", local)
-    return f"{_WEEKDAYS[local.tm_wday][:3].title()} {clock}"
-
-
-def with_local_times(message: str) -> str:
-    """A chooser does not know our zone, so its messages give times in UTC."""
-
-    def local(found: re.Match[str]) -> str:
-        try:
-            return show_time(datetime.fromisoformat(found[0]).timestamp())
-        except ValueError:  # It is part of a comment.
-            return found[0]
-
-    return re.sub(r"[0-9]{4}(-[0-9]{2}){2}T[0-9]{2}(:[0-9]{2}){2}Z", local, message)
 
 
 def _seconds(moment: datetime, zone_name: str | None = None) -> float:
@@ -80,7 +61,7 @@ def _time_of_day(found: re.Match[str]) -> timedelta:
     if found[4]:
         if not 1 <= hour <= 12:
             raise ValueError
-        hour = hour % 12 + 12 * (found[4] == "pm")
+        hour = hour % 12 + (12 if found[4] == "pm" else 0)
     if max(minute, second) > 59 or (hour, minute, second) > (24, 0, 0):
         raise ValueError
     return timedelta(hours=hour, minutes=minute, seconds=second)
@@ -91,14 +72,14 @@ def _dates(
 ) -> tuple[list[date], timedelta]:
     """The days that some words may mean, in order, and how long ago one still counts as meant."""
     text = " ".join(words)
-    weekday = _index(words[0], _WEEKDAYS) if words else None
+    weekday = _index(words[0], WEEKDAYS) if words else None
     if not words or (weekday is not None and len(words) == 1):
         days = (base + timedelta(offset) for offset in range(8))
         return [day for day in days if weekday in (None, day.weekday())], recent[bool(words)]
     if weekday is not None:
         days_meant, slack = _dates(words[1:], today, base, recent)
         if not (agreeing := [day for day in days_meant if day.weekday() == weekday]):
-            raise _Ambiguous(f"is not a {_WEEKDAYS[weekday].title()}")
+            raise _Ambiguous(f"is not a {WEEKDAYS[weekday].title()}")
         return agreeing, slack
     if text in _DAYS:
         return [today + timedelta(_DAYS[text])], recent[0]
@@ -108,7 +89,7 @@ def _dates(
         raise _Ambiguous(
             "is ambiguous: the day or the month may come first; write 2027-03-04, mar 4 or 9:30"
         )
-    if words[0] == "next" and _index(words[-1], _WEEKDAYS) is not None:
+    if words[0] == "next" and _index(words[-1], WEEKDAYS) is not None:
         raise _Ambiguous(f"is ambiguous; write {words[-1]} for the coming one, or give the date")
     months = [month for word in words[:2] if (month := _index(word, _MONTHS)) is not None]
     numbers = re.fullmatch(
@@ -200,11 +181,13 @@ def parse_period(
     begins = now if start is None else parse_time(start, names[0], now, now)
     # The present minute may be named, and a program's "now" is a moment old.
     if begins < now - (2 if begins % MINUTE else MINUTE):
-        hint = "; write now, or name the day" * (begins > now - 24 * HOUR)
-        raise UsageError(f"{names[0]} is in the past: {show_time(begins)}{hint}")
+        hint = "; write now, or name the day" if begins > now - 24 * HOUR else ""
+        raise UsageError(local_sentence(f"{names[0]} is in the past: ", begins, hint))
     begins = max(begins, now)
     ends = None if until is None else parse_time(until, names[1], now, begins)
     if ends is not None and ends <= begins:
-        why = f"is not after the start, {show_time(begins)}" if begins > now else "is in the past"
-        raise UsageError(f"{names[1]}, {show_time(ends)}, {why}")
+        why = (
+            local_sentence("is not after the start, ", begins) if begins > now else "is in the past"
+        )
+        raise UsageError(local_sentence(f"{names[1]}, ", ends, ", ", why))
     return begins if begins > now else None, ends

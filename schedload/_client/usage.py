@@ -99,8 +99,8 @@ async def read_usage(
     by: str | None = None,
     name: str | None = None,
     step: float | None = None,
-) -> tuple[list[UsageSpan], list[str]]:
-    """The spans, by time, kind and most CPU held; and why any use may be missing."""
+) -> list[UsageSpan]:
+    """The spans, by time, kind and most CPU held, with a warning if any use may be missing."""
     start, end = parse_past(since, until)
     step = None if step is None else parse_duration(step, "step")
     edges = _edges(start, max(start, time.time()) if end is None else end, step)
@@ -114,10 +114,9 @@ async def read_usage(
         "step": step,
         "steps": None if step is None else len(edges) - 1,
     }
-    answers, problems = await ask_each(api, "usage", lambda one: one.usage_samples(**query))
+    answers = await ask_each(api, "usage", lambda one: one.ask("usage_samples", **query))
     # Two addresses may lead to one chooser.
     parts = list({answer["epoch"]: answer for answer in answers}.values())
-    problems += [
-        f"the latest use may be missing: {one['problem']}" for one in parts if one["problem"]
-    ]
-    return add_up(parts, edges), problems
+    for problem in filter(None, (one["problem"] for one in parts)):
+        api.warn(f"the latest use may be missing: {problem}")
+    return add_up(parts, edges)

@@ -164,7 +164,7 @@ def load(filename: str, read: Reader) -> dict[str, Any]:
         with open(filename, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read {filename}: {error.strerror}") from None
+        raise ConfigError(f"cannot read {filename}: {error.strerror}", cause="unreadable") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{filename} is larger than the limit of {MAX_FILE_BYTES} bytes")
     try:

@@ -33,21 +33,24 @@ def _places(basename: str, flag: str | None) -> list[str]:
     return [os.path.join(home, "schedload", basename), os.path.join(SYSTEM_CONFIG_DIR, basename)]
 
 
+def existing_configs(basename: str, flag: str | None) -> list[str]:
+    """The first is read, and hides the others."""
+    return list(filter(os.path.exists, _places(basename, flag)))
+
+
 def find_config(basename: str, flag: str | None) -> str | None:
     """The file that a program should read, or None. One that was asked for must exist."""
     chosen = flag or os.environ.get("SCHEDLOAD_CONFIG")
     if chosen and not os.path.isdir(chosen):
         return chosen
-    return next(filter(os.path.exists, _places(basename, flag)), None)
+    return next(iter(existing_configs(basename, flag)), None)
 
 
 def describe_config(basename: str, flag: str | None) -> str:
     """Which file is read, and which one it hides."""
-    places = _places(basename, flag)
-    found = list(filter(os.path.exists, places))
-    if not found:
-        return f"found no {' or '.join(places)}"
-    return "read " + ", which hides ".join(found)
+    if found := existing_configs(basename, flag):
+        return "read " + ", which hides ".join(found)
+    return f"found no {' or '.join(_places(basename, flag))}"
 
 
 def default_state_dir() -> str:
@@ -95,7 +98,8 @@ def _read_token(filename: str) -> str:
         with open(filename, encoding="utf-8-sig", errors="replace") as file:
             return bare_token(file.read(4096))
     except OSError as error:
-        raise UsageError(f"cannot read token_file {filename}: {error.strerror}") from None
+        message = f"cannot read token_file {filename}: {error.strerror}"
+        raise UsageError(message, cause="unreadable") from None
 
 
 class Connection:
@@ -138,7 +142,7 @@ class Connection:
             for host, _ in self.addresses:
                 if not is_loopback(host):
                     problem = f"a token is not sent to {host} in the clear; set tls_ca"
-                    raise UsageError(self.with_origin(problem))
+                    raise UsageError(self.with_origin(problem), cause="token_in_clear")
 
     def with_origin(self, problem: object) -> str:
         return f"{problem} ({self.origin})" if self.origin else str(problem)

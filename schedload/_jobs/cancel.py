@@ -15,7 +15,7 @@ from schedload._client.api import ChooserApi
 from schedload._jobs.following import locate, unknown
 from schedload._jobs.ssh_transport import Errands
 from schedload._jobs.wrapper import frames
-from schedload._model.errors import AuthError, Error, RefusedError
+from schedload._model.errors import AuthError, Error, RefusedError, recast
 
 if TYPE_CHECKING:
     from schedload._model.messages import CancelRow
@@ -27,7 +27,7 @@ _SETTLING_SECONDS = 3
 _LOGINS_AT_ONCE = 8
 _OBSTACLES = {
     "token": "with a shared token, that takes a login as the job's user",
-    "old_reporter": "the reporter there needs upgrading, or cannot see its processes",
+    "unsupervised": "the reporter there cannot see its processes",
     "silent_host": "the reporter there is silent, and will pass this on when it returns",
     None: "its wrapper does not answer",
 }
@@ -73,7 +73,7 @@ async def _await_end(api: ChooserApi, name: str, ssh: list[str] | None, began: f
     rows, tried_at = await api.cancel(name), began
     while rows:
         is_late = monotonic() > began + _REPORTER_SECONDS
-        is_up_to_us = [row["obstacle"] in ("token", "old_reporter") for row in rows]
+        is_up_to_us = [row["obstacle"] in ("token", "unsupervised") for row in rows]
         untried = [
             row
             for row, is_ours in zip(rows, is_up_to_us, strict=True)
@@ -121,4 +121,4 @@ async def cancel(api: ChooserApi, names: Iterable[str], ssh: list[str] | None) -
             except (RefusedError, AuthError) as error:
                 errors.append(error)
     if errors:
-        raise type(errors[0])("\n".join(map(str, errors)))
+        raise recast(errors[0], type(errors[0]), "\n".join(map(str, errors)))

@@ -6,7 +6,7 @@ import threading
 from _queue import SimpleQueue  # `queue` imports more.
 from contextlib import suppress
 
-from schedload._client import steps
+from schedload._client import starting, steps
 from schedload._client.blocking import block
 from schedload._client.owned_hold import OwnedJob
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, StartError
@@ -120,7 +120,7 @@ class Copies:
     async def _confirm(self) -> dict[str, StartError]:
         start = self.job.start([process.start for process in self.processes])
         self._owned = OwnedJob(start, self.stop)
-        started = await self._api.start_job(self.hold, self._owned)
+        started = await starting.start_job(self._api, self.hold, self._owned)
         if started["state"] == "unsupervised":
             problem = "the reporter of {} needs upgrading, or cannot see its jobs, for --detach"
             return {
@@ -195,7 +195,7 @@ class Copies:
                     endings[process.start["rank"]] = process.ending.record()
                 elif not self._has_gone:
                     endings[process.start["rank"]] = {"reason": UNSTARTED}
-            block(self._api.end_job(self.hold, owned, endings))
+            block(starting.end_job(self._api, self.hold, owned, endings))
             self._is_over.set()
 
     def _check_hold(self) -> None:

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from schedload._client import steps
-from schedload._client.api import ChooserApi, EachChooser
+from schedload._client.api import ChooserApi, each_chooser
 from schedload._model.addresses import format_address
 from schedload._model.endings import CANCELLED, LOST, UNSTARTED
 from schedload._model.errors import Error, RefusedError, UnavailableError
@@ -46,7 +46,7 @@ async def locate(
     if _certainty(best[0]) == _CERTAIN:
         return best
     unasked = []
-    for chooser in stack.enter_context(EachChooser(api)):
+    for chooser in stack.enter_context(each_chooser(api)):
         try:
             found = await chooser.find_job(name, seconds), chooser
         except Error:
@@ -66,7 +66,7 @@ def unknown(name: str, state: JobState) -> RefusedError:
     hint = "`rschedule ps` and `history` list them"
     if unasked := state.get("unasked"):
         hint = f"the chooser at {unasked[0]} may know it, but did not answer"
-    return RefusedError(f"there is no job or batch {name}; {hint}")
+    return RefusedError(f"there is no job or batch {name}; {hint}", cause="unknown_job", id=name)
 
 
 async def find(api: ChooserApi, name: str) -> JobState:

@@ -9,7 +9,7 @@ from schedload._jobs.environment import check_variables, current_umask, soft_lim
 from schedload._jobs.ssh_options import without_harmful_flags
 from schedload._jobs.wrapper.processes import own_environment
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.text import MAX_TEXT, encodable
+from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief
 from schedload._system.ids import new_id
 from schedload._system.program import complain
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 class StartError(RefusedError):
     """The job did not begin, so it is safe to try elsewhere."""
 
-    def __init__(self, message: str, *, is_hosts_fault: bool) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, *, is_hosts_fault: bool, cause: str = "") -> None:
+        super().__init__(message, cause=cause)
         self.is_hosts_fault = is_hosts_fault
 
 
@@ -87,7 +87,7 @@ class Job:
         _check_words(argv)
         self.id = job_id or new_id()
         # As listings show it.
-        self.command = encodable((command or shlex.join(argv))[:MAX_TEXT])
+        self.command = (command or shlex.join(argv))[:MAX_TEXT]
         self.argv = argv
         self.context = context
         self.timeout = timeout

@@ -10,7 +10,6 @@ from schedload._jobs.copies import Copies
 from schedload._jobs.job import HoldLapsed
 from schedload._model.endings import Ending
 from schedload._model.errors import Error, NoMatchError, RefusedError
-from schedload._model.text import encodable
 from schedload._model.units import FOREVER
 from schedload._system.program import complain
 
@@ -38,9 +37,9 @@ def warn(message: object) -> None:
 
 def job_request(given: dict[str, Any], command: str, program: str) -> dict[str, Any]:
     """The keywords for every try at a job. Each try adds its `Job.labels`."""
-    comment = encodable(command[:_COMMENT_LENGTH])
+    comment = command[:_COMMENT_LENGTH]
     defaults = {"wait": FOREVER, "allow_none": True, "comment": comment}
-    defaults["program"] = encodable(os.path.basename(program)[:_PROGRAM_LENGTH]) or None
+    defaults["program"] = os.path.basename(program)[:_PROGRAM_LENGTH] or None
     return defaults | given | {"real": True, "job": os.urandom(8).hex()}
 
 
@@ -139,6 +138,8 @@ class Launcher:
         results, self.results = self.results, []
         try:
             if results:
-                await self._api.job_results(self._request["job"], results, replicas=replicas)
+                await self._api.ask(
+                    "job_results", job=self._request["job"], results=results, replicas=replicas
+                )
         except Error as error:
             warn(f"the job's outcome is not on record: {error}")

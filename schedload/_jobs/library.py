@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from schedload._client import steps
+from schedload._client import starting, steps
 from schedload._client.requests import check_names
 from schedload._jobs.command import Command, CompletedJob
 from schedload._jobs.copies import Copies
@@ -78,7 +78,7 @@ async def ready_on_hold(api: ChooserApi, hold: OwnedHold, job: Job, rank: int | 
     try:
         for problem in (await copies.get_ready()).values():
             if problem.is_hosts_fault:
-                await api.start_failed(hold, rank)
+                await starting.start_failed(api, hold, rank)
             raise problem
     except BaseException:
         await steps.off_loop(copies.close)

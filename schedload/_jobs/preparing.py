@@ -154,7 +154,10 @@ def read_answer(kind: int, body: bytes, host: str, job: Job, rank: int) -> CopyS
     """Raises StartError if the host is not ready."""
     if kind != frames.READY:
         # One user's missing directory must not count against the host.
-        raise StartError(f"{host} {printable(os.fsdecode(body))}", is_hosts_fault=False)
+        cause = "no_directory" if kind == frames.NO_DIRECTORY else ""
+        raise StartError(
+            f"{host} {printable(os.fsdecode(body))}", is_hosts_fault=False, cause=cause
+        )
     namespace, *words = body.decode().split()
     uid, pid, born, session, session_born = map(int, words[:5])
     start: CopyStart = {

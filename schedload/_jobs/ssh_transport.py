@@ -180,9 +180,11 @@ class Errands:
                 connection.await_greeting(_ERRAND_SECONDS)
             kind, answer, _ = connection.receive(_ERRAND_SECONDS)
         except ConnectionBroken as broken:
-            raise RefusedError(f"cannot reach {self._host}: {broken}") from None
+            message = f"cannot reach {self._host}: {broken}"
+            raise RefusedError(message, cause="login_failed", why=str(broken)) from None
         if kind != frames.DONE:
-            raise RefusedError(f"on {self._host}: {printable(os.fsdecode(answer))}")
+            why = printable(os.fsdecode(answer))
+            raise RefusedError(f"on {self._host}: {why}", cause="errand_failed", why=why)
         return answer
 
     def close(self) -> None:

@@ -150,6 +150,10 @@ def first_in(group: ExceptionGroup[Exception]) -> Exception:
     return first_in(error) if isinstance(error, ExceptionGroup) else error
 
 
+def error_class(code: str) -> type[Error]:
+    return _BY_CODE.get(code, RefusedError)
+
+
 def recast(error: Error, kind: type[E], message: str | None = None) -> E:
     """A new error with the same cause and fields, and by default the same message."""
     return kind(message or error.args[0], cause=error.cause, **error.fields)
@@ -168,7 +172,7 @@ def error_frame(error: Error) -> dict[str, Any]:
 
 
 def error_from_frame(frame: dict[str, Any], show_time: Callable[[float], str] = utc) -> Error:
-    kind = _BY_CODE.get(str(frame.get("code")), RefusedError)
+    kind = error_class(str(frame.get("code")))
     error = kind(
         Sentence(frame["parts"], show_time) if "parts" in frame else str(frame.get("message"))
     )
@@ -178,28 +182,19 @@ def error_from_frame(frame: dict[str, Any], show_time: Callable[[float], str] = 
     return error
 
 
-def _is_within(slips: int, first: str, second: str) -> bool:
-    """A slip is a letter added, left out or changed, or two letters swapped."""
-    while first and first[:1] == second[:1]:
-        first, second = first[1:], second[1:]
-    if first == second or not slips:
-        return first == second
-    swapped = first[1:2] + first[:1] + first[2:]
-    mended = (first[1:], second), (first, second[1:]), (first[1:], second[1:]), (swapped, second)
-    return any(_is_within(slips - 1, *pair) for pair in mended)
-
-
 def _is_near(typed: str, known: str) -> bool:
-    shorter = min(len(typed), len(known))
-    if shorter < 3:
+    """Whether one is a part of the other, has its letters in another order, or differs little."""
+    from difflib import SequenceMatcher
+
+    if min(len(typed), len(known)) < 3:
         return typed == known
     if known.startswith(typed) or (typed.startswith(known) and len(typed) <= 2 * len(known)):
         return True
-    if set(typed.split("_")) <= set(known.split("_")):
+    if set(typed.split("_")) <= set(known.split("_")) or sorted(typed) == sorted(known):
         return True
-    if shorter == 3 and typed[0] not in known[:2]:  # Such as `stop` and `top`.
-        return False
-    return _is_within(1 if shorter < 6 or max(len(typed), len(known)) < 8 else 2, typed, known)
+    # Short words that start differently, such as `stop` and `top`, are different words.
+    is_comparable = typed[0] == known[0] or len(known) > 3
+    return is_comparable and SequenceMatcher(None, typed, known).ratio() >= 0.75
 
 
 def _plain(word: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from schedload._model.errors import UsageError
 from schedload._model.text import parse_text
@@ -42,6 +42,7 @@ CLOSURE_FIELDS = frozenset(CLOSURES[RESERVED] + CLOSURES[DRAINED])
 # These are text, whatever they spell.
 LABEL_FIELDS = ("osname", "osvers", "archname", "cpu_model", "distro", "libc", "pool")
 
+_TIME_FIELDS = ("reserved_at", "reserved_until", "drained_at", "drained_until", "down_since")
 _BYTE_ENDINGS = (
     "_bytes",
     "_rss",
@@ -56,18 +57,12 @@ _AMOUNT_ENDINGS = ("_free", "_size", "_used")
 
 _FIELD_NAME = r"(?=.{1,100}$)[0-9]*[A-Za-z_][A-Za-z0-9_.+-]*"
 # These end up on ssh's command line, so nothing that a shell or ssh would interpret.
-_IN_A_HOST_NAME = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-"
+_HOST_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
 _IPV6_ADDRESS = r"[0-9A-Fa-f]{0,4}(:[0-9A-Fa-f.]{0,15}){2,7}"
 
 
 def parse_hostname(value: object, what: str) -> str:
-    # Compiling a pattern would take longer than a pick.
-    if (
-        isinstance(value, str)
-        and 0 < len(value) <= 253
-        and value[0] not in ".-"
-        and not value.strip(_IN_A_HOST_NAME)
-    ):
+    if isinstance(value, str) and re.fullmatch(_HOST_NAME, value):
         return value
     raise UsageError(
         f"{what} must be letters, digits, '.', '_' and '-', and not start with '-' or '.',"
@@ -124,20 +119,22 @@ def comment_in(closure: object) -> str:
     return re.sub(r"^\S+ at \d\d-\w+ \d\d:\d\d ?", "", str(closure or ""))
 
 
-def is_name_of_1_0(name: str) -> bool:
-    """A chooser of release 1.0.0 refuses the whole host for any other field name."""
-    return "+" not in name and not name[0].isdigit()
-
-
-def as_size(name: str, value: object) -> str | None:
-    """A field's value with a unit, if it is a number of bytes."""
+def unit_of(name: str, value: object) -> Literal["bytes", "time"] | None:
+    """For showing a host's field. A sensor declares no units, so for its fields this is a guess."""
     if not isinstance(value, int | float):
         return None
+    if name in _TIME_FIELDS:
+        return "time"
     is_amount = name.endswith(_AMOUNT_ENDINGS)
     is_certain = name.endswith(_BYTE_ENDINGS) or (is_amount and name.startswith("fs_"))
     # A site's `scratch_free` is bytes, and its `seats_free` is not: only the value tells.
     is_likely = (is_amount or "mem" in name) and "inode" not in name and value >= MB
-    return format_size(value) if is_certain or is_likely else None
+    return "bytes" if is_certain or is_likely else None
+
+
+def as_size(name: str, value: Any) -> str | None:
+    """A field's value with a unit, if it is a number of bytes."""
+    return format_size(value) if unit_of(name, value) == "bytes" else None
 
 
 def _any_value(value: object, what: str) -> object:

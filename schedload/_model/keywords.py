@@ -1,8 +1,8 @@
 """The keywords of a request: one table, and the parsers of their values.
 
 From the table come the flags with their help and completion, the keys that a chooser reads and
-stores, and the options of a job file. To add a keyword, add a row with `added=True`, and its type
-to `_client/keyword_types.py`.
+stores, and the options of a job file. To add a keyword, add a row, add its type to
+`_client/keyword_types.py`, and raise `_wire.REVISION`.
 """
 
 from __future__ import annotations
@@ -183,9 +183,6 @@ class Keyword:
     job_file: a line of a job file may set it.
     shapes: for those, how it decides whether a job fits. A job with less of an "amount" fits
         wherever one with more does. Jobs of different "kind" cannot be compared.
-    added: it is newer than release 1.0.0, whose choosers would ignore it. A client sends it only
-        to a chooser whose welcome lists it.
-    label: it only describes the request, so it may be sent to a chooser that ignores it.
     """
 
     def __init__(
@@ -204,12 +201,10 @@ class Keyword:
         batch: bool = True,
         job_file: bool = False,
         shapes: Literal["amount", "kind"] | None = None,
-        added: bool = False,
-        label: bool = False,
     ) -> None:
         self.name, self.scope, self.parse = name, scope, parse
         self.metavar, self.help, self.flag, self.repeats = metavar, help, flag or name, repeats
-        self.public, self.stored, self.added, self.label = public, stored, added, label
+        self.public, self.stored = public, stored
         self.capacity, self.batch = capacity or (public and scope == "selection"), batch
         self.job_file, self.shapes = job_file, shapes
 
@@ -221,8 +216,7 @@ TABLE = (
             "hosts in this class; repeat for any of several", flag="class", repeats=True),
     Keyword("match", "selection", _expression, "EXPR", "hosts for which the expression is true"),
     Keyword("allow_reserved", "selection", parse_switch, None, "include reserved hosts"),
-    Keyword("mine", "selection", parse_switch, None, "only the hosts that you have reserved",
-            added=True),
+    Keyword("mine", "selection", parse_switch, None, "only the hosts that you have reserved"),
     Keyword("pool", "selection", parse_name, "POOL", "hosts in this pool and those below it"),
     Keyword("host", "selection", parse_host, "HOST",
             "this host, or these: 'node[01-16],gpu3'; for a change, by default this machine"),
@@ -234,11 +228,11 @@ TABLE = (
     Keyword("gpus", "part", bounded(0, MAX_GPUS), "N", "GPUs that each slot needs",
             capacity=True, job_file=True, shapes="amount"),
     Keyword("gpu_mem", "part", _gpu_size, "SIZE", "memory that each GPU needs; implies one GPU",
-            capacity=True, job_file=True, shapes="amount", added=True),
+            capacity=True, job_file=True, shapes="amount"),
     Keyword("gpu_model", "part", _model, "MODEL", "part of each GPU's name, or a glob; likewise",
-            capacity=True, job_file=True, shapes="kind", added=True),
+            capacity=True, job_file=True, shapes="kind"),
     Keyword("gpu_shared", "part", parse_switch, None, "take only --gpu-mem of a GPU, beside others",
-            capacity=True, job_file=True, shapes="kind", added=True),
+            capacity=True, job_file=True, shapes="kind"),
     Keyword("use", "part", parse_use, "NAME=N", "units of a counter, such as a licence",
             repeats=True, capacity=True, job_file=True, shapes="amount"),
     Keyword("bind", "part", parse_switch, None, "give each slot CPUs of its own", capacity=True),
@@ -247,7 +241,7 @@ TABLE = (
     Keyword("distinct", "part", parse_switch, None, "each slot on a different host",
             capacity=True, batch=False),
     Keyword("same", "part", parse_field_name, "FIELD",
-            "all the slots share one value of this field", capacity=True, batch=False, added=True),
+            "all the slots share one value of this field", capacity=True, batch=False),
     Keyword("hold_load", "part", parse_load, "N", "the load to count; -1 is every CPU (default 1)",
             flag="load", capacity=True),
     Keyword("rating", "part", _expression, "EXPR",
@@ -278,10 +272,10 @@ TABLE = (
     Keyword("platform", "hold", one_of(PLATFORM_LEVELS), "LEVEL",
             "how alike a group's hosts are: coarse or fine"),
     Keyword("sticky", "hold", parse_duration, "TIME",
-            "get the same host for the same request, until this long after the last", added=True),
+            "get the same host for the same request, until this long after the last"),
 
     Keyword("hosts", "selection", _host_list, None, "the names that `host` lists",
-            public=False, added=True),
+            public=False),
     Keyword("here", "part", parse_host, None,
             "the caller's machine, favoured under the default rating", public=False),
     Keyword("among", "part", parse_hosts, None,
@@ -301,19 +295,19 @@ TABLE = (
     Keyword("fixed_pid", "hold", parse_count, None, "the process whose fixed load this hold is",
             public=False, stored=True),
     Keyword("detach", "part", parse_switch, None, "only hosts that can follow a detached job",
-            public=False, added=True),
+            public=False),
     Keyword("job_id", "hold", parse_job_id, None, "the one job that the hold is for",
-            public=False, stored=True, added=True, label=True),
+            public=False, stored=True),
     Keyword("command", "hold", parse_text, None, "that job's command",
-            public=False, stored=True, added=True, label=True),
+            public=False, stored=True),
     Keyword("program", "hold", parse_name, None, "stands in for `app`, among this user's jobs",
-            public=False, stored=True, added=True, label=True),
+            public=False, stored=True),
     Keyword("time_limit", "hold", parse_duration, None, "the longest that it runs; 0 if unknown",
-            public=False, stored=True, added=True, label=True),
+            public=False, stored=True),
     Keyword("batch", "hold", parse_job_id, None, "the id of that job's batch",
-            public=False, stored=True, added=True, label=True),
+            public=False, stored=True),
     Keyword("batch_log", "hold", parse_log, None, "where a detached batch writes its messages",
-            public=False, stored=True, added=True, label=True),
+            public=False, stored=True),
 )
 # fmt: on
 
@@ -325,27 +319,6 @@ WIRE_SELECTION = {row.name: row.parse for row in TABLE if row.scope == "selectio
 WIRE_PART = {row.name: row.parse for row in TABLE if row.scope != "hold"}
 WIRE_HOLD = {row.name: row.parse for row in TABLE if row.scope == "hold"}
 STORED = [row.name for row in TABLE if row.stored]
-ADDED = [row.name for row in TABLE if row.added and not row.label]
-# And the keys that are new to `reserve`, `drain` and `hosts`.
-ADDED += ["from", "until", "if_free", "all"]
-# The operations that are newer than release 1.0.0, and what a chooser without each cannot do.
-ADDED_OPERATIONS = {
-    **dict.fromkeys(("start_job", "end_job", "end_submission", "find_job"), "follow jobs"),
-    "start_failed": "record a failed start",
-    "batch_round": "take a batch's requests together",
-    "ps": "list jobs",
-    "cancel": "cancel jobs",
-    "history": "keep a history",
-    "usage_samples": "keep samples of use",
-    "force_release": "force a release",
-    "large_processes": "list processes by memory",
-    "gpus": "list GPUs",
-    "counters": "list counters",
-    "reserve_best": "choose hosts to reserve",
-    "reservations": "list reservations",
-    "cancel_booking": "release by id",
-    "forget": "forget a host",
-}
 
 
 def read_keywords(given: object, parsers: Mapping[str, Parser]) -> dict[str, Any]:
@@ -355,7 +328,11 @@ def read_keywords(given: object, parsers: Mapping[str, Parser]) -> dict[str, Any
     typed = {}
     for name, value in given.items():
         if value is not None and name in parsers:
-            typed[name] = parsers[name](value, name)
+            try:
+                typed[name] = parsers[name](value, name)
+            except UsageError as error:
+                error.fields["keyword"] = name
+                raise
     return typed
 
 

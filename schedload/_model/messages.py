@@ -123,8 +123,6 @@ class Welcome(TypedDict):
     epoch: str
     store: str
     replicated: bool
-    keywords: NotRequired[list[str]]
-    operations: NotRequired[list[str]]
     # Whom it takes the caller for, and by what kind of token; None if it has no credentials.
     user: str
     admin: bool
@@ -296,11 +294,6 @@ class ProcessRow(TypedDict):
     req_host: NotRequired[str]
     # The process runs on `req_host`, and puts a fixed load on the fake host `hostname`.
     remote: NotRequired[bool]
-
-
-class LargeProcesses(TypedDict):
-    rows: list[ProcessRow]
-    without: list[str]
 
 
 class HoldRow(TypedDict):

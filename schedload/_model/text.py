@@ -22,23 +22,16 @@ def printable_lines(text: str) -> str:
     return "\n".join(printable(line) for line in text.split("\n"))
 
 
-def encodable(text: str) -> str:
-    """Replace the lone surrogates that stand for undecodable bytes: msgpack refuses them."""
-    return text.encode(errors="replace").decode()
-
-
 def parse_text(value: object, what: str, *, limit: int = MAX_TEXT) -> str:
     if not isinstance(value, str):
         raise UsageError(f"{what} must be text, not {brief(value)}")
     if len(value) > limit:
         raise UsageError(f"{what} is {len(value)} characters long; the limit is {limit}")
-    return value if value.isascii() else encodable(value)
+    return value
 
 
 def parse_name(value: object, what: str) -> str:
     """Short text that names something: a key, a pool, an app."""
-    if type(value) is str and 0 < len(value) <= MAX_NAME and value.isascii():
-        return value
     name = parse_text(value, what, limit=MAX_NAME)
     if not name:
         raise UsageError(f"{what} must not be empty")
@@ -46,7 +39,7 @@ def parse_name(value: object, what: str) -> str:
 
 
 def parse_any_name(value: object, what: str) -> str:
-    """That, or a host's name, which may be longer."""
+    """Like `parse_name`, but as long as a host's name may be."""
     return parse_text(value, what, limit=253) or parse_name(value, what)
 
 
@@ -68,4 +61,4 @@ def counted(number: float, noun: str) -> str:
 
 
 def some_of(items: list[str], most: int) -> str:
-    return ", ".join(items[:most]) + f" and {len(items) - most} more" * (len(items) > most)
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

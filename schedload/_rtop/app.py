@@ -12,7 +12,7 @@ from textual.containers import Horizontal
 from textual.message import Message
 from textual.widgets import Footer, Static
 
-from schedload._client.client import Client, api_of
+from schedload._client.api import ChooserApi
 from schedload._model.addresses import format_address
 from schedload._model.errors import Error, UsageError
 from schedload._model.text import printable
@@ -84,9 +84,9 @@ class Rtop(App[None]):
         )
     ]
 
-    def __init__(self, client: Client, selection: Selection, *, show_costs: bool = False) -> None:
+    def __init__(self, api: ChooserApi, selection: Selection, *, show_costs: bool = False) -> None:
         super().__init__()
-        self._api, self._selection, self._show_costs = api_of(client), selection, show_costs
+        self._api, self._selection, self._show_costs = api, selection, show_costs
         self._find = ""
         self._pane = "hosts"
         self._available = {name for name, pane in PANES.items() if not pane.optional}

@@ -1,27 +1,25 @@
-"""The thread that asks the chooser for what is on the screen, and for little else."""
+"""The thread that asks the chooser for what is on the screen."""
 
 from __future__ import annotations
 
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
-from schedload._model.errors import ChooserTooOld
 from schedload._rtop.selection import Selection
 from schedload._rtop.tracker import FIELDS, Row, Tracker
 
 if TYPE_CHECKING:
-    from schedload._model.messages import CounterRow, GpuRow, HealthRow, HoldRow, Shares
+    from schedload._model.messages import GpuRow, HealthRow, HoldRow, Shares
 
 # The most processes, holds or waiters that are fetched.
 MOST_ROWS = 500
 # A question is not asked again for this many times as long as its answer took, so that a large
-# farm or a busy chooser slows rtop down, and not the other way round.
+# farm slows rtop down, and rtop does not slow the chooser down.
 _REST_FACTOR = 10
 _TICK_SECONDS = 0.25
 _RETRY_SECONDS = 1
@@ -36,7 +34,7 @@ class Subscription(NamedTuple):
 
 class _Question(NamedTuple):
     topic: str
-    # When this changes, the last answer is of no use.
+    # When this changes, the question is asked again at once.
     about: Hashable
     period: float
     ask: Callable[[Subscription], Any]
@@ -131,14 +129,7 @@ class Feed:
             self._tracked = subscription.selection
             self._tracker.start_over()
         before = self._tracker.position
-        answer = block(
-            self._api.host_changes(
-                subscription.selection.keywords(),
-                FIELDS,
-                before,
-                with_down=block(self._api.knows("all")),
-            )
-        )
+        answer = block(self._api.host_changes(subscription.selection.keywords(), FIELDS, before))
         if before and before[0] != answer["epoch"]:
             self._answered.clear()  # A new chooser may have other pools and accounts.
         known = self._tracker.classes
@@ -163,27 +154,27 @@ class Feed:
 
     def _gpus(self, subscription: Subscription) -> list[GpuRow]:
         """While the pane is hidden, one row of the whole farm's says that it needs a tab."""
-        with suppress(ChooserTooOld):
-            if "gpus" in subscription.panes:
-                return block(self._api.gpus(subscription.selection.keywords()))
-            return block(self._api.gpus({}, limit=1))
-        return []
+        if "gpus" in subscription.panes:
+            return block(self._api.rows("gpus", subscription.selection.keywords()))
+        return block(self._api.rows("gpus", {}, limit=1))
 
-    def _counters(self, subscription: Subscription) -> list[CounterRow]:
-        with suppress(ChooserTooOld):
-            return block(self._api.counters())
-        return []
+    def _counters(self, subscription: Subscription) -> object:
+        return block(self._api.counters())
 
     def _queue(self, subscription: Subscription) -> Row:
         """The farm's counts, and its waiters, which are on no host that could be selected."""
         answer = block(
-            self._api.holds({}, limit=MOST_ROWS if "waiters" in subscription.panes else 1)
+            self._api.listing(
+                "holds", {}, limit=MOST_ROWS if "waiters" in subscription.panes else 1
+            )
         )
         waiters = (row for row in answer["rows"] if row["state"] == "waiting")
         return {**answer, "rows": [{**row, "place": place} for place, row in enumerate(waiters, 1)]}
 
     def _holds(self, subscription: Subscription) -> list[HoldRow]:
-        rows = block(self._api.holds(subscription.selection.keywords(), limit=MOST_ROWS))["rows"]
+        rows = block(
+            self._api.listing("holds", subscription.selection.keywords(), limit=MOST_ROWS)
+        )["rows"]
         return [row for row in rows if row["state"] == "held"]
 
     def _processes(self, subscription: Subscription) -> object:
@@ -192,13 +183,11 @@ class Feed:
     def _host(self, subscription: Subscription) -> Row:
         details: Row = {
             "name": subscription.host,
-            "host": block(
-                self._api.host(str(subscription.host), with_down=block(self._api.knows("all")))
-            ),
+            "host": block(self._api.find_host(str(subscription.host), with_down=True)),
         }
         if details["host"]:
             details["explanation"] = block(
-                self._api.explain({"host": subscription.host, "favor_host": None})
+                self._api.explain(host=subscription.host, favor_host=None)
             )
             details["records"] = block(self._api.health(subscription.host))["rows"]
         return details

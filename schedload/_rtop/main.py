@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
-from schedload._cli.main import rtop_once
+from schedload._cli.main import rschedule
+from schedload._client.api import configured_api
 from schedload._client.blocking import block
-from schedload._client.client import Client, api_of, client_of
 from schedload._rtop.selection import Selection
 from schedload._system import program
 
@@ -44,7 +44,7 @@ def _print_once(flags: argparse.Namespace) -> int:
     for name in ("port", "config", "match", "pool", "mine", "local", "debug"):
         if value := getattr(flags, name):
             words.append(f"--{name}={value}")
-    return rtop_once(words)
+    return rschedule([*words, "--all", "hosts", "top"])
 
 
 def _watch(flags: argparse.Namespace) -> int:
@@ -53,25 +53,23 @@ def _watch(flags: argparse.Namespace) -> int:
         .changed("classes", ",".join(flags.classes or ()))
         .changed("match", flags.match or "")
         .changed("pool", flags.pool or "")
-        .changed("mine", "yes" * flags.mine)
+        .changed("mine", "yes" if flags.mine else "")
     )
     with ExitStack() as stack:
         if flags.local:
-            from schedload._cli.local import start_local_farm
+            from schedload._local import start_local_farm
 
             api, stop = start_local_farm()
-            client = client_of(api, Client)
             stack.callback(stop)
         else:
-            client = Client(flags.dhost, flags.port, config=flags.config)
-        stack.enter_context(client)
-        api_of(client).warn = lambda text: None  # The live view shows it.
-        # A wrong address, token or pool is an error now. Later, trouble is only shown.
-        block(api_of(client).holds(selection.keywords(), limit=1))
-
+            api = configured_api(flags.dhost, flags.port, flags.config)
+        stack.enter_context(closing(api.choosers))
+        api.warn = lambda text: None  # The live view shows it.
+        # A wrong address, token or pool is an error now. Later errors are only shown.
+        block(api.listing("holds", selection.keywords(), limit=1))
         from schedload._rtop.app import Rtop
 
-        app = Rtop(client, selection, show_costs=flags.debug)
+        app = Rtop(api, selection, show_costs=flags.debug)
         app.run()
         return app.return_code or 0
 

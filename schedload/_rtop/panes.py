@@ -53,7 +53,9 @@ def _job_ids(hold: Row) -> str:
 def _held_besides(hold: Row) -> str:
     mem = sum(slot.get("mem") or 0 for slot in hold["slots"])
     gpus = sum(len(slot.get("gpus") or ()) for slot in hold["slots"])
-    return " ".join([format_size(mem)] * bool(mem) + [f"{gpus} GPU"] * bool(gpus))
+    return " ".join(
+        text for text, amount in ((format_size(mem), mem), (f"{gpus} GPU", gpus)) if amount
+    )
 
 
 def pool_tree(pools: list[Row], parent: str | None = None, depth: int = 0) -> list[Row]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.columns import Columns
 from rich.console import Group, RenderableType
@@ -18,7 +18,8 @@ from textual.widgets import Input, Static
 
 from schedload._client.host import Host
 from schedload._model.errors import UsageError
-from schedload._model.fields import as_size
+from schedload._model.fields import as_size, unit_of
+from schedload._model.sentences import LAST_DATE
 from schedload._model.text import printable_lines
 from schedload._model.units import format_duration, format_size
 from schedload._rtop import cells
@@ -28,8 +29,6 @@ from schedload._rtop.tracker import Row
 if TYPE_CHECKING:
     from schedload._model.messages import Explanation
 
-_TIME_FIELDS = ("reserved_at", "reserved_until", "drained_at", "drained_until", "down_since")
-_LAST_DATE = 2**33
 # A longer value gets a line to itself, so that it does not widen every column.
 _LONG_FIELD = 36
 
@@ -51,10 +50,10 @@ IDLE marks a reserved host or a held GPU that nobody is using.
 On a GPU, * marks a user who did not come through schedload."""
 
 
-def _field(name: str, value: object) -> Text:
+def _field(name: str, value: Any) -> Text:
     if size := as_size(name, value):
         value = size
-    elif isinstance(value, int | float) and name in _TIME_FIELDS and value < _LAST_DATE:
+    elif unit_of(name, value) == "time" and value < LAST_DATE:
         value = time.strftime("%Y-%m-%d %H:%M", time.localtime(value))
     elif name == "rating" and isinstance(value, float):
         value = round(value, 2)

@@ -17,7 +17,7 @@ from schedload._rtop.tracker import Row, Totals
 def _counts(totals: Totals, queue: Row) -> Text:
     counts = [Text(counted(totals.hosts, "host"), "bold")]
     for number, what, style in (
-        (totals.reserved, "reserved" + f" ({totals.idle} idle)" * bool(totals.idle), "blue"),
+        (totals.reserved, f"reserved ({totals.idle} idle)" if totals.idle else "reserved", "blue"),
         (totals.drained, "drained", "yellow"),
         (totals.down, "down", "red"),
         (totals.slow, "slow", "red"),

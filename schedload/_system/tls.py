@@ -12,7 +12,8 @@ def client_context(tls_ca: str) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=None if tls_ca == "system" else tls_ca)
     except OSError as error:
-        raise UsageError(f"cannot use tls_ca {tls_ca}: {error.strerror}") from None
+        message = f"cannot use tls_ca {tls_ca}: {error.strerror}"
+        raise UsageError(message, cause="unreadable") from None
 
 
 def server_context(certificate: str, key: str) -> ssl.SSLContext:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
-from schedload._client.client import Client, api_of
 from schedload._model.errors import NoHostError, UsageError, suggestion
 from schedload._model.host_ranges import expand_hosts
 
@@ -15,8 +15,8 @@ from schedload._model.host_ranges import expand_hosts
 class Roster:
     """The hosts that are reporting now, and the groups that they are in."""
 
-    def __init__(self, client: Client) -> None:
-        self._api = api = api_of(client)
+    def __init__(self, api: ChooserApi) -> None:
+        self._api = api
         rows = block(api.host_fields({}, ["address", "fake", "archname", "osvers"]))
         self._names = _by_name(row["hostname"] for row in rows)
         # Of the real hosts only.

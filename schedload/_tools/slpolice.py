@@ -9,10 +9,11 @@ import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING
 
+from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
-from schedload._client.client import Client, api_of
 from schedload._jobs.job import ssh_command
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import printable
@@ -85,7 +86,7 @@ def _call(argv: list[str], text: bytes = b"") -> None:
 
 
 class _Patrol:
-    def __init__(self, client: Client, flags: argparse.Namespace) -> None:
+    def __init__(self, api: ChooserApi, flags: argparse.Namespace) -> None:
         self._cpu_min, self._renice_min, self._reserved_min = limits = [
             parse_number(getattr(flags, name), "--" + name.replace("_", "-"), minimum=0)
             for name in _LIMITS
@@ -93,7 +94,7 @@ class _Patrol:
         self._exemptions = list(map(parse_exemption, flags.exemptions))
         if not any(limits):
             raise UsageError("give at least one of --cpu-min, --renice-min and --reserved-min")
-        self._api = api_of(client)
+        self._api = api
         self._only_print = flags.dry_run or flags.debug
         self._sendmail = flags.sendmail
         self._ssh = ssh_command(self._api, flags.ssh)
@@ -166,8 +167,9 @@ class _Patrol:
 
 
 def _run(flags: argparse.Namespace) -> int:
-    with Client(flags.dhost, flags.port, config=flags.config) as client:
-        return _Patrol(client, flags).run()
+    api = configured_api(flags.dhost, flags.port, flags.config)
+    with closing(api.choosers):
+        return _Patrol(api, flags).run()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,8 +11,9 @@ import stat
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 
-from schedload._client.client import Client, api_of
+from schedload._client.api import ChooserApi, configured_api
 from schedload._jobs.job import ssh_command
 from schedload._jobs.ssh_options import ssh_argv
 from schedload._model.errors import Error
@@ -68,14 +69,14 @@ def _read_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 class _Shell:
-    def __init__(self, client: Client, flags: argparse.Namespace) -> None:
+    def __init__(self, api: ChooserApi, flags: argparse.Namespace) -> None:
         fanout = parse_count(flags.fanout, "--fanout", minimum=1, maximum=_MAX_FANOUT)
         if flags.stdin:
             fanout = min(fanout, _MAX_FANOUT_WITH_INPUT)
         self._at_once = fanout if flags.parallel else 1
-        self._client, self._flags = client, flags
-        self._ssh = ssh_command(api_of(client), flags.ssh)
-        self._roster = Roster(client)
+        self._api, self._flags = api, flags
+        self._ssh = ssh_command(api, flags.ssh)
+        self._roster = Roster(api)
         self._hosts = self._roster.choose(flags.hosts or ["ALL"])
 
     def _commands(self, command: str, host: str) -> Iterator[list[str]]:
@@ -122,7 +123,7 @@ class _Shell:
         return int(bool(failures))
 
     def _change_hosts(self, lists: list[str]) -> None:
-        roster = Roster(self._client)
+        roster = Roster(self._api)
         if lists:
             self._roster, self._hosts = roster, roster.choose(lists, self._hosts)
         else:
@@ -152,7 +153,7 @@ class _Shell:
                     return status
                 status |= self._run_line(line) if line else 0
             except EOFError:
-                print(end="\n" * is_terminal)
+                print(end="\n" if is_terminal else "")
                 return status
             except (Error, KeyboardInterrupt) as error:
                 # A script must not go on to run its commands on the wrong hosts.
@@ -166,8 +167,9 @@ class _Shell:
 
 
 def _run(flags: argparse.Namespace) -> int:
-    with Client(flags.dhost, flags.port, config=flags.config) as client:
-        shell = _Shell(client, flags)
+    api = configured_api(flags.dhost, flags.port, flags.config)
+    with closing(api.choosers):
+        shell = _Shell(api, flags)
         return shell.run(flags.command) if flags.command else shell.prompt()
 
 

@@ -17,9 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from starlette.requests import Request
 
 from schedload._client.api import ChooserApi
-from schedload._client.async_client import AsyncClient
 from schedload._client.awaiting import drive
-from schedload._client.client import api_of, client_of
 from schedload._config.settings import Connection
 from schedload._model.errors import AuthError
 from schedload._model.text import bare_token, parse_name
@@ -48,31 +46,27 @@ class Identity(NamedTuple):
 
 @dataclass
 class Caller:
-    client: AsyncClient
+    api: ChooserApi
     identity: Identity
-    # Whether they have not signed in, and look with rweb's token.
+    # A guest has not signed in, and reads with rweb's own token.
     is_guest: bool
     requests: int = 0
     used_at: float = field(default_factory=monotonic)
     _welcome: tuple[float, Welcome] | None = None
 
-    @property
-    def api(self) -> ChooserApi:
-        return api_of(self.client)
-
     async def welcome(self, max_age: float = 0) -> Welcome:
-        """What the chooser makes of the token. It raises if that is no good."""
+        """Whom the chooser takes the caller for. It raises if the token is refused."""
         if not self._welcome or monotonic() - self._welcome[0] >= max_age:
             try:
                 self._welcome = monotonic(), await drive(self.api.welcome())
             except AuthError as error:
                 self._welcome = None
-                raise _not_signed_in(self.identity, error) from None
+                raise _not_signed_in(error) from None
         return self._welcome[1]
 
 
-def _not_signed_in(identity: Identity, error: AuthError) -> HttpError:
-    if identity.token is None and "needs a token" in str(error):
+def _not_signed_in(error: AuthError) -> HttpError:
+    if error.cause == "token_missing":
         return HttpError(401, "auth", "sign in, or send the header `Authorization: Bearer TOKEN`")
     return HttpError(401, "auth", str(error))
 
@@ -80,8 +74,8 @@ def _not_signed_in(identity: Identity, error: AuthError) -> HttpError:
 class Access:
     def __init__(self, settings: Settings, own: Connection) -> None:
         self.settings, self._own = settings, own
-        # A browser keeps one jar for all the ports of a host.
-        self.cookie = f"{'__Host-' * settings.is_https}schedload-{settings.port}"
+        # A browser shares cookies among all the ports of a host, so the name has the port.
+        self.cookie = f"{'__Host-' if settings.is_https else ''}schedload-{settings.port}"
         self._signed_in: OrderedDict[str, tuple[Identity, float]] = OrderedDict()
         self._callers: OrderedDict[tuple[Identity, bool], Caller] = OrderedDict()
 
@@ -121,9 +115,9 @@ class Access:
         connection = Connection.exactly(own.addresses, token, own.tls_ca, user)
         api = ChooserApi(connection, _TIMEOUT_SECONDS)
         api.warn = lambda text: warnings.get([]).append(text)
-        return Caller(client_of(api, AsyncClient), identity, is_guest)
+        return Caller(api, identity, is_guest)
 
-    async def _close_idle(self) -> None:
+    def _close_idle(self) -> None:
         while self._callers:
             key, oldest = next(iter(self._callers.items()))
             if len(self._callers) <= _MOST_IDLE_CLIENTS and (
@@ -132,17 +126,17 @@ class Access:
                 return
             del self._callers[key]
             if not oldest.requests:
-                await oldest.client.aclose()
+                oldest.api.choosers.close()
 
     @asynccontextmanager
-    async def caller(self, identity: Identity, *, only_looks: bool) -> AsyncIterator[Caller]:
-        is_guest = bool(only_looks and self.settings.public and self._own.token)
+    async def caller(self, identity: Identity, *, is_read_only: bool) -> AsyncIterator[Caller]:
+        is_guest = bool(is_read_only and self.settings.public and self._own.token)
         key = identity, is_guest and identity.token is None
         caller = self._callers.pop(key, None) or self._new_caller(*key)
         self._callers[key] = caller
         caller.requests, caller.used_at = caller.requests + 1, monotonic()
         try:
-            await self._close_idle()
+            self._close_idle()
             yield caller
         except AuthError:
             await caller.welcome()  # This tells a bad token from one that may not do this.
@@ -150,7 +144,7 @@ class Access:
         finally:
             caller.requests -= 1
             if not caller.requests and self._callers.get(key) is not caller:
-                await caller.client.aclose()
+                caller.api.choosers.close()
 
 
 def access_of(request: Request) -> Access:

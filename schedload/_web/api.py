@@ -29,12 +29,14 @@ from schedload._web.replies import PAGE_HEADER, HttpError, warnings, with_warnin
 
 PREFIX = "/api/v1/"
 
+Run = Callable[[Call], Coroutine[Any, Any, Any]]
+
 
 class Endpoint(NamedTuple):
     method: str
     path: str
     summary: str
-    run: Callable[[Caller, Call], Awaitable[Any]]
+    run: Run
     # The type of its answer, as an annotation in `messages` or `openapi` would have it.
     answer: str
     query: Mapping[str, Option] = {}
@@ -45,16 +47,12 @@ class Endpoint(NamedTuple):
     table: Callable[[Call, Any], tuple[list[Any], Columns]] | None = None
 
 
-def _layer(work: Callable[[Call], Coroutine[Any, Any, Any]]) -> Callable[..., Awaitable[Any]]:
-    return lambda caller, call: drive(work(call))
+def _method(name: str) -> Run:
+    """One of the library's calls, whose result is what the command prints."""
 
-
-def _method(name: str) -> Callable[[Caller, Call], Awaitable[Any]]:
-    """One of AsyncClient's, whose result is what the command prints."""
-
-    def run(caller: Caller, call: Call) -> Any:
+    def run(call: Call) -> Any:
         user = {"user": call.values["user"]} if "user" in call.values else {}
-        return getattr(caller.client, name)(**call.selection(), **user)
+        return getattr(call.api, name)(**call.selection(), **user)
 
     return run
 
@@ -79,9 +77,7 @@ def _names(call: Call, names: list[str]) -> tuple[list[Any], Columns]:
 _NOT_OVER_HTTP = ("similar", "format", "kill", "reset")
 
 
-def _listing(
-    name: str, run: Callable[..., Awaitable[Any]], answer: str, table: Callable[..., Any]
-) -> Endpoint:
+def _listing(name: str, run: Run, answer: str, table: Callable[..., Any]) -> Endpoint:
     command = COMMANDS[name]
     query = {flag: one for flag, one in command.options.items() if flag not in _NOT_OVER_HTTP}
     summary = f"As `rschedule {name} --json`: {command.summary}"
@@ -105,58 +101,58 @@ _RESERVE["if_free"] = parse_switch
 
 # fmt: off
 ENDPOINTS = (
-    _listing("hosts", _layer(listings.host_rows), "list[Fields]",
+    _listing("hosts", listings.host_rows, "list[Fields]",
              lambda call, rows: (rows, listings.host_columns(call))),
     _listing("hostnames", _method("hostnames"), "list[str]", _names),
     _listing("idle_host_names", _method("idle_host_names"), "list[str]", _names),
-    _listing("jobs", _layer(listings.free_slots), "int",
+    _listing("jobs", listings.free_slots, "int",
              lambda call, free: ([{"jobs": free}], ["jobs"])),
-    _listing("capacity", _layer(reports.capacity_report), "int | Capacity | list[dict[str, int]]",
+    _listing("capacity", reports.capacity_report, "int | Capacity | list[dict[str, int]]",
              lambda call, found: reports.capacity_rows(found)),
-    _listing("classes", _layer(_classes), "list[ClassesRow]", _rows("ClassesRow")),
-    _listing("top", _layer(processes.top_rows), "list[ProcessRow]", _rows("ProcessRow")),
-    _listing("loads", _layer(processes.process_rows), "list[ProcessRow]", _rows("ProcessRow")),
+    _listing("classes", _classes, "list[ClassesRow]", _rows("ClassesRow")),
+    _listing("top", processes.top_rows, "list[ProcessRow]", _rows("ProcessRow")),
+    _listing("loads", processes.process_rows, "list[ProcessRow]", _rows("ProcessRow")),
     _listing("holds", _method("holds"), "list[HoldRow]", _rows("HoldRow")),
     _listing("reservations", _method("reservations"), "list[ReservationRow]",
              _rows("ReservationRow")),
     _listing("gpus", _method("gpus"), "list[GpuRow]", _rows("GpuRow")),
     _listing("counters", _method("counters"), "list[CounterRow]", _rows("CounterRow")),
     _listing("ps", _method("ps"), "list[JobRow]", _rows("JobRow")),
-    _listing("history", _layer(jobs.history_rows), "list[EndedJob | HistoryEvent]",
+    _listing("history", jobs.history_rows, "list[EndedJob | HistoryEvent]",
              lambda call, rows: (rows, jobs.history_columns(call))),
-    _listing("status", _layer(reports.status_report), "StatusReport",
+    _listing("status", reports.status_report, "StatusReport",
              _rows("ReporterRow", "hosts")),
-    _listing("shares", _layer(_shares), "list[AccountRow]", _rows("AccountRow")),
-    _listing("health", _layer(reports.health_report), "HealthReport",
+    _listing("shares", _shares, "list[AccountRow]", _rows("AccountRow")),
+    _listing("health", reports.health_report, "HealthReport",
              _rows("HealthRow", "records")),
-    _listing("usage", _layer(usage.usage_rows), "list[UsageRow | UsageSpan]",
+    _listing("usage", usage.usage_rows, "list[UsageRow | UsageSpan]",
              lambda call, rows: (rows, usage.usage_columns(call))),
 
     Endpoint("POST", "explain", "Say what `best` would do, and why",
-             _layer(operations.explain), "Explanation", body=_REQUEST),
+             operations.explain, "Explanation", body=_REQUEST),
     Endpoint("POST", "best", "Pick the best host, and count a job there for a few seconds",
-             _layer(operations.best), "Picked", body=_REQUEST, changes=True),
+             operations.best, "Picked", body=_REQUEST, changes=True),
     Endpoint("POST", "holds", "Pick a host, and hold room there under a key",
-             _layer(operations.hold), "Picked", body=_REQUEST, changes=True, status=201),
+             operations.hold, "Picked", body=_REQUEST, changes=True, status=201),
     Endpoint("PATCH", "holds/{key:path}", "Renew a hold",
-             _layer(operations.renew), "Done", body=_RENEWAL, changes=True),
+             operations.renew, "Done", body=_RENEWAL, changes=True),
     Endpoint("DELETE", "holds/{key:path}", "Release a hold",
-             _layer(operations.release_hold), "Release", OUTCOME | USER | FORCE, changes=True),
+             operations.release_hold, "Release", OUTCOME | USER | FORCE, changes=True),
     Endpoint("POST", "reservations", "Reserve hosts, now or later",
-             _layer(operations.reserve), "list[ReservationRow]", body=_RESERVE, changes=True,
+             operations.reserve, "list[ReservationRow]", body=_RESERVE, changes=True,
              status=201),
     Endpoint("POST", "drains", "Close hosts to new work, now or later",
-             _layer(operations.drain), "list[ReservationRow]", body=_DRAIN, changes=True,
+             operations.drain, "list[ReservationRow]", body=_DRAIN, changes=True,
              status=201),
     Endpoint("DELETE", "reservations/{id:path}", "End a reservation or a drain, started or not",
-             _layer(operations.release_booking), "Done", changes=True),
+             operations.release_booking, "Done", changes=True),
     Endpoint("POST", "jobs/{id}/cancel", "End a job or a batch, and answer once it has ended",
-             _layer(operations.cancel_job), "Done", body={}, changes=True),
+             operations.cancel_job, "Done", body={}, changes=True),
 )
 # fmt: on
 
 
-async def _unless_they_leave(request: Request, work: Callable[[], Awaitable[Any]]) -> Any:
+async def _unless_they_leave(request: Request, work: Awaitable[Any]) -> Any:
     """A caller who hangs up leaves the queue, and gives back what was granted meanwhile."""
     answer: Any = Error("the caller has hung up")
     async with anyio.create_task_group() as group:
@@ -168,7 +164,7 @@ async def _unless_they_leave(request: Request, work: Callable[[], Awaitable[Any]
 
         group.start_soon(watch)
         try:
-            answer = await work()
+            answer = await work
         except Error as error:  # Raised here, it would come out in a group.
             answer = error
         group.cancel_scope.cancel()
@@ -180,7 +176,7 @@ async def _unless_they_leave(request: Request, work: Callable[[], Awaitable[Any]
 async def _check_name(caller: Caller) -> None:
     """The chooser ignores a name that comes with a personal token."""
     stated = caller.identity.user
-    if stated and (user := (await caller.welcome()).get("user", stated)) != stated:
+    if stated and (user := (await caller.welcome())["user"]) != stated:
         raise AuthError(f"this token is {user}'s, and {USER_HEADER} says {stated}")
 
 
@@ -208,15 +204,15 @@ async def _answer(by_method: dict[str, Endpoint], request: Request) -> Response:
     warnings.set([])
     values = await _read_values(endpoint, request)
     argument = next((parse_name(its, name) for name, its in request.path_params.items()), None)
-    async with access.caller(access.identify(request), only_looks=not endpoint.changes) as caller:
+    async with access.caller(access.identify(request), is_read_only=not endpoint.changes) as caller:
         if endpoint.changes:
             await _check_name(caller)
         call = Call(lambda: caller.api, values, argument, [])
-        work = partial(endpoint.run, caller, call)
-        answer = await (_unless_they_leave(request, work) if values.get("wait") else work())
+        work = drive(endpoint.run(call))
+        answer = await (_unless_they_leave(request, work) if values.get("wait") else work)
     if endpoint.changes and PAGE_HEADER in request.headers:
         request.app.state.feeds.expire()  # Whoever made the change should see it at once.
-    return with_warnings(_as_response(endpoint, call, answer))
+    return with_warnings(request, _as_response(endpoint, call, answer))
 
 
 def by_path() -> dict[str, dict[str, Endpoint]]:

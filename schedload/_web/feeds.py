@@ -64,7 +64,7 @@ class Feeds:
         return feed
 
     def _rest(self, feed: Feed) -> float:
-        """Those on show share the time evenly, so the slow ones hold up no quick one."""
+        """Seconds before the next fetch. Feeds in use share the time evenly."""
         since = monotonic() - _ON_SHOW_SECONDS
         costs = (min(feed.cost, one.cost) for one in self._feeds.values() if one.read_at > since)
         return min(_LONGEST_REST_SECONDS, _REST * max(feed.cost, sum(costs)))
@@ -81,7 +81,7 @@ class Feeds:
                 reset = warnings.set(said := list[str]())
                 try:
                     feed.value, feed.error = await drive(fetch()), None
-                    feed.cost = rests * (monotonic() - began)
+                    feed.cost = monotonic() - began if rests else 0
                     feed.due_at = began + max(period, self._rest(feed))
                 except AuthError:  # It concerns this caller alone.
                     raise

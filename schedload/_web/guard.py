@@ -67,7 +67,9 @@ class Guard:
         if (is_foreign and not (is_link and is_page)) or (
             origin is not None and not self._is_own_origin(request, origin.lower())
         ):
-            hint = "; behind a proxy, rweb needs --behind-proxy" * (not self._settings.is_https)
+            hint = (
+                "; behind a proxy, rweb needs --behind-proxy" if not self._settings.is_https else ""
+            )
             raise HttpError(403, "auth", f"requests from another origin are refused{hint}")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

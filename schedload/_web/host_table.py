@@ -76,8 +76,8 @@ class HostTable:
         # A page that has another generation has missed a removal, or a restart of rweb.
         self._generation = os.urandom(4).hex()
 
-    async def refresh(self, api: ChooserApi, *, with_down: bool) -> None:
-        answer = await api.host_changes({}, None, self._position, with_down=with_down)
+    async def refresh(self, api: ChooserApi) -> None:
+        answer = await api.host_changes({}, None, self._position)
         rows = {row["hostname"].lower(): row for row in answer["rows"]}
         absent = {name.lower() for name in answer["gone"]} if answer["update"] else {*self.fields}
         for key in absent.difference(rows).intersection(self.fields):
@@ -109,5 +109,6 @@ class HostTable:
         key = name.lower()
         keys = [key] if key in self.fields else [k for k in self.fields if k.startswith(key + ".")]
         if len(keys) != 1:
-            raise RefusedError(f"unknown host {name[:253]}{suggestion(key, self.fields)}")
+            message = f"unknown host {name[:253]}{suggestion(key, self.fields)}"
+            raise RefusedError(message, cause="unknown_host", host=name[:253])
         return self.fields[keys[0]]

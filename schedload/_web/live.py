@@ -32,7 +32,7 @@ _VIEWS: dict[str, View] = {
 async def _answer(view: View, request: Request) -> Response:
     access = access_of(request)
     try:
-        async with access.caller(access.identify(request), only_looks=True) as caller:
+        async with access.caller(access.identify(request), is_read_only=True) as caller:
             who, look = await viewer(caller, TOKEN_SECONDS), Look(request, caller)
             data = await view(look)
     except HttpError as error:

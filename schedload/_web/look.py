@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from starlette.requests import Request
 
-from schedload._model.errors import ChooserTooOld, RefusedError
+from schedload._model.errors import RefusedError
 from schedload._web.access import Caller
 from schedload._web.feeds import Feeds
 from schedload._web.host_table import HostTable
 
 if TYPE_CHECKING:
-    from schedload._model.messages import JobRow, ReservationRow
+    from schedload._wire import Message
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Look:
     def __init__(self, request: Request, caller: Caller) -> None:
         self.query, self.caller, self.api = request.query_params, caller, caller.api
         self.warnings: dict[str, None] = {}
-        # Of the oldest figures that should be live.
+        # The age, in seconds, of the oldest live figures in the answer.
         self.age = 0.0
         self._feeds: Feeds = request.app.state.feeds
         self._words = self.query.get("q", "").lower().split()
@@ -56,21 +56,20 @@ class Look:
         return value
 
     async def if_able(self, part: Coroutine[Any, Any, list[T]]) -> list[T]:
-        """For a part that a page can do without, if the chooser is old or its history damaged."""
+        """For a part that a page can do without, such as a history that is damaged."""
         try:
             return await part
-        except (ChooserTooOld, RefusedError) as error:
+        except RefusedError as error:
             self.warnings[str(error)] = None
             return []
 
     async def hosts(self) -> HostTable:
-        with_down = "all" in (await self.caller.welcome(TOKEN_SECONDS)).get("keywords", ())
-        refresh = partial(self._feeds.hosts.refresh, self.api, with_down=with_down)
+        refresh = partial(self._feeds.hosts.refresh, self.api)
         await self.fetch("hosts", refresh, _HOSTS_SECONDS, rests=False)
         return self._feeds.hosts
 
-    async def jobs(self) -> list[JobRow]:
-        return await self.fetch("ps", partial(self.api.ps, {}))
+    async def jobs(self) -> list[Message]:
+        return await self.fetch("ps", self.api.ps)
 
-    async def reservations(self) -> list[ReservationRow]:
-        return await self.fetch("reservations", partial(self.api.reservations, {}))
+    async def reservations(self) -> list[Message]:
+        return await self.fetch("reservations", self.api.reservations)

@@ -65,6 +65,9 @@ class Error(TypedDict):
     message: str
     explanation: NotRequired[str]
     field: NotRequired[str]
+    cause: NotRequired[str]
+    fields: NotRequired[dict[str, Any]]
+    parts: NotRequired[list[str | float]]
 
 
 _TYPES: dict[str, Any] = {

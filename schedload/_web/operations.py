@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call
-from schedload._cli.commands.picks import picked
+from schedload._cli.commands.picks import picked, release_key
 from schedload._client import changes
+from schedload._client.local_times import local_sentence
 from schedload._client.times import parse_period
 from schedload._jobs.cancel import cancel
 from schedload._model.errors import AuthError, Error
@@ -17,10 +18,11 @@ from schedload._web.inputs import reading
 from schedload._web.replies import HttpError
 
 if TYPE_CHECKING:
-    from schedload._model.messages import Explanation, Release, ReservationRow
+    from schedload._model.messages import Release
+    from schedload._wire import Message
 
 # The machine that rweb runs on is not the caller's.
-_NO_FAVOUR = {"favor_host": None}
+_NO_FAVOUR: dict[str, Any] = {"favor_host": None}
 _CHOOSING = ("host", "classes", "match", "pool")
 
 
@@ -28,8 +30,8 @@ async def best(call: Call) -> dict[str, Any]:
     return picked(await call.api.pick(_NO_FAVOUR | call.values))
 
 
-async def explain(call: Call) -> Explanation:
-    return await call.api.explain(_NO_FAVOUR | call.values)
+async def explain(call: Call) -> Message:
+    return await call.api.explain(**_NO_FAVOUR | call.values)
 
 
 async def hold(call: Call) -> dict[str, Any]:
@@ -40,16 +42,14 @@ async def hold(call: Call) -> dict[str, Any]:
 
 async def renew(call: Call) -> dict[str, Any]:
     get = call.values.get
-    await call.api.renew(call.argument, get("hold_time"), user=get("user"))
+    await call.api.ask(
+        "hold_renew", key=call.argument, hold_time=get("hold_time"), user=get("user")
+    )
     return {}
 
 
 async def release_hold(call: Call) -> Release:
-    get, key = call.values.get, call.argument
-    if get("force"):
-        answer = await call.api.force_release(key, get("user"))
-    else:
-        answer = await call.api.release_key(key, get("outcome"), get("elapsed"), user=get("user"))
+    key, answer = call.argument, await release_key(call)
     if others := " and ".join(answer.get("others", ())):
         raise AuthError(f"the key {key} belongs to {others}; an administrator can name the user")
     return {"released": answer["released"], "jobs": answer.get("jobs", [])}
@@ -68,11 +68,11 @@ def _period(call: Call) -> dict[str, Any]:
 @contextmanager
 def _reporting(call: Call) -> Iterator[changes.OnDone]:
     """Some hosts may be booked though others fail. The error then has the ids, to end those by."""
-    made: list[ReservationRow] = []
+    made: list[Message] = []
 
     def on_done(answers: list[dict[str, Any]]) -> None:
-        made.extend(one["reservation"] for one in answers if "reservation" in one)
-        for note in (note for answer in answers for note in answer.get("notes", ())):
+        made.extend(changes.rows_in(answers))
+        for note in changes.notes_in(answers):
             call.api.warn(note)
 
     try:
@@ -80,17 +80,17 @@ def _reporting(call: Call) -> Iterator[changes.OnDone]:
     except Error as error:
         if made:
             others = ", ".join(f"{row['hostname']} ({row['id']})" for row in made)
-            error.args = (f"{error.args[0]}\nthese succeeded, and stand: {others}",)
+            error.args = (local_sentence(error.args[0], f"\nthese succeeded, and stand: {others}"),)
         raise
 
 
-async def reserve(call: Call) -> list[ReservationRow]:
+async def reserve(call: Call) -> list[Message]:
     get = call.values.get
     selection = {name: call.values[name] for name in _CHOOSING if name in call.values}
     if not selection and "count" not in call.values:
         raise HttpError(400, "usage", "name a host, or give classes, match, pool or count", "host")
     with _reporting(call) as on_done:
-        return await changes.reserve(
+        return await changes.reserve_hosts(
             call.api,
             selection,
             **_period(call),
@@ -100,11 +100,13 @@ async def reserve(call: Call) -> list[ReservationRow]:
         )
 
 
-async def drain(call: Call) -> list[ReservationRow]:
+async def drain(call: Call) -> list[Message]:
     if "host" not in call.values:
         raise HttpError(400, "usage", "name a host", "host")
     with _reporting(call) as on_done:
-        return await changes.drain(call.api, call.values["host"], **_period(call), on_done=on_done)
+        return await changes.drain_hosts(
+            call.api, call.values["host"], **_period(call), on_done=on_done
+        )
 
 
 async def release_booking(call: Call) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from contextvars import ContextVar
 
 from starlette.exceptions import HTTPException
@@ -11,13 +10,15 @@ from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse, Response
 
 from schedload._model.errors import ChooserTooOld, Error, error_frame
+from schedload._model.sentences import parts_of
 
 # The pages send this header. No other site can make a browser send it.
 PAGE_HEADER = "schedload-page"
 
 _MOST_WARNINGS = 10
+_LONGEST_WARNING = 300
 
-# Those of the request in hand, since requests share clients.
+# The warnings of the current request. Requests share their connections to the chooser.
 warnings: ContextVar[list[str]] = ContextVar("warnings")
 
 _STATUSES = {
@@ -29,8 +30,7 @@ _STATUSES = {
     "no_match": 422,
     "unavailable": 503,
 }
-# The protocol has one code for these and for other refusals.
-_NOT_FOUND = re.compile(r"unknown hosts? |there is no (job|hold) |no reservation has the id ")
+_NOT_FOUND = ("unknown_host", "unknown_job", "unknown_hold", "unknown_booking")
 
 
 class HttpError(Error):
@@ -42,7 +42,9 @@ class HttpError(Error):
 
 
 def in_field(error: Error, field: str | None) -> HttpError:
-    return HttpError(status_of(error), error_frame(error)["code"], error.args[0], field)
+    named = HttpError(status_of(error), error_frame(error)["code"], error.args[0], field)
+    named.cause, named.fields = error.cause, error.fields
+    return named
 
 
 def status_of(error: Error) -> int:
@@ -51,14 +53,20 @@ def status_of(error: Error) -> int:
         return error.status
     if isinstance(error, ChooserTooOld):
         return 501
-    if frame["code"] == "refused" and _NOT_FOUND.match(frame["message"]):
+    if frame["code"] == "refused" and error.cause in _NOT_FOUND:
         return 404
     return _STATUSES.get(frame["code"], 502)
 
 
-def with_warnings(response: Response) -> Response:
+def with_warnings(request: HTTPConnection, response: Response) -> Response:
     if said := warnings.get([])[:_MOST_WARNINGS]:
-        response.headers["Schedload-Warnings"] = json.dumps([text[:300] for text in said])
+        shown: list[object] = [text[:_LONGEST_WARNING] for text in said]
+        if PAGE_HEADER in request.headers:  # A page shows their times in its viewer's zone.
+            shown = [
+                parts_of(text) if len(text) <= _LONGEST_WARNING else [text[:_LONGEST_WARNING]]
+                for text in said
+            ]
+        response.headers["Schedload-Warnings"] = json.dumps(shown)
     return response
 
 
@@ -72,7 +80,7 @@ def error_response(request: HTTPConnection, error: Exception) -> Response:
         # A browser logs any other status as a fault of the page, even for a mistyped form.
         return JSONResponse({"error": body | {"status": status}})
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-    return with_warnings(JSONResponse(body, status, headers))
+    return with_warnings(request, JSONResponse(body, status, headers))
 
 
 def no_route_response(request: HTTPConnection, error: Exception) -> Response:

@@ -97,7 +97,8 @@ def serve(settings: Settings, own: Connection) -> None:
 
     async def run() -> None:
         where = format_address((settings.host, settings.port))
-        log.info("rweb %s is at http%s://%s/", __version__, "s" * bool(settings.tls_cert), where)
+        scheme = "https" if settings.tls_cert else "http"
+        log.info("rweb %s is at %s://%s/", __version__, scheme, where)
         daemon.notify_systemd("READY=1")
         watchdog = asyncio.create_task(daemon.feed_watchdog(asyncio.sleep))
         await hypercorn.asyncio.serve(app, config, shutdown_trigger=until_told)  # type: ignore[arg-type]

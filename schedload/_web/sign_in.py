@@ -17,14 +17,14 @@ _FORM = {"token": parse_text, "user": parse_name}
 
 
 async def viewer(caller: Caller, max_age: float = 0) -> dict[str, Any]:
-    """Who is looking, for the page. A chooser of release 1.0.0 does not say who they are."""
-    welcome, (token, user) = await caller.welcome(max_age), caller.identity
+    """Who is looking, for the page."""
+    welcome = await caller.welcome(max_age)
     if caller.is_guest:
         return {"user": None, "admin": False, "credentials": True, "signed_in": False}
     return {
-        "user": welcome.get("user", user),
-        "admin": welcome.get("admin", True),
-        "credentials": bool(welcome.get("token", token)),
+        "user": welcome["user"],
+        "admin": welcome["admin"],
+        "credentials": bool(welcome["token"]),
         "signed_in": caller.identity != Identity(),
     }
 
@@ -33,15 +33,15 @@ async def _sign_in(request: Request) -> Response:
     """With a chooser that has no credentials, this only sets the name."""
     access, given = access_of(request), await read_body(request, _FORM)
     identity = Identity(bare_token(given.get("token", "")) or None, given.get("user"))
-    async with access.caller(identity, only_looks=False) as caller:
+    async with access.caller(identity, is_read_only=False) as caller:
         try:
             welcome = await caller.welcome()
         except HttpError as error:
             problem = error.args[0] if identity.token else "paste your token"
             raise HttpError(401, "auth", problem, "token") from None
-    if welcome.get("token") == "shared" and not identity.user:
+    if welcome["token"] == "shared" and not identity.user:
         raise HttpError(400, "usage", "this token is shared, so give your user name too", "user")
-    if welcome.get("token") == "personal":
+    if welcome["token"] == "personal":
         identity = identity._replace(user=None)
     access.sign_out(request)
     response = JSONResponse({})

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from schedload._chooser.auth.certificates import make_certificate
-from schedload._cli.doctor.store import check_store
+from schedload._cli.doctor.choosers import check_store
 from schedload._cli.main import rschedule
 from schedload._config import settings
 from tests.daemons import eventually, free_port, hello
@@ -232,6 +232,7 @@ def test_a_healthy_farm_in_words(cluster):
 )
 def test_a_disk_is_full_when_little_of_it_is_left(used, limit, level):
     chooser = {"store": "sqlite", "room": {"used": used * 2**30, "limit": limit * 2**30}}
+    chooser |= {"problems": [], "problem_codes": []}
     assert [finding.level for finding in check_store("c", chooser)] == [level]
 
 

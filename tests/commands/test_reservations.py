@@ -207,10 +207,11 @@ def test_a_selection_takes_the_best_waits_its_turn_and_can_be_booked(lab):
     assert listed(lab) == [("a", "bob"), ("b", "bob")]
 
 
-def test_in_a_chain_of_the_last_release_reserve_still_means_this_machine(farm):
+def test_a_selection_that_may_not_be_meant_for_reserve_is_refused(farm):
     start_hosts(farm, "a")
-    told = farm.run("reserve", "hosts", "--class", "gpu", status=1).stderr
-    assert "unknown host" in told and "add --count 1" in told
+    for words in ["best", "--class", "gpu"], ["hosts", "--match", "cpus"], ["best", "--count", 1]:
+        assert "could be meant for reserve or not" in farm.run("reserve", *words, status=2).stderr
+    assert farm.json("reservations") == []
     for new in ["reservations"], ["hosts", "--until", "+1h"], ["hosts", "--count", 1]:
         assert farm.run("reserve", "--class", "gpu", *new).stdout.startswith("a\n")
         farm.run("release", "--host", "a")

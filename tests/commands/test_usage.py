@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+import warnings
 from contextlib import closing
 
 import pytest
@@ -9,7 +10,6 @@ import pytest
 from schedload._chooser.storage.usage_file import UsageFile
 from schedload._cli.parse import CommandLine
 from schedload._client.blocking import block
-from schedload._client.client import api_of
 from schedload._client.usage import add_up, read_usage
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.messages import UsageSpan
@@ -22,9 +22,8 @@ def usage_file(cluster):
 
 
 def read(cluster, since="1h", until=None, **options):
-    rows, problems = block(read_usage(api_of(cluster.client()), since, until, **options))
-    assert not problems
-    return rows
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        return block(read_usage(cluster.client()._api, since, until, **options))
 
 
 def test_the_table_and_its_json(cluster):
@@ -118,7 +117,7 @@ def test_a_file_that_cannot_be_used_is_reported_and_loses_no_use(cluster, spoil,
         client.hold(app="sim").release()
         with pytest.raises(RefusedError, match=cause):
             read(cluster)
-    assert cause in block(api_of(client).status())["chooser"]["problems"][0]
+    assert cause in block(client._api.status())["chooser"]["problems"][0]
     assert cause in cluster.chooser.log and path.read_bytes() == before
     path.rename(path.with_name("aside"))
     assert [row["grants"] for row in read(cluster)] == [2] * 4
@@ -137,8 +136,9 @@ def test_standbys_add_their_holds_and_count_a_host_once(cluster):
     assert row["grants"] == 2 and 0.4 < row["covered"] < time.time() - began
     assert row["cpu_total"] == pytest.approx(4 * row["covered"])
     choosers[0].kill()
-    rows, (problem,) = block(read_usage(api_of(cluster.client()), "1h", None, by="user"))
-    assert rows[0]["grants"] == 1 and "part of the usage is missing" in problem
+    with pytest.warns(RuntimeWarning, match="part of the usage is missing"):
+        rows = block(read_usage(cluster.client()._api, "1h", None, by="user"))
+    assert rows[0]["grants"] == 1
 
 
 @pytest.mark.parametrize(("replicated", "covered"), [(False, 200), (True, 300)])

@@ -14,6 +14,7 @@ from schedload._cli.call import Call
 from schedload._cli.detaching import Background
 from schedload._cli.options import NOT_FOR_BATCH
 from schedload._cli.parse import flag
+from schedload._client import starting
 from schedload._client.blocking import block
 from schedload._client.requests import memory_warning
 from schedload._jobs.batch.backlog import Task
@@ -24,7 +25,7 @@ from schedload._jobs.batch.precheck import check_possible
 from schedload._jobs.job import Job, current_directory
 from schedload._jobs.launch import job_request, warn
 from schedload._model.errors import UsageError
-from schedload._model.text import MAX_TEXT, counted, encodable
+from schedload._model.text import MAX_TEXT, counted
 from schedload._model.units import FOREVER
 from schedload._system.ids import new_id
 from schedload._system.program import status_of
@@ -67,7 +68,7 @@ def _most_at_once(call: Call) -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     most = call.values.get("max_jobs", FOREVER)
     if most < 0:
-        most *= -call.client.cpus(**call.selection())
+        most *= -block(call.api.cpus(**call.selection()))
     elif most < 1:
         raise UsageError("--max-jobs must be at least 1, or a negative fraction of the CPUs")
     return max(1, int(min(most, soft // _DESCRIPTORS_A_JOB)))
@@ -168,7 +169,7 @@ def batch(call: Call) -> int:
         job.has_input = False
         return job
 
-    ended: EndedSubmission = {"id": new_id(), "command": encodable(filename[:MAX_TEXT])}
+    ended: EndedSubmission = {"id": new_id(), "command": filename[:MAX_TEXT]}
     background = Background(call, ended["id"]) if get("detach") else None
     if background:
         block(
@@ -194,7 +195,11 @@ def batch(call: Call) -> int:
     ended["status"] = 128 + stopped_by if stopped_by else int(tally.ok < tally.total)
     if error:
         ended["status"] = status_of(error)
-    block(call.api.end_submission(ended, is_detached=bool(background and background.has_left)))
+    block(
+        starting.end_submission(
+            call.api, ended, is_detached=bool(background and background.has_left)
+        )
+    )
     if error:
         raise error
     return ended["status"]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 
 from schedload._cli.call import Call
+from schedload._client import changes
 from schedload._client.blocking import block
-from schedload._client.changes import change_hosts
 
 
 def _set(call: Call, op: str, fields: dict[str, object]) -> None:
-    block(change_hosts(call.api, op, call.values.get("host"), fields=fields))
+    block(changes.change_hosts(call.api, op, call.values.get("host"), fields=fields))
 
 
 def allow_class(call: Call) -> None:
@@ -31,12 +31,16 @@ def set_const(call: Call) -> None:
 
 def fixed_load(call: Call) -> None:
     get = call.values.get
-    call.client.fixed_load(call.argument, load=get("hold_load", 1), host=get("host"))
+    block(changes.fixed_load(call.api, call.argument, load=get("hold_load", 1), host=get("host")))
 
 
 def cmnd_comment(call: Call) -> None:
     values = call.values
-    call.client.cmnd_comment(call.argument, comment=values["comment"], host=values.get("host"))
+    block(
+        changes.cmnd_comment(
+            call.api, call.argument, comment=values["comment"], host=values.get("host")
+        )
+    )
 
 
 def sleep(call: Call) -> None:

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 from schedload._cli.call import Call
 from schedload._cli.doctor.choosers import Visit
-from schedload._cli.doctor.findings import BROKEN, OK, WARNING, Finding, gathered
+from schedload._cli.doctor.findings import BROKEN, WARNING, Finding, finding, gathered
 from schedload._cli.doctor.hosts import check_hosts
 from schedload._cli.doctor.logins import check_login
 from schedload._client.blocking import block
-from schedload._config.settings import find_config
+from schedload._config.schema import ConfigError
+from schedload._config.settings import existing_configs
 from schedload._jobs.job import current_directory, ssh_command
-from schedload._model.errors import Error, NoHostError, UsageError, without_secrets
+from schedload._model.errors import Error, NoHostError, UsageError
 from schedload._model.text import counted, printable
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ def _logins(call: Call, selection: dict[str, Any]) -> list[Finding]:
         if not (real := [row for row in rows if not row.get("fake")]):
             raise NoHostError("no real host that is reporting is selected")
     except Error as error:
-        return [Finding(BROKEN, "ssh", str(error), "select hosts that `rschedule hosts` lists")]
+        return [finding("none_selected", why=str(error))]
     ssh = ssh_command(call.api, call.values.get("ssh"))
     check = partial(check_login, ssh, call.api.here, current_directory())
     return _in_parallel(
@@ -48,19 +49,18 @@ def _logins(call: Call, selection: dict[str, Any]) -> list[Finding]:
 
 
 def _findings(call: Call) -> Iterator[Finding]:
+    files = existing_configs("client.yaml", call.values.get("config"))
     try:
         connection = call.api.choosers.connection
     except UsageError as error:
-        message, file = str(error), find_config("client.yaml", call.values.get("config"))
-        message += f" (read {file})" if file and without_secrets(file) not in message else ""
-        is_unread = "cannot read" in message or "cannot use" in message
-        advice = "correct the path, or get the right to read it" if is_unread else "correct that"
-        yield Finding(BROKEN, "config", message, advice)
+        names_file = isinstance(error, ConfigError) or error.cause == "token_in_clear"
+        why = str(error) if names_file or not files else f"{error} (read {files[0]})"
+        is_unreadable = error.cause == "unreadable"
+        yield finding("config_unreadable" if is_unreadable else "config_invalid", why=why)
         return
-    yield Finding(OK, "config", connection.origin or "none is read")
-    if "which hides" in connection.origin and "dhost" not in call.api.config:
-        advice = "copy dhost and tls_ca into it; `slcreds add --output` writes a whole file"
-        yield Finding(WARNING, "config", "your own client.yaml names no chooser", advice)
+    yield finding("config_read", origin=connection.origin or "none is read")
+    if len(files) > 1 and "dhost" not in call.api.config:
+        yield finding("config_hidden")
     visits = _in_parallel(partial(Visit, call.api), connection.addresses)
     for one in visits:
         yield from one.findings
@@ -69,25 +69,25 @@ def _findings(call: Call) -> Iterator[Finding]:
         if selection := call.selection():
             yield from _logins(call, selection)
     elif any(one.is_follower for one in visits):
-        advice = "list every chooser in dhost; in an election, try again in a few seconds"
-        yield Finding(BROKEN, "chooser", "none that answers is the leader", advice)
+        yield finding("no_leader")
 
 
-def _print(finding: Finding) -> None:
-    hosts, more = finding.hosts[:_HOSTS_SHOWN], len(finding.hosts) - _HOSTS_SHOWN
-    names = " ".join(hosts) + f" and {more} more" * (more > 0) + ": " * bool(hosts)
-    print(printable(f"{finding.level:8}{finding.check:12}{names}{finding.message}"))
-    if finding.advice:
-        print(f"{'':8}{'next':12}{finding.advice}")
+def _print(one: Finding) -> None:
+    hosts, more = one.hosts[:_HOSTS_SHOWN], len(one.hosts) - _HOSTS_SHOWN
+    names = " ".join(hosts) + (f" and {more} more" if more > 0 else "")
+    message = f"{names}: {one.message}" if hosts else one.message
+    print(printable(f"{one.level:8}{one.check:12}{message}"))
+    if one.advice:
+        print(f"{'':8}{'next':12}{one.advice}")
 
 
 def doctor(call: Call) -> int:
     findings = gathered(_findings(call))
-    levels = [finding.level for finding in findings]
-    rows = [finding._asdict() for finding in findings]
+    levels = [one.level for one in findings]
+    rows = [one._asdict() for one in findings]
     if not call.print_rows(rows, Finding._fields, {"ok": BROKEN not in levels, "findings": rows}):
-        for finding in findings:
-            _print(finding)
+        for one in findings:
+            _print(one)
         broken = levels.count(BROKEN) or "Nothing"
         print(f"\n{broken} broken, {counted(levels.count(WARNING), 'warning')}.")
     return int(BROKEN in levels)

@@ -11,7 +11,7 @@ from schedload._cli.call import Call
 from schedload._cli.table import format_time, print_table
 from schedload._client.blocking import block
 from schedload._client.history import read_history
-from schedload._client.times import with_local_times
+from schedload._client.local_times import local_sentence
 from schedload._jobs import following
 from schedload._model.errors import RUN_FAILED, UsageError
 from schedload._model.messages import HistoryRow, JobRow
@@ -89,7 +89,7 @@ def _batch_line(rows: list[JobRow]) -> list[object]:
 
 
 def ps(call: Call) -> None:
-    rows = block(call.api.ps(call.selection(), call.values.get("user")))
+    rows: list[Any] = block(call.api.ps(user=call.values.get("user"), **call.selection()))
     if call.print_rows(rows, "JobRow"):
         return
     folds = sys.stdout.isatty()
@@ -161,10 +161,7 @@ async def history_rows(call: Call) -> list[dict[str, Any]]:
     if get("events") and get("app"):
         raise UsageError("--app means nothing with --events")
     filters = {name: get(name) for name in ("user", "host", "app", "events")}
-    rows, problems = await read_history(call.api, get("since"), get("until"), **filters)
-    for problem in problems:
-        call.api.warn(problem)
-    return rows
+    return await read_history(call.api, get("since"), get("until"), **filters)
 
 
 def history_columns(call: Call) -> Columns:
@@ -180,7 +177,7 @@ def history(call: Call) -> None:
     if get("events"):
         cells = ("event", "hostname", "user")
         lines = (
-            [format_time(row["time"]), *map(row.get, cells), with_local_times(row["text"])]
+            [format_time(row["time"]), *map(row.get, cells), local_sentence(row["text"])]
             for row in rows
         )
         print_table(["TIME", "EVENT", "HOST", "USER", "TEXT"], lines)

@@ -80,8 +80,7 @@ async def host_rows(call: Call, by_default: Sequence[str] | None = None) -> list
     columns, order = get("fields", ()), get("sort")
     sorted_by = [order.removeprefix("-")] if order else []
     wanted = [*chosen, *sorted_by] if (chosen := columns or by_default) else None
-    with_down = get("all") or (get("all_if_able") and await call.api.knows("all"))
-    rows = await call.api.host_fields(call.selection(), wanted, with_down=bool(with_down))
+    rows = await call.api.host_fields(call.selection(), wanted, with_down=bool(get("all")))
     await _check_known(call, rows, [*columns, *sorted_by])
     return _sorted_by(rows, order) if order else rows
 
@@ -122,7 +121,7 @@ def _slot_entry(tool: str, row: SlotsRow) -> str:
 def hostnames(call: Call) -> None:
     tool = call.values.get("format")
     if tool is None:
-        _print_names(call, call.client.hostnames(**call.selection()))
+        _print_names(call, block(call.api.hostnames(**call.selection())))
         return
     entries = [
         _slot_entry(tool, row)
@@ -136,11 +135,11 @@ def hostnames(call: Call) -> None:
 
 
 def idle_host_names(call: Call) -> None:
-    _print_names(call, call.client.idle_host_names(**call.selection()))
+    _print_names(call, block(call.api.idle_host_names(**call.selection())))
 
 
 async def free_slots(call: Call) -> int:
-    free = sum(row["slots"] for row in await call.api.slots(call.selection()))
+    free = await call.api.jobs(**call.selection())
     at_least: int = max(free, call.values.get("min", 0))
     return min(at_least, call.values.get("max", at_least))
 
@@ -156,13 +155,14 @@ def classes(call: Call) -> None:
     if not call.print_rows(rows, "ClassesRow"):
         names = sorted({name for row in rows for name in row["classes"]})
         grid = (
-            [row["hostname"], *("X" * (name in row["classes"]) for name in names)] for row in rows
+            [row["hostname"], *("X" if name in row["classes"] else None for name in names)]
+            for row in rows
         )
         print_table(["HOST", *names], grid)
 
 
 def holds(call: Call) -> None:
-    rows = block(call.api.holds(call.selection()))["rows"]
+    rows = block(call.api.holds(**call.selection()))
     if call.print_rows(rows, "HoldRow"):
         return
     print_table(

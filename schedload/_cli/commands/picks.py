@@ -11,7 +11,7 @@ from schedload._model.text import printable, printable_lines
 from schedload._system.program import complain
 
 if TYPE_CHECKING:
-    from schedload._model.messages import Grant
+    from schedload._model.messages import Grant, Release
 
 
 def picked(grant: Grant) -> dict[str, Any]:
@@ -48,24 +48,28 @@ def hold(call: Call) -> None:
 
 
 def explain(call: Call) -> None:
-    explanation = block(
-        call.api.explain(call.request() | {"time_limit": call.values.get("timeout")})
-    )
+    request = call.request() | {"time_limit": call.values.get("timeout")}
+    explanation = block(call.api.consider("explain", request))["explanation"]
     if not call.print_json(explanation):
         print(printable_lines(explanation["text"]))
 
 
 def hold_renew(call: Call) -> None:
     get = call.values.get
-    block(call.api.renew(call.argument, get("hold_time"), user=get("user")))
+    block(
+        call.api.ask("hold_renew", key=call.argument, hold_time=get("hold_time"), user=get("user"))
+    )
+
+
+async def release_key(call: Call) -> Release:
+    get = call.values.get
+    return await call.api.release_key(
+        call.argument, get("outcome"), get("elapsed"), user=get("user"), force=bool(get("force"))
+    )
 
 
 def hold_release(call: Call) -> None:
-    get, key = call.values.get, call.argument
-    if get("force"):
-        answer = block(call.api.force_release(key, get("user")))
-    else:
-        answer = block(call.api.release_key(key, get("outcome"), get("elapsed"), user=get("user")))
+    key, answer = call.argument, block(release_key(call))
     if jobs := " ".join(answer.get("jobs", ())):
         note = f"{key} stays charged while its job runs; to end that: rschedule cancel {jobs}"
         complain("rschedule", f"note: {note}")

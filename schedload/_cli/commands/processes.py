@@ -10,7 +10,7 @@ from schedload._cli.table import print_table
 from schedload._client.blocking import block
 from schedload._model.errors import UsageError
 from schedload._model.fields import parse_address
-from schedload._model.text import printable, some_of
+from schedload._model.text import printable
 from schedload._model.units import format_duration, format_size
 
 if TYPE_CHECKING:
@@ -28,18 +28,11 @@ def _cpu_cells(row: ProcessRow) -> list[str]:
     return [format_duration(row["cpu_time"]), f"{row['pctcpu']:.1f}%"]
 
 
-async def _by_memory(call: Call) -> list[ProcessRow]:
-    answer = await call.api.large_processes(call.selection())
-    if old := answer["without"]:
-        hosts = some_of(sorted(old), 5)
-        call.api.warn(f"note: idle processes are missing until reporters are upgraded: {hosts}")
-    return sorted(answer["rows"], key=lambda row: -row["mem"])
-
-
 async def top_rows(call: Call) -> list[ProcessRow]:
     order = call.values.get("sort", "").removeprefix("-")
     if order == "mem":
-        return await _by_memory(call)
+        rows = await call.api.rows("processes", call.selection(), large=True)
+        return sorted(rows, key=lambda row: -row["mem"])
     rows = [row for row in await process_rows(call) if row["pctcpu"] >= BUSY_PCTCPU]
     return sorted(rows, key=lambda row: -row["pctcpu"]) if order == "cpu" else rows
 

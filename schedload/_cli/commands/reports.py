@@ -8,13 +8,14 @@ from schedload._cli.call import Call
 from schedload._cli.table import closure_notes, format_limit, format_time, print_table
 from schedload._client.blocking import block
 from schedload._client.changes import change_hosts
-from schedload._client.times import with_local_times
+from schedload._client.local_times import local_sentence
+from schedload._model.sentences import Sentence
 from schedload._model.text import counted, printable
 from schedload._model.units import GB, format_duration, format_size
 
 if TYPE_CHECKING:
     from schedload._cli.csv_rows import Columns
-    from schedload._model.messages import Capacity, HealthRow, ReporterRow
+    from schedload._model.messages import Capacity, HealthRow
 
 _EVENTS_SHOWN = 20
 _TABLE_MEMORY = [2**power * GB for power in range(11)]
@@ -29,16 +30,16 @@ def _duration(seconds: float | None) -> str | None:
     return f"{seconds:.2f}s" if seconds < 10 else format_duration(seconds)
 
 
-def _status_notes(row: ReporterRow) -> str:
-    """A chooser of release 1.0.0 gives a drain only among the problems."""
-    shown = f"drained: {row.get('drained')}"
-    return "; ".join([*closure_notes(row), *(one for one in row["problems"] if one != shown)])
-
-
 async def status_report(call: Call) -> dict[str, Any]:
     answer = await call.api.status()
-    hosts = sorted(answer["rows"], key=lambda row: row["hostname"].lower())
-    return {"chooser": answer["chooser"], "hosts": hosts, "events": answer["events"]}
+    return {
+        "chooser": answer["chooser"],
+        "hosts": sorted(answer["rows"], key=lambda row: row["hostname"].lower()),
+        "events": [
+            {"time": one["time"], "text": Sentence(one.get("parts", [one["text"]]))}
+            for one in answer["events"]
+        ],
+    }
 
 
 def status(call: Call) -> None:
@@ -50,7 +51,7 @@ def status(call: Call) -> None:
     counts = ", ".join(counted(number, noun) for noun, number in numbers.items())
     where = printable(f"slchoosed {chooser['version']} on {chooser['hostname']}")
     print(f"{where}, up {format_duration(chooser['age'])}, store {chooser['store']}: {counts}")
-    for problem in chooser.get("problems", ()):
+    for problem in chooser["problems"]:
         print(printable(problem))
     print()
     print_table(
@@ -59,7 +60,7 @@ def status(call: Call) -> None:
             [
                 *map(row.get, ("hostname", "state", "version")),
                 *(seconds and format_duration(seconds) for seconds in (row["age"], row["silence"])),
-                _status_notes(row),
+                "; ".join([*closure_notes(row), *row["problems"]]),
             ]
             for row in hosts
         ),
@@ -67,7 +68,7 @@ def status(call: Call) -> None:
     )
     print("\nRecent events:")
     for event in events[-_EVENTS_SHOWN:]:
-        print(f"  {format_time(event['time'])} {printable(with_local_times(event['text']))}")
+        print(f"  {format_time(event['time'])} {printable(local_sentence(event['text']))}")
 
 
 async def _capacity_by_size(call: Call, request: dict[str, Any]) -> list[dict[str, int]]:
@@ -78,7 +79,7 @@ async def _capacity_by_size(call: Call, request: dict[str, Any]) -> list[dict[st
         [{"cpus": 1, "mem": mem} for mem in _TABLE_MEMORY],
     ):
         for size in sizes:
-            rows.append(size | {"jobs": (await call.api.capacity(request | size))["jobs"]})
+            rows.append(size | {"jobs": await call.api.capacity(**request | size)})
             if not rows[-1]["jobs"]:
                 break
     return rows
@@ -119,7 +120,7 @@ async def capacity_report(call: Call) -> list[dict[str, int]] | Capacity | int:
     request = call.request()
     if not request.keys() & _SIZES:
         return await _capacity_by_size(call, request)
-    found = await call.api.capacity(request)
+    found: Capacity = (await call.api.consider("capacity", request))["capacity"]
     return found if call.values.get("verbose") else found["jobs"]
 
 
@@ -205,6 +206,5 @@ def health(call: Call) -> None:
             f"{printable(row['app'])}: host speed {row['speed_mean']:.2f}"
             f" (deviation {row['speed_deviation']:.2f}), job size {row['size_mean']:.3g}"
             f" (deviation {row['size_deviation']:.3g})"
-            + "; it fails on most hosts, so none is blamed"
-            * row["failing_everywhere"]
+            + ("; it fails on most hosts, so none is blamed" if row["failing_everywhere"] else "")
         )

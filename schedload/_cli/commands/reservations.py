@@ -11,12 +11,13 @@ from schedload._cli.call import Call, WaitLine
 from schedload._cli.table import format_end, format_time, print_table
 from schedload._client import changes
 from schedload._client.blocking import block
-from schedload._client.times import parse_period, show_time, with_local_times
+from schedload._client.local_times import show_time
+from schedload._client.times import parse_period
 from schedload._model.text import counted, some_of
 from schedload._system.program import complain
 
 if TYPE_CHECKING:
-    from schedload._model.messages import ReservationRow, Running
+    from schedload._model.messages import Running
     from schedload._wire import Message
 
 _COMMAND_LENGTH = 40
@@ -24,13 +25,12 @@ _MOST_RUNNING = 5
 
 
 def _say(text: str) -> None:
-    complain("rschedule", with_local_times(text))
+    complain("rschedule", text)
 
 
 def _show_notes(answers: list[Message]) -> None:
-    for answer in answers:
-        for note in answer.get("notes", ()):
-            _say(f"note: {note}")
+    for note in changes.notes_in(answers):
+        _say(f"note: {note}")
 
 
 def _one_running(one: Running) -> str:
@@ -40,7 +40,7 @@ def _one_running(one: Running) -> str:
     return f"{one['user']}'s {what}{command}"
 
 
-def _running(row: ReservationRow) -> str:
+def _running(row: Message) -> str:
     return some_of(list(map(_one_running, row["running"])), _MOST_RUNNING)
 
 
@@ -57,10 +57,9 @@ def _period(call: Call) -> dict[str, Any]:
 
 
 def _show_booked(call: Call, answers: list[Message], *, prints_names: bool) -> None:
-    rows: list[ReservationRow] = [one["reservation"] for one in answers if "reservation" in one]
+    rows = changes.rows_in(answers)
     is_booking = not call.values.keys().isdisjoint(("from", "until"))
-    has_json = is_booking or prints_names or call.values.get("if_free")
-    if has_json and not call.print_json(rows) and prints_names:
+    if not call.print_json(rows) and prints_names:
         print(*(row["hostname"] for row in rows), sep="\n")
     by_id: dict[str, list[str]] = defaultdict(list)
     for row in rows if is_booking else ():
@@ -78,8 +77,6 @@ def reserve(call: Call) -> None:
     for name in ("mine", "allow_reserved"):  # They are for other commands of the chain.
         selection.pop(name, None)
     chooses = "count" in values or bool(selection.keys() - {"host"})
-    if values.get("leaves_selection"):
-        _say("note: in this chain, reserve means this machine; to choose a host, add --count 1")
     period, line = _period(call), WaitLine()
 
     def show(answers: list[Message]) -> None:
@@ -88,7 +85,7 @@ def reserve(call: Call) -> None:
 
     with line as on_waiting:
         block(
-            changes.reserve(
+            changes.reserve_hosts(
                 call.api,
                 selection,
                 **period,
@@ -106,7 +103,7 @@ def drain(call: Call) -> None:
     with line as is_terminal:
         on_running = line.write if is_terminal else None
         host = call.values.get("host")
-        block(changes.drain(call.api, host, **period, on_done=show, on_running=on_running))
+        block(changes.drain_hosts(call.api, host, **period, on_done=show, on_running=on_running))
 
 
 def release(call: Call) -> None:
@@ -131,7 +128,7 @@ def forget(call: Call) -> None:
 
 
 def reservations(call: Call) -> None:
-    rows = block(call.api.reservations(call.selection()))
+    rows = block(call.api.reservations(**call.selection()))
     if call.print_rows(rows, "ReservationRow"):
         return
     print_table(

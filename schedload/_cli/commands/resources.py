@@ -25,7 +25,7 @@ def _users(gpu: Mapping[str, Any]) -> str:
 
 
 def gpus(call: Call) -> None:
-    rows = block(call.api.gpus(call.selection()))
+    rows = block(call.api.gpus(**call.selection()))
     if call.print_rows(rows, "GpuRow"):
         return
     lines = (

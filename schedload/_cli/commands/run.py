@@ -9,6 +9,7 @@ from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call, WaitLine
+from schedload._client import starting
 from schedload._client.blocking import block
 from schedload._jobs.job import Job
 from schedload._jobs.launch import Launcher, job_request, warn
@@ -16,7 +17,7 @@ from schedload._jobs.signals import Forwarding, raw_terminal, window_size
 from schedload._jobs.ssh_options import find_program, is_ssh
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._model.errors import Error, RefusedError, UsageError
-from schedload._model.text import MAX_TEXT, encodable
+from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief
 
 if TYPE_CHECKING:
@@ -106,10 +107,12 @@ def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
     except Error as error:
         if background.has_left:
             why = "; ".join(str(one.args[0]) for one in (error, launcher.last_problem) if one)
-            message = encodable(why[:MAX_TEXT])
+            message = why[:MAX_TEXT]
             block(
-                call.api.end_submission(
-                    {"id": job.id, "command": job.command, "message": message}, is_detached=True
+                starting.end_submission(
+                    call.api,
+                    {"id": job.id, "command": job.command, "message": message},
+                    is_detached=True,
                 )
             )
         raise

@@ -26,15 +26,12 @@ def _is_over_time(call: Call) -> bool:
 async def usage_rows(call: Call) -> list[Any]:
     """Each is a `UsageSpan`; or with no options, a `UsageRow`."""
     if not _is_over_time(call):
-        kinds, rows = ("user", "account", "host"), await call.api.usage()
+        kinds, rows = ("user", "account", "host"), (await call.api.ask("usage"))["rows"]
         return sorted(rows, key=lambda row: (kinds.index(row["kind"]), -row["total"], row["name"]))
     get = call.values.get
-    spans, problems = await read_usage(
+    return await read_usage(
         call.api, get("since"), get("until"), by=get("by"), name=get("name"), step=get("step")
     )
-    for problem in problems:
-        call.api.warn(problem)
-    return spans
 
 
 def usage_columns(call: Call) -> str:

@@ -1,50 +1,29 @@
-"""Asking each chooser alone: its reach, certificate, token, version and clock."""
+"""Asking each chooser alone: its reach, certificate, token, version, clock and store."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from schedload._cli.doctor.findings import BROKEN, OK, WARNING, Finding, first_match
-from schedload._cli.doctor.store import TO_MEND_ETCD, check_store
+from schedload._cli.doctor.findings import Finding, finding, known_or
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._client.rpc import Channel, ChooserUnreachable
-from schedload._model.addresses import format_address, is_loopback
-from schedload._model.errors import AuthError, Error, error_from_frame
-from schedload._model.units import DAY, format_duration
+from schedload._model.addresses import Address, format_address, is_loopback
+from schedload._model.errors import Error, error_from_frame
+from schedload._model.units import DAY, GB
 from schedload._version import __version__
 from schedload._wire import CLOCK_SLACK_SECONDS
 
 if TYPE_CHECKING:
-    from schedload._model.addresses import Address
-    from schedload._model.messages import Status
+    from schedload._model.messages import ChooserStatus, Status
 
 _EXPIRY_WARNING_SECONDS = 30 * DAY
-
-_TO_REACH = {
-    "refused": "check its port, and `systemctl status slchoosed` there",
-    "in time": "check that the machine is up, that no firewall drops this port,"
-    " and that slchoosed is not frozen",
-    "not known": "correct the name in dhost",
-    "name resolution": "correct the name in dhost, or this machine's DNS",
-    "its limit": "raise max_connections in its chooser.yaml",
-}
-_TO_TRUST = {
-    "mismatch": "name it in dhost as its certificate does, or make one that has this name",
-    "expired": "check this machine's clock; then renew the certificate, and reload slchoosed",
-    "not yet valid": "check this machine's clock",
-    "does not speak TLS": "give the chooser its credentials with slsetup, or remove tls_ca",
-    "needs TLS": "install the farm's client.yaml and ca.crt, with `slsetup client`",
-    "key usage": "have the site's authority made again with keyUsage",
-}
-_TO_BE_ACCEPTED = {
-    "personal token": "use your own client.yaml, which `slcreds add --output` writes",
-    "may only report": "use client.yaml, not the reporter's file",
-    "needs a token": "install the farm's client.yaml, or put your token in its token_file",
-}
+_FULL_SHARE = 0.8
+# A disk with this much free has room for the store and the history, however large the disk is.
+_ENOUGH_BYTES = 5 * GB
 
 
 class Visit:
@@ -57,68 +36,59 @@ class Visit:
         self.is_follower = False
         choosers = api.alone(address).choosers
         try:
-            with closing(block(choosers.connect())) as channel:
-                self.findings += self._greeting(channel, has_token=bool(choosers.connection.token))
-                self._ask(channel, choosers.answer_timeout)
+            with closing(block(choosers.open(address, choosers.answer_timeout))) as channel:
+                self._check_welcome(channel, has_token=bool(choosers.connection.token))
+                self._ask_status(channel, choosers.answer_timeout)
         except ChooserUnreachable as failure:
-            self._not_serving(str(failure).removeprefix(f"{self.name}: "))
-        except AuthError as error:
-            self._refused(str(error))
-        except Error as error:
-            self._add(BROKEN, "chooser", f"gives an error: {error}", "read its log")
-
-    def _add(self, level: str, check: str, message: str, advice: str | None = None) -> None:
-        self.findings.append(self._finding(level, check, message, advice))
-
-    def _finding(self, level: str, check: str, message: str, advice: str | None = None) -> Finding:
-        return Finding(level, check, f"{self.name} {message}", advice)
-
-    def _not_serving(self, cause: str) -> None:
-        why = cause.partition("not the leader: ")[2]
-        self.is_follower = why.startswith("the leader is ")
-        if self.is_follower:
-            self._add(OK, "store", f"stands by: {why}")
-        elif why:
-            self._add(BROKEN, "store", f"cannot lead: {why}", TO_MEND_ETCD)
-        else:
-            advice = first_match(cause, _TO_REACH, "check dhost, the port and the network")
-            self._add(BROKEN, "chooser", f"does not answer: {cause}", advice)
-
-    def _refused(self, cause: str) -> None:
-        if "TLS" in cause or "certificate" in cause:
-            advice = first_match(cause, _TO_TRUST, "point tls_ca at this farm's ca.crt")
-            self._add(BROKEN, "certificate", f"cannot be used: {cause}", advice)
-        else:
-            otherwise = (
-                "get a new token with `slcreds add`; each chooser needs the same tokens.json"
-            )
-            advice = first_match(cause, _TO_BE_ACCEPTED, otherwise)
-            self._add(BROKEN, "token", f"refuses us: {cause}", advice)
-
-    def _greeting(self, channel: Channel, *, has_token: bool) -> Iterator[Finding]:
-        welcome, now, say = channel.welcome, time.time(), self._finding
-        yield say(OK, "chooser", f"answers, and runs {welcome['software']}")
-        if expiry := channel.certificate_expiry():
-            until = f"is trusted until {time.strftime('%Y-%m-%d', time.gmtime(expiry))}"
-            if expiry - now < _EXPIRY_WARNING_SECONDS:
-                yield say(WARNING, "certificate", until, "renew it, and reload slchoosed")
+            if failure.cause == "not_leader":
+                self.is_follower = bool(failure.fields.get("leader"))
+                code = "standing_by" if self.is_follower else "cannot_lead"
+                self._add(code, why=failure.fields.get("why", str(failure)))
             else:
-                yield say(OK, "certificate", until)
-        elif not is_loopback(channel.address[0]):
-            advice = "unless you trust the whole network, make credentials with `slcreds init`"
-            yield say(WARNING, "certificate", "is reached without TLS", advice)
-        yield say(OK, "token", "accepts the token" if has_token else "needs no token")
-        if welcome["software"] != __version__:
-            advice = "upgrade the older one; until then newer options and checks are missing"
-            yield say(WARNING, "version", f"differs from this, {__version__}", advice)
-        if abs(ahead := welcome.get("time", now) - now) > CLOCK_SLACK_SECONDS:
-            way = f"{format_duration(abs(ahead))} {'ahead of' if ahead > 0 else 'behind'}"
-            advice = "run chrony or another NTP client on both"
-            yield say(WARNING, "clock", f"has a clock that is {way} this machine's", advice)
+                code = known_or(f"chooser_{failure.cause}", "chooser_unreachable")
+                self._add(code, why=str(failure))
+        except Error as error:
+            self._add(known_or(error.cause, "chooser_error"), why=str(error))
 
-    def _ask(self, channel: Channel, timeout: float) -> None:
+    def _add(self, code: str, **fields: Any) -> None:
+        self.findings.append(finding(code, chooser=self.name, **fields))
+
+    def _check_welcome(self, channel: Channel, *, has_token: bool) -> None:
+        welcome, now = channel.welcome, time.time()
+        self._add("chooser_answers", release=welcome["software"])
+        if expiry := channel.certificate_expiry():
+            is_expiring = expiry - now < _EXPIRY_WARNING_SECONDS
+            self._add(
+                "certificate_expiring" if is_expiring else "certificate_trusted", until=expiry
+            )
+        elif not is_loopback(channel.address[0]):
+            self._add("tls_unused")
+        self._add("token_accepted" if has_token else "token_not_needed")
+        if welcome["software"] != __version__:
+            self._add("chooser_release", release=__version__)
+        if abs(ahead := welcome["time"] - now) > CLOCK_SLACK_SECONDS:
+            self._add("chooser_clock", ahead=ahead)
+
+    def _ask_status(self, channel: Channel, timeout: float) -> None:
         answer = block(channel.ask({"op": "status"}, timeout))
         if answer["op"] == "error":
             raise error_from_frame(answer)
         self.status = answer
         self.findings += check_store(self.name, answer["chooser"])
+
+
+def check_store(name: str, chooser: ChooserStatus) -> Iterator[Finding]:
+    is_etcd = chooser["store"] == "etcd"
+    codes = {"counter": "counter_unread", "store": "etcd_fails" if is_etcd else "file_fails"}
+    for code, problem in zip(chooser["problem_codes"], chooser["problems"], strict=True):
+        yield finding(codes.get(code, "file_fails"), chooser=name, why=problem)
+    if not (room := chooser["room"]):
+        return
+    used, limit, store = room["used"], room["limit"], "etcd" if is_etcd else "its disk"
+    if not limit:
+        yield finding("store_size", chooser=name, store=store, used=used)
+        return
+    code = "store_has_room"
+    if used > _FULL_SHARE * limit and (is_etcd or limit - used < _ENOUGH_BYTES):
+        code = "etcd_filling" if is_etcd else "disk_filling"
+    yield finding(code, chooser=name, store=store, share=used / limit, limit=limit)

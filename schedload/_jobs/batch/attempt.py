@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
+from schedload._client import starting
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._client.owned_hold import OwnedHold, OwnedJob
@@ -109,12 +110,12 @@ class Attempt:
 
     def confirm(self, api: ChooserApi) -> None:
         assert self.owned
-        self.note_confirmation(block(api.start_job(self.hold, self.owned)))
+        self.note_confirmation(block(starting.start_job(api, self.hold, self.owned)))
 
     def release(self, api: ChooserApi) -> None:
         hold, job, endings, result = self.end()
         if job:
-            block(api.end_job(hold, job, endings))
+            block(starting.end_job(api, hold, job, endings))
         block(api.release(hold, *(result["outcome"], result.get("elapsed")) if result else ()))
 
 

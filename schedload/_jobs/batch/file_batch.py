@@ -219,7 +219,7 @@ class FileBatch(Dispatcher):
         if self._has_started_any or self._needs_that_may_start:
             self._give_up(task, f"it could not start on {tried}")
             return
-        is_usage = all(" cannot enter " in str(error) for error in errors)
+        is_usage = all(error.cause == "no_directory" for error in errors)
         self.error = (UsageError if is_usage else RefusedError)(f"no job could start on {tried}")
         self._stop()
 

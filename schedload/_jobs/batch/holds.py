@@ -21,7 +21,7 @@ from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._client.owned_hold import OwnedHold
 from schedload._client.requests import has_functions
-from schedload._client.rounds import Pick, Round, RoundAnswer
+from schedload._client.rounds import Pick, Round, RoundAnswer, batch_round
 from schedload._jobs.batch.attempt import Attempt, OnStep, Post, Step
 from schedload._jobs.batch.backlog import MOST_WAITING, Backlog, Task
 from schedload._model.endings import Ending
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _QUICK_SECONDS = 0.1
 # Meanwhile, room that has appeared elsewhere is looked for this often.
 _PROBE_SECONDS = 0.05
-# And a round waits this long for the other jobs, since a few large ones cost less than many.
+# A round waits this long, to put more job ends in one call.
 _GATHERING_SECONDS = 0.008
 # With more jobs at once than this, a batch is kept busy without preparing any ahead.
 _MOST_AHEAD = 32
@@ -93,22 +93,17 @@ class Holds:
 
     def confirm(self, attempt: Attempt) -> None:
         attempt.owned = attempt.to_own()
-        self._send(attempt, self._starts, self._confirm_singly)
+        self._gather(attempt, self._starts)
 
     def release(self, attempt: Attempt) -> None:
         if attempt.ending:
             self._ended_at = monotonic()
-        self._send(attempt, self._ends, self._release_singly)
+        self._gather(attempt, self._ends)
 
-    def _send(
-        self, attempt: Attempt, gathered: list[Attempt], singly: Callable[[Attempt], None]
-    ) -> None:
-        if "batch_round" in attempt.hold.confirmed_by.get("operations", ()):
-            if not self._starts and not self._ends:
-                self._gather_until = monotonic() + _GATHERING_SECONDS
-            gathered.append(attempt)
-        else:
-            singly(attempt)
+    def _gather(self, attempt: Attempt, gathered: list[Attempt]) -> None:
+        if not self._starts and not self._ends:
+            self._gather_until = monotonic() + _GATHERING_SECONDS
+        gathered.append(attempt)
 
     def stop(self) -> None:
         """Ask for nothing more. A waiter that this misses is granted, and then released."""
@@ -252,7 +247,7 @@ class Holds:
         while in_round := rounds.get():
             answer = None
             try:
-                answer = block(self._api.batch_round(in_round.asked))
+                answer = block(batch_round(self._api, in_round.asked))
             except Exception:  # The single calls will meet it too, and then it is dealt with.
                 pass
             self._post(partial(self._end_round, in_round, answer))

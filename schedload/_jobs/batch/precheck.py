@@ -21,7 +21,8 @@ def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str) -> Non
 
     def problem_of(task: Task) -> Error | None:
         try:
-            explanation = block(api.explain(task.request | {"wait": None}, brief=True))
+            answer = block(api.consider("explain", task.request | {"wait": None}, brief=True))
+            explanation = answer["explanation"]
         except UsageError as error:
             return error
         return NoMatchError(explanation["text"]) if explanation["outcome"] == "impossible" else None

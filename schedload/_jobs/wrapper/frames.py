@@ -20,6 +20,8 @@ DETACHED = 30
 CANCEL, READ, DONE, ENTER = range(31, 35)
 # To the runner: variables, in place of those of its own environment.
 INHERITED = 35
+# From the runner, in place of UNFIT: the job's directory cannot be entered.
+NO_DIRECTORY = 36
 
 CHUNK = 65536
 # From TERM to KILL; and how long a job's leftover processes may go on.

@@ -112,10 +112,10 @@ class Job:
         self._context.identity = _identity()
 
     def _prepare(self) -> None:
-        """Do the steps that may fail on this host only, and answer READY or UNFIT."""
+        """Do the steps that may fail on this host only, and answer READY, NO_DIRECTORY or UNFIT."""
         settings, context, io = self._settings, self._context, self.io
         environment = {**context.environment, **_variables(settings)}
-        step = "enter " + os.fsdecode(context.directory)
+        step = entering = "enter " + os.fsdecode(context.directory)
         try:
             os.chdir(context.directory)
             if frames.OUTPUT_DIR in settings:
@@ -138,7 +138,8 @@ class Job:
                 step = "bind to CPUs " + settings[frames.CPU_SET].decode()
                 os.sched_setaffinity(pid, map(int, settings[frames.CPU_SET].split(b",")))
         except OSError as error:
-            self._send(frames.UNFIT, os.fsencode(f"cannot {step}: {error.strerror}"))
+            kind = frames.NO_DIRECTORY if step is entering else frames.UNFIT
+            self._send(kind, os.fsencode(f"cannot {step}: {error.strerror}"))
             self.terminate("stopped")
             return
         facts = f"{context.identity} {pid} {self._session.birth}"

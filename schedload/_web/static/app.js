@@ -2,7 +2,7 @@
 
 import { signInForm, signOut } from "./actions.js";
 import { h, render } from "./dom.js";
-import { duration, exactClock, withLocalTimes } from "./format.js";
+import { duration, exactClock } from "./format.js";
 import farm from "./pages/farm.js";
 import gpus from "./pages/gpus.js";
 import host from "./pages/host.js";
@@ -56,7 +56,7 @@ const isLost = () => state.error && !(state.error.status > 0 && state.error.stat
 function banner() {
   const { error, page } = state;
   if (!isLost() && !isStale()) {
-    return error && !page.showsErrors && h("p.banner", { role: "alert" }, withLocalTimes(error.message));
+    return error && !page.showsErrors && h("p.banner", { role: "alert" }, error.message);
   }
   const cause = !error ? "Waiting for an answer." : error.status ? "The chooser is not answering." : "rweb is not answering.";
   const since = exactClock(state.answeredAt / 1000 - state.age);
@@ -87,7 +87,7 @@ function notice() {
   };
   return h("div.notices", { role: "status" }, state.notice &&
     h("div.notice", { class: state.notice.isError && "bad" },
-      h("p.wrap", withLocalTimes(state.notice.text)), h("button.small", { onclick: dismiss }, "Close")));
+      h("p.wrap", state.notice.text), h("button.small", { onclick: dismiss }, "Close")));
 }
 
 function draw() {

@@ -63,13 +63,7 @@ export function midnight(date, later = 0) {
   return new Date(base.getFullYear(), base.getMonth(), base.getDate() + later) / 1000;
 }
 
-// The server's messages give times in UTC, in one of two forms.
-export function withLocalTimes(message) {
-  const pattern = /(?:[A-Z][a-z]{2} )?(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d(?::\d\d)?)(?:Z| UTC)/g;
-  return message.replace(pattern, (text, date, at) => {
-    const seconds = Date.parse(`${date}T${at}Z`) / 1000;
-    return Number.isNaN(seconds) ? text : time(seconds);
-  });
-}
+// A message in parts, each of which is text or a time.
+export const inWords = (parts) => parts.map((part) => (typeof part === "number" ? time(part) : part)).join("");
 
 export const shortModel = (model) => (model ?? "").replace(/^NVIDIA (GeForce )?/, "");

@@ -1,7 +1,6 @@
 // Forms, and the controls that keep a page's filters in its address.
 
 import { h } from "./dom.js";
-import { withLocalTimes } from "./format.js";
 import { setParams, state } from "./state.js";
 
 const TYPING_MS = 150;
@@ -21,13 +20,13 @@ export function field(label, name, error, { wide, ...props } = {}) {
   return h("div.field", { key: name, class: wide && "wide" },
     h("label", { for: name }, label),
     h("input", { ...typed, ...about, ...props }),
-    isAtFault && h("p.error", { id: `${name}-error`, role: "alert" }, withLocalTimes(error.message)));
+    isAtFault && h("p.error", { id: `${name}-error`, role: "alert" }, error.message));
 }
 
 // The message of an error that is about none of these fields.
 export function formError(error, names) {
   return error && !names.includes(error.field) &&
-    h("p.error.wide", { role: "alert" }, withLocalTimes(error.message));
+    h("p.error.wide", { role: "alert" }, error.message);
 }
 
 export function showFault(form) {

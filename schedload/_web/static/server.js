@@ -1,5 +1,7 @@
 // Requests to rweb.
 
+import { inWords } from "./format.js";
+
 const PATIENCE_MS = 60_000;
 
 // Parameters with no value are left out.
@@ -19,7 +21,8 @@ export async function request(method, path, body) {
     });
     const answer = await response.json();
     const warnings = JSON.parse(response.headers.get("Schedload-Warnings") ?? "[]");
-    return answer.error ? answer : { answer, warnings };
+    if (answer.error?.parts) answer.error.message = inWords(answer.error.parts);
+    return answer.error ? answer : { answer, warnings: warnings.map(inWords) };
   } catch {
     return { error: { status: 0, message: "rweb is not answering" } };
   }

@@ -19,7 +19,7 @@ def _is_free(gpu: GpuRow) -> bool:
 
 
 async def view(look: Look) -> dict[str, Any]:
-    gpus = await look.fetch("gpus", partial(look.api.gpus, {}))
+    gpus = await look.fetch("gpus", partial(look.api.rows, "gpus", {}))
     model, only_free = look.query.get("model"), look.query.get("free")
     models: dict[str, Counter[str]] = defaultdict(Counter)
     users: Counter[str] = Counter()

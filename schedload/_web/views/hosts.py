@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from schedload._model.fields import unit_of
 from schedload._model.units import DAY
 from schedload._web.host_table import summarise
 from schedload._web.look import Look
@@ -17,7 +18,9 @@ _PROCESSES_SECONDS = 5
 
 
 async def farm(look: Look) -> dict[str, Any]:
-    counts = await look.fetch("counts", partial(look.api.holds, {}, 0), rests=False)
+    counts = await look.fetch(
+        "counts", partial(look.api.listing, "holds", {}, limit=0), rests=False
+    )
     changes = (await look.hosts()).changes(look.query.get("cursor", ""))
     return changes | {"held": counts["held"], "waiting": counts["waiting"]}
 
@@ -26,14 +29,13 @@ async def host(look: Look) -> dict[str, Any]:
     fields, api = (await look.hosts()).find(look.query.get("name", "")), look.api
     name = fields["hostname"]
     one = {"host": name}
-    jobs, bookings = await look.if_able(look.jobs()), await look.if_able(look.reservations())
+    jobs, bookings = await look.jobs(), await look.reservations()
     busiest = partial(api.processes, one, _MOST_PROCESSES)
     has_gpus = fields.get("gpus") and not fields.get("down")
-    gpus = (
-        await look.if_able(look.fetch(("gpus", name), partial(api.gpus, one))) if has_gpus else []
-    )
+    gpus = await look.fetch(("gpus", name), partial(api.gpus, host=name)) if has_gpus else []
     return {
         "fields": fields,
+        "units": {name: unit_of(name, value) for name, value in fields.items()},
         "summary": summarise(fields)._asdict(),
         "running": first([job for job in jobs if name in job["hostnames"]]),
         "ended": first(await look.if_able(latest_ended(look, DAY, _MOST_ENDED, host=name))),

@@ -32,12 +32,10 @@ async def latest_ended(look: Look, seconds: float, most: int, host: str | None =
     async def fetch() -> list[Row]:
         span = min(seconds, 5 * MINUTE)
         while True:
-            rows, problems = await read_history(look.api, span, None, user=user, host=host)
+            rows = await read_history(look.api, span, None, user=user, host=host)
             rows = [row for row in rows if not (only_failed and row["status"] == 0)]
             rows = [row for row in rows if _is_wanted(look, row)]
             if len(rows) >= most or span >= seconds:
-                for problem in problems:
-                    look.api.warn(problem)
                 return rows[::-1][:most]
             span = min(seconds, 8 * span)
 
@@ -48,8 +46,10 @@ async def latest_ended(look: Look, seconds: float, most: int, host: str | None =
 async def view(look: Look) -> dict[str, Any]:
     with reading("since"):
         seconds = parse_duration(look.query.get("since", "1d"), "since")
-    jobs = [job for job in await look.if_able(look.jobs()) if _is_wanted(look, job)]
-    listing = await look.fetch("holds", partial(look.api.holds, {}, _MOST_HOLDS, reasons=True))
+    jobs = [job for job in await look.jobs() if _is_wanted(look, job)]
+    listing = await look.fetch(
+        "holds", partial(look.api.listing, "holds", {}, limit=_MOST_HOLDS, reasons=True)
+    )
     holds = [one for one in listing["rows"] if not one.get("jobs") and _is_wanted(look, one)]
     ended = await look.if_able(latest_ended(look, seconds, MOST_ROWS + 1))
     return {

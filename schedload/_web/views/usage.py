@@ -39,7 +39,7 @@ async def _read(
 
     async def fetch() -> list[UsageSpan]:
         # Steps that begin where the stored periods do are exact, and do not shift at each poll.
-        rows, problems = await read_usage(
+        return await read_usage(
             look.api,
             start // step * step if in_steps else start,
             end,
@@ -47,9 +47,6 @@ async def _read(
             name=name,
             step=step if in_steps else None,
         )
-        for problem in problems:
-            look.api.warn(problem)
-        return rows
 
     return await look.fetch(("usage", since, until, by, name, in_steps), fetch, _USAGE_SECONDS)
 

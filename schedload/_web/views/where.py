@@ -11,7 +11,7 @@ from schedload._cli.call import Call
 from schedload._cli.options import EXPLAIN
 from schedload._cli.parse import flag
 from schedload._model import keywords
-from schedload._model.errors import Error, NoMatchError, UsageError
+from schedload._model.errors import NoMatchError, UsageError
 from schedload._model.text import parse_text
 from schedload._model.units import parse_switch
 from schedload._web.inputs import read_query, reading
@@ -46,14 +46,6 @@ def _command(typed: list[tuple[str, str]], job: str) -> str:
     return shlex.join([*words, "--", *(argv or ["COMMAND"])])
 
 
-def _field_at_fault(error: Error, typed: list[tuple[str, str]]) -> str | None:
-    """The chooser's message names a keyword, or quotes a value."""
-    words = set(re.findall(r"[\w.+-]+", str(error)))
-    by_name = (name for name, _ in typed if name in words)
-    by_value = (name for name, text in typed if words & {*re.findall(r"[A-Za-z][\w.+-]*", text)})
-    return next(by_name, None) or next(by_value, None)
-
-
 async def view(look: Look) -> dict[str, Any]:
     given = {name: text.strip() for name, text in look.query.items()}
     for name, text in given.items():
@@ -64,14 +56,19 @@ async def view(look: Look) -> dict[str, Any]:
     command = _command(typed, given.get("command", ""))
     # Like `run`, and unlike `best`, it needs a free CPU.
     request = call.request() | {"allow_none": True, "favor_host": None}
-    sized = {name: its for name, its in request.items() if keywords.PUBLIC[name].capacity}
-    explain = partial(look.api.explain, request | {"time_limit": call.values.get("timeout")})
+    sized: dict[str, Any] = {
+        name: its for name, its in request.items() if keywords.PUBLIC[name].capacity
+    }
+    explain = partial(
+        look.api.consider, "explain", request | {"time_limit": call.values.get("timeout")}
+    )
     key = look.caller.identity, *typed  # Limits and reservations make it differ by user.
     try:
-        explanation = await look.fetch(("explain", *key), explain)
+        explanation = (await look.fetch(("explain", *key), explain))["explanation"]
         fits = 0
         if explanation["outcome"] == "chosen":
-            fits = (await look.fetch(("capacity", *key), partial(look.api.capacity, sized)))["jobs"]
+            fits = await look.fetch(("capacity", *key), partial(look.api.capacity, **sized))
     except (UsageError, NoMatchError) as error:
-        raise in_field(error, _field_at_fault(error, typed)) from None
+        row = keywords.PUBLIC.get(error.fields.get("keyword", ""))
+        raise in_field(error, row.flag if row else None) from None
     return {"explanation": explanation, "fits": fits, "command": command}

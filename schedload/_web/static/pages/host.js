@@ -25,12 +25,9 @@ const PROCESSES = [
   { title: "CPU time", kind: "number", cell: (one) => duration(one.cpu_time) },
 ];
 
-function fieldValue(name, value) {
-  const isLarge = typeof value === "number" && value > 2 ** 20;
-  const isTime = isLarge && /_(since|until|at)$/.test(name);
-  const isSize = isLarge && /mem|swap|rss|bytes|^fs_|_size$/.test(name);
-  return [String(value), (isTime || isSize) && h("span.muted", ` (${isTime ? time(value) : size(value)})`)];
-}
+const UNITS = { bytes: size, time };
+
+const fieldValue = (value, unit) => [String(value), unit && h("span.muted", ` (${UNITS[unit](value)})`)];
 
 function totals(host, fields) {
   if (!isMeasured(host)) {
@@ -71,7 +68,7 @@ export default {
         table(PROCESSES, processes.toSorted((a, b) => b.pctcpu - a.pctcpu), (one) => one.pid)),
       section("Finished", "the latest", endedTable(ended, "No job has finished here in the last day.")),
       section("Fields", null, h("dl.fields", Object.keys(fields).sort().map((name) =>
-        h("div", { key: name }, h("dt", name), h("dd", fieldValue(name, fields[name])))))),
+        h("div", { key: name }, h("dt", name), h("dd", fieldValue(fields[name], data.units[name])))))),
     ];
   },
 };

@@ -2,7 +2,7 @@
 
 import { confirmButton, mayChange } from "../actions.js";
 import { h } from "../dom.js";
-import { NONE, duration, number, size, time, withLocalTimes } from "../format.js";
+import { NONE, duration, number, size, time } from "../format.js";
 import { choice, search, toggle, whose } from "../forms.js";
 import { url } from "../server.js";
 import { badge, empty, hostLinks, isFiltered, section, someOf, table } from "../widgets.js";
@@ -44,7 +44,7 @@ const CANCEL = { title: "", kind: "actions", cell: cancelButtons };
 const timed = (title, key) => ({ title, kind: "number", cell: (job) => duration(job[key]) });
 
 const PLACE = { title: "In line", kind: "number", cell: (waiter) => waiter.place ?? NONE };
-const REASON = { title: "Why", kind: "wrap reason", cell: (waiter) => withLocalTimes(waiter.reason ?? NONE) };
+const REASON = { title: "Why", kind: "wrap reason", cell: (waiter) => waiter.reason ?? NONE };
 
 const WAITING = [PLACE, JOB, USER, REASON, ASKED, timed("Waited", "waited"), CANCEL];
 const RUNNING = [

@@ -2,7 +2,7 @@
 
 import { notify } from "../actions.js";
 import { h } from "../dom.js";
-import { counted, number, withLocalTimes } from "../format.js";
+import { counted, number } from "../format.js";
 import { field, formError, formValues, showFault } from "../forms.js";
 import { url } from "../server.js";
 import { go, poll, state } from "../state.js";
@@ -49,13 +49,13 @@ function reasons({ hosts, remaining, conditions, nearest, winner, runner_up: sec
   const step = (count, kind, words) => h("li", bar(hosts, [count, kind]), h("span.wrap", h("strong", number(count)), " ", words));
   const rated = (words, host) => host && h("li", words, hostLink(host.hostname), `, rating ${number(host.rating)}`);
   return [
-    notes.map((note) => h("p.wrap.reason", withLocalTimes(note))),
+    notes.map((note) => h("p.wrap.reason", note)),
     hosts > 0 && h("ul.steps",
-      conditions.map((one) => step(one.removed, "outside", ["ruled out by the condition ", h("code", withLocalTimes(one.condition))])),
+      conditions.map((one) => step(one.removed, "outside", ["ruled out by the condition ", h("code", one.condition)])),
       step(remaining, "up", `of ${counted(hosts, "host")} met every condition`)),
     h("ul.plain", rated("Best: ", winner), rated("Next best: ", second),
       nearest.map((miss) => h("li.wrap", "Near miss: ", hostLink(miss.hostname),
-        miss.fails.map((fail) => withLocalTimes(`; needs ${fail.condition}, but ${fail.actual}`))))),
+        miss.fails.map((fail) => `; needs ${fail.condition}, but ${fail.actual}`)))),
   ];
 }
 

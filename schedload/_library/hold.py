@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Unpack
 
+from schedload._client.api import REPORTER_SECONDS, ChooserApi
 from schedload._client.blocking import block, blocking
-from schedload._client.steps import call, driven
+from schedload._library.driven import call, driven
 from schedload._model.keywords import parse_outcome
 
 if TYPE_CHECKING:
-    from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import Argv, PopenKeywords, RunKeywords
     from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.command import CompletedJob
@@ -56,7 +56,9 @@ class HoldCalls:
         The host is then charged the larger of what is held and what that process tree uses,
         not their sum. An unknown PID is a RefusedError.
         """
-        await self._api.attach(self._owned, pid, rank)
+        request = {"op": "attach", "key": self.key, "pid": pid, "rank": rank}
+        answer = await self._api.choosers.call(request, extra_time=REPORTER_SECONDS)
+        self._owned.slots[rank].update({"pid": pid, "born": answer["born"]})
 
     @call
     async def run(self, argv: Argv, **options: Unpack[RunKeywords]) -> CompletedJob:

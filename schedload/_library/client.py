@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeVar, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from schedload._client.blocking import block, blocking
-from schedload._client.calls import Calls
-from schedload._client.hold import Hold
-from schedload._client.steps import driven
+from schedload._client.requests import public, split_resources
+from schedload._library.calls import Calls
+from schedload._library.driven import driven
+from schedload._library.hold import Hold
 
 if TYPE_CHECKING:
-    from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import HoldKeywords, RequestKeywords, StandaloneKeywords
     from schedload._client.requests import ResourceReq
-
-    SomeClient = TypeVar("SomeClient", bound=Calls)
 
 
 @driven(blocking)
@@ -44,24 +42,14 @@ class Client(Calls):
 
     def hold(self, **request: Unpack[RequestKeywords]) -> Hold:
         """Take an owned hold. It ends when it is released, or soon after this process does."""
-        return Hold(self._api, block(self._hold(request)))
+        return Hold(self._api, block(self._api.hold(public(request))))
 
     def schedule(
         self, resources: Iterable[ResourceReq], **hold_options: Unpack[HoldKeywords]
     ) -> Hold:
         """Take one owned hold on a host for each request, all or nothing."""
-        return Hold(self._api, block(self._schedule(resources, hold_options)))
-
-
-def api_of(client: Calls) -> ChooserApi:
-    """For schedload's own commands, which need more than the public methods."""
-    return client._api
-
-
-def client_of(api: ChooserApi, kind: type[SomeClient]) -> SomeClient:
-    client = object.__new__(kind)
-    client._api = api
-    return client
+        parts, options = split_resources(resources, hold_options)
+        return Hold(self._api, block(self._api.schedule(parts, options)))
 
 
 def best(**request: Unpack[StandaloneKeywords]) -> str:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, Unpack
 import anyio
 
 from schedload._client.awaiting import awaiting, drive
-from schedload._client.calls import Calls
-from schedload._client.hold import HoldCalls
-from schedload._client.requests import ResourceReq
-from schedload._client.steps import driven
+from schedload._client.requests import ResourceReq, public, split_resources
+from schedload._library.calls import Calls
+from schedload._library.driven import driven
+from schedload._library.hold import HoldCalls
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv, HoldKeywords, PopenKeywords, RequestKeywords
@@ -107,11 +107,13 @@ class AsyncClient(Calls):
 
     def hold(self, **request: Unpack[RequestKeywords]) -> _Opening[AsyncHold]:
         """Take an owned hold. Await this, or use it in `async with`."""
-        return _Opening(partial(AsyncHold, self._api), partial(self._hold, request))
+        return _Opening(partial(AsyncHold, self._api), lambda: self._api.hold(public(request)))
 
     def schedule(
         self, resources: Iterable[ResourceReq], **hold_options: Unpack[HoldKeywords]
     ) -> _Opening[AsyncHold]:
         """Take one owned hold on a host for each request, all or nothing. Use it like `hold`."""
-        work = partial(self._schedule, resources, hold_options)
-        return _Opening(partial(AsyncHold, self._api), work)
+        return _Opening(
+            partial(AsyncHold, self._api),
+            lambda: self._api.schedule(*split_resources(resources, hold_options)),
+        )

@@ -1,0 +1,27 @@
+"""Showing times in this process's zone, which a chooser does not know."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from schedload._model.sentences import LAST_DATE, Part, Sentence
+
+WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+
+
+def show_time(moment: float) -> str:
+    """In a form that `times.parse_time` reads back."""
+    local = time.localtime(min(moment, LAST_DATE))
+    clock = time.strftime("%Y-%m-%d %H:%M:%S %Z" if local.tm_sec else "%Y-%m-%d %H:%M %Z", local)
+    return f"{WEEKDAYS[local.tm_wday][:3].title()} {clock}"
+
+
+def local_sentence(*parts: Part) -> Sentence:
+    return Sentence(parts, show_time)
+
+
+def local_text(row: Mapping[str, Any], key: str = "message") -> Sentence:
+    """The text of a notice, an error's frame or an event."""
+    return local_sentence(*row.get("parts", [row[key]]))

@@ -1,0 +1,1 @@
+"""`Client`, `AsyncClient` and their holds: the public fronts of `_client` and `_jobs`."""
