@@ -53,7 +53,7 @@ def against_small_and_idle(rig):
             busy.client.best(hold_key=f"held{number}", hold_time="1h")
         for number in range(1000):
             _add_waiter(busy, number)
-        eventually(lambda: block(busy.client._api.holds({}, limit=0))["waiting"] == 1000)
+        eventually(lambda: block(busy.client._api.listing("holds", {}, limit=0))["waiting"] == 1000)
         rigs = {"100 hosts": small, "10,000 hosts": rig, "with holds and waiters": busy}
         times = interleaved({name: cycle(one.client) for name, one in rigs.items()})
     return {

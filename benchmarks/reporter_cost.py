@@ -14,7 +14,7 @@ from contextlib import ExitStack
 
 import psutil
 
-from schedload._wire import PROTOCOL_VERSION, Decoder, encode
+from schedload._wire import PROTOCOL_VERSION, REVISION, Decoder, encode
 
 SLEEPERS = 1000
 # Past the imports and the two scans with which a reporter starts.
@@ -46,7 +46,9 @@ def _play_chooser(connection, decoder, seconds):
         while message := decoder.next_message(data):
             frames, data = frames + 1, b""
             if message["op"] == "hello":
-                connection.sendall(encode({"op": "welcome", "version": PROTOCOL_VERSION}))
+                connection.sendall(
+                    encode({"op": "welcome", "version": PROTOCOL_VERSION, "revision": REVISION})
+                )
             elif message.get("ping"):
                 connection.sendall(encode({"op": "pong"}))
     return frames, size

@@ -111,7 +111,7 @@ def parse_past(since: Moment | None, until: Moment | None) -> tuple[float, float
 async def ask_each(
     api: ChooserApi, what: str, ask: Callable[[ChooserApi], Awaitable[T]]
 ) -> list[T]:
-    """The choosers' answers, with a warning for each that is missing. It fails only if none answers."""
+    """The choosers' answers. It warns of each that is missing, and fails if all are."""
     answers, errors = [], []
     with each_chooser(api) as choosers:
         for chooser in choosers or [api]:

@@ -64,7 +64,7 @@ def test_a_user_who_may_not_drain_is_told_once(secure):
         secure.cluster.start_reporter(name, wait=False)
     secure.cluster.await_hosts("a", "b")
     refusal = secure.cluster.run("drain", "--host", "a,b", status=5).stderr
-    assert refusal.endswith("\na, b: only an administrator may drain a host\n")
+    assert refusal == "rschedule: only an administrator may drain a host\n"
 
 
 def test_a_host_that_is_down_shows_since_when_and_why_even_after_a_restart(farm):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from schedload._client.failover import Choosers
+from schedload import UsageError
 from schedload._model.units import GB, KB
 from schedload._rtop.app import Rtop
 from schedload._rtop.selection import Selection
@@ -39,7 +39,7 @@ def test_ordering_versions_as_text_works_as_before_with_one_warning(farm):
 
 def test_rtop_shows_that_warning_once(farm):
     farm.add_host("a", osvers="5.4.0")
-    app = Rtop(client := farm.client(), Selection())
+    app = Rtop((client := farm.client())._api, Selection())
     with mock.patch.object(app, "notify") as notify:
         for _ in range(2):
             client.hostnames(match='osvers >= "5.10"')
@@ -70,25 +70,25 @@ def test_a_job_file_with_little_memory_gets_one_warning_with_its_line(farm, tmp_
     assert "jobs, line 2: mem is only 2000 bytes" in stderr and stderr.count("is only") == 1
 
 
-def test_the_library_sends_durations_and_loads_in_the_forms_that_any_chooser_reads(
-    farm, monkeypatch
-):
-    farm.start_reporter("a", "reservable=1", fake=False)
-    client, call, sent = farm.client(), Choosers.call, []
-    monkeypatch.setattr(
-        Choosers,
-        "call",
-        lambda self, frame, **how: sent.append(frame) or call(self, frame, **how),
-    )
-    client.best(hold_key="k", hold_time="1h30m", wait="0:01:00", hold_load=-2)
+def test_the_library_takes_durations_and_loads_in_every_form(farm):
+    farm.start_reporter("a", "reservable=1", "cpus=999", fake=False)
+    client = farm.client()
+
+    def seconds_left():
+        return sorted(hold["expires_in"] for hold in client.holds())
+
+    client.best(hold_key="k", hold_time="1h30m", wait="0:01:00", hold_load=1)
+    assert seconds_left() == pytest.approx([5400], abs=30)
     client.hold_renew("k", "2-12")
-    client.hold(hold_time="2 min")
-    client.reserve("a", duration="1w")
+    client.hold(hold_time="2 min", hold_load=-2)
+    assert seconds_left() == pytest.approx([120, 216000], abs=30)
+    assert sorted(hold["load"] for hold in client.holds()) == [1, 999]
+    with pytest.raises(UsageError, match="needs a hold_time above 0"):
+        client.hold(hold_time="0s")
+    (row,) = client.reserve("a", duration="1w")
+    assert row["until"] - row["from"] == pytest.approx(604800, abs=2)
     client.fixed_load(os.getpid(), load=-3, host="a")
-    names = ("hold_time", "wait", "duration", "load")
-    values = [frame[name] for frame in sent for name in names if name in frame]
-    assert values == [5400, 60, 216000, 120, 604800, -1]
-    assert sent[0]["parts"][0]["hold_load"] == -1
+    assert client.get_host("a").fixed_load == 999
 
 
 def test_sizes_have_units_on_a_terminal_only(farm):

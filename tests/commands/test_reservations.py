@@ -207,6 +207,17 @@ def test_a_selection_takes_the_best_waits_its_turn_and_can_be_booked(lab):
     assert listed(lab) == [("a", "bob"), ("b", "bob")]
 
 
+def test_reserve_and_drain_always_give_their_rows(farm, each_client):
+    start_hosts(farm, "a", "b")
+    client = farm.client()
+    made = [*client.reserve("a"), *client.drain("a")]
+    made += [*farm.json("reserve", "--host", "b"), *farm.json("drain", "--host", "b")]
+    kinds = [(row["hostname"], row["kind"]) for row in made]
+    assert kinds == [("a", "reservation"), ("a", "drain"), ("b", "reservation"), ("b", "drain")]
+    assert sorted(made, key=str) == sorted(client.reservations(), key=str)
+    assert farm.run("reserve", "drain", "--host", "a").stdout == ""
+
+
 def test_a_selection_that_may_not_be_meant_for_reserve_is_refused(farm):
     start_hosts(farm, "a")
     for words in ["best", "--class", "gpu"], ["hosts", "--match", "cpus"], ["best", "--count", 1]:
@@ -237,7 +248,7 @@ def test_max_reservation_caps_all_but_administrators(cluster):
         assert "may last 2h00m" in cluster.run("reserve", "--host=a", *words, status=1).stderr
     cluster.run("reserve", "--host", "a", "--from", "+1d", "--for", "2h")
     with pytest.warns(RuntimeWarning, match="by max_reservation"):
-        assert cluster.client().reserve("a") is None
+        assert cluster.client().reserve("a")[0]["until"]
     admin = cluster.client(token=secure.tokens["admin"])
     admin.reserve("a", start="+2d", duration="1w")
     lengths = [row["until"] - row["from"] for row in admin.reservations()]

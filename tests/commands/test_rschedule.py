@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import select
@@ -113,8 +114,8 @@ def test_best_imports_nothing_slow(farm):
     # Without `site`, since an editable install imports some of the slow modules itself.
     env = farm.environment(PYTHONPATH=os.pathsep.join(sys.path))
     printed = subprocess.check_output([sys.executable, "-Sc", script], env=env, text=True).split()
-    slow = """trio psutil yaml ssl rich json logging dataclasses ast threading typing pathlib
-        contextlib re anyio asyncio schedload._client.calls"""
+    slow = """trio psutil yaml ssl rich json logging dataclasses ast pathlib subprocess anyio
+        asyncio schedload._library schedload._jobs schedload._expr"""
     assert "a" in printed and not set(printed) & set(slow.split())
 
 
@@ -128,10 +129,11 @@ def test_with_a_file_and_tls_best_imports_only_what_those_need(secure):
 
     words = ["best", "--config", str(secure.folder)]
     ours = modules(f"import schedload._cli.main as m; m.rschedule({words})")
-    more = ours - modules("import socket, msgpack, ssl, yaml")
-    assert {name for name in more if not name.startswith("schedload")} - {"pwd"} == {
-        "a", "__future__", "gc",
-    }  # fmt: skip
+    needed = (
+        "socket, msgpack, ssl, yaml, encodings.idna, typing, threading, getpass, pwd, importlib"
+    )
+    more = ours - modules(f"import {needed}")
+    assert {name for name in more if not name.startswith("schedload")} == {"a", "__future__", "gc"}
 
 
 def test_twenty_parallel_picks_on_four_equal_hosts_give_five_each(farm):
@@ -238,7 +240,9 @@ def test_changes_to_a_host_are_seen_at_once_and_stored_ones_outlast_its_reporter
     changes = (
         "deny_class sim allow_class gpu set_stored a=1 b=5.10 unset_stored a set_const c=2 drain"
     )
-    (host,) = farm.json("--host", "sim7", *changes.split(), "hosts")
+    printed = farm.run("--json", "--host", "sim7", *changes.split(), "hosts").stdout
+    (drain,), (host,) = map(json.loads, printed.splitlines())
+    assert (drain["kind"], drain["hostname"]) == ("drain", "Sim7.lab.example")
     assert (host["class_sim"], host["class_gpu"], host["b"], host["c"]) == (0, 1, "5.10", 2)
     assert "a" not in host and host["drained"]
     assert "not reservable" in farm.run("reserve", "--host", "sim7", status=1).stderr

@@ -89,7 +89,7 @@ async def test_pages_that_take_changes_at_any_pace_have_the_choosers_hosts():
     chance, loads, changed = random.Random(1), {}, set()
 
     class Chooser:
-        async def host_changes(self, selection, fields, since, *, with_down):
+        async def host_changes(self, selection, fields, since):
             is_update = since is not None and chance.random() < 0.9
             names = changed if is_update else {*loads}
             rows = [{"hostname": name, "adj_load": loads[name]} for name in names & {*loads}]
@@ -104,7 +104,7 @@ async def test_pages_that_take_changes_at_any_pace_have_the_choosers_hosts():
         loads[name] = chance.randrange(3)
         if chance.random() < 0.1:
             del loads[name]
-        await table.refresh(Chooser(), with_down=True)
+        await table.refresh(Chooser())
         page = chance.choice(pages)
         answer = table.changes(page["cursor"])
         rows = [Summary(*row) for row in json.loads(answer["rows"])]
