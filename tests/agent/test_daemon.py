@@ -4,7 +4,6 @@ import datetime
 import ipaddress
 import os
 import re
-import shutil
 import signal
 import socket
 import ssl
@@ -234,7 +233,7 @@ def test_the_token_goes_only_to_the_right_certificate(slreportd, chooser, config
     assert "s3cret" not in reporter.log
 
 
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+@pytest.mark.slow(needs="systemd-analyze")
 def test_systemd_accepts_the_unit(tmp_path):
     text = (REPOSITORY / "systemd/slreportd.service").read_text()
     assert not re.search(r"(?m)^(ProtectProc|ProcSubset|Private\w+|ProtectClock)=", text)

@@ -85,7 +85,11 @@ def test_a_watched_job_is_reported_apart_until_it_ends(slreportd, chooser, spawn
     assert peer.ask("watch", job="job", pid=wrapper.pid, born=born)["code"] == "refused"
 
 
-@pytest.mark.parametrize("uid", [os.getuid(), NOBODY], ids=["same user", "another user"])
+@pytest.mark.parametrize(
+    "uid",
+    [os.getuid(), pytest.param(NOBODY, marks=pytest.mark.slow)],
+    ids=["same user", "another user"],
+)
 @pytest.mark.parametrize(("each", "least", "most"), [(0, 100, 130), (40, 350, 530)])
 def test_pages_shared_after_a_fork_count_once(spawn, uid, each, least, most):
     if os.getuid() not in (0, uid):
