@@ -85,7 +85,7 @@ def _check_web(api: ChooserApi) -> None:
     block(api.ping())
 
 
-_CHECKS: dict[str, tuple[str, Callable[[ChooserApi], None]]] = {
+_CHECKS: dict[str, tuple[str, Callable[[ChooserApi], object]]] = {
     "chooser": ("this chooser answers", _check_chooser),
     "host": ("the chooser has heard from this host", _check_host),
     "web": ("rweb and the chooser answer", _check_web),
@@ -99,7 +99,8 @@ def _check_with_retries(role: str, api: ChooserApi) -> None:
     give_up_at = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
-            return _CHECKS[role][1](api)
+            _CHECKS[role][1](api)
+            return
         except Error as error:
             problem = f"the files are in place, but the check failed: {error}"
             if daemon is None:

@@ -265,8 +265,8 @@ json:
     remaining runner_up text winner
   POST explain -> 200: OBJECT $explanation
   POST best -> 200: OBJECT $picked
-  POST best -> 400: OBJECT code field message
-  POST best -> 422: OBJECT code explanation message
+  POST best -> 400: OBJECT code field message $error (parts)
+  POST best -> 422: OBJECT code explanation message $error (parts)
   POST holds -> 201: OBJECT $picked
   PATCH holds/{key} -> 200: OBJECT
   DELETE holds/{key} -> 200: OBJECT jobs released
@@ -316,7 +316,7 @@ json:
     ARRAY account app batch cancelled_by command cpu_time cpus elapsed ended gpus hostnames id log
     mem message peak_mem reason started status use user waited
   rschedule history --events, GET history --events, Client.history --events:
-    ARRAY event hostname text time user
+    ARRAY event hostname text time user (parts)
   rschedule status, GET status:
     OBJECT chooser chooser.age chooser.clients chooser.holds chooser.hostname chooser.hosts
     chooser.problems chooser.refused chooser.refused.address chooser.refused.hostname
