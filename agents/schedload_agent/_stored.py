@@ -44,6 +44,13 @@ class StoredFile:
         # Fields that could not be read. They stay in the file until they are set or removed.
         self.damaged: dict[str, object] = {}
         try:
+            self._load()
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self) -> None:
+        try:
             self.reporter_id, self.fields_at_start = self._parse(self.path.read_bytes())
         except FileNotFoundError:
             self.reporter_id, self.fields_at_start = os.urandom(16).hex(), dict(_OPEN)

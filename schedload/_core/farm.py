@@ -47,7 +47,7 @@ from schedload._core.reports.listings import Listings
 from schedload._core.reports.resources import Resources
 from schedload._core.request import Caller, Request
 from schedload._core.rules import build_pipeline
-from schedload._core.store_format import read_store
+from schedload._core.store_format import read_store, skipped
 from schedload._core.work import Pace, Work, finish
 from schedload._model.errors import NoMatchError, RefusedError
 from schedload._model.units import format_duration
@@ -145,6 +145,10 @@ class Farm:
         stored = read_store(saved, partial(effects.note, "damaged"))
         for record in stored["host"].values():
             membership.restore_host(record)
+        for name in skipped(
+            saved, stored, "host"
+        ):  # It counts as down, so its bookings are listed.
+            membership.restore_host({"name": name, "left_at": now + effects.wall_offset})
         self._records.restore(stored["app"], stored["record"])
         self._groups.restore(stored["group"])
         self._sticky.restore(stored["sticky"])
@@ -159,8 +163,7 @@ class Farm:
             finish(self._grants.reinstate(hold, now, self.policy, if_free=False))
         effects.changes.clear()
         jobs = [read_job(record) for record in stored["job"].values()]
-        is_whole = len(jobs) == sum(key.startswith("job/") for key in saved)
-        finish(self._jobs.restore(jobs, now, is_whole=is_whole))
+        finish(self._jobs.restore(jobs, now, is_whole=not skipped(saved, stored, "job")))
         finish(self.calendar.tick(now))
         if saved:
             self._restarted_at, self._service.is_paused = now, True

@@ -93,6 +93,8 @@ _BOOKING = {
     "id": str,
 }
 
+_LOG = {"path": bytes, "inode": str, "offset": int}
+_OPTIONS = keywords.WIRE_HOLD | {"batch_log": _LOG}
 _SLOT = {
     "host": parse_hostname,
     "load": OrElse(float, 1),
@@ -105,7 +107,7 @@ _HOLD = {
     "key": str,
     # The user, and the host and PID that asked.
     "caller": (str, str, int),
-    "options": {name: IfPresent(keywords.WIRE_HOLD[name]) for name in keywords.STORED},
+    "options": {name: IfPresent(_OPTIONS[name]) for name in keywords.STORED},
     "slots": [_SLOT],
     "exclusive": OrElse(bool, True),
     "granted_at": float,
@@ -122,10 +124,10 @@ _FACTS = {
     "account": OrElse(str, ""),
     "hostnames": [str],
     "gpus": [[int]],
-    **dict.fromkeys(("cpus", "mem", "waited"), OrElse(float, 0)),
+    **dict.fromkeys(("cpus", "mem"), OrElse(float, 0)),
     "use": OrElse(MapOf(int), {}),
+    "waited": OrElse(float, 0),
 }
-_LOG = {"path": bytes, "inode": str, "offset": int}
 _COPY = {
     "host": str,
     "address": OrElse(OrNone(str), None),
@@ -237,3 +239,9 @@ def read_store(saved: Mapping[str, Any], complain: Complain) -> dict[str, dict[s
         elif key != ABOUT:
             complain(f"{what} is skipped: its kind is unknown")
     return records
+
+
+def skipped(saved: Mapping[str, Any], stored: dict[str, dict[str, Any]], kind: str) -> list[str]:
+    """The names of the records of one kind that `read_store` could not use."""
+    names = (key.removeprefix(kind + "/") for key in saved if key.startswith(kind + "/"))
+    return [name for name in names if name not in stored[kind]]

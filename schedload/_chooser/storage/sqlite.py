@@ -93,7 +93,7 @@ class SqliteStore:
             # As bytes, so that one damaged row cannot stop the reading of the others.
             rows = self._db.execute("SELECT CAST(key AS BLOB), CAST(value AS BLOB) FROM records")
             self.saved: Writes = {
-                key.decode(errors="replace"): unpack(value) for key, value in rows
+                key.decode(errors="replace"): unpack(value or b"") for key, value in rows
             }
         except OSError as error:
             raise UsageError(

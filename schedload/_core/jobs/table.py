@@ -197,7 +197,8 @@ class Jobs:
                 self._index(job)
                 continue
             hold = self._ledger.find(job.user, job.key)
-            if hold and job.is_charged and hold.request.session == job.session:
+            # A job's hold lacks a session only if its record is damaged.
+            if hold and job.is_charged and hold.request.session in (job.session, None):
                 self._tie(job, hold)
             self._enter(job, now)
         for hold in list(self._ledger):
