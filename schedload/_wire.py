@@ -23,7 +23,7 @@ MAX_FRAME = 2 * 1024 * 1024
 MAX_HELLO = 256 * 1024
 # The limit on a chooser's answers, which grow with the farm and come from a trusted peer.
 MAX_ANSWER = 64 * 1024 * 1024
-# How many of its faults a reporter tells.
+# The most faults that a report lists.
 MAX_FAULTS = 20
 # How far two clocks may differ and still count as right.
 CLOCK_SLACK_SECONDS = 5

@@ -182,7 +182,7 @@ class Cluster(SpecCluster):
         self.scale(n_workers)
 
     def _new_worker_name(self, worker_number: int) -> int:
-        """Dask would take a new worker that waits for room for the lost one of the same name."""
+        """Never reuse a name. Dask would mistake a waiting worker for the lost one of that name."""
         return next(self._names)
 
     async def _close(self) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ MAY_IMPORT = {
     "_setup": CLIENT | {"_chooser", "_cli", "_web", "schedload_agent"},
     "schedload": CLIENT | {"_library"},
 }
+SEARCHING = {"startswith", "endswith", "partition", "split", "replace", "removeprefix", "find"}
 # These only convert a time that they are given.
 PURE = {"time.gmtime", "time.strftime"}
 NO_INPUT_OR_CLOCK = {
@@ -131,3 +133,25 @@ def test_the_protocol_layer_waits_only_through_its_steps():
         for node in ast.walk(ast.parse(source)):
             called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
             assert called.rpartition(".")[2] not in waits or called == "steps.sleep", name
+
+
+def readings_of_messages(source):
+    """Where code searches, splits or compares an error's message."""
+
+    def is_message(node):
+        return re.fullmatch(r"str\((error|failure|problem)\)|.*\.args\[0\]", ast.unparse(node))
+
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare):
+            sides = [node.left, *node.comparators]
+            if any(map(is_message, sides)) and any(type(one) is ast.Constant for one in sides):
+                yield ast.unparse(node)
+        elif isinstance(node, ast.Attribute) and node.attr in SEARCHING and is_message(node.value):
+            yield ast.unparse(node)
+
+
+def test_no_code_reads_the_message_of_an_error():
+    mistakes = '"needs a token" in str(error)\nerror.args[0].replace("now", "then")\nstr(error)'
+    assert len(list(readings_of_messages(mistakes))) == 2
+    for module, path in MODULES.items():
+        assert not list(readings_of_messages(path.read_text())), module

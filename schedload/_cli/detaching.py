@@ -11,7 +11,7 @@ from schedload._system.background import detach
 
 
 class Background:
-    """Make it before the command has any thread. Only the child returns from that."""
+    """Creating one forks, and only the child returns. Do it before starting any thread."""
 
     def __init__(self, call: Call, name: str) -> None:
         if call.values.get("local"):

@@ -8,7 +8,7 @@ from schedload._cli.commands import COMMANDS
 from schedload._cli.options import GENERAL, HELP_GROUPS, MOST_USED, Option
 from schedload._cli.parse import flag
 
-# Up to this many options need no groups.
+# A command with more options than this lists them in groups.
 _FEW = 10
 _FOOTER = """\
 Commands chain, and options apply to all of them. `rschedule COMMAND --help` says more.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -96,13 +94,8 @@ def _main(program: str, words: list[str], line: CommandLine) -> int:
 
 
 def _entry(program: str, implied: list[str], argv: Sequence[str] | None) -> int:
-    if argv is None:
-        gc.freeze()  # Collecting then skips the modules, which would take longer than a pick.
     words = [*implied, *(sys.argv[1:] if argv is None else argv)]
-    status = exit_status(program, lambda: _main(program, words, CommandLine()))
-    if argv is None and not status and "atexit" not in sys.modules:
-        os._exit(0)  # All is flushed and closed, and taking Python apart is as slow.
-    return status
+    return exit_status(program, lambda: _main(program, words, CommandLine()))
 
 
 def rschedule(argv: Sequence[str] | None = None) -> int:

@@ -233,7 +233,7 @@ _JOB = {
 EXPLAIN = {**PICK, "timeout": Option("TIME", parse_time_limit, "as for a job with this limit")}
 _ONE_SLOT = {name: option for name, option in PICK.items() if name not in NOT_FOR_BATCH}
 SHELL = {**_ONE_SLOT, **ENVIRONMENT, **_TIMEOUT, "X": Option(None, None, "forward X11")}
-# A login is given no device, seat or CPU set, and its hold has nobody to release it.
+# A plain ssh login cannot be given a device, a seat or a CPU set, and cannot release a hold.
 SSH_ALIAS = {
     name: option
     for name, option in _ONE_SLOT.items()

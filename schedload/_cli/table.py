@@ -28,7 +28,7 @@ def format_limit(limit: Mapping[str, float]) -> str:
 
 
 def short_model(model: str | None) -> str:
-    """Nearly every GPU's name starts with its maker's."""
+    """A GPU's model, without the maker's name."""
     return (model or "").removeprefix("NVIDIA ").removeprefix("GeForce ")
 
 

@@ -60,14 +60,14 @@ async def _exchange(connection: socket.socket, data: bytes, timeout: float) -> b
     receive = partial(connection.recv, READ_BYTES)
     with anyio.move_on_after(timeout):
         return await _when_ready(connection, receive, anyio.wait_readable)
-    # The time may have gone on other tasks, with the answer already here.
+    # Other tasks may have used up the time, so try once more.
     with suppress(BlockingIOError, ssl.SSLWantReadError):
         return receive()
     raise TimeoutError
 
 
 async def result_of(future: Future[T]) -> T:
-    """Wait for what another thread is doing. Cancelling this leaves that alone."""
+    """Wait for what another thread is doing. Cancelling the wait does not stop it."""
     loop: Any = anyio.lowlevel.current_token().native_token
     call_soon = getattr(loop, "run_sync_soon", None) or loop.call_soon_threadsafe
     is_done = anyio.Event()

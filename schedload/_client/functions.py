@@ -55,7 +55,7 @@ async def _with_candidates(part: Keywords, list_hosts: ListHosts) -> Keywords:
 
 
 class _Candidates:
-    """`frame` is the request as the functions last answered."""
+    """`frame` is the request, with the hosts that the functions last accepted."""
 
     def __init__(self, list_hosts: ListHosts, request: Message) -> None:
         self._list_hosts, self._request = list_hosts, request
@@ -81,7 +81,7 @@ class _Candidates:
     async def update_if_due(self) -> bool:
         try:
             return monotonic() >= self.due_at and await self.update()
-        except UnavailableError:  # A wait outlasts its chooser.
+        except UnavailableError:  # Keep waiting while no chooser answers.
             self.due_at = monotonic() + _LISTING_SECONDS
             return False
 

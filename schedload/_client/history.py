@@ -21,7 +21,7 @@ T = TypeVar("T")
 Row = dict[str, Any]
 Moment = float | str | datetime
 
-# Standbys each note a host's coming and going, this close together.
+# Each standby records a host's arrival. Like events this close together count as one.
 _SAME_EVENT_SECONDS = 5
 # These would all be read as durations.
 _AMBIGUOUS = {
@@ -71,7 +71,7 @@ def parse_moment(value: object, what: str) -> float:
 
 
 def _jobs_once(parts: list[list[Row]]) -> list[Row]:
-    """Where two choosers have a job, a row with a status is the better."""
+    """One row for each job. If two choosers have it, prefer the row with a status."""
     by_id: dict[str, Row] = {}
     for row in (row for rows in parts for row in rows):
         logs = row.pop("logs")
@@ -97,8 +97,8 @@ def _events_once(parts: list[list[Row]]) -> list[Row]:
 
 
 def parse_past(since: Moment | None, until: Moment | None) -> tuple[float, float | None]:
-    """Without `since`, it is a day long."""
-    # In this order, so that the same time ago for both is not a period that runs backwards.
+    """The start and end of a period in the past. Without `since` it lasts a day."""
+    # Read `since` first, so that `--since 1h --until 1h` does not end before it starts.
     start = None if since is None else parse_moment(since, "since")
     end = None if until is None else parse_moment(until, "until")
     if start is None:

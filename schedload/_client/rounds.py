@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class End(NamedTuple):
-    """A hold to release, and its job of one copy if the chooser may have heard of that."""
+    """A hold to release. `job` is None if the chooser was never told of one."""
 
     hold: OwnedHold
     job: OwnedJob | None
@@ -44,7 +44,7 @@ class Round(NamedTuple):
 class RoundAnswer(NamedTuple):
     # None for a job that must be asked about singly.
     started: list[Started | None]
-    # For the first picks. A hold has its job if the chooser has that too.
+    # One for each pick, up to the first that was refused. `hold.jobs` has a job that was started.
     granted: list[tuple[OwnedHold, Started | None]]
     others_wait: bool
 

@@ -188,7 +188,7 @@ class Channel:
 
     def _shut(self, how: int) -> None:
         try:
-            socket.socket.shutdown(self._socket, how)  # A TLS socket's own would stop decrypting.
+            socket.socket.shutdown(self._socket, how)  # SSLSocket.shutdown would turn TLS off.
         except OSError:
             pass
 

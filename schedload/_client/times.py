@@ -179,7 +179,7 @@ def parse_period(
     """A booking's start and end. None is at once, and no end."""
     now = time.time()
     begins = now if start is None else parse_time(start, names[0], now, now)
-    # The present minute may be named, and a program's "now" is a moment old.
+    # Accept the start of the present minute, and a time up to 2 s ago.
     if begins < now - (2 if begins % MINUTE else MINUTE):
         hint = "; write now, or name the day" if begins > now - 24 * HOUR else ""
         raise UsageError(local_sentence(f"{names[0]} is in the past: ", begins, hint))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # A kind, a name, and the number of a step.
 _Key = tuple[str, str, int]
 
-# On a host's, a licence's or the farm's row, every chooser that hears the reporters has these.
+# Every standby measures these for hosts, licences and the farm, so they must not be added up.
 _SEEN_BY_ALL = ("covered", *(f"{name}_{how}" for name in RESOURCES for how in ("used", "total")))
 
 
@@ -29,7 +29,7 @@ def _key(row: Row) -> _Key:
 
 
 def _drop_repeats(parts: Iterable[UsageSamples]) -> None:
-    """With etcd only the leader samples. Without, keep the totals of the one that saw the most."""
+    """Of figures that several standbys measured, keep those that cover the most time."""
     best: dict[_Key, Row] = {}
     for row in (row for part in parts if not part["replicated"] for row in part["rows"]):
         if "covered" in row:

@@ -21,7 +21,7 @@ def _dhost(text: str, _what: str) -> str:
 
 
 def _variable(text: str, what: str) -> str:
-    """A name that is not set is skipped, so a mistyped list would go unnoticed."""
+    """Refuse what is not a variable's name. It would otherwise be skipped in silence, as unset."""
     name = text.partition("=")[0]
     if not re.fullmatch(r"[^\s,$]+", name):
         raise UsageError(

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import os
 import re
-
-# Every `rschedule best` on a real farm reads a file, so this imports no typing or pathlib.
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +22,7 @@ Reader = Callable[[yaml.Node, str], Any]
 # Far above any real configuration; it stops a wrong path from being parsed for minutes.
 MAX_FILE_BYTES = 1024 * 1024
 
-# What text that is pasted from a web page or a chat brings along, unseen.
+# Invisible characters that come with text pasted from a web page or a chat.
 _ODD_SPACES = "\u00a0\u2002\u2003\u2007\u2009\u200b\u202f\u2060\u3000"
 _PASTING_SLIPS = {
     f"^[^#\n]*[{_ODD_SPACES}]": "has a no-break space, or the like; retype it as a plain one",
@@ -174,7 +172,7 @@ def load(filename: str, read: Reader) -> dict[str, Any]:
 
 
 def _pasting_slip(text: str) -> str:
-    """YAML's own complaint is often about a later line, and never names such a cause."""
+    """Name the first such character and its line. YAML's own message does neither."""
     for pattern, words in _PASTING_SLIPS.items():
         if found := re.search(pattern, text, re.MULTILINE):
             line = text.count("\n", 0, found.start()) + 1

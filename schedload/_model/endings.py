@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from schedload._model.messages import CopyEnding
 
-# As timeout(1) exits.
+# The status with which timeout(1) exits.
 TIMED_OUT = 124
 
 EXITED, TIMEOUT, CANCELLED, INTERRUPTED = "exited", "timeout", "cancelled", "interrupted"
-# Nobody saw it end; its command was never run.
+# LOST: nobody saw the job end. UNSTARTED: its command was never run.
 LOST, UNSTARTED = "lost", "unstarted"
 # Where a job's copies differ, the earliest of these is the job's reason.
 REASONS = (CANCELLED, INTERRUPTED, LOST, TIMEOUT, EXITED, UNSTARTED)
@@ -72,5 +72,5 @@ class Ending:
 
 
 def outcome_of(ending: CopyEnding) -> str:
-    """For the host's track record."""
+    """The outcome that goes into the host's track record."""
     return "timeout" if ending["reason"] == TIMEOUT else "failed" if ending["status"] else "ok"

@@ -100,7 +100,7 @@ class JobCancelled(RefusedError):
 
 
 class BatchCancelled(JobCancelled):
-    """The same, of every job in its batch."""
+    """Someone has cancelled the job's whole batch."""
 
     _code = "batch_cancelled"
 

@@ -27,7 +27,7 @@ Fields = dict[str, Any]
 MAX_FIELDS = 1000
 MAX_GPUS = 256
 MAX_CPUS = 1_000_000
-# The most that Linux can be built for.
+# The most CPUs that a Linux kernel supports.
 MAX_BOUND_CPUS = 8192
 
 DERIVED_FIELDS = frozenset({"adj_load", "free_cpus", "rating", "rating_text"})

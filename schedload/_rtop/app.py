@@ -231,7 +231,7 @@ class Rtop(App[None]):
         self.action_pane(names[(names.index(self._pane) + step) % len(names)])
 
     def action_leave(self) -> None:
-        """Not `quit`, since in a prompt q is a letter."""
+        """Quit. Textual's own `quit` action would also fire when q is typed in a prompt."""
         self.exit()
 
     def action_keys(self) -> None:

@@ -96,7 +96,7 @@ def notes(host: Row, width: int) -> Text:
         is_full = host["adj_load"] >= host["load_limit"]
         found.append(Text(f"limit {host['load_limit']:g}", "yellow" if is_full else "dim"))
     comments = filter(None, (comment_in(host.get(kind)) for kind in ("drained", "reserved")))
-    # Of a host that is down, the reason matters most.
+    # For a host that is down, the reason comes first.
     place = 1 if host.get("down") else len(found)
     found[place:place] = [plain(comment, "dim") for comment in comments]
     return Text("  ").join(found)

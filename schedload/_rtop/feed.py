@@ -153,7 +153,7 @@ class Feed:
         return block(self._api.shares())
 
     def _gpus(self, subscription: Subscription) -> list[GpuRow]:
-        """While the pane is hidden, one row of the whole farm's says that it needs a tab."""
+        """While the pane is hidden, fetch one row, to learn whether the farm has any GPU."""
         if "gpus" in subscription.panes:
             return block(self._api.rows("gpus", subscription.selection.keywords()))
         return block(self._api.rows("gpus", {}, limit=1))

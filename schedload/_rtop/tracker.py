@@ -54,7 +54,7 @@ class Totals:
         self.reserved += bool(host.get("reserved"))
         self.idle += host["idle"]
         self.troubled += bool(host["troubles"])
-        if host.get("by_request"):  # A licence's "CPUs" are not the farm's.
+        if host.get("by_request"):  # A host that stands for a licence adds no CPUs to the totals.
             return
         self.cpus += host["cpus"]
         self.load += host["adj_load"]

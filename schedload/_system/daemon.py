@@ -32,7 +32,7 @@ class _OneLineFormatter(logging.Formatter):
 
 
 def start_logging(program: str, *, debug: bool) -> None:
-    # Each exclusive grant is logged, and no line shows these.
+    # The format has no thread or process, and not collecting them makes each line cheaper.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     stamp = "" if "JOURNAL_STREAM" in os.environ else f"%(asctime)s {program} "

@@ -19,7 +19,7 @@ from schedload._wire import MAX_ANSWER, MAX_FRAME, Decoder, encode
 if TYPE_CHECKING:
     from schedload._wire import Message
 
-# A frame that has begun must end: a stalled peer should not keep its buffer for ever.
+# The time allowed for the rest of a frame, so that a stalled peer's buffer is freed.
 FRAME_SECONDS = 30
 
 _READ_BYTES = 65536
@@ -47,10 +47,10 @@ class Link:
         decoder, stream = self.decoder, self.stream
         try:
             if decoder.buffer:
-                await checkpoint()  # A peer that sends in bulk still takes turns.
+                await checkpoint()  # Let other tasks run between buffered frames.
                 message = decoder.next_message()
             elif type(stream) is SocketStream and (descriptor := stream.socket.fileno()) >= 0:
-                await wait_readable(descriptor)  # The next frame has seldom arrived yet.
+                await wait_readable(descriptor)  # Wait first: a read would usually find nothing.
                 try:
                     # Ask for the descriptor again: it may have been closed and reused meanwhile.
                     data = os.read(stream.socket.fileno(), _READ_BYTES)

@@ -26,7 +26,7 @@ _CHUNK = 64 * 1024
 
 @dataclass
 class Result:
-    # That of the last command that failed.
+    # The status of the last command that failed.
     status: int = 0
     progress: Literal["not started", "interrupted", "finished"] = "not started"
     # Kept only for a summary.

@@ -19,7 +19,7 @@ class Roster:
         self._api = api
         rows = block(api.host_fields({}, ["address", "fake", "archname", "osvers"]))
         self._names = _by_name(row["hostname"] for row in rows)
-        # Of the real hosts only.
+        # Fake hosts are left out.
         self.addresses: dict[str, str] = {
             row["hostname"]: row.get("address") or row["hostname"]
             for row in rows
@@ -54,7 +54,7 @@ class Roster:
 
     @cached_property
     def _remembered(self) -> dict[str, list[str]]:
-        """With the hosts that have stopped reporting."""
+        """Every host by name, including those that have stopped reporting."""
         return _by_name(row["hostname"] for row in block(self._api.status())["rows"])
 
     def _meaning(self, word: str, is_removal: bool) -> list[str]:
@@ -68,7 +68,7 @@ class Roster:
             if name not in self._remembered and _short(name) in map(str.lower, related):
                 name = _short(name)
         hosts = self._names.get(name, [])
-        if name != word.lower():  # Never a host of another domain.
+        if name != word.lower():  # A long name must not match a host in another domain.
             hosts = [host for host in hosts if host.lower() == name]
         if hosts:
             if len(hosts) > 1:

@@ -139,7 +139,7 @@ class Access:
             self._close_idle()
             yield caller
         except AuthError:
-            await caller.welcome()  # This tells a bad token from one that may not do this.
+            await caller.welcome()  # This raises 401 for a bad token. Otherwise it is 403.
             raise
         finally:
             caller.requests -= 1

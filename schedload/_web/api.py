@@ -73,7 +73,7 @@ def _names(call: Call, names: list[str]) -> tuple[list[Any], Columns]:
     return [{"hostname": name} for name in names], ["hostname"]
 
 
-# These mean this machine, print for another program, or change something.
+# Options of the commands that make no sense over HTTP.
 _NOT_OVER_HTTP = ("similar", "format", "kill", "reset")
 
 
@@ -165,7 +165,7 @@ async def _unless_they_leave(request: Request, work: Awaitable[Any]) -> Any:
         group.start_soon(watch)
         try:
             answer = await work
-        except Error as error:  # Raised here, it would come out in a group.
+        except Error as error:  # The task group would wrap it in an ExceptionGroup.
             answer = error
         group.cancel_scope.cancel()
     if isinstance(answer, Error):

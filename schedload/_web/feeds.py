@@ -26,7 +26,7 @@ _LONGEST_REST_SECONDS = 60
 _RETRY_SECONDS = 1
 _MOST_FEEDS = 500
 _UNUSED_SECONDS = 60
-# Longer than any page leaves between its polls.
+# A feed that was read this recently is in use. Every page polls more often.
 _ON_SHOW_SECONDS = 11
 
 
@@ -39,7 +39,7 @@ class Feed:
     fetched_at: float = -math.inf
     due_at: float = -math.inf
     read_at: float = -math.inf
-    # How long the last fetch took, if that counts.
+    # How long the last fetch took; 0 for a feed that is never slowed down.
     cost: float = 0
 
 
@@ -83,7 +83,7 @@ class Feeds:
                     feed.value, feed.error = await drive(fetch()), None
                     feed.cost = monotonic() - began if rests else 0
                     feed.due_at = began + max(period, self._rest(feed))
-                except AuthError:  # It concerns this caller alone.
+                except AuthError:  # Do not keep it: another caller's token may be good.
                     raise
                 except Error as error:
                     feed.error, feed.due_at = error, monotonic() + _RETRY_SECONDS

@@ -55,8 +55,8 @@ class Look:
         value: T = feed.value
         return value
 
-    async def if_able(self, part: Coroutine[Any, Any, list[T]]) -> list[T]:
-        """For a part that a page can do without, such as a history that is damaged."""
+    async def optional(self, part: Coroutine[Any, Any, list[T]]) -> list[T]:
+        """Fetch a part that a page can do without. If it is refused, warn and give no rows."""
         try:
             return await part
         except RefusedError as error:

@@ -80,7 +80,9 @@ def serve(settings: Settings, own: Connection) -> None:
     """Until SIGTERM or SIGINT."""
     config = hypercorn.Config()
     if settings.tls_cert and settings.tls_key:
-        tls.server_context(settings.tls_cert, settings.tls_key)  # For its clear errors.
+        tls.server_context(
+            settings.tls_cert, settings.tls_key
+        )  # Called only to check the files: its errors are clearer than Hypercorn's.
         config.certfile, config.keyfile = settings.tls_cert, settings.tls_key
     if settings.public and own.tls_ca and not own.token:
         raise UsageError(own.with_origin("public needs a token for rweb to look with"))

@@ -12,7 +12,7 @@ _GRACE_SECONDS = 0.5
 
 
 class Stoppable:
-    """Hypercorn would wait for a request that is in the queue, for as long as that lasts."""
+    """Ends open requests when rweb stops. Hypercorn would wait for those in the queue."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app, self._open = app, set[anyio.CancelScope]()

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from schedload import __version__
 from schedload._chooser.auth.certificates import make_certificate
 from schedload._cli.doctor.choosers import check_store
 from schedload._cli.main import rschedule
@@ -234,6 +235,25 @@ def test_a_disk_is_full_when_little_of_it_is_left(used, limit, level):
     chooser = {"store": "sqlite", "room": {"used": used * 2**30, "limit": limit * 2**30}}
     chooser |= {"problems": [], "problem_codes": []}
     assert [finding.level for finding in check_store("c", chooser)] == [level]
+
+
+def test_a_finding_has_a_code_and_the_values_in_its_message(farm):
+    farm.add_host("a").close()
+    reporter = farm.add_host("d")
+    reporter.send({"op": "report", "faults": ["x", "y"], "fault_codes": ["file_system", "new"]})
+
+    def codes():
+        found = {one["code"]: one for one in doctor(farm)}
+        return found if {"host_gone", "fault_other"} <= found.keys() else None
+
+    found = eventually(codes)
+    assert found["chooser_answers"]["fields"] == {"chooser": farm.dhost, "release": __version__}
+    assert found["host_gone"]["hosts"] == ["a"]
+    faults = [found[code] for code in ("fault_file_system", "fault_other")]
+    assert [(one["check"], one["fields"]) for one in faults] == [
+        ("sensor", {"why": "x"}),
+        ("hosts", {"why": "y"}),
+    ]
 
 
 def test_like_hosts_share_a_finding_and_their_text_stays_text(farm):

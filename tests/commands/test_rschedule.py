@@ -133,7 +133,7 @@ def test_with_a_file_and_tls_best_imports_only_what_those_need(secure):
         "socket, msgpack, ssl, yaml, encodings.idna, typing, threading, getpass, pwd, importlib"
     )
     more = ours - modules(f"import {needed}")
-    assert {name for name in more if not name.startswith("schedload")} == {"a", "__future__", "gc"}
+    assert {name for name in more if not name.startswith("schedload")} == {"a", "__future__"}
 
 
 def test_twenty_parallel_picks_on_four_equal_hosts_give_five_each(farm):

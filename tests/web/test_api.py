@@ -164,6 +164,32 @@ def check_the_command_to_copy_does_what_was_typed(shop, site, folder):
     assert (folder / "made").read_text() == "a  b\n2\n"
 
 
+def test_an_error_has_its_cause_and_its_times_as_values(farm, site):
+    farm.start_reporter("a", "reservable=1")
+    error = site.ask("GET", "hosts?host=nowhere", status=404).json()
+    assert (error["cause"], error["fields"]["host"]) == ("unknown_host", "nowhere")
+    start = int(time.time()) + 86400
+    booking = {"host": "a", "from": start, "until": start + 60}
+    site.ask("POST", "reservations", booking, user="ann", status=201)
+    error = site.ask("POST", "reservations", booking, user="bob", status=409).json()
+    assert [part for part in error["parts"] if not isinstance(part, str)][:2] == [start, start + 60]
+
+    # The booking cuts this reservation short. A page gets the warning in parts.
+    made = site.ask("POST", "reservations", {"host": "a"}, status=201)
+    assert time.strftime("%F %H:%M", time.gmtime(start)) in made.headers["Schedload-Warnings"]
+    page = {"Schedload-Page": "1"}
+    made = site.ask("POST", "reservations", {"host": "a"}, headers=page, status=201)
+    assert start in json.loads(made.headers["Schedload-Warnings"])[0]
+
+
+def test_the_where_form_is_told_which_input_is_at_fault(farm, site):
+    farm.add_host("a")
+    # The other input's value is a word of the message too.
+    for field, value in ("host", "nowhere"), ("pool", "none"), ("use", "vcs"), ("match", "cpus >"):
+        error = site.ask("GET", "/live/where", params={"class": "host", field: value}, status=None)
+        assert error.json()["field"] == field, error.json()
+
+
 BAD = [
     ("GET", "hosts?clas=sim", b"", 400, "clas", "did you mean class"),
     ("GET", "hosts?match=cpus+>", b"", 400, "match", "cpus"),

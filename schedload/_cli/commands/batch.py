@@ -53,7 +53,7 @@ def _task(line: Line, shared: dict[str, Any], filename: str) -> Task:
 
 
 def _warn_of_memory(call: Call, tasks: dict[Task, Line], filename: str) -> None:
-    """Once, and before any job starts."""
+    """Warn once of a `mem` with no unit, before any job starts."""
     call.api.warns_of_memory = False
     for task, line in tasks.items():
         if warning := memory_warning(task.request):
@@ -129,7 +129,7 @@ def _run_detached(
     folder: Path,
     ended: EndedSubmission,
 ) -> int | None:
-    os.setsid()  # Before any ssh starts, or closing the terminal would end it.
+    os.setsid()  # Leave the terminal before any ssh starts, so that closing it ends none.
     path = folder / _MESSAGES
     with open(path, "ab") as messages:
         status = os.fstat(messages.fileno())
@@ -143,14 +143,14 @@ def _run_detached(
                 background.leave(str(path), messages.fileno())
 
         stopped_by = dispatcher.run(leave_once_in_line)
-        if not dispatcher.error:  # There may have been nothing to run.
+        if not dispatcher.error:  # A batch with nothing to run never joined the queue.
             background.leave(str(path), messages.fileno())
     return stopped_by
 
 
 def batch(call: Call) -> int:
     get = call.values.get
-    for name, option in NOT_FOR_BATCH.items():  # Another command of the chain may have taken it.
+    for name, option in NOT_FOR_BATCH.items():  # In a chain, the parser lets these through.
         if option.keyword in call.values:
             raise UsageError(f"{flag(name)} means nothing to batch")
     filename = shown_as(call.argument)
@@ -172,9 +172,7 @@ def batch(call: Call) -> int:
     ended: EndedSubmission = {"id": new_id(), "command": filename[:MAX_TEXT]}
     background = Background(call, ended["id"]) if get("detach") else None
     if background:
-        block(
-            call.api.find_job(ended["id"])
-        )  # A chooser that is too old could do nothing with the id.
+        block(call.api.ping())  # Print no id unless a chooser answers.
     shared = call.request() | {"batch": ended["id"]}
     shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
     tasks = {_task(line, shared, filename): line for line in lines}

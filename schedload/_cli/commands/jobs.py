@@ -123,8 +123,8 @@ def logs(call: Call) -> None:
 
 
 def wait(call: Call) -> int:
-    """The status of the first that failed."""
-    for name in call.argument:  # A mistyped id should not go unnoticed for hours.
+    """Return the status of the first job that failed, or 0."""
+    for name in call.argument:  # Check every id before waiting for any.
         block(following.find(call.api, name))
     statuses: dict[str, int | None] = {}
     for name in call.argument:

@@ -23,7 +23,7 @@ _TABLE_FIELDS = (
     "load_limit", "archname", "osname", "osvers", "reserved", "drained", "reserved_until",
     "drained_until",
 )  # fmt: skip
-# For each tool: its entry, and how an IPv6 address is written there. MPICH has no way to.
+# For each tool: its entry, and how an IPv6 address is written there. MPICH takes no such address.
 _SLOT_FORMATS = {
     "parallel": ("{slots}/{host}", "{address}"),
     "distcc": ("{host}/{slots}", "[{address}]"),

@@ -45,7 +45,7 @@ def _running(row: Message) -> str:
 
 
 def _period(call: Call) -> dict[str, Any]:
-    """Times are read once, so that what is echoed is what is booked."""
+    """Read the times once, so that the period that is printed is the one that is booked."""
     get = call.values.get
     start, until = parse_period(get("from"), get("until"), ("--from", "--until"))
     if get("from") or get("until"):

@@ -23,7 +23,7 @@ from schedload._model.units import brief
 if TYPE_CHECKING:
     from schedload._model.messages import Waiting
 
-# SHELL is the host's own, as its sshd set it.
+# The job reads SHELL on its host, where sshd has set it.
 _LOGIN_SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l']
 
 
@@ -66,7 +66,7 @@ def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
             if job.window and os.isatty(0):
                 stack.enter_context(raw_terminal(copies.processes[0].resize))
             endings = copies.relay_merged(Streams(reader(0), writer(1), writer(2)))
-        # None of these is the host's failure.
+        # A signal, a cancellation or a shell's status says nothing about the host.
         if not (signals.ended_by or copies.was_cancelled or job.is_interactive):
             block(launcher.record(copies, endings))
     if copies.was_cancelled:
@@ -94,7 +94,7 @@ def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
 
     def leave_once_in_line(progress: Waiting) -> None:
         if "place" in progress and not background.has_left:
-            # Only its host can tell, and it may be hours until one is asked.
+            # Warn now, since the job may wait hours before a host tries to open its log.
             if os.path.isdir(log) or not os.access(os.path.dirname(log), os.W_OK):
                 warn(f"the log {log} cannot be written here; if not on its host, it will not start")
             background.leave(log)
@@ -167,5 +167,5 @@ def _run(call: Call, job: Job, how: Callable[[Call, Job, dict[str, Any]], int]) 
         return how(call, job, job_request(call.request(), job.command, program))
     except BrokenPipeError:
         raise
-    except OSError as error:  # Left alone it would exit 1, which could be the job's own status.
+    except OSError as error:  # As an Error it exits 125. Status 1 could be the job's own.
         raise RefusedError(f"cannot go on with the job: {error}") from None

@@ -22,7 +22,7 @@ from schedload._model.text import printable
 from schedload._model.units import brief
 from schedload._system.program import complain
 
-# Someone is waiting at a prompt.
+# How long a chooser has to answer. It is short, since a person is waiting for their login.
 _CHOOSER_SECONDS = 3
 # A choice that is still there after this long belongs to an ssh that was killed.
 _ABANDONED_SECONDS = 3
@@ -51,7 +51,7 @@ def _checked_path(path: str, what: str) -> str:
 
 
 def _options(call: Call) -> list[tuple[str, ...]]:
-    """As they were typed. An editor's ssh may have neither this directory nor these variables."""
+    """The options as they were typed, made absolute. An editor's ssh has another environment."""
     typed = [words for words in call.typed_options if words[0] not in ("--json", "--debug")]
     for variable, name in _FLAGS_FOR_VARIABLES.items():
         if os.environ.get(variable) and name not in call.values:

@@ -198,7 +198,7 @@ def finding(code: str, hosts: Iterable[str] = (), **fields: Any) -> Finding:
 
 
 def known_or(code: str, otherwise: str) -> str:
-    """For a code that is made from a peer's, which may have no row here."""
+    """Return `code` if the table has it. A peer may send a code that it lacks."""
     return code if code in _KINDS else otherwise
 
 

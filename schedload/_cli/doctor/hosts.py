@@ -19,7 +19,7 @@ def _of_host(row: ReporterRow, release: str) -> Iterator[Finding]:
         yield finding("host_release", host, reporter=row["version"], release=release)
     for code, problem in zip(row["problem_codes"], row["problems"], strict=True):
         found = finding(known_or(f"fault_{code}", "fault_other"), host, why=problem)
-        # Someone is at work on a drained host, and it takes no jobs.
+        # A drained host takes no jobs, so its faults are only warnings.
         yield found._replace(level=WARNING) if is_drained else found
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _is_free(gpu: GpuRow) -> bool:
-    """One whose host is reserved, drained or silent is not on offer."""
+    """A GPU is not free if its host is reserved, drained or silent."""
     return gpu["state"] == "free" and not gpu["reason"]
 
 

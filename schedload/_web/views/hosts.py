@@ -38,11 +38,11 @@ async def host(look: Look) -> dict[str, Any]:
         "units": {name: unit_of(name, value) for name, value in fields.items()},
         "summary": summarise(fields)._asdict(),
         "running": first([job for job in jobs if name in job["hostnames"]]),
-        "ended": first(await look.if_able(latest_ended(look, DAY, _MOST_ENDED, host=name))),
+        "ended": first(await look.optional(latest_ended(look, DAY, _MOST_ENDED, host=name))),
         "reservations": [row for row in bookings if row["hostname"] == name],
         "gpus": gpus,
         "processes": await look.fetch(("processes", name), busiest, _PROCESSES_SECONDS),
-        "series": await look.if_able(
+        "series": await look.optional(
             series(look, look.query.get("since", "1d"), None, "host", name)
         ),
     }

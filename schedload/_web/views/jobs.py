@@ -51,7 +51,7 @@ async def view(look: Look) -> dict[str, Any]:
         "holds", partial(look.api.listing, "holds", {}, limit=_MOST_HOLDS, reasons=True)
     )
     holds = [one for one in listing["rows"] if not one.get("jobs") and _is_wanted(look, one)]
-    ended = await look.if_able(latest_ended(look, seconds, MOST_ROWS + 1))
+    ended = await look.optional(latest_ended(look, seconds, MOST_ROWS + 1))
     return {
         "waiting": first([job for job in jobs if job["state"] == "waiting"]),
         "running": first([job for job in jobs if job["state"] == "running"]),
