@@ -69,7 +69,7 @@ class Command:
         variables = passed_variables(api.config.get("env", ()))
         variables |= {os.fsdecode(name): os.fsdecode(value) for name, value in (env or {}).items()}
         self.job = Job(
-            ["/bin/sh", "-c"] * shell + self._words,
+            ["/bin/sh", "-c", *self._words] if shell else self._words,
             Context(ssh_command(api, ssh), variables, directory),
             timeout=None if timeout is None else parse_duration(timeout, "timeout"),
         )

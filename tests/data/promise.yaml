@@ -316,7 +316,7 @@ json:
     ARRAY account app batch cancelled_by command cpu_time cpus elapsed ended gpus hostnames id log
     mem message peak_mem reason started status use user waited
   rschedule history --events, GET history --events, Client.history --events:
-    ARRAY event hostname text time user (parts)
+    ARRAY event hostname text time user
   rschedule status, GET status:
     OBJECT chooser chooser.age chooser.clients chooser.holds chooser.hostname chooser.hosts
     chooser.problems chooser.refused chooser.refused.address chooser.refused.hostname
@@ -324,7 +324,7 @@ json:
     chooser.version chooser.waiters events events.text events.time hosts hosts.age hosts.down_since
     hosts.drained hosts.drained_until hosts.hostname hosts.problems hosts.reserved
     hosts.reserved_until hosts.silence hosts.state hosts.version
-    (chooser.problem_codes) (chooser.refused.cause) (events.parts) (hosts.problem_codes)
+    chooser.problem_codes (chooser.refused.cause) hosts.problem_codes
   rschedule shares, GET shares: ARRAY account deserved held limit waiting weight
   rschedule health, GET health:
     OBJECT apps apps.app apps.failing_everywhere apps.size_deviation apps.size_mean
@@ -338,7 +338,7 @@ json:
     mem_unused mem_used name until wait_max wait_total
   rschedule doctor:
     OBJECT findings findings.advice findings.check findings.hosts findings.level findings.message ok
-    (findings.code) (findings.fields)
+    findings.code findings.fields
   Host.holds: ARRAY $hold_row
   Host.top_processes: ARRAY $process_row
 

@@ -51,7 +51,7 @@ async def accepts(function, keywords):
     """Whether a real call takes these keywords. None is as if a keyword were left out."""
     first = next(iter(inspect.signature(function).parameters))
     arguments = {"argv": [["true"]], "resources": [[schedload.ResourceReq()]]}.get(first, [])
-    values = {name: False if name == "shell" else None for name in keywords}
+    values = dict.fromkeys(keywords)
     try:
         result = function(*arguments, **values)
         if inspect.isawaitable(result):
