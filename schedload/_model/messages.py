@@ -317,13 +317,6 @@ class HoldRow(TypedDict):
     jobs: list[str]
 
 
-class HoldListing(TypedDict):
-    rows: list[HoldRow]
-    # Counts for the whole farm.
-    held: int
-    waiting: int
-
-
 class JobFacts(TypedDict):
     id: str
     batch: str | None

@@ -60,7 +60,7 @@ def test_the_pick_of_the_page_gets_the_answers_that_it_shows(farm):
     host = farm.add_host("sim2", 4, class_sim=1, dynamic={"report_load": 4})
     wire = farm.wire()
     answer = wire.ask(first)
-    assert answer.keys() >= welcome.keys()
+    assert answer.keys() == welcome.keys()
     assert answer["revision"] == welcome["revision"]
     wire.send(pick)
     assert wire.receive() == waiting

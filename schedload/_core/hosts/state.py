@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from functools import lru_cache
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from schedload._core.hosts.charge import Charge
 from schedload._core.hosts.gpus import (
@@ -18,11 +18,8 @@ from schedload._core.hosts.gpus import (
     read_devices,
     under_holds,
 )
-from schedload._model.fields import DERIVED_FIELDS, LOAD_FIELDS
+from schedload._model.fields import DERIVED_FIELDS, LOAD_FIELDS, Fields
 from schedload._model.units import MAX_NUMBER
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
 
 # Sockets of cores of CPU numbers.
 Topology = tuple[tuple[tuple[int, ...], ...], ...]

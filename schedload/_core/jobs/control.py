@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from schedload._core.effects import Effects
 from schedload._core.holds.grants import Grants, key_taken
@@ -20,19 +19,17 @@ from schedload._core.request import Caller, Request
 from schedload._core.work import Pace, Work, collect
 from schedload._model.endings import CANCELLED, EXITED, UNSTARTED
 from schedload._model.errors import RefusedError
-
-if TYPE_CHECKING:
-    from schedload._model.messages import (
-        CopyEnding,
-        EndedSubmission,
-        JobFacts,
-        JobRow,
-        JobStart,
-        JobState,
-        Log,
-        LogPlace,
-        Started,
-    )
+from schedload._model.messages import (
+    CopyEnding,
+    EndedSubmission,
+    JobFacts,
+    JobRow,
+    JobStart,
+    JobState,
+    Log,
+    LogPlace,
+    Started,
+)
 
 
 def _waiting_row(facts: JobFacts, reason: str, place: int | None) -> JobRow:

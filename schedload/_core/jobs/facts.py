@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.request import Request
-
-if TYPE_CHECKING:
-    from schedload._model.messages import HistoryRow, JobFacts
+from schedload._model.messages import HistoryRow, JobFacts
 
 
 def asked_facts(request: Request, now: float) -> JobFacts:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
@@ -12,9 +12,7 @@ from schedload._core.placement.place import ROOM, Placer
 from schedload._core.placement.rule import Refusal, Rule
 from schedload._core.request import Request
 from schedload._core.work import Work
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Explanation, FailedCondition, NearMiss
+from schedload._model.messages import Explanation, FailedCondition, NearMiss
 
 _NEAREST = 3
 

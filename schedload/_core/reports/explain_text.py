@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from schedload._core.placement.match import show_value
+from schedload._model.messages import Explanation, RatedHost
 from schedload._model.text import counted, printable
 from schedload._model.units import format_duration
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Explanation, RatedHost
 
 
 def _rating_line(label: str, rated: RatedHost) -> str:

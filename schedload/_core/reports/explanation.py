@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from schedload._core.bookings.rules import BookingRules
 from schedload._core.features.shares import Shares
@@ -27,9 +26,7 @@ from schedload._core.request import ANY_DEVICE, Request
 from schedload._core.work import Work
 from schedload._expr.expression import compile_expression
 from schedload._model.errors import NoMatchError, suggestion
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Explanation, RatedHost
+from schedload._model.messages import Explanation, RatedHost
 
 _MOST_NAMED = 3
 _MOST_MISSPELT = 10

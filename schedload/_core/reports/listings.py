@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._core.features import counters
 from schedload._core.features.shares import NOTHING, Shares, asked_for, deserved_shares
@@ -27,23 +27,21 @@ from schedload._core.queue.buckets import Queue, Waiter
 from schedload._core.request import Caller, Needs, Part, Query, Request, Selection
 from schedload._core.work import Pace, Stream, Work
 from schedload._model.errors import NoMatchError, RefusedError, recast
+from schedload._model.fields import Fields
 from schedload._model.keywords import parse_host
+from schedload._model.messages import (
+    AccountRow,
+    AppRow,
+    Capacity,
+    HealthRow,
+    HoldRow,
+    PoolCapacity,
+    PoolRow,
+    SlotsRow,
+    UsageRow,
+)
 from schedload._model.text import some_of
 from schedload._model.units import MAX_NUMBER
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
-    from schedload._model.messages import (
-        AccountRow,
-        AppRow,
-        Capacity,
-        HealthRow,
-        HoldRow,
-        PoolCapacity,
-        PoolRow,
-        SlotsRow,
-        UsageRow,
-    )
 
 _MOST_NAMED = 20
 

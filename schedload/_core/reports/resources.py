@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from schedload._core.features.counters import Counters
 from schedload._core.holds.hold import Hold, Slot
@@ -17,10 +16,8 @@ from schedload._core.placement.fit import counter_total, host_counter_names
 from schedload._core.placement.place import Placer
 from schedload._core.queue.buckets import Queue
 from schedload._core.work import Pace, Stream, Work
+from schedload._model.messages import CounterRow, GpuProcess, GpuRow
 from schedload._model.units import MAX_NUMBER, as_number
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CounterRow, GpuProcess, GpuRow
 
 _OnDevice = list[tuple[Hold, Slot]]
 

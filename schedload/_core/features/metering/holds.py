@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from schedload._core.effects import Effects
 from schedload._core.features.metering.readings import gpu_part, gpu_util
@@ -20,9 +19,7 @@ from schedload._core.jobs.job import Copy, Job
 from schedload._core.request import UNNAMED_APP
 from schedload._core.work import Pace, Work
 from schedload._model.endings import LOST
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding
+from schedload._model.messages import CopyEnding
 
 # A user, an account and an app.
 _Holder = tuple[str, str, str]
