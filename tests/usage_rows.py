@@ -3,7 +3,7 @@
 import math
 
 from schedload._chooser.config import UsageSettings
-from schedload._chooser.storage.usage_query import COLUMNS, Query
+from schedload._chooser.storage.usage_query import COLUMNS, UsageQuery
 from schedload._client.usage import add_up
 from schedload._core.features.metering.sums import take
 from schedload._model.usage import KINDS
@@ -24,7 +24,7 @@ def read(file, since, until, *, kinds=KINDS, name=None, step=None):
     names = dict.fromkeys(kinds, (name,) if name else ())
     rows = [
         {key: value for key, value in zip(COLUMNS, values, strict=True) if value is not None}
-        for values in file.read(Query(names, since, until, step or 1, steps))
+        for values in file.read(UsageQuery(names, since, until, step or 1, steps))
     ]
     edges = [since + number * (step or 0) for number in range(steps)] + [until]
     return add_up([{"rows": rows, "replicated": False}], edges)

@@ -14,7 +14,7 @@ import trio
 
 from schedload._chooser.config import HistorySettings
 from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
-from schedload._chooser.storage.history_file import HistoryFile, Query
+from schedload._chooser.storage.history_file import HistoryFile, HistoryQuery
 from schedload._model.sentences import times_in
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ class History:
         for row in jobs:
             self._done_with(row)
 
-    async def page(self, query: Query) -> tuple[str, Query | None]:
+    async def page(self, query: HistoryQuery) -> tuple[str, HistoryQuery | None]:
         return await self._threads.read(self._file.page, query)
 
     async def find(self, name: str) -> tuple[HistoryRow | None, str | None]:

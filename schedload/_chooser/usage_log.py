@@ -12,7 +12,7 @@ import trio
 from schedload._chooser.config import UsageSettings
 from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
 from schedload._chooser.storage.usage_file import UsageFile
-from schedload._chooser.storage.usage_query import Query
+from schedload._chooser.storage.usage_query import UsageQuery
 from schedload._core.features.metering.sums import Key, Row, Sums, take
 
 _WRITE_SECONDS = 30
@@ -73,7 +73,7 @@ class UsageLog:
         if not self.problem:
             self._taken = []
 
-    async def read(self, query: Query) -> list[tuple[Any, ...]]:
+    async def read(self, query: UsageQuery) -> list[tuple[Any, ...]]:
         if hosts := query.names.get("host"):
             self.sums.hasten(hosts)
         await self.write(with_hosts=hosts == ())

@@ -33,7 +33,7 @@ from schedload._core.hosts.membership import Membership, Report
 from schedload._core.hosts.state import HostState, Topology
 from schedload._core.hosts.table import HostTable
 from schedload._core.jobs.control import JobControl
-from schedload._core.jobs.job import Job, read_job
+from schedload._core.jobs.job import TrackedJob, read_job
 from schedload._core.jobs.table import Jobs
 from schedload._core.placement.feasibility import why_never
 from schedload._core.placement.place import Placer
@@ -58,7 +58,7 @@ if TYPE_CHECKING:
 
 # After a restart, hosts get this long to return before a request is called impossible.
 _RECOVERY_SECONDS = 30
-# And owners and waiters get this long to say what they held and where they stood.
+# After a restart, owners and waiters get this long to say what they held and awaited.
 _SETTLING_SECONDS = 1
 # A change in the wall clock's offset beyond this is a step, and not drift.
 _CLOCK_STEP_SECONDS = 1
@@ -66,8 +66,10 @@ _CATCH_UP_STEPS = 6
 
 
 class Farm:
-    """`listings`, `resources`, `explainer`, and others' calls to `job_control` and `calendar`,
-    only read."""
+    """Its public members are for reading only.
+
+    They are `listings`, `resources`, `explainer`, `desk`, `job_control` and `calendar`.
+    """
 
     def __init__(
         self, policy: Policy, *, epoch: str = "0", wall_offset: float = 0, sums: Sums | None = None
@@ -145,9 +147,8 @@ class Farm:
         stored = read_store(saved, partial(effects.note, "damaged"))
         for record in stored["host"].values():
             membership.restore_host(record)
-        for name in skipped(
-            saved, stored, "host"
-        ):  # It counts as down, so its bookings are listed.
+        # A host whose record is damaged counts as down, so that its bookings are still listed.
+        for name in skipped(saved, stored, "host"):
             membership.restore_host({"name": name, "left_at": now + effects.wall_offset})
         self._records.restore(stored["app"], stored["record"])
         self._groups.restore(stored["group"])
@@ -209,7 +210,10 @@ class Farm:
     # Reservations and drains
 
     def book(self, booking: Booking, now: float) -> None:
-        """Of what `calendar.fit` has just given. If it starts now, have its reporter store it."""
+        """Add the booking that `desk.fit()` returned.
+
+        If it starts now, the caller should have its reporter store it.
+        """
         self.calendar.add(booking, now)
         self._service.serve(now)
 
@@ -346,14 +350,14 @@ class Farm:
         )
 
     def is_anothers_key(self, user: str, key: str, *, own_counts: bool) -> bool:
-        """Whether someone holds this key, other than `user` if `own_counts`."""
+        """Whether someone holds this key. With `own_counts`, False if `user` has or had it."""
         if own_counts and (self._ledger.find(user, key) or self._outcomes.remembers(user, key)):
             return False
         return any(key in holds for holds in self._ledger.by_user.values())
 
     def renew(self, hold: Hold, hold_time: float | None, now: float) -> None:
         if hold_time is not None:
-            # A renewal for as long again is how running work keeps its hold, so it always passes.
+            # Running work renews for the same length to keep its hold, so that is never refused.
             is_longer = hold_time > (lifetime(hold.request) or 0)
             if why := is_longer and self._bookings.in_the_way(
                 hold.request, hold.slots, hold_time, now
@@ -394,7 +398,7 @@ class Farm:
     def end_job(
         self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float
     ) -> Work[None]:
-        """Its submitter follows it no more, and says by rank how copies ended, if it knows."""
+        """The submitter has stopped following a job. `endings` has those that it knows, by rank."""
         yield from self.job_control.end(job_id, owner, endings, now)
         self._service.serve(now)
 
@@ -402,7 +406,7 @@ class Farm:
         yield from self._jobs.reported(host, name, ending, now)
         self._service.serve(now)
 
-    def cancel(self, name: str, by: str, running: list[Job], now: float) -> Work[bool]:
+    def cancel(self, name: str, by: str, running: list[TrackedJob], now: float) -> Work[bool]:
         """Let nothing more start under this id, and have the reporters of `running` end them.
 
         Say whether any of that is new.
@@ -477,7 +481,7 @@ class Farm:
         self._service.step(now)
 
     def catch_up(self) -> None:
-        """Between slices of long work, so that the next pick need not take in all it changed."""
+        """Update the index a little. Call this between slices of long work, to keep picks quick."""
         for _ in islice(self._placer.index.catch_up(), _CATCH_UP_STEPS):
             pass
 
@@ -525,7 +529,7 @@ class Farm:
     def sample_use(
         self, now: float, *, for_report: bool = False, is_last: bool = False
     ) -> Work[None]:
-        """Call this every second or so. The meter samples when it is due, or sooner if told why."""
+        """Call this every second or so. A report, or the last call, takes a sample early."""
         return self._meter.sample(now, for_report=for_report, is_last=is_last)
 
     def save_figures(self, now: float, *, everything: bool = False) -> None:

@@ -26,7 +26,13 @@ Shape = Any
 # Takes a message about a damaged record, and shows or logs it.
 Complain = Callable[[str], object]
 
-_NOUNS = {str: "text", bytes: "bytes", bool: "true or false", int: "a whole number"}
+_NOUNS = {
+    float: "a number",
+    str: "text",
+    bytes: "bytes",
+    bool: "true or false",
+    int: "a whole number",
+}
 
 
 @dataclass
@@ -79,15 +85,15 @@ def _below(path: str, key: object) -> str:
 
 def _check_map(shapes: dict[str, Shape], value: Any, path: str, faults: list[str]) -> Any:
     _require(isinstance(value, dict), "a map", value, path)
-    faults += [f"the key {_below(path, key)} is unknown" for key in value if key not in shapes]
+    if not value.keys() <= shapes.keys():
+        faults += [f"the key {_below(path, key)} is unknown" for key in value if key not in shapes]
     checked = {}
     for key, shape in shapes.items():
-        if key not in value and isinstance(shape, IfPresent):
-            continue
         try:
-            if key not in value:
+            if key in value:
+                checked[key] = check(shape, value[key], faults, _below(path, key))
+            elif not isinstance(shape, IfPresent):
                 raise UsageError(f"the key {_below(path, key)} is missing")
-            checked[key] = check(shape, value[key], faults, _below(path, key))
         except UsageError as error:
             if not isinstance(shape, IfPresent | OrElse):
                 raise
@@ -102,24 +108,23 @@ def check(shape: Shape, value: Any, faults: list[str], path: str = "") -> Any:
 
     Raises UsageError if nothing of it can be used.
     """
+    kind = type(value)
     if shape is float:
-        _require(
-            type(value) in (int, float) and -math.inf < value < math.inf, "a number", value, path
-        )
-        return value
-    if type(value) is shape or shape is object:
+        if kind is int or (kind is float and math.isfinite(value)):
+            return value
+    elif kind is shape or shape is object:
         return value
     if isinstance(value, Undecodable):
         raise UsageError("it cannot be decoded")
     match shape:
-        case type():
-            _require(False, _NOUNS[shape], value, path)
-        case dict():
-            return _check_map(shape, value, path, faults)
         case IfPresent() | OrElse():
             return check(shape.shape, value, faults, path)
         case OrNone():
             return None if value is None else check(shape.shape, value, faults, path)
+        case dict():
+            return _check_map(shape, value, path, faults)
+        case type():
+            _require(False, _NOUNS[shape], value, path)
         case list():
             _require(isinstance(value, list), "a list", value, path)
             return [check(shape[0], item, faults, path) for item in value]

@@ -100,7 +100,7 @@ def test_one_name_and_the_farm_are_read_without_scanning_the_hosts(file):
         with closing(sqlite3.connect(file.path)) as db:
             # This interrupts a statement that takes as many instructions as there are hosts.
             db.set_progress_handler(lambda: True, 2000)
-            query = usage_query.Query(names, MIDNIGHT, MIDNIGHT + 900, 300, 3)
+            query = usage_query.UsageQuery(names, MIDNIGHT, MIDNIGHT + 900, 300, 3)
             assert len(usage_query.select(db, query, pytest.fail)) == 3
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import schedload
-from schedload._chooser.storage.history_file import HistoryFile, Query
+from schedload._chooser.storage.history_file import HistoryFile, HistoryQuery
 from schedload._client.history import parse_moment, parse_past
 from tests.daemons import eventually
 from tests.etcd import needs_etcd, start_etcd
@@ -105,7 +105,7 @@ def test_events(farm):
 
 
 def all_rows(file, **filters):
-    query, count = Query(False, 0, 1e12, **filters), 0
+    query, count = HistoryQuery(False, 0, 1e12, **filters), 0
     while query:
         page, query = file.page(query)
         count += page.count('"id"')

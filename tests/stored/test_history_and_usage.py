@@ -8,7 +8,7 @@ import pytest
 
 from schedload._chooser.config import HistorySettings
 from schedload._chooser.history import History
-from schedload._chooser.storage.history_file import HistoryFile, Query
+from schedload._chooser.storage.history_file import HistoryFile, HistoryQuery
 from schedload._chooser.storage.usage_file import UsageFile
 from schedload._core.features.metering.sums import Sums
 from schedload._model.sentences import sentence
@@ -33,7 +33,7 @@ def usage(tmp_path):
 
 
 def listed(file, table):
-    text, rest = file.page(Query(table == "events", 0, 2 * WALL))
+    text, rest = file.page(HistoryQuery(table == "events", 0, 2 * WALL))
     assert rest is None
     return json.loads(text)
 
@@ -117,7 +117,7 @@ async def test_an_event_keeps_its_times_and_a_damaged_row_is_noted_once(history)
     with closing(service._file):
         await service.write()
     for _ in range(2):
-        text, _ = await service.page(Query(True, 0, math.inf))
+        text, _ = await service.page(HistoryQuery(True, 0, math.inf))
     booked, joined = (row for row in json.loads(text) if row["hostname"] == "new")
     assert (booked["text"], booked["parts"]) == ("from 1970-01-02T00:00:00Z", ["from ", 86400])
     assert list(joined) == ["time", "event", "hostname", "user", "text"]

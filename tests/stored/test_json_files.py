@@ -214,6 +214,14 @@ def test_slsetups_record_opens_whole_and_is_written_as_the_release_wrote_it(tmp_
     assert path.read_text() == sample.read_text()
 
 
+@pytest.mark.parametrize("unit", ["slchoosed.service", "slreportd.service"])
+def test_a_unit_that_was_copied_by_hand_from_a_release_with_no_record_is_replaced(tmp_path, unit):
+    shutil.copyfile(DATA / "1.0.0" / unit, tmp_path / unit)
+    installer = Installer(str(tmp_path), replaces_edits=False)
+    installer.add(File(Path("/", unit), b"[Unit]\n", 0o644))
+    assert installer.steps[-1].text.startswith(f"replace {tmp_path / unit}, keeping a copy")
+
+
 def test_a_damaged_hash_is_named_and_its_file_counts_as_edited(tmp_path, said):
     for how, keys, record in damages(json_of("slsetup-v1.json")):
         if len(keys) < 2 and how != "unknown":

@@ -8,7 +8,7 @@ import msgpack
 import pytest
 
 import schedload
-from tests.daemons import eventually
+from tests.daemons import BIN, eventually
 from tests.etcd import Operator, encoded, needs_etcd
 from tests.stored.samples import DATA, RELEASES, etcd_pairs, execute, make_database
 
@@ -94,6 +94,19 @@ def test_damage_is_named_in_the_log_and_in_status(cluster):
     assert chooser.stop() == 0
     kept = execute(state / "chooser.db", "SELECT value FROM records WHERE key = 'job/sf46gbg89y'")
     assert kept == [(b"\xc1",)]
+
+
+def test_the_releases_example_configuration_still_works(cluster):
+    config, port = ["--config", DATA / "1.1.0/conf"], cluster.ports[0]
+    argv = [BIN / "slchoosed", *config, "--state-dir", cluster.folder / "state"]
+    cluster.start_daemon([*argv, "--listen", "127.0.0.1", "--port", port], port=port)
+    config += ["--dhost", cluster.dhost]
+    cluster.start_daemon([BIN / "slreportd", *config, "--fake", "hostname=a", "pool=sim"])
+    cluster.await_hosts("a")
+    words = ["hold", "--class", "build", "--pool", "engineering", "--use", "vcs=10"]
+    cluster.run(*words, "--hold-time", "1m", "--account", "verification", *config)
+    (share,) = [row for row in cluster.json("shares") if row["held"]]
+    assert (share["account"], share["weight"]) == ("verification", 200)
 
 
 @needs_etcd

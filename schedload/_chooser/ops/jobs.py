@@ -12,9 +12,9 @@ import trio
 from schedload._chooser.ops.pick import with_reasons
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
-from schedload._chooser.storage.history_file import Query
+from schedload._chooser.storage.history_file import HistoryQuery
 from schedload._core.jobs.control import starting_row, waiter_row
-from schedload._core.jobs.job import Copy, Job
+from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.request import WHOLE_FARM
 from schedload._core.work import Work, collect
 from schedload._model.errors import AuthError, RefusedError
@@ -154,7 +154,7 @@ async def find_job(session: Session, given: Message, now: float) -> Message:
     return {"op": "ok", **await _state_of(service, given["id"])}
 
 
-def _cancel_row(service: Service, job: Job, copy: Copy) -> CancelRow:
+def _cancel_row(service: Service, job: TrackedJob, copy: Copy) -> CancelRow:
     reporter = service.reporters.get(copy.host.lower())
     row: CancelRow = {
         **copy.start,
@@ -205,7 +205,7 @@ async def history(session: Session, given: Message, now: float) -> Message:
     """Each row is text: a JSON array of jobs, or of events."""
     service, name, get = session.service, given.get("host"), given.get
     hosts = (name.lower(), *service.farm.listings.keys_for(name)) if name else ()
-    query: Query | None = Query(
+    query: HistoryQuery | None = HistoryQuery(
         get("events", False),
         get("since", 0),
         get("until", math.inf),

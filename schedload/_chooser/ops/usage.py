@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from schedload._chooser.session import Session
-from schedload._chooser.storage.usage_query import COLUMNS, Query
+from schedload._chooser.storage.usage_query import COLUMNS, UsageQuery
 from schedload._model.errors import Error, UsageError, first_in
 from schedload._model.usage import DEFAULT_KINDS
 from schedload._wire import Message
@@ -16,7 +16,7 @@ from schedload._wire import Message
 _POLL_SECONDS = 0.5
 
 
-def _query(session: Session, given: Message) -> Query:
+def _query(session: Session, given: Message) -> UsageQuery:
     if ("step" in given) != ("steps" in given):
         raise UsageError("step and steps go together")
     name = given.get("name")
@@ -25,10 +25,10 @@ def _query(session: Session, given: Message) -> Query:
     if name and "host" in names:
         names["host"] = tuple({name.lower(), *session.service.farm.listings.keys_for(name)})
     since, until = given.get("since", 0), given.get("until", math.inf)
-    return Query(names, float(since), until, given.get("step", 1), given.get("steps", 1))
+    return UsageQuery(names, float(since), until, given.get("step", 1), given.get("steps", 1))
 
 
-async def _read(session: Session, query: Query) -> list[tuple[Any, ...]]:
+async def _read(session: Session, query: UsageQuery) -> list[tuple[Any, ...]]:
     """Keep the client waiting meanwhile, and stop if it goes."""
     service, done = session.service, trio.Event()
     found: list[tuple[Any, ...]] | Error = []

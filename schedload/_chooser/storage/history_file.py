@@ -76,7 +76,7 @@ _PAGE_ROWS = 500
 _TRIMS_A_CALL = 50
 
 
-class Query(NamedTuple):
+class HistoryQuery(NamedTuple):
     events: bool
     since: float
     until: float
@@ -101,7 +101,7 @@ def _words(hostnames: Iterable[str]) -> str:
     return f" {' '.join(dict.fromkeys(hostnames))} ".lower()
 
 
-def _conditions(query: Query) -> tuple[str, list[object]]:
+def _conditions(query: HistoryQuery) -> tuple[str, list[object]]:
     tests: dict[str, object] = {"user = ?": query.user}
     if query.events:
         tests["time <= ?"] = query.until
@@ -156,7 +156,7 @@ class HistoryFile(BoundedFile):
             log["path"] = log["path"].encode(errors="surrogateescape")
         return row, in_batch and in_batch[0]
 
-    def page(self, query: Query) -> tuple[str, Query | None]:
+    def page(self, query: HistoryQuery) -> tuple[str, HistoryQuery | None]:
         """The next rows, by the time of their end, as a JSON array; and the query for the rest."""
         table, (conditions, values) = "events" if query.events else "jobs", _conditions(query)
         with self._reader() as db:

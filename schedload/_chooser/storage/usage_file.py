@@ -15,7 +15,7 @@ from typing import Any
 
 from schedload._chooser.config import UsageSettings
 from schedload._chooser.storage.bounded_file import BoundedFile, bytes_in_use
-from schedload._chooser.storage.usage_query import AMOUNTS, DAMAGED_COLUMN, Query, select
+from schedload._chooser.storage.usage_query import AMOUNTS, DAMAGED_COLUMN, UsageQuery, select
 from schedload._core.features.metering.sums import DAILY, FINE, HOURLY, Key, Row, Sums, take
 from schedload._model.usage import KINDS
 
@@ -139,7 +139,9 @@ class UsageFile(BoundedFile):
                 done += max(_PERIOD_ROWS, _remove(db, period, keep_sums=keep_sums))
             return True
 
-    def read(self, query: Query, check: Callable[[], None] | None = None) -> list[tuple[Any, ...]]:
+    def read(
+        self, query: UsageQuery, check: Callable[[], None] | None = None
+    ) -> list[tuple[Any, ...]]:
         """`check` is called now and then, and may raise to stop the work."""
         with self._reader() as db:
             self._check_version(db)

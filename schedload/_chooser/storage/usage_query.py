@@ -32,7 +32,7 @@ DAMAGED_COLUMN = (
 )
 
 
-class Query(NamedTuple):
+class UsageQuery(NamedTuple):
     # For each kind, the names to keep, or none to keep all.
     names: dict[str, tuple[str, ...]]
     since: float
@@ -92,7 +92,7 @@ def _sums(pieces: str) -> str:
     """
 
 
-def _prepare(db: sqlite3.Connection, query: Query) -> None:
+def _prepare(db: sqlite3.Connection, query: UsageQuery) -> None:
     db.execute(_PERIODS)
     db.execute(_STEPS)
     # One transaction, so that thinning cannot move rows between the statements.
@@ -110,7 +110,7 @@ def _prepare(db: sqlite3.Connection, query: Query) -> None:
             )
 
 
-def select(db: sqlite3.Connection, query: Query, complain: Complain) -> list[tuple[Any, ...]]:
+def select(db: sqlite3.Connection, query: UsageQuery, complain: Complain) -> list[tuple[Any, ...]]:
     """Rows of COLUMNS. A row that a step's end cuts is shared out over the time that it covers."""
     _prepare(db, query)
     by_name = any(query.names.values())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from schedload._core.bookings.booking import Booking
 from schedload._core.hosts.charge import Charge, Counters
 from schedload._core.hosts.state import HostState
-from schedload._core.jobs.job import Job
+from schedload._core.jobs.job import TrackedJob
 from schedload._core.request import Request
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class Hold:
         # The hold that had this key. It stays charged until this one is safely stored.
         self.replaces: Hold | None = None
         self.is_revoked = self.has_ended = False
-        self.jobs: tuple[Job, ...] = ()
+        self.jobs: tuple[TrackedJob, ...] = ()
         # Only for a request with `terms`.
         self.bookings: tuple[Booking, ...] = ()
         # Whether it lasts only until its jobs have ended.

@@ -10,7 +10,7 @@ from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owners
 from schedload._core.jobs.facts import asked_facts, held_facts, row_without_a_run
-from schedload._core.jobs.job import Job
+from schedload._core.jobs.job import TrackedJob
 from schedload._core.jobs.table import Jobs
 from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.queue.buckets import Queue, Waiter
@@ -73,10 +73,10 @@ class JobControl:
 
     # These only read.
 
-    def running(self) -> list[Job]:
+    def running(self) -> list[TrackedJob]:
         return list(self._jobs.running.values())
 
-    def unended(self, name: str) -> list[Job]:
+    def unended(self, name: str) -> list[TrackedJob]:
         """The jobs of this id, a job's or a batch's, that are running or may still be."""
         return [job for job in self._jobs.named(name) if job.unended]
 
@@ -94,7 +94,7 @@ class JobControl:
         waiter = self._queue.find(request.caller.user, request.key)
         return waiter if waiter and waiter.request.job_id == request.job_id else None
 
-    def running_row(self, job: Job, now: float) -> JobRow:
+    def running_row(self, job: TrackedJob, now: float) -> JobRow:
         uses = [use for copy in job.running if (use := self._jobs.use_of(job, copy))]
         return {
             **job.facts,

@@ -43,7 +43,7 @@ class Copy:
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class TrackedJob:
     facts: JobFacts
     # By the wall clock.
     started: float
@@ -164,8 +164,8 @@ def _read_copy(record: dict[str, Any]) -> Copy:
     )
 
 
-def read_job(record: dict[str, Any]) -> Job:
-    return Job(
+def read_job(record: dict[str, Any]) -> TrackedJob:
+    return TrackedJob(
         facts=record["facts"],
         started=record["started"],
         key=record["key"],

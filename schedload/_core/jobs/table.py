@@ -29,7 +29,7 @@ from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
 from schedload._core.jobs.facts import held_facts
-from schedload._core.jobs.job import Copy, Job
+from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.jobs.submissions import Submissions
 from schedload._core.policy import Policy
 from schedload._core.request import Request
@@ -74,24 +74,24 @@ class Jobs:
         self.submissions = Submissions(
             effects, lambda request: bool(owners.find(request.caller.user, request.session))
         )
-        self.running: dict[str, Job] = {}
-        self.by_batch: dict[str, dict[Job, None]] = {}
+        self.running: dict[str, TrackedJob] = {}
+        self.by_batch: dict[str, dict[TrackedJob, None]] = {}
         # Jobs that have ended, or may have, without a known status. Oldest first.
-        self._lost: dict[str, Job] = {}
+        self._lost: dict[str, TrackedJob] = {}
         # By the host's key and then the name at its reporter, for running and lost jobs.
-        self._by_host: dict[str, dict[str, tuple[Job, Copy]]] = {}
-        self._reviews: Timers[Job] = Timers()
+        self._by_host: dict[str, dict[str, tuple[TrackedJob, Copy]]] = {}
+        self._reviews: Timers[TrackedJob] = Timers()
         # When each job that is not in the store yet is due to go there.
-        self._unstored: Timers[Job] = Timers()
+        self._unstored: Timers[TrackedJob] = Timers()
 
-    def find(self, job_id: str) -> Job | None:
+    def find(self, job_id: str) -> TrackedJob | None:
         return self.running.get(job_id) or self._lost.get(job_id)
 
-    def hold_of(self, job: Job) -> Hold | None:
+    def hold_of(self, job: TrackedJob) -> Hold | None:
         hold = self._ledger.find(job.user, job.key)
         return hold if hold and job in hold.jobs else None
 
-    def named(self, name: str) -> list[Job]:
+    def named(self, name: str) -> list[TrackedJob]:
         """The running or lost job with this id, and those of the batch with it."""
         lost = (job for job in self._lost.values() if job.facts["batch"] == name)
         return [*filter(None, [self.find(name)]), *self.by_batch.get(name, ()), *lost]
@@ -126,7 +126,7 @@ class Jobs:
             copies[copy["rank"]] = Copy(host.name, host.fields.get("address"), copy, is_supervised)
         return list(copies.values())
 
-    def start(self, hold: Hold, start: JobStart, copies: list[Copy], now: float) -> Job:
+    def start(self, hold: Hold, start: JobStart, copies: list[Copy], now: float) -> TrackedJob:
         """The caller has checked that the hold is in force."""
         request = hold.request
         if start["id"] in self.running or request.job_id not in (None, start["id"]):
@@ -140,7 +140,7 @@ class Jobs:
         facts["id"], facts["command"] = start["id"], start["command"]
         started = now - start.get("age", 0) + self._effects.wall_offset
         is_detached = start.get("detached", False)
-        job = Job(
+        job = TrackedJob(
             facts, started, hold.key, request.session or "", start["serial"], is_detached, copies
         )
         self._tie(job, hold)
@@ -154,11 +154,11 @@ class Jobs:
             self._store_and_supervise(job)
         return job
 
-    def _tie(self, job: Job, hold: Hold) -> None:
+    def _tie(self, job: TrackedJob, hold: Hold) -> None:
         hold.jobs += (job,)
         self._on_start(hold, job.started - self._effects.wall_offset)
 
-    def _store_and_supervise(self, job: Job) -> None:
+    def _store_and_supervise(self, job: TrackedJob) -> None:
         """Store the job, and have its reporters measure and follow it."""
         self._unstored.cancel(job)
         hold = self.hold_of(job)
@@ -171,7 +171,7 @@ class Jobs:
             self._ledger.amended(hold)
         self._save(job)
 
-    def _enter(self, job: Job, now: float) -> None:
+    def _enter(self, job: TrackedJob, now: float) -> None:
         self._lost.pop(job.id, None)
         self.running[job.id] = job
         if batch := job.facts["batch"]:
@@ -182,14 +182,14 @@ class Jobs:
     def _next_review(self, now: float) -> float:
         return now + min(self.policy.job_lost_after / 2, _LONGEST_REVIEW_SECONDS)
 
-    def _index(self, job: Job) -> None:
+    def _index(self, job: TrackedJob) -> None:
         for copy in job.copies:
             self._by_host.setdefault(copy.host.lower(), {})[job.name_at_reporter(copy)] = job, copy
 
-    def _save(self, job: Job) -> None:
+    def _save(self, job: TrackedJob) -> None:
         self._effects.changes["job/" + job.id] = job.record()
 
-    def restore(self, jobs: Iterable[Job], now: float, *, is_whole: bool) -> Work[None]:
+    def restore(self, jobs: Iterable[TrackedJob], now: float, *, is_whole: bool) -> Work[None]:
         """Call this once the holds are back. `is_whole` says that no job's record was skipped."""
         for job in sorted(jobs, key=lambda job: job.started):
             if not job.running:
@@ -219,7 +219,7 @@ class Jobs:
 
     # Reporters
 
-    def _tell_reporter(self, job: Job, copy: Copy) -> None:
+    def _tell_reporter(self, job: TrackedJob, copy: Copy) -> None:
         if copy.is_supervised and copy.ending is None:
             start: Mapping[str, Any] = copy.start
             about = {name: start[name] for name in PROCESSES}
@@ -238,7 +238,7 @@ class Jobs:
                 self._save(job)
             self._tell_reporter(job, copy)
 
-    def _charge_again(self, job: Job, now: float) -> None:
+    def _charge_again(self, job: TrackedJob, now: float) -> None:
         """Restore a lost job's hold. That may oversell a counter, whose units are in use anyway."""
         record, job.freed_hold = job.freed_hold, None
         if record is None:
@@ -259,7 +259,7 @@ class Jobs:
             if copy.ending is None and (use := self.use_of(job, copy)):
                 copy.peak_mem = max(copy.peak_mem, use[1])
 
-    def use_of(self, job: Job, copy: Copy) -> tuple[float, int] | None:
+    def use_of(self, job: TrackedJob, copy: Copy) -> tuple[float, int] | None:
         """A copy's load and memory in its host's last report."""
         hold = self.hold_of(job)
         slot = hold and hold.slots[copy.start["rank"]]
@@ -271,7 +271,7 @@ class Jobs:
         if found := self._by_host.get(host.key, {}).get(name):
             yield from self.end_copies(found[0], {found[1]: ending}, now)
 
-    def cancel(self, job: Job, by: str) -> bool:
+    def cancel(self, job: TrackedJob, by: str) -> bool:
         if job.cancelled_by or self.find(job.id) is not job:
             return False
         job.cancelled_by = by
@@ -285,7 +285,9 @@ class Jobs:
 
     # Ending
 
-    def end_copies(self, job: Job, endings: Mapping[Copy, CopyEnding], now: float) -> Work[None]:
+    def end_copies(
+        self, job: TrackedJob, endings: Mapping[Copy, CopyEnding], now: float
+    ) -> Work[None]:
         """Note how copies ended. A known ending replaces `lost`, and is itself never replaced."""
         if hold := self.hold_of(job):
             yield from self._meter.copies_ended(hold, job, endings, now)
@@ -310,7 +312,7 @@ class Jobs:
         if hold:
             yield from self._leave_hold(job, hold, row["reason"], now)
 
-    def _retire(self, job: Job) -> None:
+    def _retire(self, job: TrackedJob) -> None:
         self.running.pop(job.id, None)
         self._reviews.cancel(job)
         self._unstored.cancel(job)
@@ -326,7 +328,7 @@ class Jobs:
         if len(self._lost) > _MOST_LOST:
             self._forget(next(iter(self._lost.values())))
 
-    def _forget(self, job: Job) -> None:
+    def _forget(self, job: TrackedJob) -> None:
         self._lost.pop(job.id, None)
         self._effects.changes["job/" + job.id] = None
         for copy in job.copies:
@@ -335,7 +337,7 @@ class Jobs:
             if not on_host:
                 del self._by_host[copy.host.lower()]
 
-    def _leave_hold(self, job: Job, hold: Hold, reason: str, now: float) -> Work[None]:
+    def _leave_hold(self, job: TrackedJob, hold: Hold, reason: str, now: float) -> Work[None]:
         hold.jobs = tuple(one for one in hold.jobs if one is not job)
         for copy in job.copies:
             slot = hold.slots[copy.start["rank"]]
@@ -357,7 +359,7 @@ class Jobs:
                 job.user, hold.request.job, _results(job), replicas=False, now=now
             )
 
-    def abandon(self, job: Job, now: float) -> Work[None]:
+    def abandon(self, job: TrackedJob, now: float) -> Work[None]:
         """The submitter has gone or given the job up. Its unsupervised copies count as lost."""
         job.is_abandoned = True
         if job in self._unstored:
@@ -387,7 +389,7 @@ class Jobs:
         for job in jobs:
             yield from self._review(job, 0, now)
 
-    def _review(self, job: Job, patience: float, now: float) -> Work[None]:
+    def _review(self, job: TrackedJob, patience: float, now: float) -> Work[None]:
         """Give up the copies that nobody has been able to see for too long."""
         hold = self.hold_of(job)
         is_owned = hold and not hold.is_disowned and not job.is_abandoned
@@ -433,7 +435,7 @@ def _last_seen(host: HostState | None) -> float:
     return host.joined_at if host.answering else max(host.heard_at, host.gone_at)
 
 
-def _results(job: Job) -> dict[str, Result]:
+def _results(job: TrackedJob) -> dict[str, Result]:
     """The result on each host. A failure there outweighs a success."""
     endings = [(copy.host.lower(), copy.ending) for copy in job.copies if copy.ending]
     return {

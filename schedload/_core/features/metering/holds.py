@@ -15,7 +15,7 @@ from schedload._core.features.metering.readings import gpu_part, gpu_util
 from schedload._core.features.metering.sums import FARM, Subject, Sums
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.holds.owners import Owners
-from schedload._core.jobs.job import Copy, Job
+from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.request import UNNAMED_APP
 from schedload._core.work import Pace, Work
 from schedload._model.endings import LOST
@@ -66,7 +66,7 @@ def _subjects(holder: _Holder) -> list[Subject]:
     return [("user", holder[0], ""), ("account", holder[1], ""), ("app", holder[2], "")]
 
 
-def _sharer(hold: Hold, job: Job, rank: int) -> Copy | None:
+def _sharer(hold: Hold, job: TrackedJob, rank: int) -> Copy | None:
     """A copy of another job that still runs in the same slot."""
     copies = (copy for other in hold.jobs if other is not job for copy in other.running)
     return next((copy for copy in copies if copy.start["rank"] == rank), None)
@@ -247,7 +247,7 @@ class HoldMeter:
         self._add([("host", host.key, ""), FARM], start, now, unused)
 
     def copies_ended(
-        self, hold: Hold, job: Job, endings: Mapping[Copy, CopyEnding], now: float
+        self, hold: Hold, job: TrackedJob, endings: Mapping[Copy, CopyEnding], now: float
     ) -> Work[None]:
         """Call this before the copies are given their endings."""
         pace = Pace()
@@ -257,7 +257,9 @@ class HoldMeter:
                 if pace.is_due(_SLOT_COST):
                     yield
 
-    def _copy_ended(self, hold: Hold, job: Job, copy: Copy, ending: CopyEnding, now: float) -> None:
+    def _copy_ended(
+        self, hold: Hold, job: TrackedJob, copy: Copy, ending: CopyEnding, now: float
+    ) -> None:
         """Replace the samples of a copy's CPU use with its CPU time."""
         slot, pid = hold.slots[copy.start["rank"]], copy.start["session"]
         holder, processes = _subjects(_holder(hold)), self._processes.setdefault(hold, {})

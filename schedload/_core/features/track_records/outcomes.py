@@ -60,7 +60,7 @@ class Outcomes:
 
     def started(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:
         request = hold.request
-        if request.group:  # Before the first step ends, or another of the group could differ.
+        if request.group:  # Do this first, before another hold can choose another platform.
             self._groups.started(hold)
         if request.app:
             pace = Pace()
@@ -84,7 +84,7 @@ class Outcomes:
                 self._unstarted.setdefault(hold, set()).add(host)
 
     def _changed(self, host: HostState) -> None:
-        """Its speed, its rank and its allowance may change."""
+        """Mark a host as changed, since its speed, rank or allowance may have."""
         if self._table.hosts.get(host.key) is host:
             self._table.changed(host)
 

@@ -1,0 +1,19 @@
+# The commands and the library. Every key is optional. Relative paths start at this file.
+
+# The choosers, first choice first.
+dhost: [localhost]
+port: 1752
+
+# `slcreds init` writes these. tls_ca may also be `system`.
+# tls_ca: ca.crt
+# token: slt_...
+# token_file: ~/.config/schedload/token
+
+# How long a call keeps trying a chooser that has stopped answering.
+timeout: 10s
+
+# How run, batch, slrsh and slpolice reach a host.
+ssh: ssh
+
+# Variables that follow every job: names, patterns or NAME=VALUE. '*' is --env-all.
+# env: [PATH, LD_LIBRARY_PATH, 'LM_*']
