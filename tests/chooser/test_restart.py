@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import schedload
+from schedload._wire import REVISION
 from tests.daemons import PATIENCE, Wire, await_clear_lead, eventually
 from tests.etcd import Relay, needs_etcd, start_etcd
 
@@ -76,7 +77,7 @@ def test_a_slow_reconnection_counts_as_time_spent_in_line():
         wire = Wire(accepted=listener.accept()[0])
         wire.receive()
         time.sleep(delay)
-        wire.send({"op": "welcome", "epoch": "one"})
+        wire.send({"op": "welcome", "epoch": "one", "revision": REVISION})
         return wire, wire.receive()
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
