@@ -6,19 +6,18 @@ import csv
 import io
 import json
 import re
-import time
 from collections.abc import Iterable, Mapping, Sequence
+from typing import get_args, get_type_hints
 
 from schedload._model import messages
-from schedload._model.sentences import LAST_DATE
+from schedload._model.fields import unit_of
+from schedload._model.sentences import utc
 from schedload._model.text import csv_cell
+from schedload._model.units import EARLIEST_DATE
 
 # The name of a row's type in `messages`, or its keys.
 Columns = str | Sequence[str]
 
-_TIMES = {
-    "time", "started", "ended", "from", "until", "down_since", "reserved_until", "drained_until",
-}  # fmt: skip
 # In many locales a spreadsheet begins a new cell at a semicolon.
 _BEFORE_FORMULA = re.compile(r';(?=[\s"]*[-=+@])')
 
@@ -39,20 +38,27 @@ def _inert(value: object) -> object:
     return _BEFORE_FORMULA.sub(";'", cell) if isinstance(cell, str) else cell
 
 
-def _cell(name: str, value: object) -> object:
+def _is_time(hint: object) -> bool:
+    return hint == messages.Time or any(map(_is_time, get_args(hint)))
+
+
+def _cell(name: str, value: object, times: set[str] | None) -> object:
+    """`times` is None for rows with no type, whose keys may be a host's fields."""
     if not isinstance(value, (int, float)):
         return None if value is None else _inert(_flat(value))
-    if name in _TIMES and value > 10**9:
-        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(value, LAST_DATE)))
-    return value
+    is_time = unit_of(name, value) == "time" if times is None else name in times
+    return utc(value) if is_time and value > EARLIEST_DATE else value
 
 
 def as_csv(rows: Iterable[Mapping[str, object]], columns: Columns) -> str:
     """`columns` come first, even with no rows. Any other key of a row gets a column after them."""
-    first = getattr(messages, columns).__annotations__ if isinstance(columns, str) else columns
+    first, times = columns, None
+    if isinstance(columns, str):
+        hints = get_type_hints(getattr(messages, columns), include_extras=True)
+        first, times = list(hints), {name for name in hints if _is_time(hints[name])}
     rows, text = list(rows), io.StringIO()
     names = [*first, *sorted({name for row in rows for name in row}.difference(first))]
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_inert, names))
-    writer.writerows([_cell(name, row.get(name)) for name in names] for row in rows)
+    writer.writerows([_cell(name, row.get(name), times) for name in names] for row in rows)
     return text.getvalue()

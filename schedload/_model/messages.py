@@ -1,15 +1,17 @@
 """The shapes of the messages between a client and a chooser, as docs/protocol.md describes them.
 
-Making these classes takes time, so commands import this only under TYPE_CHECKING.
+Making these classes takes time, so `rschedule best` imports this only for type checking.
 Every frame also has an `op`. The keywords of a request are in `keywords`.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, get_type_hints
 
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
+from schedload._model.fields import Fields
+
+# Seconds since 1970. A CSV file shows such a column as a date and a time.
+Time = Annotated[float, "time"]
 
 
 # From a client to a chooser
@@ -119,7 +121,7 @@ class Welcome(TypedDict):
     version: int
     revision: int
     software: str
-    time: float
+    time: Time
     epoch: str
     store: str
     replicated: bool
@@ -353,8 +355,8 @@ class LogPlace(Log):
 class HistoryRow(JobFacts):
     """The row of a batch as a whole has its own id as `batch`."""
 
-    started: float | None
-    ended: float
+    started: Time | None
+    ended: Time
     elapsed: float | None
     status: int | None
     reason: str
@@ -366,7 +368,7 @@ class HistoryRow(JobFacts):
 
 
 class HistoryEvent(TypedDict):
-    time: float
+    time: Time
     event: str
     hostname: str
     user: str | None
@@ -462,8 +464,8 @@ ReservationRow = TypedDict(
         "id": str,
         "hostname": str,
         "user": str,
-        "from": float,
-        "until": float | None,
+        "from": Time,
+        "until": Time | None,
         "comment": str,
         # "reservation" or "drain".
         "kind": str,
@@ -556,8 +558,8 @@ UsageSpan = TypedDict(
     {
         "kind": str,
         "name": str,
-        "from": float,
-        "until": float,
+        "from": Time,
+        "until": Time,
         "covered": float | None,
         "cpu_held": float,
         "cpu_used": float | None,
@@ -591,11 +593,11 @@ class ReporterRow(TypedDict):
     silence: float | None
     problems: list[str]
     # Where they apply. Times are seconds since 1970.
-    down_since: NotRequired[float | None]
+    down_since: NotRequired[Time | None]
     reserved: NotRequired[str]
-    reserved_until: NotRequired[float | None]
+    reserved_until: NotRequired[Time | None]
     drained: NotRequired[str]
-    drained_until: NotRequired[float | None]
+    drained_until: NotRequired[Time | None]
     # The code of each of the `problems`.
     problem_codes: list[str]
 
@@ -629,7 +631,7 @@ class ChooserStatus(TypedDict):
 
 
 class Event(TypedDict):
-    time: float
+    time: Time
     text: str
     parts: NotRequired[list[str | float]]
 
@@ -638,3 +640,13 @@ class Status(TypedDict):
     rows: list[ReporterRow]
     chooser: ChooserStatus
     events: list[Event]
+
+
+# A `HistoryRow` as the client gives it: with the path of its log, in place of `logs`.
+EndedJob = TypedDict(  # type: ignore[misc]
+    "EndedJob",
+    {
+        "log" if name == "logs" else name: str | None if name == "logs" else hint
+        for name, hint in get_type_hints(HistoryRow, include_extras=True).items()
+    },
+)

@@ -7,6 +7,7 @@ from collections import abc
 from functools import cache
 from types import NoneType, UnionType
 from typing import (
+    Annotated,
     Any,
     Literal,
     NotRequired,
@@ -48,14 +49,6 @@ class HealthReport(TypedDict):
     apps: list[messages.AppRow]
 
 
-# As the client gives it: with the path of its log, in place of the chooser's `logs`.
-EndedJob = TypedDict(  # type: ignore[misc]
-    "EndedJob",
-    {name: hint for name, hint in get_type_hints(messages.HistoryRow).items() if name != "logs"}
-    | {"log": str | None},
-)
-
-
 class Done(TypedDict):
     pass
 
@@ -72,7 +65,7 @@ class Error(TypedDict):
 
 _TYPES: dict[str, Any] = {
     **vars(messages),
-    **{kind.__name__: kind for kind in (Picked, StatusReport, HealthReport, EndedJob, Done, Error)},
+    **{kind.__name__: kind for kind in (Picked, StatusReport, HealthReport, Done, Error)},
     "messages": messages,
     "Fields": dict[str, Any],
 }
@@ -113,7 +106,7 @@ class _Schemas:
             return {"type": _PLAIN[kind]}
         if is_typeddict(kind):
             return self._reference(kind)
-        if origin is NotRequired:
+        if origin in (NotRequired, Annotated):
             return self.of(arguments[0])
         if origin is Literal:
             return {"enum": list(arguments)}

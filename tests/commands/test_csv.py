@@ -4,6 +4,8 @@ import csv
 import io
 import re
 
+import pytest
+
 from schedload._cli.commands import LISTINGS
 from schedload._cli.csv_rows import as_csv
 from tests.gpu_fields import A100, gpu_fields
@@ -41,6 +43,21 @@ def test_each_listing_has_a_heading_and_the_values_of_its_json(cluster):
         "hostname,note,cpus,slow\na,'-1+1,8,False\n"
     )
     assert read(cluster, "jobs") == read(cluster, "capacity", "--cpus", "1") == [{"jobs": "7"}]
+
+
+@pytest.mark.parametrize(
+    ("columns", "key", "cell"),
+    [
+        ("EndedJob", "started", "2027-01-15T08:00:00Z"),
+        ("ReporterRow", "down_since", "2027-01-15T08:00:00Z"),
+        ("EndedJob", "peak_mem", "1800000000"),
+        (["hostname"], "reserved_at", "2027-01-15T08:00:00Z"),
+        (["hostname"], "started", "1800000000"),  # A site's own field.
+    ],
+)
+def test_only_a_column_that_is_declared_as_a_time_is_written_as_one(columns, key, cell):
+    (row,) = csv.DictReader(io.StringIO(as_csv([{key: 1_800_000_000}], columns)))
+    assert row[key] == cell
 
 
 def test_csv_is_refused_beside_json_and_for_a_pick(cluster):

@@ -14,7 +14,7 @@ from schedload._client.history import read_history
 from schedload._client.local_times import local_sentence
 from schedload._jobs import following
 from schedload._model.errors import RUN_FAILED, UsageError
-from schedload._model.messages import HistoryRow, JobRow
+from schedload._model.messages import JobRow
 from schedload._model.units import format_duration, format_size
 from schedload._system.program import complain
 
@@ -165,9 +165,7 @@ async def history_rows(call: Call) -> list[dict[str, Any]]:
 
 
 def history_columns(call: Call) -> Columns:
-    if call.values.get("events"):
-        return "HistoryEvent"
-    return ["log" if name == "logs" else name for name in HistoryRow.__annotations__]
+    return "HistoryEvent" if call.values.get("events") else "EndedJob"
 
 
 def history(call: Call) -> None:
