@@ -169,12 +169,13 @@ def test_a_damaged_sample_is_named_and_costs_no_other(usage, tmp_path):
         assert "sample of account" in file.damage[0] and f"its {column} is" in file.damage[0]
 
 
-def test_thinning_does_not_add_a_damaged_sample_to_others(usage):
+def test_thinning_names_a_damaged_sample_and_adds_it_to_no_other(usage):
     sums = Sums()
     sums.add_grants([("account", "nightly", "")], WALL, 1, 2, 2)
     execute(usage.path, "UPDATE samples SET wait_max = 'junk' WHERE name = 'nightly'")
     write(usage, sums, WALL + 3 * DAY)
     assert report(usage)["account", "nightly"]["wait_max"] == 2
+    assert "nightly at 1798879500 is skipped: its wait_max" in take_damage(usage)
 
 
 def test_an_unknown_column_stops_neither_writing_nor_reading(history, usage):

@@ -36,6 +36,7 @@ class FileThreads:
                 self._note(problem, logging.ERROR)
             self.problem = problem
             return None
+        self._name_damage()
         if self.problem:
             self._note(f"{self._title} can be written again", logging.INFO)
         self.problem = None

@@ -15,8 +15,15 @@ from typing import Any
 
 from schedload._chooser.config import UsageSettings
 from schedload._chooser.storage.bounded_file import BoundedFile, bytes_in_use
-from schedload._chooser.storage.usage_query import AMOUNTS, DAMAGED_COLUMN, UsageQuery, select
+from schedload._chooser.storage.usage_query import (
+    AMOUNTS,
+    DAMAGED_COLUMN,
+    UsageQuery,
+    name_damage,
+    select,
+)
 from schedload._core.features.metering.sums import DAILY, FINE, HOURLY, Key, Row, Sums, take
+from schedload._model.stored import Complain
 from schedload._model.usage import KINDS
 
 FORMAT_VERSION = 1
@@ -76,10 +83,11 @@ def _oldest(
     return min(found, key=lambda period: period[1] + period[2], default=None)
 
 
-def _remove(db: sqlite3.Connection, period: _Period, *, keep_sums: bool) -> int:
+def _remove(db: sqlite3.Connection, period: _Period, complain: Complain, *, keep_sums: bool) -> int:
     kind, length, start = period
     values = {"kind": kind, "length": length, "start": start}
     if keep_sums:
+        name_damage(db, _OF_PERIOD, values, complain)
         longer = _LONGER[length]
         db.execute(_MERGE, values | {"longer": longer, "longer_start": start - start % longer})
     return db.execute(f"DELETE {_OF_PERIOD}", values).rowcount
@@ -136,7 +144,8 @@ class UsageFile(BoundedFile):
                 period, keep_sums = _next_to_go(db, now, settings.max_age, room, is_mostly_hosts)
                 if period is None:
                     return False
-                done += max(_PERIOD_ROWS, _remove(db, period, keep_sums=keep_sums))
+                removed = _remove(db, period, self.damage.append, keep_sums=keep_sums)
+                done += max(_PERIOD_ROWS, removed)
             return True
 
     def read(

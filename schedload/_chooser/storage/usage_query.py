@@ -110,18 +110,22 @@ def _prepare(db: sqlite3.Connection, query: UsageQuery) -> None:
             )
 
 
+def name_damage(db: sqlite3.Connection, rows: str, values: Any, complain: Complain) -> bool:
+    """Name the damaged rows among those that the clause `rows` selects. Say if there are any."""
+    columns = f"s.kind, s.name, s.start, {DAMAGED_COLUMN} AS damaged"
+    statement = f"SELECT * FROM (SELECT {columns} {rows}) WHERE damaged NOTNULL LIMIT 100"
+    damaged = db.execute(statement, values).fetchall()
+    for kind, name, start, column in damaged:
+        complain(f"the sample of {kind} {name} at {start} is skipped: its {column} is damaged")
+    return bool(damaged)
+
+
 def select(db: sqlite3.Connection, query: UsageQuery, complain: Complain) -> list[tuple[Any, ...]]:
     """Rows of COLUMNS. A row that a step's end cuts is shared out over the time that it covers."""
     _prepare(db, query)
     by_name = any(query.names.values())
     pieces = _pieces(by_name=by_name)
-    damaged = db.execute(
-        f"SELECT s.kind, s.name, s.start, {DAMAGED_COLUMN} AS damaged {_rows(by_name=by_name)}"
-        " WHERE damaged NOTNULL LIMIT 100"
-    ).fetchall()
-    for kind, name, start, column in damaged:
-        complain(f"the sample of {kind} {name} at {start} is skipped: its {column} is damaged")
-    if damaged:
+    if name_damage(db, _rows(by_name=by_name), {}, complain):
         pieces += f" AND {DAMAGED_COLUMN} ISNULL"
     values = {"since": query.since, "step": query.step, "steps": query.steps}
     # Unlike the sums, this count stops at the limit.
