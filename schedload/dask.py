@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from concurrent import futures
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from schedload._jobs.batch.submitted import JobFuture, check_keywords
 from schedload._library.client import Client
@@ -29,8 +29,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-if TYPE_CHECKING:
-    from schedload._client.keyword_types import JobKeywords
+from schedload._client.keyword_types import JobKeywords
 
 __all__ = ["Cluster"]
 

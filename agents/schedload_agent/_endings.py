@@ -8,15 +8,12 @@ from __future__ import annotations
 import json
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from schedload._model.errors import UsageError
+from schedload._model.messages import CopyEnding
 from schedload._model.stored import ENDING, read_json_lines
 from schedload._system.files import replace_file
 from schedload_agent._collectors.fault_log import FaultLog
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,12 @@ import logging
 import os
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
 from schedload._model.errors import Error, UsageError
+from schedload._model.fields import Fields
 from schedload._system import daemon
 from schedload._version import __version__
 from schedload_agent._collectors.filesystems import report_filesystem
@@ -24,9 +25,6 @@ from schedload_agent._state import HostState, Rank, Source
 from schedload_agent._stored import StoredFields, StoredFile
 from schedload_agent._supervisor import Supervisor
 from schedload_agent._uplink import Uplink
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
 
 log = logging.getLogger(__name__)
 

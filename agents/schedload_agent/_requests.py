@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
 from schedload._model.errors import AuthError, Error, RefusedError, UsageError, error_frame
 from schedload._model.fields import MAX_CPUS, check_fields, check_settable
@@ -12,6 +11,7 @@ from schedload._model.job_frames import PROCESSES
 from schedload._model.keywords import read_map
 from schedload._model.text import MAX_NAME, parse_text
 from schedload._model.units import brief, parse_count, parse_number
+from schedload._wire import Message
 from schedload_agent._collectors.machine import Machine
 from schedload_agent._collectors.procfs import Process
 from schedload_agent._collectors.trees import EVERY_CPU, FixedLoad
@@ -20,9 +20,6 @@ from schedload_agent._settings import warn_if_closing
 from schedload_agent._state import HostState, Rank, Source
 from schedload_agent._stored import StoredFields
 from schedload_agent._supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from schedload._wire import Message
 
 log = logging.getLogger(__name__)
 

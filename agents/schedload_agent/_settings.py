@@ -8,7 +8,7 @@ import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
@@ -16,6 +16,7 @@ from schedload._config import keys, schema, settings
 from schedload._model.errors import UsageError
 from schedload._model.fields import (
     CLOSURE_FIELDS,
+    Fields,
     parse_assignment,
     parse_field_name,
     parse_hostname,
@@ -26,9 +27,6 @@ from schedload._system.tls import client_context
 from schedload_agent._collectors.filesystems import Filesystem
 from schedload_agent._collectors.sensors import Sensor
 from schedload_agent._uplink import Chooser
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
 
 log = logging.getLogger(__name__)
 

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import trio
 
 from schedload._model.errors import RefusedError
-from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS, without_nil
+from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS, Fields, without_nil
+from schedload._model.messages import CopyEnding
 from schedload._model.text import MAX_TEXT
 from schedload._wire import MAX_ANSWER, MAX_FAULTS, encode
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
-    from schedload._model.messages import CopyEnding
 
 Layer = Literal["const", "stored", "dynamic"]
 LAYERS: tuple[Layer, ...] = ("const", "stored", "dynamic")

@@ -9,21 +9,17 @@ import math
 import os
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import trio
 
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.fields import CLOSURES, check_fields, without_expired, without_nil
+from schedload._model.fields import CLOSURES, Fields, check_fields, without_expired, without_nil
 from schedload._model.stored import MapOf, read_json_file
 from schedload._model.text import parse_name
 from schedload._model.units import brief
 from schedload._system.files import replace_file
 from schedload_agent._settings import warn_if_closing
 from schedload_agent._state import HostState, Rank, Source
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
 
 log = logging.getLogger(__name__)
 

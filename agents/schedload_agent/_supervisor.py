@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
@@ -26,13 +26,11 @@ from schedload._jobs.wrapper import processes
 from schedload._model.endings import LOST, Ending
 from schedload._model.errors import RefusedError
 from schedload._model.job_frames import read_ending
+from schedload._model.messages import CopyEnding
 from schedload_agent._collectors.exits import wait_for_exit
 from schedload_agent._collectors.procfs import ProcessTable
 from schedload_agent._endings import Endings
 from schedload_agent._state import HostState
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -20,14 +19,11 @@ from schedload._model.errors import (
     UnavailableError,
     error_from_frame,
 )
+from schedload._model.fields import Fields
 from schedload._system.link import Link, LinkClosed
 from schedload._system.tls import client_context
-from schedload._wire import MAX_HELLO, PROTOCOL_VERSION, check_revision, encode
+from schedload._wire import MAX_HELLO, PROTOCOL_VERSION, Message, check_revision, encode
 from schedload_agent._state import LAYERS, HostState
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
-    from schedload._wire import Message
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 from weakref import WeakValueDictionary
 
 import trio
@@ -15,10 +15,8 @@ import trio
 from schedload._chooser.config import HistorySettings
 from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
 from schedload._chooser.storage.history_file import HistoryFile, HistoryQuery
+from schedload._model.messages import HistoryEvent, HistoryRow
 from schedload._model.sentences import times_in
-
-if TYPE_CHECKING:
-    from schedload._model.messages import HistoryEvent, HistoryRow
 
 _WRITE_SECONDS = 0.5
 _TRIM_SECONDS = 60

@@ -8,12 +8,13 @@ from collections.abc import Callable, Coroutine
 from time import sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from schedload._model.addresses import Address
+
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-    from schedload._model.addresses import Address
 
-    T = TypeVar("T")
+T = TypeVar("T")
 
 READ_BYTES = 65536
 # On Windows a socket is not a file.

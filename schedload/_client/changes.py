@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from schedload._client.rpc import OnWaiting
     from schedload._wire import Message
 
-    # It is given the answers of the hosts that were changed, even if others then raise an error.
-    OnDone = Callable[[list[Message]], None]
+# It is given the answers of the hosts that were changed, even if others then raise an error.
+OnDone = Callable[[list["Message"]], None]
 
 _POLL_SECONDS = 0.25
 _MOST_NAMED = 10

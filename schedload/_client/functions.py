@@ -8,20 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._client import requests, steps
 from schedload._client.failover import Choosers, Outdated, Waiter
 from schedload._client.host import Host
+from schedload._client.requests import Keywords
 from schedload._model import keywords
 from schedload._model.errors import NoHostError, NoMatchError, UnavailableError
 from schedload._model.units import format_duration
+from schedload._wire import Message
 
-if TYPE_CHECKING:
-    from schedload._client.requests import Keywords
-    from schedload._wire import Message
+ListHosts = Callable[..., Awaitable[list[Host]]]
 
-    ListHosts = Callable[..., Awaitable[list[Host]]]
 
 # A little less than the time between a chooser's `waiting` frames.
 _LISTING_SECONDS = 0.9

@@ -18,15 +18,16 @@ import msgpack
 
 from schedload._client import steps
 from schedload._client.blocking import block
+from schedload._client.failover import Choosers
 from schedload._client.owned_hold import OwnedHold, OwnedJob
+from schedload._client.requests import Keywords
 from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.errors import Error
 from schedload._wire import MAX_FRAME
 
 if TYPE_CHECKING:
-    from schedload._client.failover import Choosers
-    from schedload._client.requests import Keywords
     from schedload._model.messages import Beat, BeatAnswer, Claim, Grant
+
 
 _RETRY_SECONDS = 0.1
 # The thread and its connection end after this long with nothing held.

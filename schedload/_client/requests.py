@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Unpack
 
+from schedload._client.host import Host
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.text import parse_text
@@ -13,11 +14,11 @@ from schedload._model.units import MB, parse_size, parse_wait
 from schedload._wire import MAX_FRAME
 
 if TYPE_CHECKING:
-    from schedload._client.host import Host
     from schedload._client.keyword_types import PartKeywords
 
-    # Values by keyword, as a caller gave them. The chooser checks them.
-    Keywords = dict[str, Any]
+
+# Values by keyword, as a caller gave them. The chooser checks them.
+Keywords = dict[str, Any]
 
 _SETS = (set, frozenset)
 _LIST_MARKS = frozenset(",[] \t\n")

@@ -10,10 +10,10 @@ from schedload._client import requests
 from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.starting import end_frame, start_frame, take_answer
+from schedload._wire import Message
 
 if TYPE_CHECKING:
     from schedload._model.messages import CopyEnding, JobResult, Started
-    from schedload._wire import Message
 
 
 class End(NamedTuple):

@@ -8,18 +8,17 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
-from schedload._model.addresses import format_address
+from schedload._model.addresses import Address, format_address
 from schedload._model.errors import AuthError, ProtocolError, error_from_frame
-from schedload._wire import MAX_ANSWER, Decoder, check_revision, encode
+from schedload._wire import MAX_ANSWER, Decoder, Message, check_revision, encode
 
 if TYPE_CHECKING:
     import ssl
 
-    from schedload._model.addresses import Address
     from schedload._model.messages import Hello, Waiting, Welcome
-    from schedload._wire import Message
 
-    OnWaiting = Callable[[Waiting], None]
+
+OnWaiting = Callable[["Waiting"], None]
 
 # How long a chooser has to say what became of a request that is withdrawn.
 _WITHDRAWING_SECONDS = 1

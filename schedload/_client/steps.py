@@ -11,18 +11,19 @@ included. The steps that clean up after that are not cancelled again, so keep th
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
+from socket import socket
 from types import coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from schedload._model.addresses import Address
+
 if TYPE_CHECKING:
-    from socket import socket
     from ssl import SSLContext
 
-    from schedload._model.addresses import Address
 
-    T = TypeVar("T")
-    # The name of a function that each driver has, and its arguments.
-    Step = Generator[tuple[str, tuple[Any, ...]], T, T]
+T = TypeVar("T")
+# The name of a function that each driver has, and its arguments.
+Step = Generator[tuple[str, tuple[Any, ...]], T, T]
 
 
 @coroutine

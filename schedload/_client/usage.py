@@ -17,6 +17,7 @@ from schedload._model.usage import AMOUNTS, KINDS, MAX_STEPS, RESOURCES, parse_k
 if TYPE_CHECKING:
     from schedload._model.messages import UsageSamples, UsageSpan
 
+
 # A kind, a name, and the number of a step.
 _Key = tuple[str, str, int]
 

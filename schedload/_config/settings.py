@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._model.addresses import (
     DEFAULT_HOST,
     DEFAULT_PORT,
+    Address,
     is_loopback,
     parse_choosers,
     parse_port,
@@ -17,9 +18,6 @@ from schedload._model.addresses import (
 from schedload._model.errors import UsageError
 from schedload._model.text import bare_token
 from schedload._model.units import brief
-
-if TYPE_CHECKING:
-    from schedload._model.addresses import Address
 
 SYSTEM_CONFIG_DIR = "/etc/schedload"
 

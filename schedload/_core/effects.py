@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
-
-if TYPE_CHECKING:
-    from schedload._core.holds.hold import Hold, Slot
-    from schedload._model.messages import HistoryRow
+from schedload._model.messages import HistoryRow
 
 # Figures that change with every job are saved after this many seconds, and in batches.
 _SAVE_DELAY = 3

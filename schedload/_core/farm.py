@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._core.bookings.booking import Booking
 from schedload._core.bookings.calendar import Calendar
@@ -50,11 +50,9 @@ from schedload._core.rules import build_pipeline
 from schedload._core.store_format import read_store, skipped
 from schedload._core.work import Pace, Work, finish
 from schedload._model.errors import NoMatchError, RefusedError
+from schedload._model.fields import Fields
+from schedload._model.messages import CopyEnding, EndedSubmission, JobStart, Started
 from schedload._model.units import format_duration
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
-    from schedload._model.messages import CopyEnding, EndedSubmission, JobStart, Started
 
 # After a restart, hosts get this long to return before a request is called impossible.
 _RECOVERY_SECONDS = 30

@@ -20,6 +20,7 @@ from schedload._model.errors import AuthError, Error, RefusedError, recast
 if TYPE_CHECKING:
     from schedload._model.messages import CancelRow
 
+
 # A job that outlasts this has a wrapper that is dead or stopped, or a reporter that is away.
 _REPORTER_SECONDS = frames.GRACE_SECONDS + 2
 # After a login has been tried, the chooser gets this long to hear that the job has ended.

@@ -6,13 +6,10 @@ import os
 import signal
 import threading
 from _weakrefset import WeakSet  # `weakref` imports more.
+from collections.abc import Sequence
+from io import FileIO
 
 from schedload._jobs.wrapper.processes import own_environment
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from io import FileIO
 
 # Closing these tells another process that we have gone, so a forked child must not keep them.
 own_pipes: WeakSet[FileIO] = WeakSet()

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import threading
 from _queue import SimpleQueue  # `queue` imports more.
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
 
 from schedload._client import starting, steps
+from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
-from schedload._client.owned_hold import OwnedJob
+from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, StartError
 from schedload._jobs.preparing import overridden
 from schedload._jobs.remote_process import RemoteProcess
@@ -17,17 +20,13 @@ from schedload._model.endings import CANCELLED, UNSTARTED, Ending
 from schedload._model.errors import Error
 from schedload._system.program import complain
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import TypeVar
-
-    from schedload._client.api import ChooserApi
-    from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.job import Job
     from schedload._model.messages import CopyEnding, JobResult
 
-    Result = TypeVar("Result")
+
+Result = TypeVar("Result")
+
 
 # TERM and KILL take 2 s. Past this the link is given up, and the wrapper ends the job by itself.
 _STOP_SECONDS = 10

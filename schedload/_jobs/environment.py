@@ -5,17 +5,13 @@ from __future__ import annotations
 import math
 import os
 import resource
+from collections.abc import Mapping, Sequence
 
+from schedload._client.owned_hold import OwnedHold
 from schedload._jobs.wrapper.processes import own_environment, read_proc
 from schedload._model.errors import UsageError
 from schedload._model.units import brief
 from schedload._system.program import complain
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from schedload._client.owned_hold import OwnedHold
 
 # No pattern matches these. docs/jobs.md has the same list.
 STAYS_HERE = """

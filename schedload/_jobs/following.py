@@ -18,6 +18,7 @@ from schedload._model.units import FOREVER
 if TYPE_CHECKING:
     from schedload._model.messages import JobState
 
+
 # A submitter that is between two requests, or two choosers, is back well within this.
 _AWAY_SECONDS = 10
 _RETRY_SECONDS = 0.2

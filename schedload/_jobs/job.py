@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
+from schedload._client.api import ChooserApi
 from schedload._jobs.environment import check_variables, current_umask, soft_limits
 from schedload._jobs.ssh_options import without_harmful_flags
 from schedload._jobs.wrapper.processes import own_environment
@@ -14,11 +17,7 @@ from schedload._model.units import brief
 from schedload._system.ids import new_id
 from schedload._system.program import complain
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
-
-    from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import PathOrText
     from schedload._model.messages import CopyStart, JobStart
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from time import monotonic
+from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
 from schedload._jobs.copies import Copies
@@ -13,17 +15,15 @@ from schedload._model.errors import Error, NoMatchError, RefusedError
 from schedload._model.units import FOREVER
 from schedload._system.program import complain
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
     from contextlib import AbstractContextManager
-    from typing import Any
 
     from schedload._client.api import ChooserApi
     from schedload._client.owned_hold import OwnedHold
     from schedload._client.rpc import OnWaiting
     from schedload._jobs.job import Job, StartError
     from schedload._model.messages import JobResult
+
 
 # If a job fails to start on this many hosts, the cause is probably not the hosts.
 MAX_FAILED_STARTS = 10

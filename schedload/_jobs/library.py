@@ -7,6 +7,8 @@ from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from schedload._client import starting, steps
+from schedload._client.api import ChooserApi
+from schedload._client.owned_hold import OwnedHold
 from schedload._client.requests import check_names
 from schedload._jobs.command import Command, CompletedJob
 from schedload._jobs.copies import Copies
@@ -18,10 +20,9 @@ from schedload._model.fields import without_nil
 from schedload._model.units import parse_count, parse_wait
 
 if TYPE_CHECKING:
-    from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import Argv
-    from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.job import Job
+
 
 _COMMAND_KEYWORDS = frozenset(Command.__init__.__kwdefaults__ or ())
 JOB_KEYWORDS = _COMMAND_KEYWORDS.union(keywords.PUBLIC)

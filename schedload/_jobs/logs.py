@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from schedload._jobs.streams import Sink
     from schedload._model.messages import JobState, LogPlace
 
+
 _FOLLOW_SECONDS = 0.25
 
 

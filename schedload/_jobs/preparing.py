@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable, Mapping
 from time import sleep
+from typing import TYPE_CHECKING
 
+from schedload._client.owned_hold import OwnedHold
 from schedload._jobs import ssh_failures
 from schedload._jobs.environment import slot_variables
 from schedload._jobs.job import StartError
@@ -15,13 +18,10 @@ from schedload._jobs.wrapper import frames
 from schedload._model.errors import UsageError
 from schedload._model.text import printable
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
-    from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.job import Context, Job
     from schedload._model.messages import CopyStart
+
 
 # Long enough to type a password, and for a host that is swapping to answer.
 READY_SECONDS = 60

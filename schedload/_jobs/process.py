@@ -13,6 +13,8 @@ from contextlib import closing, suppress
 from subprocess import PIPE
 from typing import IO, TYPE_CHECKING, Any, Self
 
+from schedload._client.api import ChooserApi
+from schedload._client.owned_hold import OwnedHold
 from schedload._jobs.child import own_pipes
 from schedload._jobs.command import Command
 from schedload._jobs.library import ready_on_hold
@@ -22,10 +24,9 @@ from schedload._model.errors import Error, UsageError
 from schedload._system.threads import in_thread
 
 if TYPE_CHECKING:
-    from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import Argv
-    from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.copies import Copies
+
 
 # A job's status comes behind all its output, of which ssh may have several megabytes on the way.
 # So once the job has been told to end, that much is kept for a caller who is no longer reading.

@@ -26,6 +26,7 @@ from schedload._model.text import counted, printable
 if TYPE_CHECKING:
     from schedload._jobs.streams import Sink, Source
 
+
 # A shell's statuses from here up say that a program did not run to its end.
 _CANNOT_RUN = 126
 # So that a script with no #! line runs.

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+from schedload._client.owned_hold import OwnedHold
 from schedload._jobs import preparing
 from schedload._jobs.job import ConnectionLostError
 from schedload._jobs.preparing import READY_SECONDS, SILENCE_SECONDS
@@ -15,14 +18,11 @@ from schedload._jobs.wrapper import frames
 from schedload._model.endings import Ending
 from schedload._model.text import printable
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.job import Job
     from schedload._jobs.streams import Sink, Streams
     from schedload._model.messages import CopyStart
+
 
 # The login is this job's alone.
 _NUMBER = 1

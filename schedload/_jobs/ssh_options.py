@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from schedload._jobs.child import Child
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
 
 # By setting: the value that replaces it, and others that do no harm.
 _OVERRIDES = {

@@ -7,19 +7,17 @@ import os
 import select
 import signal
 import threading
+from collections.abc import Callable
 from time import sleep
+from typing import IO, Any
 
 from schedload._jobs.wrapper.frames import CHUNK
 from schedload._system.program import complain
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import IO, Any
+# Gives the next bytes; b"" at the end; None if there are none yet.
+Source = Callable[[], bytes | None]
+Sink = Callable[[bytes], object]
 
-    # Gives the next bytes; b"" at the end; None if there are none yet.
-    Source = Callable[[], bytes | None]
-    Sink = Callable[[bytes], object]
 
 # A source blocks for at most this long, so that it stops consuming input when its job ends.
 _POLL_SECONDS = 0.05

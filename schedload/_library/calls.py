@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from schedload._jobs.batch.submitted import JobFuture, Submitted
     from schedload._jobs.command import CompletedJob
 
+
 _first_submit = threading.Lock()
 
 

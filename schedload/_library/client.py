@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Unpack
 
 from schedload._client.blocking import block, blocking
-from schedload._client.requests import public, split_resources
+from schedload._client.requests import ResourceReq, public, split_resources
 from schedload._library.calls import Calls
 from schedload._library.driven import driven
 from schedload._library.hold import Hold
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import HoldKeywords, RequestKeywords, StandaloneKeywords
-    from schedload._client.requests import ResourceReq
 
 
 @driven(blocking)

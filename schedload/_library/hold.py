@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Unpack
 
 from schedload._client.api import REPORTER_SECONDS, ChooserApi
 from schedload._client.blocking import block, blocking
+from schedload._client.owned_hold import OwnedHold
 from schedload._library.driven import call, driven
 from schedload._model.keywords import parse_outcome
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv, PopenKeywords, RunKeywords
-    from schedload._client.owned_hold import OwnedHold
     from schedload._jobs.command import CompletedJob
     from schedload._jobs.process import Process, Started
 

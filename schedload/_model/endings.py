@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding
+from schedload._model.messages import CopyEnding
 
 # The status with which timeout(1) exits.
 TIMED_OUT = 124

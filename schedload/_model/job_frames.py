@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._model import keywords
 from schedload._model.endings import REASONS
 from schedload._model.errors import UsageError
+from schedload._model.messages import CopyEnding, CopyStart, JobStart
 from schedload._model.text import parse_name, parse_text
 from schedload._model.units import parse_count, parse_duration, parse_switch
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding, CopyStart, JobStart
 
 _PID = keywords.bounded(1, 2**31 - 1)
 PROCESSES: dict[str, keywords.Parser] = {

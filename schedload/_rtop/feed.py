@@ -6,15 +6,13 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
+from schedload._model.messages import GpuRow, HealthRow, HoldRow, Shares
 from schedload._rtop.selection import Selection
 from schedload._rtop.tracker import FIELDS, Row, Tracker
-
-if TYPE_CHECKING:
-    from schedload._model.messages import GpuRow, HealthRow, HoldRow, Shares
 
 # The most processes, holds or waiters that are fetched.
 MOST_ROWS = 500

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.columns import Columns
 from rich.console import Group, RenderableType
@@ -19,15 +19,13 @@ from textual.widgets import Input, Static
 from schedload._client.host import Host
 from schedload._model.errors import UsageError
 from schedload._model.fields import as_size, unit_of
+from schedload._model.messages import Explanation
 from schedload._model.sentences import LAST_DATE
 from schedload._model.text import printable_lines
 from schedload._model.units import format_duration, format_size
 from schedload._rtop import cells
 from schedload._rtop.cells import plain
 from schedload._rtop.tracker import Row
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Explanation
 
 # A longer value gets a line to itself, so that it does not widen every column.
 _LONG_FIELD = 36

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from schedload._model.messages import HealthRow, HostListing
+from schedload._model.messages import HealthRow, HostListing
 
 # A row of any pane: columns read rows by key, and rtop adds keys to what the chooser sent.
 Row = dict[str, Any]

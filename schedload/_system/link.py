@@ -7,17 +7,13 @@ scheduler for each request, which is about a sixth of what a pick costs the choo
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 import trio
 from trio import SocketStream
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, wait_readable
 
 from schedload._model.errors import ProtocolError
-from schedload._wire import MAX_ANSWER, MAX_FRAME, Decoder, encode
-
-if TYPE_CHECKING:
-    from schedload._wire import Message
+from schedload._wire import MAX_ANSWER, MAX_FRAME, Decoder, Message, encode
 
 # The time allowed for the rest of a frame, so that a stalled peer's buffer is freed.
 FRAME_SECONDS = 30

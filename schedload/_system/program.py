@@ -14,6 +14,7 @@ from schedload._version import __version__
 if TYPE_CHECKING:
     import argparse
 
+
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 

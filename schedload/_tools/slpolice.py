@@ -16,6 +16,7 @@ from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
 from schedload._jobs.job import ssh_command
 from schedload._model.errors import RefusedError, UsageError
+from schedload._model.fields import Fields
 from schedload._model.text import printable
 from schedload._model.units import MINUTE, parse_number
 from schedload._system import program
@@ -24,8 +25,8 @@ from schedload._tools.letters import Finding
 from schedload._tools.limits import is_past, parse_exemption
 
 if TYPE_CHECKING:
-    from schedload._model.fields import Fields
     from schedload._model.messages import ProcessRow
+
 
 PROGRAM = "slpolice"
 

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from starlette.requests import Request
 
@@ -20,13 +20,11 @@ from schedload._client.api import ChooserApi
 from schedload._client.awaiting import drive
 from schedload._config.settings import Connection
 from schedload._model.errors import AuthError
+from schedload._model.messages import Welcome
 from schedload._model.text import bare_token, parse_name
 from schedload._model.units import DAY
 from schedload._web.replies import PAGE_HEADER, HttpError, warnings
 from schedload._web.settings import Settings
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Welcome
 
 USER_HEADER = "Schedload-User"
 SIGNED_IN_SECONDS = 14 * DAY

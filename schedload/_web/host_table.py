@@ -5,15 +5,12 @@ from __future__ import annotations
 import json
 import os
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from schedload._client.api import ChooserApi
 from schedload._model.errors import RefusedError, suggestion
-from schedload._model.fields import DRAINED, RESERVED, comment_in
+from schedload._model.fields import DRAINED, RESERVED, Fields, comment_in
 from schedload._model.units import as_number
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
 
 
 class Summary(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import msgpack
@@ -13,12 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 
 from schedload._cli.options import Option
 from schedload._model.errors import UsageError, suggestion
+from schedload._model.keywords import Parser
 from schedload._model.units import parse_switch
 from schedload._web.guard import MAX_BODY, too_large
 from schedload._web.replies import HttpError, in_field
-
-if TYPE_CHECKING:
-    from schedload._model.keywords import Parser
 
 _BODY_SECONDS = 10
 

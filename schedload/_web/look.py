@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 
@@ -13,9 +13,7 @@ from schedload._model.errors import RefusedError
 from schedload._web.access import Caller
 from schedload._web.feeds import Feeds
 from schedload._web.host_table import HostTable
-
-if TYPE_CHECKING:
-    from schedload._wire import Message
+from schedload._wire import Message
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._cli.call import Call
 from schedload._cli.commands.picks import picked, release_key
@@ -14,12 +14,10 @@ from schedload._client.local_times import local_sentence
 from schedload._client.times import parse_period
 from schedload._jobs.cancel import cancel
 from schedload._model.errors import AuthError, Error
+from schedload._model.messages import Release
 from schedload._web.inputs import reading
 from schedload._web.replies import HttpError
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Release
-    from schedload._wire import Message
+from schedload._wire import Message
 
 # The machine that rweb runs on is not the caller's.
 _NO_FAVOUR: dict[str, Any] = {"favor_host": None}

@@ -31,7 +31,11 @@ async def by_task_cancel(seconds, work):
 
 @pytest.mark.parametrize(
     ("backend", "cancel", "tls"),
-    [("trio", by_scope, False), ("asyncio", by_task_cancel, False), ("asyncio", by_scope, True)],
+    [
+        ("trio", by_scope, False),
+        pytest.param("asyncio", by_task_cancel, False, marks=pytest.mark.slow),
+        pytest.param("asyncio", by_scope, True, marks=pytest.mark.slow),
+    ],
     ids=["trio", "asyncio", "asyncio-tls"],
 )
 def test_a_thousand_waits_cancelled_at_random_leave_no_hold_and_no_waiter(

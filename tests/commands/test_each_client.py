@@ -128,6 +128,8 @@ def test_a_waiter_with_a_function_follows_its_answers_and_keeps_its_place(farm, 
 
     first = pool.submit(client.schedule, [ResourceReq(rating=rating)], wait=60, comment="first")
     eventually(lambda: waiters(client) == ["first"])
+    # A request that is sent again loses its time in transit, so give it a clear lead.
+    eventually(lambda: any(hold.get("waited", 0) > 1 for hold in client.holds()))
     second = pool.submit(client.hold, host="b", wait=60, comment="second")
     eventually(lambda: waiters(client) == ["first", "second"])
     for name, host in hosts.items():

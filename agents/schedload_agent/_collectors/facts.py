@@ -6,16 +6,12 @@ import os
 import platform
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import psutil
 
-from schedload._model.fields import check_fields, without_nil
+from schedload._model.fields import Fields, check_fields, without_nil
 from schedload_agent._collectors.procfs import read_file
 from schedload_agent._collectors.scope import Scope
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
 
 
 def _max_clock() -> int | None:

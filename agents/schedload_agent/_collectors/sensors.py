@@ -10,18 +10,15 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import trio
 
 from schedload._model.errors import Error, RefusedError, UsageError
-from schedload._model.fields import CLOSURE_FIELDS, parse_assignment
+from schedload._model.fields import CLOSURE_FIELDS, Fields, parse_assignment
 from schedload_agent._collectors.fault_log import FaultLog
 from schedload_agent._collectors.worker_thread import WorkerThread
 from schedload_agent._state import HostState, Rank, Source
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
 
 # The same as the limit on the size of all of a host's fields.
 MAX_OUTPUT_BYTES = 64 * 1024

@@ -5,16 +5,13 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import trio
 
 from schedload._chooser.storage.etcd import Endpoint, Etcd
 from schedload._chooser.storage.etcd_errors import EtcdError
+from schedload._model.messages import Room
 from schedload._model.units import format_size
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Room
 
 _POLL_SECONDS = 20
 # After this long, `status` makes do with a member's last figures.

@@ -6,7 +6,6 @@ import logging
 from base64 import b64decode
 from collections.abc import Callable
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import msgpack
 import trio
@@ -17,9 +16,7 @@ from schedload._chooser.storage.etcd_room import RoomGauge
 from schedload._chooser.storage.sqlite import Writes, cannot_write
 from schedload._core.store_format import unpack
 from schedload._model.errors import NotLeaderError, RefusedError
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Room
+from schedload._model.messages import Room
 
 # By default, etcd's limits on one transaction are 128 operations and 1.5 MiB.
 _BATCH_RECORDS = 100

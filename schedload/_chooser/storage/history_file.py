@@ -13,10 +13,11 @@ import sqlite3
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from schedload._chooser.storage.bounded_file import BoundedFile, bytes_in_use
 from schedload._core.store_format import ended_job
+from schedload._model.messages import HistoryEvent, HistoryRow
 from schedload._model.stored import (
     Complain,
     IfPresent,
@@ -26,9 +27,6 @@ from schedload._model.stored import (
     parse_scalar,
     read_record,
 )
-
-if TYPE_CHECKING:
-    from schedload._model.messages import HistoryEvent, HistoryRow
 
 FORMAT_VERSION = 1
 FILENAME = "history.db"

@@ -8,7 +8,7 @@ import shutil
 import sqlite3
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import msgpack
 import trio
@@ -16,9 +16,7 @@ import trio
 from schedload._chooser.startup import NotYetError
 from schedload._core.store_format import check_version, unpack
 from schedload._model.errors import RefusedError, UsageError
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Room
+from schedload._model.messages import Room
 
 log = logging.getLogger(__name__)
 

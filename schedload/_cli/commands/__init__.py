@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from schedload._cli import options
-from schedload._cli.options import COMMENT, HOST, LOAD, PRINTED_PICK, SELECTION, USER
+from schedload._cli.options import COMMENT, HOST, LOAD, PRINTED_PICK, SELECTION, USER, Option
 from schedload._model import keywords
 from schedload._model.fields import check_settable, class_field, parse_assignment, parse_hostname
 from schedload._model.text import parse_name
 from schedload._model.units import parse_duration
-
-if TYPE_CHECKING:
-    from schedload._cli.options import Option
 
 
 class Command:

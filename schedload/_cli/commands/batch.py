@@ -33,6 +33,7 @@ from schedload._system.program import status_of
 if TYPE_CHECKING:
     from schedload._model.messages import EndedSubmission, Log
 
+
 _MESSAGES = "batch.log"
 _FAILURES_LISTED = 50
 # A job costs two files, at times a connection, and on a host of its own three pipes.

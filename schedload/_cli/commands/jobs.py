@@ -21,6 +21,7 @@ from schedload._system.program import complain
 if TYPE_CHECKING:
     from schedload._cli.csv_rows import Columns
 
+
 _HOSTS_SHOWN = 3
 
 

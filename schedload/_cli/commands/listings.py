@@ -11,12 +11,12 @@ from schedload._cli.table import closure_notes, print_table
 from schedload._client.blocking import block
 from schedload._client.host import cpus_slash
 from schedload._model.errors import NoHostError, UsageError, suggestion
-from schedload._model.fields import LABEL_FIELDS, as_size
+from schedload._model.fields import LABEL_FIELDS, Fields, as_size
 from schedload._model.units import as_number, format_duration
 
 if TYPE_CHECKING:
-    from schedload._model.fields import Fields
     from schedload._model.messages import SlotsRow
+
 
 _TABLE_FIELDS = (
     "cpus", "physical_cpus", "max_clock", "total_pctcpu", "adj_load", "rating_text", "reservable",

@@ -16,6 +16,7 @@ from schedload._model.units import format_duration, format_size
 if TYPE_CHECKING:
     from schedload._model.messages import ProcessRow
 
+
 BUSY_PCTCPU = 3
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from schedload._cli.csv_rows import Columns
     from schedload._model.messages import Capacity, HealthRow
 
+
 _EVENTS_SHOWN = 20
 _TABLE_MEMORY = [2**power * GB for power in range(11)]
 _TABLE_CPUS = [2**power for power in range(9)]

@@ -15,10 +15,11 @@ from schedload._client.local_times import show_time
 from schedload._client.times import parse_period
 from schedload._model.text import counted, some_of
 from schedload._system.program import complain
+from schedload._wire import Message
 
 if TYPE_CHECKING:
     from schedload._model.messages import Running
-    from schedload._wire import Message
+
 
 _COMMAND_LENGTH = 40
 _MOST_RUNNING = 5

@@ -23,6 +23,7 @@ from schedload._model.units import brief
 if TYPE_CHECKING:
     from schedload._model.messages import Waiting
 
+
 # The job reads SHELL on its host, where sshd has set it.
 _LOGIN_SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l']
 

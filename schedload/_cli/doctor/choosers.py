@@ -20,6 +20,7 @@ from schedload._wire import CLOCK_SLACK_SECONDS
 if TYPE_CHECKING:
     from schedload._model.messages import ChooserStatus, Status
 
+
 _EXPIRY_WARNING_SECONDS = 30 * DAY
 _FULL_SHARE = 0.8
 # A disk with this much free has room for the store and the history, however large the disk is.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sortedcontainers import SortedList
 
@@ -16,10 +16,7 @@ from schedload._core.hosts.table import HostTable
 from schedload._core.timers import Timers
 from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError
-from schedload._model.fields import CLOSURES, DRAINED, RESERVED, reopened
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
+from schedload._model.fields import CLOSURES, DRAINED, RESERVED, Fields, reopened
 
 MAX_BOOKINGS = 100_000
 MAX_ON_A_HOST = 1000

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal, cast
 
 from schedload._core.effects import Effects
+from schedload._model.messages import UsageRow
 from schedload._model.units import DAY
-
-if TYPE_CHECKING:
-    from schedload._model.messages import UsageRow
 
 HALF_LIFE = 7 * DAY
 MAX_ROWS = 100_000

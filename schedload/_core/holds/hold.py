@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from schedload._core.bookings.booking import Booking
 from schedload._core.hosts.charge import Charge, Counters
 from schedload._core.hosts.state import HostState
 from schedload._core.jobs.job import TrackedJob
 from schedload._core.request import Request
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Slot as SlotRecord
+from schedload._model.messages import Slot as SlotRecord
 
 _UNKEYED_SECONDS = 10
 _KEYED_SECONDS = 70

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from schedload._core.hosts.charge import Charge
 from schedload._model.errors import UsageError
-from schedload._model.fields import MAX_GPUS
+from schedload._model.fields import MAX_GPUS, Fields
 from schedload._model.units import MB, as_number, parse_size
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from schedload._core.hosts.charge import Charge
-    from schedload._model.fields import Fields
 
 FREE, SHARED, HELD, BUSY, FAILED, WITHHELD = "free", "shared", "held", "busy", "failed", "withheld"
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgpack
 
 from schedload._core.hosts.state import FarmClasses, HostState
-from schedload._model.fields import CLOSURE_FIELDS
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
+from schedload._model.fields import CLOSURE_FIELDS, Fields
 
 # It has `name` and `left_at`, and may lack `closures` and `layers`.
 HostRecord = dict[str, Any]

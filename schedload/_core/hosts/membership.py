@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from schedload._core.effects import Effects
 from schedload._core.hosts.gpus import DeviceProcess
@@ -19,10 +19,7 @@ from schedload._core.hosts.table import HostTable
 from schedload._core.timers import Timers
 from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS, without_nil
-
-if TYPE_CHECKING:
-    from schedload._model.fields import Fields
+from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS, Fields, without_nil
 
 # A host that has gone may be rebooting, so requests that only it can serve wait this long.
 # For a drained host, this counts from the end of its drain.

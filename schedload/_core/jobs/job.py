@@ -5,12 +5,10 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._model.endings import CANCELLED, LOST, REASONS, UNSTARTED
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding, CopyStart, HistoryRow, JobFacts, LogPlace
+from schedload._model.messages import CopyEnding, CopyStart, HistoryRow, JobFacts, LogPlace
 
 
 @dataclass(slots=True, eq=False)

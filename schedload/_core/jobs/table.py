@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._core.effects import Effects
 from schedload._core.features.metering.holds import HoldMeter
@@ -38,9 +38,7 @@ from schedload._core.work import Work, collect, finish
 from schedload._model.endings import EXITED, LOST, TIMEOUT, UNSTARTED, outcome_of
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.job_frames import PROCESSES, read_copy
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding, JobStart
+from schedload._model.messages import CopyEnding, JobStart
 
 # After its job, a hold waits this long for its owner to release it with an outcome.
 _OUTCOME_SECONDS = 1

@@ -31,6 +31,7 @@ from schedload._model.keywords import MAX_IN_A_ROUND
 if TYPE_CHECKING:
     from schedload._model.messages import Started
 
+
 # The queue is skipped for this long after a job has ended. A job that took less is short.
 _QUICK_SECONDS = 0.1
 # Meanwhile, room that has appeared elsewhere is looked for this often.

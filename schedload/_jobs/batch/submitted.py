@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv
     from schedload._jobs.streams import Sink
 
+
 _NOT_FOR_SUBMIT = {"max_jobs", *(row.name for row in keywords.TABLE if not row.batch)}
 # The other keywords may decide whether a job fits. The backlog reads those that shape it.
 _NO_BEARING = {

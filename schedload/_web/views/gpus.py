@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from schedload._model.messages import GpuRow
 from schedload._web.look import Look
 from schedload._web.views.jobs import first
-
-if TYPE_CHECKING:
-    from schedload._model.messages import GpuRow
 
 
 def _is_free(gpu: GpuRow) -> bool:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._client.history import parse_moment
 from schedload._client.usage import read_usage
 from schedload._model.errors import UsageError
+from schedload._model.messages import UsageSpan
 from schedload._model.units import DAY, HOUR, MINUTE
 from schedload._web.inputs import reading
 from schedload._web.look import Look
 from schedload._web.views.jobs import first
-
-if TYPE_CHECKING:
-    from schedload._model.messages import UsageSpan
 
 _STEPS = (5 * MINUTE, 15 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, DAY, 7 * DAY, 364 * DAY)
 _MOST_STEPS = 200

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from schedload._core.features.track_records.apps import CEILING, App
 from schedload._core.features.track_records.average import Average
@@ -11,9 +10,7 @@ from schedload._core.features.track_records.records import ANY_APP, Records
 from schedload._core.hosts.table import HostTable
 from schedload._core.request import is_default_name
 from schedload._core.work import Stream
-
-if TYPE_CHECKING:
-    from schedload._model.messages import AppRow, HealthRow
+from schedload._model.messages import AppRow, HealthRow
 
 
 def _is_named(app: App) -> bool:
