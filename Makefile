@@ -20,7 +20,7 @@ tools: $(ALL_TOOLS)
 
 # The tests often wait, so there are more workers than a small machine has cores.
 test: $(QUICK_TOOLS)
-	$(PYTEST) --numprocesses 6 -m 'not slow' $(ONLY)
+	$(PYTEST) --numprocesses 8 -m 'not slow' $(ONLY)
 
 test-slow: $(ALL_TOOLS)
 	$(PYTEST) --numprocesses 3 -m slow $(ONLY)

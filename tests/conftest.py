@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import shutil
@@ -37,6 +38,17 @@ def pytest_configure():
             signal.signal(number, signal.default_int_handler if is_ctrl_c else lambda *_: None)
 
 
+def pytest_generate_tests(metafunc):
+    if hasattr(metafunc.function, "hypothesis"):
+        # Hypothesis seeds each case differently, so the two try different examples.
+        shares = [pytest.param(0.2, id="few"), pytest.param(1, id="many", marks=pytest.mark.slow)]
+        metafunc.parametrize("share_of_examples", shares, indirect=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk every imported module.
+
+
 def pytest_itemcollected(item):
     if "sshd" in item.fixturenames:
         item.add_marker(pytest.mark.slow(needs="sshd ssh"))
@@ -62,6 +74,17 @@ def own_settings(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("SCHEDLOAD_CONFIG", str(tmp_path))
     monkeypatch.setenv("STATE_DIRECTORY", str(tmp_path / "state"))
+
+
+@pytest.fixture(autouse=True)
+def share_of_examples(request, monkeypatch):
+    """Run a property test with this share of its `max_examples`."""
+    if share := getattr(request, "param", None):
+        # Hypothesis has no public way to change the settings of a test.
+        name = "_hypothesis_internal_use_settings"
+        own = getattr(request.function, name)
+        fewer = settings(own, max_examples=round(share * own.max_examples))
+        monkeypatch.setattr(request.function, name, fewer)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def eventually(check, seconds=PATIENCE):
                 return result
         assert time.monotonic() < deadline, f"never came true: {check}"
         time.sleep(pause)
-        pause = min(2 * pause, 0.02)
+        pause = min(1.5 * pause, 0.1)
 
 
 def await_clear_lead(holds, key):
@@ -134,6 +134,8 @@ class Wire:
 
     def __init__(self, port=None, tls=None, *, accepted=None):
         self.socket = accepted or socket.create_connection(("127.0.0.1", port), PATIENCE)
+        # Otherwise the second of two small frames waits 40 ms for an acknowledgement.
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_hostname="localhost")
         self._file = self.socket.makefile("rb")
@@ -184,8 +186,6 @@ class Cluster:
         # Keys of client.yaml and reporter.yaml, such as a token.
         self.client_settings = {}
         self.reporter_settings = {}
-        # Where the programs come from. A test may point these at another release.
-        self.chooser_bin = self.reporter_bin = self.command_bin = BIN
         self.new_client = schedload.Client
         self._daemons, self._closeables, self._commands = [], [], []
         self._numbers = itertools.count()
@@ -217,7 +217,7 @@ class Cluster:
     def start_chooser(self, settings="", **options):
         port, config = self.ports[len(self.choosers)], self._write("chooser", settings)
         state = self.folder / f"state-{port}"
-        argv = [self.chooser_bin / "slchoosed", "--port", port]
+        argv = [BIN / "slchoosed", "--port", port]
         argv += ["--state-dir", state, "--config", config]
         self.choosers.append(self.start_daemon(argv, port=port, config=config, **options))
         return self.choosers[-1]
@@ -226,7 +226,7 @@ class Cluster:
         """A real slreportd. With fake=False it measures this machine under the given name."""
         config = self._write("reporter", self.reporter_settings | (settings or {}))
         stored = self.folder / f"stored-{hostname}.json"
-        argv = [self.reporter_bin / "slreportd", "--dhost", self.dhost, "--config", config]
+        argv = [BIN / "slreportd", "--dhost", self.dhost, "--config", config]
         argv += ["--stored_filename", stored, *["--fake"] * fake, f"hostname={hostname}", *words]
         reporter = self.start_daemon(argv, config=config)
         if wait:
@@ -256,13 +256,13 @@ class Cluster:
     def environment(self, **more):
         names = {"token": "SCHEDLOAD_TOKEN", "tls_ca": "SCHEDLOAD_TLS_CA"}
         chosen = {names[key]: str(value) for key, value in self.client_settings.items()}
-        path = f"{self.command_bin}{os.pathsep}{os.environ['PATH']}"
+        path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         return os.environ | {"SLCHOOSED_HOST": self.dhost, "PATH": path} | chosen | more
 
     def run(self, *words, program="rschedule", status=0, env=None, **options):
         """Run a command to its end, and check its exit status unless that is None."""
         done = self._launcher.run(
-            [self.command_bin / program, *map(str, words)],
+            [BIN / program, *map(str, words)],
             env=self.environment(**env or {}),
             **{"capture_output": True, "text": True, "timeout": 120} | options,
         )
@@ -276,7 +276,7 @@ class Cluster:
     def spawn(self, *words, program="rschedule", env=None, **options):
         """Start a command, and leave it running."""
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        argv = [self.command_bin / program, *map(str, words)]
+        argv = [BIN / program, *map(str, words)]
         process = subprocess.Popen(argv, env=self.environment(**env or {}), **piped | options)
         self._commands.append(process)
         return process

@@ -110,7 +110,7 @@ class Trial:
     def reserve(self, comment):
         def attempt():
             with suppress(schedload.RefusedError):
-                return self.client.reserve("desk", comment="-" + comment) is None
+                return self.client.reserve("desk", comment="-" + comment)
 
         eventually(attempt, 60)
 

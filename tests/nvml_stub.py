@@ -60,14 +60,19 @@ class Library:
             events.write(event + "\n")
 
     def _traits(self, subject):
-        return json.loads((self._folder / "state").read_text())[str(subject)]
+        state = json.loads((self._folder / "state").read_text())
+        if subject != "driver" and state["driver"]["generation"] != self._found["generation"]:
+            raise Failure(UNKNOWN)
+        return state[str(subject)]
 
     def _ask(self, subject, query):
         """Hang for as long as the test wants. Then fail as it wants, or return the traits."""
         self._hanging.append(subject)
-        while (traits := self._traits(subject))["hangs"]:
-            time.sleep(0.005)
-        self._hanging.remove(subject)
+        try:
+            while (traits := self._traits(subject))["hangs"]:
+                time.sleep(0.005)
+        finally:
+            self._hanging.remove(subject)
         if query in traits["errors"]:
             raise Failure(traits["errors"][query])
         return traits
@@ -78,8 +83,6 @@ class Library:
             raise Failure(UNINITIALIZED)
         if not 0 <= index < self._found["count"]:
             raise Failure(INVALID_ARGUMENT)
-        if self._traits("driver")["generation"] != self._found["generation"]:
-            raise Failure(UNKNOWN)
         return self._ask(index, query)
 
     def ErrorString(self, code):

@@ -36,6 +36,7 @@ def web_demo(tmp_path, monkeypatch):
         demo.terminate()
 
 
+@pytest.mark.slow
 def test_the_web_demo_is_busy_at_once_and_leaves_nothing(web_demo, tmp_path):
     url = next((line.strip() for line in web_demo.stdout if "http://" in line), None)
     assert url, web_demo.stderr.read()

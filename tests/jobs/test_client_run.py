@@ -205,15 +205,16 @@ def test_jobs_that_share_a_login_each_keep_their_own_settings(request, where, wo
     assert len(wrappers) == 1
 
 
-def test_a_thousand_submits_on_eight_slots_use_few_threads_and_connections(remote):
+@pytest.mark.parametrize("count", [150, pytest.param(1000, marks=pytest.mark.slow)])
+def test_many_submits_on_eight_slots_use_few_threads_and_connections(remote, count):
     remote.add_host("a", 8)
     client, me = remote.client(), psutil.Process()
     threads, descriptors = threading.active_count(), me.num_fds()
-    submitted = [client.submit(["echo", str(number)], stdout=PIPE) for number in range(1000)]
+    submitted = [client.submit(["echo", str(number)], stdout=PIPE) for number in range(count)]
     while futures.wait(submitted, 0.05).not_done:
         assert threading.active_count() - threads < 50 and me.num_fds() - descriptors < 60
-    assert [int(future.result().stdout) for future in submitted] == list(range(1000))
-    assert len({future.result().job_id for future in submitted}) == 1000
+    assert [int(future.result().stdout) for future in submitted] == list(range(count))
+    assert len({future.result().job_id for future in submitted}) == count
     client.close()
     eventually(lambda: threading.active_count() <= threads)
 

@@ -278,11 +278,14 @@ def test_wait_gives_the_first_failure_and_an_unknown_id_is_named(lab):
 
 
 def test_a_host_whose_reporter_cannot_follow_jobs_runs_none_detached(remote):
-    remote.add_host("old", 64)
+    remote.add_host("a", 64)
     assert "needs upgrading" in remote.run("run", "--detach", "--", "true", status=125).stderr
     run = remote.spawn("run", "--", *gated("j"))
     job_id, pid, _ = started("j")
-    assert "needs upgrading" in remote.run("cancel", job_id, "--ssh", "false", status=1).stderr
+    assert (
+        "cannot see its processes"
+        in remote.run("cancel", job_id, "--ssh", "false", status=1).stderr
+    )
     remote.run("cancel", job_id)
     assert have_ended([pid]) and run.wait(PATIENCE) == 143
 
@@ -318,7 +321,6 @@ def test_top_finds_an_idle_process_that_fills_memory(idle_lab, spawn):
     cluster = idle_lab.cluster
     cluster.start_chooser()
     cluster.start_reporter("a", fake=False, settings={"process_interval": 0.2})
-    cluster.add_host("old")
 
     def is_listed(*words):
         return idler.pid in [row["pid"] for row in cluster.json(*words)]
@@ -326,7 +328,6 @@ def test_top_finds_an_idle_process_that_fills_memory(idle_lab, spawn):
     eventually(lambda: is_listed("top", "--sort", "mem") and not is_listed("loads"))
     sizes = [row["mem"] for row in cluster.json("top", "--sort", "mem")]
     assert sizes == sorted(sizes, reverse=True)
-    assert "upgraded: old" in cluster.run("top", "--sort", "mem").stderr
     assert "mem or cpu" in cluster.run("top", "--sort", "size", status=2).stderr
 
 

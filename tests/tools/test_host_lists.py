@@ -23,7 +23,7 @@ def roster(tmp_path_factory):
         farm.add_host("b.old").close()
         client = farm.client(config=folder)
         eventually(lambda: not {"away", "b.old"} & set(client.hostnames()))
-        yield Roster(client)
+        yield Roster(client._api)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ class Viewer:
 
 @asynccontextmanager
 async def rtop(client, size=(80, 24), **selection):
-    async with Rtop(client, Selection(**selection)).run_test(size=size) as pilot:
+    async with Rtop(client._api, Selection(**selection)).run_test(size=size) as pilot:
         yield Viewer(pilot)
 
 
@@ -223,8 +223,8 @@ async def test_a_long_list_scrolls_and_only_the_shown_pane_is_fetched(farm):
     for number in range(60):
         farm.add_host(f"h{number:02}")
     client, asked = farm.client(), []
-    call = client._api._call
-    client._api._call = lambda op, **arguments: asked.append(op) or call(op, **arguments)
+    call = client._api.ask
+    client._api.ask = lambda op, **arguments: asked.append(op) or call(op, **arguments)
     async with rtop(client) as viewer:
         await viewer.sees("h00", without="h59")
         await viewer.press("end")
