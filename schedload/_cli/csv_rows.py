@@ -55,6 +55,7 @@ def as_csv(rows: Iterable[Mapping[str, object]], columns: Columns) -> str:
     first, times = columns, None
     if isinstance(columns, str):
         hints = get_type_hints(getattr(messages, columns), include_extras=True)
+        hints.pop("parts", None)  # Only the chooser's frames have it. Here it is in the text.
         first, times = list(hints), {name for name in hints if _is_time(hints[name])}
     rows, text = list(rows), io.StringIO()
     names = [*first, *sorted({name for row in rows for name in row}.difference(first))]

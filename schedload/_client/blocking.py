@@ -22,9 +22,11 @@ _FILE_LIKE = socket.socket if os.name == "posix" else None
 
 
 def connect(address: Address, tls: SSLContext | None, timeout: float) -> socket.socket:
-    plain = socket.create_connection(address, timeout)
+    # As text, the name would go through the idna codec, which raises UnicodeError for `a..b`.
+    host: Any = address[0].encode()
+    plain = socket.create_connection((host, address[1]), timeout)
     plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return tls.wrap_socket(plain, server_hostname=address[0]) if tls else plain
+    return tls.wrap_socket(plain, server_hostname=host) if tls else plain
 
 
 def _exchange(connection: socket.socket, data: bytes, timeout: float) -> bytes:

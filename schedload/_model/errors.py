@@ -182,19 +182,18 @@ def error_from_frame(frame: dict[str, Any], show_time: Callable[[float], str] = 
     return error
 
 
-def _is_near(typed: str, known: str) -> bool:
-    """Whether one is a part of the other, has its letters in another order, or differs little."""
-    from difflib import SequenceMatcher
-
+def _is_near(typed: str, known: str, likeness: float) -> bool:
+    """Whether one is a part of the other, or differs little. `likeness` is difflib's ratio."""
     if min(len(typed), len(known)) < 3:
         return typed == known
     if known.startswith(typed) or (typed.startswith(known) and len(typed) <= 2 * len(known)):
         return True
-    if set(typed.split("_")) <= set(known.split("_")) or sorted(typed) == sorted(known):
+    if set(typed.split("_")) <= set(known.split("_")):
         return True
+    if len(known) > 3:
+        return likeness >= 0.75
     # Short words that start differently, such as `stop` and `top`, are different words.
-    is_comparable = typed[0] == known[0] or len(known) > 3
-    return is_comparable and SequenceMatcher(None, typed, known).ratio() >= 0.75
+    return typed[0] == known[0] and likeness > 0.6
 
 
 def _plain(word: str) -> str:
@@ -212,7 +211,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
             piece = word[start : start + 3]
             near = [one for one in near if piece in one] or near
     word, by_plain = _plain(word), {_plain(one): one for one in near[:_MOST_COMPARED]}
-    for one in difflib.get_close_matches(word, by_plain, n=10, cutoff=0.3):
-        if _is_near(word, one):
-            return f"; did you mean {by_plain[one]}?"
-    return ""
+    close = difflib.get_close_matches(word, by_plain, n=10, cutoff=0.3)
+    # difflib gives swapped letters a low score, though they are the likeliest slip.
+    meant = [one for one in close if sorted(one) == sorted(word)] or [
+        one for one in close if _is_near(word, one, difflib.SequenceMatcher(a=word, b=one).ratio())
+    ]
+    return f"; did you mean {by_plain[meant[0]]}?" if meant else ""

@@ -35,6 +35,8 @@ def test_each_listing_has_a_heading_and_the_values_of_its_json(cluster):
     assert [drain[key] for key in ("from", "until", "comment")] == [
         "2035-01-02T03:04:00Z", "", "'@disks é",
     ]  # fmt: skip
+    events = read(cluster, "history", "--events")
+    assert events[0].keys() == cluster.json("history", "--events")[0].keys()
     assert read(cluster, "counters")[0]["held"] == f"{hold['user']}=1"
     assert read(cluster, "gpus")[0]["mem_total"] == str(A100[1])
     assert read(cluster, "classes") == [{"hostname": "a", "classes": "gpu sim"}]

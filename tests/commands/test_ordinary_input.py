@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from schedload import UsageError
+from schedload._cli.parse import CommandLine
 from schedload._model.units import GB, KB
 from schedload._rtop.app import Rtop
 from schedload._rtop.selection import Selection
@@ -123,3 +124,19 @@ def test_names_and_loads_that_schedule_load_took(farm):
         assert farm.run("hostnames", "--class", name).stdout == "a\n"
     farm.run("hold", "--class", "c++", "--load", "-2")
     assert [hold["load"] for hold in farm.json("holds")] == [6]
+
+
+@pytest.mark.parametrize("name", ["a..b", "a" * 70])
+def test_a_chooser_s_name_that_no_resolver_takes_is_unknown(cluster, name):
+    assert "no chooser answered" in cluster.run("best", "--dhost", name, status=4).stderr
+    (_, finding) = cluster.json("doctor", "--dhost", name, status=1)["findings"]
+    assert finding["code"] == "chooser_unknown_name"
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [("hlods", "holds"), ("rum", "run"), ("best --hsot a", "--host"), ("run --enw A", "--env")],
+)
+def test_swapped_letters_or_one_wrong_in_three_get_the_right_suggestion(words, meant):
+    with pytest.raises(UsageError, match=f"did you mean {meant}[?]"):
+        CommandLine().read(words.split())
