@@ -16,7 +16,7 @@ from schedload._chooser import reports
 from schedload._chooser.auth.tokens import Token
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
-from schedload._model.errors import AuthError, RefusedError, UsageError, error_from_frame, recast
+from schedload._model.errors import AuthError, Error, RefusedError, UsageError, error_class
 from schedload._model.units import parse_number
 from schedload._system.link import Link, LinkClosed
 from schedload._wire import Message
@@ -31,6 +31,18 @@ _request_ids = itertools.count(1)
 
 class NoAnswer(RefusedError):
     """The request may still be carried out."""
+
+
+def _refusal_in(answer: Message) -> Error:
+    """A `failed` frame may come from any program, so nothing is assumed of its keys."""
+    kind, cause = error_class(str(answer.get("code"))), str(answer.get("cause") or "")
+    if kind is AuthError:  # The process belongs to another user.
+        cause = "not_admin"
+    elif not issubclass(kind, UsageError):
+        kind = RefusedError
+    fields = answer["fields"] if isinstance(answer.get("fields"), dict) else {}
+    known = {name: fields[name] for name in ("host", "pid", "keyword") if name in fields}
+    return kind(str(answer.get("message")), cause=cause, **known)
 
 
 class Reporter:
@@ -146,12 +158,7 @@ class Reporter:
                 f"the reporter of {name} did not answer in {seconds:g} s; it may yet do so"
             )
         if answers[0]["op"] == "failed":
-            error = error_from_frame(answers[0])
-            if isinstance(error, AuthError):  # The process belongs to another user.
-                error.cause = "not_admin"
-            raise (
-                error if isinstance(error, AuthError | UsageError) else recast(error, RefusedError)
-            )
+            raise _refusal_in(answers[0])
         return answers[0]
 
     def watch_again(self, hold: Hold, *, checks_owners: bool) -> None:

@@ -55,6 +55,9 @@ class Effects:
     def note(self, code: str, text: str) -> None:
         self.notes.append((code, text))
 
+    def note_damage(self, text: str) -> None:
+        self.note("damaged", text)
+
     def record_event(self, event: str, name: str, text: str = "", user: str | None = None) -> None:
         self.host_events.append((event, name, text, user))
 

@@ -142,7 +142,7 @@ class Farm:
     def restore(self, saved: Mapping[str, Any], now: float) -> None:
         """Load a store into a new farm. A damaged record is named in a note, and left as it is."""
         effects, membership = self.effects, self._membership
-        stored = read_store(saved, partial(effects.note, "damaged"))
+        stored = read_store(saved, effects.note_damage)
         for record in stored["host"].values():
             membership.restore_host(record)
         # A host whose record is damaged counts as down, so that its bookings are still listed.

@@ -16,13 +16,15 @@ from schedload._model.stored import (
     Complain,
     IfPresent,
     MapOf,
+    NotEmpty,
     OrElse,
     OrNone,
     Shape,
     Undecodable,
-    check,
+    checker,
     parse_scalar,
     read_record,
+    version_of,
 )
 from schedload._model.text import parse_text
 from schedload._model.units import parse_number
@@ -54,12 +56,6 @@ def parse_born(value: object, what: str) -> object:
     return value
 
 
-def _parse_layers(value: object, what: str) -> object:
-    """A host's const, stored and dynamic fields, packed together."""
-    check((check_fields,) * 3, unpack(check(bytes, value, [], what)), [], what)
-    return value
-
-
 def _closure_fields(kind: str) -> dict[str, Shape]:
     texts = dict.fromkeys((kind, f"{kind}_by", f"{kind}_id"), parse_scalar)
     return texts | dict.fromkeys((f"{kind}_at", f"{kind}_until"), float)
@@ -81,8 +77,11 @@ _HOST = {
             for name, shape in _closure_fields(kind).items()
         }
     ),
-    "layers": IfPresent(_parse_layers),
+    # Checking these would double the time of a restore, so `with_sound_layers` does that later.
+    "layers": IfPresent(bytes),
 }
+# A host's const, stored and dynamic fields.
+_check_layers = checker((check_fields, check_fields, check_fields), "layers")
 _BOOKING = {
     "start": float,
     "end": OrNone(float),
@@ -108,7 +107,7 @@ _HOLD = {
     # The user, and the host and PID that asked.
     "caller": (str, str, int),
     "options": {name: IfPresent(_OPTIONS[name]) for name in keywords.STORED},
-    "slots": [_SLOT],
+    "slots": NotEmpty([_SLOT]),
     "exclusive": OrElse(bool, True),
     "granted_at": float,
     "expires": OrNone(float),
@@ -211,7 +210,7 @@ def check_version(saved: Mapping[str, Any], where: object) -> None:
     if not saved:
         return
     try:
-        version = check({"version": int}, saved.get(ABOUT, {}), [])["version"]
+        version = version_of(saved.get(ABOUT, {}))
     except UsageError as error:
         problem = f"has a damaged record {ABOUT}: {error}"
     else:
@@ -224,21 +223,32 @@ def check_version(saved: Mapping[str, Any], where: object) -> None:
 def read_about(saved: Mapping[str, Any], new_id: str, complain: Complain) -> dict[str, Any]:
     """The ABOUT record of a store that `check_version` has passed, or of a new one."""
     about = saved.get(ABOUT, {"version": FORMAT_VERSION, "id": new_id})
-    shape = {"version": int, "id": OrElse(str, new_id)}
-    return dict(read_record(shape, about, f"the stored record {ABOUT}", complain))
+    check = checker({"version": int, "id": OrElse(str, new_id)})
+    return dict(read_record(check, about, f"the stored record {ABOUT}", complain))
 
 
 def read_store(saved: Mapping[str, Any], complain: Complain) -> dict[str, dict[str, Any]]:
     """The records that can be used, by kind and name."""
     records: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+    checkers = {kind: checker(shape) for kind, shape in KINDS.items()}
     for key, value in saved.items():
         what = f"the stored record {key}"
         if found := _KEY.fullmatch(key):
-            if (record := read_record(KINDS[found[1]], value, what, complain)) is not None:
+            if (record := read_record(checkers[found[1]], value, what, complain)) is not None:
                 records[found[1]][found[2]] = record
         elif key != ABOUT:
             complain(f"{what} is skipped: its kind is unknown")
     return records
+
+
+def with_sound_layers(record: dict[str, Any], complain: Complain) -> dict[str, Any]:
+    """A host's record from `read_store`, without its `layers` if they are damaged."""
+    try:
+        _check_layers(unpack(record["layers"]), [])
+    except UsageError as error:
+        complain(f"the stored record host/{record['name'].lower()} is used in part: {error}")
+        return {key: value for key, value in record.items() if key != "layers"}
+    return record
 
 
 def skipped(saved: Mapping[str, Any], stored: dict[str, dict[str, Any]], kind: str) -> list[str]:

@@ -16,15 +16,20 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 from schedload._model.endings import LOST, REASONS, UNSTARTED
 from schedload._model.errors import UsageError
+from schedload._model.keywords import one_of
 from schedload._model.units import brief
 
 Shape = Any
 # Takes a message about a damaged record, and shows or logs it.
 Complain = Callable[[str], object]
+# Returns the usable part of a value, and adds what is wrong with the rest to the list.
+# It raises UsageError if nothing of the value can be used.
+Checker = Callable[[Any, list[str]], Any]
 
 _NOUNS = {
     float: "a number",
@@ -37,6 +42,11 @@ _NOUNS = {
 
 @dataclass
 class OrNone:
+    shape: Shape
+
+
+@dataclass
+class NotEmpty:
     shape: Shape
 
 
@@ -74,96 +84,141 @@ class Undecodable:
     """Stands for a value whose bytes could not be decoded."""
 
 
-def _require(is_right: object, noun: str, value: object, path: str) -> None:
-    if not is_right:
-        raise UsageError(f"{path or 'it'} must be {noun}, not {brief(value)}")
+def _wrong(noun: str, value: object, path: str) -> UsageError:
+    if isinstance(value, Undecodable):
+        return UsageError("it cannot be decoded")
+    return UsageError(f"{path or 'it'} must be {noun}, not {brief(value)}")
 
 
 def _below(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def _check_map(shapes: dict[str, Shape], value: Any, path: str, faults: list[str]) -> Any:
-    _require(isinstance(value, dict), "a map", value, path)
-    if not value.keys() <= shapes.keys():
-        faults += [f"the key {_below(path, key)} is unknown" for key in value if key not in shapes]
-    checked = {}
-    for key, shape in shapes.items():
-        try:
-            if key in value:
-                checked[key] = check(shape, value[key], faults, _below(path, key))
-            elif not isinstance(shape, IfPresent):
-                raise UsageError(f"the key {_below(path, key)} is missing")
-        except UsageError as error:
-            if not isinstance(shape, IfPresent | OrElse):
-                raise
-            faults.append(str(error))
-            if isinstance(shape, OrElse):
-                checked[key] = shape.default
-    return checked
-
-
-def check(shape: Shape, value: Any, faults: list[str], path: str = "") -> Any:
-    """Return the usable part of `value`, and add the rest to `faults`.
-
-    Raises UsageError if nothing of it can be used.
-    """
-    kind = type(value)
-    if shape is float:
-        if kind is int or (kind is float and math.isfinite(value)):
+def _scalar(kind: type, path: str) -> Checker:
+    def check_type(value: Any, faults: list[str]) -> Any:
+        if type(value) is kind or kind is object:
             return value
-    elif kind is shape or shape is object:
-        return value
-    if isinstance(value, Undecodable):
-        raise UsageError("it cannot be decoded")
+        raise _wrong(_NOUNS[kind], value, path)
+
+    def check_number(value: Any, faults: list[str]) -> Any:
+        if type(value) is int or (type(value) is float and math.isfinite(value)):
+            return value
+        raise _wrong(_NOUNS[float], value, path)
+
+    return check_number if kind is float else check_type
+
+
+def _list(shape: list[Shape] | tuple[Shape, ...], path: str) -> Checker:
+    checkers, is_fixed = [checker(one, path) for one in shape], isinstance(shape, tuple)
+
+    def check_list(value: Any, faults: list[str]) -> Any:
+        if not isinstance(value, list) or (is_fixed and len(value) != len(shape)):
+            raise _wrong(f"a list of {len(shape)}" if is_fixed else "a list", value, path)
+        return [its(item, faults) for its, item in zip(cycle(checkers), value)]
+
+    return check_list
+
+
+def _map(shapes: dict[str, Shape], path: str) -> Checker:
+    keys = [
+        (key, shape, checker(shape, _below(path, key)), isinstance(shape, IfPresent))
+        for key, shape in shapes.items()
+    ]
+
+    def check_map(value: Any, faults: list[str]) -> Any:
+        if not isinstance(value, dict):
+            raise _wrong("a map", value, path)
+        if not value.keys() <= shapes.keys():
+            faults += [f"the key {_below(path, k)} is unknown" for k in value if k not in shapes]
+        checked = {}
+        for key, shape, check_value, may_be_missing in keys:
+            try:
+                if key in value:
+                    checked[key] = check_value(value[key], faults)
+                elif not may_be_missing:
+                    raise UsageError(f"the key {_below(path, key)} is missing")
+            except UsageError as error:
+                if not isinstance(shape, IfPresent | OrElse):
+                    raise
+                faults.append(str(error))
+                if isinstance(shape, OrElse):
+                    checked[key] = shape.default
+        return checked
+
+    return check_map
+
+
+def _not_empty(inner: Checker, path: str) -> Checker:
+    def check_not_empty(value: Any, faults: list[str]) -> Any:
+        if checked := inner(value, faults):
+            return checked
+        raise UsageError(f"{path} must not be empty")
+
+    return check_not_empty
+
+
+def _map_of(shape: Shape, path: str) -> Checker:
+    def check_map_of(value: Any, faults: list[str]) -> Any:
+        names = [key for key in value if isinstance(key, str)] if isinstance(value, dict) else []
+        return _map(dict.fromkeys(names, shape), path)(value, faults)
+
+    return check_map_of
+
+
+def _one_of(shape: OneOf, path: str) -> Checker:
+    check_key = _map({shape.key: one_of(tuple(shape.shapes))}, path)
+    cases = {case: checker(its, path) for case, its in shape.shapes.items()}
+    return lambda value, faults: cases[check_key(value, [])[shape.key]](value, faults)
+
+
+def checker(shape: Shape, path: str = "") -> Checker:
+    """Make this once to check many records. `path` names the value in messages."""
     match shape:
-        case IfPresent() | OrElse():
-            return check(shape.shape, value, faults, path)
-        case OrNone():
-            return None if value is None else check(shape.shape, value, faults, path)
-        case dict():
-            return _check_map(shape, value, path, faults)
         case type():
-            _require(False, _NOUNS[shape], value, path)
-        case list():
-            _require(isinstance(value, list), "a list", value, path)
-            return [check(shape[0], item, faults, path) for item in value]
-        case tuple():
-            is_right = isinstance(value, list) and len(value) == len(shape)
-            _require(is_right, f"a list of {len(shape)}", value, path)
-            return [check(its, item, faults, path) for its, item in zip(shape, value, strict=True)]
+            return _scalar(shape, path)
+        case IfPresent() | OrElse():
+            return checker(shape.shape, path)
+        case dict():
+            return _map(shape, path)
+        case list() | tuple():
+            return _list(shape, path)
+        case OrNone():
+            inner = checker(shape.shape, path)
+            return lambda value, faults: None if value is None else inner(value, faults)
+        case NotEmpty():
+            return _not_empty(checker(shape.shape, path), path)
         case MapOf():
-            _require(isinstance(value, dict), "a map", value, path)
-            shapes = {key: shape.shape for key in value if isinstance(key, str)}
-            return _check_map(shapes, value, path, faults)
+            return _map_of(shape.shape, path)
         case OneOf():
-            case = _check_map({shape.key: str}, value, path, [])[shape.key]
-            noun = f"one of {', '.join(shape.shapes)}"
-            _require(case in shape.shapes, noun, case, _below(path, shape.key))
-            return check(shape.shapes[case], value, faults, path)
-    return shape(value, path)
+            return _one_of(shape, path)
+    return lambda value, faults: shape(value, path)
 
 
 def parse_scalar(value: object, path: str) -> object:
     """The shape of text or a number."""
-    return value if isinstance(value, str) else check(float, value, [], path)
+    return value if isinstance(value, str) else checker(float, path)(value, [])
 
 
-def _check_and_complain(shape: Shape, value: object, what: str, complain: Complain) -> Any:
+def _check_and_complain(check: Checker, value: object, what: str, complain: Complain) -> Any:
     faults: list[str] = []
-    record = check(shape, value, faults)
+    record = check(value, faults)
     if faults:
         complain(f"{what} is used in part: {'; '.join(faults)}")
     return record
 
 
-def read_record(shape: Shape, value: object, what: str, complain: Complain) -> Any:
+def read_record(check: Checker, value: object, what: str, complain: Complain) -> Any:
     """Return the usable part of a record, or None. `complain` hears of every fault."""
     try:
-        return _check_and_complain(shape, value, what, complain)
+        return _check_and_complain(check, value, what, complain)
     except UsageError as error:
         complain(f"{what} is skipped: {error}")
         return None
+
+
+def version_of(record: object) -> int:
+    """Raises UsageError if the record has none."""
+    return int(checker({"version": int})(record, [])["version"])
 
 
 def from_json(data: bytes) -> Any:
@@ -179,9 +234,9 @@ def read_json_file(data: bytes, version: int, shape: Shape, what: str, complain:
         contents = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"it is not JSON: {error}") from None
-    if (found := check({"version": int}, contents, [])["version"]) != version:
+    if (found := version_of(contents)) != version:
         raise UsageError(f"its format is {found}, not {version}")
-    return _check_and_complain({"version": int} | shape, contents, what, complain)
+    return _check_and_complain(checker({"version": int} | shape), contents, what, complain)
 
 
 def read_json_lines(
@@ -192,11 +247,12 @@ def read_json_lines(
     Raises UsageError if the first line is not `header`.
     """
     if lines:
-        shape_of_header, where = {"format": str, "version": int}, f"line 1 of {what}"
-        if _check_and_complain(shape_of_header, from_json(lines[0]), where, complain) != header:
+        check_header, where = checker({"format": str, "version": int}), f"line 1 of {what}"
+        if _check_and_complain(check_header, from_json(lines[0]), where, complain) != header:
             raise UsageError("it is in a format that needs a newer schedload")
+    check = checker(shape)
     for number, line in enumerate(lines[1:], 2):
-        yield line, read_record(shape, from_json(line), f"line {number} of {what}", complain)
+        yield line, read_record(check, from_json(line), f"line {number} of {what}", complain)
 
 
 _FIGURES = {

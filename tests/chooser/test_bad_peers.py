@@ -194,3 +194,18 @@ async def test_half_a_frame_and_then_silence_is_an_error_but_silence_alone_is_no
     with pytest.raises(ProtocolError, match="half a frame"):
         await link.receive()
     assert trio.current_time() == 1000 + FRAME_SECONDS
+
+
+@pytest.mark.parametrize("extra", [{"fields": None}, {"fields": {"cause": 1}}, {"parts": 5}])
+def test_a_reporter_that_refuses_in_an_odd_frame_stops_nothing(farm, extra):
+    reporter, client = farm.wire(), farm.wire()
+    assert reporter.ask(hello("odd") | {"capabilities": ["admin"]})["op"] == "welcome"
+    client.ask(CLIENT)
+    for request, outcome in (
+        ({"op": "set_stored", "fields": {"a": 1}}, ("error", "no")),
+        ({"op": "drain"}, ("ok", None)),
+    ):
+        client.send(request | {"host": "odd"})
+        reporter.send({"op": "failed", "id": reporter.receive()["id"], "message": "no"} | extra)
+        answer = client.receive()
+        assert answer and (answer["op"], answer.get("message")) == outcome

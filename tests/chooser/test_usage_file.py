@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from examples.simulation.usage_spans import add_past
 from schedload._chooser.storage import usage_query
 from schedload._chooser.storage.usage_file import UsageFile
 from schedload._core.features.metering.sums import Sums
@@ -80,7 +81,9 @@ def test_a_full_file_drops_the_oldest_of_the_hosts_and_keeps_the_users(file):
 
 def test_a_period_is_shared_out_over_the_time_that_it_covers(file, monkeypatch):
     span = {"kind": "user", "name": "ci", "from": MIDNIGHT + 100, "until": MIDNIGHT + 200}
-    file.add_past([span | {"cpu_held": 100, "licences": {"vcs": 10}, "grants": 3, "wait_total": 6}])
+    add_past(
+        file.path, [span | {"cpu_held": 100, "licences": {"vcs": 10}, "grants": 3, "wait_total": 6}]
+    )
     steps = read(file, MIDNIGHT, MIDNIGHT + 180, step=60)
     assert [(one["from"] - MIDNIGHT, one["cpu_held"], one["grants"]) for one in steps] == [
         (60, pytest.approx(20), 1), (120, pytest.approx(60), 1),

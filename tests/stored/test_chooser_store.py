@@ -274,11 +274,17 @@ def test_the_bookings_of_a_host_whose_record_cannot_be_read_stand():
 
 
 @pytest.mark.parametrize("layers", [b"\xc1", msgpack.packb([{"cpus": "many"}, {}, {}])])
-def test_a_host_whose_fields_are_damaged_is_known_without_them(layers):
-    records = records_of(LATEST)
-    core = restored(records | {"host/down": records["host/down"] | {"layers": layers}})
-    assert "record host/down is used in part" in core.notes()[0]
-    assert core.farm._membership.last_known("down").cpus == 1
+@pytest.mark.parametrize("name", ["down", "b"])
+def test_a_host_whose_fields_are_damaged_is_known_without_them(name, layers):
+    """`down` is drained, so its fields are read at once. Those of `b` are read when needed."""
+    records, key = records_of(LATEST), f"host/{name}"
+    listed, joined = (restored(records | {key: records[key] | {"layers": layers}}) for _ in "12")
+    for _ in range(2):
+        assert listed.farm._membership.last_known(name).cpus == 1
+    assert joined.add(name, 3).cpus == 3
+    for core in listed, joined:
+        (note,) = core.notes()
+        assert f"record {key} is used in part" in note
 
 
 @pytest.mark.parametrize(
@@ -317,3 +323,11 @@ def test_only_a_store_whose_version_cannot_be_read_is_refused():
         else:
             with pytest.raises(UsageError, match=f"damaged record store: .*{damage.key}"):
                 check_version(saved, "here")
+
+
+def test_a_hold_that_has_lost_its_slots_is_named_and_skipped():
+    records, key = records_of(LATEST), "hold/3/ann/timed"
+    options = records[key]["options"] | {"group": "new"}
+    core = restored(records | {key: records[key] | {"slots": [], "options": options}})
+    assert core.notes() == [f"the stored record {key} is skipped: slots must not be empty"]
+    assert core.farm.find_hold("bob", "bound")

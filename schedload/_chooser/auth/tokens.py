@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from schedload._model.errors import AuthError, UsageError
 from schedload._model.keywords import one_of
-from schedload._model.stored import Complain, OrNone, check, read_json_file
+from schedload._model.stored import Complain, OrNone, checker, read_json_file
 from schedload._system.files import replace_file
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def _read_entry(entry: Any, number: int, path: str, complain: Complain) -> Token
     """Any fault makes a token unusable. An unknown key might be meant to restrict it."""
     faults: list[str] = []
     try:
-        check(_ENTRY, entry, faults)
+        checker(_ENTRY)(entry, faults)
     except UsageError as error:
         faults.append(str(error))
     if faults:

@@ -23,6 +23,7 @@ from schedload._model.stored import (
     IfPresent,
     OrElse,
     OrNone,
+    checker,
     from_json,
     parse_scalar,
     read_record,
@@ -41,17 +42,15 @@ CREATE INDEX jobs_by_batch ON jobs (batch) WHERE batch IS NOT NULL;
 CREATE TABLE events (user TEXT, hosts TEXT, time REAL NOT NULL, row TEXT NOT NULL);
 CREATE INDEX events_by_time ON events (time);
 """
-_SHAPES = {
-    "jobs": ended_job(path=str),
-    "events": {
-        "time": float,
-        "event": str,
-        "hostname": str,
-        "user": OrElse(OrNone(str), None),
-        "text": OrElse(str, ""),
-        "parts": IfPresent([parse_scalar]),
-    },
+_EVENT = {
+    "time": float,
+    "event": str,
+    "hostname": str,
+    "user": OrElse(OrNone(str), None),
+    "text": OrElse(str, ""),
+    "parts": IfPresent([parse_scalar]),
 }
+_CHECKERS = {"jobs": checker(ended_job(path=str)), "events": checker(_EVENT)}
 _ROW = "rowid, CAST(row AS BLOB)"
 # The same for any two rows that have the same keys and types.
 _OUTLINE = """
@@ -92,7 +91,7 @@ def _text(row: Mapping[str, object]) -> str:
 
 
 def _read_row(table: str, number: int, text: bytes, complain: Complain) -> Any:
-    return read_record(_SHAPES[table], from_json(text), f"row {number} of {table}", complain)
+    return read_record(_CHECKERS[table], from_json(text), f"row {number} of {table}", complain)
 
 
 def _words(hostnames: Iterable[str]) -> str:

@@ -16,6 +16,7 @@ from schedload._core.hosts.last_seen import (
 )
 from schedload._core.hosts.state import HostState, JobSocket, Topology
 from schedload._core.hosts.table import HostTable
+from schedload._core.store_format import with_sound_layers
 from schedload._core.timers import Timers
 from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError, UsageError
@@ -70,18 +71,30 @@ class Membership:
         self.awaited: set[str] = set()
         # The record of each host that is absent or awaited.
         self._last_seen: dict[str, HostRecord] = {}
+        # The keys of the restored records whose layers have not been checked yet.
+        self._unchecked: set[str] = set()
         self._overlays: dict[str, Fields] = {}
         # The table's version when a host that is not in it last changed.
         self.absent_version = 0
 
     def restore_host(self, record: HostRecord) -> None:
+        key = record["name"].lower()
         self._table.remember_name(record["name"])
-        self._last_seen[record["name"].lower()] = record
+        self._last_seen[key] = record
+        if "layers" in record:
+            self._unchecked.add(key)
         if record["left_at"] is None:
-            self.awaited.add(record["name"].lower())
+            self.awaited.add(key)
             self._table.set_awaiting(True)
         else:
-            self.left_at[record["name"].lower()] = record["left_at"]
+            self.left_at[key] = record["left_at"]
+
+    def _check_record(self, key: str) -> None:
+        """Call this before reading a record's layers."""
+        if key in self._unchecked:
+            self._unchecked.remove(key)
+            record = self._last_seen[key]
+            self._last_seen[key] = with_sound_layers(record, self._effects.note_damage)
 
     def finish_restoring(self, now: float) -> None:
         self.left_at = dict(sorted(self.left_at.items(), key=lambda pair: pair[1]))
@@ -99,6 +112,7 @@ class Membership:
         """If the host is down, a copy with no measurements. None if it is forgotten."""
         if key not in self._last_seen:
             return self._table.hosts.get(key)
+        self._check_record(key)
         return as_host(self._last_seen[key], self._overlays.get(key), self._table.classes)
 
     def absent_entry(self, name: str, now: float) -> HostState:
@@ -118,6 +132,7 @@ class Membership:
         host.name = const["hostname"]
         if not host.joined:
             self._table.admit(host)
+        self._check_record(host.key)
         record, was_awaited = self._last_seen.pop(host.key, {}), host.key in self.awaited
         if not was_awaited and not host.answering:
             self._effects.record_event("join", host.name)
@@ -212,6 +227,8 @@ class Membership:
             forgotten_at = self.left_at[key] + REMEMBERED_SECONDS
             end = min(fields.get("drained_until") or forgotten_at, forgotten_at)
             lost_at = max(lost_at, end - self._effects.wall_offset + GONE_SECONDS)
+        if lost_at > now:
+            self._check_record(key)
         if host is None and lost_at > now and "layers" in self._last_seen[key]:
             host = self.absent_entry(self._table.names[key], now)
             self._table.admit(host)
@@ -278,6 +295,7 @@ class Membership:
         if host := self._table.hosts.get(key):
             self._table.dismiss(host)
             self._timers.set(host, now + GONE_SECONDS)
+        self._unchecked.discard(key)
         del self.left_at[key], self._last_seen[key]
         self._table.forget_name(key)
         self._effects.changes["host/" + key] = None

@@ -206,7 +206,7 @@ class Jobs:
                 yield from self._grants.end(hold, now)
             else:
                 text = f"{hold.user}'s hold {hold.key} stays until it is released"
-                self._effects.note("damaged", f"{text}, since its job may still run")
+                self._effects.note_damage(f"{text}, since its job may still run")
 
     def note_submission(self, hold: Hold) -> None:
         """Remember the job and batch of a hold that an earlier chooser granted."""
