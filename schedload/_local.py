@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 import trio
 
@@ -17,11 +18,12 @@ from schedload._chooser.storage.sqlite import NoStore
 from schedload._client.api import ChooserApi
 from schedload._client.failover import user_name
 from schedload._config.settings import Connection
-from schedload._model.errors import UnavailableError
+from schedload._model.errors import UnavailableError, first_in
 from schedload_agent._embedded import report_this_machine
 
 _START_SECONDS = 20
 
+# An interface to the farm, and a function that stops the farm.
 Started = tuple[ChooserApi, Callable[[], None]]
 
 
@@ -53,20 +55,18 @@ def _run(started: Future[Started]) -> None:
     except Exception as error:
         if started.done():
             raise
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        started.set_exception(UnavailableError(f"--local could not start: {error!s:.200}"))
+        message = f"--local could not start: {first_in(error)!s:.200}"
+        started.set_exception(UnavailableError(message))
 
 
-def start_local_farm() -> Started:
-    """Return an interface to the farm, and a function that stops the farm."""
+@contextmanager
+def local_farm() -> Iterator[ChooserApi]:
     started: Future[Started] = Future()
     thread = threading.Thread(target=_run, args=(started,), name="schedload local", daemon=True)
     thread.start()
     api, cancel = started.result()
-
-    def stop() -> None:
+    try:
+        yield api
+    finally:
         cancel()
         thread.join()
-
-    return api, stop

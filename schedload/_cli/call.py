@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
+from schedload._client.rpc import OnWaiting
 from schedload._model import keywords
 from schedload._model.text import printable
 
 if TYPE_CHECKING:
     from schedload._cli.csv_rows import Columns
-    from schedload._client.api import ChooserApi
-    from schedload._client.rpc import OnWaiting
     from schedload._jobs.job import Context
     from schedload._model.messages import Waiting
 
@@ -24,8 +24,8 @@ class Call:
         self,
         connect: Callable[[], ChooserApi],
         values: dict[str, Any],
-        argument: Any,
-        typed_options: list[tuple[str, ...]],
+        argument: Any = None,
+        typed_options: Sequence[tuple[str, ...]] = (),
     ) -> None:
         self._connect = connect
         self.values = values
@@ -36,12 +36,16 @@ class Call:
     def api(self) -> ChooserApi:
         return self._connect()
 
-    def _keywords(self, names: Iterable[str]) -> dict[str, Any]:
-        values = self.values
-        chosen = {name: values[name] for name in names if name in values}
+    def given(self, *names: str) -> dict[str, Any]:
+        """The values of those of these options that were given."""
+        return {name: self.values[name] for name in names if name in self.values}
+
+    def selection(self, names: Iterable[str] = keywords.SELECTION) -> dict[str, Any]:
+        """These keywords, in the form that the library takes."""
+        chosen = self.given(*names)
         if "classes" in chosen:
             chosen["classes"] = [name for several in chosen["classes"] for name in several]
-        if values.get("similar"):
+        if self.values.get("similar"):
             similar = self._similar()
             chosen["match"] = f"({chosen['match']}) and {similar}" if "match" in chosen else similar
         return chosen
@@ -55,11 +59,8 @@ class Call:
         osvers = here.get("osvers") if here else platform.release()
         return f"archname == {archname!r} and osvers == {osvers!r}"
 
-    def selection(self) -> dict[str, Any]:
-        return self._keywords(keywords.SELECTION)
-
     def request(self) -> dict[str, Any]:
-        request = self._keywords(keywords.PUBLIC)
+        request = self.selection(keywords.PUBLIC)
         if self.values.get("no_favor"):
             request["favor_host"] = None
         return request
@@ -103,6 +104,8 @@ class WaitLine:
     def _show(self, progress: Waiting) -> None:
         if progress.get("place"):
             self.write(f"waiting, number {progress['place']} in line: {progress['reason']}")
+        elif "reason" in progress and "place" not in progress:
+            self.write(f"waiting for {progress['reason']}")
 
     def write(self, text: str) -> None:
         width = os.get_terminal_size(sys.stderr.fileno()).columns or 80

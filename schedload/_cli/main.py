@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
 from importlib import import_module
 from time import monotonic
 from typing import Any
@@ -19,57 +21,43 @@ from schedload._system.program import complain, exit_status
 from schedload._version import __version__
 
 
-class _Farm:
-    """Connects when a command first needs it, and once for the whole chain."""
+class Farm(ExitStack):
+    """Connects when it is first needed, and once. Leaving its `with` closes it."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__()
         self._values = values
         self.api: ChooserApi | None = None
-        self._warned: set[str] = set()
-        self._stop_local: Callable[[], None] | None = None
 
     def connect(self) -> ChooserApi:
         get = self._values.get
         if self.api:
             return self.api
         if get("local"):
-            from schedload._local import start_local_farm
+            from schedload._local import local_farm
 
-            self.api, self._stop_local = start_local_farm()
+            api = self.api = self.enter_context(local_farm())
         else:
-            self.api = configured_api(get("dhost"), get("port"), get("config"))
-        self.api.warn = self._warn_once
-        return self.api
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            complain("rschedule", text)
-
-    def close(self) -> None:
-        if self.api:
-            block(self.api.close())
-        if self._stop_local:
-            self._stop_local()
+            api = self.api = configured_api(get("dhost"), get("port"), get("config"))
+        self.callback(lambda: block(api.close()))
+        api.warn = cache(partial(complain, "rschedule"))  # The cache shows each warning once.
+        return api
 
 
 def _run_chain(program: str, line: CommandLine) -> int:
-    farm = _Farm(line.values)
-    try:
+    with Farm(line.values) as farm:
         for name, argument in line.chain:
             module, _, function = COMMANDS[name].runner.partition(":")
             runner = getattr(import_module(f"schedload._cli.commands.{module}"), function)
             began = monotonic()
-            call = Call(farm.connect, line.values, argument, line.typed_options)
-            status: int | None = runner(call)
+            result = runner(Call(farm.connect, line.values, argument, line.typed_options))
+            status: int | None = block(result) if isinstance(result, Coroutine) else result
             sys.stdout.flush()
             if line.values.get("debug") and farm.api and (where := farm.api.choosers.current):
                 took = f"{1000 * (monotonic() - began):.1f} ms"
                 complain(program, f"{name} took {took}, at the chooser {format_address(where)}")
             if status:
                 return status
-    finally:
-        farm.close()
     return 0
 
 

@@ -11,6 +11,7 @@ from schedload._model.errors import UsageError
 from schedload._model.fields import class_field
 from schedload._model.text import parse_any_name, parse_name, parse_text
 from schedload._model.units import brief, parse_count, parse_duration, parse_time_limit
+from schedload._model.usage import parse_kind
 
 
 class Option:
@@ -18,8 +19,6 @@ class Option:
 
     Its value is found under `keyword`, or else its own name; a list, if it `repeats`.
     """
-
-    __slots__ = ("metavar", "parse", "help", "keyword", "repeats")
 
     def __init__(
         self,
@@ -90,20 +89,15 @@ def _moment(value: object, what: str) -> object:
     return value
 
 
-def _usage_kind(value: object, what: str) -> str:
-    from schedload._model.usage import parse_kind
-
-    return parse_kind(value, what)
-
-
-def _hosts(value: object, what: str) -> object:
+def parse_host_list(value: object, what: str) -> object:
     keywords.read_keywords(put_hosts({"host": value}), keywords.WIRE_SELECTION)
     return value
 
 
 # These flags take text in a form of their own, or check more than the keyword's parser does.
 _FLAG_PARSERS = {
-    "classes": _class, "match": _expression, "rating": _expression, "use": _use, "host": _hosts,
+    "classes": _class, "match": _expression, "rating": _expression, "use": _use,
+    "host": parse_host_list,
 }  # fmt: skip
 _REQUEST = {
     name: Option(
@@ -212,7 +206,7 @@ HISTORY = {
 USAGE = {
     "since": HISTORY["since"],
     "until": HISTORY["until"],
-    "by": Option("KIND", _usage_kind, "only user, account, host, app, licence or farm"),
+    "by": Option("KIND", parse_kind, "only user, account, host, app, licence or farm"),
     "name": Option("NAME", parse_any_name, "only the one with this name"),
     "step": Option("TIME", parse_duration, "a row for each interval of this length"),
 }

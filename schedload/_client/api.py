@@ -1,4 +1,4 @@
-"""The methods that talk to a chooser. The library, the commands and rweb all call these.
+"""Picks, holds and jobs. The library, the commands and rweb all call the chooser through this.
 
 A method that `_library/calls.py` lists is public, with this signature and docstring. The others
 also let through the keywords that only our own code sends. Run one with `block` or `drive`.
@@ -12,43 +12,33 @@ from __future__ import annotations
 import os
 import socket
 import threading
-import warnings
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Unpack
 
 from schedload._client import requests, steps
 from schedload._client.failover import DEFAULT_TIMEOUT, Choosers, Waiter
-from schedload._client.host import Host
+from schedload._client.listings import Listings
+from schedload._client.requests import Keywords
+from schedload._client.rpc import OnWaiting
 from schedload._config.settings import Connection, describe_config, read_client_config
 from schedload._model import keywords
+from schedload._model.addresses import Address
 from schedload._model.errors import ChooserTooOld, Error, NoHostError, UnavailableError, UsageError
 from schedload._model.units import parse_duration, parse_time_limit
+from schedload._wire import Message
 
 if TYPE_CHECKING:
     from schedload._client.heartbeat import Heartbeat
-    from schedload._client.keyword_types import PathOrText, RequestKeywords, SelectionKeywords
+    from schedload._client.keyword_types import PathOrText, RequestKeywords
     from schedload._client.owned_hold import OwnedHold
-    from schedload._client.requests import Keywords
-    from schedload._client.rpc import OnWaiting
     from schedload._model import messages
-    from schedload._model.addresses import Address
-    from schedload._model.fields import Fields
-    from schedload._wire import Message
 
 # Longer than the chooser itself waits for a reporter.
 REPORTER_SECONDS = 6
 
 
-def _by_hostname(rows: list[Any]) -> list[Any]:
-    return sorted(rows, key=lambda row: row["hostname"].lower())
-
-
-def _warn_in_python(text: str) -> None:
-    warnings.warn(text, RuntimeWarning, stacklevel=1)
-
-
-class ChooserApi:
+class ChooserApi(Listings):
     """Safe to share between threads. Close it."""
 
     def __init__(
@@ -57,12 +47,10 @@ class ChooserApi:
         timeout: float = DEFAULT_TIMEOUT,
         config: Mapping[str, Any] | None = None,
     ) -> None:
-        self.choosers = Choosers(connection, timeout)
+        super().__init__(Choosers(connection, timeout))
         self.here = socket.gethostname()
         # The keys of the configuration file.
         self.config = config or {}
-        # Shows a warning about a request.
-        self.warn: Callable[[str], None] = _warn_in_python
         self.warns_of_memory = True
         self._heartbeat: Heartbeat | None = None
         self._heartbeat_lock = threading.Lock()
@@ -79,41 +67,17 @@ class ChooserApi:
 
     def alone(self, address: Address) -> ChooserApi:
         """An interface to just this one of the choosers, leader or not. Close its `choosers`."""
-        given, seconds = self.choosers.connection, self.choosers.answer_timeout
-        api = ChooserApi(
-            Connection.exactly([address], given.token, given.tls_ca, given.user), seconds
-        )
+        given = self.choosers.connection
+        connection = Connection.exactly([address], given.token, given.tls_ca, given.user)
+        api = ChooserApi(connection, self.choosers.answer_timeout)
         api.choosers.takes_followers = True
         return api
-
-    async def ask(self, op: str, **arguments: Any) -> Any:
-        """Send one operation, and return its answer."""
-        return await self.choosers.call({"op": op, **arguments})
-
-    async def ping(self) -> bool:
-        """True once a chooser has answered. Like every call, it raises if none does."""
-        await self.ask("ping")
-        return True
-
-    async def welcome(self) -> messages.Welcome:
-        return (await self.ask("ping"))["welcome"]
-
-    def _warn_of_versions(self, text: object) -> None:
-        if isinstance(text, str) and ("<" in text or ">" in text):
-            from schedload._expr.hints import version_hint
-
-            if hint := version_hint(text):
-                self.warn(hint)
 
     # Picking
 
     def _request_frame(self, op: str, parts: list[Keywords], options: Keywords) -> Message:
         for part in parts:
-            if (
-                "mem" in part
-                and self.warns_of_memory
-                and (warning := requests.memory_warning(part))
-            ):
+            if self.warns_of_memory and (warning := requests.memory_warning(part)):
                 self.warn(warning)
             if "match" in part or "rating" in part:
                 self._warn_of_versions(part.get("match"))
@@ -238,18 +202,16 @@ class ChooserApi:
         request = {"op": "hold_release", "key": hold.key, "session": hold.options["session"]}
         if outcome:
             request |= {"outcome": outcome, "elapsed": elapsed}
-        try:
+        # If this fails, the hold ends at the next beat, which no longer claims it.
+        with suppress(UnavailableError, ChooserTooOld):
             await self.choosers.call(request, retry=False)
-        except (UnavailableError, ChooserTooOld):
-            pass  # The heartbeat no longer claims it, so it ends at the next beat.
 
     # Jobs by id
 
     async def find_job(self, name: str, seconds: float = 0) -> messages.JobState:
         """Wait up to `seconds`, and at most one, for a job or a batch to end."""
-        return await self.choosers.call(
-            {"op": "find_job", "id": name, "seconds": seconds}, extra_time=3
-        )
+        request = {"op": "find_job", "id": name, "seconds": seconds}
+        return await self.choosers.call(request, extra_time=3)
 
     async def ending_of(self, name: str) -> messages.JobState:
         """Like `find_job`, for a message that can do without the answer."""
@@ -295,143 +257,6 @@ class ChooserApi:
         op = "force_release" if force else "hold_release"
         request = {"op": op, "key": key, "outcome": outcome, "elapsed": elapsed, "user": user}
         return await self.choosers.call(request, retry=retry)
-
-    # Listings of selected hosts. A plain list is in order of host name.
-
-    async def listing(self, op: str, selection: Mapping[str, Any], **details: Any) -> Any:
-        """The whole answer, with its `rows` in the chooser's order."""
-        requests.check_names(selection, keywords.SELECTION)
-        chosen = requests.split(selection)[0]
-        if not callable(match := chosen.get("match")):
-            self._warn_of_versions(match)
-            return await self.ask(op, **requests.put_hosts(chosen), **details)
-        is_calendar = op == "reservations"  # Its hosts may be down, and not the caller's yet.
-        hosts = await self.hosts(
-            all=is_calendar, **chosen | ({"mine": None} if is_calendar else {})
-        )
-        names = {host["hostname"] for host in hosts}
-        answer = await self.ask(op, **requests.put_hosts(chosen | {"match": None}), **details)
-        answer["rows"] = [
-            row
-            for row in answer["rows"]
-            if names.intersection(row.get("hostnames") or [row.get("hostname")])
-        ]
-        return answer
-
-    async def rows(self, op: str, selection: Mapping[str, Any], **details: Any) -> list[Any]:
-        """In order of host name."""
-        return _by_hostname((await self.listing(op, selection, **details))["rows"])
-
-    async def hosts(
-        self, *, all: bool = False, **selection: Unpack[SelectionKeywords]
-    ) -> list[Host]:
-        """The selected hosts by name, reserved ones included unless `allow_reserved=False`.
-
-        With `all`, those that are down too. They have the fields `down` and `down_since`.
-        """
-        if callable(match := selection.get("match")):
-            hosts = await self.hosts(all=all, **selection | {"match": None})
-            return [host for host in hosts if requests.apply(match, host)]
-        rows = (await self.listing("hosts", selection, form="layers", all=bool(all)))["rows"]
-        return _by_hostname(list(map(Host, rows)))
-
-    async def get_host(self, name: str) -> Host | None:
-        """The host of that name, or None if no such host is reporting."""
-        return await self.find_host(name, with_down=False)
-
-    async def find_host(self, name: str, *, with_down: bool) -> Host | None:
-        answer = await self.ask("hosts", host=name, form="layers", if_known=True, all=with_down)
-        return Host(answer["rows"][0]) if answer["rows"] else None
-
-    async def host_fields(
-        self,
-        selection: Mapping[str, Any],
-        fields: Sequence[str] | None = None,
-        *,
-        with_down: bool = False,
-    ) -> list[Fields]:
-        """Each host's `hostname` and `slow`, and those of `fields` that it has; by default all."""
-        return await self.rows("hosts", selection, fields=fields, all=with_down)
-
-    async def host_changes(
-        self,
-        selection: Mapping[str, Any],
-        fields: Sequence[str] | None,
-        since: tuple[str, int] | None,
-    ) -> messages.HostListing:
-        """With the hosts that are down. `since` is the epoch and version of an earlier answer."""
-        epoch, version = since or (None, None)
-        return await self.listing(
-            "hosts", selection, fields=fields, epoch=epoch, since=version, all=True
-        )
-
-    async def host_classes(self, selection: Mapping[str, Any]) -> list[messages.ClassesRow]:
-        return await self.rows("hosts", selection, form="classes")
-
-    async def slots(self, selection: Mapping[str, Any]) -> list[messages.SlotsRow]:
-        return await self.rows("slots", selection)
-
-    async def processes(
-        self, selection: Mapping[str, Any], limit: int | None = None
-    ) -> list[messages.ProcessRow]:
-        """With `limit`, only that many of the busiest."""
-        return await self.rows("processes", selection, limit=limit)
-
-    async def hostnames(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
-        """The names of the hosts that `hosts` lists."""
-        return [row["hostname"] for row in await self.host_fields(selection, [])]
-
-    async def idle_host_names(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
-        """A host's name once for each of its free slots."""
-        return [row["hostname"] for row in await self.slots(selection) for _ in range(row["slots"])]
-
-    async def jobs(self, **selection: Unpack[SelectionKeywords]) -> int:
-        """The number of free slots."""
-        return sum(row["slots"] for row in await self.slots(selection))
-
-    async def cpus(self, **selection: Unpack[SelectionKeywords]) -> float:
-        """The CPUs of the hosts that a pick could choose from, busy or not."""
-        return sum(row["cpus"] for row in await self.slots(selection))
-
-    async def classes(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
-        """The classes that any selected host is in."""
-        rows = await self.host_classes(selection)
-        return sorted({name for row in rows for name in row["classes"]})
-
-    async def holds(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
-        """Everyone's holds, then the waiters; with a selection, the holds on those hosts."""
-        return (await self.listing("holds", selection))["rows"]
-
-    async def ps(
-        self, *, user: str | None = None, **selection: Unpack[SelectionKeywords]
-    ) -> list[dict[str, Any]]:
-        """Running jobs, then waiting ones; with a selection, the jobs on those hosts."""
-        return (await self.listing("ps", selection, user=user))["rows"]
-
-    async def gpus(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
-        """Each GPU of the selected hosts, by host and index, with its state and its users."""
-        return await self.rows("gpus", selection)
-
-    async def reservations(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
-        """Present and booked reservations and drains, by their starts. `mine` lists your own."""
-        return sorted(await self.rows("reservations", selection), key=lambda row: row["from"])
-
-    # Reports on the whole farm
-
-    async def counters(self) -> list[dict[str, Any]]:
-        """Each counter, such as a licence, by name: its total, what is used, and by whom."""
-        return (await self.ask("counters"))["rows"]
-
-    async def status(self) -> messages.Status:
-        return await self.ask("status")
-
-    async def shares(self) -> messages.Shares:
-        return await self.ask("shares")
-
-    async def health(
-        self, host: str | None = None, app: str | None = None, *, troubled: bool = False
-    ) -> messages.Health:
-        return await self.ask("health", host=host, app=app, troubled=troubled)
 
 
 def configured_api(

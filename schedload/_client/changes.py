@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
 from schedload._client import requests, steps
 from schedload._client.api import REPORTER_SECONDS, ChooserApi
 from schedload._client.failover import Waiter
 from schedload._client.local_times import local_sentence, local_text
+from schedload._client.rpc import OnWaiting
 from schedload._client.times import Moment, parse_period
 from schedload._model.addresses import format_address
 from schedload._model.errors import Error, RefusedError, UsageError, error_class
@@ -19,14 +20,13 @@ from schedload._model.fields import without_nil
 from schedload._model.text import some_of
 from schedload._model.units import format_duration, parse_switch, parse_wait
 from schedload._system.ids import new_id
+from schedload._wire import Message
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Hosts, ReserveKeywords
-    from schedload._client.rpc import OnWaiting
-    from schedload._wire import Message
 
-# It is given the answers of the hosts that were changed, even if others then raise an error.
-OnDone = Callable[[list["Message"]], None]
+# The keywords, besides `host`, by which `reserve` selects hosts.
+RESERVE_SELECTION = ("classes", "match", "pool")
 
 _POLL_SECONDS = 0.25
 _MOST_NAMED = 10
@@ -54,54 +54,6 @@ def _failure(failed: list[Message], count: int) -> Error:
     return error_class(code)(message, cause="hosts_failed", hosts=causes)
 
 
-async def _send(
-    api: ChooserApi, request: Message, on_done: OnDone | None, on_waiting: OnWaiting | None = None
-) -> list[Message]:
-    """Each host's answer, with its `hostname` if the request gave one."""
-    waiter = Waiter(wait, on_waiting) if (wait := request.get("wait")) else None
-    frame = requests.put_hosts(request | {"progress": bool(on_waiting)})
-    answer = await api.choosers.call(frame, extra_time=REPORTER_SECONDS, waiter=waiter)
-    answers: list[Message] = answer["rows"] or [answer | {"hostname": request["host"]}]
-    done = [one for one in answers if one["op"] == "ok"]
-    for notice in _notices(done):
-        if notice["code"] == _WARNING:
-            api.warn(local_text(notice))
-    failed = [one for one in answers if one["op"] != "ok"]
-    if (
-        done and failed and request.get("if_free")
-    ):  # `if_free` is used as a lock, so it takes all or none.
-        await cancel_booking(api, request["id"])
-        done = []
-    if done and request.get("from") and not answer["welcome"]["replicated"]:
-        _warn_of_standbys(api)
-    if on_done:
-        on_done(done)
-    if failed:
-        raise _failure(failed, len(answers))
-    return done
-
-
-def _warn_of_standbys(api: ChooserApi) -> None:
-    if len(api.choosers.connection.addresses) > 1 and (address := api.choosers.current):
-        api.warn(
-            f"only the chooser at {format_address(address)} knows of this booking until it starts,"
-            " since the choosers do not share a store"
-        )
-
-
-async def change_hosts(
-    api: ChooserApi, op: str, host: Hosts | None, on_done: OnDone | None = None, **arguments: object
-) -> list[Message]:
-    """None is this machine."""
-    return await _send(
-        api, {"op": op, "host": api.here if host is None else host, **arguments}, on_done
-    )
-
-
-async def cancel_booking(api: ChooserApi, name: str) -> None:
-    await _send(api, {"op": "cancel_booking", "id": name}, None)
-
-
 def _period(comment: str | None, duration: object, start: object, until: object) -> Message:
     if duration is not None and until is not None:
         raise UsageError("give only one of until and duration")
@@ -114,202 +66,193 @@ def rows_in(answers: list[Message]) -> list[Message]:
     return [one["reservation"] for one in answers]
 
 
-async def reserve_hosts(
-    api: ChooserApi,
-    selection: Mapping[str, Any],
-    *,
-    comment: str | None,
-    duration: object,
-    start: object,
-    until: object,
-    if_free: bool,
-    count: int | None,
-    wait: object,
-    on_done: OnDone | None = None,
-    on_waiting: OnWaiting | None = None,
-) -> list[Message]:
-    """Reserve every host that is named. With more of a selection, or a `count`, choose them."""
-    request = _period(comment, duration, start, until)
-    part = without_nil(requests.split(selection)[0])
-    seconds = parse_wait(wait or 0, "wait")
-    if count is None and part.keys() <= {"host"}:
-        host = part.setdefault("host", api.here)
-        if not seconds:
-            if parse_switch(if_free, "if_free"):
-                request |= {"if_free": True, "id": new_id()}
-            return rows_in(await change_hosts(api, "reserve", host, on_done, **request))
-        request["each"] = True
-    if callable(part.get("match")):
-        raise UsageError("reserve cannot use a function as its match; write an expression")
-    request |= {"op": "reserve_best", "id": new_id(), "count": count, "wait": seconds}
-    return rows_in(await _send(api, request | part, on_done, on_waiting))
+class Changes:
+    """A method that `_library/calls.py` lists is public. A host that is None is this machine.
 
+    `on_done` gets the answers of the hosts that were changed, even if others then raise an error.
+    `on_waiting` hears what a `reserve` or a `drain` is waiting for.
+    """
 
-async def drain_hosts(
-    api: ChooserApi,
-    host: Hosts | None,
-    *,
-    comment: str | None,
-    duration: object,
-    start: object,
-    until: object,
-    wait: object,
-    on_done: OnDone | None = None,
-    on_running: Callable[[str], None] | None = None,
-) -> list[Message]:
-    request, seconds = _period(comment, duration, start, until), parse_wait(wait or 0, "wait")
-    rows = rows_in(await change_hosts(api, "drain", host, on_done, **request))
-    if wait is not None and wait is not False:
-        await _await_idle(api, rows, seconds, on_running)
-    return rows
+    def __init__(
+        self,
+        api: ChooserApi,
+        on_done: Callable[[list[Message]], None] = lambda answers: None,
+        on_waiting: OnWaiting | None = None,
+    ) -> None:
+        self._api, self._on_done, self._on_waiting = api, on_done, on_waiting
 
-
-async def _await_idle(
-    api: ChooserApi,
-    drains: list[Message],
-    seconds: float,
-    on_running: Callable[[str], None] | None,
-) -> None:
-    """Return once each host is drained and nothing is held on it."""
-    give_up_at = time.monotonic() + seconds
-    left = {row["hostname"]: row for row in drains}
-    while True:
-        rows = [row for row in await api.reservations(host=list(left)) if row["kind"] == "drain"]
-        ids, now = {row["id"] for row in rows}, time.time()
-        present = {row["hostname"]: row for row in rows if row["from"] <= now}
-        for name, booked in list(left.items()):
-            if booked["from"] > now and booked["id"] in ids:
-                continue  # It has yet to start.
-            if name not in present:
-                raise RefusedError(f"the drain of {name} has ended before its jobs")
-            if not any(one["key"] for one in present[name]["running"]):
-                del left[name]
-        if not left:
-            return
-        busy = some_of(list(left), _MOST_NAMED)
-        if time.monotonic() >= give_up_at:
-            raise RefusedError(
-                f"after {format_duration(seconds)}, still waiting for {busy}; the drain stays, and"
-                " `rschedule reservations` shows what runs there"
-            )
-        if on_running:
-            on_running(f"waiting for {busy}")
-        await steps.sleep(
-            max(0, min(_POLL_SECONDS + len(left) / 1000, give_up_at - time.monotonic()))
+    async def _request(self, request: Message) -> list[Message]:
+        """Each host's answer, with its `hostname` if the request gave one."""
+        choosers, warn = self._api.choosers, self._api.warn
+        waiter = Waiter(wait, self._on_waiting) if (wait := request.get("wait")) else None
+        frame = requests.put_hosts(request | {"progress": bool(self._on_waiting)})
+        answer = await choosers.call(frame, extra_time=REPORTER_SECONDS, waiter=waiter)
+        answers: list[Message] = answer["rows"] or [answer | {"hostname": request["host"]}]
+        done = [one for one in answers if one["op"] == "ok"]
+        for notice in _notices(done):
+            if notice["code"] == _WARNING:
+                warn(local_text(notice))
+        failed = [one for one in answers if one["op"] != "ok"]
+        # `if_free` is used as a lock, so it takes all or none.
+        if done and failed and request.get("if_free"):
+            await Changes(self._api).release(id=request["id"])
+            done = []
+        has_standbys = (
+            len(choosers.connection.addresses) > 1 and not answer["welcome"]["replicated"]
         )
+        if done and request.get("from") and has_standbys and (address := choosers.current):
+            warn(
+                f"only the chooser at {format_address(address)} knows of this booking until it"
+                " starts, since the choosers do not share a store"
+            )
+        self._on_done(done)
+        if failed:
+            raise _failure(failed, len(answers))
+        return done
 
+    async def apply(self, op: str, host: Hosts | None, **arguments: object) -> list[Message]:
+        host = self._api.here if host is None else host
+        return await self._request({"op": op, "host": host, **arguments})
 
-# The library's calls. A host that is None is this machine.
+    async def reserve(
+        self,
+        host: Hosts | None = None,
+        comment: str | None = None,
+        duration: float | str | None = None,
+        *,
+        start: Moment | None = None,
+        until: Moment | None = None,
+        if_free: bool = False,
+        count: int | None = None,
+        wait: float | str | bool | None = None,
+        **selection: Unpack[ReserveKeywords],
+    ) -> list[dict[str, Any]]:
+        """Keep others' picks off reservable hosts, until `release`, `until` or for `duration`.
 
+        With a selection or a `count`, it takes the best free ones. `if_free` refuses a host that
+        you have reserved already. It returns what it made, as `reservations` would list it.
+        """
+        requests.check_names(selection, RESERVE_SELECTION)
+        request = _period(comment, duration, start, until)
+        part = without_nil(requests.split({"host": host, **selection})[0])
+        seconds = parse_wait(wait or 0, "wait")
+        if count is None and part.keys() <= {"host"}:
+            host = part.setdefault("host", self._api.here)
+            if not seconds:
+                if parse_switch(if_free, "if_free"):
+                    request |= {"if_free": True, "id": new_id()}
+                return rows_in(await self.apply("reserve", host, **request))
+            request["each"] = True
+        if callable(part.get("match")):
+            raise UsageError("reserve cannot use a function as its match; write an expression")
+        request |= {"op": "reserve_best", "id": new_id(), "count": count, "wait": seconds}
+        return rows_in(await self._request(request | part))
 
-async def reserve(
-    api: ChooserApi,
-    host: Hosts | None = None,
-    comment: str | None = None,
-    duration: float | str | None = None,
-    *,
-    start: Moment | None = None,
-    until: Moment | None = None,
-    if_free: bool = False,
-    count: int | None = None,
-    wait: float | str | bool | None = None,
-    **selection: Unpack[ReserveKeywords],
-) -> list[dict[str, Any]]:
-    """Keep others' picks off reservable hosts, until `release`, `until` or for `duration`.
+    async def release(self, host: Hosts | None = None, *, id: str | None = None) -> bool:
+        """End present reservations, and say whether there was one.
 
-    With a selection or a `count`, it takes the best free ones. `if_free` refuses a host that you
-    have reserved already. It returns what it made, as `reservations` would list it.
-    """
-    requests.check_names(selection, ("classes", "match", "pool"))
-    return await reserve_hosts(
-        api, {"host": host, **selection}, comment=comment, duration=duration, start=start,
-        until=until, if_free=if_free, count=count, wait=wait,
-    )  # fmt: skip
+        With `id`, cancel that reservation or drain, started or not. An unknown id is refused.
+        """
+        if id is None:
+            return any(answer["released"] for answer in await self.apply("release", host))
+        if host is not None:
+            raise UsageError("give only one of host and id")
+        await self._request({"op": "cancel_booking", "id": id})
+        return True
 
+    async def drain(
+        self,
+        host: Hosts | None = None,
+        comment: str | None = None,
+        duration: float | str | None = None,
+        *,
+        start: Moment | None = None,
+        until: Moment | None = None,
+        wait: float | str | bool | None = None,
+    ) -> list[dict[str, Any]]:
+        """Close hosts to new work, even ones that are down. `wait` waits for their jobs to end.
 
-async def release(api: ChooserApi, host: Hosts | None = None, *, id: str | None = None) -> bool:
-    """End present reservations, and say whether there was one.
+        It returns what it made, as `reservations` would list it.
+        """
+        request, seconds = _period(comment, duration, start, until), parse_wait(wait or 0, "wait")
+        rows = rows_in(await self.apply("drain", host, **request))
+        if wait is not None and wait is not False:
+            await self._await_idle(rows, seconds)
+        return rows
 
-    With `id`, cancel that reservation or drain, started or not. An unknown id is refused.
-    """
-    if id is None:
-        return any(answer["released"] for answer in await change_hosts(api, "release", host))
-    if host is not None:
-        raise UsageError("give only one of host and id")
-    await cancel_booking(api, id)
-    return True
+    async def _await_idle(self, drains: list[Message], seconds: float) -> None:
+        """Return once each host is drained and nothing is held on it."""
+        give_up_at = time.monotonic() + seconds
+        left = {row["hostname"]: row for row in drains}
+        while True:
+            bookings = await self._api.reservations(host=list(left))
+            rows = [row for row in bookings if row["kind"] == "drain"]
+            ids, now = {row["id"] for row in rows}, time.time()
+            present = {row["hostname"]: row for row in rows if row["from"] <= now}
+            for name, booked in list(left.items()):
+                if booked["from"] > now and booked["id"] in ids:
+                    continue  # It has yet to start.
+                if name not in present:
+                    raise RefusedError(f"the drain of {name} has ended before its jobs")
+                if not any(one["key"] for one in present[name]["running"]):
+                    del left[name]
+            if not left:
+                return
+            busy = some_of(list(left), _MOST_NAMED)
+            pause = min(_POLL_SECONDS + len(left) / 1000, give_up_at - time.monotonic())
+            if pause <= 0:
+                raise RefusedError(
+                    f"after {format_duration(seconds)}, still waiting for {busy}; the drain stays,"
+                    " and `rschedule reservations` shows what runs there"
+                )
+            if self._on_waiting:
+                self._on_waiting({"next": pause, "reason": busy})
+            await steps.sleep(pause)
 
+    async def undrain(self, host: Hosts | None = None) -> None:
+        """Open drained hosts to new work."""
+        await self.apply("undrain", host)
 
-async def drain(
-    api: ChooserApi,
-    host: Hosts | None = None,
-    comment: str | None = None,
-    duration: float | str | None = None,
-    *,
-    start: Moment | None = None,
-    until: Moment | None = None,
-    wait: float | str | bool | None = None,
-) -> list[dict[str, Any]]:
-    """Close hosts to new work, even ones that are down. `wait` waits for their jobs to end.
+    async def forget(self, host: Hosts) -> None:
+        """Remove hosts that are down for good, with their bookings and track records."""
+        await self.apply("forget", host or "")
 
-    It returns what it made, as `reservations` would list it.
-    """
-    return await drain_hosts(
-        api, host, comment=comment, duration=duration, start=start, until=until, wait=wait
-    )
+    async def set_stored(self, /, host: Hosts | None = None, **fields: Any) -> None:
+        """Set fields that a host keeps across reboots. None removes one."""
+        await self.apply("set_stored", host, fields=fields)
 
+    async def set_const(self, /, host: Hosts | None = None, **fields: Any) -> None:
+        """Set fields until a host's reporter restarts."""
+        await self.apply("set_const", host, fields=fields)
 
-async def undrain(api: ChooserApi, host: Hosts | None = None) -> None:
-    """Open drained hosts to new work."""
-    await change_hosts(api, "undrain", host)
+    async def fixed_load(
+        self, pid: int | None = None, *, load: float = 1, host: Hosts | None = None
+    ) -> None:
+        """Count a process and its descendants as `load` until it ends; 0 removes a fixed load.
 
+        The process, by default this one, is on `host`; for a fake host it is on this machine.
+        """
+        pid = os.getpid() if pid is None else pid
+        answers: list[Message] = []
+        try:
+            await Changes(self._api, answers.extend).apply("fixed_load", host, pid=pid, load=load)
+        finally:
+            for fake in (answer["fake"] for answer in answers if "fake" in answer):
+                await self._fix_on_fake(fake, pid, load)
 
-async def forget(api: ChooserApi, host: Hosts) -> None:
-    """Remove hosts that are down for good, with their bookings and track records."""
-    await change_hosts(api, "forget", host or "")
+    async def _fix_on_fake(self, fake: str, pid: int, load: float) -> None:
+        key = f"fixed-{pid}-{self._api.here[:50]}-{fake[:60]}"
+        if load:
+            from schedload._client.follower import follow
 
+            request = {"host": fake, "hold_load": load, "hold_key": key, "fixed_pid": pid}
+            await steps.off_loop(lambda: follow(self._api.choosers.connection, request))
+        else:
+            await self._api.hold_release(key)
 
-async def set_stored(api: ChooserApi, /, host: Hosts | None = None, **fields: Any) -> None:
-    """Set fields that a host keeps across reboots. None removes one."""
-    await change_hosts(api, "set_stored", host, fields=fields)
-
-
-async def set_const(api: ChooserApi, /, host: Hosts | None = None, **fields: Any) -> None:
-    """Set fields until a host's reporter restarts."""
-    await change_hosts(api, "set_const", host, fields=fields)
-
-
-async def fixed_load(
-    api: ChooserApi, pid: int | None = None, *, load: float = 1, host: Hosts | None = None
-) -> None:
-    """Count a process and its descendants as `load` until it ends; 0 removes a fixed load.
-
-    The process, by default this one, is on `host`; for a fake host it is on this machine.
-    """
-    pid = os.getpid() if pid is None else pid
-    answers: list[dict[str, Any]] = []
-    try:
-        await change_hosts(api, "fixed_load", host, on_done=answers.extend, pid=pid, load=load)
-    finally:
-        for fake in (answer["fake"] for answer in answers if "fake" in answer):
-            await _fix_on_fake(api, fake, pid, load)
-
-
-async def _fix_on_fake(api: ChooserApi, fake: str, pid: int, load: float) -> None:
-    key = f"fixed-{pid}-{api.here[:50]}-{fake[:60]}"
-    if load:
-        from schedload._client.follower import follow
-
-        request = {"host": fake, "hold_load": load, "hold_key": key, "fixed_pid": pid}
-        await steps.off_loop(lambda: follow(api.choosers.connection, request))
-    else:
-        await api.hold_release(key)
-
-
-async def cmnd_comment(
-    api: ChooserApi, pid: int | None = None, *, comment: str, host: Hosts | None = None
-) -> None:
-    """Label a process and its descendants in listings, until it ends."""
-    await change_hosts(
-        api, "cmnd_comment", host, pid=os.getpid() if pid is None else pid, comment=comment
-    )
+    async def cmnd_comment(
+        self, pid: int | None = None, *, comment: str, host: Hosts | None = None
+    ) -> None:
+        """Label a process and its descendants in listings, until it ends."""
+        pid = os.getpid() if pid is None else pid
+        await self.apply("cmnd_comment", host, pid=pid, comment=comment)

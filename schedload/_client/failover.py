@@ -6,14 +6,16 @@ import getpass
 import os
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
 from schedload._client.local_times import show_time
-from schedload._client.rpc import Channel, ChooserUnreachable
-from schedload._model.addresses import format_address
+from schedload._client.rpc import Channel, ChooserUnreachable, OnWaiting
+from schedload._config.settings import Connection
+from schedload._model.addresses import Address, format_address
 from schedload._model.errors import (
     AuthError,
     ChooserTooOld,
@@ -23,16 +25,12 @@ from schedload._model.errors import (
     error_from_frame,
     recast,
 )
-from schedload._wire import PROTOCOL_VERSION
+from schedload._wire import PROTOCOL_VERSION, Message
 
 if TYPE_CHECKING:
     import ssl
 
-    from schedload._client.rpc import OnWaiting
-    from schedload._config.settings import Connection
-    from schedload._model.addresses import Address
     from schedload._model.messages import Hello, Waiting
-    from schedload._wire import Message
 
 DEFAULT_TIMEOUT = 10
 # If there are several choosers, fail over after this long without an answer.
@@ -44,6 +42,9 @@ _FAIL_BACK_TIMEOUT = 0.3
 # A chooser that timed out is tried last for this long.
 _DEMOTE_SECONDS = 4
 _MAX_IDLE = 8
+_ADVICE = "check dhost, and that slchoosed runs"
+# The operations that grant something.
+_GRANTING = ("pick", "reserve_best")
 
 
 def user_name() -> str:
@@ -53,15 +54,11 @@ def user_name() -> str:
         return str(os.getuid())
 
 
-# For each operation that grants something, the request that gives a grant back.
-_UNDOING: dict[str, Callable[[Message, Message], Message]] = {
-    "pick": lambda request, grant: {
-        "op": "hold_release",
-        "key": grant["key"],
-        "session": request.get("session"),
-    },
-    "reserve_best": lambda request, grant: {"op": "cancel_booking", "id": request["id"]},
-}
+def _undoing(request: Message, grant: Message) -> Message:
+    """The request that gives a grant back."""
+    if request["op"] == "pick":
+        return {"op": "hold_release", "key": grant["key"], "session": request.get("session")}
+    return {"op": "cancel_booking", "id": request["id"]}
 
 
 class _FailedBack(Exception):
@@ -156,7 +153,7 @@ class Choosers:
 
     async def connect(self) -> Channel:
         """A new connection to the first chooser that answers."""
-        problems, is_electing, refusal = [], False, None
+        problems, cause, refusal = [], "", None
         order = sorted(
             self._addresses, key=lambda one: (self._is_demoted(one), one != self.current)
         )
@@ -165,12 +162,11 @@ class Choosers:
                 return await self.open(address, self.answer_timeout)
             except ChooserUnreachable as failure:
                 problems.append(f"{format_address(address)}: {failure}")
-                is_electing |= failure.cause == "not_leader"
+                if failure.cause == "not_leader":  # An election may be under way.
+                    cause = failure.cause
             except AuthError as error:
                 refusal = refusal or error
-        raise refusal or ChooserUnreachable(
-            "; ".join(problems), "not_leader" if is_electing else ""
-        )
+        raise refusal or ChooserUnreachable("; ".join(problems), cause=cause)
 
     async def fail_back(self) -> None:
         """On a standby, now and then see whether an earlier choice answers again."""
@@ -179,11 +175,9 @@ class Choosers:
         self._fail_back_at = monotonic() + _FAIL_BACK_SECONDS
         for address in self._addresses[: self._addresses.index(self.current)]:
             if not self._is_demoted(address):
-                try:
+                with suppress(ChooserUnreachable, AuthError, ChooserTooOld):
                     self._idle.append(await self.open(address, _FAIL_BACK_TIMEOUT))
                     return
-                except (ChooserUnreachable, AuthError, ChooserTooOld):
-                    pass
 
     def _idle_channel(self) -> Channel | None:
         if self.is_closed:
@@ -235,16 +229,15 @@ class Choosers:
             if isinstance(error, ChooserUnreachable):
                 self.note_failure(channel.address, error)
                 self._close_idle()
-            elif request["op"] in _UNDOING and not isinstance(error, GeneratorExit):
+            elif request["op"] in _GRANTING and not isinstance(error, GeneratorExit):
                 grant = await channel.withdraw()
         finally:
             channel.close()
         if grant is None or isinstance(error, _FailedBack | Outdated):
             return grant
-        try:
-            await self.call(_UNDOING[request["op"]](request, grant), retry=False)
-        except Error:
-            pass  # A hold ends by itself: at its owner's next beat, or when its time is up.
+        # If this fails, a hold ends at its owner's next beat, or when its time is up.
+        with suppress(Error):
+            await self.call(_undoing(request, grant), retry=False)
         return None
 
     async def _on_waiting(self, channel: Channel, waiter: Waiter, progress: Waiting) -> None:
@@ -287,9 +280,7 @@ class Choosers:
                 if not may_return or monotonic() >= give_up_at:
                     if retry:
                         self.current = None
-                    problem = (
-                        f"no chooser answered ({failure}); check dhost, and that slchoosed runs"
-                    )
+                    problem = f"no chooser answered ({failure}); {_ADVICE}"
                     raise UnavailableError(self.connection.with_origin(problem)) from None
                 if waiter and waiter.queued_at is not None and waiter.on_waiting:
                     waiter.on_waiting({"next": _RETRY_SECONDS})  # It may raise, to end the wait.
@@ -299,11 +290,9 @@ class Choosers:
 
     def _close_idle(self) -> None:
         idle, self._idle = self._idle, []
-        while True:
-            try:
+        with suppress(IndexError):  # Another thread may take the last one first.
+            while idle:
                 idle.pop().close()
-            except IndexError:
-                return
 
     def close(self) -> None:
         self.is_closed = True

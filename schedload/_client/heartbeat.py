@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Iterator
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 from weakref import WeakSet
 
 import msgpack
@@ -76,9 +76,7 @@ class Heartbeat:
     def reset(self) -> None:
         """Forget every hold. A forked child closes its copy of the channel, or the chooser would
         not see the parent die."""
-        if self._heartbeat_channel:
-            self._heartbeat_channel.close()
-        self._heartbeat_channel = None
+        self._hang_up()
         self.session = os.urandom(8).hex()
         self._lock = threading.Lock()
         self._tried = threading.Condition()
@@ -86,6 +84,7 @@ class Heartbeat:
         self._pending: dict[int, str] = {}
         # The jobs that some of those requests may start.
         self._expected: dict[int, OwnedJob] = {}
+        # `_changes` counts changes to the holds, and `_needed_for` is the serial at `_needed_at`.
         self._serial = self._changes = self._needed_for = self._tries = 0
         # Grants up to this serial may have expired, because no beat was sent for too long.
         self._maybe_expired_serial = 0
@@ -229,7 +228,7 @@ class Heartbeat:
             if self._heartbeat_channel is None:
                 self._heartbeat_channel, self._agreed = await choosers.connect(), ()
             await self._beat(self._heartbeat_channel)
-        except (ChooserUnreachable, Error) as error:
+        except Error as error:
             if self._heartbeat_channel and isinstance(error, ChooserUnreachable):
                 choosers.note_failure(self._heartbeat_channel.address, error)
             await self._go_away()
@@ -242,8 +241,7 @@ class Heartbeat:
         answer = await channel.ask(request, self._choosers.answer_timeout)
         if answer["op"] == "error":
             raise ChooserUnreachable(answer["message"])
-        accepted: BeatAnswer = answer
-        return accepted
+        return cast("BeatAnswer", answer)
 
     async def _beat(self, channel: Channel) -> None:
         sent_at = monotonic()

@@ -5,18 +5,15 @@ from __future__ import annotations
 import json
 import re
 import time
-from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from schedload._client.api import ChooserApi, each_chooser
 from schedload._client.requests import is_list
 from schedload._model.errors import Error, UsageError
 from schedload._model.sentences import Sentence
 from schedload._model.units import DAY, EARLIEST_DATE, brief, parse_duration
-
-T = TypeVar("T")
 
 Row = dict[str, Any]
 Moment = float | str | datetime
@@ -108,15 +105,13 @@ def parse_past(since: Moment | None, until: Moment | None) -> tuple[float, float
     return start, end
 
 
-async def ask_each(
-    api: ChooserApi, what: str, ask: Callable[[ChooserApi], Awaitable[T]]
-) -> list[T]:
-    """The choosers' answers. It warns of each that is missing, and fails if all are."""
+async def gather(api: ChooserApi, what: str, op: str, query: Row) -> list[Any]:
+    """Each chooser's answer. It warns of each that is missing, and fails if all are."""
     answers, errors = [], []
     with each_chooser(api) as choosers:
         for chooser in choosers or [api]:
             try:
-                answers.append(await ask(chooser))
+                answers.append(await chooser.ask(op, **query))
             except Error as error:
                 errors.append(error)
     if not answers:
@@ -133,9 +128,7 @@ async def read_history(
     if is_list(str(filters.get("host"))):
         raise UsageError("history takes one host, not a list")
     start, end = parse_past(since, until)
-    answers = await ask_each(
-        api, "history", lambda chooser: chooser.ask("history", since=start, until=end, **filters)
-    )
+    answers = await gather(api, "history", "history", {"since": start, "until": end, **filters})
     parts = [[row for page in one["rows"] for row in json.loads(page)] for one in answers]
     for problem in filter(None, (one["problem"] for one in answers)):
         api.warn(f"the latest rows may be missing: {problem}")

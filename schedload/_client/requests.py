@@ -46,7 +46,7 @@ def is_list(host: str) -> bool:
 
 def memory_warning(request: Mapping[str, Any]) -> str | None:
     """Other schedulers take a bare number as megabytes."""
-    if 0 < (size := parse_size(request.get("mem") or 0, "mem")) < MB:
+    if (mem := request.get("mem")) and 0 < (size := parse_size(mem, "mem")) < MB:
         return f"mem is only {size} bytes; for more, give a unit, as in {size}M"
     return None
 

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from schedload._client import requests
 from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.starting import end_frame, start_frame, take_answer
+from schedload._model.messages import CopyEnding, JobResult, Started
 from schedload._wire import Message
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding, JobResult, Started
 
 
 class End(NamedTuple):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
 from schedload._model.addresses import Address, format_address
-from schedload._model.errors import AuthError, ProtocolError, error_from_frame
+from schedload._model.errors import AuthError, Error, ProtocolError, error_from_frame
 from schedload._wire import MAX_ANSWER, Decoder, Message, check_revision, encode
 
 if TYPE_CHECKING:
@@ -38,21 +39,19 @@ _CERTIFICATE_CAUSES = {
     64: "certificate_name",
     92: "certificate_key_usage",
 }
+# OpenSSL's reasons when the peer answers in the clear.
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 
 
-class ChooserUnreachable(Exception):
-    """This chooser did not answer. Another may, or this one later. `cause` is as an Error's."""
-
-    def __init__(self, reason: str, cause: str = "", **fields: Any) -> None:
-        super().__init__(reason)
-        self.cause, self.fields = cause, fields
+class ChooserUnreachable(Error):
+    """This chooser did not answer. Another may, or this one later."""
 
 
 def _unreachable(error: OSError | ProtocolError) -> ChooserUnreachable:
     if isinstance(error, TimeoutError):
-        return ChooserUnreachable("it did not answer in time", "timed_out")
+        return ChooserUnreachable("it did not answer in time", cause="timed_out")
     if isinstance(error, OSError) and error.strerror:
-        return ChooserUnreachable(error.strerror, _CAUSES.get(error.errno or 0, ""))
+        return ChooserUnreachable(error.strerror, cause=_CAUSES.get(error.errno or 0, ""))
     return ChooserUnreachable(str(error))
 
 
@@ -65,10 +64,7 @@ def _check_tls_failure(error: OSError, host: str) -> None:
             f"the certificate of {host} is not trusted: {error.verify_message}; check tls_ca",
             cause=_CERTIFICATE_CAUSES.get(error.verify_code, "certificate_untrusted"),
         ) from None
-    if isinstance(error, ssl.SSLError) and error.reason in (
-        "WRONG_VERSION_NUMBER",
-        "RECORD_LAYER_FAILURE",
-    ):
+    if isinstance(error, ssl.SSLError) and error.reason in _NOT_TLS:
         message = f"the chooser on {host} does not speak TLS, and tls_ca is set"
         raise AuthError(message, cause="tls_absent") from None
 
@@ -106,7 +102,7 @@ class Channel:
             raise error_from_frame(answer)
         if answer["op"] != "welcome":
             message = str(answer.get("message", "it is not a chooser"))
-            raise ChooserUnreachable(message, answer.get("cause", ""))
+            raise ChooserUnreachable(message, cause=answer.get("cause", ""))
         check_revision(answer, format_address(self.address))
         self.welcome: Welcome = answer
 
@@ -149,7 +145,8 @@ class Channel:
                 if on_waiting:
                     await on_waiting(frame)
             elif op == "error" and frame["code"] in ("not_leader", "protocol"):
-                raise ChooserUnreachable(frame["message"], frame["code"], **frame.get("fields", {}))
+                fields = frame.get("fields", {})
+                raise ChooserUnreachable(frame["message"], cause=frame["code"], **fields)
             else:
                 frame["rows"] = rows
                 return frame
@@ -178,18 +175,12 @@ class Channel:
 
     async def send_last(self, message: Message) -> None:
         """Send something that needs no answer, if that can be done at once, and close."""
-        try:
+        with self._socket, suppress(OSError):
             await steps.exchange(self._socket, encode(message), 0)
-        except OSError:
-            pass
-        finally:
-            self.close()
 
     def _shut(self, how: int) -> None:
-        try:
+        with suppress(OSError):
             socket.socket.shutdown(self._socket, how)  # SSLSocket.shutdown would turn TLS off.
-        except OSError:
-            pass
 
     def interrupt(self) -> None:
         """From another thread or task: make a call in progress fail."""

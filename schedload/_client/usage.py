@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from schedload._client.api import ChooserApi
-from schedload._client.history import Moment, Row, ask_each, parse_past
+from schedload._client.history import Moment, Row, gather, parse_past
 from schedload._model.errors import UsageError
+from schedload._model.messages import UsageSamples, UsageSpan
 from schedload._model.text import parse_any_name
 from schedload._model.units import format_duration, parse_duration
 from schedload._model.usage import AMOUNTS, KINDS, MAX_STEPS, RESOURCES, parse_kind
-
-if TYPE_CHECKING:
-    from schedload._model.messages import UsageSamples, UsageSpan
-
 
 # A kind, a name, and the number of a step.
 _Key = tuple[str, str, int]
@@ -94,8 +91,8 @@ def _edges(start: float, end: float, step: float | None) -> list[float]:
 
 async def read_usage(
     api: ChooserApi,
-    since: Moment | None,
-    until: Moment | None,
+    since: Moment | None = None,
+    until: Moment | None = None,
     *,
     by: str | None = None,
     name: str | None = None,
@@ -105,17 +102,16 @@ async def read_usage(
     start, end = parse_past(since, until)
     step = None if step is None else parse_duration(step, "step")
     edges = _edges(start, max(start, time.time()) if end is None else end, step)
+    is_named = name is not None and (by, name) != ("farm", "")
     query = {
         "since": start,
         "until": end,
         "by": None if by is None else parse_kind(by, "by"),
-        "name": None
-        if name is None or (by, name) == ("farm", "")
-        else parse_any_name(name, "name"),
+        "name": parse_any_name(name, "name") if is_named else None,
         "step": step,
         "steps": None if step is None else len(edges) - 1,
     }
-    answers = await ask_each(api, "usage", lambda one: one.ask("usage_samples", **query))
+    answers = await gather(api, "usage", "usage_samples", query)
     # Two addresses may lead to one chooser.
     parts = list({answer["epoch"]: answer for answer in answers}.values())
     for problem in filter(None, (one["problem"] for one in parts)):

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+
+import yaml
 
 from schedload._config import schema
 from schedload._model.addresses import DEFAULT_PORT, parse_choosers, parse_port
 from schedload._model.errors import UsageError
 from schedload._model.text import bare_token, parse_text
 from schedload._model.units import brief, parse_duration
-
-if TYPE_CHECKING:
-    import yaml
 
 
 def _dhost(text: str, _what: str) -> str:

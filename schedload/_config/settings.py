@@ -159,3 +159,6 @@ class Connection:
         connection.user, connection.origin = user, ""
         connection._check_token_is_safe()
         return connection
+
+
+read_connection = Connection

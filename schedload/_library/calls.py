@@ -6,8 +6,9 @@ import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Unpack
 
-from schedload._client import changes, history, steps
+from schedload._client import history, steps
 from schedload._client.api import ChooserApi, configured_api
+from schedload._client.changes import Changes
 from schedload._library.driven import api_call, call
 from schedload._model.units import parse_wait
 
@@ -34,6 +35,7 @@ class Calls:
         timeout: float | str | None = None,
     ) -> None:
         self._api = configured_api(dhost, port, config, token, tls_ca, timeout)
+        self._changes = Changes(self._api)
 
     async def _finish_submitted(self) -> None:
         if self._submitted:
@@ -69,15 +71,15 @@ class Calls:
     ps = api_call(ChooserApi.ps)
     history = api_call(history.history)
 
-    reserve = api_call(changes.reserve)
-    release = api_call(changes.release)
-    drain = api_call(changes.drain)
-    undrain = api_call(changes.undrain)
-    forget = api_call(changes.forget)
-    set_stored = api_call(changes.set_stored)
-    set_const = api_call(changes.set_const)
-    fixed_load = api_call(changes.fixed_load)
-    cmnd_comment = api_call(changes.cmnd_comment)
+    reserve = api_call(Changes.reserve, on="_changes")
+    release = api_call(Changes.release, on="_changes")
+    drain = api_call(Changes.drain, on="_changes")
+    undrain = api_call(Changes.undrain, on="_changes")
+    forget = api_call(Changes.forget, on="_changes")
+    set_stored = api_call(Changes.set_stored, on="_changes")
+    set_const = api_call(Changes.set_const, on="_changes")
+    fixed_load = api_call(Changes.fixed_load, on="_changes")
+    cmnd_comment = api_call(Changes.cmnd_comment, on="_changes")
 
     # These import `_jobs` when they are first used, since it is large and needs Unix.
 

@@ -33,11 +33,13 @@ class call(Generic[P, T]):
         def __get__(self, instance: object, owner: type) -> Any: ...
 
 
-def api_call(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> call[P, T]:
-    """A `call` of a function whose first argument is the client's `ChooserApi`."""
+def api_call(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], on: str = "_api"
+) -> call[P, T]:
+    """A `call` of a function whose first argument is the client's attribute `on`."""
 
     def on_api(self: Any, /, *arguments: P.args, **keywords: P.kwargs) -> Coroutine[Any, Any, T]:
-        return method(self._api, *arguments, **keywords)
+        return method(getattr(self, on), *arguments, **keywords)
 
     return call(wraps(method)(on_api))
 

@@ -144,10 +144,9 @@ _MOST_COMPARED = 200
 E = TypeVar("E", bound=Error)
 
 
-def first_in(group: ExceptionGroup[Exception]) -> Exception:
+def first_in(error: BaseException) -> BaseException:
     """The first error, however deeply the nurseries have wrapped it."""
-    error = group.exceptions[0]
-    return first_in(error) if isinstance(error, ExceptionGroup) else error
+    return first_in(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def error_class(code: str) -> type[Error]:

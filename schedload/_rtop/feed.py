@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
-from schedload._model.messages import GpuRow, HealthRow, HoldRow, Shares
+from schedload._model.messages import HealthRow, HoldRow
 from schedload._rtop.selection import Selection
 from schedload._rtop.tracker import FIELDS, Row, Tracker
 
@@ -35,7 +36,7 @@ class _Question(NamedTuple):
     # When this changes, the question is asked again at once.
     about: Hashable
     period: float
-    ask: Callable[[Subscription], Any]
+    ask: Callable[[], Coroutine[Any, Any, Any]]
 
 
 class Feed:
@@ -93,41 +94,45 @@ class Feed:
             if self._is_stopped or (about == was_about and began < answered_at + rest):
                 continue
             self.asking_since = self.asking_since or began
-            answer = ask(subscription)
+            answer = block(ask())
             self.asking_since = None
             self._costs[topic].append(monotonic() - began)
             self._answered[topic] = about, monotonic()
             self._deliver(topic, answer)
 
     def _questions(self, subscription: Subscription) -> Iterator[_Question]:
-        selection, panes = subscription.selection, subscription.panes
-        if subscription.host:
-            yield _Question("host", subscription.host, 2, self._host)
+        selection, panes, host = subscription
+        api, chosen = self._api, selection.keywords()
+        if host:
+            yield _Question("host", host, 2, partial(self._host, host))
         else:
             self._answered.pop("host", None)
         # Asked even while hidden: they decide whether their tabs show, and which hosts are marked.
         yield _Question("health", None, 2 if "health" in panes else 10, self._health)
-        yield _Question("shares", None, 2 if panes & {"shares", "pools"} else 60, self._shares)
+        period = 2 if panes & {"shares", "pools"} else 60
+        yield _Question("shares", None, period, partial(api.ask, "shares"))
         if "hosts" in panes:
             yield _Question("classes", None, 1 if self._has_new_hosts else 15, self._classes)
-        yield _Question("hosts", selection, 1, self._hosts)
-        yield _Question("queue", "waiters" in panes, 1, self._queue)
-        is_shown = "gpus" in panes
-        yield _Question("gpus", is_shown and selection, 1 if is_shown else 10, self._gpus)
-        yield _Question(
-            "counters", "counters" in panes, 1 if "counters" in panes else 30, self._counters
-        )
+        yield _Question("hosts", selection, 1, partial(self._hosts, selection))
+        limit = MOST_ROWS if "waiters" in panes else 1
+        yield _Question("queue", limit, 1, partial(self._queue, limit))
+        if "gpus" in panes:
+            yield _Question("gpus", selection, 1, partial(api.rows, "gpus", chosen))
+        else:  # One row shows whether the farm has any GPU.
+            yield _Question("gpus", None, 10, partial(api.rows, "gpus", {}, limit=1))
+        period = 1 if "counters" in panes else 30
+        yield _Question("counters", period, period, api.counters)
         if "holds" in panes:
-            yield _Question("holds", selection, 1, self._holds)
+            yield _Question("holds", selection, 1, partial(self._holds, selection))
         if "processes" in panes:
-            yield _Question("processes", selection, 3, self._processes)
+            yield _Question("processes", selection, 3, partial(api.processes, chosen, MOST_ROWS))
 
-    def _hosts(self, subscription: Subscription) -> object:
-        if subscription.selection != self._tracked:
-            self._tracked = subscription.selection
+    async def _hosts(self, selection: Selection) -> object:
+        if selection != self._tracked:
+            self._tracked = selection
             self._tracker.start_over()
         before = self._tracker.position
-        answer = block(self._api.host_changes(subscription.selection.keywords(), FIELDS, before))
+        answer = await self._api.host_changes(selection.keywords(), FIELDS, before)
         if before and before[0] != answer["epoch"]:
             self._answered.clear()  # A new chooser may have other pools and accounts.
         known = self._tracker.classes
@@ -136,56 +141,30 @@ class Feed:
         )
         return self._tracker.update(answer, monotonic())
 
-    def _classes(self, subscription: Subscription) -> list[str]:
-        rows = block(self._api.host_classes({}))
+    async def _classes(self) -> list[str]:
+        rows = await self._api.host_classes({})
         self._tracker.classes = {row["hostname"]: " ".join(row["classes"]) for row in rows}
         self._has_new_hosts = False
         return sorted({name for row in rows for name in row["classes"]})
 
-    def _health(self, subscription: Subscription) -> list[HealthRow]:
-        rows = block(self._api.health(troubled=True))["rows"]
+    async def _health(self) -> list[HealthRow]:
+        rows = (await self._api.health(troubled=True))["rows"]
         self._tracker.note_troubles(rows)
         return rows
 
-    def _shares(self, subscription: Subscription) -> Shares:
-        return block(self._api.shares())
-
-    def _gpus(self, subscription: Subscription) -> list[GpuRow]:
-        """While the pane is hidden, fetch one row, to learn whether the farm has any GPU."""
-        if "gpus" in subscription.panes:
-            return block(self._api.rows("gpus", subscription.selection.keywords()))
-        return block(self._api.rows("gpus", {}, limit=1))
-
-    def _counters(self, subscription: Subscription) -> object:
-        return block(self._api.counters())
-
-    def _queue(self, subscription: Subscription) -> Row:
+    async def _queue(self, limit: int) -> Row:
         """The farm's counts, and its waiters, which are on no host that could be selected."""
-        answer = block(
-            self._api.listing(
-                "holds", {}, limit=MOST_ROWS if "waiters" in subscription.panes else 1
-            )
-        )
+        answer = await self._api.listing("holds", {}, limit=limit)
         waiters = (row for row in answer["rows"] if row["state"] == "waiting")
         return {**answer, "rows": [{**row, "place": place} for place, row in enumerate(waiters, 1)]}
 
-    def _holds(self, subscription: Subscription) -> list[HoldRow]:
-        rows = block(
-            self._api.listing("holds", subscription.selection.keywords(), limit=MOST_ROWS)
-        )["rows"]
-        return [row for row in rows if row["state"] == "held"]
+    async def _holds(self, selection: Selection) -> list[HoldRow]:
+        answer = await self._api.listing("holds", selection.keywords(), limit=MOST_ROWS)
+        return [row for row in answer["rows"] if row["state"] == "held"]
 
-    def _processes(self, subscription: Subscription) -> object:
-        return block(self._api.processes(subscription.selection.keywords(), limit=MOST_ROWS))
-
-    def _host(self, subscription: Subscription) -> Row:
-        details: Row = {
-            "name": subscription.host,
-            "host": block(self._api.find_host(str(subscription.host), with_down=True)),
-        }
+    async def _host(self, name: str) -> Row:
+        details: Row = {"name": name, "host": await self._api.find_host(name, with_down=True)}
         if details["host"]:
-            details["explanation"] = block(
-                self._api.explain(host=subscription.host, favor_host=None)
-            )
-            details["records"] = block(self._api.health(subscription.host))["rows"]
+            details["explanation"] = await self._api.explain(host=name, favor_host=None)
+            details["records"] = (await self._api.health(name))["rows"]
         return details

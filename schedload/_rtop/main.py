@@ -5,10 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
 
-from schedload._cli.main import rschedule
-from schedload._client.api import configured_api
+from schedload._cli.main import Farm, rschedule
 from schedload._client.blocking import block
 from schedload._rtop.selection import Selection
 from schedload._system import program
@@ -55,15 +53,8 @@ def _watch(flags: argparse.Namespace) -> int:
         .changed("pool", flags.pool or "")
         .changed("mine", "yes" if flags.mine else "")
     )
-    with ExitStack() as stack:
-        if flags.local:
-            from schedload._local import start_local_farm
-
-            api, stop = start_local_farm()
-            stack.callback(stop)
-        else:
-            api = configured_api(flags.dhost, flags.port, flags.config)
-        stack.enter_context(closing(api.choosers))
+    with Farm(vars(flags)) as farm:
+        api = farm.connect()
         api.warn = lambda text: None  # The live view shows it.
         # A wrong address, token or pool is an error now. Later errors are only shown.
         block(api.listing("holds", selection.keywords(), limit=1))

@@ -16,7 +16,7 @@ from typing import BinaryIO, Literal, NamedTuple
 
 import trio
 
-from schedload._model.errors import Error, UsageError
+from schedload._model.errors import Error, UsageError, first_in
 
 SSH_FAILED = 255
 # Output with no line ends is passed on in pieces of about this size, not kept.
@@ -133,9 +133,7 @@ class FanOut:
                 self._run_all, targets, restrict_keyboard_interrupt_to_checkpoints=self.collect
             )
         except (BaseExceptionGroup, KeyboardInterrupt) as group:
-            error: BaseException = group
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
+            error = first_in(group)
             if isinstance(error, KeyboardInterrupt):
                 return signal.SIGINT
             raise error from None

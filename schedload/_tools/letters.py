@@ -7,16 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from email.message import EmailMessage
 from email.policy import default
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from schedload._model.errors import RefusedError
 from schedload._model.fields import Fields
+from schedload._model.messages import ProcessRow
 from schedload._model.text import printable
 from schedload._model.units import brief, format_duration, format_size
-
-if TYPE_CHECKING:
-    from schedload._model.messages import ProcessRow
-
 
 # A user's name comes from the network, and sendmail gives meaning to `-`, `|`, `/`, `,` and more.
 _RECIPIENT = r"\w[\w.+-]{0,63}(@[\w.-]{1,253})?"

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from schedload._model.errors import UsageError
+from schedload._model.messages import ProcessRow
 from schedload._model.units import MINUTE, brief, parse_number
-
-if TYPE_CHECKING:
-    from schedload._model.messages import ProcessRow
 
 
 class Exemption(NamedTuple):

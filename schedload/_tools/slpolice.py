@@ -10,23 +10,19 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
 from schedload._jobs.job import ssh_command
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import Fields
+from schedload._model.messages import ProcessRow
 from schedload._model.text import printable
 from schedload._model.units import MINUTE, parse_number
 from schedload._system import program
 from schedload._tools import letters
 from schedload._tools.letters import Finding
 from schedload._tools.limits import is_past, parse_exemption
-
-if TYPE_CHECKING:
-    from schedload._model.messages import ProcessRow
-
 
 PROGRAM = "slpolice"
 

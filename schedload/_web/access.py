@@ -23,7 +23,7 @@ from schedload._model.errors import AuthError
 from schedload._model.messages import Welcome
 from schedload._model.text import bare_token, parse_name
 from schedload._model.units import DAY
-from schedload._web.replies import PAGE_HEADER, HttpError, warnings
+from schedload._web.replies import PAGE_HEADER, warnings
 from schedload._web.settings import Settings
 
 USER_HEADER = "Schedload-User"
@@ -34,6 +34,7 @@ _IDLE_SECONDS = 60
 # Long enough for a restart or an election.
 _TIMEOUT_SECONDS = 5
 _NOBODY = "nobody"
+_SIGN_IN = "sign in, or send the header `Authorization: Bearer TOKEN`"
 
 
 class Identity(NamedTuple):
@@ -56,17 +57,12 @@ class Caller:
         """Whom the chooser takes the caller for. It raises if the token is refused."""
         if not self._welcome or monotonic() - self._welcome[0] >= max_age:
             try:
-                self._welcome = monotonic(), await drive(self.api.welcome())
+                self._welcome = monotonic(), (await drive(self.api.ask("ping")))["welcome"]
             except AuthError as error:
                 self._welcome = None
-                raise _not_signed_in(error) from None
+                message = _SIGN_IN if error.cause == "token_missing" else str(error)
+                raise AuthError(message, cause="not_signed_in") from None
         return self._welcome[1]
-
-
-def _not_signed_in(error: AuthError) -> HttpError:
-    if error.cause == "token_missing":
-        return HttpError(401, "auth", "sign in, or send the header `Authorization: Bearer TOKEN`")
-    return HttpError(401, "auth", str(error))
 
 
 class Access:
@@ -98,11 +94,9 @@ class Access:
                 return Identity(bare_token(token) or None, user)
         identity, until = self._signed_in.get(request.cookies.get(self.cookie, ""), (None, 0))
         may_use_cookie = request.method in ("GET", "HEAD") or PAGE_HEADER in request.headers
-        return (
-            identity
-            if identity and may_use_cookie and monotonic() < until
-            else Identity(None, user)
-        )
+        if identity and may_use_cookie and monotonic() < until:
+            return identity
+        return Identity(None, user)
 
     def _new_caller(self, identity: Identity, is_guest: bool) -> Caller:
         own, (token, user) = self._own, identity
@@ -136,8 +130,9 @@ class Access:
         try:
             self._close_idle()
             yield caller
-        except AuthError:
-            await caller.welcome()  # This raises 401 for a bad token. Otherwise it is 403.
+        except AuthError as error:
+            if error.cause != "not_signed_in":
+                await caller.welcome()  # This raises 401 for a bad token. Otherwise it is 403.
             raise
         finally:
             caller.requests -= 1

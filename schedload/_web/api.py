@@ -12,20 +12,20 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from schedload._cli.call import Call
-from schedload._cli.commands import COMMANDS, jobs, listings, processes, reports, usage
+from schedload._cli.commands import COMMANDS, jobs, listings, picks, processes, reports, usage
 from schedload._cli.csv_rows import Columns, as_csv
-from schedload._cli.options import FORCE, OUTCOME, USER, Option
+from schedload._cli.options import FORCE, OUTCOME, USER, Option, parse_host_list
 from schedload._cli.parse import check_together
 from schedload._client.awaiting import drive
-from schedload._client.requests import put_hosts
+from schedload._client.changes import RESERVE_SELECTION
 from schedload._model import keywords
-from schedload._model.errors import AuthError, Error
+from schedload._model.errors import AuthError, Error, UsageError
 from schedload._model.text import parse_name
 from schedload._model.units import parse_duration, parse_switch
 from schedload._web import operations
 from schedload._web.access import USER_HEADER, Caller, access_of
 from schedload._web.inputs import read_body, read_query
-from schedload._web.replies import PAGE_HEADER, HttpError, warnings, with_warnings
+from schedload._web.replies import PAGE_HEADER, warnings, with_warnings
 
 PREFIX = "/api/v1/"
 
@@ -49,12 +49,7 @@ class Endpoint(NamedTuple):
 
 def _method(name: str) -> Run:
     """One of the library's calls, whose result is what the command prints."""
-
-    def run(call: Call) -> Any:
-        user = {"user": call.values["user"]} if "user" in call.values else {}
-        return getattr(call.api, name)(**call.selection(), **user)
-
-    return run
+    return lambda call: getattr(call.api, name)(**call.selection(), **call.given("user"))
 
 
 async def _classes(call: Call) -> object:
@@ -62,7 +57,7 @@ async def _classes(call: Call) -> object:
 
 
 async def _shares(call: Call) -> object:
-    return (await call.api.shares())["accounts"]
+    return (await call.api.ask("shares"))["accounts"]
 
 
 def _rows(columns: Columns, key: str | None = None) -> Callable[[Call, Any], tuple[Any, Columns]]:
@@ -84,19 +79,15 @@ def _listing(name: str, run: Run, answer: str, table: Callable[..., Any]) -> End
     return Endpoint("GET", name, summary, run, answer, query, table=table)
 
 
-def _hosts(value: object, what: str) -> object:
-    return keywords.read_keywords(put_hosts({"host": value}), keywords.WIRE_SELECTION)
-
-
 def _time(value: object, what: str) -> object:
     return value  # The start and the end are read together, later.
 
 
-_REQUEST = {name: row.parse for name, row in keywords.PUBLIC.items()} | {"host": _hosts}
+_REQUEST = {name: row.parse for name, row in keywords.PUBLIC.items()} | {"host": parse_host_list}
 _RENEWAL = {"hold_time": parse_duration, "user": parse_name}
 _DRAIN = {name: _REQUEST[name] for name in ("host", "comment", "wait")}
 _DRAIN |= {"from": _time, "until": _time, "duration": parse_duration}
-_RESERVE = _DRAIN | {name: _REQUEST[name] for name in ("classes", "match", "pool", "count")}
+_RESERVE = _DRAIN | {name: _REQUEST[name] for name in (*RESERVE_SELECTION, "count")}
 _RESERVE["if_free"] = parse_switch
 
 # fmt: off
@@ -135,7 +126,7 @@ ENDPOINTS = (
     Endpoint("POST", "holds", "Pick a host, and hold room there under a key",
              operations.hold, "Picked", body=_REQUEST, changes=True, status=201),
     Endpoint("PATCH", "holds/{key:path}", "Renew a hold",
-             operations.renew, "Done", body=_RENEWAL, changes=True),
+             picks.hold_renew, "Done", body=_RENEWAL, changes=True),
     Endpoint("DELETE", "holds/{key:path}", "Release a hold",
              operations.release_hold, "Release", OUTCOME | USER | FORCE, changes=True),
     Endpoint("POST", "reservations", "Reserve hosts, now or later",
@@ -182,7 +173,7 @@ async def _check_name(caller: Caller) -> None:
 
 def _as_response(endpoint: Endpoint, call: Call, answer: Any) -> Response:
     if not (endpoint.table and call.values.get("csv")):
-        return JSONResponse(answer, endpoint.status)
+        return JSONResponse({} if answer is None else answer, endpoint.status)
     headers = {"Content-Disposition": f'attachment; filename="{endpoint.path}.csv"'}
     # Without the byte order mark, Excel does not read it as UTF-8.
     text = "\ufeff" + as_csv(*endpoint.table(call, answer))
@@ -195,7 +186,7 @@ async def _read_values(endpoint: Endpoint, request: Request) -> dict[str, Any]:
         check_together([endpoint.path], values)
         return values
     for name in request.query_params:
-        raise HttpError(400, "usage", f"give {name[:100]} in the body, as JSON", name)
+        raise UsageError(f"give {name[:100]} in the body, as JSON", field=name)
     return await read_body(request, endpoint.body)
 
 
@@ -207,7 +198,7 @@ async def _answer(by_method: dict[str, Endpoint], request: Request) -> Response:
     async with access.caller(access.identify(request), is_read_only=not endpoint.changes) as caller:
         if endpoint.changes:
             await _check_name(caller)
-        call = Call(lambda: caller.api, values, argument, [])
+        call = Call(lambda: caller.api, values, argument)
         work = drive(endpoint.run(call))
         answer = await (_unless_they_leave(request, work) if values.get("wait") else work)
     if endpoint.changes and PAGE_HEADER in request.headers:

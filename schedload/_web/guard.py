@@ -10,8 +10,9 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from schedload._model.addresses import is_loopback
+from schedload._model.errors import AuthError, Error, UsageError
 from schedload._model.units import KB, brief, format_size
-from schedload._web.replies import HttpError, error_response
+from schedload._web.replies import error_response
 from schedload._web.settings import Settings
 
 MAX_BODY = 64 * KB
@@ -25,8 +26,9 @@ _HEADERS = {
 }
 
 
-def too_large() -> HttpError:
-    return HttpError(413, "usage", f"a request's body may be at most {format_size(MAX_BODY)}")
+def too_large() -> UsageError:
+    message = f"a request's body may be at most {format_size(MAX_BODY)}"
+    return UsageError(message, cause="body_too_large")
 
 
 def _name_in(authority: str) -> str | None:
@@ -49,7 +51,7 @@ class Guard:
         host = request.headers.get("host", "")
         if _name_in(host) not in {*self._names, request.scope["server"][0]}:
             problem = f"this server is not {brief(host)}; --server-name gives it another name"
-            raise HttpError(421, "auth", problem)
+            raise AuthError(problem, cause="server_name")
 
     def _is_own_origin(self, request: HTTPConnection, origin: str) -> bool:
         host, settings = request.headers["host"].lower(), self._settings
@@ -67,10 +69,8 @@ class Guard:
         if (is_foreign and not (is_link and is_page)) or (
             origin is not None and not self._is_own_origin(request, origin.lower())
         ):
-            hint = (
-                "; behind a proxy, rweb needs --behind-proxy" if not self._settings.is_https else ""
-            )
-            raise HttpError(403, "auth", f"requests from another origin are refused{hint}")
+            hint = "" if self._settings.is_https else "; behind a proxy, rweb needs --behind-proxy"
+            raise AuthError(f"requests from another origin are refused{hint}")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -89,6 +89,6 @@ class Guard:
             self._check_origin(request)
             if int(request.headers.get("content-length", 0)) > MAX_BODY:
                 raise too_large()
-        except HttpError as error:
+        except Error as error:
             app = error_response(request, error)
         await app(scope, receive, send_with_headers)

@@ -16,17 +16,18 @@ from schedload._model.errors import UsageError, suggestion
 from schedload._model.keywords import Parser
 from schedload._model.units import parse_switch
 from schedload._web.guard import MAX_BODY, too_large
-from schedload._web.replies import HttpError, in_field
 
 _BODY_SECONDS = 10
 
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
+    """Blame any UsageError on this parameter."""
     try:
         yield
     except UsageError as error:
-        raise in_field(error, name) from None
+        error.fields["field"] = name
+        raise
 
 
 def _check_known(name: str, known: Iterable[str]) -> None:
@@ -63,7 +64,8 @@ async def _read_bytes(request: Request) -> bytes:
                 if len(body := body + chunk) > MAX_BODY:
                     raise too_large()
     except (TimeoutError, ClientDisconnect):
-        raise HttpError(408, "usage", f"the body did not arrive in {_BODY_SECONDS} s") from None
+        message = f"the body did not arrive in {_BODY_SECONDS} s"
+        raise UsageError(message, cause="body_late") from None
     return body
 
 
@@ -78,10 +80,9 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 async def read_body(request: Request, parsers: Mapping[str, Parser]) -> dict[str, Any]:
     """A JSON object, checked but with its values as they were sent. Nulls are left out."""
+    data = await _read_bytes(request)
     try:
-        body = json.loads(
-            (await _read_bytes(request)).strip() or "{}", object_pairs_hook=_once_each
-        )
+        body = json.loads(data.strip() or "{}", object_pairs_hook=_once_each)
         msgpack.packb(body)  # JSON can hold numbers and text that no frame can.
     except (ValueError, OverflowError, RecursionError) as error:
         raise UsageError(f"the body is not usable JSON: {error}") from None

@@ -10,9 +10,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from schedload._model.errors import AuthError
 from schedload._web.access import access_of
 from schedload._web.look import TOKEN_SECONDS, Look
-from schedload._web.replies import HttpError
 from schedload._web.sign_in import viewer
 from schedload._web.views import gpus, hosts, jobs, reservations, usage, where
 
@@ -35,8 +35,8 @@ async def _answer(view: View, request: Request) -> Response:
         async with access.caller(access.identify(request), is_read_only=True) as caller:
             who, look = await viewer(caller, TOKEN_SECONDS), Look(request, caller)
             data = await view(look)
-    except HttpError as error:
-        if error.status == 401:  # If rweb is public, they can go on looking as a guest.
+    except AuthError as error:
+        if error.cause == "not_signed_in":  # If rweb is public, they can go on looking as a guest.
             access.sign_out(request)
         raise
     answer = {"viewer": who, "age": look.age, "warnings": list(look.warnings), "data": data}

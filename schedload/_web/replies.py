@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse, Response
 
-from schedload._model.errors import ChooserTooOld, Error, error_frame
+from schedload._model.errors import Error, UsageError, error_frame
 from schedload._model.sentences import parts_of
 
 # The pages send this header. No other site can make a browser send it.
@@ -21,7 +21,16 @@ _LONGEST_WARNING = 300
 # The warnings of the current request. Requests share their connections to the chooser.
 warnings: ContextVar[list[str]] = ContextVar("warnings")
 
-_STATUSES = {
+# An error's status goes by its code and cause, or else by its code alone.
+_BY_CAUSE = {
+    ("auth", "not_signed_in"): 401,
+    **{("refused", f"unknown_{what}"): 404 for what in ("host", "job", "hold", "booking")},
+    ("usage", "body_late"): 408,
+    ("usage", "body_too_large"): 413,
+    ("auth", "server_name"): 421,
+    ("usage", "chooser_too_old"): 501,
+}
+_BY_CODE = {
     "usage": 400,
     "expression": 400,
     "auth": 403,
@@ -30,32 +39,6 @@ _STATUSES = {
     "no_match": 422,
     "unavailable": 503,
 }
-_NOT_FOUND = ("unknown_host", "unknown_job", "unknown_hold", "unknown_booking")
-
-
-class HttpError(Error):
-    """An error with a status of its own. `field` is the parameter or keyword that is at fault."""
-
-    def __init__(self, status: int, code: str, message: str, field: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self._code, self.field = status, code, field
-
-
-def in_field(error: Error, field: str | None) -> HttpError:
-    named = HttpError(status_of(error), error_frame(error)["code"], error.args[0], field)
-    named.cause, named.fields = error.cause, error.fields
-    return named
-
-
-def status_of(error: Error) -> int:
-    frame = error_frame(error)
-    if isinstance(error, HttpError):
-        return error.status
-    if isinstance(error, ChooserTooOld):
-        return 501
-    if frame["code"] == "refused" and error.cause in _NOT_FOUND:
-        return 404
-    return _STATUSES.get(frame["code"], 502)
 
 
 def with_warnings(request: HTTPConnection, response: Response) -> Response:
@@ -70,12 +53,14 @@ def with_warnings(request: HTTPConnection, response: Response) -> Response:
     return response
 
 
-def error_response(request: HTTPConnection, error: Exception) -> Response:
+def error_response(request: HTTPConnection, error: Exception, status: int = 0) -> Response:
+    """The error's `field`, if it has one, is the parameter or keyword that is at fault."""
     assert isinstance(error, Error)
-    body, status = error_frame(error), status_of(error)
+    body = error_frame(error)
     del body["op"]
-    if isinstance(error, HttpError) and error.field:
-        body["field"] = error.field
+    status = status or _BY_CAUSE.get((body["code"], error.cause)) or _BY_CODE.get(body["code"], 502)
+    if field := error.fields.get("field"):
+        body["field"] = field
     if PAGE_HEADER in request.headers:
         # A browser logs any other status as a fault of the page, even for a mistyped form.
         return JSONResponse({"error": body | {"status": status}})
@@ -86,6 +71,6 @@ def error_response(request: HTTPConnection, error: Exception) -> Response:
 def no_route_response(request: HTTPConnection, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail.lower()}; the pages are at /, and /api/v1/openapi.json lists the API"
-    response = error_response(request, HttpError(error.status_code, "usage", message))
+    response = error_response(request, UsageError(message), error.status_code)
     response.headers.update(error.headers or {})
     return response

@@ -80,9 +80,8 @@ def serve(settings: Settings, own: Connection) -> None:
     """Until SIGTERM or SIGINT."""
     config = hypercorn.Config()
     if settings.tls_cert and settings.tls_key:
-        tls.server_context(
-            settings.tls_cert, settings.tls_key
-        )  # Called only to check the files: its errors are clearer than Hypercorn's.
+        # This only checks the files: its errors are clearer than Hypercorn's.
+        tls.server_context(settings.tls_cert, settings.tls_key)
         config.certfile, config.keyfile = settings.tls_cert, settings.tls_key
     if settings.public and own.tls_ca and not own.token:
         raise UsageError(own.with_origin("public needs a token for rweb to look with"))

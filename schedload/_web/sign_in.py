@@ -8,10 +8,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from schedload._model.errors import AuthError, UsageError
 from schedload._model.text import bare_token, parse_name, parse_text
 from schedload._web.access import SIGNED_IN_SECONDS, Caller, Identity, access_of
 from schedload._web.inputs import read_body
-from schedload._web.replies import HttpError
 
 _FORM = {"token": parse_text, "user": parse_name}
 
@@ -36,11 +36,11 @@ async def _sign_in(request: Request) -> Response:
     async with access.caller(identity, is_read_only=False) as caller:
         try:
             welcome = await caller.welcome()
-        except HttpError as error:
+        except AuthError as error:
             problem = error.args[0] if identity.token else "paste your token"
-            raise HttpError(401, "auth", problem, "token") from None
+            raise AuthError(problem, cause=error.cause, field="token") from None
     if welcome["token"] == "shared" and not identity.user:
-        raise HttpError(400, "usage", "this token is shared, so give your user name too", "user")
+        raise UsageError("this token is shared, so give your user name too", field="user")
     if welcome["token"] == "personal":
         identity = identity._replace(user=None)
     access.sign_out(request)

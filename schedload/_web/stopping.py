@@ -6,7 +6,8 @@ import anyio
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from schedload._web.replies import HttpError, error_response
+from schedload._model.errors import UnavailableError
+from schedload._web.replies import error_response
 
 _GRACE_SECONDS = 0.5
 
@@ -38,5 +39,5 @@ class Stoppable:
             finally:
                 self._open.remove(request)
         if not has_answered:
-            error = HttpError(503, "unavailable", "rweb is stopping")
+            error = UnavailableError("rweb is stopping")
             await error_response(HTTPConnection(scope), error)(scope, receive, send)

@@ -29,10 +29,10 @@ def parsed(text):
         ("--host a release reserve", [("release", None), ("reserve", None)], {"host": "a"}),
         (
             "allow-class gpu deny_class class_sim",
-            [("allow_class", "class_gpu"), ("deny_class", "class_sim")],
+            [("allow_class", {"class_gpu": 1}), ("deny_class", {"class_sim": 0})],
             {},
         ),
-        ("allow_class hosts", [("allow_class", "class_hosts")], {}),
+        ("allow_class hosts", [("allow_class", {"class_hosts": 1})], {}),
         ("best --hold_key=k --load -1", [("best", None)], {"hold_key": "k", "hold_load": -1}),
         ("reserve --comment -quiet", [("reserve", None)], {"comment": "-quiet"}),
         ("hosts --no-allow-reserved", [("hosts", None)], {"allow_reserved": False}),

@@ -11,9 +11,7 @@ from schedload._model.units import parse_duration
 
 
 class Command:
-    """`runner` is `module:function` in this package. The function takes a Call."""
-
-    __slots__ = ("runner", "summary", "example", "options", "argument", "parse")
+    """`runner` is `module:function` in this package. It takes a Call, and may be async."""
 
     def __init__(
         self,
@@ -40,8 +38,8 @@ def _unset(word: object, what: str) -> dict[str, object]:
     return check_settable({word: None})
 
 
-def _class(word: object, what: str) -> str:
-    return class_field(word)
+def _class(value: int) -> keywords.Parser:
+    return lambda word, what: {class_field(word): value}
 
 
 def _ids(word: object, what: str) -> list[str]:
@@ -165,11 +163,11 @@ COMMANDS = {
     "forget": Command(
         "reservations:forget", "remove a retired host", "rschedule forget --host sim7", HOST),
     "allow_class": Command(
-        "changes:allow_class", "put a host in a class",
-        "rschedule allow_class sim --host sim7", HOST, "CLASS", _class),
+        "changes:set_stored", "put a host in a class",
+        "rschedule allow_class sim --host sim7", HOST, "CLASS", _class(1)),
     "deny_class": Command(
-        "changes:deny_class", "take a host out of a class",
-        "rschedule deny_class sim --host sim7", HOST, "CLASS", _class),
+        "changes:set_stored", "take a host out of a class",
+        "rschedule deny_class sim --host sim7", HOST, "CLASS", _class(0)),
     "set_stored": Command(
         "changes:set_stored", "set a field that lasts across reboots",
         "rschedule set_stored load_limit=8", HOST, "FIELD=VALUE", _assignment),

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._cli.call import Call
 from schedload._cli.detaching import Background
@@ -25,14 +25,11 @@ from schedload._jobs.batch.precheck import check_possible
 from schedload._jobs.job import Job, current_directory
 from schedload._jobs.launch import job_request, warn
 from schedload._model.errors import UsageError
+from schedload._model.messages import EndedSubmission, Log
 from schedload._model.text import MAX_TEXT, counted
 from schedload._model.units import FOREVER
 from schedload._system.ids import new_id
 from schedload._system.program import status_of
-
-if TYPE_CHECKING:
-    from schedload._model.messages import EndedSubmission, Log
-
 
 _MESSAGES = "batch.log"
 _FAILURES_LISTED = 50
@@ -194,11 +191,8 @@ def batch(call: Call) -> int:
     ended["status"] = 128 + stopped_by if stopped_by else int(tally.ok < tally.total)
     if error:
         ended["status"] = status_of(error)
-    block(
-        starting.end_submission(
-            call.api, ended, is_detached=bool(background and background.has_left)
-        )
-    )
+    is_detached = bool(background and background.has_left)
+    block(starting.end_submission(call.api, ended, is_detached=is_detached))
     if error:
         raise error
     return ended["status"]

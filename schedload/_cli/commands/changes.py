@@ -2,46 +2,27 @@
 
 from __future__ import annotations
 
-import time
-
 from schedload._cli.call import Call
-from schedload._client import changes
-from schedload._client.blocking import block
+from schedload._client import steps
+from schedload._client.changes import Changes
 
 
-def _set(call: Call, op: str, fields: dict[str, object]) -> None:
-    block(changes.change_hosts(call.api, op, call.values.get("host"), fields=fields))
+async def set_stored(call: Call) -> None:
+    await Changes(call.api).apply("set_stored", call.values.get("host"), fields=call.argument)
 
 
-def allow_class(call: Call) -> None:
-    _set(call, "set_stored", {call.argument: 1})
+async def set_const(call: Call) -> None:
+    await Changes(call.api).apply("set_const", call.values.get("host"), fields=call.argument)
 
 
-def deny_class(call: Call) -> None:
-    _set(call, "set_stored", {call.argument: 0})
+async def fixed_load(call: Call) -> None:
+    load = call.values.get("hold_load", 1)
+    await Changes(call.api).fixed_load(call.argument, load=load, **call.given("host"))
 
 
-def set_stored(call: Call) -> None:
-    _set(call, "set_stored", call.argument)
+async def cmnd_comment(call: Call) -> None:
+    await Changes(call.api).cmnd_comment(call.argument, **call.given("comment", "host"))
 
 
-def set_const(call: Call) -> None:
-    _set(call, "set_const", call.argument)
-
-
-def fixed_load(call: Call) -> None:
-    get = call.values.get
-    block(changes.fixed_load(call.api, call.argument, load=get("hold_load", 1), host=get("host")))
-
-
-def cmnd_comment(call: Call) -> None:
-    values = call.values
-    block(
-        changes.cmnd_comment(
-            call.api, call.argument, comment=values["comment"], host=values.get("host")
-        )
-    )
-
-
-def sleep(call: Call) -> None:
-    time.sleep(call.argument)
+async def sleep(call: Call) -> None:
+    await steps.sleep(call.argument)

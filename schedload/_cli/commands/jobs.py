@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call
 from schedload._cli.table import format_time, print_table
-from schedload._client.blocking import block
 from schedload._client.history import read_history
 from schedload._client.local_times import local_sentence
 from schedload._jobs import following
@@ -89,8 +88,8 @@ def _batch_line(rows: list[JobRow]) -> list[object]:
     ]
 
 
-def ps(call: Call) -> None:
-    rows: list[Any] = block(call.api.ps(user=call.values.get("user"), **call.selection()))
+async def ps(call: Call) -> None:
+    rows: list[Any] = await call.api.ps(user=call.values.get("user"), **call.selection())
     if call.print_rows(rows, "JobRow"):
         return
     folds = sys.stdout.isatty()
@@ -107,11 +106,11 @@ def ps(call: Call) -> None:
     )
 
 
-def cancel(call: Call) -> None:
+async def cancel(call: Call) -> None:
     from schedload._jobs.cancel import cancel
     from schedload._jobs.job import ssh_command
 
-    block(cancel(call.api, call.argument, ssh_command(call.api, call.values.get("ssh"))))
+    await cancel(call.api, call.argument, ssh_command(call.api, call.values.get("ssh")))
 
 
 def logs(call: Call) -> None:
@@ -123,14 +122,14 @@ def logs(call: Call) -> None:
     print_logs(call.api, call.argument, ssh, writer(1), follow=follow)
 
 
-def wait(call: Call) -> int:
+async def wait(call: Call) -> int:
     """Return the status of the first job that failed, or 0."""
     for name in call.argument:  # Check every id before waiting for any.
-        block(following.find(call.api, name))
+        await following.find(call.api, name)
     statuses: dict[str, int | None] = {}
     for name in call.argument:
         try:
-            statuses[name] = block(following.wait(call.api, name))
+            statuses[name] = await following.wait(call.api, name)
         except following.NoStatus as error:
             complain("rschedule", error)
             statuses[name] = None
@@ -169,8 +168,8 @@ def history_columns(call: Call) -> Columns:
     return "HistoryEvent" if call.values.get("events") else "EndedJob"
 
 
-def history(call: Call) -> None:
-    get, rows = call.values.get, block(history_rows(call))
+async def history(call: Call) -> None:
+    get, rows = call.values.get, await history_rows(call)
     if call.print_rows(rows, history_columns(call)):
         return
     if get("events"):

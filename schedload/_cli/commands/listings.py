@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from schedload._cli.call import Call
 from schedload._cli.table import closure_notes, print_table
-from schedload._client.blocking import block
 from schedload._client.host import cpus_slash
 from schedload._model.errors import NoHostError, UsageError, suggestion
 from schedload._model.fields import LABEL_FIELDS, Fields, as_size
@@ -89,10 +88,10 @@ def host_columns(call: Call) -> list[str]:
     return list(dict.fromkeys(["hostname", *call.values.get("fields", ())]))
 
 
-def hosts(call: Call) -> None:
+async def hosts(call: Call) -> None:
     get = call.values.get
     columns = get("fields", ())
-    rows = block(host_rows(call, None if get("json") or get("csv") else _TABLE_FIELDS))
+    rows = await host_rows(call, None if get("json") or get("csv") else _TABLE_FIELDS)
     if call.print_rows(rows, host_columns(call)):
         return
     if columns:
@@ -118,14 +117,14 @@ def _slot_entry(tool: str, row: SlotsRow) -> str:
     return entry.format(host=ipv6.format_map(row) if ":" in host else host, slots=row["slots"])
 
 
-def hostnames(call: Call) -> None:
+async def hostnames(call: Call) -> None:
     tool = call.values.get("format")
     if tool is None:
-        _print_names(call, block(call.api.hostnames(**call.selection())))
+        _print_names(call, await call.api.hostnames(**call.selection()))
         return
     entries = [
         _slot_entry(tool, row)
-        for row in block(call.api.slots(call.selection()))
+        for row in await call.api.rows("slots", call.selection())
         if row["slots"] and not row["fake"]
     ]
     if not entries:  # Given an empty list, these tools would run everything on this machine.
@@ -134,8 +133,8 @@ def hostnames(call: Call) -> None:
         print(*entries, sep=" " if tool == "distcc" else "\n")
 
 
-def idle_host_names(call: Call) -> None:
-    _print_names(call, block(call.api.idle_host_names(**call.selection())))
+async def idle_host_names(call: Call) -> None:
+    _print_names(call, await call.api.idle_host_names(**call.selection()))
 
 
 async def free_slots(call: Call) -> int:
@@ -144,14 +143,14 @@ async def free_slots(call: Call) -> int:
     return min(at_least, call.values.get("max", at_least))
 
 
-def jobs(call: Call) -> None:
-    free = block(free_slots(call))
+async def jobs(call: Call) -> None:
+    free = await free_slots(call)
     if not call.print_rows([{"jobs": free}], ["jobs"], free):
         print(free)
 
 
-def classes(call: Call) -> None:
-    rows = block(call.api.host_classes(call.selection()))
+async def classes(call: Call) -> None:
+    rows = await call.api.host_classes(call.selection())
     if not call.print_rows(rows, "ClassesRow"):
         names = sorted({name for row in rows for name in row["classes"]})
         grid = (
@@ -161,8 +160,8 @@ def classes(call: Call) -> None:
         print_table(["HOST", *names], grid)
 
 
-def holds(call: Call) -> None:
-    rows = block(call.api.holds(**call.selection()))
+async def holds(call: Call) -> None:
+    rows = await call.api.holds(**call.selection())
     if call.print_rows(rows, "HoldRow"):
         return
     print_table(

@@ -6,7 +6,6 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call, WaitLine
-from schedload._client.blocking import block
 from schedload._model.text import printable, printable_lines
 from schedload._system.program import complain
 
@@ -26,50 +25,48 @@ def picked(grant: Grant) -> dict[str, Any]:
     }
 
 
-def _pick(call: Call, request: dict[str, Any], *, with_key: bool = False) -> None:
+async def _pick(call: Call, request: dict[str, Any], *, with_key: bool = False) -> None:
     with WaitLine() as on_waiting:
-        found = picked(block(call.api.pick(request, on_waiting)))
+        found = picked(await call.api.pick(request, on_waiting))
     if not call.print_json(found):
         for name in found["addresses" if call.values.get("address") else "hostnames"]:
             print(f"{name} {printable(found['key'])}" if with_key else name)
 
 
-def best(call: Call) -> None:
-    _pick(call, call.request())
+async def best(call: Call) -> None:
+    await _pick(call, call.request())
 
 
-def best_or_none(call: Call) -> None:
-    _pick(call, call.request() | {"allow_none": True})
+async def best_or_none(call: Call) -> None:
+    await _pick(call, call.request() | {"allow_none": True})
 
 
-def hold(call: Call) -> None:
-    defaults = {"hold_key": os.urandom(5).hex(), "favor_host": None}
-    _pick(call, defaults | call.request(), with_key=True)
+def hold_defaults() -> dict[str, Any]:
+    return {"hold_key": os.urandom(5).hex(), "favor_host": None}
 
 
-def explain(call: Call) -> None:
+async def hold(call: Call) -> None:
+    await _pick(call, hold_defaults() | call.request(), with_key=True)
+
+
+async def explain(call: Call) -> None:
     request = call.request() | {"time_limit": call.values.get("timeout")}
-    explanation = block(call.api.consider("explain", request))["explanation"]
+    explanation = (await call.api.consider("explain", request))["explanation"]
     if not call.print_json(explanation):
         print(printable_lines(explanation["text"]))
 
 
-def hold_renew(call: Call) -> None:
-    get = call.values.get
-    block(
-        call.api.ask("hold_renew", key=call.argument, hold_time=get("hold_time"), user=get("user"))
-    )
+async def hold_renew(call: Call) -> None:
+    await call.api.ask("hold_renew", key=call.argument, **call.given("hold_time", "user"))
 
 
 async def release_key(call: Call) -> Release:
-    get = call.values.get
-    return await call.api.release_key(
-        call.argument, get("outcome"), get("elapsed"), user=get("user"), force=bool(get("force"))
-    )
+    options = call.given("outcome", "elapsed", "user", "force")
+    return await call.api.release_key(call.argument, **options)
 
 
-def hold_release(call: Call) -> None:
-    key, answer = call.argument, block(release_key(call))
+async def hold_release(call: Call) -> None:
+    key, answer = call.argument, await release_key(call)
     if jobs := " ".join(answer.get("jobs", ())):
         note = f"{key} stays charged while its job runs; to end that: rschedule cancel {jobs}"
         complain("rschedule", f"note: {note}")

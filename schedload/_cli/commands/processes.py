@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from schedload._cli.call import Call
 from schedload._cli.table import print_table
-from schedload._client.blocking import block
 from schedload._model.errors import UsageError
 from schedload._model.fields import parse_address
 from schedload._model.text import printable
@@ -38,8 +37,8 @@ async def top_rows(call: Call) -> list[ProcessRow]:
     return sorted(rows, key=lambda row: -row["pctcpu"]) if order == "cpu" else rows
 
 
-def top(call: Call) -> None:
-    rows = block(top_rows(call))
+async def top(call: Call) -> None:
+    rows = await top_rows(call)
     if call.print_rows(rows, "ProcessRow"):
         return
     print_table(
@@ -76,8 +75,8 @@ def _kill_line(row: ProcessRow, signal: str) -> str | None:
     return f"{shlex.join(words)} {row['pid']} </dev/null  # {remark}"
 
 
-def loads(call: Call) -> None:
-    rows = block(process_rows(call))
+async def loads(call: Call) -> None:
+    rows = await process_rows(call)
     if "kill" in call.values:
         lines = [line for row in rows if (line := _kill_line(row, call.values["kill"]))]
         if not call.print_rows(({"line": line} for line in lines), ["line"], lines):

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call
 from schedload._cli.table import closure_notes, format_limit, format_time, print_table
-from schedload._client.blocking import block
-from schedload._client.changes import change_hosts
+from schedload._client.changes import Changes
 from schedload._client.local_times import local_sentence
 from schedload._model.sentences import Sentence
 from schedload._model.text import counted, printable
@@ -23,6 +22,7 @@ _TABLE_MEMORY = [2**power * GB for power in range(11)]
 _TABLE_CPUS = [2**power for power in range(9)]
 _SIZES = {"cpus", "mem", "gpus", "gpu_mem", "gpu_model", "use", "hold_load", "bind"}
 _APP_NAMES = {"*": "(starting jobs)", "-": "(no app)"}
+_HEALTH_COUNTS = ("running", "streak", "ok", "failed", "wrong")
 
 
 def _duration(seconds: float | None) -> str | None:
@@ -43,8 +43,8 @@ async def status_report(call: Call) -> dict[str, Any]:
     }
 
 
-def status(call: Call) -> None:
-    report = block(status_report(call))
+async def status(call: Call) -> None:
+    report = await status_report(call)
     chooser, hosts, events = report["chooser"], report["hosts"], report["events"]
     if call.print_rows(hosts, "ReporterRow", report):
         return
@@ -88,17 +88,8 @@ async def _capacity_by_size(call: Call, request: dict[str, Any]) -> list[dict[st
 
 def _explain_capacity(found: Capacity, request: dict[str, Any]) -> None:
     pools, jobs = found["pools"], found["jobs"]
-    headings = [
-        "POOL",
-        "JOBS",
-        "HOSTS",
-        "WITH_ROOM",
-        "FREE_CPUS",
-        "FREE_GPUS",
-        "FREE_MEM",
-        "LARGEST",
-    ]
     counts = ("pool", "jobs", "hosts", "hosts_with_room", "free_cpus", "free_gpus")
+    headings = [*(key.removeprefix("hosts_").upper() for key in counts), "FREE_MEM", "LARGEST"]
     lines = (
         [*map(row.get, counts), format_size(row["free_mem"]), format_size(row["largest_free_mem"])]
         for row in pools
@@ -128,15 +119,13 @@ async def capacity_report(call: Call) -> list[dict[str, int]] | Capacity | int:
 def capacity_rows(found: list[dict[str, int]] | Capacity | int) -> tuple[list[Any], Columns]:
     if isinstance(found, dict):
         return found["pools"], "PoolCapacity"
-    return (
-        ([{"jobs": found}], ["jobs"])
-        if isinstance(found, int)
-        else (found, ["cpus", "mem", "jobs"])
-    )
+    if isinstance(found, int):
+        return [{"jobs": found}], ["jobs"]
+    return found, ["cpus", "mem", "jobs"]
 
 
-def capacity(call: Call) -> None:
-    found = block(capacity_report(call))
+async def capacity(call: Call) -> None:
+    found = await capacity_report(call)
     if call.print_rows(*capacity_rows(found), found):
         return
     if isinstance(found, int):
@@ -151,8 +140,8 @@ def capacity(call: Call) -> None:
         print_table(["CPUS", "MEM", "JOBS"], lines, right=("CPUS", "MEM", "JOBS"))
 
 
-def shares(call: Call) -> None:
-    rows = block(call.api.shares())["accounts"]
+async def shares(call: Call) -> None:
+    rows = (await call.api.ask("shares"))["accounts"]
     if call.print_rows(rows, "AccountRow"):
         return
     columns = ("account", "weight", "held", "deserved", "waiting")
@@ -167,7 +156,7 @@ def _health_line(row: HealthRow) -> list[object]:
         _APP_NAMES.get(row["app"], row["app"]),
         row["state"],
         row["allowance"] or "full",
-        *map(row.get, ("running", "streak", "ok", "failed", "wrong")),
+        *map(row.get, _HEALTH_COUNTS),
         _duration(row["run_time"]),
         _duration(row["turnaround"]),
         row["speed"] and f"{row['speed']:.2f}",
@@ -180,25 +169,15 @@ async def health_report(call: Call) -> dict[str, Any]:
     return {"records": rows, "apps": answer["apps"]}
 
 
-def health(call: Call) -> None:
+async def health(call: Call) -> None:
     get = call.values.get
     if get("reset"):
-        block(change_hosts(call.api, "health_reset", get("host"), app=get("app")))
+        await Changes(call.api).apply("health_reset", get("host"), app=get("app"))
         return
-    answer = block(health_report(call))
+    answer = await health_report(call)
     if call.print_rows(rows := answer["records"], "HealthRow", answer):
         return
-    numbers = [
-        "ALLOWANCE",
-        "RUNNING",
-        "STREAK",
-        "OK",
-        "FAILED",
-        "WRONG",
-        "RUNTIME",
-        "TURNAROUND",
-        "SPEED",
-    ]
+    numbers = ["ALLOWANCE", *map(str.upper, _HEALTH_COUNTS), "RUNTIME", "TURNAROUND", "SPEED"]
     print_table(["HOST", "APP", "STATE", *numbers], map(_health_line, rows), right=numbers)
     if answer["apps"]:
         print()

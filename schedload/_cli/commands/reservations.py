@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call, WaitLine
 from schedload._cli.table import format_end, format_time, print_table
-from schedload._client import changes
-from schedload._client.blocking import block
+from schedload._client.changes import RESERVE_SELECTION, Changes, notes_in, rows_in
 from schedload._client.local_times import show_time
 from schedload._client.times import parse_period
 from schedload._model.text import counted, some_of
@@ -30,7 +29,7 @@ def _say(text: str) -> None:
 
 
 def _show_notes(answers: list[Message]) -> None:
-    for note in changes.notes_in(answers):
+    for note in notes_in(answers):
         _say(f"note: {note}")
 
 
@@ -53,12 +52,12 @@ def _period(call: Call) -> dict[str, Any]:
         end = until or (get("for") and (start or time.time()) + call.values["for"])
         ending = f"until {show_time(end)}" if end else "with no end"
         _say(f"from {show_time(start) if start else 'now'} {ending}")
-    period = {"comment": get("comment"), "duration": get("for"), "start": start, "until": until}
-    return period | {"wait": get("wait")}
+    period = {"duration": get("for"), "start": start, "until": until}
+    return period | call.given("comment", "wait")
 
 
 def _show_booked(call: Call, answers: list[Message], *, prints_names: bool) -> None:
-    rows = changes.rows_in(answers)
+    rows = rows_in(answers)
     is_booking = not call.values.keys().isdisjoint(("from", "until"))
     if not call.print_json(rows) and prints_names:
         print(*(row["hostname"] for row in rows), sep="\n")
@@ -73,63 +72,50 @@ def _show_booked(call: Call, answers: list[Message], *, prints_names: bool) -> N
             _say(f"note: still running on {row['hostname']}: {_running(row)}")
 
 
-def reserve(call: Call) -> None:
-    values, selection = call.values, call.selection()
-    for name in ("mine", "allow_reserved"):  # They are for other commands of the chain.
-        selection.pop(name, None)
-    chooses = "count" in values or bool(selection.keys() - {"host"})
+async def reserve(call: Call) -> None:
+    # Other options of a selection, such as --mine, are for other commands of the chain.
+    chosen = call.selection(("host", *RESERVE_SELECTION)) | call.given("count")
     period, line = _period(call), WaitLine()
 
     def show(answers: list[Message]) -> None:
         line.clear()
-        _show_booked(call, answers, prints_names=chooses)
+        _show_booked(call, answers, prints_names=bool(chosen.keys() - {"host"}))
 
     with line as on_waiting:
-        block(
-            changes.reserve_hosts(
-                call.api,
-                selection,
-                **period,
-                if_free=values.get("if_free", False),
-                count=values.get("count"),
-                on_done=show,
-                on_waiting=on_waiting,
-            )
-        )
+        changes = Changes(call.api, show, on_waiting)
+        await changes.reserve(**chosen, **period, **call.given("if_free"))
 
 
-def drain(call: Call) -> None:
-    period, line = _period(call), WaitLine()
-    show = partial(_show_booked, call, prints_names=False)
-    with line as is_terminal:
-        on_running = line.write if is_terminal else None
-        host = call.values.get("host")
-        block(changes.drain_hosts(call.api, host, **period, on_done=show, on_running=on_running))
+async def drain(call: Call) -> None:
+    period, show = _period(call), partial(_show_booked, call, prints_names=False)
+    with WaitLine() as on_waiting:
+        await Changes(call.api, show, on_waiting).drain(call.values.get("host"), **period)
 
 
-def release(call: Call) -> None:
-    def show(answers: list[Message]) -> None:
-        for one in answers:
-            if not one["released"]:
-                _say(f"note: {one['hostname']} was not reserved")
-        _show_notes(answers)
+def _show_released(answers: list[Message]) -> None:
+    for one in answers:
+        if not one["released"]:
+            _say(f"note: {one['hostname']} was not reserved")
+    _show_notes(answers)
 
+
+async def release(call: Call) -> None:
     if "id" in call.values:
-        block(changes.cancel_booking(call.api, call.values["id"]))
+        await Changes(call.api).release(id=call.values["id"])
     else:
-        block(changes.change_hosts(call.api, "release", call.values.get("host"), show))
+        await Changes(call.api, _show_released).release(call.values.get("host"))
 
 
-def undrain(call: Call) -> None:
-    block(changes.change_hosts(call.api, "undrain", call.values.get("host"), _show_notes))
+async def undrain(call: Call) -> None:
+    await Changes(call.api, _show_notes).undrain(call.values.get("host"))
 
 
-def forget(call: Call) -> None:
-    block(changes.change_hosts(call.api, "forget", call.values["host"], _show_notes))
+async def forget(call: Call) -> None:
+    await Changes(call.api, _show_notes).forget(call.values["host"])
 
 
-def reservations(call: Call) -> None:
-    rows = block(call.api.reservations(**call.selection()))
+async def reservations(call: Call) -> None:
+    rows = await call.api.reservations(**call.selection())
     if call.print_rows(rows, "ReservationRow"):
         return
     print_table(

@@ -7,7 +7,6 @@ from typing import Any
 
 from schedload._cli.call import Call
 from schedload._cli.table import print_table, short_model, users_of_gpu
-from schedload._client.blocking import block
 from schedload._model.text import printable
 from schedload._model.units import format_duration, format_size
 
@@ -24,8 +23,8 @@ def _users(gpu: Mapping[str, Any]) -> str:
     return f"{users or '-'} ({gpu['reason']})" if gpu["reason"] else users
 
 
-def gpus(call: Call) -> None:
-    rows = block(call.api.gpus(**call.selection()))
+async def gpus(call: Call) -> None:
+    rows = await call.api.gpus(**call.selection())
     if call.print_rows(rows, "GpuRow"):
         return
     lines = (
@@ -47,8 +46,8 @@ def gpus(call: Call) -> None:
         print("\n* not through schedload")
 
 
-def counters(call: Call) -> None:
-    rows = block(call.api.counters())
+async def counters(call: Call) -> None:
+    rows = await call.api.counters()
     if call.print_rows(rows, "CounterRow"):
         return
     numbers = ("total", "used", "outside", "waiting")

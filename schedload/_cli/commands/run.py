@@ -6,9 +6,11 @@ import os
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._cli.call import Call, WaitLine
+from schedload._cli.detaching import Background
+from schedload._cli.parse import flag
 from schedload._client import starting
 from schedload._client.blocking import block
 from schedload._jobs.job import Job
@@ -17,12 +19,9 @@ from schedload._jobs.signals import Forwarding, raw_terminal, window_size
 from schedload._jobs.ssh_options import find_program, is_ssh
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._model.errors import Error, RefusedError, UsageError
+from schedload._model.messages import EndedSubmission, Waiting
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Waiting
-
 
 # The job reads SHELL on its host, where sshd has set it.
 _LOGIN_SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l']
@@ -36,7 +35,7 @@ def _check_options(values: dict[str, Any]) -> None:
         raise UsageError("give only one of --count and --quorum")
     for name in ("compare", "compare_with", "max_replicas"):
         if name in values and "quorum" not in values:
-            raise UsageError(f"--{name.replace('_', '-')} needs --quorum")
+            raise UsageError(f"{flag(name)} needs --quorum")
     if "compare" in values and "compare_with" in values:
         raise UsageError("give only one of --compare and --compare-with")
     if values.get("detach") and (values.get("t") or "quorum" in values):
@@ -86,11 +85,8 @@ def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
 
 
 def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
-    from schedload._cli.detaching import Background
-
-    log = job.log = os.path.join(
-        job.context.cwd, call.values.get("log") or f"schedload-{job.id}.log"
-    )
+    name = call.values.get("log") or f"schedload-{job.id}.log"
+    log = job.log = os.path.join(job.context.cwd, name)
     background = Background(call, job.id)
 
     def leave_once_in_line(progress: Waiting) -> None:
@@ -108,14 +104,8 @@ def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
     except Error as error:
         if background.has_left:
             why = "; ".join(str(one.args[0]) for one in (error, launcher.last_problem) if one)
-            message = why[:MAX_TEXT]
-            block(
-                starting.end_submission(
-                    call.api,
-                    {"id": job.id, "command": job.command, "message": message},
-                    is_detached=True,
-                )
-            )
+            ended = EndedSubmission(id=job.id, command=job.command, message=why[:MAX_TEXT])
+            block(starting.end_submission(call.api, ended, is_detached=True))
         raise
     background.leave(log)
     return 0

@@ -8,7 +8,6 @@ from typing import Any
 from schedload._cli.call import Call
 from schedload._cli.options import USAGE
 from schedload._cli.table import format_time, print_table
-from schedload._client.blocking import block
 from schedload._client.usage import read_usage
 from schedload._model.units import GB, HOUR, format_duration
 
@@ -28,10 +27,7 @@ async def usage_rows(call: Call) -> list[Any]:
     if not _is_over_time(call):
         kinds, rows = ("user", "account", "host"), (await call.api.ask("usage"))["rows"]
         return sorted(rows, key=lambda row: (kinds.index(row["kind"]), -row["total"], row["name"]))
-    get = call.values.get
-    return await read_usage(
-        call.api, get("since"), get("until"), by=get("by"), name=get("name"), step=get("step")
-    )
+    return await read_usage(call.api, **call.given(*USAGE))
 
 
 def usage_columns(call: Call) -> str:
@@ -77,8 +73,8 @@ def _print_spans(rows: list[Row], call: Call) -> None:
     print_table(list(columns), lines, right=figures, cuts=False)
 
 
-def usage(call: Call) -> None:
-    rows = block(usage_rows(call))
+async def usage(call: Call) -> None:
+    rows = await usage_rows(call)
     if call.print_rows(rows, usage_columns(call)):
         return
     if _is_over_time(call):

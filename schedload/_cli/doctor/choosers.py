@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._cli.doctor.findings import Finding, finding, known_or
 from schedload._client.api import ChooserApi
@@ -13,13 +13,10 @@ from schedload._client.blocking import block
 from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._model.addresses import Address, format_address, is_loopback
 from schedload._model.errors import Error, error_from_frame
+from schedload._model.messages import ChooserStatus, Status
 from schedload._model.units import DAY, GB
 from schedload._version import __version__
 from schedload._wire import CLOCK_SLACK_SECONDS
-
-if TYPE_CHECKING:
-    from schedload._model.messages import ChooserStatus, Status
-
 
 _EXPIRY_WARNING_SECONDS = 30 * DAY
 _FULL_SHARE = 0.8

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from schedload._cli.doctor.findings import WARNING, Finding, finding, known_or
-
-if TYPE_CHECKING:
-    from schedload._model.messages import RefusedPeer, ReporterRow, Status
+from schedload._model.messages import RefusedPeer, ReporterRow, Status
 
 
 def _of_host(row: ReporterRow, release: str) -> Iterator[Finding]:

@@ -16,7 +16,6 @@ from schedload._model.text import parse_text
 from schedload._model.units import parse_switch
 from schedload._web.inputs import read_query, reading
 from schedload._web.look import Look
-from schedload._web.replies import in_field
 
 _FORM = {
     name: EXPLAIN[name]
@@ -50,18 +49,15 @@ async def view(look: Look) -> dict[str, Any]:
     given = {name: text.strip() for name, text in look.query.items()}
     for name, text in given.items():
         if not text.isprintable():  # It would act on the terminal that it is pasted into.
-            raise in_field(UsageError(f"{name} has a control character"), name)
+            raise UsageError(f"{name} has a control character", field=name)
     typed = [(name, given[name]) for name in _FORM if given.get(name)]
-    call = Call(lambda: look.api, read_query(typed, _FORM), None, [])
+    call = Call(lambda: look.api, read_query(typed, _FORM))
     command = _command(typed, given.get("command", ""))
     # Like `run`, and unlike `best`, it needs a free CPU.
     request = call.request() | {"allow_none": True, "favor_host": None}
-    sized: dict[str, Any] = {
-        name: its for name, its in request.items() if keywords.PUBLIC[name].capacity
-    }
-    explain = partial(
-        look.api.consider, "explain", request | {"time_limit": call.values.get("timeout")}
-    )
+    sized = call.selection(row.name for row in keywords.TABLE if row.capacity)
+    limit = {"time_limit": call.values.get("timeout")}
+    explain = partial(look.api.consider, "explain", request | limit)
     key = look.caller.identity, *typed  # Limits and reservations make it differ by user.
     try:
         explanation = (await look.fetch(("explain", *key), explain))["explanation"]
@@ -69,6 +65,7 @@ async def view(look: Look) -> dict[str, Any]:
         if explanation["outcome"] == "chosen":
             fits = await look.fetch(("capacity", *key), partial(look.api.capacity, **sized))
     except (UsageError, NoMatchError) as error:
-        row = keywords.PUBLIC.get(error.fields.get("keyword", ""))
-        raise in_field(error, row.flag if row else None) from None
+        if row := keywords.PUBLIC.get(error.fields.get("keyword", "")):
+            error.fields["field"] = row.flag
+        raise
     return {"explanation": explanation, "fits": fits, "command": command}
