@@ -40,7 +40,7 @@ PROGRAMS = {
 }
 # These are large, or run a program when they are imported.
 _NOT_PRELOADED = ("schedload.dask", "schedload._rtop", "schedload_agent.__main__")
-_LIBRARIES = ("httpx", "rich.console", "rich.table", "yaml")
+_LIBRARIES = ("encodings.idna", "httpx", "rich.console", "rich.table", "yaml")
 
 
 def _read_at_start(environment):
@@ -180,18 +180,16 @@ def _run_script(argv, environment, directory, streams):
         return ending.code or 0
 
 
-def _supervise(request, reports, *streams):
-    """Fork the program, and report its id and its status. Return a status in both processes."""
-    if not (pid := os.fork()):
-        os.close(reports)
+def _become_program(request, streams):
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         with open(request, "rb") as file:
             arguments = pickle.load(file)
-        return _run_script(*arguments, streams)
-    for descriptor in streams:
-        os.close(descriptor)
-    os.write(reports, b"%d\n" % pid)
-    os.write(reports, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-    return 0
+        os._exit(_run_script(*arguments, streams))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
 
 
 def _serve():
@@ -200,23 +198,29 @@ def _serve():
     for name in _LIBRARIES:
         importlib.import_module(name)
     gc.freeze()  # A collection in a child would copy every page.
-    requests = socket.socket(fileno=os.dup(0))
-    while True:
-        _, descriptors, _, _ = socket.recv_fds(requests, 1, 5)
+    reports = {}
+
+    def report_endings(*_):
         with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        if not descriptors:
-            return
-        if not os.fork():
-            requests.close()
-            try:
-                os._exit(_supervise(*descriptors))
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-        for descriptor in descriptors:
+            while (ending := os.waitpid(-1, os.WNOHANG))[0]:
+                with suppress(BrokenPipeError), open(reports.pop(ending[0]), "w") as pipe:
+                    print(os.waitstatus_to_exitcode(ending[1]), file=pipe)
+
+    signal.signal(signal.SIGCHLD, report_endings)
+    requests = socket.socket(fileno=os.dup(0))
+    while descriptors := socket.recv_fds(requests, 1, 5)[1]:
+        request, pipe, *streams = descriptors
+        # A child's ending must not be handled before the child is in `reports`.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        if not (pid := os.fork()):
+            for descriptor in (requests.detach(), pipe, *reports.values()):
+                os.close(descriptor)
+            _become_program(request, streams)
+        reports[pid] = pipe
+        os.write(pipe, b"%d\n" % pid)
+        for descriptor in (request, *streams):
             os.close(descriptor)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
 
 if __name__ == "__main__":

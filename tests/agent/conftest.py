@@ -18,12 +18,13 @@ def chooser():
 
 
 @pytest.fixture
-def slreportd(chooser, tmp_path):
+def slreportd(chooser, tmp_path, launcher):
     started = []
 
     def start(*arguments, **options):
         log_path = tmp_path / f"slreportd-{len(started)}.log"
-        started.append(Slreportd(["--dhost", chooser.address, *arguments], log_path, **options))
+        words = ["--dhost", chooser.address, *arguments]
+        started.append(Slreportd(launcher, words, log_path, **options))
         return started[-1]
 
     yield start

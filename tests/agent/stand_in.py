@@ -2,12 +2,11 @@
 
 import itertools
 import socket
-import subprocess
-import sys
 import time
 
 from schedload._wire import REVISION, Decoder, encode
 from tests.agent.waiting import PATIENCE
+from tests.daemons import BIN
 
 WELCOME = {"op": "welcome", "version": 1, "revision": REVISION}
 
@@ -86,12 +85,17 @@ class StandInChooser:
             connection.close()
 
 
-class Slreportd(subprocess.Popen):
-    def __init__(self, arguments, log_path, **options):
+class Slreportd:
+    """A process, with its log."""
+
+    def __init__(self, launcher, arguments, log_path, **options):
         self._log_path = log_path
         with open(log_path, "wb") as log:
-            argv = [sys.executable, "-m", "schedload_agent", *map(str, arguments)]
-            super().__init__(argv, stderr=log, **options)
+            argv = [BIN / "slreportd", *map(str, arguments)]
+            self._process = launcher.Popen(argv, stdout=log, stderr=log, **options)
+
+    def __getattr__(self, name):
+        return getattr(self._process, name)
 
     @property
     def log(self):

@@ -13,7 +13,7 @@ SEAT = ["--use", "vcs=1"]
 def gated(name, before=""):
     """A job that writes its id and its and its wrapper's PIDs to NAME, and waits for NAME.open."""
     script = f'{before}echo "$SCHEDLOAD_JOB_ID $$ $PPID" > {name}.new; mv {name}.new {name}; '
-    script += f"until [ -e {name}.open ] || [ -e all.open ]; do sleep 0.05; done"
+    script += f"until [ -e {name}.open ] || [ -e all.open ]; do sleep 0.1; done"
     return ["sh", "-c", script]
 
 

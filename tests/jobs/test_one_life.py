@@ -145,6 +145,7 @@ def test_a_hold_given_a_process_by_attach_is_released_at_once(lab):
     assert lab.seat_is_free()
 
 
+@pytest.mark.slow
 def test_thousands_of_holds_return_after_a_restart(lab):
     owner = lab.cluster.client()
     holds = [owner.hold(hold_load=0, comment="c" * 200) for _ in range(6000)]

@@ -125,6 +125,7 @@ def test_none_runs_twice_or_stays_charged_when_the_chooser_is_killed(lab):
     eventually(lambda: not lab.client.holds() and not lab.client.ps())
 
 
+@pytest.mark.slow
 def test_resuming_after_kills_repeats_none_that_ended_and_skips_none(lab):
     numbers, rng = counting(400), random.Random(0)
     for _ in range(3):
