@@ -51,7 +51,7 @@ async def _on_each_host(name: str, op: Op, session: Session, given: Message) -> 
     service, listings = session.service, session.service.farm.listings
 
     async def run(host: str, **own: object) -> Message:
-        key = listings.resolve(host, exactly=op.exact_names)
+        key = service.farm.table.resolve(host, exactly=op.exact_names)
         return await op.handler(session, given | own | {"host": key}, service.now())
 
     if "hosts" not in given:

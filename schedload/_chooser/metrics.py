@@ -20,6 +20,7 @@ from prometheus_client.registry import Collector
 from schedload._chooser.config import MetricsSettings
 from schedload._chooser.service import Service
 from schedload._chooser.startup import listening_error
+from schedload._core.features.track_records.rows import health_rows
 from schedload._core.hosts.state import HostState
 from schedload._core.request import Selection
 from schedload._core.work import Work, chunks, collect
@@ -86,12 +87,12 @@ class Metrics(Collector):
                     states[_state(host)] += 1
                     load[host.name], cpus[host.name] = host.adj_load, host.cpus
             yield
-        states["gone"] = len(listings.names) - len(load)
-        health = yield from collect(listings.health_rows(troubled_only=True), 5)
+        states["gone"] = len(farm.table.names) - len(load)
+        health = yield from collect(health_rows(farm, troubled_only=True), 5)
         return {
             "leader": self._service.is_leading(now),
-            "holds": listings.hold_count,
-            "waiters": listings.waiter_count,
+            "holds": len(farm.ledger),
+            "waiters": farm.queue.length,
             "states": states,
             "load": load,
             "cpus": cpus,

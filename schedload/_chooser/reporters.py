@@ -165,7 +165,7 @@ def _note_expiries(service: Service, reporter: Reporter, stored: Fields) -> None
     now = service.now()
     for event, until in service.farm.desk.timed_out(host, stored, slack, now):
         service.record(event, host.name, text="its time was up")
-        service.farm.start_adjoining(host.key, until, now)
+        service.farm.calendar.start_adjoining(host.key, until, now)
 
 
 def _leave(service: Service, reporter: Reporter) -> None:

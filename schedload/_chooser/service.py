@@ -275,7 +275,7 @@ class Service:
 
     def reporter_of(self, key: str) -> Reporter:
         if key not in self.reporters:
-            raise not_connected(self.farm.listings.name_of(key))
+            raise not_connected(self.farm.table.name_of(key))
         return self.reporters[key]
 
     def processes_on(self, key: str, *, with_large: bool = False) -> list[Fields]:
@@ -295,7 +295,7 @@ class Service:
     def bring_up_to_date(self, reporter: Reporter) -> None:
         """Tell a reporter what happened while it was away."""
         if reporter.host.attached:
-            for hold in self.farm.listings.holds_on(reporter.host.key):
+            for hold in self.farm.ledger.on_host(reporter.host.key):
                 reporter.watch_again(hold, checks_owners=bool(self.tokens))
         self.hand_over(reporter)
 
@@ -363,7 +363,7 @@ class Service:
     async def sample_use(self, *, for_report: bool = False) -> None:
         if self.is_leading(now := self.now()):
             try:
-                await self.run(self.farm.sample_use(now, for_report=for_report))
+                await self.run(self.farm.meter.sample(now, for_report=for_report))
             except Exception:  # Picks must go on, whatever one host or hold has caused.
                 log.exception("sampling use met an internal error")
 
@@ -381,4 +381,4 @@ class Service:
         self.flush()
         finish(self._write_resource_log())
         if self.is_leading(now):
-            finish(self.farm.sample_use(now, is_last=True))
+            finish(self.farm.meter.sample(now, is_last=True))

@@ -1,5 +1,6 @@
 """The scheduler. It does no I/O and has no clock: time is an argument, and what it wants done
-is left in `Effects`. Every change enters through `Farm`. docs/architecture.md has a glossary.
+is left in `Effects`. `FarmState` has what it knows, and `Farm` has a method for each event.
+docs/architecture.md has a glossary.
 
 One pick, from `Farm.pick`:
 

@@ -1,4 +1,4 @@
-"""The scheduler as a whole. Every change of state enters through a method of `Farm`."""
+"""The scheduler as a whole: each method is one event, after which waiters are served."""
 
 from __future__ import annotations
 
@@ -8,50 +8,35 @@ from itertools import islice
 from typing import Any
 
 from schedload._core.bookings.booking import Booking
-from schedload._core.bookings.calendar import Calendar
 from schedload._core.bookings.desk import Desk
-from schedload._core.bookings.rules import BookingRules
-from schedload._core.changes import Changes
-from schedload._core.effects import Effects
-from schedload._core.features import counters
 from schedload._core.features.metering.meter import Meter
 from schedload._core.features.metering.sums import Sums
-from schedload._core.features.platform_groups import Groups
-from schedload._core.features.shares import Shares
-from schedload._core.features.sticky import Sticky
-from schedload._core.features.track_records.outcomes import Outcomes, Result
-from schedload._core.features.track_records.records import Records
-from schedload._core.features.track_records.rules import TrackRules
-from schedload._core.features.usage import Usage
+from schedload._core.features.shares import HOLD_LIMIT
+from schedload._core.features.track_records.outcomes import Result
 from schedload._core.holds.claims import Claims, Reconciler
-from schedload._core.holds.grants import HOLD_LIMIT, Grants
+from schedload._core.holds.grants import Grants
 from schedload._core.holds.hold import Hold, lifetime
-from schedload._core.holds.ledger import Ledger
-from schedload._core.holds.owners import DEATH_SECONDS, Owner, Owners
+from schedload._core.holds.owners import DEATH_SECONDS, Owner
 from schedload._core.holds.records import read_hold
-from schedload._core.hosts.membership import Membership, Report
+from schedload._core.hosts.membership import Report
 from schedload._core.hosts.state import HostState, Topology
-from schedload._core.hosts.table import HostTable
 from schedload._core.jobs.control import JobControl
 from schedload._core.jobs.job import TrackedJob, read_job
 from schedload._core.jobs.table import Jobs
-from schedload._core.placement.feasibility import why_never
-from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Kind, Refusal
 from schedload._core.policy import Policy
-from schedload._core.queue.buckets import Queue, Waiter
+from schedload._core.queue.buckets import Waiter
 from schedload._core.queue.service import QueueService
-from schedload._core.queue.starvation import SetAside, StarvationGuard
 from schedload._core.reports.explanation import Explainer
 from schedload._core.reports.listings import Listings
 from schedload._core.reports.resources import Resources
-from schedload._core.request import Caller, Request
-from schedload._core.rules import build_pipeline
+from schedload._core.request import Request
+from schedload._core.state import FarmState
 from schedload._core.store_format import read_store, skipped
 from schedload._core.work import Pace, Work, finish
-from schedload._model.errors import NoMatchError, RefusedError
+from schedload._model.errors import RefusedError
 from schedload._model.fields import Fields
-from schedload._model.messages import CopyEnding, EndedSubmission, JobStart, Started
+from schedload._model.messages import CopyEnding, JobStart, Started
 from schedload._model.units import format_duration
 
 # After a restart, hosts get this long to return before a request is called impossible.
@@ -63,95 +48,48 @@ _CLOCK_STEP_SECONDS = 1
 _CATCH_UP_STEPS = 6
 
 
-class Farm:
-    """Its public members are for reading only.
-
-    They are `listings`, `resources`, `explainer`, `desk`, `job_control` and `calendar`.
-    """
+class Farm(FarmState):
+    """Anyone may read its members. A change that may make room must go through its methods."""
 
     def __init__(
         self, policy: Policy, *, epoch: str = "0", wall_offset: float = 0, sums: Sums | None = None
     ) -> None:
         """The meter adds to `sums`, which may outlast the farm."""
-        self.policy = policy
-        # Names this run of the chooser, so that its keys differ from an earlier one's.
-        self.epoch = epoch
-        effects = self.effects = Effects(wall_offset=wall_offset)
-        changes = self._changes = Changes()
-        table = self._table = HostTable()
-        ledger = self._ledger = Ledger(effects)
-        self._membership = Membership(table, effects)
-        calendar = self.calendar = Calendar(table, self._membership, effects, changes)
-        bookings = self._bookings = BookingRules(calendar)
-        self._owners = Owners()
-        self._restarted_at: float | None = None
+        sums = sums or Sums()
+        super().__init__(policy, epoch, wall_offset, sums)
         # The wall clock's offset when the stored holds were last all written.
         self._stored_offset = wall_offset
-
-        farm_counters = self._counters = counters.Counters(table, policy, changes)
-        shares = self._shares = Shares(policy, changes)
-        groups = self._groups = Groups(effects, changes)
-        records = self._records = Records(policy, effects)
-        self._usage = Usage(effects)
-        self._outcomes = Outcomes(table, records, self._usage, groups)
-        set_aside = self._set_aside = SetAside(changes)
-        sticky = self._sticky = Sticky(effects, changes)
-
-        pipeline = build_pipeline(
-            ledger, farm_counters, shares, groups, TrackRules(records), set_aside, bookings, sticky
-        )
-        placer = self._placer = Placer(table, policy, pipeline)
-        sticky.is_offered = placer.is_offered
-        meter = self._meter = Meter(
-            sums or Sums(), table, ledger, self._owners, placer, farm_counters, effects
-        )
-        grants = self._grants = Grants(
-            table, placer, ledger, self._owners, farm_counters, shares, self._outcomes, calendar,
-            bookings, sticky, meter.holds, effects, changes, epoch,
-        )  # fmt: skip
-        jobs = self._jobs = Jobs(
-            table, self._membership, ledger, self._owners, grants, self._outcomes, meter.holds,
-            effects, policy, farm_counters.note_start,
-        )  # fmt: skip
-        self._reconciler = Reconciler(ledger, grants, jobs, self._membership, epoch)
-        queue = self._queue = Queue(shares)
-        guard = StarvationGuard(set_aside, queue, placer, table, ledger, shares, farm_counters)
-        self._service = QueueService(
-            queue, table, placer, ledger, grants, groups, set_aside, guard, changes, effects,
-            self.check_possible,
-        )  # fmt: skip
-        self.job_control = JobControl(
-            jobs, ledger, self._owners, grants, queue, self._service, effects
-        )
-        self.listings = Listings(
-            table, self._membership, placer, ledger, queue, shares, records, self._usage
-        )
-        self.desk = Desk(calendar, self.listings, placer)
-        self.resources = Resources(table, placer, ledger, queue, farm_counters)
-        self.explainer = Explainer(
-            table, placer, ledger, queue, set_aside, shares, records, bookings, self.check_possible
-        )
+        grants = self._grants = Grants(self)
+        jobs = self._jobs = Jobs(self, grants)
+        self._reconciler = Reconciler(self, grants, jobs)
+        self._service = QueueService(self, grants)
+        self.job_control = JobControl(self, jobs, grants, self._service)
+        self.meter = Meter(self, sums)
+        self.listings = Listings(self)
+        self.desk = Desk(self, self.listings)
+        self.resources = Resources(self)
+        self.explainer = Explainer(self)
 
     def set_policy(self, policy: Policy, now: float) -> None:
-        self.policy = self._records.policy = self._jobs.policy = policy
-        self._shares.set_policy(policy)
-        self._counters.set_policy(policy, now)
-        self._placer.set_policy(policy)
+        self.policy = self.records.policy = policy
+        self.shares.set_policy(policy)
+        self.counters.set_policy(policy, now)
+        self.placer.set_policy(policy)
         self._service.start_over(now)
 
     def restore(self, saved: Mapping[str, Any], now: float) -> None:
         """Load a store into a new farm. A damaged record is named in a note, and left as it is."""
-        effects, membership = self.effects, self._membership
+        effects, membership = self.effects, self.membership
         stored = read_store(saved, effects.note_damage)
         for record in stored["host"].values():
             membership.restore_host(record)
         # A host whose record is damaged counts as down, so that its bookings are still listed.
         for name in skipped(saved, stored, "host"):
-            membership.restore_host({"name": name, "left_at": now + effects.wall_offset})
-        self._records.restore(stored["app"], stored["record"])
-        self._groups.restore(stored["group"])
-        self._sticky.restore(stored["sticky"])
-        self._usage.restore(stored)
+            membership.restore_host({"name": name, "left_at": self.wall(now)})
+        self.records.restore(stored["app"], stored["record"])
+        self.groups.restore(stored["group"])
+        self.sticky.restore(stored["sticky"])
+        self.usage.restore(stored)
         self._jobs.submissions.cancelled |= stored["cancelled"]
         effects.endings.extend(sorted(stored["ended"].values(), key=lambda row: row["ended"]))
         self.calendar.restore(stored, now)
@@ -159,13 +97,13 @@ class Farm:
         find = partial(membership.absent_entry, now=now)
         for record in stored["hold"].values():
             hold = read_hold(record, find, self.policy, effects.wall_offset, now)
-            finish(self._grants.reinstate(hold, now, self.policy, if_free=False))
+            finish(self._grants.reinstate(hold, now, if_free=False))
         effects.changes.clear()
         jobs = [read_job(record) for record in stored["job"].values()]
         finish(self._jobs.restore(jobs, now, is_whole=not skipped(saved, stored, "job")))
         finish(self.calendar.tick(now))
         if saved:
-            self._restarted_at, self._service.is_paused = now, True
+            self.restarted_at, self._service.is_paused = now, True
 
     # Hosts
 
@@ -174,18 +112,18 @@ class Farm:
     ) -> HostState:
         name = (report.const or {}).get("hostname", "")
         self.calendar.drop_stale_release(name.lower(), report.stored or {}, now)
-        host = self._membership.join(report, interval=interval, topology=topology, now=now)
-        self._counters.note_report(host, now, is_back=True)
+        host = self.membership.join(report, interval=interval, topology=topology, now=now)
+        self.counters.note_report(host, now, is_back=True)
         self._jobs.host_returned(host, now)
         self._service.serve(now)
         return host
 
     def report(self, host: HostState, report: Report, now: float) -> None:
         was_slow, fields = host.slow, host.fields
-        self._membership.report(host, report, now)
-        if self._counters.readings:
+        self.membership.report(host, report, now)
+        if self.counters.readings:
             # A host gets a new map of fields whenever one appears or vanishes.
-            self._counters.note_report(host, now, is_back=was_slow or fields is not host.fields)
+            self.counters.note_report(host, now, is_back=was_slow or fields is not host.fields)
         if was_slow:
             self._jobs.host_returned(host, now)
         if report.jobs:
@@ -193,7 +131,7 @@ class Farm:
         self._service.serve(now)
 
     def leave(self, host: HostState, now: float) -> None:
-        self._membership.leave(host, now)
+        self.membership.leave(host, now)
         self._service.serve(now)
 
     def forget(self, key: str, now: float) -> Work[None]:
@@ -203,7 +141,7 @@ class Farm:
 
     def _forget(self, key: str, now: float) -> None:
         self.calendar.forget(key, now)
-        self._membership.forget(key, now)
+        self.membership.forget(key, now)
 
     # Reservations and drains
 
@@ -223,10 +161,6 @@ class Farm:
         self.calendar.set_pending(kind, key, fields, now)
         self._service.serve(now)
 
-    def start_adjoining(self, key: str, end: float, now: float) -> None:
-        """A reporter has ended a booking by its own clock. Leave no gap before one that adjoins."""
-        self.calendar.start_through(key, end, now)
-
     def set_asked(self, booking: Booking, now: float, *, is_asked: bool) -> None:
         """Keep a host for a reservation while its reporter is asked to store that."""
         self.calendar.set_asked(booking, now, is_asked=is_asked)
@@ -239,7 +173,7 @@ class Farm:
         user = request.caller.user
         if request.job_id:
             self._jobs.admit(request)
-        old = self._ledger.find(user, request.key)
+        old = self.ledger.find(user, request.key)
         if old and request.session and old.request.origin == request.origin:
             return old  # The owner asked again because it missed the answer.
         if self._service.is_paused and request.parts[0].query.needs.free_cpu:
@@ -251,7 +185,7 @@ class Farm:
         if isinstance(found, Refusal):
             if found.code == HOLD_LIMIT:
                 raise RefusedError(found.reason)
-        elif waiter := self._queue.find(user, request.key):
+        elif waiter := self.queue.find(user, request.key):
             self._service.displace(waiter, now)
         self._service.serve(now)
         return found
@@ -269,24 +203,12 @@ class Farm:
     @property
     def is_restarting(self) -> bool:
         """Whether owners or hosts are still coming back, so that a refusal may not last."""
-        return self._service.is_paused or self._awaits_hosts
+        return self._service.is_paused or self.awaits_hosts
 
     @property
     def is_settling(self) -> bool:
         """Whether owners and waiters have yet to say what they held and where they stood."""
         return self._service.is_paused
-
-    @property
-    def _awaits_hosts(self) -> bool:
-        return self._restarted_at is not None and bool(self._membership.awaited)
-
-    def check_possible(self, request: Request, now: float) -> Work[None]:
-        """Raise if waiting could never help. Soon after a restart, nobody can tell."""
-        if self._awaits_hosts or (self._restarted_at is not None and request.wait):
-            return
-        counters.check_names(request, self._table, self.policy)
-        if refusal := (yield from why_never(self._placer, request, now)):
-            raise NoMatchError(refusal.reason)
 
     def wait(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
         """Queue a request that `pick` has refused. It may be served before this returns.
@@ -299,16 +221,13 @@ class Farm:
 
     def others_wait(self, session: str | None) -> bool:
         """Whether anyone but this owner is in the queue."""
-        return any(waiter.request.session != session for waiter in self._queue)
+        return any(waiter.request.session != session for waiter in self.queue)
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
         self._service.remove(waiter, now)
         self._service.serve(now)
 
     # Holds
-
-    def find_hold(self, user: str, key: str) -> Hold | None:
-        return self._ledger.find(user, key)
 
     def release(
         self,
@@ -319,62 +238,62 @@ class Farm:
         session: str | None = None,
     ) -> Work[bool]:
         """End a user's hold or wait, and say whether there was one. `session` is its owner."""
-        hold = self._ledger.find(user, key)
+        hold = self.ledger.find(user, key)
         if hold and session and hold.request.session != session:
             return False  # Its key has been given to a newer hold.
-        waiter = None if session else self._queue.find(user, key)
+        waiter = None if session else self.queue.find(user, key)
         if waiter:
-            self._service.fail(waiter, RefusedError(f"the wait for hold {key} was cancelled"), now)
+            self._service.answer(
+                waiter, RefusedError(f"the wait for hold {key} was cancelled"), now
+            )
         if hold and session and hold.jobs:
             yield from self._jobs.let_go(hold, now)
         elif hold:
             yield from self._grants.end(hold, now, is_loss=session is None)
         if result:
-            yield from self._outcomes.of_hold(user, key, result)
+            yield from self.outcomes.of_hold(user, key, result)
         self._service.serve(now)
         return bool(hold or waiter)
 
     def force_release(self, user: str, key: str, now: float) -> Work[bool]:
         """Like `release`, but free the hold even if a job runs under it."""
-        if hold := self._ledger.find(user, key):
+        if hold := self.ledger.find(user, key):
             yield from self._jobs.force(hold, now)
         return (yield from self.release(user, key, now)) or bool(hold)
 
     def users_of_key(self, key: str) -> list[str]:
         """Who holds or waits under this key."""
-        holders = {user for user, holds in self._ledger.by_user.items() if key in holds}
-        return sorted(
-            holders | {user for user in self._queue.by_user if self._queue.find(user, key)}
-        )
+        holders = {user for user, holds in self.ledger.by_user.items() if key in holds}
+        return sorted(holders | {user for user in self.queue.by_user if self.queue.find(user, key)})
 
     def is_anothers_key(self, user: str, key: str, *, own_counts: bool) -> bool:
         """Whether someone holds this key. With `own_counts`, False if `user` has or had it."""
-        if own_counts and (self._ledger.find(user, key) or self._outcomes.remembers(user, key)):
+        if own_counts and (self.ledger.find(user, key) or self.outcomes.remembers(user, key)):
             return False
-        return any(key in holds for holds in self._ledger.by_user.values())
+        return any(key in holds for holds in self.ledger.by_user.values())
 
     def renew(self, hold: Hold, hold_time: float | None, now: float) -> None:
         if hold_time is not None:
             # Running work renews for the same length to keep its hold, so that is never refused.
             is_longer = hold_time > (lifetime(hold.request) or 0)
-            if why := is_longer and self._bookings.in_the_way(
+            if why := is_longer and self.booking_rules.in_the_way(
                 hold.request, hold.slots, hold_time, now
             ):
                 raise RefusedError(f"the hold cannot last {format_duration(hold_time)}: {why}")
             hold.request.hold_time = hold_time
         if (seconds := lifetime(hold.request)) is not None and not hold.is_released:
             hold.expires = now + seconds
-            self._ledger.amended(hold)
+            self.ledger.amended(hold)
 
     def attach(self, hold: Hold, rank: int, pid: int, born: object, now: float) -> bool:
         """Name the process that uses a slot. False if the hold has ended."""
-        if hold not in self._ledger:
+        if hold not in self.ledger:
             return False
         self._grants.attach(hold, rank, pid, born)
-        self._counters.note_start(hold, now)
+        self.counters.note_start(hold, now)
         if hold.request.key:
-            self._meter.holds.attached(hold, hold.slots[rank], now)
-        self._ledger.amended(hold)
+            self.hold_meter.attached(hold, hold.slots[rank], now)
+        self.ledger.amended(hold)
         self._service.serve(now)
         return True
 
@@ -390,7 +309,7 @@ class Farm:
 
     def start_failed(self, hold: Hold, rank: int, now: float) -> None:
         """A slot's host could not start a job, and the hold stays."""
-        self._outcomes.of_start(hold, rank, now, ok=False)
+        self.outcomes.of_start(hold, rank, now, ok=False)
         self._service.serve(now)
 
     def end_job(
@@ -417,54 +336,43 @@ class Farm:
         self._service.serve(now)
         return is_new
 
-    def recall_batch(self, name: str, user: str, now: float) -> None:
-        """Note an unfinished batch that only the history knows, so that it can be cancelled."""
-        self.job_control.recall_batch(name, user, now)
-
-    def end_submission(self, submission: EndedSubmission, caller: Caller, now: float) -> None:
-        self.job_control.end_submission(submission, caller, now)
-
     def job_results(
         self, user: str, job: str, results: dict[str, Result], now: float, *, replicas: bool
     ) -> Work[None]:
-        yield from self._outcomes.of_job(user, job, results, replicas=replicas, now=now)
+        yield from self.outcomes.of_job(user, job, results, replicas=replicas, now=now)
         self._service.serve(now)
 
     def reset_records(self, key: str, app: str | None, now: float) -> Work[list[str]]:
         """Forget a host's track records, for one app or for all. Return the apps."""
         names = []
-        for name in list(self._records.apps) if app is None else [app]:
-            if name in self._records.apps and key in self._records.apps[name].records:
-                self._records.reset(name, key)
+        for name in list(self.records.apps) if app is None else [app]:
+            if name in self.records.apps and key in self.records.apps[name].records:
+                self.records.reset(name, key)
                 names.append(name)
                 yield
-        if host := self._table.hosts.get(key):
-            self._table.changed(host)
+        if host := self.table.hosts.get(key):
+            self.table.changed(host)
         self._service.serve(now)
         return names
 
     # Owners
 
-    @property
-    def owner_count(self) -> int:
-        return len(self._owners)
-
     def heartbeat(self, user: str, session: str, channel: object, now: float) -> Owner:
-        owner = self._owners.heard(user, session, now, self.policy.owner_silence)
+        owner = self.owners.heard(user, session, now, self.policy.owner_silence)
         owner.heartbeat_channel = channel
         return owner
 
     def heartbeat_closed(self, user: str, session: str, channel: object, now: float) -> None:
-        owner = self._owners.find(user, session)
+        owner = self.owners.find(user, session)
         if owner and owner.heartbeat_channel is channel:
             owner.heartbeat_channel = None
-            self._owners.heard(user, session, now, DEATH_SECONDS)
+            self.owners.heard(user, session, now, DEATH_SECONDS)
 
     def reconcile(
         self, owner: Owner, claims: Claims, store_id: str, now: float
     ) -> Work[tuple[list[str], list[Hold]]]:
         """Return the keys that an owner has lost, and the holds that were taken in."""
-        found = yield from self._reconciler.reconcile(owner, claims, store_id, self.policy, now)
+        found = yield from self._reconciler.reconcile(owner, claims, store_id, now)
         self._service.serve(now)
         return found
 
@@ -480,57 +388,51 @@ class Farm:
 
     def catch_up(self) -> None:
         """Update the index a little. Call this between slices of long work, to keep picks quick."""
-        for _ in islice(self._placer.index.catch_up(), _CATCH_UP_STEPS):
+        for _ in islice(self.placer.index.catch_up(), _CATCH_UP_STEPS):
             pass
 
     def discount_stall(self, stall: float, now: float) -> None:
         """Shift last-heard times, so that our own stall expires no host or owner."""
-        self._membership.discount_stall(stall, now)
-        self._owners.discount_stall(stall, now)
+        self.membership.discount_stall(stall, now)
+        self.owners.discount_stall(stall, now)
 
     def set_wall_offset(self, offset: float) -> Work[None]:
         """Stored holds carry times of day, so they are written again when the clock steps."""
         self.effects.wall_offset = offset
         if abs(offset - self._stored_offset) > _CLOCK_STEP_SECONDS:
             self._stored_offset = offset
-            for hold in [hold for hold in self._ledger if hold.stored]:
-                if hold in self._ledger:
-                    self._ledger.amended(hold)
+            for hold in [hold for hold in self.ledger if hold.stored]:
+                if hold in self.ledger:
+                    self.ledger.amended(hold)
                     yield
 
     def tick(self, now: float) -> Work[None]:
         self._grants.latest, pace = now, Pace()
         yield from self.calendar.tick(now)
-        yield from self._membership.tick(now)
-        for key in self._membership.overdue(now):
+        yield from self.membership.tick(now)
+        for key in self.membership.overdue(now):
             self._forget(key, now)
             yield
         for end, event, holds in (
-            (self._grants.end, "expire", self._ledger.expiries.due(now)),
-            (self._jobs.let_go, "lapse", self._owners.lapsed(now)),
+            (self._grants.end, "expire", self.ledger.expiries.due(now)),
+            (self._jobs.let_go, "lapse", self.owners.lapsed(now)),
         ):
             for hold in holds:
                 yield from end(hold, now, event=event, is_loss=True)
                 if pace.is_due(150):
                     yield
         yield from self._jobs.tick(now)
-        if self._restarted_at is not None:
-            if self._service.is_paused and now >= self._restarted_at + _SETTLING_SECONDS:
+        if self.restarted_at is not None:
+            if self._service.is_paused and now >= self.restarted_at + _SETTLING_SECONDS:
                 self._service.is_paused = False
-            if now >= self._restarted_at + _RECOVERY_SECONDS:
-                self._restarted_at = None
-                yield from self._membership.stop_awaiting(now)
+            if now >= self.restarted_at + _RECOVERY_SECONDS:
+                self.restarted_at = None
+                yield from self.membership.stop_awaiting(now)
         self._service.tick(now)
-        yield from self._placer.index.catch_up()
+        yield from self.placer.index.catch_up()
         self.save_figures(now)
-
-    def sample_use(
-        self, now: float, *, for_report: bool = False, is_last: bool = False
-    ) -> Work[None]:
-        """Call this every second or so. A report, or the last call, takes a sample early."""
-        return self._meter.sample(now, for_report=for_report, is_last=is_last)
 
     def save_figures(self, now: float, *, everything: bool = False) -> None:
         """Hand the store the usage and track records that are due, or all that have changed."""
-        self._usage.add_pending()
+        self.usage.add_pending()
         self.effects.save_due(now, everything=everything)

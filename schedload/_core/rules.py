@@ -11,15 +11,14 @@ from functools import partial
 from schedload._core.bookings.rules import BookingRules
 from schedload._core.features import detach, platform_groups, same
 from schedload._core.features.counters import Counters
-from schedload._core.features.shares import Shares
+from schedload._core.features.shares import Shares, hold_limit
 from schedload._core.features.sticky import Sticky
 from schedload._core.features.track_records.rules import TrackRules
-from schedload._core.holds.grants import hold_limit
 from schedload._core.holds.ledger import Ledger
 from schedload._core.index.compiled_query import HostRules
 from schedload._core.placement import devices, fit, match, rating
 from schedload._core.placement.pipeline import Pipeline
-from schedload._core.queue.starvation import SetAside
+from schedload._core.queue.set_aside import SetAside
 
 
 def build_pipeline(

@@ -12,6 +12,7 @@ from schedload._core.farm import Farm
 from schedload._core.features.metering.sums import Sums
 from schedload._core.features.track_records import records
 from schedload._core.features.track_records.outcomes import Result
+from schedload._core.features.track_records.rows import health_rows
 from schedload._core.holds.claims import Claims
 from schedload._core.hosts.membership import Report
 from schedload._core.index import ranked_views
@@ -73,7 +74,7 @@ class Driver:
         return host
 
     def host(self, name):
-        return self.farm._table.find(name)
+        return self.farm.table.find(name)
 
     def report(self, name, *, stored=None, jobs=None, gpu_processes=None, sensed=None, **dynamic):
         report = Report(None, stored, dynamic, jobs, gpu_processes, sensed)
@@ -116,7 +117,7 @@ class Driver:
         self.run(self.farm.forget(name, self.now))
 
     def resolve(self, name):
-        return self.farm.listings.resolve(name)
+        return self.farm.table.resolve(name)
 
     def request(self, *parts, user="user", terms=None, **given):
         """A request that lasts, and has a key, unless it says otherwise."""
@@ -186,17 +187,17 @@ class Driver:
         return answered
 
     def holds(self):
-        return self.farm.listings.holds()
+        return list(self.farm.ledger)
 
     def waiters(self):
-        return list(self.farm._queue)
+        return list(self.farm.queue)
 
     def withdraw(self, waiter):
         self.farm.withdraw(waiter, self.now)
         self.settle()
 
     def place_of(self, waiter):
-        return self.farm.explainer.place_of(waiter)
+        return self.farm.queue.place_of(waiter)
 
     def waiter_notes(self, waiter):
         return self.farm.explainer.waiter_notes(waiter)
@@ -235,7 +236,7 @@ class Driver:
             self.run(self.farm.tick(self.now))
 
     def sample_use(self, *, is_last=True):
-        self.run(self.farm.sample_use(self.now, is_last=is_last))
+        self.run(self.farm.meter.sample(self.now, is_last=is_last))
 
     def introduce_jobs(self):
         """Have the reporters watch the jobs that have just started."""
@@ -284,24 +285,24 @@ class Driver:
         return False
 
     def health_rows(self, troubled_only=False):
-        return list(filter(None, self.farm.listings.health_rows(troubled_only=troubled_only)))
+        return list(filter(None, health_rows(self.farm, troubled_only=troubled_only)))
 
     def share_rows(self):
         return finish(self.farm.listings.share_rows(self.now))
 
     def gpu_rows(self):
-        hosts = self.farm._table.hosts.values()
+        hosts = self.farm.table.hosts.values()
         return list(filter(None, self.farm.resources.gpu_rows(hosts, self.now)))
 
     def counter_rows(self):
         return {row["name"]: row for row in finish(self.farm.resources.counter_rows(self.now))}
 
     def usage_rows(self):
-        return list(self.farm.listings.usage_rows(self.now))
+        return list(self.farm.usage.listing(self.now))
 
     def apps(self):
         """Each app's track records, by host."""
-        return {name: app.records for name, app in self.farm._records.apps.items()}
+        return {name: app.records for name, app in self.farm.records.apps.items()}
 
     def notes(self):
         return [text for _, text in self.farm.effects.notes]
@@ -311,7 +312,7 @@ class Driver:
 
     def check_invariants(self):
         farm, holds = self.farm, self.holds()
-        table, queue = farm._table, farm._queue
+        table, queue = farm.table, farm.queue
         slots = [slot for hold in holds for slot in hold.slots]
         by_host = defaultdict(list)
         for slot in slots:
@@ -327,14 +328,14 @@ class Driver:
             assert set(host.gpu_shares) == {slot for slot in mine if slot.gpu_mem}
             whole = [gpu for slot in mine if not slot.gpu_mem for gpu in slot.gpus]
             assert all(host.held_gpus.count(gpu) == 1 for gpu in whole)
-            assert {slot for hold in farm.listings.holds_on(host.key) for slot in hold.slots} >= {
+            assert {slot for hold in farm.ledger.on_host(host.key) for slot in hold.slots} >= {
                 *mine
             }
         used = sum((Counter(dict(slot.farm_use)) for slot in slots), Counter())
-        assert +Counter(farm._counters.held) == used
-        assert all({*holds} >= one.unseen.keys() for one in farm._counters.readings.values())
+        assert +Counter(farm.counters.held) == used
+        assert all({*holds} >= one.unseen.keys() for one in farm.counters.readings.values())
         jobs = Counter(hold.user for hold in holds for _ in hold.slots)
-        shares = farm._shares
+        shares = farm.shares
         assert Counter(hold.user for hold in shares._holds for _ in hold.slots) == jobs
         if shares.has_limits or shares.is_fair:
             assert {user: held.jobs for user, held in shares._by_user.items()} == jobs
@@ -347,7 +348,7 @@ class Driver:
 
         waiters = self.waiters()
         assert len(waiters) == queue.length == sum(len(lane.waiters) for lane in queue.lanes())
-        assert all(starved in waiters for starved in farm._set_aside.by_waiter)
+        assert all(starved in waiters for starved in farm.set_aside.by_waiter)
         assert sum(map(len, queue.siblings.values())) == len(queue.buckets)
         wakeups = farm._service._wakeups
         sleepers = {lane if lane.is_parked else lane.bucket for lane in queue.lanes()}

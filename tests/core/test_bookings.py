@@ -110,7 +110,7 @@ def test_no_waiter_gets_a_host_between_two_bookings_that_adjoin(lab, by_reporter
         lab.report("fast", stored=first.fields())
         lab.farm.set_pending("reserved", "fast", None, lab.now)
         lab.advance(HOUR - 1)
-        lab.farm.start_adjoining("fast", first.end, lab.now)
+        lab.farm.calendar.start_adjoining("fast", first.end, lab.now)
         lab.report("fast", stored={"reserved": 0, "reserved_by": None, "reserved_until": None})
     lab.advance(2 * HOUR - 1 - lab.now, step=1 if by_reporter else HOUR)
     assert not waiter.hold
@@ -381,7 +381,7 @@ def test_a_forgotten_host_leaves_nothing_in_the_store_but_its_holds(core, by_its
     core.book("a", "ann", start=100 * DAY)
     core.leave("a")
     core.advance(REMEMBERED_SECONDS + 1) if by_itself else core.forget("a")
-    assert core.is_impossible(classes="sim") and list(core.farm.listings.names) == ["other"]
+    assert core.is_impossible(classes="sim") and list(core.farm.table.names) == ["other"]
     kept = [key for key, value in core.farm.effects.changes.items() if value is not None]
     assert [key for key in kept if "a" in Path(key).parts] == []
     assert core.add("a").fields["adj_load"] == 1 and core.bookings("a") == []

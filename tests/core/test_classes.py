@@ -24,7 +24,7 @@ def test_a_real_class_shuts_the_field_out_even_while_its_hosts_are_away(core, sc
         for name in "abc":
             core.add(name, gpu=1)
         assert all(core.best(classes="gpu", hold_time=0) for _ in range(3))
-        version = core.farm.listings.version
+        version = core.farm.table.version
         core.add("z", cpus=1, class_gpu=1)
         # A listing that follows changes must hear that the others are no longer selected.
         assert len(core.farm.listings.changed_since(version)) == 4

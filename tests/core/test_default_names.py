@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from schedload._core.features.track_records.records import REST_SECONDS
+from schedload._core.features.track_records.rows import app_rows
 from schedload._core.holds.grants import Grants
 from schedload._core.jobs.facts import asked_facts
 from schedload._core.reports.listings import hold_row
@@ -159,7 +160,7 @@ def test_the_name_has_no_quota_no_timings_and_is_not_shown_as_an_app(make):
         core.release(core.pick(**MAKE), "ok", 10)
     hold = core.pick(**MAKE)
     assert not core.apps()["make (alice's)"]["a"].run_time.count
-    assert not core.health_rows() and not list(core.farm.listings.app_rows())
+    assert not core.health_rows() and not list(app_rows(core.farm))
     assert hold_row(hold, core.now)["app"] is asked_facts(hold.request, core.now)["app"] is None
 
 
@@ -199,7 +200,7 @@ def owned(**more):
 
 def start(core, hold):
     """What `Hold.run` does where `bad` refuses ssh."""
-    core.farm._outcomes.of_start(hold, 0, core.now, ok=hold.hostnames != ["bad"])
+    core.farm.outcomes.of_start(hold, 0, core.now, ok=hold.hostnames != ["bad"])
 
 
 @pytest.mark.parametrize("app", [None, "sim"])
@@ -230,10 +231,10 @@ def test_holds_avoid_a_host_on_which_run_could_not_start_until_it_has_rested(cor
 def test_a_start_clears_the_failure(core):
     three_hosts(core)
     hold = core.pick(**owned(app="sim"))
-    core.farm._outcomes.of_start(hold, 0, core.now, ok=True)
+    core.farm.outcomes.of_start(hold, 0, core.now, ok=True)
     assert "*" not in core.apps()
     start(core, hold)
-    core.farm._outcomes.of_start(hold, 0, core.now, ok=True)
+    core.farm.outcomes.of_start(hold, 0, core.now, ok=True)
     core.release(hold, "ok")
     assert states(core) == [("bad", "sim", "good")]
     assert core.best(**owned()) == "bad"

@@ -328,7 +328,9 @@ def test_an_id_stays_its_users(core, is_lost):
     with pytest.raises(RefusedError, match="another user's"):
         ask(core, "j", user="other")
     with pytest.raises(RefusedError, match="in use"):
-        core.farm.end_submission({"id": "j", "command": "", "status": 0}, Caller("other"), core.now)
+        core.farm.job_control.end_submission(
+            {"id": "j", "command": "", "status": 0}, Caller("other"), core.now
+        )
 
 
 def test_a_host_that_falls_silent_has_left_and_one_that_outlasts_a_restart_has_not(make):

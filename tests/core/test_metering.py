@@ -230,7 +230,7 @@ def test_sampling_is_done_in_steps_and_a_hold_may_end_between_them(core, file):
     holds = [core.pick() for _ in range(300)]
     core.advance(10)
     steps = 0
-    for steps, _ in enumerate(core.farm.sample_use(core.now), 1):
+    for steps, _ in enumerate(core.farm.meter.sample(core.now), 1):
         core.release(holds[steps * 7 % 300])
     assert steps > 30
     assert figures(spans(core, file)[USER], "cpu_held", "grants") == [3000, 300]

@@ -73,16 +73,16 @@ def rewritten(core):
     records |= {calendar._store_key(one): calendar._record(one) for one in farm.calendar.upcoming}
     for (kind, key), fields in farm.calendar._pending.items():
         records[f"{'drain' if kind == 'drained' else 'reserve'}/{key}"] = fields
-    for name, app in farm._records.apps.items():
+    for name, app in farm.records.apps.items():
         records[f"app/{name}"] = app.saved()
         records |= {f"record/{host}/{name}": one.saved() for host, one in app.records.items()}
-    for key, group in farm._groups._groups.items():
-        farm._groups._save(key, group)
+    for key, group in farm.groups._groups.items():
+        farm.groups._save(key, group)
         records[key] = farm.effects.changes.pop(key)
-    records |= {f"host/{key}": one for key, one in farm._membership._last_seen.items()}
+    records |= {f"host/{key}": one for key, one in farm.membership._last_seen.items()}
     records |= {f"ended/{row['id']}": row for row in farm.effects.endings}
     records |= {f"cancelled/{name}": by for name, by in jobs.submissions.cancelled.items()}
-    return msgpack.unpackb(msgpack.packb(records | farm._sticky._last | farm._usage.rows))
+    return msgpack.unpackb(msgpack.packb(records | farm.sticky._last | farm.usage.rows))
 
 
 def running(core):
@@ -146,7 +146,7 @@ def test_sticky_keys_are_those_that_the_release_made():
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_holds_groups_track_records_and_drains_are_in_force(sample):
     core = restored(records_of(sample))
-    timed, bound = core.farm.find_hold("ann", "timed"), core.farm.find_hold("bob", "bound")
+    timed, bound = core.farm.ledger.find("ann", "timed"), core.farm.ledger.find("bob", "bound")
     asked = timed.request
     assert (asked.account, asked.comment, asked.priority, asked.app) == ("nightly", "née", 4, "sim")
     assert timed.expires == pytest.approx(WALL + 36500 * 86400, abs=600)
@@ -258,11 +258,11 @@ def test_the_hold_of_a_job_that_cannot_be_read_stays_until_it_is_released():
     hosts_return(core)
     core.advance(3600, step=600)
     assert f"ann's hold {ITS_HOLD} stays until it is released" in core.notes()[1]
-    assert core.release(core.farm.find_hold("ann", ITS_HOLD))
-    assert core.farm.find_hold("ann", ITS_HOLD) is None
+    assert core.release(core.farm.ledger.find("ann", ITS_HOLD))
+    assert core.farm.ledger.find("ann", ITS_HOLD) is None
 
     core = restored({key: one for key, one in records.items() if key != f"job/{JOB}"})
-    assert core.farm.find_hold("ann", ITS_HOLD) is None
+    assert core.farm.ledger.find("ann", ITS_HOLD) is None
 
 
 def test_the_bookings_of_a_host_whose_record_cannot_be_read_stand():
@@ -280,7 +280,7 @@ def test_a_host_whose_fields_are_damaged_is_known_without_them(name, layers):
     records, key = records_of(LATEST), f"host/{name}"
     listed, joined = (restored(records | {key: records[key] | {"layers": layers}}) for _ in "12")
     for _ in range(2):
-        assert listed.farm._membership.last_known(name).cpus == 1
+        assert listed.farm.membership.last_known(name).cpus == 1
     assert joined.add(name, 3).cpus == 3
     for core in listed, joined:
         (note,) = core.notes()
@@ -308,7 +308,7 @@ def test_a_row_that_is_no_record_is_named_and_stays_in_the_file(tmp_path, key, v
         store.submit(core.farm.effects.changes, durable=False)
     name = key if isinstance(key, str) else "\ufffd"
     assert core.notes() == [f"the stored record {name} is skipped: {fault}"]
-    assert core.farm.find_hold("bob", "bound")
+    assert core.farm.ledger.find("bob", "bound")
     assert execute(path, "SELECT value FROM records WHERE key = ?", key) == [(value,)]
 
 
@@ -330,4 +330,4 @@ def test_a_hold_that_has_lost_its_slots_is_named_and_skipped():
     options = records[key]["options"] | {"group": "new"}
     core = restored(records | {key: records[key] | {"slots": [], "options": options}})
     assert core.notes() == [f"the stored record {key} is skipped: slots must not be empty"]
-    assert core.farm.find_hold("bob", "bound")
+    assert core.farm.ledger.find("bob", "bound")

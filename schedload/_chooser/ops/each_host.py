@@ -20,7 +20,7 @@ async def answer_for_each(
 ) -> None:
     """Make the change of each index, and send a row for each host: its answer, or its error."""
     service = session.service
-    rows: list[Message] = [{"hostname": service.farm.listings.name_of(key)} for key in keys]
+    rows: list[Message] = [{"hostname": service.farm.table.name_of(key)} for key in keys]
     indexes, left, done = iter(range(len(keys))), len(keys), trio.Event()
 
     async def work() -> None:

@@ -34,7 +34,7 @@ def _whose(session: Session, given: Message) -> str:
 
 
 def _own_hold(session: Session, given: Message) -> Hold:
-    hold = session.service.farm.find_hold(_whose(session, given), given["key"])
+    hold = session.service.farm.ledger.find(_whose(session, given), given["key"])
     if hold is None:
         raise RefusedError(
             f"there is no hold {given['key']} of yours; it may have expired",
@@ -73,7 +73,7 @@ async def _answer_release(
     session: Session, given: Message, user: str, *, released: bool
 ) -> Message:
     service, answer = session.service, {"op": "ok", "released": released}
-    if hold := service.farm.find_hold(user, given["key"]):
+    if hold := service.farm.ledger.find(user, given["key"]):
         answer["jobs"] = [job.id for job in hold.jobs]
     elif not released and "session" not in given:
         answer["others"] = service.farm.users_of_key(given["key"])
@@ -143,7 +143,7 @@ async def beat(session: Session, given: Message, now: float) -> Message:
         "holds": len(owner.holds),
         "lapses": owner.lapses,
         "silence": silence,
-        "next": min(silence / 6, max(1, farm.owner_count / _BEATS_A_SECOND)),
+        "next": min(silence / 6, max(1, len(farm.owners) / _BEATS_A_SECOND)),
     }
 
 

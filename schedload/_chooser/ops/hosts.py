@@ -32,7 +32,7 @@ async def set_fields(op: str, session: Session, given: Message, now: float) -> M
 async def _mark_untracked(session: Session, host: HostState, key: str, given: Message) -> None:
     """Keep a fixed load and a comment in a hold, for a PID that its reporter does not follow."""
     service, user, pid = session.service, session.caller.user, given["pid"]
-    old = service.farm.find_hold(user, key)
+    old = service.farm.ledger.find(user, key)
     load = given.get("load", old.slots[0].load if old else 0)
     comment = given.get("comment", old.request.comment if old else "")
     if load or given.get("comment"):
@@ -56,7 +56,7 @@ async def annotate(op: str, what: str, session: Session, given: Message, now: fl
     host, pid = reporter.host, given["pid"]
     mark, is_tracked = {"pid": pid, what: given[what]}, host.fields.get("pid_track") != 0
     key = f"fixed-{pid}-{host.name[:100]}"
-    if session.service.farm.find_hold(caller.user, key) or not (is_tracked or host.real):
+    if session.service.farm.ledger.find(caller.user, key) or not (is_tracked or host.real):
         await _mark_untracked(session, host, key, mark)
     elif op == "fixed_load" and not host.real:
         return {"op": "ok", "fake": host.name}  # The caller follows its own process.
@@ -74,7 +74,7 @@ async def annotate(op: str, what: str, session: Session, given: Message, now: fl
 
 async def health_reset(session: Session, given: Message, now: float) -> Message:
     service, key = session.service, given["host"]
-    name = service.farm.listings.name_of(key)
+    name = service.farm.table.name_of(key)
     apps = await service.run(service.farm.reset_records(key, given.get("app"), now))
     if "app" in given and not apps:
         raise RefusedError(f"{name} has no record for app {given['app']}")
@@ -85,10 +85,10 @@ async def health_reset(session: Session, given: Message, now: float) -> Message:
 
 async def forget(session: Session, given: Message, now: float) -> Message:
     service, farm, key = session.service, session.service.farm, given["host"]
-    name = farm.listings.name_of(key)
+    name = farm.table.name_of(key)
     if key in service.reporters:
         raise RefusedError(f"{name} is up; stop its reporter first")
-    if farm.listings.left_at(key) is None:
+    if farm.membership.left_at.get(key) is None:
         raise RefusedError(f"{name} was up when this chooser last ran; give it 30 s to return")
     dropped = [in_words(one) for one in farm.desk.upcoming_on(key)]
     await service.run(farm.forget(key, now))

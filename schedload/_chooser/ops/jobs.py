@@ -38,7 +38,7 @@ def start(session: Session, given: Message, now: float) -> Work[tuple[Started, b
     if session.service.settings.etcd and len(msgpack.packb(job)) > _MOST_ETCD_BYTES:
         raise RefusedError("with etcd, a job can have about 3,000 copies, or fewer with logs")
     started = yield from farm.start_job(user, given["key"], origin, given["epoch"], job, now)
-    hold = farm.find_hold(user, given["key"])
+    hold = farm.ledger.find(user, given["key"])
     # Any other job can do without the store: its submitter claims it after a restart.
     return started, bool(hold and (hold.exclusive or job.get("detached")))
 
@@ -59,7 +59,7 @@ async def start_job(session: Session, given: Message, now: float) -> Message:
 
 async def start_failed(session: Session, given: Message, now: float) -> Message:
     farm = session.service.farm
-    hold = farm.find_hold(session.caller.user, given["key"])
+    hold = farm.ledger.find(session.caller.user, given["key"])
     if hold and given["rank"] < len(hold.slots):
         farm.start_failed(hold, given["rank"], now)
         session.service.flush()
@@ -81,7 +81,7 @@ async def end_job(session: Session, given: Message, now: float) -> Message:
 
 async def end_submission(session: Session, given: Message, now: float) -> Message:
     submission: Any = given
-    session.service.farm.end_submission(submission, session.caller, now)
+    session.service.farm.job_control.end_submission(submission, session.caller, now)
     await session.service.commit()
     return _DONE
 
@@ -92,7 +92,7 @@ async def ps(session: Session, given: Message, now: float) -> Message:
     control, selection = farm.job_control, await session.read_selection(given)
     running, starting = control.running(), await session.run_read_only(control.starting())
     if selection == WHOLE_FARM:
-        waiters = await session.run_read_only(farm.listings.waiters())
+        waiters = await session.run_read_only(farm.queue.in_order())
     else:
         listings, waiters = farm.listings, []
         # A job on a host that is down is listed too.
@@ -131,7 +131,7 @@ async def _state_of(service: Service, name: str) -> JobState:
             return state
         raise
     if batch_user and not row:
-        service.farm.recall_batch(name, batch_user, trio.current_time())
+        service.farm.job_control.recall_batch(name, batch_user, trio.current_time())
     if (state := live()) and (state["state"] != "away" or not row):
         return state
     if row:
@@ -204,7 +204,7 @@ async def cancel(session: Session, given: Message, now: float) -> Message:
 async def history(session: Session, given: Message, now: float) -> Message:
     """Each row is text: a JSON array of jobs, or of events."""
     service, name, get = session.service, given.get("host"), given.get
-    hosts = (name.lower(), *service.farm.listings.keys_for(name)) if name else ()
+    hosts = (name.lower(), *service.farm.table.keys_for(name)) if name else ()
     query: HistoryQuery | None = HistoryQuery(
         get("events", False),
         get("since", 0),

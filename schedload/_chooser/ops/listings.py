@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import time
 from collections.abc import Callable
+from itertools import islice
 from operator import itemgetter
 
 import trio
@@ -12,11 +13,13 @@ import trio
 from schedload._chooser.ops.pick import with_reasons
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
+from schedload._core.farm import Farm
+from schedload._core.features.track_records.rows import app_rows, health_rows
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.match import host_classes
 from schedload._core.queue.buckets import Waiter
-from schedload._core.reports.listings import Listings, hold_row, waiter_row
+from schedload._core.reports.listings import hold_row, waiter_row
 from schedload._core.request import WHOLE_FARM, Selection
 from schedload._core.work import STEP, Stream, T, Work, collect
 from schedload._model.fields import DERIVED_FIELDS, Fields, without_expired, without_nil
@@ -33,7 +36,7 @@ def _layers(service: Service, host: HostState, derived: Fields) -> Fields:
         "stored": host.stored | (host.overlay or {}),
         "dynamic": host.dynamic,
         "derived": {name: host.fields[name] for name in DERIVED_FIELDS} | derived,
-        "holds": [hold_row(hold, now) for hold in service.farm.listings.holds_on(host.key)],
+        "holds": [hold_row(hold, now) for hold in service.farm.ledger.on_host(host.key)],
         "processes": reporter.packed_processes if reporter else b"",
     }
 
@@ -74,9 +77,9 @@ async def hosts(session: Session, given: Message, now: float) -> Message:
     """With `since`, the `version` of an earlier answer, only what has changed since then."""
     service, farm = session.service, session.service.farm
     listings = farm.listings
-    if given.get("if_known") and not listings.keys_for(given.get("host", "")):
+    if given.get("if_known") and not farm.table.keys_for(given.get("host", "")):
         return _DONE
-    selection, version = await session.read_selection(given), listings.version
+    selection, version = await session.read_selection(given), farm.table.version
     since = given.get("since", -1) if given.get("epoch") == farm.epoch else -1
     with_down = given.get("all", False)
     changed = listings.changed_since(since, with_down=with_down)
@@ -140,29 +143,30 @@ async def processes(session: Session, given: Message, now: float) -> Message:
     return _DONE
 
 
-def _holds_on(listings: Listings, selection: Selection) -> Work[list[Hold]]:
+def _holds_on(farm: Farm, selection: Selection) -> Work[list[Hold]]:
     found: dict[Hold, None] = {}
-    for host in listings.selected(selection):
-        found |= dict.fromkeys(listings.holds_on(host.key) if host else ())
+    for host in farm.listings.selected(selection):
+        found |= dict.fromkeys(farm.ledger.on_host(host.key) if host else ())
         yield
     return list(found)
 
 
 async def holds(session: Session, given: Message, now: float) -> Message:
     """With `limit`, that many holds and that many waiters."""
-    listings = session.service.farm.listings
+    farm = session.service.farm
     selection, limit = await session.read_selection(given), given.get("limit")
     if selection == WHOLE_FARM:
-        held, waiting = listings.holds(limit), await session.run_read_only(listings.waiters(limit))
+        held = list(islice(farm.ledger, limit))
+        waiting = await session.run_read_only(farm.queue.in_order(limit))
     else:
-        held, waiting = (await session.run_read_only(_holds_on(listings, selection)))[:limit], []
+        held, waiting = (await session.run_read_only(_holds_on(farm, selection)))[:limit], []
     await session.send_rows(hold_row(hold, now) for hold in held)
     more: dict[Waiter, Message] = {}
     if given.get("reasons"):  # `ps` gives the reasons of the waiters that are jobs.
         found = await with_reasons(session, waiting, lambda request: not request.job_id)
         more = {waiter: {"reason": reason, "place": place} for waiter, reason, place in found}
     await session.send_rows({**waiter_row(one, now), **more.get(one, {})} for one in waiting)
-    return {"op": "ok", "held": listings.hold_count, "waiting": listings.waiter_count}
+    return {"op": "ok", "held": len(farm.ledger), "waiting": farm.queue.length}
 
 
 async def capacity(session: Session, given: Message, now: float) -> Message:
@@ -208,19 +212,19 @@ async def shares(session: Session, given: Message, now: float) -> Message:
 
 
 async def health(session: Session, given: Message, now: float) -> Message:
-    listings = session.service.farm.listings
+    farm = session.service.farm
     troubled, app = given.get("troubled", False), given.get("app")
-    name = listings.names[listings.resolve(given["host"])] if "host" in given else None
+    name = farm.table.names[farm.table.resolve(given["host"])] if "host" in given else None
     await session.send_rows(
         row if row and name in (None, row["hostname"]) and app in (None, row["app"]) else None
-        for row in listings.health_rows(troubled_only=troubled)
+        for row in health_rows(farm, troubled_only=troubled)
     )
-    apps = [] if troubled else await session.run_read_only(collect(listings.app_rows(), STEP))
+    apps = [] if troubled else await session.run_read_only(collect(app_rows(farm), STEP))
     return {"op": "ok", "apps": [row for row in apps if app in (None, row["app"])]}
 
 
 async def usage(session: Session, given: Message, now: float) -> Message:
-    await session.send_rows(session.service.farm.listings.usage_rows(now))
+    await session.send_rows(session.service.farm.usage.listing(now))
     return _DONE
 
 

@@ -16,6 +16,7 @@ from schedload._core.hosts.gpus import FAILED, WITHHELD
 from schedload._core.placement.devices import model_warning
 from schedload._core.placement.rule import Refusal
 from schedload._core.queue.buckets import Bucket, Waiter
+from schedload._core.reports.explain_text import as_text, summary
 from schedload._core.request import Request, check_request
 from schedload._core.work import collect
 from schedload._model.errors import NoHostError, NoMatchError, ProtocolError, recast
@@ -74,8 +75,8 @@ async def grant(session: Session, request: Request, given: Message, now: float) 
     except NoHostError as error:
         outcome = error._code
         if given.get("explain", True):
-            why = await session.run_read_only(farm.explainer.in_full(request, trio.current_time()))
-            error.explanation = "\n".join(filter(None, [why, error.explanation]))
+            why = await session.run_read_only(farm.explainer.why_refused(request, service.now()))
+            error.explanation = "\n".join(filter(None, [as_text(why), error.explanation]))
             if isinstance(error, NoMatchError):
                 work = farm.explainer.keyword_at_fault(request, service.now())
                 if keyword := await session.run_read_only(work):
@@ -157,13 +158,13 @@ async def _stand_in_line(
     session: Session, farm: Farm, waiter: Waiter, deadline: float, with_progress: bool
 ) -> None:
     while waiter.lane and trio.current_time() < deadline:
-        quiet = farm.listings.waiter_count / _WAITING_FRAMES_A_SECOND
+        quiet = farm.queue.length / _WAITING_FRAMES_A_SECOND
         quiet = min(_LONGEST_QUIET_SECONDS, max(1, quiet))
         progress: Message = {"op": "waiting", "next": quiet}
         if with_progress:
             may_explain = trio.current_time() >= session.service.explains_waits_at
             progress["reason"] = await _reason_for(session, farm, waiter, may_explain=may_explain)
-            progress["place"] = farm.explainer.place_of(waiter)
+            progress["place"] = farm.queue.place_of(waiter)
         await session.link.send(progress)
         session.quiet_since = trio.current_time()
         if not waiter.lane:
@@ -179,8 +180,8 @@ async def _stand_in_line(
 
 async def _reason_for(session: Session, farm: Farm, waiter: Waiter, *, may_explain: bool) -> str:
     """What a waiter waits for; nothing, if it has left the queue."""
-    service, lane, now = session.service, waiter.lane, trio.current_time()
-    if quota := farm.explainer.quota_in_the_way(waiter.request, now):
+    service, request, lane, now = session.service, waiter.request, waiter.lane, trio.current_time()
+    if quota := farm.explainer.quota_in_the_way(request, now):
         return quota
     if lane is None:
         return ""
@@ -188,7 +189,7 @@ async def _reason_for(session: Session, farm: Farm, waiter: Waiter, *, may_expla
     if now - found_at >= _REASON_SECONDS and may_explain:
         service.explains_waits_at = math.inf
         try:
-            reason = await session.run_read_only(farm.explainer.in_a_line(waiter.request, now))
+            reason = summary(await session.run_read_only(farm.explainer.why_refused(request, now)))
         finally:
             took = trio.current_time() - now
             service.explains_waits_at = now + took + min(_REASON_SECONDS, took * _REASON_PARTS)

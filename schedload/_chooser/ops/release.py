@@ -40,7 +40,7 @@ async def release(session: Session, given: Message, now: float) -> Message:
 
 async def undrain(session: Session, given: Message, now: float) -> Message:
     farm, key = session.service.farm, given["host"]
-    name = farm.listings.name_of(key)
+    name = farm.table.name_of(key)
     farm.set_pending(DRAINED, key, reopened(DRAINED), now)
     session.record(HostEvent("undrain", name, "", f"undrained {name}: it is open"))
     await persist.store_or_say_so(session.service, key, "undrain")

@@ -45,7 +45,7 @@ def _end(session: Session, entries: list[Message], now: float) -> Work[None]:
 def _pick(session: Session, entry: Message, request: Request, now: float) -> Work[Message | None]:
     """None if it is not granted at once, or if anyone else has begun to wait."""
     service, farm = session.service, session.service.farm
-    if farm.others_wait(request.session) or farm.find_hold(request.caller.user, entry["hold_key"]):
+    if farm.others_wait(request.session) or farm.ledger.find(request.caller.user, request.key):
         return None
     try:
         hold = yield from farm.pick(request, now)
@@ -96,7 +96,7 @@ async def batch_round(session: Session, given: Message, now: float) -> Message:
         await service.sync()
     except RefusedError:
         for grant in answer["grants"]:
-            if hold := service.farm.find_hold(session.caller.user, grant["key"]):
+            if hold := service.farm.ledger.find(session.caller.user, grant["key"]):
                 await service.run(service.farm.revoke(hold, service.now()))
         raise
     service.check_leading(service.now())

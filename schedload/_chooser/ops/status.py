@@ -45,7 +45,7 @@ def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
         row |= {"state": "slow" if host.slow else "up", "version": reporter.software}
         row |= {"age": now - host.joined_at, "silence": now - host.heard_at}
     else:
-        left_at = farm.listings.left_at(key)
+        left_at = farm.membership.left_at.get(key)
         row |= {"age": None, "silence": left_at and max(0, time.time() - left_at)}
         row["down_since"] = left_at
     for kind in CLOSURES:
@@ -56,7 +56,7 @@ def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
 
 async def status(session: Session, given: Message, now: float) -> Message:
     service, farm = session.service, session.service.farm
-    names = list(farm.listings.names.items())
+    names = list(farm.table.names.items())
     await session.send_rows(_status_row(service, key, name, now) for key, name in names)
     room = await service.store.room()
     problems = [
@@ -70,10 +70,10 @@ async def status(session: Session, given: Message, now: float) -> Message:
         "version": __version__,
         "age": now - service.started_at,
         "store": "etcd" if service.settings.etcd else "sqlite",
-        "hosts": farm.listings.host_count,
+        "hosts": farm.table.present_count,
         "clients": len(service.sessions),
-        "holds": farm.listings.hold_count,
-        "waiters": farm.listings.waiter_count,
+        "holds": len(farm.ledger),
+        "waiters": farm.queue.length,
         **_problems(problems),
         "room": room,
         "refused": service.refusals.rows(now),

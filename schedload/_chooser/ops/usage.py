@@ -23,7 +23,7 @@ def _query(session: Session, given: Message) -> UsageQuery:
     kinds = [given["by"]] if "by" in given else DEFAULT_KINDS
     names = dict.fromkeys(kinds, (name,) if name else tuple[str, ...]())
     if name and "host" in names:
-        names["host"] = tuple({name.lower(), *session.service.farm.listings.keys_for(name)})
+        names["host"] = tuple({name.lower(), *session.service.farm.table.keys_for(name)})
     since, until = given.get("since", 0), given.get("until", math.inf)
     return UsageQuery(names, float(since), until, given.get("step", 1), given.get("steps", 1))
 
@@ -58,7 +58,7 @@ async def _read(session: Session, query: UsageQuery) -> list[tuple[Any, ...]]:
 
 async def usage_samples(session: Session, given: Message, now: float) -> Message:
     service = session.service
-    rows, hostnames = await _read(session, _query(session, given)), service.farm.listings.names
+    rows, hostnames = await _read(session, _query(session, given)), service.farm.table.names
 
     def as_map(values: tuple[Any, ...]) -> Message:
         row = {key: value for key, value in zip(COLUMNS, values, strict=True) if value is not None}

@@ -230,9 +230,10 @@ class Calendar:
             if pace.is_due(200):
                 yield
 
-    def start_through(self, key: str, moment: float, now: float) -> None:
+    def start_adjoining(self, key: str, end: float, now: float) -> None:
+        """A reporter has ended a booking by its own clock. Leave no gap before one that adjoins."""
         for booking in self.by_host.get(key, ()):
-            if booking.start <= moment:
+            if booking.start <= end:
                 self._start(booking, now)
 
     def _start(self, booking: Booking, now: float) -> None:
@@ -253,5 +254,5 @@ class Calendar:
         self._note(EVENTS[kind][0], key, booking.user, booking.text)
 
     def _note(self, event: str, key: str, user: str | None, text: str) -> None:
-        self._effects.record_event(event, self._table.names.get(key, key), text, user)
+        self._effects.record_event(event, self._table.name_of(key), text, user)
         self._effects.hand_overs.append(key)

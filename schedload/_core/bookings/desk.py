@@ -11,15 +11,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from schedload._core.bookings.booking import Booking, Overlap, Terms
-from schedload._core.bookings.calendar import EVENTS, Calendar
+from schedload._core.bookings.calendar import EVENTS
 from schedload._core.bookings.rows import BookingRows
 from schedload._core.bookings.terms import LocalTime, read_terms
 from schedload._core.bookings.words import in_words, notice, why_taken
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import not_connected
-from schedload._core.placement.place import Placer
 from schedload._core.reports.listings import Listings
 from schedload._core.request import Caller, Request, build_part
+from schedload._core.state import FarmState
 from schedload._core.work import Work
 from schedload._model.errors import AuthError, RefusedError, UsageError
 from schedload._model.fields import DRAINED, RESERVED, Fields
@@ -51,12 +51,12 @@ def _not_yours(message: str) -> AuthError:
 
 
 class Desk:
-    def __init__(self, calendar: Calendar, listings: Listings, placer: Placer) -> None:
-        self._calendar, self._listings, self._placer = calendar, listings, placer
-        self.rows = BookingRows(calendar, listings)
+    def __init__(self, farm: FarmState, listings: Listings) -> None:
+        self._farm, self._listings = farm, listings
+        self.rows = BookingRows(farm, listings)
 
     def _host(self, key: str, *, must_be_up: bool) -> HostState:
-        host = self._listings.last_known(key)
+        host = self._farm.membership.last_known(key)
         assert host, "the key was resolved in this step"
         if must_be_up and not host.present:
             raise not_connected(host.name)
@@ -67,12 +67,11 @@ class Desk:
     def terms(
         self, kind: str, caller: Caller, given: Mapping[str, Any], now: float, local_time: LocalTime
     ) -> Terms:
-        wall = self._calendar.wall(now)
-        return read_terms(kind, caller, given, self._placer.policy, wall, local_time)
+        return read_terms(kind, caller, given, self._farm.policy, self._farm.wall(now), local_time)
 
     def made_before(self, terms: Terms, key: str, now: float) -> Booking | None:
         """The booking with this id, if the client is asking again because it missed the answer."""
-        for booking in self._calendar.on_host(key, now):
+        for booking in self._farm.calendar.on_host(key, now):
             if booking.id == terms.id:
                 if booking.user != terms.user:
                     raise RefusedError(f"the id {booking.id} is in use")
@@ -81,29 +80,30 @@ class Desk:
 
     def fit(self, terms: Terms, key: str, now: float) -> Booking:
         """The booking that these terms would make on a host. It raises if they are refused."""
-        wall, is_reservation = self._calendar.wall(now), terms.kind == RESERVED
+        wall, is_reservation = self._farm.wall(now), terms.kind == RESERVED
         host = self._host(key, must_be_up=is_reservation and (terms.start or 0) <= wall)
         if is_reservation and not host.fields.get("reservable"):
             raise RefusedError(f"{host.name} is not reservable; give its reporter reservable=1")
-        found = self._calendar.fit(terms, key, now)
+        found = self._farm.calendar.fit(terms, key, now)
         if isinstance(found, Overlap):
             raise RefusedError(why_taken(host.name, found, wall))
         return found
 
     def is_for_later(self, booking: Booking, now: float) -> bool:
-        return booking.start > self._calendar.wall(now)
+        return booking.start > self._farm.wall(now)
 
     def while_asking(self, booking: Booking, now: float) -> Booking:
         """What to keep the host for while its reporter is asked to store a reservation.
 
         If that fails, the present reservation stays, so this lasts as long as the longer one.
         """
-        present = self._calendar.present(RESERVED, booking.key, now)
+        present = self._farm.calendar.present(RESERVED, booking.key, now)
         return booking._replace(end=max(booking.end, present.end)) if present else booking
 
     def notices(self, booking: Booking, terms: Terms, now: float) -> list[Notice]:
         """Whether a new booking was given an end that was not asked for, and what it overlaps."""
-        name, others = self._listings.name_of(booking.key), self._calendar.on_host(booking.key, now)
+        name = self._farm.table.name_of(booking.key)
+        others = self._farm.calendar.on_host(booking.key, now)
         notices = []
         if not terms.has_end and booking.until:
             why = "by max_reservation"
@@ -119,8 +119,8 @@ class Desk:
 
     def making_event(self, booking: Booking) -> HostEvent:
         """Call this after the booking is made."""
-        name = self._listings.name_of(booking.key)
-        if self._calendar.is_upcoming(booking):
+        name = self._farm.table.name_of(booking.key)
+        if self._farm.calendar.is_upcoming(booking):
             words = in_words(booking)
             return HostEvent("book", name, words, sentence(f"booked {name}: ", words))
         action = f"{booking.kind} {name}: {booking.text}"
@@ -134,7 +134,7 @@ class Desk:
         """A request for `Farm.pick`, whose grant books hosts instead of charging them."""
         if terms.start and given.get("wait"):
             raise UsageError("a booking for later cannot wait")
-        policy, is_for_later = self._placer.policy, bool(terms.start)
+        policy, is_for_later = self._farm.policy, bool(terms.start)
         asked = {name: given[name] for name in _SELECTING if name in given}
         asked = yield from self._listings.part_with_keys(asked, caller.user)
         if given.get("each") and "hosts" in asked:
@@ -146,13 +146,13 @@ class Desk:
         request = Request((part,), caller, policy.account_for(caller.user, None), options, now)
         request.terms = terms._replace(if_free=True)
         # It stops waiting a second before its end. `wait` among the options would need a free CPU.
-        left = terms.until - self._calendar.wall(now) - 1 if terms.until else math.inf
+        left = terms.until - self._farm.wall(now) - 1 if terms.until else math.inf
         request.wait = max(0, min(given.get("wait", 0), left))
         return request
 
     def made_for(self, terms: Terms, now: float) -> Work[list[Booking]]:
         """What an earlier request with this id booked. A crash may have left only some of it."""
-        named = yield from self._calendar.named(str(terms.id), now)
+        named = yield from self._farm.calendar.named(str(terms.id), now)
         return [one for one in named if one.user == terms.user]
 
     def soonest_free(self, request: Request, now: float) -> Work[str]:
@@ -161,17 +161,17 @@ class Desk:
         selection, found = request.parts[0].query.selection._replace(allow_reserved=True), []
         for host in self._listings.selected(selection):
             if host and host.fields.get("reservable"):
-                overlap = self._calendar.fit(request.terms, host.key, now)
+                overlap = self._farm.calendar.fit(request.terms, host.key, now)
                 if isinstance(overlap, Overlap):
                     found.append((overlap.next_free, host.name, overlap))
             yield
-        return why_taken(*min(found)[1:], self._calendar.wall(now)) if found else ""
+        return why_taken(*min(found)[1:], self._farm.wall(now)) if found else ""
 
     # Ending
 
     def to_release(self, caller: Caller, key: str, now: float) -> Booking | None:
         """A host's present reservation. It raises unless the caller may end it."""
-        booking = self._calendar.present(RESERVED, key, now)
+        booking = self._farm.calendar.present(RESERVED, key, now)
         # A host that is down may have been reserved through another chooser.
         host = self._host(key, must_be_up=booking is None)
         if booking and not _may_end(caller, booking):
@@ -180,7 +180,7 @@ class Desk:
 
     def to_cancel(self, caller: Caller, name: str, now: float) -> Work[list[Booking]]:
         """The bookings of this id that the caller may end. It raises if there are none."""
-        if not (named := (yield from self._calendar.named(name, now))):
+        if not (named := (yield from self._farm.calendar.named(name, now))):
             raise RefusedError(
                 f"no reservation has the id {name}; it may have ended, and `rschedule reservations`"
                 " lists the rest",
@@ -193,19 +193,19 @@ class Desk:
 
     def as_it_stands(self, booking: Booking, now: float) -> list[Booking]:
         """A booking found some steps ago may since have started, ended or been replaced."""
-        on_host = self._calendar.on_host(booking.key, now)
+        on_host = self._farm.calendar.on_host(booking.key, now)
         return [one for one in on_host if (one.id, one.user) == (booking.id, booking.user)]
 
     def is_kept_by_reporter(self, booking: Booking) -> bool:
         """Whether it is a present reservation that its host's reporter has stored."""
-        calendar = self._calendar
+        calendar = self._farm.calendar
         is_present = booking.kind == RESERVED and not calendar.is_upcoming(booking)
         return is_present and RESERVED not in calendar.pending(booking.key)
 
     def ending_event(self, booking: Booking) -> HostEvent:
         """Call this before the booking is ended."""
-        name = self._listings.name_of(booking.key)
-        if self._calendar.is_upcoming(booking):
+        name = self._farm.table.name_of(booking.key)
+        if self._farm.calendar.is_upcoming(booking):
             words = in_words(booking)
             return HostEvent("unbook", name, words, sentence(f"cancelled on {name} ", words))
         whose = f"{booking.user} had {booking.kind}"
@@ -213,13 +213,13 @@ class Desk:
         return HostEvent(EVENTS[booking.kind][1], name, f"{whose} it", action)
 
     def upcoming_on(self, key: str) -> list[Booking]:
-        return self._calendar.by_host.get(key, [])
+        return self._farm.calendar.by_host.get(key, [])
 
     def still_booked(self, kind: str, key: str, user: str) -> list[Notice]:
         """`release` and `undrain` leave what has not started, so tell of the next such booking."""
         for one in self.upcoming_on(key):
             if one.kind == kind and (kind == DRAINED or one.user == user):
-                start = f"{self._listings.name_of(key)} still has "
+                start = f"{self._farm.table.name_of(key)} still has "
                 advice = f"; to cancel it: rschedule release --id {one.id}"
                 return [notice("still_booked", start, in_words(one), advice)]
         return []
@@ -233,5 +233,5 @@ class Desk:
         """
         for kind, (_, event) in EVENTS.items():
             until = host.stored.get(f"{kind}_until")
-            if until and until <= self._calendar.wall(now) + slack and stored.get(kind) == 0:
+            if until and until <= self._farm.wall(now) + slack and stored.get(kind) == 0:
                 yield event, until

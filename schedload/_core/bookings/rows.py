@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from schedload._core.bookings.booking import Booking
-from schedload._core.bookings.calendar import Calendar
 from schedload._core.bookings.rules import near_until
 from schedload._core.holds.hold import Hold
 from schedload._core.reports.listings import Listings
 from schedload._core.request import Selection
+from schedload._core.state import FarmState
 from schedload._core.work import Stream
 from schedload._model.fields import Fields, comment_in
 from schedload._model.messages import ReservationRow, Running
@@ -29,12 +29,12 @@ def _runs_into(hold: Hold, booking: Booking, wall: float, now: float) -> bool:
 
 
 class BookingRows:
-    def __init__(self, calendar: Calendar, listings: Listings) -> None:
-        self._calendar, self._listings = calendar, listings
+    def __init__(self, farm: FarmState, listings: Listings) -> None:
+        self._farm, self._listings = farm, listings
 
     def _running(self, booking: Booking, processes_on: ProcessesOn, now: float) -> list[Running]:
         """Holds; and once it has started, the busy processes of users who have no hold there."""
-        wall, holds = self._calendar.wall(now), self._listings.holds_on(booking.key)
+        wall, holds = self._farm.wall(now), self._farm.ledger.on_host(booking.key)
         found: list[Running] = [
             {
                 "user": hold.user,
@@ -58,7 +58,7 @@ class BookingRows:
     def row(self, booking: Booking, processes_on: ProcessesOn, now: float) -> ReservationRow:
         return {
             "id": booking.id,
-            "hostname": self._listings.name_of(booking.key),
+            "hostname": self._farm.table.name_of(booking.key),
             "user": booking.user,
             "from": booking.start,
             "until": booking.until,
@@ -71,11 +71,11 @@ class BookingRows:
         self, selection: Selection, processes_on: ProcessesOn, now: float
     ) -> Stream[ReservationRow]:
         """With `reserved_by`, that user's reservations, whether or not they have started."""
-        listings, user = self._listings, selection.reserved_by
-        is_selected = listings.is_selected(selection._replace(reserved_by=None))
-        for key in selection.among or list(listings.names):
-            bookings = self._calendar.on_host(key, now)
-            if bookings and (host := listings.last_known(key)) and is_selected(host):
+        user = selection.reserved_by
+        is_selected = self._listings.is_selected(selection._replace(reserved_by=None))
+        for key in selection.among or list(self._farm.table.names):
+            bookings = self._farm.calendar.on_host(key, now)
+            if bookings and (host := self._farm.membership.last_known(key)) and is_selected(host):
                 for one in bookings:
                     is_meant = user is None or one.is_reservation_of(user)
                     yield self.row(one, processes_on, now) if is_meant else None

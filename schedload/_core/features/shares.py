@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from schedload._core.changes import Changes, Topic
 from schedload._core.holds.hold import Hold, Slot
+from schedload._core.holds.ledger import Ledger
 from schedload._core.placement.attempt import EMPTY, Attempt
 from schedload._core.placement.rule import Quota, Rule
 from schedload._core.policy import Policy
@@ -15,6 +16,8 @@ from schedload._core.request import Part
 from schedload._core.work import Pace, Work
 from schedload._model.keywords import EVERY_CPU
 from schedload._model.units import format_size
+
+HOLD_LIMIT = "hold_limit"
 
 
 class Amounts(NamedTuple):
@@ -110,6 +113,27 @@ class _Limit(NamedTuple):
             (self.topic,),
             is_personal=True,
         )
+
+
+def hold_limit(ledger: Ledger, attempt: Attempt) -> Iterable[Quota]:
+    request, most = attempt.request, attempt.policy.max_holds_per_user
+    user = request.caller.user
+    held = ledger.by_user.get(user, ())
+    left = most - len(held)
+    if attempt.horizon is EMPTY or (attempt.is_real and left > 0):  # A pick needs no count.
+        return ()
+    if request.key in held:
+        left = max(left, 0) + 1
+    return [
+        Quota(
+            HOLD_LIMIT,
+            "the limit on a user's holds",
+            max(0, left),
+            lambda: f"{user} has {most} holds, the limit",
+            (("user", user),),
+            is_personal=True,
+        )
+    ]
 
 
 class Shares:

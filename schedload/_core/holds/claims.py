@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 from schedload._core.holds.grants import Grants
 from schedload._core.holds.hold import Hold
-from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owner
 from schedload._core.holds.records import add_slots
-from schedload._core.hosts.membership import Membership
 from schedload._core.jobs.table import Jobs
-from schedload._core.policy import DEFAULT_ACCOUNT, Policy
+from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.request import Caller, Request
+from schedload._core.state import FarmState
 from schedload._core.store_format import parse_born
 from schedload._core.work import Pace, Work
 from schedload._model import keywords
@@ -72,17 +71,11 @@ class Claims(NamedTuple):
 
 
 class Reconciler:
-    def __init__(
-        self, ledger: Ledger, grants: Grants, jobs: Jobs, membership: Membership, epoch: str
-    ) -> None:
-        self._ledger = ledger
-        self._grants = grants
-        self._jobs = jobs
-        self._membership = membership
-        self._epoch = epoch
+    def __init__(self, farm: FarmState, grants: Grants, jobs: Jobs) -> None:
+        self._farm, self._grants, self._jobs = farm, grants, jobs
 
     def reconcile(
-        self, owner: Owner, claims: Claims, store_id: str, policy: Policy, now: float
+        self, owner: Owner, claims: Claims, store_id: str, now: float
     ) -> Work[tuple[list[str], list[Hold]]]:
         """Return the keys that are lost, and the holds that were taken in."""
         keys = [claim.get("hold_key") for claim in claims.holds]
@@ -94,9 +87,9 @@ class Reconciler:
         for claim in claims.holds:
             with suppress(UsageError, RefusedError):
                 if claim["hold_key"] not in owner.holds:
-                    taken_in = yield from self._adopt(claims, claim, store_id, policy, now)
+                    taken_in = yield from self._adopt(claims, claim, store_id, now)
                     adopted += filter(None, [taken_in])
-                if claim.get("epoch") != self._epoch and claim["hold_key"] in owner.holds:
+                if claim.get("epoch") != self._farm.epoch and claim["hold_key"] in owner.holds:
                     yield from self._adopt_jobs(owner.holds[claim["hold_key"]], claim, now)
             hold = owner.holds.get(claim["hold_key"])
             if hold is None or hold.is_released:
@@ -124,22 +117,22 @@ class Reconciler:
         starts = claim.get("jobs")
         for start in map(read_start, starts if isinstance(starts, list) else ()):
             copies = yield from self._jobs.read_copies(hold, start)
-            if hold in self._ledger and not self._jobs.find(start["id"]):
+            if hold in self._farm.ledger and not self._jobs.find(start["id"]):
                 self._jobs.start(hold, start, copies, now)
         if claim.get("released"):
             yield from self._grants.end(hold, now)
 
     def _adopt(
-        self, claims: Claims, claim: dict[str, Any], store_id: str, policy: Policy, now: float
+        self, claims: Claims, claim: dict[str, Any], store_id: str, now: float
     ) -> Work[Hold | None]:
         # The hold has lapsed if this chooser granted it, or if this store would have kept it.
-        if claim.get("epoch") == self._epoch or (
+        if claim.get("epoch") == self._farm.epoch or (
             (claim.get("exclusive") or claim.get("released")) and claim.get("store") == store_id
         ):
             return None
         options = keywords.read_keywords(claim, keywords.WIRE_HOLD) | {"session": claims.session}
-        caller, key = claims.caller, options["hold_key"]
-        held = self._ledger.by_user.get(caller.user, {})
+        caller, key, policy = claims.caller, options["hold_key"], self._farm.policy
+        held = self._farm.ledger.by_user.get(caller.user, {})
         if key in held or len(held) >= policy.max_holds_per_user:
             return None
         try:
@@ -152,7 +145,7 @@ class Reconciler:
         if request.hold_time is not None:
             renewed = parse_duration(claim.get("renewed", 0), "renewed")
             hold.expires = now - renewed + request.hold_time
-        find = partial(self._membership.absent_entry, now=now)
+        find = partial(self._farm.membership.absent_entry, now=now)
         yield from add_slots(hold, _read_slots(claim.get("slots")), find, policy)
         hold.exclusive = hold.exclusive or bool(claim.get("exclusive"))
         # A fixed load may pass a load_limit, but it has no right to a device or a counter.
@@ -160,7 +153,7 @@ class Reconciler:
             slot.gpus or slot.cpu_set or slot.host_use or slot.farm_use for slot in hold.slots
         )
         if_free = hold.exclusive and not is_fixed_load
-        is_in = yield from self._grants.reinstate(hold, now, policy, if_free=if_free)
+        is_in = yield from self._grants.reinstate(hold, now, if_free=if_free)
         if not is_in:
             return None
         if not claim.get("jobs"):

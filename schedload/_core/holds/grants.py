@@ -3,55 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 
 from schedload._core.bookings.booking import Booking, Terms, numbered
-from schedload._core.bookings.calendar import Calendar
-from schedload._core.bookings.rules import BookingRules
-from schedload._core.changes import Changes
-from schedload._core.effects import Effects
-from schedload._core.features.counters import Counters, taken_by
-from schedload._core.features.metering.holds import HoldMeter
-from schedload._core.features.shares import Shares
-from schedload._core.features.sticky import Sticky
-from schedload._core.features.track_records.outcomes import Outcomes
+from schedload._core.features.counters import taken_by
+from schedload._core.features.shares import HOLD_LIMIT
 from schedload._core.holds.hold import Hold, Slot, lifetime
-from schedload._core.holds.ledger import Ledger
-from schedload._core.holds.owners import Owners
-from schedload._core.hosts.table import HostTable
-from schedload._core.placement.attempt import CHARGE_COST, EMPTY, Attempt
+from schedload._core.placement.attempt import CHARGE_COST, Attempt
 from schedload._core.placement.fit import counter_total
-from schedload._core.placement.place import Placer
-from schedload._core.placement.rule import Quota, Refusal
+from schedload._core.placement.rule import Refusal
 from schedload._core.policy import Policy
 from schedload._core.request import Request
+from schedload._core.state import FarmState
 from schedload._core.work import STEP, Pace, Work
 from schedload._model.errors import RefusedError
 
-HOLD_LIMIT = "hold_limit"
 # A hold with more slots than this takes several steps to charge or give back.
 _SLOTS_A_STEP = STEP // CHARGE_COST
-
-
-def hold_limit(ledger: Ledger, attempt: Attempt) -> Iterable[Quota]:
-    request, most = attempt.request, attempt.policy.max_holds_per_user
-    user = request.caller.user
-    held = ledger.by_user.get(user, ())
-    left = most - len(held)
-    if attempt.horizon is EMPTY or (attempt.is_real and left > 0):  # A pick needs no count.
-        return ()
-    if request.key in held:
-        left = max(left, 0) + 1
-    return [
-        Quota(
-            HOLD_LIMIT,
-            "the limit on a user's holds",
-            max(0, left),
-            lambda: f"{user} has {most} holds, the limit",
-            (("user", user),),
-            True,
-        )
-    ]
 
 
 def key_taken(key: str) -> RefusedError:
@@ -64,28 +31,9 @@ def _in_use(hold: Hold) -> RefusedError:
 
 
 class Grants:
-    def __init__(
-        self,
-        table: HostTable,
-        placer: Placer,
-        ledger: Ledger,
-        owners: Owners,
-        counters: Counters,
-        shares: Shares,
-        outcomes: Outcomes,
-        calendar: Calendar,
-        bookings: BookingRules,
-        sticky: Sticky,
-        meter: HoldMeter,
-        effects: Effects,
-        changes: Changes,
-        epoch: str,
-    ) -> None:
-        self._table, self._placer, self._ledger, self._owners = table, placer, ledger, owners
-        self._counters, self._shares, self._outcomes = counters, shares, outcomes
-        self._calendar, self._bookings, self._sticky = calendar, bookings, sticky
-        self._meter, self._effects, self._changes = meter, effects, changes
-        self._keys = (f"auto-{epoch}-{number}" for number in itertools.count(1))
+    def __init__(self, farm: FarmState) -> None:
+        self._farm = farm
+        self._keys = (f"auto-{farm.epoch}-{number}" for number in itertools.count(1))
         # The time of the last tick. A grant that took many steps is dated by it.
         self.latest = 0.0
 
@@ -97,29 +45,31 @@ class Grants:
         if request.terms:
             return (yield from self._reserve(request, request.terms, key or self.new_key(), now))
         user, seconds = request.caller.user, lifetime(request)
-        before = self._ledger.find(user, request.key)
+        before = self._farm.ledger.find(user, request.key)
         if before and before.jobs:
             raise _in_use(before)
-        attempt = self._placer.attempt(request, now, replacing=before, is_real=seconds != 0)
-        booked = self._calendar.version
+        attempt = self._farm.placer.attempt(request, now, replacing=before, is_real=seconds != 0)
+        booked = self._farm.calendar.version
         slots = (
-            self._fixed(attempt) if request.fixed_pid else (yield from self._placer.place(attempt))
+            self._fixed(attempt)
+            if request.fixed_pid
+            else (yield from self._farm.placer.place(attempt))
         )
         if isinstance(slots, Refusal):
             return slots
-        length = booked != self._calendar.version and request.length
-        if length and self._bookings.in_the_way(request, slots, length, now):
+        length = booked != self._farm.calendar.version and request.length
+        if length and self._farm.booking_rules.in_the_way(request, slots, length, now):
             yield from attempt.undo(slots)  # One of its hosts was booked between the steps.
             return (yield from self.grant(request, key, now))
         now = max(now, self.latest)
         hold = Hold(key or self.new_key(), request, slots, now)
         if request.options.get("sticky"):
-            self._sticky.remember(request, slots[0].host, now)
+            self._farm.sticky.remember(request, slots[0].host, now)
         if seconds != 0:
             hold.expires = None if seconds is None else now + seconds
             yield from self._start(hold, now, is_new=True)
         # The key may have changed hands between the steps.
-        if old := self._ledger.find(user, request.key):
+        if old := self._farm.ledger.find(user, request.key):
             if old.jobs or (old is not before and old.request.arrival > request.arrival):
                 error = _in_use(old) if old.jobs else key_taken(hold.key)
                 if seconds != 0:
@@ -139,7 +89,7 @@ class Grants:
     ) -> Work[Hold | Refusal]:
         """Book the best hosts. The hold only names them and their bookings; it is in no ledger."""
         while True:
-            slots = yield from self._placer.place(self._placer.attempt(request, now))
+            slots = yield from self._farm.placer.place(self._farm.placer.attempt(request, now))
             if isinstance(slots, Refusal):
                 return slots
             hold = Hold(key, request, slots, now)
@@ -157,21 +107,21 @@ class Grants:
         """It stops at a host that another request has booked between the steps."""
         for index, slot in enumerate(hold.slots):
             own = terms._replace(id=numbered(terms.id, index, len(hold.slots)))
-            booking = self._calendar.fit(own, slot.host.key, max(now, self.latest))
+            booking = self._farm.calendar.fit(own, slot.host.key, max(now, self.latest))
             if not (isinstance(booking, Booking) and slot.host.joined):
                 return
-            self._calendar.add(booking, max(now, self.latest))
+            self._farm.calendar.add(booking, max(now, self.latest))
             hold.bookings += (booking,)
             if index % 4 == 3:
                 yield
 
     def _fixed(self, attempt: Attempt) -> list[Slot] | Refusal:
         """The process is already running, so skip every rule but the limit on holds."""
-        refusal = self._placer.check_quotas(attempt)
+        refusal = self._farm.placer.check_quotas(attempt)
         if refusal and refusal.code == HOLD_LIMIT:
             return refusal
         query = attempt.request.parts[0].query
-        host = self._table.hosts.get(next(iter(query.selection.among or ()), ""))
+        host = self._farm.table.hosts.get(next(iter(query.selection.among or ()), ""))
         if host is None or host.real or query.needs.exclusive:
             raise RefusedError("only a fake host takes a fixed load from another machine")
         return [attempt.take(host, query.needs)]
@@ -188,10 +138,10 @@ class Grants:
             return  # Its client asked again, got it then, and has started a job under it.
         hold.is_revoked = True
         for booking in hold.bookings:
-            self._calendar.cancel(booking, now)
-            self._effects.hand_overs.append(booking.key)
+            self._farm.calendar.cancel(booking, now)
+            self._farm.effects.hand_overs.append(booking.key)
             yield
-        if hold not in self._ledger:
+        if hold not in self._farm.ledger:
             return  # It has ended, or will when a newer hold is confirmed or revoked.
         self._remove(hold, is_loss=False)
         oldest = hold
@@ -200,23 +150,23 @@ class Grants:
         if old := oldest.replaces:
             oldest.replaces = None
             self._enter(old, now)
-        self._changes.key_changed(hold.user, hold.key)
+        self._farm.changes.key_changed(hold.user, hold.key)
         yield from self._uncharge(hold, now)
 
     def end(
         self, hold: Hold, now: float, *, event: str = "release", is_loss: bool = False
     ) -> Work[None]:
         """`is_loss` says that its owner did not ask for this. A hold with jobs stays charged."""
-        if hold not in self._ledger:
+        if hold not in self._farm.ledger:
             return
         if not hold.jobs:
             self._remove(hold, is_loss=is_loss)
             yield from self._uncharge(hold, now, event)
         elif not hold.is_released:
             hold.is_released, hold.expires = True, None
-            self._ledger.expiries.cancel(hold)
-            self._ledger.amended(hold)
-            if is_loss and (owner := self._owners.find(hold.user, hold.request.session)):
+            self._farm.ledger.expiries.cancel(hold)
+            self._farm.ledger.amended(hold)
+            if is_loss and (owner := self._farm.owners.find(hold.user, hold.request.session)):
                 owner.lapses += 1
 
     def attach(self, hold: Hold, rank: int, pid: int, born: object) -> None:
@@ -224,106 +174,107 @@ class Grants:
         hold.attach(rank, pid, born)
         slot = hold.slots[rank]
         slot.host.attached[hold.job_name(rank)] = slot
-        self._table.changed(slot.host)
+        self._farm.table.changed(slot.host)
 
     def disown(self, hold: Hold) -> None:
         if not hold.is_disowned:
             self._leave_owner(hold, is_loss=False)
             hold.is_disowned = True
-            self._ledger.amended(hold)
+            self._farm.ledger.amended(hold)
 
-    def reinstate(self, hold: Hold, now: float, policy: Policy, *, if_free: bool) -> Work[bool]:
+    def reinstate(self, hold: Hold, now: float, *, if_free: bool) -> Work[bool]:
         """Enter a hold that another chooser, or an earlier run of this one, granted."""
         charged, pace = [], Pace()
         for slot in hold.slots:
-            if if_free and not _is_free(slot, policy):
+            if if_free and not _is_free(slot, self._farm.policy):
                 break
             slot.host.charge(slot)
-            self._table.changed(slot.host)
+            self._farm.table.changed(slot.host)
             charged.append(slot)
             if pace.is_due(CHARGE_COST + len(slot.cpu_set)):
                 yield
         is_oversold = if_free and any(
-            amount > self._counters.unheld(name) for name, amount in taken_by(hold.slots).items()
+            amount > self._farm.counters.unheld(name)
+            for name, amount in taken_by(hold.slots).items()
         )
         if is_oversold or len(charged) < len(hold.slots):
             yield from self._discharge(hold, charged)
             return False
-        self._meter.resume(hold, now)
+        self._farm.hold_meter.resume(hold, now)
         yield from self._start(hold, now, is_new=False)
-        if self._ledger.find(hold.user, hold.key):  # A pick took the key between the steps.
+        if self._farm.ledger.find(hold.user, hold.key):  # A pick took the key between the steps.
             yield from self._uncharge(hold, now)
             return False
         self._enter(hold, now)
-        self._changes.key_changed(hold.user, hold.key)
+        self._farm.changes.key_changed(hold.user, hold.key)
         return True
 
     def _start(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:
         """Count a hold whose slots are charged. No step may come between its quotas and this."""
-        self._table.version += 1  # An attempt that is under way must check its quotas again.
-        self._counters.count(hold, +1)
-        self._shares.count(hold, +1)
+        self._farm.table.version += 1  # An attempt that is under way must check its quotas again.
+        self._farm.counters.count(hold, +1)
+        self._farm.shares.count(hold, +1)
         if hold.request.app or hold.request.group:
-            yield from self._outcomes.started(hold, now, is_new=is_new)
+            yield from self._farm.outcomes.started(hold, now, is_new=is_new)
         for count, slot in enumerate(hold.slots, 1):
-            self._ledger.note_on_host(hold, slot.host.key)
+            self._farm.ledger.note_on_host(hold, slot.host.key)
             if not count % (5 * _SLOTS_A_STEP):
                 yield
-        if self._effects.resource_events is not None:
+        if self._farm.effects.resource_events is not None:
             yield from self._log(hold, "allocate")
 
     def _enter(self, hold: Hold, now: float) -> None:
-        self._ledger.add(hold)
+        self._farm.ledger.add(hold)
         if (session := hold.request.session) and not hold.is_disowned:
-            self._owners.add(hold, session, now, self._placer.policy.owner_silence)
+            self._farm.owners.add(hold, session, now, self._farm.policy.owner_silence)
 
     def _remove(self, hold: Hold, *, is_loss: bool) -> None:
         """Take a hold out of the ledger. Its room stays charged until `_uncharge`."""
-        self._ledger.remove(hold)
+        self._farm.ledger.remove(hold)
         if hold.request.session and not hold.is_disowned:
             self._leave_owner(hold, is_loss=is_loss)
 
     def _leave_owner(self, hold: Hold, *, is_loss: bool) -> None:
-        if owner := self._owners.find(hold.user, hold.request.session):
+        if owner := self._farm.owners.find(hold.user, hold.request.session):
             del owner.holds[hold.key]
             if is_loss:
                 owner.lapses += 1
 
     def _log(self, hold: Hold, event: str) -> Work[None]:
         for count, slot in enumerate(hold.slots, 1):
-            self._effects.log_resources(slot.host, event, hold.key, hold.user)
+            self._farm.effects.log_resources(slot.host, event, hold.key, hold.user)
             if not count % (5 * _SLOTS_A_STEP):
                 yield
 
     def _uncharge(self, hold: Hold, now: float, event: str = "release") -> Work[None]:
         hold.has_ended = True
-        self._counters.count(hold, -1)
-        self._shares.count(hold, -1)
-        self._changes.announce(("user", hold.user))
+        self._farm.counters.count(hold, -1)
+        self._farm.shares.count(hold, -1)
+        self._farm.changes.announce(("user", hold.user))
         yield from self._discharge(hold, hold.slots)
-        if self._effects.resource_events is not None:
+        if self._farm.effects.resource_events is not None:
             yield from self._log(hold, event)
-        yield from self._outcomes.ended(hold, now)
-        if hold.request.key and not self._meter.end_if_brief(hold, now):
-            yield from self._meter.end(hold, now)
+        yield from self._farm.outcomes.ended(hold, now)
+        if hold.request.key and not self._farm.hold_meter.end_if_brief(hold, now):
+            yield from self._farm.hold_meter.end(hold, now)
         if hold.replaces:
             yield from self.confirm(hold, now)
 
     def _discharge(self, hold: Hold, slots: list[Slot]) -> Work[None]:
-        self._changes.unfinished_releases += 1
+        self._farm.changes.unfinished_releases += 1
         try:
             for count, slot in enumerate(slots, 1):
                 host = slot.host
                 host.discharge(slot)
-                self._table.changed(host)
-                self._ledger.forget_on_host(hold, host.key)
-                self._changes.free(host)
+                self._farm.table.changed(host)
+                self._farm.ledger.forget_on_host(hold, host.key)
+                self._farm.changes.free(host)
                 if slot.job:
-                    self._effects.unwatch(host, slot.job)
+                    self._farm.effects.unwatch(host, slot.job)
                 if not count % _SLOTS_A_STEP:
                     yield
         finally:
-            self._changes.unfinished_releases -= 1
+            self._farm.changes.unfinished_releases -= 1
 
 
 def _has_room_on(index: int, slot: Slot) -> bool:

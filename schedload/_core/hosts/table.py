@@ -113,9 +113,16 @@ class HostTable:
             return [key]
         return present or keys
 
-    def resolve(self, name: str) -> str:
-        """The key of the one host that a name means."""
-        keys = self.keys_for(name)
+    def name_of(self, key: str) -> str:
+        """A host's name; or its key, if it has been forgotten."""
+        return self.names.get(key, key)
+
+    def resolve(self, name: str, *, exactly: bool = False) -> str:
+        """The key of the one host that a name means. It need not be up.
+
+        With `exactly`, a host of just that name beats one that is up under a longer name.
+        """
+        keys = [name.lower()] if exactly and name.lower() in self.names else self.keys_for(name)
         if not keys:
             hint = suggestion(name, self.names.values()) or "; `rschedule hosts` lists the hosts"
             raise unknown_host(f"unknown host {name}{hint}", name)

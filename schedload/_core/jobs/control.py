@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from schedload._core.effects import Effects
 from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
-from schedload._core.holds.ledger import Ledger
-from schedload._core.holds.owners import Owners
 from schedload._core.jobs.facts import asked_facts, held_facts, row_without_a_run
 from schedload._core.jobs.job import TrackedJob
 from schedload._core.jobs.table import Jobs
 from schedload._core.policy import DEFAULT_ACCOUNT
-from schedload._core.queue.buckets import Queue, Waiter
+from schedload._core.queue.buckets import Waiter
 from schedload._core.queue.service import QueueService
 from schedload._core.request import Caller, Request
+from schedload._core.state import FarmState
 from schedload._core.work import Pace, Work, collect
 from schedload._model.endings import CANCELLED, EXITED, UNSTARTED
 from schedload._model.errors import RefusedError
@@ -57,19 +55,9 @@ def _batch_logs(caller: Caller, log: Log | None) -> list[LogPlace]:
 
 
 class JobControl:
-    def __init__(
-        self,
-        jobs: Jobs,
-        ledger: Ledger,
-        owners: Owners,
-        grants: Grants,
-        queue: Queue,
-        service: QueueService,
-        effects: Effects,
-    ) -> None:
-        self._jobs, self._submissions = jobs, jobs.submissions
-        self._ledger, self._owners, self._grants = ledger, owners, grants
-        self._queue, self._service, self._effects = queue, service, effects
+    def __init__(self, farm: FarmState, jobs: Jobs, grants: Grants, service: QueueService) -> None:
+        self._farm, self._jobs, self._submissions = farm, jobs, jobs.submissions
+        self._grants, self._service = grants, service
 
     # These only read.
 
@@ -87,11 +75,11 @@ class JobControl:
         return list(filter(None, (yield from collect(holds, 5))))
 
     def _hold_of(self, request: Request) -> Hold | None:
-        hold = self._ledger.find(request.caller.user, request.key)
+        hold = self._farm.ledger.find(request.caller.user, request.key)
         return hold if hold and hold.request.job_id == request.job_id and not hold.jobs else None
 
     def _waiter_of(self, request: Request) -> Waiter | None:
-        waiter = self._queue.find(request.caller.user, request.key)
+        waiter = self._farm.queue.find(request.caller.user, request.key)
         return waiter if waiter and waiter.request.job_id == request.job_id else None
 
     def running_row(self, job: TrackedJob, now: float) -> JobRow:
@@ -101,7 +89,7 @@ class JobControl:
             "state": "running",
             "reason": None,
             "place": None,
-            "elapsed": max(0, now + self._effects.wall_offset - job.started),
+            "elapsed": max(0, self._farm.wall(now) - job.started),
             "used_cpus": sum(load for load, _ in uses) if uses else None,
             "used_mem": sum(mem for _, mem in uses) if uses else None,
         }
@@ -117,7 +105,7 @@ class JobControl:
         if request is None:
             return {"state": "running", "logs": []} if runs else None
         log = None if request.job_id == name else request.options.get("batch_log")
-        is_alive = self._owners.is_alive(request.caller.user, request.session, now)
+        is_alive = self._farm.owners.is_alive(request.caller.user, request.session, now)
         is_there = is_alive or self._waiter_of(request)
         return {
             "state": "running" if runs else "waiting" if is_there else "away",
@@ -130,7 +118,7 @@ class JobControl:
         self, user: str, key: str, origin: tuple[str, int], start: JobStart, now: float
     ) -> Work[Started | None]:
         """None if there is no such hold."""
-        hold, jobs = self._ledger.find(user, key), self._jobs
+        hold, jobs = self._farm.ledger.find(user, key), self._jobs
         if error := self._submissions.refusal(start["id"]):
             raise error
         if hold and hold.request.origin != origin:
@@ -139,7 +127,7 @@ class JobControl:
             return None
         copies = yield from jobs.read_copies(hold, start)
         hosts = [hold.slots[copy.start["rank"]].host for copy in copies]
-        if hold not in self._ledger or hold.is_released:
+        if hold not in self._farm.ledger or hold.is_released:
             return {"state": "lapsed"}
         if not all(host.joined for host in hosts):
             return {"state": "later"}  # Only its reporter's hello says whether it supervises.
@@ -188,18 +176,16 @@ class JobControl:
 
     def _call_off(self, request: Request, by: str, now: float) -> Work[None]:
         del self._submissions.requests[request.job_id or ""]
-        row = row_without_a_run(
-            asked_facts(request, now), CANCELLED, now + self._effects.wall_offset
-        )
-        self._effects.record_ending({**row, "cancelled_by": by})
+        row = row_without_a_run(asked_facts(request, now), CANCELLED, self._farm.wall(now))
+        self._farm.effects.record_ending({**row, "cancelled_by": by})
         error = self._submissions.refusal(request.job_id, request.options.get("batch"))
         if error and (waiter := self._waiter_of(request)):
-            self._service.fail(waiter, error, now)
+            self._service.answer(waiter, error, now)
         if hold := self._hold_of(request):
             yield from self._grants.end(hold, now, is_loss=True)
 
     def end_submission(self, ended: EndedSubmission, caller: Caller, now: float) -> None:
-        name, wall = ended["id"], now + self._effects.wall_offset
+        name, wall = ended["id"], self._farm.wall(now)
         if self.user_of(name) not in (None, caller.user) or name in self._jobs.running:
             raise RefusedError(f"the id {name} is in use")
         by = self._submissions.cancelled.get(name)
@@ -212,4 +198,4 @@ class JobControl:
         if "status" in ended:
             row["batch"], row["status"], row["reason"] = name, ended["status"], EXITED
             row["logs"] = _batch_logs(caller, ended.get("batch_log"))
-        self._effects.record_ending(row)
+        self._farm.effects.record_ending(row)

@@ -7,9 +7,9 @@ or about to ask again. The same goes for a batch. A cancel must reach those too.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
 
 from schedload._core.effects import Effects
+from schedload._core.holds.owners import Owners
 from schedload._core.request import Request
 from schedload._model.errors import BatchCancelled, JobCancelled
 
@@ -18,9 +18,8 @@ _MOST_CANCELLED = 10_000
 
 
 class Submissions:
-    def __init__(self, effects: Effects, is_live: Callable[[Request], bool]) -> None:
-        self._effects = effects
-        self._is_live = is_live
+    def __init__(self, effects: Effects, owners: Owners) -> None:
+        self._effects, self._owners = effects, owners
         # By the id of a job that has not started, or of a batch: its latest request.
         self.requests: OrderedDict[str, Request] = OrderedDict()
         # Who cancelled each.
@@ -43,7 +42,7 @@ class Submissions:
             return
         for _ in range(2):  # Look at more than are added, since a live request is put back.
             oldest, its_request = self.requests.popitem(last=False)
-            if self._is_live(its_request):
+            if self._owners.find(its_request.caller.user, its_request.session):
                 self.requests[oldest] = its_request
 
     def cancel(self, name: str, by: str) -> None:

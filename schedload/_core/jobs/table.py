@@ -13,26 +13,20 @@ The last two are guesses. Such a job is kept for a while, in case the truth arri
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from schedload._core.effects import Effects
-from schedload._core.features.metering.holds import HoldMeter
-from schedload._core.features.track_records.outcomes import Outcomes, Result
+from schedload._core.features.track_records.outcomes import Result
 from schedload._core.holds.grants import Grants
 from schedload._core.holds.hold import Hold
-from schedload._core.holds.ledger import Ledger
-from schedload._core.holds.owners import Owners
 from schedload._core.holds.records import hold_record, read_hold
-from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.state import HostState
-from schedload._core.hosts.table import HostTable
 from schedload._core.jobs.facts import held_facts
 from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.jobs.submissions import Submissions
-from schedload._core.policy import Policy
 from schedload._core.request import Request
+from schedload._core.state import FarmState
 from schedload._core.timers import Timers
 from schedload._core.work import Work, collect, finish
 from schedload._model.endings import EXITED, LOST, TIMEOUT, UNSTARTED, outcome_of
@@ -52,26 +46,9 @@ _MOST_COPIES_SAVED = 100
 
 
 class Jobs:
-    def __init__(
-        self,
-        table: HostTable,
-        membership: Membership,
-        ledger: Ledger,
-        owners: Owners,
-        grants: Grants,
-        outcomes: Outcomes,
-        meter: HoldMeter,
-        effects: Effects,
-        policy: Policy,
-        on_start: Callable[[Hold, float], None],
-    ) -> None:
-        self._table, self._ledger, self._owners = table, ledger, owners
-        self._grants, self._outcomes, self._effects = grants, outcomes, effects
-        self._membership, self._meter, self._on_start = membership, meter, on_start
-        self.policy = policy
-        self.submissions = Submissions(
-            effects, lambda request: bool(owners.find(request.caller.user, request.session))
-        )
+    def __init__(self, farm: FarmState, grants: Grants) -> None:
+        self._farm, self._grants = farm, grants
+        self.submissions = Submissions(farm.effects, farm.owners)
         self.running: dict[str, TrackedJob] = {}
         self.by_batch: dict[str, dict[TrackedJob, None]] = {}
         # Jobs that have ended, or may have, without a known status. Oldest first.
@@ -86,7 +63,7 @@ class Jobs:
         return self.running.get(job_id) or self._lost.get(job_id)
 
     def hold_of(self, job: TrackedJob) -> Hold | None:
-        hold = self._ledger.find(job.user, job.key)
+        hold = self._farm.ledger.find(job.user, job.key)
         return hold if hold and job in hold.jobs else None
 
     def named(self, name: str) -> list[TrackedJob]:
@@ -136,15 +113,15 @@ class Jobs:
         self.submissions.requests.pop(start["id"], None)
         facts = held_facts(hold, [hold.slots[copy.start["rank"]] for copy in copies])
         facts["id"], facts["command"] = start["id"], start["command"]
-        started = now - start.get("age", 0) + self._effects.wall_offset
+        started = self._farm.wall(now - start.get("age", 0))
         is_detached = start.get("detached", False)
         job = TrackedJob(
             facts, started, hold.key, request.session or "", start["serial"], is_detached, copies
         )
         self._tie(job, hold)
         for copy in () if request.job else copies:
-            self._outcomes.of_start(hold, copy.start["rank"], now, ok=True)
-        self._effects.durable |= is_detached
+            self._farm.outcomes.of_start(hold, copy.start["rank"], now, ok=True)
+        self._farm.effects.durable |= is_detached
         self._enter(job, now)
         if request.job_id and len(copies) == 1 and not (is_detached or hold.stored):
             self._unstored.set(job, now + _UNSTORED_SECONDS)
@@ -154,7 +131,7 @@ class Jobs:
 
     def _tie(self, job: TrackedJob, hold: Hold) -> None:
         hold.jobs += (job,)
-        self._on_start(hold, job.started - self._effects.wall_offset)
+        self._farm.counters.note_start(hold, job.started - self._farm.effects.wall_offset)
 
     def _store_and_supervise(self, job: TrackedJob) -> None:
         """Store the job, and have its reporters measure and follow it."""
@@ -163,10 +140,10 @@ class Jobs:
         for copy in job.running:
             if hold:
                 self._grants.attach(hold, copy.start["rank"], copy.start["session"], None)
-                self._effects.watches.append((hold, hold.slots[copy.start["rank"]]))
+                self._farm.effects.watches.append((hold, hold.slots[copy.start["rank"]]))
             self._tell_reporter(job, copy)
         if hold:
-            self._ledger.amended(hold)
+            self._farm.ledger.amended(hold)
         self._save(job)
 
     def _enter(self, job: TrackedJob, now: float) -> None:
@@ -178,14 +155,14 @@ class Jobs:
         self._reviews.set(job, self._next_review(now))
 
     def _next_review(self, now: float) -> float:
-        return now + min(self.policy.job_lost_after / 2, _LONGEST_REVIEW_SECONDS)
+        return now + min(self._farm.policy.job_lost_after / 2, _LONGEST_REVIEW_SECONDS)
 
     def _index(self, job: TrackedJob) -> None:
         for copy in job.copies:
             self._by_host.setdefault(copy.host.lower(), {})[job.name_at_reporter(copy)] = job, copy
 
     def _save(self, job: TrackedJob) -> None:
-        self._effects.changes["job/" + job.id] = job.record()
+        self._farm.effects.changes["job/" + job.id] = job.record()
 
     def restore(self, jobs: Iterable[TrackedJob], now: float, *, is_whole: bool) -> Work[None]:
         """Call this once the holds are back. `is_whole` says that no job's record was skipped."""
@@ -194,19 +171,19 @@ class Jobs:
                 self._lost[job.id] = job
                 self._index(job)
                 continue
-            hold = self._ledger.find(job.user, job.key)
+            hold = self._farm.ledger.find(job.user, job.key)
             # A job's hold lacks a session only if its record is damaged.
             if hold and job.is_charged and hold.request.session in (job.session, None):
                 self._tie(job, hold)
             self._enter(job, now)
-        for hold in list(self._ledger):
+        for hold in list(self._farm.ledger):
             if hold.jobs or not hold.is_released:
                 self.note_submission(hold)
             elif is_whole:  # The store was cut off between the job's deletion and the hold's.
                 yield from self._grants.end(hold, now)
             else:
                 text = f"{hold.user}'s hold {hold.key} stays until it is released"
-                self._effects.note_damage(f"{text}, since its job may still run")
+                self._farm.effects.note_damage(f"{text}, since its job may still run")
 
     def note_submission(self, hold: Hold) -> None:
         """Remember the job and batch of a hold that an earlier chooser granted."""
@@ -222,7 +199,7 @@ class Jobs:
             start: Mapping[str, Any] = copy.start
             about = {name: start[name] for name in PROCESSES}
             about |= {"job": job.name_at_reporter(copy), "cancel": bool(job.cancelled_by)}
-            self._effects.requests.append((copy.host.lower(), {"op": "supervise", **about}))
+            self._farm.effects.requests.append((copy.host.lower(), {"op": "supervise", **about}))
 
     def host_returned(self, host: HostState, now: float) -> None:
         """Ask its reporter about each job that may still be there."""
@@ -241,14 +218,14 @@ class Jobs:
         record, job.freed_hold = job.freed_hold, None
         if record is None:
             return
-        hold = self._ledger.find(job.user, job.key)
+        hold = self._farm.ledger.find(job.user, job.key)
         if hold is None or hold.request.session != job.session:
             job.key = self._grants.new_key() if hold else job.key
             record |= {"key": job.key, "released": True, "disowned": True, "expires": None}
-            find = partial(self._membership.absent_entry, now=now)
-            hold = read_hold(record, find, self.policy, self._effects.wall_offset, now)
+            find = partial(self._farm.membership.absent_entry, now=now)
+            hold = read_hold(record, find, self._farm.policy, self._farm.effects.wall_offset, now)
             hold.granted_at = now  # Its time until it was freed has been counted as usage.
-            finish(self._grants.reinstate(hold, now, self.policy, if_free=False))
+            finish(self._grants.reinstate(hold, now, if_free=False))
         hold.jobs += (job,)
         job.is_charged = True
 
@@ -288,7 +265,7 @@ class Jobs:
     ) -> Work[None]:
         """Note how copies ended. A known ending replaces `lost`, and is itself never replaced."""
         if hold := self.hold_of(job):
-            yield from self._meter.copies_ended(hold, job, endings, now)
+            yield from self._farm.hold_meter.copies_ended(hold, job, endings, now)
         is_news = False
         for copy, ending in endings.items():
             if copy.ending is None or (copy.is_unknown and ending["reason"] != LOST):
@@ -300,12 +277,12 @@ class Jobs:
             if len(job.copies) <= _MOST_COPIES_SAVED:
                 self._save(job)
             return
-        row = job.history_row(now + self._effects.wall_offset)
+        row = job.history_row(self._farm.wall(now))
         if row["reason"] != UNSTARTED:
-            self._effects.record_ending(row)
+            self._farm.effects.record_ending(row)
         hold, job.is_charged = self.hold_of(job), False
         if hold and any(copy.is_unseen for copy in job.copies):
-            job.freed_hold = hold_record(hold, self._effects.wall_offset)
+            job.freed_hold = hold_record(hold, self._farm.effects.wall_offset)
         self._retire(job)
         if hold:
             yield from self._leave_hold(job, hold, row["reason"], now)
@@ -328,7 +305,7 @@ class Jobs:
 
     def _forget(self, job: TrackedJob) -> None:
         self._lost.pop(job.id, None)
-        self._effects.changes["job/" + job.id] = None
+        self._farm.effects.changes["job/" + job.id] = None
         for copy in job.copies:
             on_host = self._by_host[copy.host.lower()]
             del on_host[job.name_at_reporter(copy)]
@@ -341,19 +318,19 @@ class Jobs:
             slot = hold.slots[copy.start["rank"]]
             if slot.job and slot.pid == copy.start["session"]:
                 slot.host.detach(slot)
-                self._table.changed(slot.host)
-                self._effects.unwatch(slot.host, slot.job)
+                self._farm.table.changed(slot.host)
+                self._farm.effects.unwatch(slot.host, slot.job)
                 slot.job, slot.pid, slot.born = None, 0, None
         has_outcome = reason in (EXITED, TIMEOUT)
         if hold.jobs or not (hold.is_released or hold.request.job_id):
-            self._ledger.amended(hold)
+            self._farm.ledger.amended(hold)
         elif has_outcome and not hold.is_released and not job.is_detached:
             hold.expires = now + _OUTCOME_SECONDS
-            self._ledger.amended(hold)
+            self._farm.ledger.amended(hold)
         else:
             yield from self._grants.end(hold, now, is_loss=True)
         if has_outcome and job.is_detached and hold.request.job:
-            yield from self._outcomes.of_job(
+            yield from self._farm.outcomes.of_job(
                 job.user, hold.request.job, _results(job), replicas=False, now=now
             )
 
@@ -391,11 +368,11 @@ class Jobs:
         """Give up the copies that nobody has been able to see for too long."""
         hold = self.hold_of(job)
         is_owned = hold and not hold.is_disowned and not job.is_abandoned
-        is_followed = is_owned and self._owners.is_alive(job.user, job.session, now)
+        is_followed = is_owned and self._farm.owners.is_alive(job.user, job.session, now)
         due = self._next_review(now)
         lost: dict[Copy, CopyEnding] = {}
         for copy in job.running:
-            host = self._table.find(copy.host.lower())
+            host = self._farm.table.find(copy.host.lower())
             if not copy.is_supervised:
                 if not is_owned:
                     lost[copy] = {"reason": LOST}
@@ -414,7 +391,7 @@ class Jobs:
             self._store_and_supervise(job)
             yield
         for count, job in enumerate(self._reviews.due(now), 1):
-            yield from self._review(job, self.policy.job_lost_after, now)
+            yield from self._review(job, self._farm.policy.job_lost_after, now)
             if not count % 20:
                 yield
 

@@ -220,7 +220,7 @@ class Queue:
             *waiter.age,
         )
 
-    def in_order(self, limit: int | None) -> Work[list[Waiter]]:
+    def in_order(self, limit: int | None = None) -> Work[list[Waiter]]:
         """The first waiters by their turn, whatever they ask for."""
         waiters = [one for lane in self.lanes() for one in itertools.islice(lane.waiters, limit)]
         turns = yield from collect(map(self.turn, waiters), 8)

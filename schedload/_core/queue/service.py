@@ -5,22 +5,17 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable
 
-from schedload._core.changes import CALLER_SPECIFIC, Changes
-from schedload._core.effects import Effects
-from schedload._core.features.platform_groups import Groups
+from schedload._core.changes import CALLER_SPECIFIC
 from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
-from schedload._core.holds.ledger import Ledger
-from schedload._core.hosts.table import HostTable
-from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Kind, Refusal
-from schedload._core.queue.buckets import Bucket, Lane, Queue, Shape, Turn, Waiter, shape_of
+from schedload._core.queue.buckets import Bucket, Lane, Shape, Turn, Waiter, shape_of
 from schedload._core.queue.reviews import Reviews
-from schedload._core.queue.starvation import SetAside, StarvationGuard
+from schedload._core.queue.starvation import StarvationGuard
 from schedload._core.queue.wakeups import Openings, Wakeups
 from schedload._core.request import Request
+from schedload._core.state import FarmState
 from schedload._core.work import Pace, Work, rest_after
 from schedload._model.errors import Error, RefusedError
 
@@ -37,26 +32,10 @@ _DONE = object()
 
 
 class QueueService:
-    def __init__(
-        self,
-        queue: Queue,
-        table: HostTable,
-        placer: Placer,
-        ledger: Ledger,
-        grants: Grants,
-        groups: Groups,
-        set_aside: SetAside,
-        guard: StarvationGuard,
-        changes: Changes,
-        effects: Effects,
-        check_possible: Callable[[Request, float], Work[None]],
-    ) -> None:
-        self._queue, self._table, self._placer = queue, table, placer
-        self._ledger, self._grants, self._groups = ledger, grants, groups
-        self._set_aside, self._changes, self._effects = set_aside, changes, effects
-        self._check_possible = check_possible
-        self._wakeups = Wakeups(table, changes, lambda query: placer.index.compiled(query))
-        self._starvation = Reviews(guard.review)
+    def __init__(self, farm: FarmState, grants: Grants) -> None:
+        self._farm, self._grants = farm, grants
+        self._wakeups = Wakeups(farm.table, farm.changes, farm.placer.index.compiled)
+        self._starvation = Reviews(StarvationGuard(farm).review)
         self._feasibility = Reviews(self._review_feasibility)
         # The serving in progress, and other work that has not finished.
         self._pass: Work[None] | None = None
@@ -71,13 +50,13 @@ class QueueService:
 
     def add(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
         """Queue a request that has just been refused. Raise if it could never be served."""
-        queue, user = self._queue, request.caller.user
+        queue, user = self._farm.queue, request.caller.user
         if (
             self._shape_of(request).asked not in queue.siblings
             or refusal.kind is Kind.CALLER_BLOCKED
         ):
-            yield from self._check_possible(request, now)
-        commitment = self._groups.commitment(request)
+            yield from self._farm.check_possible(request, now)
+        commitment = self._farm.groups.commitment(request)
         platform = commitment[1] if commitment else None
         if earlier := queue.find(user, request.key):
             request.since = min(request.since, earlier.request.since)
@@ -93,35 +72,35 @@ class QueueService:
             sleeper = self._sleep(lane, refusal, now)
             # Its refusal may be out of date: it was younger then, its key may have changed hands,
             # and topics are noted only for those who are asleep.
-            has_missed = refusal.version != self._table.version and (
-                refusal.topics or self._ledger.find(user, request.key)
+            has_missed = refusal.version != self._farm.table.version and (
+                refusal.topics or self._farm.ledger.find(user, request.key)
             )
             if earlier or has_missed:
                 self._wakeups.wake(sleeper)
         return waiter
 
     def _shape_of(self, request: Request, *, is_apart: bool = False) -> Shape:
-        replaces = self._ledger.find(request.caller.user, request.key)
+        replaces = self._farm.ledger.find(request.caller.user, request.key)
         return shape_of(request, replaces, is_apart=is_apart)
 
     def _enqueue(self, waiter: Waiter, now: float) -> Lane:
         request = waiter.request
-        lane = self._queue.add(waiter, self._shape_of(request, is_apart=waiter.is_apart))
-        self._changes.is_watched = True
+        lane = self._farm.queue.add(waiter, self._shape_of(request, is_apart=waiter.is_apart))
+        self._farm.changes.is_watched = True
         if lane.waiters[0] is waiter:
-            starves_at = request.since + self._placer.policy.starvation_age
+            starves_at = request.since + self._farm.policy.starvation_age
             self._starvation.timers.advance(lane.bucket, starves_at)
             self._feasibility.timers.advance(lane.bucket, now + _FEASIBILITY_REVIEW_SECONDS)
             self._unpark(lane)
         return lane
 
     def _check_room(self, user: str, platform: str | None) -> None:
-        queue, policy = self._queue, self._placer.policy
+        queue, policy = self._farm.queue, self._farm.policy
         if len(queue.by_user.get(user, ())) >= policy.max_waiters_per_user:
             raise RefusedError(f"{user} has {policy.max_waiters_per_user} waiters, the limit")
         if policy.queue_limit is None:
             return
-        places = self._groups.places(policy.queue_limit, platform)
+        places = self._farm.groups.places(policy.queue_limit, platform)
         if queue.length >= policy.queue_limit:
             raise RefusedError(f"the queue is full, at {policy.queue_limit}; try again later")
         if queue.by_platform[platform] >= places:
@@ -134,8 +113,8 @@ class QueueService:
         if (lane := waiter.lane) is None:
             return
         bucket = lane.bucket
-        self._queue.remove(waiter, lane)
-        if self._set_aside.clear(waiter):
+        self._farm.queue.remove(waiter, lane)
+        if self._farm.set_aside.clear(waiter):
             self._starvation.timers.set(bucket, now)
         if not lane.waiters:
             self._wakeups.forget(lane)
@@ -143,9 +122,9 @@ class QueueService:
             self._wakeups.forget(bucket)
             self._starvation.timers.cancel(bucket)
             self._feasibility.timers.cancel(bucket)
-        self._changes.is_watched = bool(self._queue.length)
+        self._farm.changes.is_watched = bool(self._farm.queue.length)
 
-    def _answer(self, waiter: Waiter, answer: Hold | Error, now: float) -> None:
+    def answer(self, waiter: Waiter, answer: Hold | Error, now: float) -> None:
         self.remove(waiter, now)
         if isinstance(answer, Hold):
             waiter.hold = answer
@@ -154,22 +133,19 @@ class QueueService:
         if waiter.on_answer:
             waiter.on_answer()
 
-    def fail(self, waiter: Waiter, error: Error, now: float) -> None:
-        self._answer(waiter, error, now)
-
     def displace(self, waiter: Waiter, now: float) -> None:
-        self.fail(waiter, key_taken(waiter.key), now)
+        self.answer(waiter, key_taken(waiter.key), now)
 
     def start_over(self, now: float) -> None:
         """Try every waiter again, as after a change of policy."""
-        self._table.version += 1
-        self._oldest_valid = self._table.version
-        for waiter in list(self._set_aside.by_waiter):
-            self._set_aside.clear(waiter)
-        self._queue.holdings_changed(self._queue.by_member)
-        for lane in self._queue.lanes():
+        self._farm.table.version += 1
+        self._oldest_valid = self._farm.table.version
+        for waiter in list(self._farm.set_aside.by_waiter):
+            self._farm.set_aside.clear(waiter)
+        self._farm.queue.holdings_changed(self._farm.queue.by_member)
+        for lane in self._farm.queue.lanes():
             self._unpark(lane)
-        for bucket in self._queue.buckets.values():
+        for bucket in self._farm.queue.buckets.values():
             self._wakeups.wake(bucket)
             self._starvation.timers.set(bucket, now)
         self.serve(now)
@@ -236,12 +212,12 @@ class QueueService:
 
     def _note_holds(self) -> None:
         """Move the waiters whose turn, or whose bucket, a change of holds has changed."""
-        changes = self._changes
+        changes = self._farm.changes
         if changes.members:
-            self._queue.holdings_changed(changes.members)
+            self._farm.queue.holdings_changed(changes.members)
             changes.members.clear()
         while changes.keys:
-            if waiter := self._queue.find(*changes.keys.popitem()[0]):
+            if waiter := self._farm.queue.find(*changes.keys.popitem()[0]):
                 self._change_bucket(waiter)
 
     def _change_bucket(self, waiter: Waiter) -> None:
@@ -307,14 +283,14 @@ class QueueService:
         except Error as error:
             answer = error
         except Exception as error:  # Otherwise this waiter would block the queue for ever.
-            self._effects.errors.append(error)
+            self._farm.effects.errors.append(error)
             answer = RefusedError("the chooser met an internal error; its log has the details")
         if waiter.lane is None:  # It left between the steps.
             if isinstance(answer, Hold):
                 self._background.append(self._grants.revoke(answer, self._now))
             return True
         if not isinstance(answer, Refusal):
-            self._answer(waiter, answer, self._now)
+            self.answer(waiter, answer, self._now)
             return True
         if CALLER_SPECIFIC in answer.topics and not waiter.is_apart:
             waiter.is_apart = True
@@ -327,7 +303,7 @@ class QueueService:
 
     def serve(self, now: float) -> None:
         """Call this after each event."""
-        if self._queue.length:
+        if self._farm.queue.length:
             self._now = max(self._now, now)
             self._note_holds()
             for _ in range(_STEPS_AT_ONCE):
@@ -344,10 +320,10 @@ class QueueService:
 
     @property
     def _has_serving(self) -> bool:
-        if self.is_paused or self._changes.unfinished_releases:
+        if self.is_paused or self._farm.changes.unfinished_releases:
             return False
-        wakeups = self._wakeups
-        return bool(self._pass or (self._queue.length and (wakeups.woken or wakeups.has_changes)))
+        queue, wakeups = self._farm.queue, self._wakeups
+        return bool(self._pass or (queue.length and (wakeups.woken or wakeups.has_changes)))
 
     def _step_pass(self) -> bool:
         """Do one step of serving, and say whether more is left."""
@@ -362,7 +338,7 @@ class QueueService:
     def is_busy(self) -> bool:
         if self._background:
             return True
-        return bool(self._pass or self._queue.length) and self._has_serving
+        return bool(self._pass or self._farm.queue.length) and self._has_serving
 
     def step(self, now: float) -> None:
         self._now = max(self._now, now)
@@ -373,7 +349,7 @@ class QueueService:
                 self._background.append(work)
 
     def tick(self, now: float) -> None:
-        if self._queue.length:
+        if self._farm.queue.length:
             self._wakeups.tick(now)
             due = (self._starvation.run_due(now), self._feasibility.run_due(now))
             self._background += filter(None, due)
@@ -385,11 +361,11 @@ class QueueService:
         for lane in list(bucket.lanes.values()):
             if lane.waiters and (lane.is_parked or not is_possible):
                 try:
-                    yield from self._check_possible(lane.waiters[0].request, now)
+                    yield from self._farm.check_possible(lane.waiters[0].request, now)
                     is_possible = True
                 except Error as error:
                     while lane.waiters:
-                        self._answer(lane.waiters[0], error, now)
+                        self.answer(lane.waiters[0], error, now)
                         yield
                 yield
         return now + _FEASIBILITY_REVIEW_SECONDS

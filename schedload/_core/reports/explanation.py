@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
-from schedload._core.bookings.rules import BookingRules
-from schedload._core.features.shares import Shares
-from schedload._core.features.track_records.records import ANY_APP, Records
+from schedload._core.features.track_records.records import ANY_APP
 from schedload._core.features.track_records.rules import crowding
-from schedload._core.holds.ledger import Ledger
 from schedload._core.hosts.state import HostState
-from schedload._core.hosts.table import HostTable
 from schedload._core.placement.devices import is_model, model_warning
 from schedload._core.placement.explain import sift, try_out
 from schedload._core.placement.match import NOT_RESERVED
 from schedload._core.placement.pipeline import PartRules
-from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Rule
-from schedload._core.queue.buckets import Queue, Waiter
-from schedload._core.queue.starvation import SetAside
-from schedload._core.reports.explain_text import as_text, summary
+from schedload._core.queue.buckets import Waiter
+from schedload._core.reports.explain_text import as_text
 from schedload._core.request import ANY_DEVICE, Request
+from schedload._core.state import FarmState
 from schedload._core.work import Work
 from schedload._expr.expression import compile_expression
 from schedload._model.errors import NoMatchError, suggestion
@@ -34,30 +29,17 @@ _MOST_MODELS = 50
 
 
 class Explainer:
-    def __init__(
-        self,
-        table: HostTable,
-        placer: Placer,
-        ledger: Ledger,
-        queue: Queue,
-        set_aside: SetAside,
-        shares: Shares,
-        records: Records,
-        bookings: BookingRules,
-        check_possible: Callable[[Request, float], Work[None]],
-    ) -> None:
-        self._table, self._placer, self._ledger, self._queue = table, placer, ledger, queue
-        self._set_aside, self._shares, self._records = set_aside, shares, records
-        self._bookings, self._check_possible = bookings, check_possible
+    def __init__(self, farm: FarmState) -> None:
+        self._farm = farm
 
     def explain(self, request: Request, now: float, *, is_brief: bool = False) -> Work[Explanation]:
         """`is_brief` leaves out the tally of hosts, unless the request is impossible."""
         user, key = request.caller.user, request.key
-        waiter = self._queue.find(user, key)
-        is_held = self._ledger.find(user, key)
+        waiter = self._farm.queue.find(user, key)
+        is_held = self._farm.ledger.find(user, key)
         if key and not waiter and not is_held:
             waiter = next(
-                filter(None, (its.get(key) for its in self._queue.by_user.values())), None
+                filter(None, (its.get(key) for its in self._farm.queue.by_user.values())), None
             )
         if waiter:
             request = waiter.request
@@ -66,52 +48,45 @@ class Explainer:
         if not explanation["hostnames"]:
             heading = "no host is free now"
             try:
-                yield from self._check_possible(request, now)
+                yield from self._farm.check_possible(request, now)
             except NoMatchError as error:
                 explanation["outcome"], heading = "impossible", error.args[0]
         if not is_brief or explanation["outcome"] == "impossible":
             yield from self._add_details(explanation, part)
         if waiter:
             whose = "it" if request.caller.user == user else f"this waiter of {request.caller.user}"
-            explanation["notes"] += [f"{whose} is number {self._queue.place_of(waiter)} in line"]
+            place = self._farm.queue.place_of(waiter)
+            explanation["notes"] += [f"{whose} is number {place} in line"]
             explanation["notes"] += self.waiter_notes(waiter)
         elif key and not is_held:
             explanation["notes"] += [f"no waiter has the key {key}, so this is about a new request"]
         explanation["text"] = f"{heading}\n{as_text(explanation)}".rstrip()
         return explanation
 
-    def _why_refused(self, request: Request, now: float) -> Work[Explanation]:
+    def why_refused(self, request: Request, now: float) -> Work[Explanation]:
         explanation, part = yield from self._try_out(request, now)
         yield from self._add_details(explanation, part)
         return explanation
 
-    def in_full(self, request: Request, now: float) -> Work[str]:
-        """Why a pick failed."""
-        return as_text((yield from self._why_refused(request, now)))
-
     def keyword_at_fault(self, request: Request, now: float) -> Work[str | None]:
         """The first keyword that names a class, a field or a GPU's model that no host has."""
-        for part in (yield from self._placer.rules_for_all(self._placer.attempt(request, now))):
+        placer = self._farm.placer
+        for part in (yield from placer.rules_for_all(placer.attempt(request, now))):
             for keyword, _ in self._unknown_names(part):
                 return keyword
             if (yield from self._unknown_model(part)):
                 return "gpu_model"
         return None
 
-    def in_a_line(self, request: Request, now: float) -> Work[str]:
-        """What a waiter waits for."""
-        return summary((yield from self._why_refused(request, now)))
-
     def quota_in_the_way(self, request: Request, now: float) -> str | None:
-        """What a waiter waits for, if that is a quota. This is quicker than `in_a_line`."""
-        replacing = self._ledger.find(request.caller.user, request.key)
-        refusal = self._placer.check_quotas(self._placer.attempt(request, now, replacing=replacing))
+        """What a waiter waits for, if that is a quota. This is quicker than `why_refused`."""
+        refusal = self._farm.placer.check_quotas(self._farm.trial(request, now))
         return refusal and refusal.reason
 
     def _try_out(self, request: Request, now: float) -> Work[tuple[Explanation, PartRules]]:
-        replacing = self._ledger.find(request.caller.user, request.key)
-        slots, part, obstacles = yield from try_out(self._placer, request, replacing, now)
-        if not self._table.present_count:
+        replacing = self._farm.ledger.find(request.caller.user, request.key)
+        slots, part, obstacles = yield from try_out(self._farm.placer, request, replacing, now)
+        if not self._farm.table.present_count:
             obstacles.insert(0, "no host is reporting to this chooser; start slreportd on each")
         if warning := model_warning(request, slots):
             obstacles.append(warning)
@@ -131,11 +106,11 @@ class Explainer:
         return explanation, part
 
     def _add_details(self, explanation: Explanation, part: PartRules) -> Work[None]:
-        notes = explanation["notes"]
+        notes, chosen = explanation["notes"], explanation["hostname"]
         notes += self._doubted_hosts(part)
-        notes += yield from self._bookings.notes(part, is_refused=not explanation["hostname"])
+        notes += yield from self._farm.booking_rules.notes(part, is_refused=not chosen)
         misses = yield from sift(part, explanation)
-        if not explanation["hostname"]:
+        if not chosen:
             for _, note in islice(self._unknown_names(part), _MOST_MISSPELT):
                 notes.append(note)
                 yield
@@ -143,11 +118,11 @@ class Explainer:
             notes += self._own_reservation(part.attempt.request, misses)
             return
         explanation["nearest"] = []
-        offers = yield from self._placer.offers(part, 2)
+        offers = yield from self._farm.placer.offers(part, 2)
         by_name = {offer[-1].name: offer for offer in offers}
-        if winner := by_name.pop(explanation["hostname"], None):
+        if winner := by_name.pop(chosen, None):
             explanation["winner"] = self._rated(part, winner[-1])
-        elif host := self._table.hosts.get(explanation["hostname"].lower()):
+        elif host := self._farm.table.hosts.get(chosen.lower()):
             explanation["winner"] = self._rated(part, host)
         if second := next(iter(by_name.values()), None):
             explanation["runner_up"] = self._rated(part, second[-1])
@@ -156,7 +131,7 @@ class Explainer:
 
     def _own_reservation(self, request: Request, misses: dict[str, list[Rule]]) -> list[str]:
         for key, failed in () if request.terms else misses.items():
-            host = self._table.hosts.get(key)
+            host = self._farm.table.hosts.get(key)
             is_only_reserved = [rule.code for rule in failed] == [NOT_RESERVED]
             if host and is_only_reserved and host.fields.get("reserved_by") == request.caller.user:
                 return [f"you have reserved {host.name}; to use it, add --mine"]
@@ -166,7 +141,7 @@ class Explainer:
         request, state = part.attempt.request, part.attempt.state_of(host)
         rating, terms = part.compiled.rating.terms(state)
         rated: RatedHost = {"hostname": host.name, "rating": rating, "terms": terms}
-        app = self._records.apps.get(request.app or "")
+        app = self._farm.records.apps.get(request.app or "")
         if app and app.ranking_time:
             rated["speed"] = app.speed(host)
             alone = (request.size or 1) * app.ranking_time / app.speed(host)
@@ -179,21 +154,21 @@ class Explainer:
         name, selection = part.attempt.request.app, part.compiled.query.selection
         if not name:
             return
-        apps = filter(None, map(self._records.apps.get, (name, ANY_APP)))
-        suspects = {key for app in apps for key in app.suspects if key in self._table.hosts}
+        apps = filter(None, map(self._farm.records.apps.get, (name, ANY_APP)))
+        suspects = {key for app in apps for key in app.suspects if key in self._farm.table.hosts}
         if selection.named:
             suspects.intersection_update(selection.among or ())
         for key in heapq.nsmallest(_MOST_NAMED, suspects):
-            host = self._table.hosts[key]
-            yield f"{host.name} ranks last: {self._records.describe(name, host, part.attempt.now)}"
+            host = self._farm.table.hosts[key]
+            yield f"{host.name} ranks last: {self._farm.records.describe(name, host, part.attempt.now)}"
 
     def _unknown_names(self, part: PartRules) -> Iterator[tuple[str, str]]:
         """The keyword, and a note, for each class or field in a part that no host has."""
-        if not self._table.present_count:
+        if not self._farm.table.present_count:
             return
-        query, known = part.compiled.query, self._table.known_fields
+        query, known = part.compiled.query, self._farm.table.known_fields
         for field in query.selection.classes:
-            if not known.keys() & {field, *self._table.classes.stand_ins([field])}:
+            if not known.keys() & {field, *self._farm.table.classes.stand_ins([field])}:
                 classes = [one.removeprefix("class_") for one in known if one.startswith("class_")]
                 name = field.removeprefix("class_")
                 yield "classes", f"no host has a class {name}{suggestion(name, classes)}"
@@ -212,10 +187,10 @@ class Explainer:
     def _unknown_model(self, part: PartRules) -> Work[list[str]]:
         """A note if no GPU is of the model that a part asks for."""
         wanted = (part.part.query.needs.device or ANY_DEVICE).model
-        if not wanted or not self._table.present_count:
+        if not wanted or not self._farm.table.present_count:
             return []
         models: set[str] = set()
-        for host in list(self._table.hosts.values()):
+        for host in list(self._farm.table.hosts.values()):
             models.update(one.model for one in host.devices() if one.model)
             if part.attempt.pace.is_due(2 + 5 * len(host.devices())):
                 yield
@@ -227,17 +202,14 @@ class Explainer:
         known = f"the models are {', '.join(names)}" if names else "no host reports a GPU's model"
         return [f"no GPU is of the model {wanted}; {known}"]
 
-    def place_of(self, waiter: Waiter) -> int:
-        return self._queue.place_of(waiter)
-
     def waiter_notes(self, waiter: Waiter) -> list[str]:
         """What starvation, and its account's share, have to do with a waiter's wait."""
         request, notes = waiter.request, []
-        if hosts := self._set_aside.hosts_for(waiter):
+        if hosts := self._farm.set_aside.hosts_for(waiter):
             notes.append("set aside for this request: " + ", ".join(one.name for one in hosts[:10]))
         head = waiter.lane.bucket.head() if waiter.lane else None
-        if head and self._shares.is_fair and head[0][0] == request.priority:
-            first, mine = head[1].request, self._queue.turn(waiter)
+        if head and self._farm.shares.is_fair and head[0][0] == request.priority:
+            first, mine = head[1].request, self._farm.queue.turn(waiter)
             if head[0][1] < mine[1]:
                 notes.append(
                     f"fair share: account {first.account} goes first, as it holds less for its"

@@ -4,41 +4,32 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from schedload._core.features import counters
-from schedload._core.features.shares import NOTHING, Shares, asked_for, deserved_shares
-from schedload._core.features.track_records import rows as track_rows
-from schedload._core.features.track_records.records import Records
-from schedload._core.features.usage import Usage
+from schedload._core.features.shares import NOTHING, asked_for, deserved_shares
 from schedload._core.holds.hold import Hold
-from schedload._core.holds.ledger import Ledger
-from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.state import HostState
-from schedload._core.hosts.table import HostTable, unknown_host
+from schedload._core.hosts.table import unknown_host
 from schedload._core.placement.capacity import capacity, rooms_for
 from schedload._core.placement.devices import usable
 from schedload._core.placement.pipeline import PartRules
-from schedload._core.placement.place import Placer
 from schedload._core.policy import DEFAULT_ACCOUNT
-from schedload._core.queue.buckets import Queue, Waiter
+from schedload._core.queue.buckets import Waiter
 from schedload._core.request import Caller, Needs, Part, Query, Request, Selection
+from schedload._core.state import FarmState
 from schedload._core.work import Pace, Stream, Work
 from schedload._model.errors import NoMatchError, RefusedError, recast
 from schedload._model.fields import Fields
 from schedload._model.keywords import parse_host
 from schedload._model.messages import (
     AccountRow,
-    AppRow,
     Capacity,
-    HealthRow,
     HoldRow,
     PoolCapacity,
     PoolRow,
     SlotsRow,
-    UsageRow,
 )
 from schedload._model.text import some_of
 from schedload._model.units import MAX_NUMBER
@@ -92,29 +83,10 @@ def _no_capacity(pool: str | None) -> PoolCapacity:
 
 
 class Listings:
-    def __init__(
-        self,
-        table: HostTable,
-        membership: Membership,
-        placer: Placer,
-        ledger: Ledger,
-        queue: Queue,
-        shares: Shares,
-        records: Records,
-        usage: Usage,
-    ) -> None:
-        self._table, self._membership, self._placer = table, membership, placer
-        self._ledger, self._queue = ledger, queue
-        self._shares, self._records, self._usage = shares, records, usage
+    def __init__(self, farm: FarmState) -> None:
+        self._farm = farm
 
     # Hosts
-
-    def resolve(self, name: str, *, exactly: bool = False) -> str:
-        """The key of the one host that a name means. It need not be up.
-
-        With `exactly`, a host of just that name beats one that is up under a longer name.
-        """
-        return name.lower() if exactly and name.lower() in self.names else self._table.resolve(name)
 
     def resolve_all(
         self, names: Sequence[object], *, exactly: bool = False
@@ -123,14 +95,14 @@ class Listings:
         keys: dict[str, None] = {}
         unknown, pace = [], Pace()
         for one in names:
-            if self.keys_for(name := parse_host(one, "a host")):
-                keys[self.resolve(name, exactly=exactly)] = None
+            if self._farm.table.keys_for(name := parse_host(one, "a host")):
+                keys[self._farm.table.resolve(name, exactly=exactly)] = None
             else:
                 unknown.append(name)
             if pace.is_due(15):
                 yield
         if len(unknown) == 1:
-            self.resolve(unknown[0])
+            self._farm.table.resolve(unknown[0])
         elif unknown:
             raise unknown_host(f"unknown hosts {some_of(unknown, _MOST_NAMED)}", unknown[0])
         return tuple(keys)
@@ -148,45 +120,23 @@ class Listings:
         except RefusedError as error:
             raise recast(error, NoMatchError) from None
 
-    def name_of(self, key: str) -> str:
-        """A host's name; or its key, if it has been forgotten."""
-        return self._table.names.get(key, key)
-
-    def keys_for(self, name: str) -> list[str]:
-        """The keys of the hosts that a name may mean."""
-        return self._table.keys_for(name)
-
-    @property
-    def names(self) -> dict[str, str]:
-        """The name of every host that is remembered, by key."""
-        return self._table.names
-
-    def last_known(self, key: str) -> HostState | None:
-        return self._membership.last_known(key)
-
     def down(self, selection: Selection, keys: Sequence[str] | None) -> Stream[HostState]:
         """The selected hosts, among `keys` if given, that are not connected, as last seen."""
-        is_selected, hosts = self.is_selected(selection), self._table.hosts
-        for key in selection.among or list(self.names) if keys is None else keys:
-            host = None if key in hosts and hosts[key].present else self.last_known(key)
+        is_selected, hosts = self.is_selected(selection), self._farm.table.hosts
+        last_known = self._farm.membership.last_known
+        for key in selection.among or list(self._farm.table.names) if keys is None else keys:
+            host = None if key in hosts and hosts[key].present else last_known(key)
             yield host if host and is_selected(host) else None
-
-    def left_at(self, key: str) -> float | None:
-        return self._membership.left_at.get(key)
-
-    @property
-    def version(self) -> int:
-        return self._table.version
 
     def changed_since(self, version: int, *, with_down: bool = False) -> list[HostState] | None:
         """The hosts that have changed since a version; None if that version is too old."""
-        table = self._table
-        oldest = max(table.oldest_version, self._membership.absent_version if with_down else 0)
+        table = self._farm.table
+        oldest = max(table.oldest_version, self._farm.membership.absent_version if with_down else 0)
         is_known = oldest <= version <= table.version
         return table.changed_since(version) if is_known else None
 
     def is_selected(self, selection: Selection) -> Callable[[HostState], bool]:
-        return self._placer.index.compiled(Query(selection)).is_selected
+        return self._farm.placer.index.compiled(Query(selection)).is_selected
 
     def is_listed(self, selection: Selection) -> Callable[[HostState], bool]:
         """A listing shows slow and drained hosts too."""
@@ -194,7 +144,7 @@ class Listings:
         return lambda host: host.present and is_selected(host)
 
     def considered(self, selection: Selection) -> list[HostState]:
-        return self._placer.index.considered(selection)
+        return self._farm.placer.index.considered(selection)
 
     def selected(self, selection: Selection) -> Stream[HostState]:
         is_listed = self.is_listed(selection)
@@ -204,7 +154,7 @@ class Listings:
         """The rules for a new request, from nobody in particular, for one free CPU."""
         part = Part(Query(selection, Needs(free_cpu=True)))
         request = Request((part,), Caller(""), DEFAULT_ACCOUNT, {}, now)
-        return (yield from self._placer.rules_for(self._placer.attempt(request, now), part))
+        return (yield from self._farm.placer.rules_for(self._farm.trial(request, now), part))
 
     def slot_rows(self, selection: Selection, now: float) -> Stream[SlotsRow]:
         """Each matching host's CPUs and free slots."""
@@ -223,9 +173,9 @@ class Listings:
 
     def capacity(self, request: Request, now: float) -> Work[Capacity]:
         """How many such jobs fit now, where, and how much is free in pieces too small."""
-        if self._table.present_count:
-            counters.check_names(request, self._table, self._placer.policy)
-        jobs, limited_by, part, rooms = yield from capacity(self._placer, request, now)
+        if self._farm.table.present_count:
+            counters.check_names(request, self._farm.table, self._farm.policy)
+        jobs, limited_by, part, rooms = yield from capacity(self._farm.placer, request, now)
         pools: dict[str | None, PoolCapacity] = {}
         for host in self.considered(part.compiled.query.selection):
             if part.compiled.matches(host):
@@ -244,29 +194,6 @@ class Listings:
         by_name = sorted(pools.values(), key=lambda row: row["pool"] or "")
         return {"jobs": jobs, "limited_by": limited_by, "pools": by_name}
 
-    # Holds and waiters
-
-    @property
-    def host_count(self) -> int:
-        return self._table.present_count
-
-    @property
-    def hold_count(self) -> int:
-        return len(self._ledger)
-
-    @property
-    def waiter_count(self) -> int:
-        return self._queue.length
-
-    def holds(self, limit: int | None = None) -> list[Hold]:
-        return list(islice(self._ledger, limit))
-
-    def waiters(self, limit: int | None = None) -> Work[list[Waiter]]:
-        return self._queue.in_order(limit)
-
-    def holds_on(self, key: str) -> list[Hold]:
-        return self._ledger.on_host(key)
-
     def fixed_load_rows(self, host: HostState) -> list[Fields]:
         """The processes, wherever they run, that put a fixed load on a fake host."""
         return [
@@ -280,23 +207,23 @@ class Listings:
                 "req_host": hold.request.caller.host,
                 "remote": True,
             }
-            for hold in self.holds_on(host.key)
+            for hold in self._farm.ledger.on_host(host.key)
             if hold.request.fixed_pid
         ]
 
     # Features
 
     def share_rows(self, now: float) -> Work[list[AccountRow]]:
-        shares, policy, pace = self._shares, self._placer.policy, Pace()
+        shares, policy, pace = self._farm.shares, self._farm.policy, Pace()
         waiters: Counter[str] = Counter()
         wanted: dict[str, float] = defaultdict(float)
-        for lane in self._queue.lanes():
+        for lane in self._farm.queue.lanes():
             if count := len(lane.waiters):
                 waiters[lane.member[0]] += count
                 wanted[lane.member[0]] += count * asked_for(lane.waiters[0].request.parts).cpus
             if pace.is_due(15):
                 yield
-        free = yield from rooms_for(self._placer, (yield from self._one_cpu(Selection(), now)))
+        free = yield from rooms_for(self._farm.placer, (yield from self._one_cpu(Selection(), now)))
         by_account = yield from shares.by_account()
         names = dict.fromkeys([*policy.accounts, *by_account, *waiters]) or [DEFAULT_ACCOUNT]
         held = {name: by_account.get(name, NOTHING).cpus for name in names}
@@ -324,7 +251,7 @@ class Listings:
     def pool_rows(self) -> Work[list[PoolRow]]:
         rows: dict[str, PoolRow] = {
             name: {"pool": name, "parent": pool.parent, "hosts": 0, "cpus": 0, "free_cpus": 0}
-            for name, pool in self._placer.policy.pools.items()
+            for name, pool in self._farm.policy.pools.items()
         }
         pace = Pace()
         for host in self.considered(Selection()) if rows else ():
@@ -335,12 +262,3 @@ class Listings:
             if pace.is_due(5):
                 yield
         return list(rows.values())
-
-    def health_rows(self, *, troubled_only: bool = False) -> Stream[HealthRow]:
-        return track_rows.health_rows(self._records, self._table, troubled_only=troubled_only)
-
-    def app_rows(self) -> Iterator[AppRow]:
-        return track_rows.app_rows(self._records, self._table)
-
-    def usage_rows(self, now: float) -> Iterator[UsageRow]:
-        return self._usage.listing(now)

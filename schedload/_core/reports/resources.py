@@ -6,15 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
 
-from schedload._core.features.counters import Counters
 from schedload._core.holds.hold import Hold, Slot
-from schedload._core.holds.ledger import Ledger
 from schedload._core.hosts.gpus import FAILED, FIELDS, WITHHELD, Device, is_working, size_of
 from schedload._core.hosts.state import HostState
-from schedload._core.hosts.table import HostTable
 from schedload._core.placement.fit import counter_total, host_counter_names
-from schedload._core.placement.place import Placer
-from schedload._core.queue.buckets import Queue
+from schedload._core.state import FarmState
 from schedload._core.work import Pace, Stream, Work
 from schedload._model.messages import CounterRow, GpuProcess, GpuRow
 from schedload._model.units import MAX_NUMBER, as_number
@@ -61,11 +57,8 @@ def _idle_seconds(host: HostState, index: int, held: _OnDevice, now: float) -> f
 
 
 class Resources:
-    def __init__(
-        self, table: HostTable, placer: Placer, ledger: Ledger, queue: Queue, counters: Counters
-    ) -> None:
-        self._table, self._placer, self._ledger = table, placer, ledger
-        self._queue, self._counters = queue, counters
+    def __init__(self, farm: FarmState) -> None:
+        self._farm = farm
 
     def gpu_rows(self, hosts: Iterable[HostState | None], now: float) -> Stream[GpuRow]:
         for host in hosts:
@@ -73,7 +66,7 @@ class Resources:
             if host is None or not host.devices():
                 continue
             held: dict[int, _OnDevice] = defaultdict(list)
-            for hold in self._ledger.on_host(host.key) if host.held_gpus else ():
+            for hold in self._farm.ledger.on_host(host.key) if host.held_gpus else ():
                 for slot in hold.slots:
                     for index in slot.gpus if slot.host is host else ():
                         held[index].append((hold, slot))
@@ -107,20 +100,20 @@ class Resources:
                 for hold, slot in held
             ],
             "processes": processes,
-            "idle": idle if idle >= self._placer.policy.gpu_idle_after else None,
+            "idle": idle if idle >= self._farm.policy.gpu_idle_after else None,
         }
 
     def counters_held(self) -> dict[str, int]:
-        return {name: self._counters.held.get(name, 0) for name in self._placer.policy.counters}
+        return {name: self._farm.counters.held.get(name, 0) for name in self._farm.policy.counters}
 
     def problems(self, now: float) -> list[str]:
-        messages = (self._counters.problem_message(name, now) for name in self._counters.readings)
-        return list(filter(None, messages))
+        counters = self._farm.counters
+        return [text for name in counters.readings if (text := counters.problem_message(name, now))]
 
     def _host_totals(self, pace: Pace) -> Work[dict[str, int]]:
-        policy = self._placer.policy
-        totals = dict.fromkeys(host_counter_names(self._table, policy), 0)
-        for host in list(self._table.hosts.values()) if totals else ():
+        policy = self._farm.policy
+        totals = dict.fromkeys(host_counter_names(self._farm.table, policy), 0)
+        for host in list(self._farm.table.hosts.values()) if totals else ():
             for name in totals if host.present else ():
                 totals[name] += counter_total(host, name, policy)
             if pace.is_due(3 * len(totals)):
@@ -129,17 +122,17 @@ class Resources:
 
     def counter_rows(self, now: float) -> Work[list[CounterRow]]:
         """A counter that each host has its own of is summed over the hosts."""
-        pace, farm_wide = Pace(), self._placer.policy.counters
+        pace, farm_wide = Pace(), self._farm.policy.counters
         totals = {**(yield from self._host_totals(pace)), **farm_wide}
         held: dict[str, Counter[str]] = defaultdict(Counter)
-        for hold in list(self._ledger) if totals else ():
+        for hold in list(self._farm.ledger) if totals else ():
             for slot in hold.slots if hold.exclusive else ():
                 for name, amount in slot.host_use + slot.farm_use:
                     held[name][hold.user] += amount
             if pace.is_due(2 + 4 * len(hold.slots)):
                 yield
         waiting: Counter[str] = Counter()
-        for lane in self._queue.lanes() if totals else ():
+        for lane in self._farm.queue.lanes() if totals else ():
             needs = [part.query.needs for one in lane.waiters[:1] for part in one.request.parts]
             for name in {name for one in needs for name, _ in one.host_use + one.farm_use}:
                 waiting[name] += len(lane.waiters)
@@ -147,7 +140,7 @@ class Resources:
                 yield
         rows: list[CounterRow] = []
         for name in sorted(totals):
-            outside = self._counters.outside(name)
+            outside = self._farm.counters.outside(name)
             rows.append(
                 {
                     "name": name,
@@ -158,7 +151,7 @@ class Resources:
                     "held": dict(sorted(held[name].items())),
                     "outside": outside,
                     "per_host": name not in farm_wide,
-                    "problem": self._counters.problem(name, now),
+                    "problem": self._farm.counters.problem(name, now),
                 }
             )
         return rows

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-from schedload._core.effects import Effects
-from schedload._core.features.counters import Counters
-from schedload._core.features.metering.holds import HoldMeter
 from schedload._core.features.metering.readings import host_levels
 from schedload._core.features.metering.sums import FARM, Subject, Sums
-from schedload._core.holds.ledger import Ledger
-from schedload._core.holds.owners import Owners
-from schedload._core.hosts.table import HostTable
 from schedload._core.placement.fit import counter_total, host_counter_names
-from schedload._core.placement.place import Placer
+from schedload._core.state import FarmState
 from schedload._core.work import Pace, Work
 
 _SHORTEST_SECONDS = 10
@@ -24,25 +18,14 @@ _HOST_COST = 70
 
 
 class Meter:
-    def __init__(
-        self,
-        sums: Sums,
-        table: HostTable,
-        ledger: Ledger,
-        owners: Owners,
-        placer: Placer,
-        counters: Counters,
-        effects: Effects,
-    ) -> None:
-        self._sums, self._table, self._ledger = sums, table, ledger
-        self._placer, self._counters, self._effects = placer, counters, effects
-        self.holds = HoldMeter(sums, owners, effects)
+    def __init__(self, farm: FarmState, sums: Sums) -> None:
+        self._farm, self._sums = farm, sums
         self._holds_at: float | None = None
         self._hosts_at = 0.0
 
     def sample(self, now: float, *, for_report: bool = False, is_last: bool = False) -> Work[None]:
-        """Take the samples that are due. The first call only starts the clock."""
-        if self._holds_at is None:
+        """Call this every second or so. A report, or the last call, takes a sample early."""
+        if self._holds_at is None:  # The first call only starts the clock.
             self._holds_at = self._hosts_at = now
 
         def is_due(last: float, seconds: float, longest: float) -> bool:
@@ -51,13 +34,14 @@ class Meter:
                 return now >= last + seconds * _FOR_A_REPORT
             return is_last or now >= last + max(seconds, _SHORTEST_SECONDS)
 
-        if is_due(self._holds_at, len(self._ledger) * _SECONDS_A_HOLD, _LONGEST_FOR_HOLDS):
+        farm = self._farm
+        if is_due(self._holds_at, len(farm.ledger) * _SECONDS_A_HOLD, _LONGEST_FOR_HOLDS):
             start, self._holds_at = self._holds_at, now
             self._sample_counters(start, now)
-            yield from self.holds.sample(list(self._ledger), now)
+            yield from farm.hold_meter.sample(list(farm.ledger), now)
         elif for_report:
-            yield from self.holds.sample([], now)
-        if is_due(self._hosts_at, len(self._table.hosts) * _SECONDS_A_HOST, _LONGEST_FOR_HOSTS):
+            yield from farm.hold_meter.sample([], now)
+        if is_due(self._hosts_at, len(farm.table.hosts) * _SECONDS_A_HOST, _LONGEST_FOR_HOSTS):
             start, self._hosts_at = self._hosts_at, now
             yield from self._sample_hosts(start, now)
 
@@ -65,13 +49,13 @@ class Meter:
         self, subjects: list[Subject], start: float, end: float, levels: dict[str, float]
     ) -> None:
         if end > start:
-            offset = self._effects.wall_offset
+            offset = self._farm.effects.wall_offset
             amounts = {name: level * (end - start) for name, level in levels.items()}
             self._sums.add(subjects, start + offset, end + offset, amounts)
 
     def _sample_counters(self, start: float, now: float) -> None:
-        counters = self._counters
-        for name, total in self._placer.policy.counters.items():
+        counters = self._farm.counters
+        for name, total in self._farm.policy.counters.items():
             levels: dict[str, float] = {"licence_total": total}
             if (used := counters.in_use(name, now)) is not None:
                 levels["licence_used"] = used
@@ -80,10 +64,10 @@ class Meter:
             self._add([("licence", name, "")], start, now, {"covered": 1})
 
     def _sample_hosts(self, start: float, now: float) -> Work[None]:
-        policy, pace = self._placer.policy, Pace()
-        names = host_counter_names(self._table, policy)
+        policy, pace = self._farm.policy, Pace()
+        names = host_counter_names(self._farm.table, policy)
         self._add([FARM, *(("licence", name, "") for name in names)], start, now, {"covered": 1})
-        for host in list(self._table.hosts.values()):
+        for host in list(self._farm.table.hosts.values()):
             if host.answering:
                 since, levels = max(start, host.joined_at), host_levels(host)
                 for name in names:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from schedload._core.features.track_records.apps import CEILING, App
-from schedload._core.features.track_records.average import Average
-from schedload._core.features.track_records.records import ANY_APP, Records
+from schedload._core.features.track_records.records import ANY_APP
 from schedload._core.hosts.table import HostTable
 from schedload._core.request import is_default_name
+from schedload._core.state import FarmState
 from schedload._core.work import Stream
 from schedload._model.messages import AppRow, HealthRow
 
@@ -17,10 +17,8 @@ def _is_named(app: App) -> bool:
     return app.name != ANY_APP and not is_default_name(app.name)
 
 
-def health_rows(
-    records: Records, table: HostTable, *, troubled_only: bool = False
-) -> Stream[HealthRow]:
-    for app in list(records.apps.values()):
+def health_rows(farm: FarmState, *, troubled_only: bool = False) -> Stream[HealthRow]:
+    for app in list(farm.records.apps.values()):
         for key, record in list(app.records.items()):
             # One typo must not mark a host as failing.
             is_failing = app.is_benched(record) if app.is_own else record.failures
@@ -28,12 +26,12 @@ def health_rows(
             if not is_troubled and (troubled_only or not _is_named(app)):
                 yield None
                 continue
-            host = table.hosts.get(key)
+            host = farm.table.hosts.get(key)
             state = "limited" if record.allowance < CEILING else "good"
             if record.failures:
                 state = "probes only" if app.is_benched(record) else "last failed"
             yield {
-                "hostname": table.names.get(key, key),
+                "hostname": farm.table.name_of(key),
                 "app": app.name,
                 "state": state,
                 "allowance": record.allowance if record.allowance < CEILING else None,
@@ -51,20 +49,18 @@ def health_rows(
 def _app_row(table: HostTable, app: App) -> AppRow:
     speeds = [app.speed(host) for key in app.records if (host := table.hosts.get(key))]
     mean = sum(speeds) / len(speeds) if speeds else 0
-    speed = Average(
-        len(speeds), mean, sum((one - mean) ** 2 for one in speeds) / (len(speeds) or 1)
-    )
+    variance = sum((one - mean) ** 2 for one in speeds) / (len(speeds) or 1)
     return {
         "app": app.name,
         "failing_everywhere": app.failing,
-        "speed_mean": speed.mean,
-        "speed_deviation": speed.deviation,
+        "speed_mean": mean,
+        "speed_deviation": variance**0.5,
         "size_mean": app.sizes.mean,
         "size_deviation": app.sizes.deviation,
     }
 
 
-def app_rows(records: Records, table: HostTable) -> Iterator[AppRow]:
-    for app in list(records.apps.values()):
+def app_rows(farm: FarmState) -> Iterator[AppRow]:
+    for app in list(farm.records.apps.values()):
         if _is_named(app):
-            yield _app_row(table, app)
+            yield _app_row(farm.table, app)

@@ -1,0 +1,89 @@
+"""What the scheduler knows. Those who change it or report on it all share this one object."""
+
+from __future__ import annotations
+
+from schedload._core.bookings.calendar import Calendar
+from schedload._core.bookings.rules import BookingRules
+from schedload._core.changes import Changes
+from schedload._core.effects import Effects
+from schedload._core.features.counters import Counters, check_names
+from schedload._core.features.metering.holds import HoldMeter
+from schedload._core.features.metering.sums import Sums
+from schedload._core.features.platform_groups import Groups
+from schedload._core.features.shares import Shares
+from schedload._core.features.sticky import Sticky
+from schedload._core.features.track_records.outcomes import Outcomes
+from schedload._core.features.track_records.records import Records
+from schedload._core.features.track_records.rules import TrackRules
+from schedload._core.features.usage import Usage
+from schedload._core.holds.ledger import Ledger
+from schedload._core.holds.owners import Owners
+from schedload._core.hosts.membership import Membership
+from schedload._core.hosts.table import HostTable
+from schedload._core.placement.attempt import NOW, Attempt, Horizon
+from schedload._core.placement.feasibility import why_never
+from schedload._core.placement.place import Placer
+from schedload._core.policy import Policy
+from schedload._core.queue.buckets import Queue
+from schedload._core.queue.set_aside import SetAside
+from schedload._core.request import Request
+from schedload._core.rules import build_pipeline
+from schedload._core.work import Work
+from schedload._model.errors import NoMatchError
+
+
+class FarmState:
+    def __init__(self, policy: Policy, epoch: str, wall_offset: float, sums: Sums) -> None:
+        self.policy = policy
+        # Names this run of the chooser, so that its keys differ from an earlier one's.
+        self.epoch = epoch
+        # When it was restored from a store. None once hosts have had their time to return.
+        self.restarted_at: float | None = None
+        self.effects = effects = Effects(wall_offset=wall_offset)
+        self.changes = changes = Changes()
+
+        self.table = table = HostTable()
+        self.membership = Membership(table, effects)
+        self.ledger = Ledger(effects)
+        self.owners = Owners()
+        self.calendar = Calendar(table, self.membership, effects, changes)
+        self.booking_rules = BookingRules(self.calendar)
+
+        self.counters = Counters(table, policy, changes)
+        self.shares = Shares(policy, changes)
+        self.groups = Groups(effects, changes)
+        self.sticky = Sticky(effects, changes)
+        self.records = Records(policy, effects)
+        self.usage = Usage(effects)
+        self.outcomes = Outcomes(table, self.records, self.usage, self.groups)
+        self.hold_meter = HoldMeter(sums, self.owners, effects)
+
+        self.queue = Queue(self.shares)
+        self.set_aside = SetAside(changes)
+        pipeline = build_pipeline(
+            self.ledger, self.counters, self.shares, self.groups, TrackRules(self.records),
+            self.set_aside, self.booking_rules, self.sticky,
+        )  # fmt: skip
+        self.placer = Placer(table, policy, pipeline)
+        self.sticky.is_offered = self.placer.is_offered
+
+    def wall(self, now: float) -> float:
+        """The time of day at the scheduler's time `now`."""
+        return now + self.effects.wall_offset
+
+    def trial(self, request: Request, now: float, horizon: Horizon = NOW) -> Attempt:
+        """An attempt that charges nothing. It may use the room of the hold that has its key."""
+        replacing = self.ledger.find(request.caller.user, request.key)
+        return self.placer.attempt(request, now, horizon, replacing)
+
+    @property
+    def awaits_hosts(self) -> bool:
+        return self.restarted_at is not None and bool(self.membership.awaited)
+
+    def check_possible(self, request: Request, now: float) -> Work[None]:
+        """Raise if waiting could never help. Soon after a restart, nobody can tell."""
+        if self.awaits_hosts or (self.restarted_at is not None and request.wait):
+            return
+        check_names(request, self.table, self.policy)
+        if refusal := (yield from why_never(self.placer, request, now)):
+            raise NoMatchError(refusal.reason)
