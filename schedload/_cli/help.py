@@ -30,11 +30,8 @@ def _print_groups(command: str, options: Mapping[str, Option]) -> None:
     grouped = {name for names in HELP_GROUPS.values() for name in names}
     own = [name for name in options if name not in grouped]
     left = dict(options)
-    for heading, names in {
-        "most used": MOST_USED,
-        f"more for {command}": own,
-        **HELP_GROUPS,
-    }.items():
+    groups = {"most used": MOST_USED, f"more for {command}": own, **HELP_GROUPS}
+    for heading, names in groups.items():
         _print_options(heading, {name: left.pop(name) for name in names if name in left})
 
 
@@ -46,15 +43,12 @@ def print_help(names: list[str]) -> None:
     for name in names:
         command = COMMANDS[name]
         print(f"usage: rschedule [options] {_usage(name)}\n")
-        print(
-            f"{command.summary[0].upper()}{command.summary[1:]}.\n\nexample:\n  {command.example}"
-        )
+        print(f"{command.summary[0].upper()}{command.summary[1:]}.\n")
+        print(f"example:\n  {command.example}")
         _print_groups(name, command.options)
     if not names:
-        print(
-            "usage: rschedule [options] COMMAND ...\n\nPick hosts from a farm, and look after it.\n"
-        )
-        print("commands:")
+        print("usage: rschedule [options] COMMAND ...\n")
+        print("Pick hosts from a farm, and look after it.\n\ncommands:")
         for name, command in COMMANDS.items():
             print(f"  {_usage(name):24} {command.summary}")
     _print_options("options of every command", GENERAL)

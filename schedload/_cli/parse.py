@@ -22,6 +22,7 @@ _BOOKING_COMMANDS = ("reserve", "drain")
 _CHOOSING = ("class", "match", "pool", "similar", "count")
 # In a chain, any of these shows that such an option is meant for `reserve` too.
 _ABOUT_RESERVING = {"mine", "from", "until", "if_free", "all", "reservations"}
+_EXCLUSIVE = [("csv", "json"), ("favor_host", "no_favor"), ("force", "outcome"), ("id", "host")]
 _NOT_FOR_A_LOGIN = "; a login holds no GPU, but `rschedule shell --gpus 1` does"
 
 
@@ -35,8 +36,10 @@ def check_together(names: list[str], values: dict[str, Any]) -> None:
         raise UsageError("--min is above --max")
     if "top" in names and values.get("sort", "cpu").removeprefix("-") not in ("mem", "cpu"):
         raise UsageError(f"top sorts by mem or cpu, not {values['sort']}")
-    if values.get("force") and "outcome" in values:
-        raise UsageError("give only one of --force and --outcome")
+    given = {name for name, value in values.items() if value is not False}
+    for one, other in _EXCLUSIVE:
+        if one in given and other in given:
+            raise UsageError(f"give only one of {flag(one)} and {flag(other)}")
 
 
 class CommandLine:
@@ -83,11 +86,8 @@ class CommandLine:
             is_field = command.argument == "FIELD=VALUE" and "=" in word
             is_id = command.argument == "ID..." and word.replace("-", "_") not in COMMANDS
             if argument is None or is_field or is_id:
-                value = (
-                    command.parse(word, f"the {command.argument} of {last}")
-                    if command.parse
-                    else word
-                )
+                what = f"the {command.argument} of {last}"
+                value = command.parse(word, what) if command.parse else word
                 if argument is not None:
                     value = argument + value if is_id else argument | value
                 self.chain[-1] = (last, value)
@@ -128,7 +128,7 @@ class CommandLine:
             text = text if equals else self._words.pop()
             value = option.parse(text, flag(name)) if option.parse else text
         elif equals:
-            value = value == parse_switch(text, flag(name))
+            value = value if parse_switch(text, flag(name)) else not value
         keyword = option.keyword or name
         if option.repeats:
             self.values.setdefault(keyword, []).append(value)
@@ -158,33 +158,23 @@ class CommandLine:
             raise UsageError("name a command, such as best or hosts; `rschedule --help` lists them")
         names = [name for name, _ in self.chain]
         for name, argument in self.chain:
-            if COMMANDS[name].argument and argument is None:
-                raise UsageError(
-                    f"{name} needs {COMMANDS[name].argument}: {COMMANDS[name].example}"
-                )
+            if (needed := COMMANDS[name].argument) and argument is None:
+                raise UsageError(f"{name} needs {needed}: {COMMANDS[name].example}")
         if "ssh_config" in names and len(names) > 1:
             raise UsageError("ssh_config cannot be chained with another command")
+        known = set(options.GENERAL).union(*(COMMANDS[name].options for name in names))
         for given in self._given:
-            if given not in options.GENERAL and not any(
-                given in COMMANDS[one].options for one in names
-            ):
-                hint = (
-                    _NOT_FOR_A_LOGIN if names == ["ssh_config"] and given.startswith("gpu") else ""
-                )
+            if given not in known:
+                is_gpu_login = names == ["ssh_config"] and given.startswith("gpu")
+                hint = _NOT_FOR_A_LOGIN if is_gpu_login else ""
                 raise UsageError(f"{flag(given)} means nothing to {' or '.join(names)}{hint}")
         values = self.values
         if "cmnd_comment" in names and "comment" not in values:
             raise UsageError("cmnd_comment needs --comment TEXT")
-        if values.get("csv") and values.get("json"):
-            raise UsageError("give only one of --csv and --json")
-        if values.get("no_favor") and "favor_host" in values:
-            raise UsageError("give only one of --favor-host and --no-favor")
         check_together(names, values)
         for needy, is_given in ("--reset", values.get("reset")), ("forget", "forget" in names):
             if is_given and "host" not in values:
                 raise UsageError(f"{needy} needs --host")
-        if "id" in values and "host" in values:
-            raise UsageError("give only one of --id and --host")
         waiters = {name for name in names if "wait" in COMMANDS[name].options}
         if self._is_wait_bare and not waiters.issubset(_BOOKING_COMMANDS):
             raise UsageError("--wait needs a value: --wait TIME")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
@@ -45,7 +46,7 @@ def format_time(moment: float) -> str:
 
 def format_end(moment: float) -> str:
     """Rounded up, so that a booking can start at the time that is shown."""
-    return format_time(-(-moment // 1))
+    return format_time(math.ceil(min(moment, LAST_DATE)))
 
 
 def closure_notes(host: Mapping[str, Any]) -> list[str]:
@@ -54,9 +55,8 @@ def closure_notes(host: Mapping[str, Any]) -> list[str]:
     for kind in ("drained", "reserved"):
         if host.get(kind):
             until = host.get(f"{kind}_until")
-            notes.append(
-                f"{kind}: {host[kind]}" + (f" (until {format_end(until)})" if until else "")
-            )
+            ending = f" (until {format_end(until)})" if until else ""
+            notes.append(f"{kind}: {host[kind]}{ending}")
     return notes
 
 

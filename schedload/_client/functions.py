@@ -7,6 +7,7 @@ accept. While the request waits they run again, and it is sent again if their an
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from math import isfinite
 from time import monotonic
 from typing import Any
 
@@ -46,7 +47,7 @@ async def _with_candidates(part: Keywords, list_hosts: ListHosts) -> Keywords:
         found = [host for host in found if requests.apply(match, host)]
     if callable(rating):
         rated = [(requests.apply(rating, host), host["hostname"].lower(), host) for host in found]
-        usable = [entry for entry in rated if entry[0] is not None and entry[0] - entry[0] == 0]
+        usable = [entry for entry in rated if entry[0] is not None and isfinite(entry[0])]
         found = [host for _, _, host in sorted(usable)]
         part["ranked"] = True
         part.pop("here", None)

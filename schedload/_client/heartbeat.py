@@ -48,15 +48,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def _fits(beat: Beat) -> bool:
-    return len(msgpack.packb(beat, unicode_errors="replace")) < MAX_FRAME - 1024
+def _size(message: object) -> int:
+    return len(msgpack.packb(message, unicode_errors="replace"))
 
 
 def _in_frames(claims: list[Claim]) -> Iterator[list[Claim]]:
     gathered: list[Claim] = []
     room = _CLAIM_BYTES
     for claim in claims:
-        size = len(msgpack.packb(claim, unicode_errors="replace"))
+        size = _size(claim)
         if gathered and size > room:
             yield gathered
             gathered, room = [], _CLAIM_BYTES
@@ -149,7 +149,9 @@ class Heartbeat:
         """Stop keeping a hold, and say whether this process was keeping it."""
         with self._lock:
             self._changes += 1
-            return self._holds.get(hold.key) is hold and bool(self._holds.pop(hold.key))
+            if was_kept := self._holds.get(hold.key) is hold:
+                del self._holds[hold.key]
+            return was_kept
 
     def add_job(self, hold: OwnedHold, job: OwnedJob) -> None:
         with self._lock:
@@ -189,6 +191,7 @@ class Heartbeat:
             channel.interrupt()
 
     def _is_needed(self) -> bool:
+        """Whether the thread should go on. If not, this hangs up."""
         with self._lock:
             if self._holds or self._pending or self._serial != self._needed_for:
                 self._needed_at, self._needed_for = monotonic(), self._serial
@@ -270,8 +273,9 @@ class Heartbeat:
         # A frame with no `serial` ends none.
         beats: list[Beat] = [{"holds": [], **summary}]
         beats += ({"holds": some} for some in _in_frames([one.claim() for one in holds.values()]))
-        for beat in filter(_fits, beats):
-            lost.update((await self._ask(channel, beat))["lost"])
+        for beat in beats:
+            if _size(beat) < MAX_FRAME - 1024:
+                lost.update((await self._ask(channel, beat))["lost"])
         for key, hold in holds.items():
             if key not in lost:
                 hold.confirmed_by, hold.is_in_doubt = channel.welcome, False

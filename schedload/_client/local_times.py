@@ -22,6 +22,6 @@ def local_sentence(*parts: Part) -> Sentence:
     return Sentence(parts, show_time)
 
 
-def local_text(row: Mapping[str, Any], key: str = "message") -> Sentence:
-    """The text of a notice, an error's frame or an event."""
-    return local_sentence(*row.get("parts", [row[key]]))
+def local_text(row: Mapping[str, Any]) -> Sentence:
+    """The text of a notice, or of an error's frame."""
+    return local_sentence(*row.get("parts", [row["message"]]))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import time
-from datetime import UTC, date, datetime, timedelta, tzinfo
+from datetime import UTC, date, datetime, timedelta
+from typing import NamedTuple
 
 from schedload._client.local_times import WEEKDAYS, local_sentence
 from schedload._model.errors import UsageError
@@ -22,13 +23,23 @@ _CLOCK = re.compile(
     r"(?<![\w:.])([0-9]{1,2})(?=:| ?[ap]m\b)(?::([0-9]{2})(?::([0-9]{2}))?)? ?([ap]m)?"
     r"(?: ?(z|(?:\+|(?<= )-)[0-9]{2}(?::?[0-9]{2})?))?(?![\w:])"
 )
-# A time, a weekday or a date with no year means the next one, unless the last was this recent.
-# Then it is more likely a mistake.
-_Recent = tuple[timedelta, timedelta, timedelta]
-_BEFORE_NOW = timedelta(hours=3), timedelta(hours=3), timedelta(days=30)
-_BEFORE_THE_START = timedelta(hours=6), timedelta(days=1), timedelta(days=180)
 _RANGE = re.compile(r"(?<![t0-9:])[0-9]{1,2}:[0-9]{2} ?(?:[-\u2013]|to) ?[0-9]{1,2}:[0-9]{2}")
 _LONGEST_TEXT = 100
+
+
+class _Recent(NamedTuple):
+    """A time, a weekday or a date with no year means the next one, unless the last was this recent.
+
+    Then it means the last one, and is refused as a likely mistake.
+    """
+
+    time: timedelta
+    weekday: timedelta
+    date: timedelta
+
+
+_BEFORE_NOW = _Recent(timedelta(hours=3), timedelta(hours=3), timedelta(days=30))
+_BEFORE_THE_START = _Recent(timedelta(hours=6), timedelta(days=1), timedelta(days=180))
 
 
 class _Ambiguous(Exception):
@@ -75,16 +86,17 @@ def _dates(
     weekday = _index(words[0], WEEKDAYS) if words else None
     if not words or (weekday is not None and len(words) == 1):
         days = (base + timedelta(offset) for offset in range(8))
-        return [day for day in days if weekday in (None, day.weekday())], recent[bool(words)]
+        slack = recent.weekday if words else recent.time
+        return [day for day in days if weekday in (None, day.weekday())], slack
     if weekday is not None:
         days_meant, slack = _dates(words[1:], today, base, recent)
         if not (agreeing := [day for day in days_meant if day.weekday() == weekday]):
             raise _Ambiguous(f"is not a {WEEKDAYS[weekday].title()}")
         return agreeing, slack
     if text in _DAYS:
-        return [today + timedelta(_DAYS[text])], recent[0]
+        return [today + timedelta(_DAYS[text])], recent.time
     if found := re.fullmatch(r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})", text):
-        return [date(*map(int, found.groups()))], recent[0]
+        return [date(*map(int, found.groups()))], recent.time
     if re.fullmatch(r"[0-9]{1,2}[-/.][0-9]{1,2}([-/.][0-9]{0,4})?", text):
         raise _Ambiguous(
             "is ambiguous: the day or the month may come first; write 2027-03-04, mar 4 or 9:30"
@@ -95,13 +107,13 @@ def _dates(
     numbers = re.fullmatch(
         r"(?:[a-z]+ )?([0-9]{1,2})(?:st|nd|rd|th)?(?: [a-z]+)?(?: ([0-9]{4}))?", text
     )
-    if not (len(months) == 1 and numbers and len(words) == 2 + bool(numbers[2])):
+    if not (len(months) == 1 and numbers and len(words) == (3 if numbers[2] else 2)):
         raise ValueError
     if numbers[2]:
-        return [date(int(numbers[2]), months[0] + 1, int(numbers[1]))], recent[2]
+        return [date(int(numbers[2]), months[0] + 1, int(numbers[1]))], recent.date
     firsts = (date(year, months[0] + 1, 1) for year in range(base.year - 1, base.year + 2))
     days = (first + timedelta(int(numbers[1]) - 1) for first in firsts)
-    return [day for day in days if day.month == months[0] + 1], recent[2]
+    return [day for day in days if day.month == months[0] + 1], recent.date
 
 
 def _from_words(text: str, now: float, base: float) -> float:
@@ -112,7 +124,8 @@ def _from_words(text: str, now: float, base: float) -> float:
     clock, zone, zone_name = timedelta(), None, None
     if found := _CLOCK.search(text):
         clock, text = _time_of_day(found), f"{text[: found.start()]} {text[found.end() :]}"
-        zone = _offset(found[5]) if found[5] else None
+        if offset := found[5]:
+            zone = datetime.fromisoformat(f"2000-01-01T00:00{offset.upper()}").tzinfo
     words = [word for word in text.replace(",", " ").split() if word not in ("at", "on", "this")]
     if words and words[-1] in ("utc", "gmt"):
         zone, words = UTC, words[:-1]
@@ -125,10 +138,6 @@ def _from_words(text: str, now: float, base: float) -> float:
     days, slack = _dates(words, today.date(), start.date(), recent)
     moments = [datetime(day.year, day.month, day.day, tzinfo=zone) + clock for day in days]
     return _seconds(next((one for one in moments if one > start - slack), moments[-1]), zone_name)
-
-
-def _offset(text: str) -> tzinfo | None:
-    return datetime.fromisoformat(f"2000-01-01T00:00{text.upper()}").tzinfo
 
 
 def _from_text(typed: str, what: str, now: float, base: float) -> float:
@@ -186,8 +195,6 @@ def parse_period(
     begins = max(begins, now)
     ends = None if until is None else parse_time(until, names[1], now, begins)
     if ends is not None and ends <= begins:
-        why = (
-            local_sentence("is not after the start, ", begins) if begins > now else "is in the past"
-        )
-        raise UsageError(local_sentence(f"{names[1]}, ", ends, ", ", why))
+        why = ("is not after the start, ", begins) if begins > now else ("is in the past",)
+        raise UsageError(local_sentence(f"{names[1]}, ", ends, ", ", *why))
     return begins if begins > now else None, ends

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from schedload._model.addresses import (
@@ -71,10 +72,8 @@ def read_client_config(flag: str | None) -> dict[str, Any]:
 
 def parse_service(value: object, what: str) -> int:
     """A port, by its number or its name."""
-    try:
+    with suppress(UsageError):
         return parse_port(value, what)
-    except UsageError:
-        pass
     try:
         return socket.getservbyname(str(value), "tcp")
     except (OSError, ValueError):

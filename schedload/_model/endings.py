@@ -28,7 +28,7 @@ class Ending:
 
     def __init__(self, report: bytes) -> None:
         """A receipt has only the first three words. Raises ValueError."""
-        returncode, elapsed, how, cpu_time, peak_mem, log_end = [*report.split(), *[b"0"] * 3][:6]
+        returncode, elapsed, how, cpu_time, peak_mem, log_end = (report + b" 0 0 0").split()[:6]
         if how not in _REASON_BY_WORD:
             raise ValueError("not a job's ending")
         self.returncode = int(returncode)

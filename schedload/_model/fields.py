@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from functools import lru_cache
@@ -15,6 +16,7 @@ from schedload._model.units import (
     as_number,
     brief,
     format_size,
+    not_negative,
     parse_count,
     parse_number,
     parse_size,
@@ -42,7 +44,7 @@ CLOSURE_FIELDS = frozenset(CLOSURES[RESERVED] + CLOSURES[DRAINED])
 # These are text, whatever they spell.
 LABEL_FIELDS = ("osname", "osvers", "archname", "cpu_model", "distro", "libc", "pool")
 
-_TIME_FIELDS = ("reserved_at", "reserved_until", "drained_at", "drained_until", "down_since")
+_CLOSURE_TIMES = ("reserved_at", "reserved_until", "drained_at", "drained_until")
 _BYTE_ENDINGS = (
     "_bytes",
     "_rss",
@@ -123,7 +125,7 @@ def unit_of(name: str, value: object) -> Literal["bytes", "time"] | None:
     """For showing a host's field. A sensor declares no units, so for its fields this is a guess."""
     if not isinstance(value, int | float):
         return None
-    if name in _TIME_FIELDS:
+    if name in _CLOSURE_TIMES or name == "down_since":
         return "time"
     is_amount = name.endswith(_AMOUNT_ENDINGS)
     is_certain = name.endswith(_BYTE_ENDINGS) or (is_amount and name.startswith("fs_"))
@@ -140,17 +142,11 @@ def as_size(name: str, value: Any) -> str | None:
 def _any_value(value: object, what: str) -> object:
     if isinstance(value, str):
         return parse_text(value, what)
-    if isinstance(value, float) and value - value == 0:  # Neither NaN nor infinite.
+    if isinstance(value, float) and math.isfinite(value):
         return value
     if isinstance(value, int) and -2 * MAX_NUMBER <= value < 4 * MAX_NUMBER:
         return value
     raise UsageError(f"{what} must be text or a finite number, not {brief(value)}")
-
-
-def _not_negative(value: object, what: str) -> float:
-    if (type(value) is float or type(value) is int) and 0 <= value <= MAX_NUMBER:
-        return value
-    return parse_number(value, what, minimum=0)
 
 
 def _cpus(value: object, what: str) -> float:
@@ -162,7 +158,7 @@ def _cpus(value: object, what: str) -> float:
 
 def _clock(value: object, what: str) -> float:
     """Ratings divide by it. 0 says that it is not known."""
-    clock = _not_negative(value, what)
+    clock = not_negative(value, what)
     if 0 < clock < 1:
         raise UsageError(f"{what} is in MHz, and must be at least 1, not {brief(value)}")
     return clock
@@ -190,10 +186,7 @@ _CHECKS: dict[str, Callable[[object, str], object]] = {
     "mem_total": parse_size,
     "mem_free": parse_size,
     "max_clock": _clock,
-    **dict.fromkeys((*LOAD_FIELDS, "load_limit", "rating_mult"), _not_negative),
-    **dict.fromkeys(
-        ("reserved_at", "reserved_until", "drained_at", "drained_until"), _not_negative
-    ),
+    **dict.fromkeys((*LOAD_FIELDS, *_CLOSURE_TIMES, "load_limit", "rating_mult"), not_negative),
     **dict.fromkeys(("reservable", "fake", "by_request", "load_pctcpu"), _switch),
     **dict.fromkeys(LABEL_FIELDS, _label),
 }

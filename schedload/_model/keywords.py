@@ -16,6 +16,7 @@ from schedload._model.text import parse_name, parse_text
 from schedload._model.units import (
     MB,
     brief,
+    not_negative,
     parse_count,
     parse_duration,
     parse_number,
@@ -147,10 +148,6 @@ def bounded(minimum: int, maximum: int) -> Parser:
     return lambda value, what: parse_count(value, what, minimum=minimum, maximum=maximum)
 
 
-def _not_negative(value: object, what: str) -> float:
-    return parse_number(value, what, minimum=0)
-
-
 def parse_job_id(value: object, what: str) -> str:
     text = parse_name(value, what)
     if not (text.isascii() and text.replace(".", "").isalnum()):
@@ -248,7 +245,7 @@ TABLE = (
             "rank by this, lowest first; or pack, or fastest"),
     Keyword("favor_host", "part", parse_host, "HOST", "prefer this host if it has a free CPU"),
     Keyword("max_jobs", "part", parse_number, "N", "the most jobs to run; -0.5 is half the CPUs"),
-    Keyword("jobs_running", "part", _not_negative, "N", "how many of those run already",
+    Keyword("jobs_running", "part", not_negative, "N", "how many of those run already",
             batch=False),
     Keyword("keep_idle_cpus", "part", parse_number, "N", "leave this many CPUs free"),
 

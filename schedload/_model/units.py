@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -52,7 +53,7 @@ def as_number(value: Any) -> Any:
             return int(value)
     except ValueError:
         return value
-    return number if number - number == 0 else value
+    return number if math.isfinite(number) else value
 
 
 def parse_number(value: object, what: str, *, minimum: float = -MAX_NUMBER) -> float:
@@ -65,6 +66,12 @@ def parse_number(value: object, what: str, *, minimum: float = -MAX_NUMBER) -> f
     if number < minimum:
         raise UsageError(f"{what} must be at least {minimum:g}, not {brief(value)}")
     return int(number) if number == int(number) else number
+
+
+def not_negative(value: object, what: str) -> float:
+    if (type(value) is float or type(value) is int) and 0 <= value <= MAX_NUMBER:
+        return value
+    return parse_number(value, what, minimum=0)
 
 
 def parse_positive(value: object, what: str) -> float:

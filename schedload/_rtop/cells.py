@@ -41,7 +41,8 @@ def load(host: Row, width: int) -> Text:
     if host.get("down"):
         return Text()
     used = host["adj_load"]
-    figures = f" {used:4.{int(used < 99.95)}f}/{host['cpus']:<3g}"
+    decimals = 1 if used < 99.95 else 0
+    figures = f" {used:4.{decimals}f}/{host['cpus']:<3g}"
     promised = used - host["report_load"]
     return bar(used, host["cpus"], width - len(figures), promised=promised) + figures
 
@@ -80,9 +81,8 @@ def notes(host: Row, width: int) -> Text:
     found = []
     if host.get("down"):
         since = host["down_since"]
-        found.append(
-            Text("down" + (f" {format_duration(time.time() - since)}" if since else ""), "red")
-        )
+        age = f" {format_duration(time.time() - since)}" if since else ""
+        found.append(Text(f"down{age}", "red"))
     if host["slow"]:
         found.append(Text("slow", "bold red"))
     if host.get("drained"):

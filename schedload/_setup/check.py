@@ -53,9 +53,8 @@ def _check_chooser(api: ChooserApi) -> None:
 def _check_host(api: ChooserApi) -> None:
     values = schema.load(f"{SYSTEM_CONFIG_DIR}/reporter.yaml", reporter_settings.FILE)
     name = str(values.get("fields", {}).get("hostname") or socket.gethostname())
-    ages = [
-        row["age"] for row in block(api.status())["rows"] if row["hostname"].lower() == name.lower()
-    ]
+    rows = block(api.status())["rows"]
+    ages = [row["age"] for row in rows if row["hostname"].lower() == name.lower()]
     # A reporter that joined before this machine's reporter started is on another machine.
     if not any(age is not None and age <= machine.running_time("slreportd") for age in ages):
         raise UnavailableError(f"the chooser answers, but has not heard from this {name}")

@@ -46,7 +46,7 @@ def check_can_run(daemon: Daemon, program: Path) -> None:
         raise RefusedError("systemd is not running here; `--root /` writes just the files")
     if daemon.hides_homes:
         for place in (Path(one).resolve() for one in (program, sys.executable, __file__)):
-            for folder in filter(place.is_relative_to, _HIDDEN):
+            if folder := next(filter(place.is_relative_to, _HIDDEN), None):
                 raise RefusedError(f"the unit hides {folder}, and so {place}; {_ELSEWHERE}")
     user, group = ids_of(daemon.user) or _NOBODY
     try:

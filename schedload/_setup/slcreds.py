@@ -217,10 +217,8 @@ def _list(flags: argparse.Namespace) -> None:
     if flags.json:
         print(json.dumps(rows))
     else:
-        print_table(
-            [column.upper() for column in columns],
-            [[*(row | {"shared": "yes" if row["shared"] else None}).values()] for row in rows],
-        )
+        shown = (row | {"shared": "yes" if row["shared"] else None} for row in rows)
+        print_table(list(map(str.upper, columns)), (list(row.values()) for row in shown))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

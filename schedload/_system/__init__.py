@@ -1,1 +1,1 @@
-"""What both daemons need from the operating system: streams, TLS, logging and systemd."""
+"""What the programs need from the operating system: streams, TLS, files, logging and systemd."""

@@ -18,7 +18,7 @@ from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import Fields
 from schedload._model.messages import ProcessRow
 from schedload._model.text import printable
-from schedload._model.units import MINUTE, parse_number
+from schedload._model.units import MINUTE, not_negative
 from schedload._system import program
 from schedload._tools import letters
 from schedload._tools.letters import Finding
@@ -85,8 +85,7 @@ def _call(argv: list[str], text: bytes = b"") -> None:
 class _Patrol:
     def __init__(self, api: ChooserApi, flags: argparse.Namespace) -> None:
         self._cpu_min, self._renice_min, self._reserved_min = limits = [
-            parse_number(getattr(flags, name), "--" + name.replace("_", "-"), minimum=0)
-            for name in _LIMITS
+            not_negative(getattr(flags, name), "--" + name.replace("_", "-")) for name in _LIMITS
         ]
         self._exemptions = list(map(parse_exemption, flags.exemptions))
         if not any(limits):
@@ -125,18 +124,16 @@ class _Patrol:
                 try:
                     self._renice(process)
                 except RefusedError as error:
-                    self._fail(
-                        f"could not renice {process['pid']} on {process['hostname']}: {error}"
-                    )
+                    which = f"{process['pid']} on {process['hostname']}"
+                    self._fail(f"could not renice {which}: {error}")
                 else:
                     yield letters.about_process(letters.RENICED, process)
 
     def _needs_renice(self, process: ProcessRow) -> bool:
         is_system = process["user"] == "root" or process["pid"] <= 1
         is_settled = process["nice"] >= _NICEST or process["nice"] in _CHOSEN_NICE
-        return not (is_system or is_settled) and is_past(
-            process, self._renice_min, self._exemptions
-        )
+        is_hog = is_past(process, self._renice_min, self._exemptions)
+        return is_hog and not (is_system or is_settled)
 
     def _renice(self, process: ProcessRow) -> None:
         # On Linux each thread has a priority of its own.

@@ -81,7 +81,7 @@ class _Shell:
 
     def _commands(self, command: str, host: str) -> Iterator[list[str]]:
         address = self._roster.addresses[host]
-        # A terminal that the ssh command itself asks for, as sudo may need, is not overridden.
+        # If the ssh command asks for a terminal, as sudo may need, leave it as it is.
         wants_terminal = "-t" in self._ssh or "-tt" in self._ssh
         ssh = [*self._ssh, address] if wants_terminal else ssh_argv(self._ssh, address)
         for name in self._hosts if _EACH_HOST.search(command) else [host]:
@@ -91,10 +91,10 @@ class _Shell:
             yield argv
 
     def _stdin(self) -> Spool | int | None:
-        # Where the commands themselves come from a pipe, ssh would swallow the rest of them.
+        # If the commands come from a pipe, ssh must not read it: it would take the later ones.
         if sys.stdin is None or not (self._flags.command or sys.stdin.isatty()):
             return subprocess.DEVNULL
-        # A terminal, or the likes of /dev/null.
+        # A terminal, or a device such as /dev/null.
         is_device = stat.S_ISCHR(os.fstat(0).st_mode)
         # The input may belong to a `while read` loop around us.
         if self._at_once > 1 and not self._flags.stdin:

@@ -185,8 +185,8 @@ async def _read_values(endpoint: Endpoint, request: Request) -> dict[str, Any]:
         values = read_query(request.query_params.multi_items(), endpoint.query)
         check_together([endpoint.path], values)
         return values
-    for name in request.query_params:
-        raise UsageError(f"give {name[:100]} in the body, as JSON", field=name)
+    if names := list(request.query_params):
+        raise UsageError(f"give {names[0][:100]} in the body, as JSON", field=names[0])
     return await read_body(request, endpoint.body)
 
 

@@ -37,9 +37,10 @@ def _run(flags: argparse.Namespace) -> None:
         find_config("web.yaml", flags.config),
         http=None if flags.http is None else settings.parse_http(flags.http, "--http"),
         server_names=names or None,
-        **{
-            name: getattr(flags, name) for name in ("tls_cert", "tls_key", "behind_proxy", "public")
-        },
+        tls_cert=flags.tls_cert,
+        tls_key=flags.tls_key,
+        behind_proxy=flags.behind_proxy,
+        public=flags.public,
     )
     own = settings.own_connection(flags.config, flags.dhost, flags.port, public=chosen.public)
     # Callers are in any zone. Times in requests and messages are UTC, and a page converts them.

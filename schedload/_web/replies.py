@@ -43,12 +43,9 @@ _BY_CODE = {
 
 def with_warnings(request: HTTPConnection, response: Response) -> Response:
     if said := warnings.get([])[:_MOST_WARNINGS]:
-        shown: list[object] = [text[:_LONGEST_WARNING] for text in said]
-        if PAGE_HEADER in request.headers:  # A page shows their times in its viewer's zone.
-            shown = [
-                parts_of(text) if len(text) <= _LONGEST_WARNING else [text[:_LONGEST_WARNING]]
-                for text in said
-            ]
+        cut = [text[:_LONGEST_WARNING] if len(text) > _LONGEST_WARNING else text for text in said]
+        # A page shows their times in its viewer's zone.
+        shown = list(map(parts_of, cut)) if PAGE_HEADER in request.headers else cut
         response.headers["Schedload-Warnings"] = json.dumps(shown)
     return response
 

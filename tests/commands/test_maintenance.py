@@ -1,11 +1,13 @@
 """Changing many hosts at once, and hosts that are down."""
 
 import time
+from contextlib import closing
 
 import pytest
 
 import schedload
-from tests.daemons import PATIENCE, eventually
+from tests.daemons import BIN, PATIENCE, eventually
+from tests.tools.terminal import Terminal
 
 
 def drained(client):
@@ -129,6 +131,16 @@ def test_a_booked_drain_starts_by_itself_and_wait_returns_when_its_hosts_are_idl
     assert waiting.poll() is None
     client.hold_release("k")
     assert waiting.wait(PATIENCE) == 0
+
+
+def test_on_a_terminal_a_drain_says_which_hosts_it_waits_for(farm):
+    farm.start_reporter("a")
+    hold = farm.client().hold()
+    argv = [BIN / "rschedule", "drain", "--host=a", "--wait"]
+    with closing(Terminal(argv, farm.environment())) as terminal:
+        terminal.expect("waiting for a")
+        hold.release()
+        assert terminal.exit_status() == 0
 
 
 def test_wait_fails_if_the_drain_ends_first(farm):

@@ -140,3 +140,13 @@ def test_a_chooser_s_name_that_no_resolver_takes_is_unknown(cluster, name):
 def test_swapped_letters_or_one_wrong_in_three_get_the_right_suggestion(words, meant):
     with pytest.raises(UsageError, match=f"did you mean {meant}[?]"):
         CommandLine().read(words.split())
+
+
+def test_a_fixed_load_on_a_fake_host_takes_a_relative_tls_ca_that_is_not_text(secure, spawn):
+    cluster, name = secure.cluster, os.fsdecode(b"ca\xff")
+    cluster.start_reporter("a")
+    os.symlink(secure.ca, cluster.folder / name)
+    pid = spawn("sleep", "60").pid
+    env = {"SCHEDLOAD_TLS_CA": name}
+    cluster.run("fixed_load", pid, "--host=a", "--load=3", env=env, cwd=cluster.folder)
+    assert [hold["load"] for hold in cluster.client().holds()] == [3]

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from schedload._chooser.storage.usage_file import UsageFile
+from examples.simulation.usage_spans import add_past
 from schedload._cli.parse import CommandLine
 from schedload._client.blocking import block
 from schedload._client.usage import add_up, read_usage
@@ -30,13 +30,14 @@ def test_the_table_and_its_json(cluster):
     start = time.time() // HOUR * HOUR - 3 * HOUR
     past = {"from": start, "until": start + 2 * HOUR, "grants": 2, "wait_total": 180}
     past |= {"cpu_held": 8 * HOUR, "cpu_used": 6 * HOUR, "cpu_unused": 2 * HOUR, "wait_max": 150}
-    UsageFile(usage_file(cluster)).add_past(
+    add_past(
+        usage_file(cluster),
         [
             past | {"kind": "user", "name": "qa", "licences": {"vcs": HOUR}},
             past | {"kind": "user", "name": "ci", "cpu_held": 9 * HOUR},
             past | {"kind": "host", "name": "big.example", "cpu_total": 16 * HOUR},
             {"kind": "farm", "name": "", "from": start, "until": start + 1, "gpu_total": 1},
-        ]
+        ],
     )
     cluster.start_chooser()
     assert [

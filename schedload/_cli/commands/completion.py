@@ -140,33 +140,26 @@ def _flags_by_command() -> Iterable[tuple[str, dict[str, str]]]:
     yield "any", _flags(OPTIONS)
 
 
-def _bash() -> str:
-    return _BASH.format(
-        read_words=_read_words(),
-        general=quote(" ".join(_flags(GENERAL))),
-        options="\n".join(
-            f"            {names}) values+={quote(' ' + ' '.join(flags))} ;;"
-            for names, flags in _flags_by_command()
-        ),
-        commands=quote(" ".join(COMMANDS)),
-    )
+def _for_bash(meanings: Mapping[str, str]) -> str:
+    return quote(" " + " ".join(meanings))
 
 
-def _described(meanings: Mapping[str, str]) -> str:
+def _for_zsh(meanings: Mapping[str, str]) -> str:
     return join(f"{word}:{meaning}" for word, meaning in meanings.items())
 
 
-def _zsh() -> str:
-    return _ZSH.format(
-        read_words=_read_words(),
-        general=_described(_flags(GENERAL)),
-        options="\n".join(
-            f"            {names}) offered+=({_described(flags)}) ;;"
-            for names, flags in _flags_by_command()
-        ),
-        commands=_described({name: command.summary for name, command in COMMANDS.items()}),
-    )
+# For each shell: its script, how that adds to the words on offer, and how it writes them.
+_SHELLS = {"bash": (_BASH, "values+={}", _for_bash), "zsh": (_ZSH, "offered+=({})", _for_zsh)}
 
 
 def completion(call: Call) -> None:
-    print(_bash() if call.argument == "bash" else _zsh())
+    script, addition, written = _SHELLS[call.argument]
+    options = "\n".join(
+        f"            {names}) {addition.format(written(flags))} ;;"
+        for names, flags in _flags_by_command()
+    )
+    general = written(_flags(GENERAL))
+    commands = written({name: command.summary for name, command in COMMANDS.items()})
+    print(
+        script.format(read_words=_read_words(), general=general, options=options, commands=commands)
+    )

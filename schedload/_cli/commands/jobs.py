@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._cli.call import Call
 from schedload._cli.table import format_time, print_table
@@ -16,10 +16,6 @@ from schedload._model.errors import RUN_FAILED, UsageError
 from schedload._model.messages import JobRow
 from schedload._model.units import format_duration, format_size
 from schedload._system.program import complain
-
-if TYPE_CHECKING:
-    from schedload._cli.csv_rows import Columns
-
 
 _HOSTS_SHOWN = 3
 
@@ -160,11 +156,11 @@ async def history_rows(call: Call) -> list[dict[str, Any]]:
     get = call.values.get
     if get("events") and get("app"):
         raise UsageError("--app means nothing with --events")
-    filters = {name: get(name) for name in ("user", "host", "app", "events")}
+    filters = call.given("user", "host", "app", "events")
     return await read_history(call.api, get("since"), get("until"), **filters)
 
 
-def history_columns(call: Call) -> Columns:
+def history_columns(call: Call) -> str:
     return "HistoryEvent" if call.values.get("events") else "EndedJob"
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from schedload._cli.call import Call
 from schedload._cli.table import closure_notes, print_table
@@ -12,10 +11,6 @@ from schedload._client.host import cpus_slash
 from schedload._model.errors import NoHostError, UsageError, suggestion
 from schedload._model.fields import LABEL_FIELDS, Fields, as_size
 from schedload._model.units import as_number, format_duration
-
-if TYPE_CHECKING:
-    from schedload._model.messages import SlotsRow
-
 
 _TABLE_FIELDS = (
     "cpus", "physical_cpus", "max_clock", "total_pctcpu", "adj_load", "rating_text", "reservable",
@@ -111,7 +106,7 @@ def _print_names(call: Call, names: list[str]) -> None:
         print(*names)
 
 
-def _slot_entry(tool: str, row: SlotsRow) -> str:
+def _slot_entry(tool: str, row: Fields) -> str:
     entry, ipv6 = _SLOT_FORMATS[tool]
     host = row["address"] or row["hostname"]
     return entry.format(host=ipv6.format_map(row) if ":" in host else host, slots=row["slots"])

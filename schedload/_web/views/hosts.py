@@ -10,7 +10,7 @@ from schedload._model.units import DAY
 from schedload._web.host_table import summarise
 from schedload._web.look import Look
 from schedload._web.views.jobs import first, latest_ended
-from schedload._web.views.usage import series
+from schedload._web.views.usage import spans
 
 _MOST_ENDED = 10
 _MOST_PROCESSES = 20
@@ -18,9 +18,8 @@ _PROCESSES_SECONDS = 5
 
 
 async def farm(look: Look) -> dict[str, Any]:
-    counts = await look.fetch(
-        "counts", partial(look.api.listing, "holds", {}, limit=0), rests=False
-    )
+    count = partial(look.api.listing, "holds", {}, limit=0)
+    counts = await look.fetch("counts", count, rests=False)
     changes = (await look.hosts()).changes(look.query.get("cursor", ""))
     return changes | {"held": counts["held"], "waiting": counts["waiting"]}
 
@@ -28,9 +27,9 @@ async def farm(look: Look) -> dict[str, Any]:
 async def host(look: Look) -> dict[str, Any]:
     fields, api = (await look.hosts()).find(look.query.get("name", "")), look.api
     name = fields["hostname"]
-    one = {"host": name}
+    since = look.query.get("since", "1d")
     jobs, bookings = await look.jobs(), await look.reservations()
-    busiest = partial(api.processes, one, _MOST_PROCESSES)
+    busiest = partial(api.processes, {"host": name}, _MOST_PROCESSES)
     has_gpus = fields.get("gpus") and not fields.get("down")
     gpus = await look.fetch(("gpus", name), partial(api.gpus, host=name)) if has_gpus else []
     return {
@@ -42,7 +41,5 @@ async def host(look: Look) -> dict[str, Any]:
         "reservations": [row for row in bookings if row["hostname"] == name],
         "gpus": gpus,
         "processes": await look.fetch(("processes", name), busiest, _PROCESSES_SECONDS),
-        "series": await look.optional(
-            series(look, look.query.get("since", "1d"), None, "host", name)
-        ),
+        "series": await look.optional(spans(look, since, None, "host", name, in_steps=True)),
     }

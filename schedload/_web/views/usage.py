@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import Any
 
 from schedload._client.history import parse_moment
@@ -30,29 +31,17 @@ def _period(since: str, until: str | None) -> tuple[float, float, float]:
     return start, end, next(steps, _STEPS[-1])
 
 
-async def _read(
-    look: Look, since: str, until: str | None, by: str, name: str | None, *, in_steps: bool
+async def spans(
+    look: Look, since: str, until: str | None, by: str, name: str | None = None, *, in_steps: bool
 ) -> list[UsageSpan]:
     start, end, step = _period(since, until)
-
-    async def fetch() -> list[UsageSpan]:
+    if in_steps:
         # Steps that begin where the stored periods do are exact, and do not shift at each poll.
-        return await read_usage(
-            look.api,
-            start // step * step if in_steps else start,
-            end,
-            by=by,
-            name=name,
-            step=step if in_steps else None,
-        )
-
-    return await look.fetch(("usage", since, until, by, name, in_steps), fetch, _USAGE_SECONDS)
-
-
-async def series(
-    look: Look, since: str, until: str | None, by: str, name: str | None = None
-) -> list[UsageSpan]:
-    return await _read(look, since, until, by, name, in_steps=True)
+        start = start // step * step
+    read = partial(
+        read_usage, look.api, start, end, by=by, name=name, step=step if in_steps else None
+    )
+    return await look.fetch(("usage", since, until, by, name, in_steps), read, _USAGE_SECONDS)
 
 
 async def view(look: Look) -> dict[str, Any]:
@@ -60,12 +49,13 @@ async def view(look: Look) -> dict[str, Any]:
     since, until, by, name = get("since", "7d"), get("until"), get("by", "user"), get("name")
     start, end, step = _period(since, until)
     whose = (by, name) if name else ("farm", None)
+    read = partial(spans, look, since, until)
     return {
         "from": start,
         "until": end,
         "step": step,
-        "total": await _read(look, since, until, *whose, in_steps=False),
-        "series": await series(look, since, until, *whose),
-        "licences": [] if name else await series(look, since, until, "licence"),
-        "table": first(await _read(look, since, until, by, None, in_steps=False)),
+        "total": await read(*whose, in_steps=False),
+        "series": await read(*whose, in_steps=True),
+        "licences": [] if name else await read("licence", in_steps=True),
+        "table": first(await read(by, in_steps=False)),
     }
