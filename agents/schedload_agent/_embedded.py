@@ -8,9 +8,8 @@ from pathlib import Path
 
 import trio
 
-from schedload_agent._collectors.filesystems import Filesystem
 from schedload_agent._reporter import Reporter
-from schedload_agent._settings import DEFAULT_INTERVAL, DEFAULT_PROCESS_INTERVAL, Settings
+from schedload_agent._settings import Settings
 from schedload_agent._stored import StoredFile
 from schedload_agent._uplink import Chooser
 
@@ -23,11 +22,7 @@ async def report_this_machine(address: tuple[str, int], token: str, folder: str)
         fake=False,
         stored_filename=Path(folder, "stored.json"),
         fields={"hostname": hostname, "fake": 0},
-        choosers=(Chooser(address, DEFAULT_INTERVAL, None, token),),
-        interval=DEFAULT_INTERVAL,
-        process_interval=DEFAULT_PROCESS_INTERVAL,
-        filesystems=(Filesystem("root", "/"),),
-        sensors=(),
+        choosers=(Chooser(address, Settings.interval, None, token),),
     )
     with closing(StoredFile(settings.stored_filename)) as stored_file:
         async with trio.open_nursery() as nursery:

@@ -85,7 +85,7 @@ class Reporter:
         self, lister: GpuProcessLister, const: Fields, dynamic: Fields, rows: list[dict[str, Any]]
     ) -> None:
         # Nothing is awaited after this, so the list and the fields go out in one frame.
-        self._state.publish_gpu_processes(await lister.describe(rows))
+        self._state.publish_listings(gpu_processes=await lister.describe(rows))
         self._state.publish(Source("const", Rank.MEASURED, "gpus"), const)
         self._state.publish(Source("dynamic", Rank.MEASURED, "gpus"), dynamic)
         self._gpus_known.set()

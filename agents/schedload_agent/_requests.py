@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable
 from schedload._model.errors import AuthError, Error, RefusedError, UsageError, error_frame
 from schedload._model.fields import MAX_CPUS, check_fields, check_settable
 from schedload._model.job_frames import PROCESSES
-from schedload._model.keywords import read_map
+from schedload._model.keywords import EVERY_CPU, read_map
 from schedload._model.text import MAX_NAME, parse_text
 from schedload._model.units import brief, parse_count, parse_number
 from schedload._wire import Message
 from schedload_agent._collectors.machine import Machine
 from schedload_agent._collectors.procfs import Process
-from schedload_agent._collectors.trees import EVERY_CPU, FixedLoad
+from schedload_agent._collectors.trees import FixedLoad
 from schedload_agent._collectors.users import UserNames
 from schedload_agent._settings import warn_if_closing
 from schedload_agent._state import HostState, Rank, Source

@@ -30,9 +30,6 @@ from schedload_agent._uplink import Chooser
 
 log = logging.getLogger(__name__)
 
-DEFAULT_INTERVAL = 1
-DEFAULT_PROCESS_INTERVAL = 10
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -41,10 +38,10 @@ class Settings:
     stored_filename: Path
     fields: Fields
     choosers: tuple[Chooser, ...]
-    interval: float
-    process_interval: float
-    filesystems: tuple[Filesystem, ...]
-    sensors: tuple[Sensor, ...]
+    interval: float = 1
+    process_interval: float = 10
+    filesystems: tuple[Filesystem, ...] = (Filesystem("root", "/"),)
+    sensors: tuple[Sensor, ...] = ()
 
 
 def _duration_between(text: str, what: str, shortest: float, longest: float) -> float:
@@ -137,7 +134,7 @@ def _choosers(
     file: dict[str, Any], flags: argparse.Namespace, interval: float
 ) -> tuple[Chooser, ...]:
     about_file = settings.describe_config("reporter.yaml", flags.config)
-    connection = settings.Connection(file, about_file, dhost=flags.dhost, port=flags.port)
+    connection = settings.read_connection(file, about_file, dhost=flags.dhost, port=flags.port)
     if connection.tls_ca:
         client_context(connection.tls_ca)  # Refuse a bad file now, and not at each connection.
     return tuple(
@@ -159,7 +156,7 @@ def read_settings(flags: argparse.Namespace) -> Settings:
         socket.gethostname(), "this machine's name (hostname=NAME gives another)"
     )
     fake = bool(fields.get("fake", file.get("fake")) if flags.fake is None else flags.fake)
-    interval = file.get("interval", DEFAULT_INTERVAL)
+    interval = file.get("interval", Settings.interval)
     if flags.interval is not None:
         interval = _interval(flags.interval, "--interval")
     stored_filename = (
@@ -174,7 +171,7 @@ def read_settings(flags: argparse.Namespace) -> Settings:
         fields=fields | {"hostname": hostname, "fake": int(fake)},
         choosers=_choosers(file, flags, interval),
         interval=interval,
-        process_interval=file.get("process_interval", DEFAULT_PROCESS_INTERVAL),
-        filesystems=() if fake else file.get("filesystems", (Filesystem("root", "/"),)),
+        process_interval=file.get("process_interval", Settings.process_interval),
+        filesystems=() if fake else file.get("filesystems", Settings.filesystems),
         sensors=tuple(Sensor(name, **given) for name, given in file.get("sensors", {}).items()),
     )

@@ -17,6 +17,16 @@ from schedload._wire import MAX_ANSWER, MAX_FAULTS, encode
 Layer = Literal["const", "stored", "dynamic"]
 LAYERS: tuple[Layer, ...] = ("const", "stored", "dynamic")
 FaultCode = Literal["sensor_fails", "sensor_lines", "file_system"]
+NO_LISTINGS: dict[str, Any] = {
+    "jobs": {},
+    "processes": [],
+    # The processes that use the most memory, among those that are not in `processes`.
+    "large_processes": [],
+    "gpu_processes": [],
+    # What is wrong with the collectors, and the code of each. Every user can read these.
+    "faults": [],
+    "fault_codes": [],
+}
 
 # The fields and the watched jobs must fit in a hello, or every chooser would refuse this host.
 MAX_FIELD_BYTES = 64 * 1024
@@ -50,18 +60,12 @@ class HostState:
         self._fake = fake
         self._sources: dict[Source, Fields] = {}
         self.layers: dict[Layer, Fields] = {layer: {} for layer in LAYERS}
-        self.processes: list[dict[str, Any]] = []
-        # The processes that use the most memory, among those that are not in `processes`.
-        self.large_processes: list[dict[str, Any]] = []
-        self.gpu_processes: list[dict[str, Any]] = []
+        # The parts of a report that are sent whole when they change, by their keys there.
+        self.listings: dict[str, Any] = dict(NO_LISTINGS)
         self._faults: dict[Source, tuple[str, FaultCode]] = {}
-        # What is wrong with the collectors, and the code of each. Every user can read these.
-        self.faults: list[str] = []
-        self.fault_codes: list[FaultCode] = []
         self._run_starts: dict[Source, float] = {}
         # For each field that a sensor gives, when the run that gave it began, on trio's clock.
         self.sensed_at: dict[str, float] = {}
-        self.jobs: dict[str, dict[str, float]] = {}
         self.job_socket: dict[str, Any] | None = None
         # For each connection to a chooser, the endings of jobs that it has yet to send.
         self.unsent_endings: dict[object, dict[str, CopyEnding]] = {}
@@ -115,23 +119,16 @@ class HostState:
             self._notify_changed()
 
     def publish_fault(self, source: Source, code: FaultCode, text: str) -> None:
-        fault = text[:MAX_TEXT], code
-        if fault != self._faults.get(source):
-            self._faults[source] = fault
-            self._list_faults()
+        self._faults[source] = text[:MAX_TEXT], code
+        self._list_faults()
 
     def clear_fault(self, source: Source) -> None:
         if self._faults.pop(source, None):
             self._list_faults()
 
-    def publish_processes(self, notable: list[dict[str, Any]], large: list[dict[str, Any]]) -> None:
-        if (notable, large) != (self.processes, self.large_processes):
-            self.processes, self.large_processes = notable, large
-            self._notify_changed()
-
-    def publish_gpu_processes(self, rows: list[dict[str, Any]]) -> None:
-        if rows != self.gpu_processes:
-            self.gpu_processes = rows
+    def publish_listings(self, **listings: Any) -> None:
+        if (updated := self.listings | listings) != self.listings:
+            self.listings = updated
             self._notify_changed()
 
     def publish_ending(self, name: str, ending: CopyEnding) -> None:
@@ -139,15 +136,10 @@ class HostState:
             unsent[name] = ending
         self._notify_changed()
 
-    def publish_jobs(self, jobs: dict[str, dict[str, float]]) -> None:
-        if jobs != self.jobs:
-            self.jobs = jobs
-            self._notify_changed()
-
     def _list_faults(self) -> None:
         faults = sorted(self._faults.values())[:MAX_FAULTS]
-        self.faults, self.fault_codes = [text for text, _ in faults], [code for _, code in faults]
-        self._notify_changed()
+        texts, codes = [text for text, _ in faults], [code for _, code in faults]
+        self.publish_listings(faults=texts, fault_codes=codes)
 
     def _merged(self, layer: Layer) -> Fields:
         merged: Fields = {}

@@ -23,7 +23,7 @@ from schedload._model.fields import Fields
 from schedload._system.link import Link, LinkClosed
 from schedload._system.tls import client_context
 from schedload._wire import MAX_HELLO, PROTOCOL_VERSION, Message, check_revision, encode
-from schedload_agent._state import LAYERS, HostState
+from schedload_agent._state import LAYERS, NO_LISTINGS, HostState
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +69,7 @@ class _Connection:
         self._state = state
         self._send_lock = trio.StrictFIFOLock()
         self._sent_layers = dict(state.layers)
-        self._sent_lists: Message = {
-            "jobs": state.jobs,
-            "processes": [],
-            "large_processes": [],
-            "gpu_processes": [],
-            "faults": [],
-        }
+        self._sent_listings = NO_LISTINGS | {"jobs": state.listings["jobs"]}  # As in the hello.
         self._sent_sensed_at: dict[str, float] = {}
         self._sent_at = self._pinged_at = trio.current_time()
 
@@ -87,7 +81,7 @@ class _Connection:
             "interval": self._chooser.interval,
             "time": time.time(),
             **identity,
-            "jobs": self._sent_lists["jobs"],
+            "jobs": self._sent_listings["jobs"],
         }
         for layer, fields in self._sent_layers.items():
             hello[layer] = fields
@@ -179,22 +173,15 @@ class _Connection:
             old, new = self._sent_layers[layer], layers[layer]
             if old is not new and (changed := difference(old, new)):
                 report[layer] = changed
-        lists = {
-            "jobs": state.jobs,
-            "processes": state.processes,
-            "large_processes": state.large_processes,
-            "gpu_processes": state.gpu_processes,
-            "faults": state.faults,
-        }
         if ages := self._take_sensor_ages():
             report["sensed"] = ages
         if unsent := state.unsent_endings[self]:
             names = list(islice(unsent, MAX_ENDINGS_PER_REPORT))
             report["ended"] = {name: unsent.pop(name) for name in names}
-        report |= difference(self._sent_lists, lists)
-        if "faults" in report:
-            report["fault_codes"] = state.fault_codes
-        self._sent_layers, self._sent_lists = layers, lists
+        report |= difference(self._sent_listings, state.listings)
+        if "faults" in report or "fault_codes" in report:  # A chooser reads them as pairs.
+            report |= {name: state.listings[name] for name in ("faults", "fault_codes")}
+        self._sent_layers, self._sent_listings = layers, state.listings
         return report
 
     def _take_sensor_ages(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ from schedload._chooser.auth.tokens import Token
 from schedload._chooser.ops import holds
 from schedload._chooser.ops.each_host import answer_for_each
 from schedload._chooser.ops.table import OPERATIONS, Op
-from schedload._chooser.service import Service
+from schedload._chooser.service import WELCOME, Service
 from schedload._chooser.session import Session
 from schedload._core.bookings.booking import numbered
 from schedload._core.request import Caller
@@ -26,8 +26,7 @@ from schedload._model.errors import (
 from schedload._model.text import parse_name
 from schedload._model.units import parse_count
 from schedload._system.link import Link
-from schedload._version import __version__
-from schedload._wire import MAX_FRAME, PROTOCOL_VERSION, REVISION, Message
+from schedload._wire import MAX_FRAME, Message
 
 _HELLO: dict[str, keywords.Parser] = {
     "user": parse_name,
@@ -46,11 +45,11 @@ def _caller(service: Service, hello: Message, token: Token | None) -> Caller:
     return Caller(user, given.get("host", ""), given.get("pid", 0), is_admin)
 
 
-async def _on_each_host(name: str, op: Op, session: Session, given: Message) -> Message:
+async def _on_each_host(name: str, op: Op, session: Session, given: Message) -> Message | None:
     """With `hosts`, every name is checked before any host is changed, and each gets a row."""
     service, listings = session.service, session.service.farm.listings
 
-    async def run(host: str, **own: object) -> Message:
+    async def run(host: str, **own: object) -> Message | None:
         key = service.farm.table.resolve(host, exactly=op.exact_names)
         return await op.handler(session, given | own | {"host": key}, service.now())
 
@@ -64,7 +63,7 @@ async def _on_each_host(name: str, op: Op, session: Session, given: Message) -> 
         keys,
         lambda index: run(keys[index], id=numbered(given.get("id"), index, len(keys))),
     )
-    return {"op": "ok"}
+    return None
 
 
 async def serve_client(
@@ -78,11 +77,8 @@ async def serve_client(
     link.decoder.limit = MAX_FRAME
     service.sessions.add(session)
     try:
-        answer: Message = {
-            "op": "welcome",
-            "version": PROTOCOL_VERSION,
-            "revision": REVISION,
-            "software": __version__,
+        answer: Message | None = {
+            **WELCOME,
             "time": time.time(),
             "epoch": service.farm.epoch,
             "store": service.store_id,
@@ -92,7 +88,7 @@ async def serve_client(
             "token": token and ("shared" if token.shared else "personal"),
         }
         while True:
-            await link.send(answer)
+            await link.send(answer or {"op": "ok"})
             frame = await link.receive()
             now = session.quiet_since = service.now()
             try:

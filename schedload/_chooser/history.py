@@ -25,25 +25,19 @@ _ROWS_A_WRITE = 500
 _MOST_UNWRITTEN = 20_000
 
 
-class History:
+class History(FileThreads[HistoryFile]):
     """`forget` is given the id of each job that the store need no longer keep."""
 
     def __init__(
         self, path: Path, note: Callable[[str, int], None], forget: Callable[[str], None]
     ) -> None:
+        super().__init__(HistoryFile(path), "the history", note)
         self.settings = HistorySettings()
-        self._file = HistoryFile(path)
-        self._threads = FileThreads(self._file, "the history", note)
         self._forget = forget
         self._jobs: dict[str, HistoryRow] = {}
         self._events: deque[HistoryEvent] = deque(maxlen=_MOST_UNWRITTEN)
-        self._writing = trio.Lock()
         self._trim_at = 0.0
         self._awaited: WeakValueDictionary[str, trio.Event] = WeakValueDictionary()
-
-    @property
-    def problem(self) -> str | None:
-        return self._threads.problem
 
     def add(self, row: HistoryRow) -> None:
         self._jobs[row["id"]] = row
@@ -92,7 +86,7 @@ class History:
         events = [self._events.popleft() for _ in range(min(len(self._events), _ROWS_A_WRITE))]
         bounds = time.time() - self.settings.max_age, self.settings.max_size
         self._trim_at = trio.current_time() + _TRIM_SECONDS
-        if await self._threads.write(self._file.write, jobs, events, *bounds) or self.problem:
+        if await self._write_in_thread(self._file.write, jobs, events, *bounds) or self.problem:
             self._trim_at = 0
         if self.problem:
             self._events.extendleft(reversed(events))
@@ -101,12 +95,12 @@ class History:
             self._done_with(row)
 
     async def page(self, query: HistoryQuery) -> tuple[str, HistoryQuery | None]:
-        return await self._threads.read(self._file.page, query)
+        return await self._read_in_thread(self._file.page, query)
 
     async def find(self, name: str) -> tuple[HistoryRow | None, str | None]:
         """The row of a job or a batch, if it has one; and the user of a batch with that id."""
         if name in self._jobs:
             return self._jobs[name], None
         await self.write()
-        row, batch_user = await self._threads.read(self._file.find, name)
+        row, batch_user = await self._read_in_thread(self._file.find, name)
         return self._jobs.get(name, row), batch_user

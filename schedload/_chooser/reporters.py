@@ -10,7 +10,7 @@ import trio
 from schedload._chooser import reports
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.reporter import Reporter
-from schedload._chooser.service import Service
+from schedload._chooser.service import WELCOME, Service
 from schedload._core.work import Work
 from schedload._model import keywords
 from schedload._model.errors import AuthError, Error, ProtocolError, RefusedError, UsageError
@@ -18,8 +18,7 @@ from schedload._model.fields import Fields
 from schedload._model.text import parse_name
 from schedload._model.units import parse_number
 from schedload._system.link import Link
-from schedload._version import __version__
-from schedload._wire import CLOCK_SLACK_SECONDS, MAX_FRAME, PROTOCOL_VERSION, REVISION, Message
+from schedload._wire import CLOCK_SLACK_SECONDS, MAX_FRAME, Message
 
 _DUPLICATE_PING_SECONDS = 1
 _HANGUP_SECONDS = 0.2
@@ -43,14 +42,7 @@ async def serve_reporter(
     service.refusals.clear(address, reporter.host.name)
     hello.clear()
     try:
-        reporter.post(
-            {
-                "op": "welcome",
-                "version": PROTOCOL_VERSION,
-                "revision": REVISION,
-                "software": __version__,
-            }
-        )
+        reporter.post(WELCOME)
         service.flush()  # After the welcome, since it may have requests for this reporter.
         service.bring_up_to_date(reporter)
         link.decoder.limit = MAX_FRAME

@@ -36,6 +36,11 @@ _SPARE_DESCRIPTORS = 64
 _CLOSING_SECONDS = 1
 _WARNING_SECONDS = 60
 _TLS_HANDSHAKE = b"\x16"
+# By the token's role and the role in the hello.
+_WRONG_ROLES = {
+    ("reporter", "client"): "a reporter's token may only report",
+    ("user", "reporter"): "a user's token may not report; use a reporter's",
+}
 _NO_IPV6 = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
@@ -180,16 +185,8 @@ class Server:
         if self._service.tokens is None:
             return None
         token = self._service.tokens.check(hello.pop("token", None))
-        if token.role == "reporter" and role != "reporter":
-            raise AuthError(
-                "a reporter's token may only report", cause="token_role", role=token.role
-            )
-        if token.role == "user" and role == "reporter":
-            raise AuthError(
-                "a user's token may not report; use a reporter's",
-                cause="token_role",
-                role=token.role,
-            )
+        if problem := _WRONG_ROLES.get((token.role, role)):
+            raise AuthError(problem, cause="token_role", role=token.role)
         return token
 
     async def _close_with_error(

@@ -31,8 +31,18 @@ from schedload._core.store_format import ABOUT, read_about
 from schedload._core.work import T, Work, finish
 from schedload._model.errors import Error, NotLeaderError
 from schedload._model.fields import Fields
+from schedload._version import __version__
+from schedload._wire import PROTOCOL_VERSION, REVISION, Message
 
 log = logging.getLogger(__name__)
+
+# A reporter's welcome. A client's has more keys.
+WELCOME: Message = {
+    "op": "welcome",
+    "version": PROTOCOL_VERSION,
+    "revision": REVISION,
+    "software": __version__,
+}
 
 TICK_SECONDS = 0.05
 # Long work lets other clients in this often.

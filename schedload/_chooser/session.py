@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
@@ -17,6 +18,7 @@ from schedload._core.bookings.desk import HostEvent
 from schedload._core.request import Caller, Part, Request, Selection, build_part
 from schedload._core.work import T, Work
 from schedload._model import keywords
+from schedload._model.errors import first_in
 from schedload._model.sentences import sentence
 from schedload._system.link import Link, LinkClosed
 from schedload._wire import Message
@@ -25,35 +27,27 @@ from schedload._wire import Message
 _ROWS_A_FRAME = 25
 # Less than the 3 s after which a client turns to a standby.
 _KEEP_ALIVE_SECONDS = 2
+_POLL_SECONDS = 0.5
 _MAX_KNOWN_PARTS = 2048
 _MAX_KNOWN_BYTES = 1024
 
 _pack = msgpack.Packer().pack
 
 
+@dataclass(slots=True, eq=False)
 class Session:
-    __slots__ = ("service", "link", "caller", "token", "heartbeat_of", "quiet_since", "_scope")
-
-    def __init__(
-        self,
-        service: Service,
-        link: Link,
-        caller: Caller,
-        token: Token | None,
-        scope: trio.CancelScope,
-    ) -> None:
-        self.service = service
-        self.link = link
-        self.caller = caller
-        self.token = token
-        # The owner that sends its heartbeats here. If this connection ends, that owner is dead.
-        self.heartbeat_of: str | None = None
-        # When the request in hand arrived, or the client was last told to wait for it.
-        self.quiet_since = 0.0
-        self._scope = scope
+    service: Service
+    link: Link
+    caller: Caller
+    token: Token | None
+    scope: trio.CancelScope
+    # The owner that sends its heartbeats here. If this connection ends, that owner is dead.
+    heartbeat_of: str | None = None
+    # When the request in hand arrived, or the client was last told to wait for it.
+    quiet_since: float = 0
 
     def drop(self) -> None:
-        self._scope.cancel()
+        self.scope.cancel()
 
     def audit(self, code: str, what: str) -> None:
         """Log what the caller did."""
@@ -83,6 +77,23 @@ class Session:
             return await self.keep_alive()
         self.quiet_since = math.inf
         self.drop()
+
+    @asynccontextmanager
+    async def kept_alive(self) -> AsyncIterator[None]:
+        """Keep the client waiting during the block, which is cancelled if the client goes."""
+
+        async def keep_alive_forever() -> None:
+            while True:
+                await trio.sleep(_POLL_SECONDS)
+                await self.keep_alive_if_possible()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(keep_alive_forever)
+                yield
+                nursery.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            raise first_in(group) from None
 
     async def read_selection(self, given: Message, *, for_work: bool = False) -> Selection:
         """A listing includes reserved hosts and those used only by request. Work does not."""

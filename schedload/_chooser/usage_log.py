@@ -20,22 +20,16 @@ _HOSTS_SECONDS = 300
 _ROWS_A_WRITE = 1000
 
 
-class UsageLog:
+class UsageLog(FileThreads[UsageFile]):
     """While the file cannot be written, the rows stay in `sums`, which bounds them."""
 
     def __init__(self, path: Path, note: Callable[[str, int], None]) -> None:
+        super().__init__(UsageFile(path), "the usage file", note)
         self.settings = UsageSettings()
         self.sums = Sums()
-        self._file = UsageFile(path)
-        self._threads = FileThreads(self._file, "the usage file", note)
-        self._writing = trio.Lock()
         # Taken from `sums`, and not written yet.
         self._taken: list[tuple[Key, Row]] = []
         self._has_more_to_thin = False
-
-    @property
-    def problem(self) -> str | None:
-        return self._threads.problem
 
     async def keep_writing(self) -> None:
         hosts_at = trio.current_time() + _HOSTS_SECONDS
@@ -66,7 +60,7 @@ class UsageLog:
                         return
 
     async def _write_taken(self) -> None:
-        has_more = await self._threads.write(
+        has_more = await self._write_in_thread(
             self._file.write, self._taken, time.time(), self.settings
         )
         self._has_more_to_thin = bool(has_more)
@@ -77,4 +71,4 @@ class UsageLog:
         if hosts := query.names.get("host"):
             self.sums.hasten(hosts)
         await self.write(with_hosts=hosts == ())
-        return await self._threads.read(self._file.read, query, trio.from_thread.check_cancelled)
+        return await self._read_in_thread(self._file.read, query, trio.from_thread.check_cancelled)

@@ -186,6 +186,6 @@ async def test_other_systems_are_measured_through_psutil(monkeypatch, nursery, s
     sleeper = spawn("sleep", "60")
     await machine.fix_load(machine.table.process(sleeper.pid), FixedLoad(3, "desk"))
     assert state.field("fixed_load") == 3
-    await until(lambda: any(row["command"] == "sleep 60" for row in state.processes))
+    await until(lambda: any(row["command"] == "sleep 60" for row in state.listings["processes"]))
     sleeper.kill()
     await until(lambda: state.field("fixed_load") == 0)

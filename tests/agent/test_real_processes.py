@@ -134,7 +134,7 @@ async def machine(nursery, monkeypatch):
     machine = Machine(state)
     machine.configure(interval=1, process_interval=10)
     await nursery.start(machine.run)
-    machine.jobs = lambda: state.jobs
+    machine.jobs = lambda: state.listings["jobs"]
     return machine
 
 

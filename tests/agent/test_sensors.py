@@ -69,10 +69,10 @@ async def test_a_failing_sensor_loses_its_fields(tmp_path, nursery, caplog, fail
     await until(lambda: state.field("a"))
     broken.touch()
     await until(lambda: not state.field("a"))
-    assert reason in caplog.text and reason in state.faults[0]
+    assert reason in caplog.text and reason in state.listings["faults"][0]
     broken.unlink()
     await until(lambda: state.field("a"))
-    assert state.faults == []
+    assert state.listings["faults"] == []
 
 
 async def test_a_missing_program_is_named(tmp_path, nursery, caplog):

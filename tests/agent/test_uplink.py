@@ -107,7 +107,7 @@ async def test_a_vanished_chooser_is_given_up_and_told_everything_again(
 ):
     network.start()
     await network.accept()
-    network.state.publish_jobs({"job": {"load": 1, "mem": 2}})
+    network.state.publish_listings(jobs={"job": {"load": 1, "mem": 2}})
     await network.accept()
     assert 41 <= trio.current_time() <= 42
     assert network.hello["jobs"] == {"job": {"load": 1, "mem": 2}}
@@ -264,11 +264,13 @@ async def test_what_would_overfill_the_hello_is_in_the_first_report(autojump_clo
     state, fields = network.state, {f"f{n:064}": 1 for n in range(948)}
     state.check_room(SENSOR, fields)
     state.publish_sensed(SENSOR, fields, -1)
-    state.publish_jobs({f"{n:0128}": {"load": 1.0, "mem": 2**40} for n in range(jobs)})
-    state.publish_gpu_processes([{"gpu": 0, "pid": n, "command": "x" * 256} for n in range(200)])
+    state.publish_listings(jobs={f"{n:0128}": {"load": 1.0, "mem": 2**40} for n in range(jobs)})
+    state.publish_listings(
+        gpu_processes=[{"gpu": 0, "pid": n, "command": "x" * 256} for n in range(200)]
+    )
     network.start()
     report = await (await network.accept()).receive()
     assert len(encode(network.hello)) <= MAX_HELLO
     assert (report if jobs else network.hello)["sensed"] == dict.fromkeys(fields, 1)
     assert "gpu_processes" not in network.hello
-    assert report["gpu_processes"] == state.gpu_processes
+    assert report["gpu_processes"] == state.listings["gpu_processes"]

@@ -10,11 +10,12 @@ import time
 from collections import deque
 
 from schedload._model.fields import Fields
+from schedload._model.keywords import EVERY_CPU
 from schedload._model.units import MB
 from schedload_agent._collectors.procfs import Process, ProcessTable
 from schedload_agent._collectors.rounding import steady, steady_load
 from schedload_agent._collectors.scope import Scope
-from schedload_agent._collectors.trees import EVERY_CPU, Forest, Tree
+from schedload_agent._collectors.trees import Forest, Tree
 
 # The median of three samples ignores one outlier, and shows a real change after two samples.
 SAMPLES_KEPT = 3

@@ -123,7 +123,7 @@ class Machine:
         fields["mem_free"] = min(free_in_steps, self._scope.mem_total)
         fields["swap_used"] = steady(old.get("swap_used"), swap_used, MB, fraction=0.01)
         state.publish(_LOAD, fields)
-        state.publish_jobs(jobs)
+        state.publish_listings(jobs=jobs)
 
     def _publish_activity(self) -> None:
         old = self._state.fields_of(_ACTIVITY)
@@ -168,7 +168,7 @@ class Machine:
 
     def _publish_rows(self, rows: dict[ProcessKey, dict[str, Any]]) -> None:
         self._rows = rows
-        self._state.publish_processes(list(rows.values()), self._large_rows)
+        self._state.publish_listings(processes=[*rows.values()], large_processes=self._large_rows)
 
     def _fixed_loads(self) -> dict[ProcessKey, FixedLoad]:
         return {key: tree.fixed for key, tree in self._meter.forest.trees.items() if tree.fixed}

@@ -8,7 +8,6 @@ import time
 import psutil
 
 from schedload_agent._collectors.procfs import TICKS_PER_SECOND, Process, ProcessTable
-from schedload_agent._collectors.scope import Scope
 
 _STATES = {
     psutil.STATUS_RUNNING: "run",
@@ -70,7 +69,7 @@ class PortableProcessTable(ProcessTable):
         return []
 
 
-class PortableScope(Scope):
+class PortableScope:
     """The whole machine. Waiting threads cannot be counted, so load is CPU time used."""
 
     def __init__(self) -> None:

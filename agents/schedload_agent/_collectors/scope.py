@@ -4,40 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Collection
 from pathlib import Path
 
 from schedload_agent._collectors.cgroups import Cgroups, Group
+from schedload_agent._collectors.portable import PortableScope
 from schedload_agent._collectors.procfs import TICKS_PER_SECOND, ProcessTable, read_file
 
 Topology = list[list[list[int]]]
-
-
-class Scope(ABC):
-    cpus: float
-    physical_cpus: float
-    mem_total: int
-    topology: Topology | None
-
-    @abstractmethod
-    def cpu_seconds(self) -> float:
-        """CPU time used so far."""
-
-    @abstractmethod
-    def runnable(self, *, needed: bool) -> int | None:
-        """Threads on a CPU or waiting for one, not counting the reporter's.
-
-        None where they cannot be counted, or where that takes a scan and is not `needed`.
-        """
-
-    @abstractmethod
-    def memory(self) -> tuple[int, int]:
-        """Bytes that a new job could use, and bytes in swap."""
-
-    @abstractmethod
-    def pressure(self) -> dict[str, float]:
-        """Pressure stall fields: the percentage of the last 10 s in which tasks waited."""
 
 
 def _cpu_ticks(root: Path) -> dict[int, bytes]:
@@ -87,7 +61,7 @@ def _job_affinity(cgroups: Cgroups) -> set[int]:
     return affinity & allowed or allowed
 
 
-class LinuxScope(Scope):
+class LinuxScope:
     """The machine, cut down to the tightest limits of its container, user.slice and affinity."""
 
     def __init__(self, table: ProcessTable, root: Path = Path("/")) -> None:
@@ -98,7 +72,7 @@ class LinuxScope(Scope):
         affinity = _job_affinity(cgroups)
         # LXCFS renumbers a container's CPUs in /proc/stat, and then lists only those.
         self._counted_cpus = affinity if affinity < online else None
-        self.cpus = min(len(affinity), len(online))
+        self.cpus: float = min(len(affinity), len(online))
         self._cpu_group: Group | None = None
         accounts = {group.name: group for group in cgroups.limiting_groups("cpuacct")}
         for group in cgroups.limiting_groups("cpu"):
@@ -116,6 +90,7 @@ class LinuxScope(Scope):
         self._machine_meminfo = b" /proc/meminfo " not in read_file(f"{root}/proc/self/mountinfo")
 
     def cpu_seconds(self) -> float:
+        """CPU time used so far."""
         if self._cpu_group:
             return self._cpu_group.cpu_seconds()
         if self._counted_cpus:
@@ -126,6 +101,10 @@ class LinuxScope(Scope):
         return ticks / TICKS_PER_SECOND
 
     def runnable(self, *, needed: bool) -> int | None:
+        """Threads on a CPU or waiting for one, not counting the reporter's.
+
+        None if counting them takes a scan and is not `needed`.
+        """
         if not self._cpu_group and not self._counted_cpus:
             # The kernel's own count, which includes hidden processes and the thread that asks.
             running = read_file(f"{self._root}/proc/loadavg").split()[3].partition(b"/")[0]
@@ -141,6 +120,7 @@ class LinuxScope(Scope):
         )
 
     def memory(self) -> tuple[int, int]:
+        """Bytes that a new job could use, and bytes in swap."""
         free, swap, swap_free = _meminfo(self._root, b"MemAvailable", b"SwapTotal", b"SwapFree")
         swap_used = swap - swap_free
         if self._machine_meminfo:
@@ -153,6 +133,7 @@ class LinuxScope(Scope):
         return free, swap_used
 
     def pressure(self) -> dict[str, float]:
+        """Pressure stall fields: the percentage of the last 10 s in which tasks waited."""
         groups = [self._cpu_group, *(group for _, group in self._memory_limits)]
         group = next((group for group in groups if group and group.unified), None)
         pattern = f"{group.folder}/%s.pressure" if group else f"{self._root}/proc/pressure/%s"
@@ -162,3 +143,6 @@ class LinuxScope(Scope):
                 kind, avg10 = line.split()[:2]
                 fields[f"pressure_{resource}_{kind}"] = float(avg10.removeprefix("avg10="))
         return fields
+
+
+Scope = LinuxScope | PortableScope

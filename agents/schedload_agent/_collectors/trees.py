@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from schedload_agent._collectors.procfs import ChildFinder, Process, ProcessKey, ProcessTable
 
-EVERY_CPU = -1
-
 
 class FixedLoad(NamedTuple):
     load: float

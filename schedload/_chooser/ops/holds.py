@@ -83,10 +83,9 @@ async def _answer_release(
     return answer
 
 
-async def hold_renew(session: Session, given: Message, now: float) -> Message:
+async def hold_renew(session: Session, given: Message, now: float) -> None:
     session.service.farm.renew(_own_hold(session, given), given.get("hold_time"), now)
     await session.service.commit()
-    return {"op": "ok"}
 
 
 async def attach(session: Session, given: Message, now: float) -> Message:
@@ -109,7 +108,7 @@ async def attach(session: Session, given: Message, now: float) -> Message:
     return {"op": "ok", "born": born}
 
 
-async def job_results(session: Session, given: Message, now: float) -> Message:
+async def job_results(session: Session, given: Message, now: float) -> None:
     def read(entry: Message) -> tuple[str, Result]:
         one = _RESULT.read(entry, "a result")
         return one["host"].lower(), Result(one["outcome"], one.get("elapsed"))
@@ -120,7 +119,6 @@ async def job_results(session: Session, given: Message, now: float) -> Message:
         service.farm.job_results(session.caller.user, given["job"], results, now, replicas=replicas)
     )
     await session.service.commit()
-    return {"op": "ok"}
 
 
 async def beat(session: Session, given: Message, now: float) -> Message:
@@ -155,12 +153,11 @@ def _watch_again(service: Service, holds: list[Hold]) -> Work[None]:
                 yield
 
 
-async def away(session: Session, given: Message, now: float) -> Message:
+async def away(session: Session, given: Message, now: float) -> None:
     """The owner is about to hang up and look for a chooser that answers. It is not dead."""
     if name := session.heartbeat_of:  # With no channel, the meter knows that it has left.
         session.service.farm.heartbeat(session.caller.user, name, None, now)
     session.heartbeat_of = None
-    return {"op": "ok"}
 
 
 def heartbeat_closed(session: Session) -> None:

@@ -13,12 +13,11 @@ from schedload._model.errors import RefusedError
 from schedload._model.units import DAY
 from schedload._wire import Message
 
-_DONE = {"op": "ok"}
 # A hold with no owner must have a hold time, so one that should last for ever gets this.
 _UNTRACKED_SECONDS = 3650 * DAY
 
 
-async def set_fields(op: str, session: Session, given: Message, now: float) -> Message:
+async def set_fields(op: str, session: Session, given: Message, now: float) -> None:
     reporter = session.service.reporter_of(given["host"])
     await reporter.ask({"op": op, "fields": given["fields"]})
     changes = ", ".join(
@@ -26,7 +25,6 @@ async def set_fields(op: str, session: Session, given: Message, now: float) -> M
         for name, value in given["fields"].items()
     )
     session.audit(op, f"did {op} on {reporter.host.name}: {changes}")
-    return _DONE
 
 
 async def _mark_untracked(session: Session, host: HostState, key: str, given: Message) -> None:
@@ -50,7 +48,9 @@ async def _mark_untracked(session: Session, host: HostState, key: str, given: Me
         )
 
 
-async def annotate(op: str, what: str, session: Session, given: Message, now: float) -> Message:
+async def annotate(
+    op: str, what: str, session: Session, given: Message, now: float
+) -> Message | None:
     """Give a process a fixed load or a comment. `what` is the argument that has it."""
     caller, reporter = session.caller, session.service.reporter_of(given["host"])
     host, pid = reporter.host, given["pid"]
@@ -69,10 +69,10 @@ async def annotate(op: str, what: str, session: Session, given: Message, now: fl
                 raise
             await _mark_untracked(session, host, key, mark)
     session.audit(op, f"set the {what} of process {pid} on {host.name}: {given[what]}")
-    return _DONE
+    return None
 
 
-async def health_reset(session: Session, given: Message, now: float) -> Message:
+async def health_reset(session: Session, given: Message, now: float) -> None:
     service, key = session.service, given["host"]
     name = service.farm.table.name_of(key)
     apps = await service.run(service.farm.reset_records(key, given.get("app"), now))
@@ -80,7 +80,6 @@ async def health_reset(session: Session, given: Message, now: float) -> Message:
         raise RefusedError(f"{name} has no record for app {given['app']}")
     await service.commit()
     session.audit("health_reset", f"reset the records of {name} for {', '.join(apps) or 'no app'}")
-    return _DONE
 
 
 async def forget(session: Session, given: Message, now: float) -> Message:
@@ -90,7 +89,7 @@ async def forget(session: Session, given: Message, now: float) -> Message:
         raise RefusedError(f"{name} is up; stop its reporter first")
     if farm.membership.left_at.get(key) is None:
         raise RefusedError(f"{name} was up when this chooser last ran; give it 30 s to return")
-    dropped = [in_words(one) for one in farm.desk.upcoming_on(key)]
+    dropped = [in_words(one) for one in farm.calendar.by_host.get(key, ())]
     await service.run(farm.forget(key, now))
     for booking in dropped:
         service.record("unbook", name, session.caller.user, booking)

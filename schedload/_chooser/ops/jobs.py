@@ -28,8 +28,6 @@ _LONGEST_POLL_SECONDS = 1
 # A job's record may grow to over three times its start, and etcd takes 1.5 MiB at once.
 _MOST_ETCD_BYTES = 350_000
 
-_DONE = {"op": "ok"}
-
 
 def start(session: Session, given: Message, now: float) -> Work[tuple[Started, bool]]:
     """Return the answer, and whether the store must have the job before it is sent."""
@@ -57,13 +55,12 @@ async def start_job(session: Session, given: Message, now: float) -> Message:
     return {"op": "ok", **started}
 
 
-async def start_failed(session: Session, given: Message, now: float) -> Message:
+async def start_failed(session: Session, given: Message, now: float) -> None:
     farm = session.service.farm
     hold = farm.ledger.find(session.caller.user, given["key"])
     if hold and given["rank"] < len(hold.slots):
         farm.start_failed(hold, given["rank"], now)
         session.service.flush()
-    return _DONE
 
 
 def end(session: Session, given: Message, now: float) -> Work[None]:
@@ -73,20 +70,18 @@ def end(session: Session, given: Message, now: float) -> Work[None]:
     yield from session.service.farm.end_job(given["id"], owner, endings, now)
 
 
-async def end_job(session: Session, given: Message, now: float) -> Message:
+async def end_job(session: Session, given: Message, now: float) -> None:
     await session.service.run(end(session, given, now))
     session.service.flush()
-    return _DONE
 
 
-async def end_submission(session: Session, given: Message, now: float) -> Message:
+async def end_submission(session: Session, given: Message, now: float) -> None:
     submission: Any = given
     session.service.farm.job_control.end_submission(submission, session.caller, now)
     await session.service.commit()
-    return _DONE
 
 
-async def ps(session: Session, given: Message, now: float) -> Message:
+async def ps(session: Session, given: Message, now: float) -> None:
     """Running jobs, then those that are starting, then the waiters in their order."""
     farm, user = session.service.farm, given.get("user")
     control, selection = farm.job_control, await session.read_selection(given)
@@ -111,7 +106,6 @@ async def ps(session: Session, given: Message, now: float) -> Message:
         session, waiters, lambda request: request.job_id and user in (None, request.caller.user)
     )
     await session.send_rows(waiter_row(*one, now) for one in waiting)
-    return _DONE
 
 
 async def _state_of(service: Service, name: str) -> JobState:
@@ -172,7 +166,7 @@ def _cancel_row(service: Service, job: TrackedJob, copy: Copy) -> CancelRow:
     return row
 
 
-async def cancel(session: Session, given: Message, now: float) -> Message:
+async def cancel(session: Session, given: Message, now: float) -> None:
     """List the copies that still run, after waiting up to `seconds` for one of them to end."""
     service, seconds = session.service, min(given.get("seconds", 0), _LONGEST_POLL_SECONDS)
     name, caller, token = given["id"], session.caller, session.token
@@ -198,7 +192,6 @@ async def cancel(session: Session, given: Message, now: float) -> Message:
         for copy in job.unended
         if job.user == user
     )
-    return _DONE
 
 
 async def history(session: Session, given: Message, now: float) -> Message:

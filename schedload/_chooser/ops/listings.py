@@ -26,7 +26,6 @@ from schedload._model.fields import DERIVED_FIELDS, Fields, without_expired, wit
 from schedload._wire import Message
 
 _SETTLING_SECONDS = 2
-_DONE = {"op": "ok"}
 
 
 def _layers(service: Service, host: HostState, derived: Fields) -> Fields:
@@ -78,7 +77,7 @@ async def hosts(session: Session, given: Message, now: float) -> Message:
     service, farm = session.service, session.service.farm
     listings = farm.listings
     if given.get("if_known") and not farm.table.keys_for(given.get("host", "")):
-        return _DONE
+        return {"op": "ok"}
     selection, version = await session.read_selection(given), farm.table.version
     since = given.get("since", -1) if given.get("epoch") == farm.epoch else -1
     with_down = given.get("all", False)
@@ -105,10 +104,9 @@ async def hosts(session: Session, given: Message, now: float) -> Message:
     return {"op": "ok", "epoch": farm.epoch, "version": version, "update": is_update, "gone": gone}
 
 
-async def slots(session: Session, given: Message, now: float) -> Message:
+async def slots(session: Session, given: Message, now: float) -> None:
     selection = await session.read_selection(given, for_work=True)
     await session.send_rows(session.service.farm.listings.slot_rows(selection, now))
-    return _DONE
 
 
 def _processes_on(service: Service, host: HostState, *, with_large: bool) -> list[Fields]:
@@ -135,12 +133,11 @@ def _busiest(rows: Stream[Fields], limit: int) -> Stream[Fields]:
     yield from heapq.nlargest(limit, busiest, key=itemgetter("pctcpu"))
 
 
-async def processes(session: Session, given: Message, now: float) -> Message:
+async def processes(session: Session, given: Message, now: float) -> None:
     """`limit` keeps the busiest. `large` adds the idle ones that use most memory."""
     selection = await session.read_selection(given)
     rows = _process_rows(session.service, selection, with_large=given.get("large", False))
     await session.send_rows(_busiest(rows, given["limit"]) if "limit" in given else rows)
-    return _DONE
 
 
 def _holds_on(farm: Farm, selection: Selection) -> Work[list[Hold]]:
@@ -171,10 +168,8 @@ async def holds(session: Session, given: Message, now: float) -> Message:
 
 async def capacity(session: Session, given: Message, now: float) -> Message:
     service, request = session.service, await session.read_request(given, now, allow_none=True)
-    return {
-        "op": "ok",
-        "capacity": await session.run_read_only(service.farm.listings.capacity(request, now)),
-    }
+    found = await session.run_read_only(service.farm.listings.capacity(request, now))
+    return {"op": "ok", "capacity": found}
 
 
 def _first(rows: Stream[T], count: int) -> Stream[T]:
@@ -186,19 +181,16 @@ def _first(rows: Stream[T], count: int) -> Stream[T]:
         yield row
 
 
-async def gpus(session: Session, given: Message, now: float) -> Message:
+async def gpus(session: Session, given: Message, now: float) -> None:
     """With `limit`, only that many, in no order."""
     farm, limit = session.service.farm, given.get("limit")
     rows = farm.resources.gpu_rows(farm.listings.selected(await session.read_selection(given)), now)
     await session.send_rows(rows if limit is None else _first(rows, limit))
-    return _DONE
 
 
-async def counters(session: Session, given: Message, now: float) -> Message:
-    await session.send_rows(
-        await session.run_read_only(session.service.farm.resources.counter_rows(now))
-    )
-    return _DONE
+async def counters(session: Session, given: Message, now: float) -> None:
+    rows = await session.run_read_only(session.service.farm.resources.counter_rows(now))
+    await session.send_rows(rows)
 
 
 async def shares(session: Session, given: Message, now: float) -> Message:
@@ -223,20 +215,18 @@ async def health(session: Session, given: Message, now: float) -> Message:
     return {"op": "ok", "apps": [row for row in apps if app in (None, row["app"])]}
 
 
-async def usage(session: Session, given: Message, now: float) -> Message:
+async def usage(session: Session, given: Message, now: float) -> None:
     await session.send_rows(session.service.farm.usage.listing(now))
-    return _DONE
 
 
-async def reservations(session: Session, given: Message, now: float) -> Message:
+async def reservations(session: Session, given: Message, now: float) -> None:
     service, farm = session.service, session.service.farm
     with trio.move_on_after(_SETTLING_SECONDS):
         while farm.is_settling:  # Owners have yet to say what they hold.
             await trio.sleep(0.05)
     selection = await session.read_selection(given)
     await session.send_rows(farm.desk.rows.selected(selection, service.processes_on, service.now()))
-    return _DONE
 
 
-async def ping(session: Session, given: Message, now: float) -> Message:
-    return _DONE
+async def ping(session: Session, given: Message, now: float) -> None:
+    """The answer shows that this chooser leads."""

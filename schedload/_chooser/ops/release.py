@@ -47,14 +47,12 @@ async def undrain(session: Session, given: Message, now: float) -> Message:
     return {"op": "ok", "notices": farm.desk.still_booked(DRAINED, key, session.caller.user)}
 
 
-async def cancel_booking(session: Session, given: Message, now: float) -> Message:
+async def cancel_booking(session: Session, given: Message, now: float) -> None:
     service, desk = session.service, session.service.farm.desk
     bookings = await session.run_read_only(desk.to_cancel(session.caller, given["id"], now))
 
-    async def end(index: int) -> Message:
+    async def end(index: int) -> None:
         for booking in desk.as_it_stands(bookings[index], service.now()):
             await _end(session, booking, service.now())
-        return {"op": "ok"}
 
     await answer_for_each(session, [one.key for one in bookings], end)
-    return {"op": "ok"}

@@ -81,7 +81,7 @@ async def _choose(session: Session, request: Request, given: Message, now: float
     return bookings
 
 
-async def reserve_best(session: Session, given: Message, now: float) -> Message:
+async def reserve_best(session: Session, given: Message, now: float) -> None:
     """Reserve hosts, all or none, through the pipeline and the queue as a pick would."""
     service, desk = session.service, session.service.farm.desk
     terms = desk.terms(RESERVED, session.caller, given, now, time.localtime)
@@ -94,4 +94,3 @@ async def reserve_best(session: Session, given: Message, now: float) -> Message:
             await persist.cancel_all(service, bookings)
         bookings = await _choose(session, request, given, now)
     await session.send_rows(_answer(service, one, terms) for one in bookings)
-    return {"op": "ok"}

@@ -55,7 +55,7 @@ from schedload._wire import Message
 
 
 class Op(NamedTuple):
-    handler: Callable[[Session, Message, float], Awaitable[Message]]
+    handler: Callable[[Session, Message, float], Awaitable[Message | None]]
     arguments: Arguments = takes()
     # A handler may still refuse a user what belongs to someone else.
     role: Literal["user", "admin"] = "user"

@@ -85,6 +85,10 @@ class Etcd:
     def key(self, name: str) -> str:
         return encoded(self.prefix + name)
 
+    def put(self, name: str, value: str | bytes, **more: str) -> Json:
+        """An operation for a transaction."""
+        return {"request_put": {"key": self.key(name), "value": encoded(value), **more}}
+
     async def call(self, method: str, body: Json) -> Json:
         """Try each endpoint once, starting with the last that worked."""
         errors = []
@@ -97,7 +101,7 @@ class Etcd:
                 errors.append(error)
             # Some versions of etcd hang up on a token that has expired.
             self._token = None
-            self.endpoints.sort(key=endpoint.__eq__)
+            self.endpoints.sort(key=endpoint.__eq__)  # Move it to the end.
         is_lasting = all(error.is_lasting for error in errors)
         raise EtcdError("; ".join(sorted(map(str, errors))), is_lasting=is_lasting)
 

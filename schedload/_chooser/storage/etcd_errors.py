@@ -27,6 +27,7 @@ _REFUSALS = (
     ("corrupt cluster", "corrupt", "restore the member that `etcdctl alarm list` names"),
 )  # fmt: skip
 _USE_HTTPS = "if it speaks TLS, write https://"
+_NOT_ETCD = "this is not etcd's answer; check the endpoint and any proxy"
 # For answers that are not etcd's JSON: their words, or else their status.
 _ADVICE_BY_WORDS = {
     "CommonName": "with authentication on, etcd takes only a cert that has no CommonName",
@@ -68,16 +69,10 @@ def answer_of(url: str, response: httpx.Response) -> dict[str, Any]:
                 raise EtcdError(f"{where}, {message}; {advice}", kind, is_lasting=True)
         if message != "Not Found":
             raise EtcdError(f"{where}, {message}")
-    advice = next(
-        (
-            advice
-            for words, advice in _ADVICE_BY_WORDS.items()
-            if status == 400 and words in response.text
-        ),
-        _ADVICE_BY_STATUS.get(
-            status, "this is not etcd's answer; check the endpoint and any proxy"
-        ),
-    )
+    advice = _ADVICE_BY_STATUS.get(status, _NOT_ETCD)
+    if status == 400:
+        found = (its for words, its in _ADVICE_BY_WORDS.items() if words in response.text)
+        advice = next(found, advice)
     raise EtcdError(
         f"{where} {httpx.codes.get_reason_phrase(status)}; {advice}",
         TOO_LARGE if status == 413 else "",

@@ -154,10 +154,9 @@ class EtcdStore:
                     del changes[name]
 
     def _operation(self, name: str, value: bytes | None) -> Json:
-        key = self._etcd.key(name)
         if value is None:
-            return {"request_delete_range": {"key": key}}
-        return {"request_put": {"key": key, "value": encoded(value)}}
+            return {"request_delete_range": {"key": self._etcd.key(name)}}
+        return self._etcd.put(name, value)
 
     async def _commit(self, batch: _Packed) -> None:
         key = self._etcd.key("fence")
@@ -167,7 +166,7 @@ class EtcdStore:
         while self.fence != fence:
             transaction = {
                 "compare": [{"key": key, "target": "VALUE", "value": encoded(self.fence)}],
-                "success": [*operations, self._operation("fence", fence.encode())],
+                "success": [*operations, self._etcd.put("fence", fence)],
                 "failure": [{"request_range": {"key": key}}],
             }
             answer = await self._etcd.call("kv/txn", transaction)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import trio
 
@@ -11,22 +12,28 @@ from schedload._chooser.storage.bounded_file import PROBLEMS, BoundedFile
 from schedload._core.work import T
 from schedload._model.errors import RefusedError
 
+File = TypeVar("File", bound=BoundedFile)
+
 RETRY_SECONDS = 5
 # Each damaged row is named once, up to this many.
 _MOST_NAMED = 1000
 
 
-class FileThreads:
-    """`noun` names the file in messages. `problem` says why the last write failed."""
+class FileThreads(Generic[File]):
+    """The base of the history and the usage log.
 
-    def __init__(self, file: BoundedFile, noun: str, note: Callable[[str, int], None]) -> None:
+    `noun` names the file in messages. `problem` says why the last write failed.
+    """
+
+    def __init__(self, file: File, noun: str, note: Callable[[str, int], None]) -> None:
         self.problem: str | None = None
         self._file, self._title, self._note = file, f"{noun} {file.path}", note
+        self._writing = trio.Lock()
         self._named: set[str] = set()
         # A limiter of its own, so that listings never keep the store waiting for a thread.
         self._readers = trio.CapacityLimiter(2)
 
-    async def write(self, write: Callable[..., T], *arguments: object) -> T | None:
+    async def _write_in_thread(self, write: Callable[..., T], *arguments: object) -> T | None:
         """If it fails, set `problem` and return None."""
         try:
             result = await trio.to_thread.run_sync(write, *arguments)
@@ -42,7 +49,7 @@ class FileThreads:
         self.problem = None
         return result
 
-    async def read(self, read: Callable[..., T], *arguments: object) -> T:
+    async def _read_in_thread(self, read: Callable[..., T], *arguments: object) -> T:
         try:
             return await trio.to_thread.run_sync(read, *arguments, limiter=self._readers)
         except PROBLEMS as error:

@@ -12,7 +12,7 @@ import trio
 
 from schedload._chooser.config import EtcdSettings
 from schedload._chooser.service import Service
-from schedload._chooser.storage.etcd import Etcd, encoded
+from schedload._chooser.storage.etcd import Etcd
 from schedload._chooser.storage.etcd_errors import EtcdError
 from schedload._chooser.storage.etcd_store import Deposed, EtcdStore
 from schedload._core.store_format import check_version
@@ -70,24 +70,15 @@ class Candidate:
         asked_at = trio.current_time()
         lease = (await etcd.call("lease/grant", {"TTL": self._settings.lease}))["ID"]
         store = EtcdStore(etcd, os.urandom(8).hex(), partial(self._service.note, code="store"))
+        claim = {
+            "compare": [{"key": leader, "target": "CREATE", "create_revision": 0}],
+            "success": [
+                etcd.put("leader", self._address, lease=lease),
+                etcd.put("fence", store.fence),
+            ],
+        }
         try:
-            outcome = await etcd.call(
-                "kv/txn",
-                {
-                    "compare": [{"key": leader, "target": "CREATE", "create_revision": 0}],
-                    "success": [
-                        {
-                            "request_put": {
-                                "key": leader,
-                                "value": encoded(self._address),
-                                "lease": lease,
-                            }
-                        },
-                        {"request_put": {"key": etcd.key("fence"), "value": encoded(store.fence)}},
-                    ],
-                },
-            )
-            if outcome.get("succeeded"):
+            if (await etcd.call("kv/txn", claim)).get("succeeded"):
                 await self._lead(store, lease, asked_at)
         finally:
             # Stepping down comes first; only then may another take over without waiting.

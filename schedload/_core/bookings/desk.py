@@ -212,12 +212,9 @@ class Desk:
         action = f"{_ENDED[booking.kind]} {name}, which {whose}"
         return HostEvent(EVENTS[booking.kind][1], name, f"{whose} it", action)
 
-    def upcoming_on(self, key: str) -> list[Booking]:
-        return self._farm.calendar.by_host.get(key, [])
-
     def still_booked(self, kind: str, key: str, user: str) -> list[Notice]:
         """`release` and `undrain` leave what has not started, so tell of the next such booking."""
-        for one in self.upcoming_on(key):
+        for one in self._farm.calendar.by_host.get(key, ()):
             if one.kind == kind and (kind == DRAINED or one.user == user):
                 start = f"{self._farm.table.name_of(key)} still has "
                 advice = f"; to cancel it: rschedule release --id {one.id}"

@@ -139,8 +139,8 @@ class BookingRules:
         first = self._first_in_the_way(unbooked)
         return Rule(
             "no booking soon",
-            test=bool,
-            actual=str,
+            test=lambda host: True,  # It only ranks hosts, and closes none.
+            actual=lambda host: "",
             cost=3,
             rank=lambda host: BOOKED_SOON if first(host) else NORMAL,
             normal_hosts=partial(_narrowed, unbooked),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 from schedload._core.bookings.booking import Booking
 from schedload._core.hosts.charge import Charge, Counters
 from schedload._core.hosts.state import HostState
@@ -67,36 +69,33 @@ def lifetime(request: Request) -> float | None:
     return _KEYED_SECONDS if request.key else _UNKEYED_SECONDS
 
 
+@dataclass(slots=True, eq=False)
 class Hold:
-    __slots__ = (
-        "key", "request", "user", "slots", "granted_at", "expires", "exclusive", "stored",
-        "replaces", "is_revoked", "has_ended", "jobs", "is_released", "is_disowned", "bookings",
-        "metered_until",
-    )  # fmt: skip
+    key: str
+    request: Request
+    slots: list[Slot]
+    granted_at: float
+    user: str = field(init=False)
+    expires: float | None = None
+    exclusive: bool = False
+    stored: bool = False
+    # The hold that had this key. It stays charged until this one is safely stored.
+    replaces: Hold | None = None
+    is_revoked: bool = False
+    has_ended: bool = False
+    jobs: tuple[TrackedJob, ...] = ()
+    # Only for a request with `terms`.
+    bookings: tuple[Booking, ...] = ()
+    # Whether it lasts only until its jobs have ended.
+    is_released: bool = False
+    # Whether its owner has released it or gone.
+    is_disowned: bool = False
+    # The time up to which the meter has counted it. None until its grant is counted.
+    metered_until: float | None = None
 
-    def __init__(self, key: str, request: Request, slots: list[Slot], granted_at: float) -> None:
-        self.key = key
-        self.request = request
-        self.user = request.caller.user
-        self.slots = slots
-        self.granted_at = granted_at
-        self.expires: float | None = None
-        self.exclusive = False
-        for slot in slots:
-            self.exclusive = self.exclusive or slot.is_exclusive()
-        self.stored = False
-        # The hold that had this key. It stays charged until this one is safely stored.
-        self.replaces: Hold | None = None
-        self.is_revoked = self.has_ended = False
-        self.jobs: tuple[TrackedJob, ...] = ()
-        # Only for a request with `terms`.
-        self.bookings: tuple[Booking, ...] = ()
-        # Whether it lasts only until its jobs have ended.
-        self.is_released = False
-        # Whether its owner has released it or gone.
-        self.is_disowned = False
-        # The time up to which the meter has counted it. None until its grant is counted.
-        self.metered_until: float | None = None
+    def __post_init__(self) -> None:
+        self.user = self.request.caller.user
+        self.exclusive = any(map(Slot.is_exclusive, self.slots))
 
     @property
     def hostnames(self) -> list[str]:

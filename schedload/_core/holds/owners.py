@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from schedload._core.holds.hold import Hold
 from schedload._core.timers import Timers
@@ -12,18 +13,16 @@ DEATH_SECONDS = 1.0
 _RECHECK_SECONDS = 0.2
 
 
+@dataclass(slots=True, eq=False)
 class Owner:
-    __slots__ = ("identity", "holds", "heard_at", "patience", "lapses", "heartbeat_channel")
-
-    def __init__(self, identity: tuple[str, str]) -> None:
-        self.identity = identity
-        self.holds: dict[str, Hold] = {}
-        self.heard_at = 0.0
-        self.patience = 0.0
-        # How many holds it has lost. When this changes, the owner asks which.
-        self.lapses = 0
-        # For the driver: the connection on which it last sent a heartbeat.
-        self.heartbeat_channel: object = None
+    identity: tuple[str, str]
+    holds: dict[str, Hold] = field(default_factory=dict)
+    heard_at: float = 0
+    patience: float = 0
+    # How many holds it has lost. When this changes, the owner asks which.
+    lapses: int = 0
+    # For the driver: the connection on which it last sent a heartbeat.
+    heartbeat_channel: object = None
 
     @property
     def lapses_at(self) -> float:
@@ -67,9 +66,8 @@ class Owners:
         """Holds whose owner is gone, unless a reporter follows their job. End each one."""
         for owner in self._timers.due(now):
             for hold in list(owner.holds.values()):
-                if (
-                    owner.lapses_at > now
-                ):  # The owner may come back while the caller ends its holds.
+                # The owner may come back while the caller ends its holds.
+                if owner.lapses_at > now:
                     break
                 is_seen = any(slot.job and slot.host.runs_job(slot.job) for slot in hold.slots)
                 if not is_seen and not any(job.is_supervised for job in hold.jobs):

@@ -160,7 +160,7 @@ def _times_within(small: Needs, large: Needs) -> int:
     if large.cpus and small.load >= 0:
         times = [large.cpus // max(1, small.load)]
     else:
-        times = [large.load == small.load and not small.cpus]
+        times = [1 if large.load == small.load and not small.cpus else 0]
     use = dict(large.host_use)
     sizes = [(small.mem, large.mem), (small.gpus, large.gpus)]
     sizes += [(amount, use.get(name, 0)) for name, amount in small.host_use]

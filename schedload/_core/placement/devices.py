@@ -108,7 +108,8 @@ def _condition(needs: Needs) -> str:
     mem, model, shared = needs.device or ANY_DEVICE
     words = counted(needs.gpus, "GPU" if shared else "free GPU")
     words += f" of model {model}" if model else ""
-    return words + (f" with {format_size(mem)}{' to share' * shared}" if mem else "")
+    words += f" with {format_size(mem)}" if mem else ""
+    return f"{words} to share" if shared else words
 
 
 def rules(query: Query, policy: Policy) -> Iterable[Rule]:
@@ -129,7 +130,9 @@ def rules(query: Query, policy: Policy) -> Iterable[Rule]:
     def gap(host: HostState) -> float:
         missing = 1 - len(usable(host, wanted)) / needs.gpus
         nearest = _nearest(host, wanted) if needs.device else None
-        return missing * nearest[0] if nearest else missing + (not host.devices())
+        if nearest:
+            return missing * nearest[0]
+        return missing if host.devices() else missing + 1
 
     return [
         Rule(

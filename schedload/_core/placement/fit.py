@@ -120,7 +120,8 @@ def _units(
         lambda host: free(host) >= wanted,
         slots=lambda host: max(0, free(host)) // wanted,
         actual=lambda host: f"{max(0, free(host))} of {total(host)} free",
-        share=lambda host: max(0, free(host)) / wanted - (not total(host)),
+        # A host that has none at all is further off than one whose units are taken.
+        share=lambda host: max(0, free(host)) / wanted - (0 if total(host) else 1),
         cost=2,
     )
 

@@ -90,7 +90,7 @@ def spread(part: PartRules, offers: list[Offer]) -> Work[list[Slot]]:
                 fresh = None
         if fresh:
             heapq.heappush(offers, fresh)
-        if attempt.pace.is_due(2 * part.cost + CHARGE_COST + 200 * needs.bind):
+        if attempt.pace.is_due(2 * part.cost + CHARGE_COST + (200 if needs.bind else 0)):
             yield
     for offer in used:
         heapq.heappush(offers, offer)
@@ -117,7 +117,8 @@ class Placer:
         replacing: Hold | None = None,
         is_real: bool = False,
     ) -> Attempt:
-        return Attempt(request, self._table, self.policy, now, horizon, replacing, is_real)
+        table = self._table
+        return Attempt(request, table, self.policy, now, horizon, replacing, is_real, table.version)
 
     def quotas(self, attempt: Attempt) -> list[Quota]:
         return [quota for rule in self._pipeline.quotas for quota in rule(attempt)]
@@ -164,7 +165,7 @@ class Placer:
     def _waive(self, rules: PartRules) -> Work[None]:
         for place, rule in enumerate(rules.live):
             if rule.is_waivable and not (yield from self._can_wait(rules.attempt, rules.part)):
-                rules.live[place] = rule._replace(test=bool)
+                rules.live[place] = rule._replace(test=lambda host: True)
 
     def rules_for_all(self, attempt: Attempt) -> Work[list[PartRules]]:
         parts: list[PartRules] = []
@@ -233,9 +234,8 @@ class Placer:
             return refusal
         if first.part.slots == 1 and not has_more and not first.groupings:
             offers = yield from self.offers(first, 1)
-            if (
-                offers and attempt.version == self._table.version
-            ):  # Nothing changed between the steps.
+            # If nothing changed between the steps, the best offer still stands.
+            if offers and attempt.version == self._table.version:
                 return [attempt.take(offers[0][-1], first.part.query.needs)]
             found = yield from self._place_one(first, offers)
         else:
@@ -273,11 +273,9 @@ class Placer:
                 hosts.append([offer[-1] for offer in offers[-1]])
             is_whole = all(len(its) < wanted for its in offers)
             found = yield from cover(parts, hosts)
-            slots = (
-                (yield from self._take_cover(parts, offers, found))
-                if isinstance(found, Cover)
-                else []
-            )
+            slots = []
+            if isinstance(found, Cover):
+                slots = yield from self._take_cover(parts, offers, found)
             while offers:  # Freeing them all at once would be a long step.
                 if len(offers.pop()) + len(hosts.pop()) > STEP:
                     yield

@@ -13,6 +13,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -28,35 +29,24 @@ from schedload._model.errors import Error
 Turn = tuple[int, float, float, float, int]
 
 
+@dataclass(slots=True, eq=False)
 class Waiter:
     """A request in the queue. It ends with `hold` or `error` set, or is withdrawn."""
 
-    __slots__ = (
-        "request",
-        "key",
-        "age",
-        "lane",
-        "is_apart",
-        "platform",
-        "hold",
-        "error",
-        "on_answer",
-    )
-
-    def __init__(self, request: Request, key: str) -> None:
-        self.request = request
-        self.key = key
-        self.age = (request.since, request.arrival)
-        # None once it has left the queue.
-        self.lane: Lane | None = None
-        # Whether it belongs in a sibling bucket.
-        self.is_apart = False
-        # The platform class whose share of the queue it takes, if its group has one.
-        self.platform: str | None = None
-        self.hold: Hold | None = None
-        self.error: Error | None = None
-        # Called once `hold` or `error` is set. It must not call the farm.
-        self.on_answer: Callable[[], None] | None = None
+    request: Request
+    key: str
+    # When it began to wait, and its number in order of arrival.
+    age: tuple[float, int]
+    # The platform class whose share of the queue it takes, if its group has one.
+    platform: str | None
+    # Whether it belongs in a sibling bucket.
+    is_apart: bool
+    # None once it has left the queue.
+    lane: Lane | None = None
+    hold: Hold | None = None
+    error: Error | None = None
+    # Called once `hold` or `error` is set. It must not call the farm.
+    on_answer: Callable[[], None] | None = None
 
 
 class Lane:

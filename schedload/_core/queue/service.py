@@ -63,8 +63,8 @@ class QueueService:
             self.displace(earlier, now)
         else:
             self._check_room(user, platform)
-        waiter = Waiter(request, request.key or self._grants.new_key())
-        waiter.platform, waiter.is_apart = platform, CALLER_SPECIFIC in refusal.topics
+        key, age = request.key or self._grants.new_key(), (request.since, request.arrival)
+        waiter = Waiter(request, key, age, platform, is_apart=CALLER_SPECIFIC in refusal.topics)
         if earlier and earlier.request.since == request.since:
             waiter.age = earlier.age
         lane = self._enqueue(waiter, now)

@@ -126,7 +126,7 @@ class SetAside:
         return [
             Rule(
                 "not set aside for a request that has waited long",
-                is_open if part.query.needs.free_cpu else bool,
+                is_open if part.query.needs.free_cpu else lambda host: True,
                 lambda host: "it is",
                 cost=4,
                 rank=lambda host: NORMAL if is_open(host) else LAST_RESORT,

@@ -137,7 +137,8 @@ class Wakeups:
         return self._refusals.get(sleeper)
 
     def _watchlist(self, refusal: Refusal) -> _Watchlist:
-        return self._watchlists[refusal.watch_cost > _COSTLY]
+        cheap, costly = self._watchlists
+        return costly if refusal.watch_cost > _COSTLY else cheap
 
     def sleep(self, sleeper: Sleeper, refusal: Refusal, now: float) -> None:
         self.forget(sleeper)

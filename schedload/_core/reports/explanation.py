@@ -160,7 +160,8 @@ class Explainer:
             suspects.intersection_update(selection.among or ())
         for key in heapq.nsmallest(_MOST_NAMED, suspects):
             host = self._farm.table.hosts[key]
-            yield f"{host.name} ranks last: {self._farm.records.describe(name, host, part.attempt.now)}"
+            why = self._farm.records.describe(name, host, part.attempt.now)
+            yield f"{host.name} ranks last: {why}"
 
     def _unknown_names(self, part: PartRules) -> Iterator[tuple[str, str]]:
         """The keyword, and a note, for each class or field in a part that no host has."""

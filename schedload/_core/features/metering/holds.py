@@ -29,7 +29,7 @@ _MOST_BRIEF_HOLDERS = 1000
 
 
 @dataclass(slots=True)
-class _Process:
+class _MeteredProcess:
     """A process in a slot, and the CPU seconds that samples have counted for it."""
 
     sampled_until: float
@@ -43,7 +43,7 @@ class _Process:
 
 
 # For each slot of a hold, by PID.
-_Processes = dict[Slot, dict[int, _Process]]
+_MeteredProcesses = dict[Slot, dict[int, _MeteredProcess]]
 
 
 class _Brief:
@@ -79,7 +79,7 @@ class HoldMeter:
         self._sums, self._owners, self._effects = sums, owners, effects
         self._brief_by_holder: dict[_Holder, _Brief] = {}
         self._brief_by_host: dict[str, _Brief] = {}
-        self._processes: dict[Hold, _Processes] = {}
+        self._processes: dict[Hold, _MeteredProcesses] = {}
         self._resumed_at: dict[Hold, float] = {}
 
     def resume(self, hold: Hold, now: float) -> None:
@@ -90,7 +90,7 @@ class HoldMeter:
 
     def attached(self, hold: Hold, slot: Slot, now: float) -> None:
         """Count the use of a process that has just been attached to a slot."""
-        self._processes.setdefault(hold, {})[slot] = {slot.pid: _Process(now)}
+        self._processes.setdefault(hold, {})[slot] = {slot.pid: _MeteredProcess(now)}
 
     def end_if_brief(self, hold: Hold, now: float) -> bool:
         """The cheap way to end a hold that has only CPUs and memory, and was never sampled."""
@@ -217,18 +217,20 @@ class HoldMeter:
             self._add(takers, start, now, {"licence_held": units * seconds})
 
     def _process_in(
-        self, hold: Hold, slot: Slot, pid: int, processes: _Processes, earliest: float
-    ) -> _Process:
+        self, hold: Hold, slot: Slot, pid: int, processes: _MeteredProcesses, earliest: float
+    ) -> _MeteredProcess:
         known = processes.get(slot, {})
         if pid not in known:
             if hold.jobs:
                 earliest = max(earliest, hold.jobs[-1].started - self._effects.wall_offset)
             earliest = max([earliest, *(one.sampled_until for one in known.values())])
             known = processes[slot] = {its: one for its, one in known.items() if not one.ended}
-            known[pid] = _Process(earliest)
+            known[pid] = _MeteredProcess(earliest)
         return known[pid]
 
-    def _count_used(self, slot: Slot, process: _Process, holder: list[Subject], now: float) -> None:
+    def _count_used(
+        self, slot: Slot, process: _MeteredProcess, holder: list[Subject], now: float
+    ) -> None:
         host, start = slot.host, process.sampled_until
         process.sampled_until = now
         use = host.jobs.get(slot.job or "") if host.answering and host.general else None
@@ -290,4 +292,4 @@ class HoldMeter:
             unused = max(0, slot.load * (end - start) - cpu_time) - process.unused
             subjects = [*holder, ("host", slot.host.key, ""), FARM]
             self._add(subjects, start, end, {"cpu_unused": unused})
-        processes[slot][pid] = _Process(now, ended=copy)
+        processes[slot][pid] = _MeteredProcess(now, ended=copy)

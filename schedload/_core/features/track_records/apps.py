@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from dataclasses import dataclass, field
 from typing import Any
 
 from schedload._core.features.track_records.average import Average
@@ -24,26 +25,24 @@ _MORE_FOR_USUAL = 7
 _USUAL_WEIGHT = 0.05
 
 
+@dataclass(slots=True, eq=False)
 class TrackRecord:
-    __slots__ = (
-        "allowance", "streak", "failures", "unblamed", "total_ok", "total_failed", "total_wrong",
-        "day", "today", "run_time", "turnaround", "running", "last_job", "last_tried",
-    )  # fmt: skip
-
-    def __init__(self) -> None:
-        self.allowance = CEILING
-        self.streak = 0
-        # Failures in a row, and how many of them await evidence that the app itself works.
-        self.failures = 0
-        self.unblamed = 0
-        self.total_ok = self.total_failed = self.total_wrong = 0
-        # The day of its last job, counted from 1970, and how many it started on that day.
-        self.day = self.today = 0
-        self.run_time = Average()
-        self.turnaround = Average()
-        self.running = 0
-        self.last_job = 0
-        self.last_tried = 0.0
+    allowance: int = CEILING
+    streak: int = 0
+    # Failures in a row, and how many of them await evidence that the app itself works.
+    failures: int = 0
+    unblamed: int = 0
+    total_ok: int = 0
+    total_failed: int = 0
+    total_wrong: int = 0
+    # The day of its last job, counted from 1970, and how many it started on that day.
+    day: int = 0
+    today: int = 0
+    run_time: Average = field(default_factory=Average)
+    turnaround: Average = field(default_factory=Average)
+    running: int = 0
+    last_job: int = 0
+    last_tried: float = 0
 
     def saved(self) -> dict[str, Any]:
         return {

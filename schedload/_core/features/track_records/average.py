@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 # Samples before the average turns from plain to exponential.
@@ -10,13 +11,11 @@ THRESHOLD = 20
 LIMIT = 10
 
 
+@dataclass(slots=True)
 class Average:
-    __slots__ = ("count", "mean", "variance")
-
-    def __init__(self, count: int = 0, mean: float = 0, variance: float = 0) -> None:
-        self.count = count
-        self.mean = mean
-        self.variance = variance
+    count: int = 0
+    mean: float = 0
+    variance: float = 0
 
     @classmethod
     def from_record(cls, record: list[Any]) -> Average:

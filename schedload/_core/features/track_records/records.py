@@ -108,8 +108,7 @@ class Records:
         app.version += 1
         self._effects.changes[f"record/{host}/{name}"] = None
         if running:
-            app.records[host] = TrackRecord()
-            app.records[host].running = running
+            app.records[host] = TrackRecord(running=running)
             return
         self._count -= 1
         del self._idle[name, host]
