@@ -17,6 +17,9 @@ from tests.fork_server import ForkServer
 from tests.secure import Secure
 from tests.sshd import SYSTEM_PATH, Sshd
 
+# These are for the systemd, make or pytest that runs the tests, not for one that a test starts.
+_NOT_INHERITED = ("NOTIFY_SOCKET", "MAKEFLAGS", "MAKELEVEL", "PYTEST_ADDOPTS")
+
 # Seeded, and with no deadline: a busy machine must not fail a property.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -70,7 +73,7 @@ def check_program(config, program):
 def own_settings(monkeypatch, tmp_path):
     """Keep the user's configuration, state and choosers out of these tests."""
     for name in list(os.environ):
-        if name.startswith(("SCHEDLOAD_", "SLCHOOSED_")) or name == "NOTIFY_SOCKET":
+        if name.startswith(("SCHEDLOAD_", "SLCHOOSED_")) or name in _NOT_INHERITED:
             monkeypatch.delenv(name)
     monkeypatch.setenv("SCHEDLOAD_CONFIG", str(tmp_path))
     monkeypatch.setenv("STATE_DIRECTORY", str(tmp_path / "state"))
@@ -144,7 +147,7 @@ def farm(cluster):
     return cluster
 
 
-@pytest.fixture(params=["Client", "trio", "asyncio"])
+@pytest.fixture(params=["Client", "asyncio", pytest.param("trio", marks=pytest.mark.slow)])
 def each_client(request, cluster):
     """Run a test with `cluster.client` giving a Client, and an AsyncClient under each loop."""
     with nullcontext() if request.param == "Client" else awaited_clients(cluster, request.param):

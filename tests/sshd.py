@@ -6,9 +6,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.daemons import Daemon, free_port
 
 SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+# Gives a test of the fixture `ssh` a second case in the slow tier, where that is the real one.
+with_each_ssh = pytest.mark.parametrize(
+    "ssh", ["stand-in", pytest.param("OpenSSH", marks=pytest.mark.slow)], indirect=True
+)
 
 
 class Sshd:

@@ -11,6 +11,7 @@ from schedload._client.failover import user_name
 from schedload._model.units import MB
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.watching import have_ended, read_until, records
+from tests.sshd import with_each_ssh
 
 SAMPLE_LOG = Path(__file__).parent.parent / "data" / "joblog-v1.jsonl"
 LOG = Path("jobs.out/joblog.jsonl")
@@ -31,6 +32,7 @@ def words_in(name):
     return Path(name).read_text().split() if Path(name).exists() else []
 
 
+@with_each_ssh
 def test_outputs_are_kept_apart_and_every_end_is_logged(remote):
     remote.add_host("a", 4)
     write_jobs(
@@ -158,6 +160,7 @@ def test_a_job_that_finished_unheard_is_not_repeated(remote):
     assert (len(words_in("pids")), logged("end", "outcome")) == (1, [("ok",)])
 
 
+@with_each_ssh
 def test_ctrl_c_ends_the_jobs_and_counts_none_as_failed(remote):
     remote.add_host("a", 1)
     write_jobs("echo $$ >> pids; exec sleep 600", "true")
@@ -231,6 +234,7 @@ def test_a_terminal_shows_progress(here):
     os.close(theirs)
 
 
+@with_each_ssh
 def test_jobs_share_a_login_and_a_dead_one_is_replaced(remote):
     remote.add_host("a", 2)
     write_jobs(*["echo $PPID >> wrappers"] * 2, "--cpus 2 -- echo $PPID >> wrappers")

@@ -13,6 +13,7 @@ import pytest
 import schedload
 from schedload._jobs.environment import STAYS_HERE
 from tests.jobs.watching import script
+from tests.sshd import with_each_ssh
 
 MANUAL = Path(__file__).parents[2] / "docs" / "jobs.md"
 
@@ -151,6 +152,7 @@ def test_an_environment_that_is_too_large_is_named(one, env, cause):
         hold.run(["true"], env=env)
 
 
+@with_each_ssh
 def test_a_large_environment_that_fits_arrives(one):
     env = {f"V{number}": "x" * 100_000 for number in range(10)}
     show = "import os, json; print(json.dumps(dict(os.environ)))"

@@ -29,6 +29,7 @@ def test_through_batch(three):
     assert [host for host, _ in records(three)] == ["bad"]
 
 
+@pytest.mark.slow
 def test_through_run(three):
     def run(_):
         return three.run("run", "--", "sh", "-c", JOB, status=None).returncode

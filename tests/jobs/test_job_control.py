@@ -20,6 +20,7 @@ from schedload._jobs import following
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, gated, let_end, started
 from tests.jobs.watching import have_ended, read_until, records, script
+from tests.sshd import with_each_ssh
 
 STUBBORN = "trap '' TERM; "
 
@@ -116,6 +117,7 @@ def test_a_job_that_is_cancelled_before_it_starts_never_does(lab, stage):
 
 
 @pytest.mark.parametrize("trouble", [signal.SIGKILL, signal.SIGSTOP])
+@with_each_ssh
 def test_a_job_with_no_working_wrapper_is_cancelled_by_a_login(lab, trouble):
     job_id = lab.detach(*SEAT, "--", *gated("j"))
     _, pid, wrapper = started("j")
@@ -173,6 +175,7 @@ def test_with_credentials_a_stated_name_ends_no_running_job(idle_lab, ssh, tmp_p
     assert [lab.row(one)["cancelled_by"] for one in jobs] == ["ci", "admin", "ci"]
 
 
+@with_each_ssh
 def test_a_detached_job_survives_its_submitter_and_both_daemons(lab):
     with lab.client.hold(use="vcs"):
         job = gated("j", "echo out; echo err >&2; trap 'echo last; exit 7' EXIT; ")

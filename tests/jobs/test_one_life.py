@@ -15,6 +15,7 @@ import schedload
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, SILENCE, gated, let_end, started
 from tests.jobs.watching import have_ended
+from tests.sshd import with_each_ssh
 
 STUBBORN = "trap '' TERM; "
 
@@ -90,6 +91,7 @@ def test_the_seat_of_a_stopped_run_is_freed_when_its_job_ends(lab):
 
 
 @pytest.mark.parametrize("victim", ["ssh", "run"])
+@with_each_ssh
 def test_a_job_that_ignores_term_keeps_its_seat_until_it_has_gone(lab, victim):
     run = lab.spawn("run", *SEAT, "--", *gated("j", STUBBORN))
     _, pid, _ = started("j")

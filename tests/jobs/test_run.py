@@ -17,15 +17,18 @@ from schedload._core.features.track_records.records import ANY_APP
 from schedload._jobs import wrapper
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.watching import FAMILY, have_ended, pids_of, read_until, records, script
+from tests.sshd import with_each_ssh
 
 AWKWARD = ["a b", "", "$HOME", ";", "x\ny", "'\"\\", "!!", "--json", "é", os.fsdecode(b"\xff")]
 SHOW_ARGUMENTS = [sys.executable, "-ISc", "import sys; print(ascii(sys.argv[1:]))"]
 
 
+@with_each_ssh
 def test_arguments_arrive_exactly(one):
     assert one.run("run", "--", *SHOW_ARGUMENTS, *AWKWARD).stdout == ascii(AWKWARD) + "\n"
 
 
+@with_each_ssh
 def test_streams_stay_apart_and_a_status_of_255_is_the_jobs(one):
     data = random.Random(0).randbytes(3_000_000)
     job = "cat; echo trouble >&2; exit 255"
@@ -82,6 +85,7 @@ def test_the_wrapper_is_written_for_old_pythons_and_imports_nothing_of_ours():
 
 
 @pytest.mark.parametrize(("how", "status"), [("ctrl-c", 130), ("kill -9", -9), ("cut", 125)])
+@with_each_ssh
 def test_the_process_group_ends_and_the_hold_is_freed(one, how, status):
     run = one.spawn("run", "--", "sh", "-c", FAMILY, start_new_session=True)
     pids = pids_of(run)
@@ -100,6 +104,7 @@ def test_the_process_group_ends_and_the_hold_is_freed(one, how, status):
     eventually(lambda: not client.holds())
 
 
+@with_each_ssh
 def test_signals_reach_a_job_that_reads_none_of_its_input(one):
     job = "trap 'echo usr1' USR1; trap 'exit 7' TERM; echo $$; while :; do sleep 0.05; done"
     with open("/dev/zero") as endless:
@@ -122,6 +127,7 @@ def test_a_second_ctrl_c_ends_a_job_that_survived_the_first(one):
     eventually(lambda: have_ended(pids))
 
 
+@with_each_ssh
 def test_a_closed_pipe_reaches_the_job(one):
     run = one.spawn("run", "--", "yes")
     assert run.stdout.readline() == "y\n"
@@ -146,6 +152,7 @@ def test_outcomes_are_recorded_and_a_time_limit_kills_a_job_that_ignores_term(on
     assert (record["ok"], record["failed"]) == (1, 1)
 
 
+@with_each_ssh
 def test_a_host_that_cannot_start_the_job_is_passed_over_and_marked(remote, work):
     remote.add_host("down-1", 64)
     remote.add_host("fake", 64, fake=1)
@@ -217,6 +224,7 @@ def test_a_job_whose_hold_is_taken_away_goes_on_with_a_warning(here):
     assert run.wait(PATIENCE) == 0
 
 
+@with_each_ssh
 def test_t_gives_a_terminal_of_our_size_and_restores_ours(one):
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (31, 97))

@@ -4,9 +4,11 @@ import pytest
 
 from tests.daemons import BIN, eventually
 from tests.jobs.watching import records, script
+from tests.sshd import with_each_ssh
 from tests.tools.terminal import Terminal
 
 
+@with_each_ssh
 def test_a_login_shell_in_this_directory_under_a_hold_that_ends_with_it(remote, work):
     remote.add_host("small", 2)
     remote.add_host("g", 8, gpus=1)

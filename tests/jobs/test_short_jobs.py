@@ -114,6 +114,7 @@ def test_a_drained_host_gets_no_more(remote):
     assert batch.wait(PATIENCE) == 0 and sorted(words_in("ran"), key=int) == numbers
 
 
+@pytest.mark.slow
 def test_none_runs_twice_or_stays_charged_when_the_chooser_is_killed(lab):
     numbers = counting(500)
     batch = lab.spawn("batch", "jobs", "--max-jobs", 4)

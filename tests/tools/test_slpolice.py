@@ -10,6 +10,7 @@ import pytest
 
 from schedload._model.errors import UsageError
 from schedload._tools.limits import is_past, parse_exemption
+from tests.sshd import with_each_ssh
 
 # Above any real process number, should a test ever renice what it means only to list.
 NO_PID = 2**30
@@ -76,6 +77,7 @@ def test_a_rehearsal_only_prints(police, add_host, flag):
     assert police.mail == {}
 
 
+@with_each_ssh
 def test_renicing_reaches_every_thread_and_spares_the_rest(police, add_host, ssh, spawn):
     code = "import threading, time; threading.Timer(120, int).start(); print(flush=True)"
     hog, *spared = [

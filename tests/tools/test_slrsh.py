@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.daemons import BIN, PATIENCE, eventually
+from tests.sshd import with_each_ssh
 
 MIB = 1024**2
 
@@ -47,6 +48,7 @@ def test_ranges_work_in_the_option_and_at_the_prompt(slrsh, farm):
     assert done.stdout == "Hosts: n02\nn02: hi\n"
 
 
+@with_each_ssh
 def test_failures_are_named_and_the_rest_still_run(slrsh, farm):
     farm.add_host("absent", address="down-1")
     done = slrsh("--parallel", "echo ran; test @HOST = b || exit 3", status=1)
@@ -87,6 +89,7 @@ def shell(slrsh, farm, ssh, tmp_path):
 @pytest.mark.parametrize(
     "start", ["cat data | slrsh", "<data slrsh", "cat data | slrsh --parallel --stdin --fanout 2"]
 )
+@with_each_ssh
 def test_every_host_gets_the_whole_input(shell, farm, tmp_path, start):
     farm.add_host("c")
     data = random.Random(0).randbytes(5 * MIB + 1)
@@ -141,6 +144,7 @@ def test_parallel_warns_on_a_terminal_that_it_sends_no_input(slrsh, ssh, termina
     assert session.exit_status() == 0
 
 
+@with_each_ssh
 def test_each_host_reads_a_terminal_for_itself(slrsh, ssh, terminal):
     session = terminal(BIN / "slrsh", "--ssh", ssh, "echo ready; head -1")
     for host, line in [("a", "one"), ("b", "two")]:
@@ -178,6 +182,7 @@ def test_noprefix_gives_exact_bytes(shell, tmp_path):
         (os.killpg, signal.SIGTERM, -signal.SIGTERM),
     ],
 )
+@with_each_ssh
 def test_an_interrupted_summary_is_printed(slrsh, farm, ssh, tmp_path, send, number, status):
     for host in "cde":
         farm.add_host(host)
@@ -220,6 +225,7 @@ def test_a_piped_script_stops_at_a_bad_host_list(slrsh):
     assert "no host or class is called nowhere" in done.stderr
 
 
+@with_each_ssh
 def test_the_prompt_outlives_mistakes_and_ctrl_c(slrsh, ssh, terminal):
     session = terminal(BIN / "slrsh", "--ssh", ssh, "--parallel", "--hosts", "a")
     for typed, seen in [
