@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import os
 import socket
-import threading
 from collections.abc import Awaitable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Unpack
@@ -41,6 +40,8 @@ REPORTER_SECONDS = 6
 class ChooserApi(Listings):
     """Safe to share between threads. Close it."""
 
+    _heartbeat: Heartbeat | None = None
+
     def __init__(
         self,
         connection: Connection,
@@ -52,8 +53,6 @@ class ChooserApi(Listings):
         # The keys of the configuration file.
         self.config = config or {}
         self.warns_of_memory = True
-        self._heartbeat: Heartbeat | None = None
-        self._heartbeat_lock = threading.Lock()
 
     async def close(self) -> None:
         """Release the owned holds and hang up. Calls in other threads then raise."""
@@ -172,8 +171,8 @@ class ChooserApi(Listings):
         if not self._heartbeat:
             from schedload._client.heartbeat import Heartbeat
 
-            with self._heartbeat_lock:
-                self._heartbeat = self._heartbeat or Heartbeat(self.choosers)
+            # If threads race, `setdefault` keeps the first. The others have started nothing yet.
+            return vars(self).setdefault("_heartbeat", Heartbeat(self.choosers))
         return self._heartbeat
 
     def _find_owned(self, key: str) -> OwnedHold | None:

@@ -129,9 +129,7 @@ def test_with_a_file_and_tls_best_imports_only_what_those_need(secure):
 
     words = ["best", "--config", str(secure.folder)]
     ours = modules(f"import schedload._cli.main as m; m.rschedule({words})")
-    needed = (
-        "socket, msgpack, ssl, yaml, encodings.idna, typing, threading, getpass, pwd, importlib"
-    )
+    needed = "socket, msgpack, ssl, yaml, typing, getpass, pwd, importlib"
     more = ours - modules(f"import {needed}")
     assert {name for name in more if not name.startswith("schedload")} == {"a", "__future__"}
 
