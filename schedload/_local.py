@@ -44,7 +44,7 @@ async def _serve(started: Future[Started], folder: str) -> None:
         with trio.fail_after(_START_SECONDS):
             while not service.reporters:
                 await trio.sleep(0.005)
-        api = ChooserApi(Connection.exactly([address], secret, None))
+        api = ChooserApi(Connection([address], secret, None))
         started.set_result((api, lambda: loop.run_sync_soon(nursery.cancel_scope.cancel)))
 
 

@@ -20,7 +20,12 @@ from schedload._client.failover import DEFAULT_TIMEOUT, Choosers, Waiter
 from schedload._client.listings import Listings
 from schedload._client.requests import Keywords
 from schedload._client.rpc import OnWaiting
-from schedload._config.settings import Connection, describe_config, read_client_config
+from schedload._config.settings import (
+    Connection,
+    describe_config,
+    read_client_config,
+    read_connection,
+)
 from schedload._model import keywords
 from schedload._model.addresses import Address
 from schedload._model.errors import ChooserTooOld, Error, NoHostError, UnavailableError, UsageError
@@ -67,7 +72,7 @@ class ChooserApi(Listings):
     def alone(self, address: Address) -> ChooserApi:
         """An interface to just this one of the choosers, leader or not. Close its `choosers`."""
         given = self.choosers.connection
-        connection = Connection.exactly([address], given.token, given.tls_ca, given.user)
+        connection = Connection([address], given.token, given.tls_ca, given.user)
         api = ChooserApi(connection, self.choosers.answer_timeout)
         api.choosers.takes_followers = True
         return api
@@ -270,7 +275,7 @@ def configured_api(
     flag = os.fsdecode(config) if config else None
     file, about = read_client_config(flag), describe_config("client.yaml", flag)
     authority = os.fsdecode(tls_ca) if tls_ca else None
-    connection = Connection(file, about, dhost=dhost, port=port, token=token, tls_ca=authority)
+    connection = read_connection(file, about, dhost=dhost, port=port, token=token, tls_ca=authority)
     seconds = file.get("timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
     return ChooserApi(connection, parse_time_limit(seconds, "timeout"), file)
 

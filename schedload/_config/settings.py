@@ -102,62 +102,50 @@ def _read_token(filename: str) -> str:
 class Connection:
     """How to reach the choosers. It has no repr of its own, which keeps the token out of logs."""
 
-    __slots__ = ("addresses", "tls_ca", "token", "user", "origin")
-
     def __init__(
         self,
-        file: dict[str, Any],
-        about_file: str,
-        *,
-        dhost: str | Iterable[str] | None = None,
-        port: int | str | None = None,
-        token: str | None = None,
-        tls_ca: str | None = None,
-    ) -> None:
-        notes = [about_file]
-
-        def choose(given: Any, variable: str, key: str) -> Any:
-            if not given and (given := os.environ.get(variable)):
-                notes.append(f"{variable} is set")
-            return given or file.get(key)
-
-        dhost = choose(dhost, "SLCHOOSED_HOST", "dhost") or DEFAULT_HOST
-        self.addresses = parse_choosers(dhost, resolve_port(file, port))
-        self.tls_ca: str | None = choose(tls_ca, "SCHEDLOAD_TLS_CA", "tls_ca")
-        self.token: str | None = choose(token, "SCHEDLOAD_TOKEN", "token")
-        if not self.token and (filename := file.get("token_file")):
-            self.token = _read_token(filename)
-            notes.append(f"token_file {filename} {'has the token' if self.token else 'is empty'}")
-        # Where all this came from, for the message when a chooser is not reached or refuses us.
-        self.origin = "; ".join(notes)
-        # The name to state, if that is not this process's user.
-        self.user: str | None = None
-        self._check_token_is_safe()
-
-    def _check_token_is_safe(self) -> None:
-        if self.token and not self.tls_ca:
-            for host, _ in self.addresses:
-                if not is_loopback(host):
-                    problem = f"a token is not sent to {host} in the clear; set tls_ca"
-                    raise UsageError(self.with_origin(problem), cause="token_in_clear")
-
-    def with_origin(self, problem: object) -> str:
-        return f"{problem} ({self.origin})" if self.origin else str(problem)
-
-    @classmethod
-    def exactly(
-        cls,
         addresses: list[Address],
         token: str | None,
         tls_ca: str | None,
         user: str | None = None,
-    ) -> Connection:
-        """These settings, with nothing taken from the environment or a file."""
-        connection = object.__new__(cls)
-        connection.addresses, connection.token, connection.tls_ca = addresses, token, tls_ca
-        connection.user, connection.origin = user, ""
-        connection._check_token_is_safe()
-        return connection
+        origin: str = "",
+    ) -> None:
+        self.addresses, self.token, self.tls_ca = addresses, token, tls_ca
+        # The name to state, if that is not this process's user.
+        self.user = user
+        # Where all this came from, for the message when a chooser is not reached or refuses us.
+        self.origin = origin
+        for host, _ in addresses:
+            if token and not tls_ca and not is_loopback(host):
+                problem = f"a token is not sent to {host} in the clear; set tls_ca"
+                raise UsageError(self.with_origin(problem), cause="token_in_clear")
+
+    def with_origin(self, problem: object) -> str:
+        return f"{problem} ({self.origin})" if self.origin else str(problem)
 
 
-read_connection = Connection
+def read_connection(
+    file: dict[str, Any],
+    about_file: str,
+    *,
+    dhost: str | Iterable[str] | None = None,
+    port: int | str | None = None,
+    token: str | None = None,
+    tls_ca: str | None = None,
+) -> Connection:
+    """What is not given comes from the environment, and then from the keys of `file`."""
+    notes = [about_file]
+
+    def choose(given: Any, variable: str, key: str) -> Any:
+        if not given and (given := os.environ.get(variable)):
+            notes.append(f"{variable} is set")
+        return given or file.get(key)
+
+    dhost = choose(dhost, "SLCHOOSED_HOST", "dhost") or DEFAULT_HOST
+    addresses = parse_choosers(dhost, resolve_port(file, port))
+    tls_ca = choose(tls_ca, "SCHEDLOAD_TLS_CA", "tls_ca")
+    token = choose(token, "SCHEDLOAD_TOKEN", "token")
+    if not token and (filename := file.get("token_file")):
+        token = _read_token(filename)
+        notes.append(f"token_file {filename} {'has the token' if token else 'is empty'}")
+    return Connection(addresses, token, tls_ca, origin="; ".join(notes))

@@ -104,7 +104,7 @@ class Access:
             token, user = own.token, None
         # With a shared token and no name, the caller must not pass for the user who runs rweb.
         user = user or (_NOBODY if token else None)
-        connection = Connection.exactly(own.addresses, token, own.tls_ca, user)
+        connection = Connection(own.addresses, token, own.tls_ca, user)
         api = ChooserApi(connection, _TIMEOUT_SECONDS)
         api.warn = lambda text: warnings.get([]).append(text)
         return Caller(api, identity, is_guest)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from schedload._config import keys, schema
-from schedload._config.settings import Connection, describe_config, find_config
+from schedload._config.settings import Connection, describe_config, find_config, read_connection
 from schedload._model.addresses import is_loopback, parse_port
 from schedload._model.errors import UsageError
 from schedload._model.fields import parse_address
@@ -98,4 +98,4 @@ def own_connection(
         values |= file
     if not public:  # It needs no token, and client.yaml may name a file that only users have.
         values |= {"token": None, "token_file": None}
-    return Connection(values, describe_config("client.yaml", flag), dhost=dhost, port=port)
+    return read_connection(values, describe_config("client.yaml", flag), dhost=dhost, port=port)
