@@ -18,6 +18,7 @@ demo-web: $(VENV)/.has-web
 
 tools: $(ALL_TOOLS)
 
+# ONLY gives pytest more arguments, as in: make test ONLY=tests/jobs
 # The tests often wait, so there are more workers than a small machine has cores.
 test: $(QUICK_TOOLS)
 	$(PYTEST) --numprocesses 8 -m 'not slow' $(ONLY)
@@ -25,7 +26,8 @@ test: $(QUICK_TOOLS)
 test-slow: $(ALL_TOOLS)
 	$(PYTEST) --numprocesses 3 -m slow $(ONLY)
 
-test-all: test
+test-all: $(ALL_TOOLS)
+	$(MAKE) test
 	$(MAKE) test-slow
 
 # Both tiers, or the tests in ONLY, with each dependency at the minimum that pyproject.toml states.
