@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
@@ -45,35 +46,27 @@ def _refusal_in(answer: Message) -> Error:
     return kind(str(answer.get("message")), cause=cause, **known)
 
 
+@dataclass(slots=True, eq=False)
 class Reporter:
-    __slots__ = (
-        "_nursery", "_link", "_scope", "_unsent", "_awaited", "is_gone", "identity", "token",
-        "software", "can_administer", "packed_processes", "packed_large", "host",
-        "faults", "clock_ahead", "_last_ahead",
-    )  # fmt: skip
-
-    # These come from its hello.
-    host: HostState
-    identity: tuple[str | None, str | None]
-    software: str | None
-    can_administer: bool
-
-    def __init__(
-        self, nursery: trio.Nursery, link: Link, token: Token | None, scope: trio.CancelScope
-    ) -> None:
-        self._nursery = nursery
-        self._link = link
-        self._scope = scope
-        self._unsent: list[Message] = []
-        self._awaited: dict[int, Callable[[Message], None]] = {}
-        self.is_gone = False
-        self.token = token
-        self.packed_processes = self.packed_large = b""
-        # The code and the text of each.
-        self.faults: tuple[tuple[str, str], ...] = ()
-        # Seconds by which its clock is ahead of ours; 0 if it does not tell the time.
-        self.clock_ahead = 0.0
-        self._last_ahead = math.inf
+    _nursery: trio.Nursery
+    _link: Link
+    token: Token | None
+    _scope: trio.CancelScope
+    # These four come from its hello.
+    host: HostState = field(init=False)
+    identity: tuple[str | None, str | None] = (None, None)
+    software: str | None = None
+    can_administer: bool = False
+    is_gone: bool = False
+    packed_processes: bytes = b""
+    packed_large: bytes = b""
+    # The code and the text of each.
+    faults: tuple[tuple[str, str], ...] = ()
+    # Seconds by which its clock is ahead of ours; 0 if it does not tell the time.
+    clock_ahead: float = 0
+    _last_ahead: float = math.inf
+    _unsent: list[Message] = field(default_factory=list)
+    _awaited: dict[int, Callable[[Message], None]] = field(default_factory=dict)
 
     def take_extras(self, frame: Message) -> None:
         """Keep the parts of a hello or a report that only listings use."""

@@ -23,6 +23,7 @@ from schedload._core.hosts.state import HostState, Topology
 from schedload._core.jobs.control import JobControl
 from schedload._core.jobs.job import TrackedJob, read_job
 from schedload._core.jobs.table import Jobs
+from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Kind, Refusal
 from schedload._core.policy import Policy
 from schedload._core.queue.buckets import Waiter
@@ -31,6 +32,7 @@ from schedload._core.reports.explanation import Explainer
 from schedload._core.reports.listings import Listings
 from schedload._core.reports.resources import Resources
 from schedload._core.request import Request
+from schedload._core.rules import build_pipeline
 from schedload._core.state import FarmState
 from schedload._core.store_format import read_store, skipped
 from schedload._core.work import Pace, Work, finish
@@ -59,6 +61,8 @@ class Farm(FarmState):
         super().__init__(policy, epoch, wall_offset, sums)
         # The wall clock's offset when the stored holds were last all written.
         self._stored_offset = wall_offset
+        self.placer = Placer(self.table, policy, build_pipeline(self))
+        self.sticky.is_offered = self.placer.is_offered
         grants = self._grants = Grants(self)
         jobs = self._jobs = Jobs(self, grants)
         self._reconciler = Reconciler(self, grants, jobs)

@@ -8,41 +8,29 @@ from __future__ import annotations
 
 from functools import partial
 
-from schedload._core.bookings.rules import BookingRules
 from schedload._core.features import detach, platform_groups, same
-from schedload._core.features.counters import Counters
-from schedload._core.features.shares import Shares, hold_limit
-from schedload._core.features.sticky import Sticky
+from schedload._core.features.shares import hold_limit
 from schedload._core.features.track_records.rules import TrackRules
-from schedload._core.holds.ledger import Ledger
 from schedload._core.index.compiled_query import HostRules
 from schedload._core.placement import devices, fit, match, rating
 from schedload._core.placement.pipeline import Pipeline
-from schedload._core.queue.set_aside import SetAside
+from schedload._core.state import FarmState
 
 
-def build_pipeline(
-    ledger: Ledger,
-    counters: Counters,
-    shares: Shares,
-    groups: platform_groups.Groups,
-    track_records: TrackRules,
-    set_aside: SetAside,
-    bookings: BookingRules,
-    sticky: Sticky,
-) -> Pipeline:
+def build_pipeline(farm: FarmState) -> Pipeline:
+    track_records = TrackRules(farm.records)
     return Pipeline(
         quotas=[
-            partial(hold_limit, ledger),
-            counters.quotas,
-            set_aside.counter_quotas,
-            shares.quotas,
+            partial(hold_limit, farm.ledger),
+            farm.counters.quotas,
+            farm.set_aside.counter_quotas,
+            farm.shares.quotas,
         ],
         refiners=[
-            groups.keep_to_platform,
+            farm.groups.keep_to_platform,
             track_records.with_timings,
-            bookings.by_length,
-            sticky.keep_to_host,
+            farm.booking_rules.by_length,
+            farm.sticky.keep_to_host,
         ],
         host_rules=HostRules(
             selection=[
@@ -53,7 +41,7 @@ def build_pipeline(
                 platform_groups.on_platform,
                 match.matching,
                 match.reservation,
-                bookings.unbooked,
+                farm.booking_rules.unbooked,
             ],
             availability=[
                 match.reporting,
@@ -78,11 +66,11 @@ def build_pipeline(
         part_rules=[
             match.not_avoided,
             detach.rules,
-            shares.small_enough_hosts,
+            farm.shares.small_enough_hosts,
             track_records.rules,
-            set_aside.host_rule,
-            bookings.rules,
-            groups.choose_platform,
+            farm.set_aside.host_rule,
+            farm.booking_rules.rules,
+            farm.groups.choose_platform,
             same.rules,
         ],
     )

@@ -14,7 +14,6 @@ from schedload._core.features.shares import Shares
 from schedload._core.features.sticky import Sticky
 from schedload._core.features.track_records.outcomes import Outcomes
 from schedload._core.features.track_records.records import Records
-from schedload._core.features.track_records.rules import TrackRules
 from schedload._core.features.usage import Usage
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owners
@@ -27,12 +26,14 @@ from schedload._core.policy import Policy
 from schedload._core.queue.buckets import Queue
 from schedload._core.queue.set_aside import SetAside
 from schedload._core.request import Request
-from schedload._core.rules import build_pipeline
 from schedload._core.work import Work
 from schedload._model.errors import NoMatchError
 
 
 class FarmState:
+    # `Farm` makes this, since its rules are taken from the other members.
+    placer: Placer
+
     def __init__(self, policy: Policy, epoch: str, wall_offset: float, sums: Sums) -> None:
         self.policy = policy
         # Names this run of the chooser, so that its keys differ from an earlier one's.
@@ -60,12 +61,6 @@ class FarmState:
 
         self.queue = Queue(self.shares)
         self.set_aside = SetAside(changes)
-        pipeline = build_pipeline(
-            self.ledger, self.counters, self.shares, self.groups, TrackRules(self.records),
-            self.set_aside, self.booking_rules, self.sticky,
-        )  # fmt: skip
-        self.placer = Placer(table, policy, pipeline)
-        self.sticky.is_offered = self.placer.is_offered
 
     def wall(self, now: float) -> float:
         """The time of day at the scheduler's time `now`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
 from schedload._model import keywords
 from schedload._model.endings import REASONS
@@ -28,8 +28,7 @@ _ENDING: dict[str, keywords.Parser] = {
 
 
 def read_ending(value: object) -> CopyEnding:
-    ending: Any = keywords.read_map(value, "an ending", _ENDING, "reason")
-    return ending  # type: ignore[no-any-return]
+    return cast(CopyEnding, keywords.read_map(value, "an ending", _ENDING, "reason"))
 
 
 def _read_copies(value: object, what: str) -> list[CopyStart]:
@@ -39,8 +38,7 @@ def _read_copies(value: object, what: str) -> list[CopyStart]:
 
 
 def read_copy(value: object) -> CopyStart:
-    copy: Any = keywords.read_map(value, "a copy", _COPY, "rank", *PROCESSES)
-    return copy  # type: ignore[no-any-return]
+    return cast(CopyStart, keywords.read_map(value, "a copy", _COPY, "rank", *PROCESSES))
 
 
 _START: dict[str, keywords.Parser] = {
@@ -54,5 +52,5 @@ _START: dict[str, keywords.Parser] = {
 
 
 def read_start(value: object, what: str = "job") -> JobStart:
-    start: Any = keywords.read_map(value, what, _START, "id", "command", "serial", "copies")
-    return start  # type: ignore[no-any-return]
+    start = keywords.read_map(value, what, _START, "id", "command", "serial", "copies")
+    return cast(JobStart, start)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import cast
 
 from schedload._core.bookings.booking import Booking, Overlap
 from schedload._model.fields import RESERVED, comment_in
@@ -14,8 +14,7 @@ from schedload._model.text import printable
 
 def notice(code: str, *parts: Part) -> Notice:
     text = sentence(*parts)
-    made: Any = {"code": code, "message": text, **times_in(text)}
-    return made  # type: ignore[no-any-return]
+    return cast(Notice, {"code": code, "message": text, **times_in(text)})
 
 
 def in_words(booking: Booking) -> Sentence:

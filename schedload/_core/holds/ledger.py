@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from schedload._core.effects import Effects
 from schedload._core.holds.hold import Hold
 from schedload._core.holds.records import hold_record, store_key
+from schedload._core.nested import remove_from
 from schedload._core.timers import Timers
 
 
@@ -47,10 +48,7 @@ class Ledger:
             self._effects.durable |= hold.exclusive
 
     def remove(self, hold: Hold) -> None:
-        holds = self.by_user[hold.user]
-        del holds[hold.key]
-        if not holds:
-            del self.by_user[hold.user]
+        remove_from(self.by_user, hold.user, hold.key)
         self.expiries.cancel(hold)
         if hold.stored:
             self._effects.changes[store_key(hold)] = None
@@ -59,10 +57,7 @@ class Ledger:
         self._by_host.setdefault(key, {})[hold] = None
 
     def forget_on_host(self, hold: Hold, key: str) -> None:
-        on_host = self._by_host.get(key, {})
-        on_host.pop(hold, None)
-        if not on_host:
-            self._by_host.pop(key, None)
+        remove_from(self._by_host, key, hold)
 
     def on_host(self, key: str) -> list[Hold]:
         return [hold for hold in self._by_host.get(key, ()) if hold in self]

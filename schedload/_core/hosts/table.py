@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 
 from schedload._core.hosts.state import FarmClasses, HostState
+from schedload._core.nested import remove_from
 from schedload._model.errors import RefusedError, UsageError, suggestion
 from schedload._model.fields import CLOSURE_FIELDS, DERIVED_FIELDS, LOAD_FIELDS
 
@@ -29,7 +30,7 @@ class HostTable:
         self.unjoined: dict[str, HostState] = {}
         # Every name seen in the last months, so that a host which is down can be named.
         self.names: dict[str, str] = {}
-        self._by_short_name: dict[str, set[str]] = {}
+        self._by_short_name: dict[str, dict[str, None]] = {}
         self.present_count = 0
 
         self.version = 0
@@ -64,13 +65,11 @@ class HostTable:
     def remember_name(self, name: str) -> None:
         key = name.lower()
         self.names[key] = name
-        self._by_short_name.setdefault(_short(key), set()).add(key)
+        self._by_short_name.setdefault(_short(key), {})[key] = None
 
     def forget_name(self, key: str) -> None:
         del self.names[key]
-        self._by_short_name[_short(key)].remove(key)
-        if not self._by_short_name[_short(key)]:
-            del self._by_short_name[_short(key)]
+        remove_from(self._by_short_name, _short(key), key)
 
     def find(self, key: str) -> HostState | None:
         return self.hosts.get(key) or self.unjoined.get(key)

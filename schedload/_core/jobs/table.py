@@ -25,6 +25,7 @@ from schedload._core.hosts.state import HostState
 from schedload._core.jobs.facts import held_facts
 from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.jobs.submissions import Submissions
+from schedload._core.nested import remove_from
 from schedload._core.request import Request
 from schedload._core.state import FarmState
 from schedload._core.timers import Timers
@@ -291,10 +292,7 @@ class Jobs:
         self.running.pop(job.id, None)
         self._reviews.cancel(job)
         self._unstored.cancel(job)
-        batch = job.facts["batch"] or ""
-        self.by_batch.get(batch, {}).pop(job, None)
-        if not self.by_batch.get(batch):
-            self.by_batch.pop(batch, None)
+        remove_from(self.by_batch, job.facts["batch"], job)
         if not any(copy.is_unknown for copy in job.copies):
             self._forget(job)
             return
@@ -307,10 +305,7 @@ class Jobs:
         self._lost.pop(job.id, None)
         self._farm.effects.changes["job/" + job.id] = None
         for copy in job.copies:
-            on_host = self._by_host[copy.host.lower()]
-            del on_host[job.name_at_reporter(copy)]
-            if not on_host:
-                del self._by_host[copy.host.lower()]
+            remove_from(self._by_host, copy.host.lower(), job.name_at_reporter(copy))
 
     def _leave_hold(self, job: TrackedJob, hold: Hold, reason: str, now: float) -> Work[None]:
         hold.jobs = tuple(one for one in hold.jobs if one is not job)

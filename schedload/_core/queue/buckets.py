@@ -21,6 +21,7 @@ from sortedcontainers import SortedDict, SortedKeyList
 
 from schedload._core.features.shares import Shares
 from schedload._core.holds.hold import Hold
+from schedload._core.nested import remove_from
 from schedload._core.request import Request
 from schedload._core.work import Work, collect
 from schedload._model.errors import Error
@@ -137,7 +138,7 @@ class Queue:
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
         self.buckets: dict[Shape, Bucket] = {}
-        self.siblings: dict[Hashable, set[Bucket]] = {}
+        self.siblings: dict[Hashable, dict[Bucket, None]] = {}
         self.by_user: dict[str, dict[str, Waiter]] = {}
         self.by_member: dict[tuple[str, str], dict[Lane, None]] = {}
         self.by_platform: Counter[str | None] = Counter()
@@ -159,7 +160,7 @@ class Queue:
         bucket = self.buckets.get(shape)
         if bucket is None:
             bucket = self.buckets[shape] = Bucket(shape, self._shares)
-            self.siblings.setdefault(shape.asked, set()).add(bucket)
+            self.siblings.setdefault(shape.asked, {})[bucket] = None
         member = (request.account, request.caller.user)
         lane = bucket.lanes.get((request.priority, member))
         if lane is None:
@@ -181,18 +182,11 @@ class Queue:
         if not lane.waiters:
             del bucket.lanes[lane.priority, lane.member]
             bucket.moved.discard(lane)
-            del self.by_member[lane.member][lane]
-            if not self.by_member[lane.member]:
-                del self.by_member[lane.member]
+            remove_from(self.by_member, lane.member, lane)
         if not bucket.lanes:
             del self.buckets[bucket.shape]
-            siblings = self.siblings[bucket.shape.asked]
-            siblings.remove(bucket)
-            if not siblings:
-                del self.siblings[bucket.shape.asked]
-        del self.by_user[user][waiter.key]
-        if not self.by_user[user]:
-            del self.by_user[user]
+            remove_from(self.siblings, bucket.shape.asked, bucket)
+        remove_from(self.by_user, user, waiter.key)
         self.by_platform[waiter.platform] -= 1
         self.length -= 1
 
@@ -214,9 +208,8 @@ class Queue:
         """The first waiters by their turn, whatever they ask for."""
         waiters = [one for lane in self.lanes() for one in itertools.islice(lane.waiters, limit)]
         turns = yield from collect(map(self.turn, waiters), 8)
-        return [
-            one for _, one in sorted(zip(turns, waiters, strict=True), key=itemgetter(0))[:limit]
-        ]
+        ordered = sorted(zip(turns, waiters, strict=True), key=itemgetter(0))
+        return [one for _, one in ordered[:limit]]
 
     def place_of(self, waiter: Waiter) -> int:
         """Its place among those who ask for the same, from 1, as things stand."""

@@ -16,6 +16,7 @@ from schedload._core.changes import Changes, Topic
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
 from schedload._core.index.compiled_query import CompiledQuery
+from schedload._core.nested import remove_from
 from schedload._core.placement.rule import Refusal, Test
 from schedload._core.queue.buckets import Bucket, Lane
 from schedload._core.request import Needs, Query, Selection
@@ -85,10 +86,8 @@ class _Watchlist:
         group.sleepers.remove((query.needs.mem, sleeper))
         if group.sleepers:
             group.least = group.sleepers[0][0]
-            return
-        del self._indexed[needs][query.selection]
-        if not self._indexed[needs]:
-            del self._indexed[needs]
+        else:
+            remove_from(self._indexed, needs, query.selection)
 
     def show(self, host: HostState, pace: Pace) -> Work[int]:
         """Wake those whom a host could help, and return what that cost."""
@@ -160,10 +159,8 @@ class Wakeups:
         if refusal := self._refusals.pop(sleeper, None):
             if refusal.watch:
                 self._watchlist(refusal).remove(sleeper, refusal)
-            for topic in set(refusal.topics):
-                del self._by_topic[topic][sleeper]
-                if not self._by_topic[topic]:
-                    del self._by_topic[topic]
+            for topic in refusal.topics:
+                remove_from(self._by_topic, topic, sleeper)
 
     def wake(self, sleeper: Sleeper, host: HostState | None = None) -> None:
         """Mark a sleeper for another try. It keeps its refusal until it gets another."""

@@ -27,11 +27,8 @@ def as_text(explanation: Explanation) -> str:
         f"  {one['removed']} removed by: {one['condition']}" for one in explanation["conditions"]
     ]
     for miss in explanation["nearest"]:
-        lines.append(
-            f"nearest miss: {miss['hostname']}"
-            if miss is explanation["nearest"][0]
-            else f"then: {miss['hostname']}"
-        )
+        label = "nearest miss" if miss is explanation["nearest"][0] else "then"
+        lines.append(f"{label}: {miss['hostname']}")
         lines += [f"  needs {fail['condition']}, but {fail['actual']}" for fail in miss["fails"]]
     for label, rated in ("winner", explanation["winner"]), ("runner-up", explanation["runner_up"]):
         lines += [_rating_line(label, rated)] if rated else []
@@ -42,9 +39,6 @@ def summary(explanation: Explanation) -> str:
     """What a waiter waits for, in one line."""
     if explanation["notes"]:
         return str(explanation["notes"][0])
-    fails = (
-        explanation["nearest"][0]["fails"]
-        if explanation["nearest"] and not explanation["remaining"]
-        else []
-    )
+    nearest = explanation["nearest"]
+    fails = nearest[0]["fails"] if nearest and not explanation["remaining"] else []
     return " and ".join(fail["condition"] for fail in fails) or "its turn"

@@ -29,7 +29,7 @@ _MOST_BRIEF_HOLDERS = 1000
 
 
 @dataclass(slots=True)
-class _MeteredProcess:
+class _ProcessUse:
     """A process in a slot, and the CPU seconds that samples have counted for it."""
 
     sampled_until: float
@@ -43,7 +43,7 @@ class _MeteredProcess:
 
 
 # For each slot of a hold, by PID.
-_MeteredProcesses = dict[Slot, dict[int, _MeteredProcess]]
+_SlotUses = dict[Slot, dict[int, _ProcessUse]]
 
 
 class _Brief:
@@ -79,7 +79,7 @@ class HoldMeter:
         self._sums, self._owners, self._effects = sums, owners, effects
         self._brief_by_holder: dict[_Holder, _Brief] = {}
         self._brief_by_host: dict[str, _Brief] = {}
-        self._processes: dict[Hold, _MeteredProcesses] = {}
+        self._processes: dict[Hold, _SlotUses] = {}
         self._resumed_at: dict[Hold, float] = {}
 
     def resume(self, hold: Hold, now: float) -> None:
@@ -90,7 +90,7 @@ class HoldMeter:
 
     def attached(self, hold: Hold, slot: Slot, now: float) -> None:
         """Count the use of a process that has just been attached to a slot."""
-        self._processes.setdefault(hold, {})[slot] = {slot.pid: _MeteredProcess(now)}
+        self._processes.setdefault(hold, {})[slot] = {slot.pid: _ProcessUse(now)}
 
     def end_if_brief(self, hold: Hold, now: float) -> bool:
         """The cheap way to end a hold that has only CPUs and memory, and was never sampled."""
@@ -217,19 +217,19 @@ class HoldMeter:
             self._add(takers, start, now, {"licence_held": units * seconds})
 
     def _process_in(
-        self, hold: Hold, slot: Slot, pid: int, processes: _MeteredProcesses, earliest: float
-    ) -> _MeteredProcess:
+        self, hold: Hold, slot: Slot, pid: int, processes: _SlotUses, earliest: float
+    ) -> _ProcessUse:
         known = processes.get(slot, {})
         if pid not in known:
             if hold.jobs:
                 earliest = max(earliest, hold.jobs[-1].started - self._effects.wall_offset)
             earliest = max([earliest, *(one.sampled_until for one in known.values())])
             known = processes[slot] = {its: one for its, one in known.items() if not one.ended}
-            known[pid] = _MeteredProcess(earliest)
+            known[pid] = _ProcessUse(earliest)
         return known[pid]
 
     def _count_used(
-        self, slot: Slot, process: _MeteredProcess, holder: list[Subject], now: float
+        self, slot: Slot, process: _ProcessUse, holder: list[Subject], now: float
     ) -> None:
         host, start = slot.host, process.sampled_until
         process.sampled_until = now
@@ -292,4 +292,4 @@ class HoldMeter:
             unused = max(0, slot.load * (end - start) - cpu_time) - process.unused
             subjects = [*holder, ("host", slot.host.key, ""), FARM]
             self._add(subjects, start, end, {"cpu_unused": unused})
-        processes[slot][pid] = _MeteredProcess(now, ended=copy)
+        processes[slot][pid] = _ProcessUse(now, ended=copy)

@@ -46,6 +46,9 @@ class _Run:
     outcome: str | None = None
 
 
+_Runs = OrderedDict[tuple[str, str], list[_Run]]
+
+
 class Outcomes:
     def __init__(self, table: HostTable, records: Records, usage: Usage, groups: Groups) -> None:
         self._table = table
@@ -53,8 +56,8 @@ class Outcomes:
         self._usage = usage
         self._groups = groups
         # Runs by user and job, and by user and the key of a hold that awaits its outcome.
-        self._by_job: OrderedDict[tuple[str, str], list[_Run]] = OrderedDict()
-        self._by_key: OrderedDict[tuple[str, str], list[_Run]] = OrderedDict()
+        self._by_job: _Runs = OrderedDict()
+        self._by_key: _Runs = OrderedDict()
         # For holds that have not ended, the hosts on which the last start failed.
         self._unstarted: dict[Hold, set[HostState]] = {}
 
@@ -198,11 +201,7 @@ class Outcomes:
         self._records.apps[name].timed(host, elapsed, run.request.size or 1, weight)
 
 
-def _remember(
-    memory: OrderedDict[tuple[str, str], list[_Run]],
-    key: tuple[str, str],
-    value: list[_Run],
-) -> None:
+def _remember(memory: _Runs, key: tuple[str, str], value: list[_Run]) -> None:
     memory[key] = value
     memory.move_to_end(key)
     if len(memory) > _REMEMBERED:
