@@ -34,7 +34,7 @@ from schedload._model.units import (
 
 @dataclass(frozen=True)
 class EtcdSettings:
-    # One may hold a password.
+    # A URL may hold a password, so `repr` leaves these out.
     endpoints: list[str] = field(repr=False)
     prefix: str = "/schedload"
     lease: int = 5

@@ -28,8 +28,9 @@ class Unbooked(NamedTuple):
     """No booking starts at or before `through`, by the wall clock."""
 
     through: float
-    # Whose reservations do not count; or that nobody's do, which leaves the drains.
+    # This user's reservations do not count.
     user: str
+    # If true, no reservation counts, and only drains do.
     allow_reserved: bool
 
 
@@ -43,13 +44,13 @@ class Selection(NamedTuple):
     real: bool = False
     # Keys of the only hosts that will do.
     among: tuple[str, ...] | None = None
-    # Whether a host that is used only by request is meant, though no class is named.
+    # If true, hosts with `by_request` are included although no class is named.
     named: bool = False
     # A level, and the platform class at that level.
     platform: tuple[str, str] | None = None
     reserved_by: str | None = None
     unbooked: Unbooked | None = None
-    # Only to book a host for later.
+    # This is true only in a request to book a host for later.
     allow_drained: bool = False
     # Whether `among` is the one host that a sticky request keeps to.
     is_kept: bool = False
@@ -165,7 +166,7 @@ def is_default_name(app: str) -> bool:
 
 def _record_name(options: dict[str, Any], user: str) -> str | None:
     app: str | None = options.get("app")
-    # An app that looks like a user's own name is taken as a program, so it reaches no one else's.
+    # An app such as `make (bob's)` is taken as a program, so that nobody can write bob's record.
     if app and not is_own_name(app):
         return app
     if program := app or options.get("program"):

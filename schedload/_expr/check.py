@@ -80,7 +80,7 @@ def _is_version(node: ast.expr) -> TypeGuard[ast.Call]:
 
 
 class _Checker:
-    """It also puts `version()` round whatever is compared with a version."""
+    """Checks a tree, and wraps in `version()` each value that is compared with a version."""
 
     def __init__(self, text: str) -> None:
         self._text = text

@@ -49,7 +49,7 @@ def _call(name: str, arguments: list[_Code]) -> _Code:
         try:
             value = OPERATIONS[name](*(argument.value for argument in arguments))
         except EVALUATION_ERRORS:
-            pass  # Left in, so that the explanation can show it.
+            pass  # The call stays in the code, so that an explanation can show its fault.
         else:
             if not isinstance(value, float) or math.isfinite(value):
                 return _constant(value)
@@ -96,7 +96,7 @@ class _Writer:
         return self._comparison(node)
 
     def _remembered(self, code: _Code) -> tuple[_Code, _Code]:
-        """Code that evaluates `code`, and code that reads the value again for nothing."""
+        """Code that evaluates `code`, and code that reuses the value without evaluating it."""
         if code.is_constant:
             return code, code
         source = name = code.source
@@ -140,7 +140,7 @@ class _Writer:
         return _Code(f"({' and '.join(terms)})")
 
 
-class _HopefulWriter(_Writer):
+class _FastWriter(_Writer):
     """Writes code that runs as fast as plain Python, but raises where a value is missing, or
     where text meets a number."""
 
@@ -204,7 +204,7 @@ def function_for(
         except EVALUATION_ERRORS:
             return math.inf if as_rating else None
 
-    writer = _HopefulWriter(names)
+    writer = _FastWriter(names)
     source = writer.write(tree).source
     if as_rating:
         source = f"value if (value := {source}) - value == 0 else inf"

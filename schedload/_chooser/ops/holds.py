@@ -155,7 +155,7 @@ def _watch_again(service: Service, holds: list[Hold]) -> Work[None]:
 
 async def away(session: Session, given: Message, now: float) -> None:
     """The owner is about to hang up and look for a chooser that answers. It is not dead."""
-    if name := session.heartbeat_of:  # With no channel, the meter knows that it has left.
+    if name := session.heartbeat_of:  # The meter takes an owner with no channel to have moved.
         session.service.farm.heartbeat(session.caller.user, name, None, now)
     session.heartbeat_of = None
 

@@ -198,14 +198,8 @@ async def history(session: Session, given: Message, now: float) -> Message:
     """Each row is text: a JSON array of jobs, or of events."""
     service, name, get = session.service, given.get("host"), given.get
     hosts = (name.lower(), *service.farm.table.keys_for(name)) if name else ()
-    query: HistoryQuery | None = HistoryQuery(
-        get("events", False),
-        get("since", 0),
-        get("until", math.inf),
-        get("user"),
-        get("app"),
-        hosts,
-    )
+    events, since, until = get("events", False), get("since", 0), get("until", math.inf)
+    query: HistoryQuery | None = HistoryQuery(events, since, until, get("user"), get("app"), hosts)
     await service.history.write()
     while query:
         page, query = await service.history.page(query)

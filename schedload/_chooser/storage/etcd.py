@@ -24,7 +24,7 @@ Json = dict[str, Any]
 
 
 class Endpoint(NamedTuple):
-    # It has no user or password, so it may be shown. A malformed one has only a description.
+    # The URL without its user and password, for messages. If it is not valid, `endpoint N`.
     url: str
     # For a proxy in front of etcd.
     basic_auth: httpx.BasicAuth | None = None

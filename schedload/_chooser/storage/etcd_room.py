@@ -14,7 +14,7 @@ from schedload._model.messages import Room
 from schedload._model.units import format_size
 
 _POLL_SECONDS = 20
-# After this long, `status` makes do with a member's last figures.
+# After this long, `status` uses a member's last figures.
 _PATIENCE_SECONDS = 0.5
 # It warns above the first share, and again only after falling below the second.
 _HIGH, _LOW = 0.8, 0.7

@@ -13,7 +13,7 @@ from schedload._model.units import MB, as_number, parse_size
 
 FREE, SHARED, HELD, BUSY, FAILED, WITHHELD = "free", "shared", "held", "busy", "failed", "withheld"
 
-# A device's memory in use is always a little more than its processes'.
+# Memory in use below this is the driver's own, and counts as none.
 _OVERHEAD = 256 * MB
 
 

@@ -114,7 +114,7 @@ class Index:
         compiled = self._compiled.get(query)
         if compiled is None:
             compiled = CompiledQuery(query, self._policy, self._host_rules)
-            if len(query.selection.among or ()) <= 1:  # A caller's long list is used once.
+            if len(query.selection.among or ()) <= 1:  # A query with a list is seldom repeated.
                 self._compiled[query] = compiled
                 if len(self._compiled) > _MAX_COMPILED:
                     self._compiled.popitem(last=False)

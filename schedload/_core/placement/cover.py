@@ -49,7 +49,7 @@ class Shortfall(NamedTuple):
     part: int | None = None
     room: float = 0
     is_certain: bool = True
-    # Shown a host that has changed, it says whether the shortfall is made up.
+    # It is called with each host that changes, and says whether there is now enough room.
     watch: Test | None = None
 
 
@@ -244,7 +244,7 @@ class _Fitter:
         return filled, hosts
 
     def _by_counting(self, options: list[list[Rooms]]) -> Work[Shortfall | None]:
-        """Count in slots of one part the room of its hosts, and the parts that only they suit."""
+        """Prove that a part's hosts lack room for it and for the parts that can use only them."""
         parts = self._parts
         hosts = [set(itertools.chain.from_iterable(groups)) for groups in options]
         for unit, units_hosts in zip(parts, hosts, strict=True):
@@ -286,7 +286,7 @@ class _Fitter:
         return Shortfall(watch=_Tally(measure, lambda host: (), {(): rooms}, needed))
 
     def _by_search(self, rooms: Sequence[Rooms]) -> Work[list[Take] | None]:
-        """Go through the hosts, keeping the lightest way to each count of slots still to place."""
+        """Go through the hosts, keeping the plan of least load for each count of slots left."""
         best: dict[tuple[int, ...], tuple[float, list[Take]]] = {
             tuple(part.part.slots for part in self._parts): (0, [])
         }

@@ -147,7 +147,7 @@ def rules(query: Query, policy: Policy) -> Iterable[Rule]:
 
 
 def model_warning(request: Request, slots: list[Slot]) -> str | None:
-    """If a match on the host's `gpu_model` may not hold for the device that is granted."""
+    """A warning if the request matches on `gpu_model`, and its host has several models."""
     for part in request.parts:
         needs, match = part.query.needs, part.query.selection.match
         if not (needs.gpus and match) or (needs.device and needs.device.model):

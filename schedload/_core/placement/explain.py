@@ -41,7 +41,7 @@ def try_out(placer: Placer, request: Request, replacing: Hold | None, now: float
 
 def _conditions(part: PartRules) -> Work[list[Rule]]:
     rating = part.compiled.rating
-    # A host at its load limit has no rating, and that rule has said so already.
+    # A host at its load limit has no rating. It passes here, since it has failed the limit's rule.
     usable_rating = Rule(
         "a usable rating",
         lambda host: not host.under_limit or rating.rate(host) is not None,
@@ -58,7 +58,7 @@ def sift(part: PartRules, explanation: Explanation) -> Work[dict[str, list[Rule]
     attempt, selection = part.attempt, part.compiled.query.selection
     hosts = list(attempt.table.hosts.values())
     total = len(hosts)
-    if selection.named:  # The other hosts are no near misses. The first rule removes them.
+    if selection.named:  # The first rule removes the other hosts, so they are not tested.
         named = set(selection.among or ())
         hosts = [host for host in hosts if host.key in named]
     rules = yield from _conditions(part)

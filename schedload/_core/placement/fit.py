@@ -37,7 +37,7 @@ def _room_rule(
 
 
 def _times(spare: float, load: float) -> float:
-    """How often `load` can be taken, if it can be whenever `spare` is not negative."""
+    """How many slots of `load` fit, if `spare` is the room that is left after the first."""
     if spare < 0:
         return 0
     return int(spare / load) + 1 if load else math.inf

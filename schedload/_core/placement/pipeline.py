@@ -82,7 +82,7 @@ class PartRules:
         for rule in self.compiled.matching_rules:
             for clause in rule.clauses() if rule.clauses else [rule]:
                 rules.append(clause)
-                if rule.clauses:  # Each has just been compiled.
+                if rule.clauses:  # Compiling a clause takes about a step.
                     yield
         return rules
 

@@ -154,7 +154,7 @@ class Placer:
         return PartRules(self._pipeline, attempt, part, self.index.compiled(query))
 
     def is_offered(self, attempt: Attempt, query: Query, host: HostState) -> bool:
-        """Whether the host could take a request's one slot, were this its query."""
+        """Whether the host could take the request's one slot, if the request had this query."""
         return bool(self._rules_with(attempt, attempt.request.parts[0], query).offer(host))
 
     def rules_for(self, attempt: Attempt, part: Part) -> Work[PartRules]:

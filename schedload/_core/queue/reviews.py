@@ -10,10 +10,10 @@ from schedload._core.work import STEP, Budget, Work, rest_after
 
 
 class Reviews:
-    """One runs at a time, within a budget. So with many buckets, each is reviewed less often."""
+    """Reviews run one at a time within a budget, so each of many buckets gets fewer."""
 
     def __init__(self, review: Callable[[Bucket, float], Work[float]]) -> None:
-        # It returns when the bucket is next due.
+        # It returns the time at which the bucket is next due.
         self._review = review
         self.timers: Timers[Bucket] = Timers()
         self._budget = Budget()

@@ -70,8 +70,8 @@ class QueueService:
         lane = self._enqueue(waiter, now)
         if lane.waiters[0] is waiter:
             sleeper = self._sleep(lane, refusal, now)
-            # Its refusal may be out of date: it was younger then, its key may have changed hands,
-            # and topics are noted only for those who are asleep.
+            # Try it again if the refusal may be out of date: the request has inherited an earlier
+            # one's age, its key may name another hold, or its topic came up before it slept.
             has_missed = refusal.version != self._farm.table.version and (
                 refusal.topics or self._farm.ledger.find(user, request.key)
             )

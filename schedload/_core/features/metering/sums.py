@@ -37,7 +37,7 @@ def _pieces(start: float, end: float) -> Iterator[tuple[int, int, float, float]]
 
 class Sums:
     def __init__(self) -> None:
-        # Apart, because the hosts' rows are many and are written less often.
+        # The hosts' rows are kept apart, because they are many and are written less often.
         self.hosts: dict[Key, Row] = {}
         self.others: dict[Key, Row] = {}
 

@@ -148,7 +148,7 @@ class App:
             self.busy.difference(self.suspects, self._latest)
         )
         if self.failing:
-            # Chance failures on good hosts must not clear a bad one.
+            # Count only hosts that keep failing, so that chance failures do not excuse a bad host.
             recent = self.suspects.intersection(self._latest)
             worst = {one for one in recent if self._keeps_failing(self.records[one])}
             working = self.busy.union(one for one, ok in self._latest.items() if ok) - worst
@@ -194,7 +194,8 @@ class App:
         """Weigh a success, and return the hosts whose records changed."""
         record = self.records[host]
         changed = {host}
-        failures = min(record.failures, FAILURES_TO_BENCH)  # A mended host must count for little.
+        # Capped, so that one broken host's long run of failures does not raise the usual number.
+        failures = min(record.failures, FAILURES_TO_BENCH)
         self._usual_failures += _USUAL_WEIGHT * (failures - self._usual_failures)
         if self.failing and record.failures:
             # It failed here as everywhere, and now it works: the app was mended, not the host.
