@@ -213,23 +213,17 @@ def _reason(error: BaseException) -> str:
     return str(error) or "it closed the connection"
 
 
+@dataclass
 class Uplink:
-    def __init__(
-        self,
-        chooser: Chooser,
-        state: HostState,
-        identity: Message,
-        answer: Callable[[Message], Awaitable[Message]],
-    ) -> None:
-        self._chooser = chooser
-        self._state = state
-        self._identity = identity
-        self._answer = answer
-        self._name = format_address(chooser.address)
-        self._last_failure = ""
+    _chooser: Chooser
+    _state: HostState
+    _identity: Message
+    _answer: Callable[[Message], Awaitable[Message]]
+    _last_failure: str = ""
 
     async def run(self) -> None:
         """Stay connected until cancelled."""
+        name = format_address(self._chooser.address)
         delay: float = FIRST_RETRY_SECONDS
         while True:
             began = trio.current_time()
@@ -243,12 +237,12 @@ class Uplink:
                 trio.TooSlowError,
                 UnavailableError,
             ) as error:
-                self._log_failure(f"no link to chooser {self._name}: {_reason(error)}")
+                self._log_failure(f"no link to chooser {name}: {_reason(error)}")
             except ChooserTooOld as error:
                 self._log_failure(f"not reporting: {error}")
                 longest = LONGEST_REFUSED_RETRY_SECONDS
             except Error as error:
-                self._log_failure(f"chooser {self._name} refused this host: {error}")
+                self._log_failure(f"chooser {name} refused this host: {error}")
                 longest = LONGEST_REFUSED_RETRY_SECONDS
             if trio.current_time() - began > LONGEST_RETRY_SECONDS:
                 delay = FIRST_RETRY_SECONDS
@@ -261,7 +255,7 @@ class Uplink:
             connection = _Connection(Link(stream), self._chooser, self._state)
             with trio.fail_after(HANDSHAKE_SECONDS):
                 await connection.handshake(self._identity)
-            log.info("reporting to chooser %s", self._name)
+            log.info("reporting to chooser %s", format_address(self._chooser.address))
             self._last_failure = ""
             await connection.run(self._answer)
         finally:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from schedload._core.bookings.calendar import Calendar
 from schedload._core.bookings.rules import BookingRules
 from schedload._core.changes import Changes
@@ -18,6 +20,7 @@ from schedload._core.features.usage import Usage
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owners
 from schedload._core.hosts.membership import Membership
+from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
 from schedload._core.placement.attempt import NOW, Attempt, Horizon
 from schedload._core.placement.feasibility import why_never
@@ -25,7 +28,7 @@ from schedload._core.placement.place import Placer
 from schedload._core.policy import Policy
 from schedload._core.queue.buckets import Queue
 from schedload._core.queue.set_aside import SetAside
-from schedload._core.request import Request
+from schedload._core.request import Query, Request, Selection
 from schedload._core.work import Work
 from schedload._model.errors import NoMatchError
 
@@ -65,6 +68,9 @@ class FarmState:
     def wall(self, now: float) -> float:
         """The time of day at the scheduler's time `now`."""
         return now + self.effects.wall_offset
+
+    def is_selected(self, selection: Selection) -> Callable[[HostState], bool]:
+        return self.placer.index.compiled(Query(selection)).is_selected
 
     def trial(self, request: Request, now: float, horizon: Horizon = NOW) -> Attempt:
         """An attempt that charges nothing. It may use the room of the hold that has its key."""

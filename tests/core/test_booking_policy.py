@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from schedload._core.bookings.rows import booking_row, booking_rows
+from schedload._core.bookings.terms import read_terms
 from schedload._core.placement.rule import Refusal
 from schedload._core.request import Caller
 from schedload._core.work import finish
@@ -29,7 +31,7 @@ def lab(make):
 
 
 def terms(lab, caller=ANN, kind="reserved", start=None, **given):
-    return lab.farm.desk.terms(kind, caller, given | {"from": start}, lab.now, in_tokyo)
+    return read_terms(lab.farm, kind, caller, given | {"from": start}, lab.now, in_tokyo)
 
 
 def book(lab, caller=ANN, kind="reserved", key="a", **given):
@@ -205,7 +207,7 @@ def test_what_runs_into_a_booking(lab):
     processes = [{"user": user, "pid": 7, "command": "make"} for user in ("ann", "cy", "ed")]
 
     def running():
-        row = lab.farm.desk.rows.row(booking, lambda key: processes, lab.now)
+        row = booking_row(lab.farm, booking, lambda key: processes, lab.now)
         return [(one["user"], one["pid"]) for one in row["running"]]
 
     assert running() == [("cy", None)]
@@ -219,7 +221,7 @@ def test_mine_lists_the_callers_bookings_before_they_start(lab):
 
     def listed(**given):
         selection = lab.request(user="ann", allow_reserved=True, **given).parts[0].query.selection
-        rows = lab.farm.desk.rows.selected(selection, lambda key: [], lab.now)
+        rows = booking_rows(lab.farm, selection, lambda key: [], lab.now)
         return [row["id"] for row in rows if row]
 
     assert (listed(), listed(mine=True), listed(host="b")) == (["anns", "bobs"], ["anns"], ["bobs"])

@@ -91,7 +91,7 @@ async def ps(session: Session, given: Message, now: float) -> None:
     else:
         listings, waiters = farm.listings, []
         # A job on a host that is down is listed too.
-        is_selected = listings.is_selected(selection)
+        is_selected = farm.is_selected(selection)
         hosts = (host.key if is_selected(host) else "" for host in listings.considered(selection))
         keys = set(await session.run_read_only(collect(hosts, 10)))
         starting = [hold for hold in starting if any(one.host.key in keys for one in hold.slots)]

@@ -13,6 +13,7 @@ import trio
 from schedload._chooser.ops.pick import with_reasons
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
+from schedload._core.bookings.rows import booking_rows
 from schedload._core.farm import Farm
 from schedload._core.features.track_records.rows import app_rows, health_rows
 from schedload._core.holds.hold import Hold
@@ -225,7 +226,7 @@ async def reservations(session: Session, given: Message, now: float) -> None:
         while farm.is_settling:  # Owners have yet to say what they hold.
             await trio.sleep(0.05)
     selection = await session.read_selection(given)
-    await session.send_rows(farm.desk.rows.selected(selection, service.processes_on, service.now()))
+    await session.send_rows(booking_rows(farm, selection, service.processes_on, service.now()))
 
 
 async def ping(session: Session, given: Message, now: float) -> None:

@@ -13,6 +13,8 @@ from schedload._chooser.reporter import NoAnswer
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
 from schedload._core.bookings.booking import Booking, Terms
+from schedload._core.bookings.rows import booking_row
+from schedload._core.bookings.terms import read_terms
 from schedload._core.request import Request
 from schedload._model.errors import NoHostError, NoMatchError, RefusedError
 from schedload._model.fields import RESERVED
@@ -22,7 +24,7 @@ from schedload._wire import Message
 
 def _answer(service: Service, booking: Booking, terms: Terms) -> Message:
     desk, now = service.farm.desk, service.now()
-    row = desk.rows.row(booking, service.processes_on, now)
+    row = booking_row(service.farm, booking, service.processes_on, now)
     return {"op": "ok", "reservation": row, "notices": desk.notices(booking, terms, now)}
 
 
@@ -45,7 +47,7 @@ async def _reserve_now(service: Service, booking: Booking) -> None:
 async def book(kind: str, session: Session, given: Message, now: float) -> Message:
     service, farm, key = session.service, session.service.farm, given["host"]
     desk = farm.desk
-    terms = desk.terms(kind, session.caller, given, now, time.localtime)
+    terms = read_terms(farm, kind, session.caller, given, now, time.localtime)
     if booking := desk.made_before(terms, key, now):
         await persist.store_or_cancel(service, [booking])
         return _answer(service, booking, terms)
@@ -84,7 +86,7 @@ async def _choose(session: Session, request: Request, given: Message, now: float
 async def reserve_best(session: Session, given: Message, now: float) -> None:
     """Reserve hosts, all or none, through the pipeline and the queue as a pick would."""
     service, desk = session.service, session.service.farm.desk
-    terms = desk.terms(RESERVED, session.caller, given, now, time.localtime)
+    terms = read_terms(service.farm, RESERVED, session.caller, given, now, time.localtime)
     request = await session.run_read_only(desk.request(session.caller, terms, given, now))
     bookings = await session.run_read_only(desk.made_for(terms, now))
     if len(bookings) == request.parts[0].slots:

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 
 from schedload._core.bookings.booking import Booking, Overlap, Terms
 from schedload._core.bookings.calendar import EVENTS
-from schedload._core.bookings.rows import BookingRows
-from schedload._core.bookings.terms import LocalTime, read_terms
 from schedload._core.bookings.words import in_words, notice, why_taken
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import not_connected
@@ -53,7 +51,6 @@ def _not_yours(message: str) -> AuthError:
 class Desk:
     def __init__(self, farm: FarmState, listings: Listings) -> None:
         self._farm, self._listings = farm, listings
-        self.rows = BookingRows(farm, listings)
 
     def _host(self, key: str, *, must_be_up: bool) -> HostState:
         host = self._farm.membership.last_known(key)
@@ -63,11 +60,6 @@ class Desk:
         return host
 
     # Booking a named host
-
-    def terms(
-        self, kind: str, caller: Caller, given: Mapping[str, Any], now: float, local_time: LocalTime
-    ) -> Terms:
-        return read_terms(kind, caller, given, self._farm.policy, self._farm.wall(now), local_time)
 
     def made_before(self, terms: Terms, key: str, now: float) -> Booking | None:
         """The booking with this id, if the client is asking again because it missed the answer."""

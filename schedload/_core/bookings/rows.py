@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from schedload._core.bookings.booking import Booking
 from schedload._core.bookings.rules import near_until
 from schedload._core.holds.hold import Hold
-from schedload._core.reports.listings import Listings
 from schedload._core.request import Selection
 from schedload._core.state import FarmState
 from schedload._core.work import Stream
@@ -28,55 +27,55 @@ def _runs_into(hold: Hold, booking: Booking, wall: float, now: float) -> bool:
     return booking.start < (near_until(wall) if ends_at is None else wall + ends_at - now)
 
 
-class BookingRows:
-    def __init__(self, farm: FarmState, listings: Listings) -> None:
-        self._farm, self._listings = farm, listings
-
-    def _running(self, booking: Booking, processes_on: ProcessesOn, now: float) -> list[Running]:
-        """Holds; and once it has started, the busy processes of users who have no hold there."""
-        wall, holds = self._farm.wall(now), self._farm.ledger.on_host(booking.key)
-        found: list[Running] = [
-            {
-                "user": hold.user,
-                "key": hold.key,
-                "jobs": hold.job_ids,
-                "pid": None,
-                "command": hold.request.options.get("command") or hold.request.comment,
-            }
-            for hold in holds
-            if _runs_into(hold, booking, wall, now)
-        ]
-        holders = {hold.user for hold in holds}
-        for process in processes_on(booking.key) if booking.start <= wall else ():
-            user, pid, command = process["user"], process["pid"], process["command"]
-            if user not in holders and not booking.is_reservation_of(user):
-                found.append(
-                    {"user": user, "key": None, "jobs": [], "pid": pid, "command": command}
-                )
-        return found
-
-    def row(self, booking: Booking, processes_on: ProcessesOn, now: float) -> ReservationRow:
-        return {
-            "id": booking.id,
-            "hostname": self._farm.table.name_of(booking.key),
-            "user": booking.user,
-            "from": booking.start,
-            "until": booking.until,
-            "comment": comment_in(booking.text),
-            "kind": booking.noun,
-            "running": self._running(booking, processes_on, now),
+def _running(
+    farm: FarmState, booking: Booking, processes_on: ProcessesOn, now: float
+) -> list[Running]:
+    """Holds; and once it has started, the busy processes of users who have no hold there."""
+    wall, holds = farm.wall(now), farm.ledger.on_host(booking.key)
+    found: list[Running] = [
+        {
+            "user": hold.user,
+            "key": hold.key,
+            "jobs": hold.job_ids,
+            "pid": None,
+            "command": hold.request.options.get("command") or hold.request.comment,
         }
+        for hold in holds
+        if _runs_into(hold, booking, wall, now)
+    ]
+    holders = {hold.user for hold in holds}
+    for process in processes_on(booking.key) if booking.start <= wall else ():
+        user, pid, command = process["user"], process["pid"], process["command"]
+        if user not in holders and not booking.is_reservation_of(user):
+            found.append({"user": user, "key": None, "jobs": [], "pid": pid, "command": command})
+    return found
 
-    def selected(
-        self, selection: Selection, processes_on: ProcessesOn, now: float
-    ) -> Stream[ReservationRow]:
-        """With `reserved_by`, that user's reservations, whether or not they have started."""
-        user = selection.reserved_by
-        is_selected = self._listings.is_selected(selection._replace(reserved_by=None))
-        for key in selection.among or list(self._farm.table.names):
-            bookings = self._farm.calendar.on_host(key, now)
-            if bookings and (host := self._farm.membership.last_known(key)) and is_selected(host):
-                for one in bookings:
-                    is_meant = user is None or one.is_reservation_of(user)
-                    yield self.row(one, processes_on, now) if is_meant else None
-            yield None
+
+def booking_row(
+    farm: FarmState, booking: Booking, processes_on: ProcessesOn, now: float
+) -> ReservationRow:
+    return {
+        "id": booking.id,
+        "hostname": farm.table.name_of(booking.key),
+        "user": booking.user,
+        "from": booking.start,
+        "until": booking.until,
+        "comment": comment_in(booking.text),
+        "kind": booking.noun,
+        "running": _running(farm, booking, processes_on, now),
+    }
+
+
+def booking_rows(
+    farm: FarmState, selection: Selection, processes_on: ProcessesOn, now: float
+) -> Stream[ReservationRow]:
+    """With `reserved_by`, that user's reservations, whether or not they have started."""
+    user = selection.reserved_by
+    is_selected = farm.is_selected(selection._replace(reserved_by=None))
+    for key in selection.among or list(farm.table.names):
+        bookings = farm.calendar.on_host(key, now)
+        if bookings and (host := farm.membership.last_known(key)) and is_selected(host):
+            for one in bookings:
+                is_meant = user is None or one.is_reservation_of(user)
+                yield booking_row(farm, one, processes_on, now) if is_meant else None
+        yield None

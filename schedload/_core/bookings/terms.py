@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import strftime
 from typing import Any
 
 from schedload._core.bookings.booking import Terms
-from schedload._core.policy import Policy
 from schedload._core.request import Caller
+from schedload._core.state import FarmState
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.sentences import sentence
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import DAY, format_duration
+from schedload._wire import Message
 
 # Such as `time.localtime`: it gives the date and the time of day of a moment.
 LocalTime = Callable[[float], Any]
@@ -34,14 +35,10 @@ def _label(user: str, comment: str, start: float, local_time: LocalTime) -> str:
 
 
 def read_terms(
-    kind: str,
-    caller: Caller,
-    given: Mapping[str, Any],
-    policy: Policy,
-    wall: float,
-    local_time: LocalTime,
+    farm: FarmState, kind: str, caller: Caller, given: Message, now: float, local_time: LocalTime
 ) -> Terms:
     """`given` has the checked arguments of `reserve` or `drain`."""
+    wall = farm.wall(now)
     start, until, duration = map(given.get, ("from", "until", "duration"))
     begins = start or wall
     if until and duration:
@@ -53,7 +50,7 @@ def read_terms(
     end = until or begins + (duration or math.inf)
     if end <= max(begins, wall):
         raise UsageError(sentence("the end, ", end, ", is not after ", max(begins, wall)))
-    longest = math.inf if caller.admin else policy.max_reservation or math.inf
+    longest = math.inf if caller.admin else farm.policy.max_reservation or math.inf
     if (until or duration) and (duration or end - begins) > longest:
         raise RefusedError(
             f"a reservation may last {format_duration(longest)}, by max_reservation;"

@@ -122,7 +122,7 @@ class Listings:
 
     def down(self, selection: Selection, keys: Sequence[str] | None) -> Stream[HostState]:
         """The selected hosts, among `keys` if given, that are not connected, as last seen."""
-        is_selected, hosts = self.is_selected(selection), self._farm.table.hosts
+        is_selected, hosts = self._farm.is_selected(selection), self._farm.table.hosts
         last_known = self._farm.membership.last_known
         for key in selection.among or list(self._farm.table.names) if keys is None else keys:
             host = None if key in hosts and hosts[key].present else last_known(key)
@@ -135,12 +135,9 @@ class Listings:
         is_known = oldest <= version <= table.version
         return table.changed_since(version) if is_known else None
 
-    def is_selected(self, selection: Selection) -> Callable[[HostState], bool]:
-        return self._farm.placer.index.compiled(Query(selection)).is_selected
-
     def is_listed(self, selection: Selection) -> Callable[[HostState], bool]:
         """A listing shows slow and drained hosts too."""
-        is_selected = self.is_selected(selection)
+        is_selected = self._farm.is_selected(selection)
         return lambda host: host.present and is_selected(host)
 
     def considered(self, selection: Selection) -> list[HostState]:
