@@ -84,6 +84,9 @@ def test_a_job_file_takes_a_new_keyword(cluster, newer, tmp_path):
 def test_an_older_chooser_is_refused_until_it_is_upgraded_and_then_serves_both(farm, newer, spawn):
     farm.add_host("a")
     assert farm.run("best", env=newer, status=2).stderr == refusal(farm.ports[0])
+    assert farm.run("batch", "-", input="true", env=newer, status=2).stderr == refusal(
+        farm.ports[0]
+    )
     assert "too old" in farm.run("doctor", env=newer, status=1).stdout
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     program = spawn(sys.executable, "-c", CALLS, env=farm.environment(**newer), **pipes)

@@ -124,7 +124,9 @@ def test_placement_imports_no_feature():
 
 
 def test_the_protocol_layer_waits_only_through_its_steps():
-    layer = "api changes failover functions history requests rounds rpc starting steps usage"
+    layer = (
+        "api changes failover functions history listings requests rounds rpc starting steps usage"
+    )
     waits = {"sleep", "recv", "send", "sendall", "create_connection", "wrap_socket", "wait_for"}
     waits |= {"Thread", "wait"}
     for name in layer.split():

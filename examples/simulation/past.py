@@ -9,6 +9,7 @@ from schedload._model.units import GB
 from schedload._system.ids import new_id
 from simulation import past_usage, past_week
 from simulation.inventory import account_of
+from simulation.usage_spans import add_past
 
 
 def _history_row(run):
@@ -45,4 +46,4 @@ def write(folder):
     runs = {id(run): run for moment in moments for run in moment.running if run.ended < now}
     with closing(history_file.HistoryFile(folder / history_file.FILENAME)) as history:
         history.write([_history_row(run) for run in runs.values()], [], oldest=0, max_size=GB)
-    usage_file.UsageFile(folder / usage_file.FILENAME).add_past(past_usage.spans(moments, now))
+    add_past(folder / usage_file.FILENAME, past_usage.spans(moments, now))

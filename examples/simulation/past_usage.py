@@ -1,4 +1,4 @@
-"""The past week's use, as the spans that `UsageFile.add_past` takes."""
+"""The past week's use, as the spans that `usage_spans.add_past` takes."""
 
 import random
 from collections import Counter, defaultdict

@@ -121,7 +121,7 @@ class Copies:
         self._owned = OwnedJob(start, self.stop)
         started = await starting.start_job(self._api, self.hold, self._owned)
         if started["state"] == "unsupervised":
-            problem = "the reporter of {} needs upgrading, or cannot see its jobs, for --detach"
+            problem = "the reporter of {} cannot see its jobs, which --detach needs"
             return {
                 host: StartError(problem.format(host), is_hosts_fault=False)
                 for host in started["hosts"]

@@ -13,7 +13,7 @@ from operator import le
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._jobs.batch.backlog import Needs, Task
-from schedload._model.errors import Error, NoMatchError, UsageError
+from schedload._model.errors import ChooserTooOld, Error, NoMatchError, UsageError, recast
 
 
 def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str) -> None:
@@ -23,13 +23,15 @@ def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str) -> Non
         try:
             answer = block(api.consider("explain", task.request | {"wait": None}, brief=True))
             explanation = answer["explanation"]
+        except ChooserTooOld:  # No line is at fault.
+            raise
         except UsageError as error:
             return error
         return NoMatchError(explanation["text"]) if explanation["outcome"] == "impossible" else None
 
     if found := first_problem(tasks, problem_of):
         task, error = found
-        raise type(error)(f"{filename}, line {task.number}: {error}")
+        raise recast(error, type(error), f"{filename}, line {task.number}: {error}")
 
 
 def first_problem(
