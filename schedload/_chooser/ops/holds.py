@@ -59,21 +59,19 @@ def release(session: Session, given: Message, now: float) -> Work[bool]:
 
 async def hold_release(session: Session, given: Message, now: float) -> Message:
     released = await session.service.run(release(session, given, now))
-    return await _answer_release(session, given, _whose(session, given), released=released)
+    return await _answer_release(session, given, released=released)
 
 
 async def force_release(session: Session, given: Message, now: float) -> Message:
     service, user, key = session.service, _whose(session, given), given["key"]
     if released := await service.run(service.farm.force_release(user, key, now)):
         session.audit("force_release", f"forced the release of the hold {key} of {user}")
-    return await _answer_release(session, given, user, released=released)
+    return await _answer_release(session, given, released=released)
 
 
-async def _answer_release(
-    session: Session, given: Message, user: str, *, released: bool
-) -> Message:
+async def _answer_release(session: Session, given: Message, *, released: bool) -> Message:
     service, answer = session.service, {"op": "ok", "released": released}
-    if hold := service.farm.ledger.find(user, given["key"]):
+    if hold := service.farm.ledger.find(given.get("user", session.caller.user), given["key"]):
         answer["jobs"] = [job.id for job in hold.jobs]
     elif not released and "session" not in given:
         answer["others"] = service.farm.users_of_key(given["key"])

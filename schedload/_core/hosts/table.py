@@ -105,7 +105,8 @@ class HostTable:
         if host and host.present:
             return [key]
         short = _short(key)
-        related = self._by_short_name.get(short, ())
+        if not (related := self._by_short_name.get(short)):
+            return []
         keys = sorted(related if short == key else {key, short}.intersection(related))
         present = [one for one in keys if one in self.hosts and self.hosts[one].present]
         if key in keys and (short != key or len(present) != 1):

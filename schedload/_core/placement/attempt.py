@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass, field
 
 from schedload._core.changes import Topic
 from schedload._core.holds.cpu_binding import choose_cpus
@@ -47,33 +46,44 @@ def slot_on(host: HostState, state: HostState, needs: Needs) -> Slot:
     return slot
 
 
-@dataclass(slots=True, eq=False)
 class Attempt:
     """With `is_real`, a slot that it takes is charged to the host. Otherwise only to a draft."""
 
-    request: Request
-    table: HostTable
-    policy: Policy
-    now: float
-    horizon: Horizon
-    _replacing: Hold | None
-    is_real: bool
-    # The table's version when it began.
-    version: int
-    pace: Pace = field(default_factory=Pace)
-    # Any refusal of this attempt also waits on these.
-    topics: tuple[Topic, ...] = ()
-    # Slots taken, by the host's key, and their load.
-    taken_on: dict[str, int] = field(default_factory=dict)
-    load_taken: float = 0
-    # A cap on that load, where it depends on which hosts are chosen.
-    most_load: float = math.inf
-    # The slots of the hold that it would replace.
-    given_back: dict[HostState, list[Slot]] = field(default_factory=dict)
-    _drafts: dict[HostState, HostState] = field(default_factory=dict)
+    __slots__ = (
+        "request", "table", "policy", "now", "horizon", "is_real", "version", "pace", "topics",
+        "taken_on", "load_taken", "most_load", "given_back", "_replacing", "_drafts",
+    )  # fmt: skip
 
-    def __post_init__(self) -> None:
-        for slot in self._replacing.slots if self._replacing else ():
+    def __init__(
+        self,
+        request: Request,
+        table: HostTable,
+        policy: Policy,
+        now: float,
+        horizon: Horizon,
+        replacing: Hold | None,
+        is_real: bool,
+    ) -> None:
+        self.request = request
+        self.table = table
+        self.policy = policy
+        self.now = now
+        self.horizon = horizon
+        self.is_real = is_real
+        self.version = table.version
+        self.pace = Pace()
+        # Any refusal of this attempt also waits on these.
+        self.topics: tuple[Topic, ...] = ()
+        # Slots taken, by the host's key, and their load.
+        self.taken_on: dict[str, int] = {}
+        self.load_taken: float = 0
+        # A cap on that load, where it depends on which hosts are chosen.
+        self.most_load = math.inf
+        # The slots of the hold that it would replace.
+        self.given_back: dict[HostState, list[Slot]] = {}
+        self._replacing = replacing
+        self._drafts: dict[HostState, HostState] = {}
+        for slot in replacing.slots if replacing else ():
             self.given_back.setdefault(slot.host, []).append(slot)
 
     @property

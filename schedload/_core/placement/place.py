@@ -117,8 +117,7 @@ class Placer:
         replacing: Hold | None = None,
         is_real: bool = False,
     ) -> Attempt:
-        table = self._table
-        return Attempt(request, table, self.policy, now, horizon, replacing, is_real, table.version)
+        return Attempt(request, self._table, self.policy, now, horizon, replacing, is_real)
 
     def quotas(self, attempt: Attempt) -> list[Quota]:
         return [quota for rule in self._pipeline.quotas for quota in rule(attempt)]
