@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from schedload._chooser.storage.usage_query import (
     name_damage,
     select,
 )
-from schedload._core.features.metering.sums import DAILY, FINE, HOURLY, Key, Row, Sums, take
+from schedload._core.features.metering.sums import DAILY, FINE, HOURLY, Key, Row
 from schedload._model.stored import Complain
 from schedload._model.usage import KINDS
 
@@ -156,21 +155,3 @@ class UsageFile(BoundedFile):
             self._check_version(db)
             db.set_progress_handler(check, 1_000_000)
             return select(db, query, self.damage.append)
-
-    def add_past(self, spans: Iterable[Mapping[str, Any]]) -> None:
-        """Add made-up use, for a demonstration. Each span has some of the keys of a `UsageSpan`."""
-        sums = Sums()
-        with closing(self), self._transaction(UsageSettings.max_size) as (db, _):
-            for span in spans:
-                kind, start, end = span["kind"], span["from"], span["until"]
-                name = span["name"].lower() if kind == "host" else span["name"]
-                amounts = {key: span[key] for key in AMOUNTS if span.get(key) is not None}
-                amounts.pop("licence_held", None)  # It is the sum of `licences`.
-                sums.add([(kind, name, "")], start, end, amounts)
-                for counter, seconds in span.get("licences", {}).items():
-                    sums.add([(kind, name, counter)], start, end, {"licence_held": seconds})
-                if span.get("grants"):
-                    waits = span.get("wait_total", 0), span.get("wait_max", 0)
-                    sums.add_grants([(kind, name, "")], start, span["grants"], *waits)
-                for rows in sums.hosts, sums.others:
-                    _insert(db, take(rows, len(rows)))
