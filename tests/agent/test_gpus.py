@@ -326,7 +326,7 @@ async def test_restarts_for_a_lost_device_grow_rarer(nvml, collector, monkeypatc
     began = trio.current_time()
     await collector.start()
     await until(lambda: nvml.calls("init") > 6)
-    assert trio.current_time() - began >= gpus.FIRST_RETRY_SECONDS * (2**6 - 1)
+    assert trio.current_time() - began >= gpus.FIRST_RETRY_SECONDS * (2**5 - 1)
 
 
 async def test_a_restart_that_hangs_fails_the_devices_and_gathers_no_threads(

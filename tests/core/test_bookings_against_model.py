@@ -155,9 +155,12 @@ class Scenario:
             assert bool(fields.get("drained")) == bool(self.in_force(host, "drained"))
 
 
-def test_no_bookings_overlap_and_no_work_of_known_length_runs_into_anothers(make):
+@pytest.mark.parametrize(
+    "seeds", [range(30), pytest.param(range(30, 180), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_no_bookings_overlap_and_no_work_of_known_length_runs_into_anothers(make, seeds):
     tally = Counter()
-    for seed in range(150):
+    for seed in seeds:
         scenario = Scenario(make, seed, tally)
         steps = [scenario.book, scenario.pick, scenario.advance] * 6
         steps += [scenario.wait, scenario.cancel] * 3 + [scenario.restart]
@@ -168,4 +171,5 @@ def test_no_bookings_overlap_and_no_work_of_known_length_runs_into_anothers(make
                 scenario.check()
                 scenario.chance.choice(steps)()
                 scenario.check()
-    assert min(tally[name] for name in ("booked", "overlap", "kept off", "waiter served")) > 200
+    rarest = min(tally[name] for name in ("booked", "overlap", "kept off", "waiter served"))
+    assert rarest > 4 / 3 * len(seeds)

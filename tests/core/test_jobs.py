@@ -239,7 +239,9 @@ class World:
         self.core.check_invariants()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 60))]
+)
 def test_no_unit_is_used_twice_and_every_job_ends_in_the_history(seed):
     world = World(seed)
     steps = [world.submit, world.go] * 4 + [world.end, world.release, world.wait] * 2

@@ -282,7 +282,8 @@ def test_wait_gives_the_first_failure_and_an_unknown_id_is_named(lab):
 
 def test_a_host_whose_reporter_cannot_follow_jobs_runs_none_detached(remote):
     remote.add_host("a", 64)
-    assert "needs upgrading" in remote.run("run", "--detach", "--", "true", status=125).stderr
+    refused = remote.run("run", "--detach", "--", "true", status=125)
+    assert "its reporter cannot see the host's processes" in refused.stderr
     run = remote.spawn("run", "--", *gated("j"))
     job_id, pid, _ = started("j")
     assert (

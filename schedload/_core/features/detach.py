@@ -11,7 +11,7 @@ from schedload._core.request import Part
 _SUPERVISES = Rule(
     "a reporter that can follow a detached job",
     test=lambda host: host.job_socket is not None,
-    actual=lambda host: "its reporter needs upgrading, or cannot see the host's processes",
+    actual=lambda host: "its reporter cannot see the host's processes",
     could_pass_later=never,
 )
 
