@@ -227,8 +227,8 @@ class Service:
 
     async def _serve_queue(self) -> None:
         def steps() -> Work[None]:
-            while self.farm.is_busy:
-                self.farm.step(trio.current_time())
+            while self.farm.queue_service.is_busy:
+                self.farm.queue_service.step(trio.current_time())
                 yield
 
         try:
@@ -242,7 +242,7 @@ class Service:
     def flush(self) -> bool:
         """Carry out the scheduler's effects, and say whether any went to the store."""
         effects = self.farm.effects
-        if not self._is_serving_queue and self.farm.is_busy and not self.is_stopping:
+        if not self._is_serving_queue and self.farm.queue_service.is_busy and not self.is_stopping:
             self._is_serving_queue = True
             self.nursery.start_soon(self._serve_queue)
         while effects.errors:

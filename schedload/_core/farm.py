@@ -13,7 +13,7 @@ from schedload._core.features.metering.meter import Meter
 from schedload._core.features.metering.sums import Sums
 from schedload._core.features.shares import HOLD_LIMIT
 from schedload._core.features.track_records.outcomes import Result
-from schedload._core.holds.claims import Claims, Reconciler
+from schedload._core.holds.claims import Reconciler
 from schedload._core.holds.grants import Grants
 from schedload._core.holds.hold import Hold, lifetime
 from schedload._core.holds.owners import DEATH_SECONDS, Owner
@@ -21,7 +21,7 @@ from schedload._core.holds.records import read_hold
 from schedload._core.hosts.membership import Report
 from schedload._core.hosts.state import HostState, Topology
 from schedload._core.jobs.control import JobControl
-from schedload._core.jobs.job import TrackedJob, read_job
+from schedload._core.jobs.job import read_job
 from schedload._core.jobs.table import Jobs
 from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Kind, Refusal
@@ -38,7 +38,7 @@ from schedload._core.store_format import read_store, skipped
 from schedload._core.work import Pace, Work, finish
 from schedload._model.errors import RefusedError
 from schedload._model.fields import Fields
-from schedload._model.messages import CopyEnding, JobStart, Started
+from schedload._model.messages import CopyEnding
 from schedload._model.units import format_duration
 
 # After a restart, hosts get this long to return before a request is called impossible.
@@ -51,7 +51,7 @@ _CATCH_UP_STEPS = 6
 
 
 class Farm(FarmState):
-    """Anyone may read its members. A change that may make room must go through its methods."""
+    """Anyone may read its members. Whatever may make room must then serve the queue."""
 
     def __init__(
         self, policy: Policy, *, epoch: str = "0", wall_offset: float = 0, sums: Sums | None = None
@@ -65,9 +65,9 @@ class Farm(FarmState):
         self.sticky.is_offered = self.placer.is_offered
         grants = self._grants = Grants(self)
         jobs = self._jobs = Jobs(self, grants)
-        self._reconciler = Reconciler(self, grants, jobs)
-        self._service = QueueService(self, grants)
-        self.job_control = JobControl(self, jobs, grants, self._service)
+        service = self.queue_service = QueueService(self, grants)
+        self.reconciler = Reconciler(self, grants, jobs, service)
+        self.job_control = JobControl(self, jobs, grants, service)
         self.meter = Meter(self, sums)
         self.listings = Listings(self)
         self.desk = Desk(self, self.listings)
@@ -79,7 +79,7 @@ class Farm(FarmState):
         self.shares.set_policy(policy)
         self.counters.set_policy(policy, now)
         self.placer.set_policy(policy)
-        self._service.start_over(now)
+        self.queue_service.start_over(now)
 
     def restore(self, saved: Mapping[str, Any], now: float) -> None:
         """Load a store into a new farm. A damaged record is named in a note, and left as it is."""
@@ -107,7 +107,7 @@ class Farm(FarmState):
         finish(self._jobs.restore(jobs, now, is_whole=not skipped(saved, stored, "job")))
         finish(self.calendar.tick(now))
         if saved:
-            self.restarted_at, self._service.is_paused = now, True
+            self.restarted_at, self.queue_service.is_paused = now, True
 
     # Hosts
 
@@ -119,7 +119,7 @@ class Farm(FarmState):
         host = self.membership.join(report, interval=interval, topology=topology, now=now)
         self.counters.note_report(host, now, is_back=True)
         self._jobs.host_returned(host, now)
-        self._service.serve(now)
+        self.queue_service.serve(now)
         return host
 
     def report(self, host: HostState, report: Report, now: float) -> None:
@@ -132,11 +132,11 @@ class Farm(FarmState):
             self._jobs.host_returned(host, now)
         if report.jobs:
             self._jobs.note_use(host)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     def leave(self, host: HostState, now: float) -> None:
         self.membership.leave(host, now)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     def forget(self, key: str, now: float) -> Work[None]:
         """Drop all that is known of a host that is down."""
@@ -155,20 +155,20 @@ class Farm(FarmState):
         If it starts now, the caller should have its reporter store it.
         """
         self.calendar.add(booking, now)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     def cancel_booking(self, booking: Booking, now: float) -> None:
         self.calendar.cancel(booking, now)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     def set_pending(self, kind: str, key: str, fields: Fields | None, now: float) -> None:
         self.calendar.set_pending(kind, key, fields, now)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     def set_asked(self, booking: Booking, now: float, *, is_asked: bool) -> None:
         """Keep a host for a reservation while its reporter is asked to store that."""
         self.calendar.set_asked(booking, now, is_asked=is_asked)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     # Picking and waiting
 
@@ -180,47 +180,47 @@ class Farm(FarmState):
         old = self.ledger.find(user, request.key)
         if old and request.session and old.request.origin == request.origin:
             return old  # The owner asked again because it missed the answer.
-        if self._service.is_paused and request.parts[0].query.needs.free_cpu:
+        if self.queue_service.is_paused and request.parts[0].query.needs.free_cpu:
             # Until owners have said what they hold, room that looks free may not be.
             return Refusal(Kind.BLOCKED, "restart", "the chooser has just restarted", version=-1)
         if request.wait:
-            yield from self._service.finish_serving()
+            yield from self.queue_service.finish_serving()
         found = yield from self._grants.grant(request, request.key, now)
         if isinstance(found, Refusal):
             if found.code == HOLD_LIMIT:
                 raise RefusedError(found.reason)
         elif waiter := self.queue.find(user, request.key):
-            self._service.displace(waiter, now)
-        self._service.serve(now)
+            self.queue_service.displace(waiter, now)
+        self.queue_service.serve(now)
         return found
 
     def confirm(self, hold: Hold, now: float) -> Work[None]:
         """A new hold is safely stored, so free the one that it replaced."""
         yield from self._grants.confirm(hold, now)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     def revoke(self, hold: Hold, now: float) -> Work[None]:
         """A new hold cannot be stored or handed over, so put back the one that it replaced."""
         yield from self._grants.revoke(hold, now)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     @property
     def is_restarting(self) -> bool:
         """Whether owners or hosts are still coming back, so that a refusal may not last."""
-        return self._service.is_paused or self.awaits_hosts
+        return self.queue_service.is_paused or self.awaits_hosts
 
     @property
     def is_settling(self) -> bool:
         """Whether owners and waiters have yet to say what they held and where they stood."""
-        return self._service.is_paused
+        return self.queue_service.is_paused
 
     def wait(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
         """Queue a request that `pick` has refused. It may be served before this returns.
 
         The work may be stopped between steps, since only the last one changes anything.
         """
-        waiter = yield from self._service.add(request, refusal, now)
-        self._service.serve(now)
+        waiter = yield from self.queue_service.add(request, refusal, now)
+        self.queue_service.serve(now)
         return waiter
 
     def others_wait(self, session: str | None) -> bool:
@@ -228,8 +228,8 @@ class Farm(FarmState):
         return any(waiter.request.session != session for waiter in self.queue)
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
-        self._service.remove(waiter, now)
-        self._service.serve(now)
+        self.queue_service.remove(waiter, now)
+        self.queue_service.serve(now)
 
     # Holds
 
@@ -247,7 +247,7 @@ class Farm(FarmState):
             return False  # Its key has been given to a newer hold.
         waiter = None if session else self.queue.find(user, key)
         if waiter:
-            self._service.answer(
+            self.queue_service.answer(
                 waiter, RefusedError(f"the wait for hold {key} was cancelled"), now
             )
         if hold and session and hold.jobs:
@@ -256,7 +256,7 @@ class Farm(FarmState):
             yield from self._grants.end(hold, now, is_loss=session is None)
         if result:
             yield from self.outcomes.of_hold(user, key, result)
-        self._service.serve(now)
+        self.queue_service.serve(now)
         return bool(hold or waiter)
 
     def force_release(self, user: str, key: str, now: float) -> Work[bool]:
@@ -298,53 +298,25 @@ class Farm(FarmState):
         if hold.request.key:
             self.hold_meter.attached(hold, hold.slots[rank], now)
         self.ledger.amended(hold)
-        self._service.serve(now)
+        self.queue_service.serve(now)
         return True
 
     # Jobs
 
-    def start_job(
-        self, user: str, key: str, origin: tuple[str, int], epoch: str, start: JobStart, now: float
-    ) -> Work[Started]:
-        """Let a job start under the hold of that key and origin, which `epoch` last confirmed."""
-        started = yield from self.job_control.start(user, key, origin, start, now)
-        self._service.serve(now)
-        return started or {"state": "lapsed" if epoch == self.epoch else "later"}
-
     def start_failed(self, hold: Hold, rank: int, now: float) -> None:
         """A slot's host could not start a job, and the hold stays."""
         self.outcomes.of_start(hold, rank, now, ok=False)
-        self._service.serve(now)
-
-    def end_job(
-        self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float
-    ) -> Work[None]:
-        """The submitter has stopped following a job. `endings` has those that it knows, by rank."""
-        yield from self.job_control.end(job_id, owner, endings, now)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     def copy_ended(self, host: HostState, name: str, ending: CopyEnding, now: float) -> Work[None]:
         yield from self._jobs.reported(host, name, ending, now)
-        self._service.serve(now)
-
-    def cancel(self, name: str, by: str, running: list[TrackedJob], now: float) -> Work[bool]:
-        """Let nothing more start under this id, and have the reporters of `running` end them.
-
-        Say whether any of that is new.
-        """
-        is_new = False
-        for job in running:
-            is_new |= self._jobs.cancel(job, by)
-            yield
-        is_new |= yield from self.job_control.cancel_unstarted(name, by, now)
-        self._service.serve(now)
-        return is_new
+        self.queue_service.serve(now)
 
     def job_results(
         self, user: str, job: str, results: dict[str, Result], now: float, *, replicas: bool
     ) -> Work[None]:
         yield from self.outcomes.of_job(user, job, results, replicas=replicas, now=now)
-        self._service.serve(now)
+        self.queue_service.serve(now)
 
     def reset_records(self, key: str, app: str | None, now: float) -> Work[list[str]]:
         """Forget a host's track records, for one app or for all. Return the apps."""
@@ -356,7 +328,7 @@ class Farm(FarmState):
                 yield
         if host := self.table.hosts.get(key):
             self.table.changed(host)
-        self._service.serve(now)
+        self.queue_service.serve(now)
         return names
 
     # Owners
@@ -372,23 +344,7 @@ class Farm(FarmState):
             owner.heartbeat_channel = None
             self.owners.heard(user, session, now, DEATH_SECONDS)
 
-    def reconcile(
-        self, owner: Owner, claims: Claims, store_id: str, now: float
-    ) -> Work[tuple[list[str], list[Hold]]]:
-        """Return the keys that an owner has lost, and the holds that were taken in."""
-        found = yield from self._reconciler.reconcile(owner, claims, store_id, now)
-        self._service.serve(now)
-        return found
-
     # Time
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether the queue has work left over, for which `step` should be called soon."""
-        return self._service.is_busy
-
-    def step(self, now: float) -> None:
-        self._service.step(now)
 
     def catch_up(self) -> None:
         """Update the index a little. Call this between slices of long work, to keep picks quick."""
@@ -427,12 +383,12 @@ class Farm(FarmState):
                     yield
         yield from self._jobs.tick(now)
         if self.restarted_at is not None:
-            if self._service.is_paused and now >= self.restarted_at + _SETTLING_SECONDS:
-                self._service.is_paused = False
+            if self.queue_service.is_paused and now >= self.restarted_at + _SETTLING_SECONDS:
+                self.queue_service.is_paused = False
             if now >= self.restarted_at + _RECOVERY_SECONDS:
                 self.restarted_at = None
                 yield from self.membership.stop_awaiting(now)
-        self._service.tick(now)
+        self.queue_service.tick(now)
         yield from self.placer.index.catch_up()
         self.save_figures(now)
 

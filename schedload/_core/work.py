@@ -74,8 +74,6 @@ def rest_after(steps: int) -> float:
 class Budget:
     """A token bucket for background work. It fills with time, and is true while in credit."""
 
-    __slots__ = ("_units", "_filled_at")
-
     def __init__(self) -> None:
         self._units: float = _MOST_SAVED
         self._filled_at: float | None = None

@@ -500,12 +500,6 @@ class PoolRow(TypedDict):
     free_cpus: int
 
 
-class Shares(TypedDict):
-    configured: bool
-    accounts: list[AccountRow]
-    pools: list[PoolRow]
-
-
 class HealthRow(TypedDict):
     hostname: str
     app: str

@@ -45,11 +45,11 @@ class Driver:
 
     def settle(self):
         farm = self.farm
-        while farm.is_busy or self._unconfirmed:
+        while farm.queue_service.is_busy or self._unconfirmed:
             if self._unconfirmed:
                 finish(farm.confirm(self._unconfirmed.pop(), self.now))
             else:
-                farm.step(self.now)
+                farm.queue_service.step(self.now)
         for error in farm.effects.errors:
             raise error
 
@@ -215,7 +215,7 @@ class Driver:
         """Say what the owner "s" believes that it holds, and return the keys that are lost."""
         claims = Claims(Caller("user"), "s", list(holds), list(pending), serial)
         owner = self.farm.heartbeat("user", "s", None, self.now)
-        return self.run(self.farm.reconcile(owner, claims, "this store", self.now))[0]
+        return self.run(self.farm.reconciler.reconcile(owner, claims, "this store", self.now))[0]
 
     def release_key(self, key, session=None):
         return self.run(self.farm.release("user", key, self.now, None, session))
@@ -350,7 +350,7 @@ class Driver:
         assert len(waiters) == queue.length == sum(len(lane.waiters) for lane in queue.lanes())
         assert all(starved in waiters for starved in farm.set_aside.by_waiter)
         assert sum(map(len, queue.siblings.values())) == len(queue.buckets)
-        wakeups = farm._service._wakeups
+        wakeups = farm.queue_service._wakeups
         sleepers = {lane if lane.is_parked else lane.bucket for lane in queue.lanes()}
         assert all(wakeups.refusal_of(one) or one in wakeups.woken for one in sleepers)
         assert wakeups._refusals.keys() <= sleepers.union(queue.buckets.values())

@@ -141,7 +141,7 @@ def test_waiters_are_served_in_order_once_the_whole_of_a_large_release_is_back(c
     hold = core.pick(count=200)
     large, small = core.queue(count=200), core.queue()
     for _ in core.farm.release(hold.user, hold.key, core.now):
-        core.farm.step(core.now)
+        core.farm.queue_service.step(core.now)
     core.settle()
     assert large.hold and not small.hold
 

@@ -68,8 +68,8 @@ class Clients:
         yield from self.farm.tick(self.core.now)
 
     def step(self):
-        if self.farm.is_busy and (not self.tasks or self.chance.random() < 0.3):
-            self.farm.step(self.core.now)
+        if self.farm.queue_service.is_busy and (not self.tasks or self.chance.random() < 0.3):
+            self.farm.queue_service.step(self.core.now)
         elif self.tasks:
             task = self.chance.choice(self.tasks)
             if next(task, StopIteration) is StopIteration:
@@ -106,7 +106,7 @@ def test_steps_in_any_order_grant_nothing_twice_and_leave_no_waiter_that_fits(
         # Time passes, since a try that took many steps is not repeated at once.
         for _ in range(5):
             clients.tasks.append(clients.advance(100))
-            while clients.tasks or core.farm.is_busy:
+            while clients.tasks or core.farm.queue_service.is_busy:
                 clients.step()
     core.check_invariants()
     pair.oracle.holds = {

@@ -36,7 +36,9 @@ def start(core, hold, epoch=None, **more):
     job = {"id": hold.request.job_id, "command": "make", "serial": next(_serials), **more}
     job["copies"] = [COPY | {"rank": rank} for rank in range(len(hold.slots))]
     origin, epoch = hold.request.origin, epoch or core.farm.epoch
-    return core.run(core.farm.start_job("user", hold.key, origin, epoch, job, core.now))["state"]
+    return core.run(core.farm.job_control.start("user", hold.key, origin, epoch, job, core.now))[
+        "state"
+    ]
 
 
 def supervised(core):
@@ -197,7 +199,9 @@ class World:
 
     def cancel(self):
         farm, name = self.core.farm, f"j{self.chance.randrange(next(self.numbers) + 1)}"
-        self.core.run(farm.cancel(name, "ops", farm.job_control.unended(name), self.core.now))
+        self.core.run(
+            farm.job_control.cancel(name, "ops", farm.job_control.unended(name), self.core.now)
+        )
 
     def wait(self):
         self.core.advance(self.chance.choice([0.5, 2, 35]), step=0.5)
@@ -299,14 +303,14 @@ def test_a_cancel_reaches_a_lost_job_when_its_host_returns(core):
     start(core, ask(core, "j"))
     lose(core)
     farm = core.farm
-    assert core.run(farm.cancel("j", "ops", farm.job_control.unended("j"), core.now))
+    assert core.run(farm.job_control.cancel("j", "ops", farm.job_control.unended("j"), core.now))
     join(core)
     assert farm.effects.requests[-1][1]["cancel"] is True
 
 
 def test_a_submitter_that_has_lost_its_link_no_longer_vouches_for_the_job(core):
     start(core, ask(core, "j"))
-    core.run(core.farm.end_job("j", ("user", "j"), {}, core.now))
+    core.run(core.farm.job_control.end("j", ("user", "j"), {}, core.now))
     core.leave("a")
     for _ in range(62):
         core.farm.heartbeat("user", "j", None, core.now)

@@ -46,7 +46,7 @@ def figures(span, *names):
 
 def end(core, job_id, session=None, **ending):
     ending = {0: {"reason": "exited", "status": 0, **ending}}
-    core.run(core.farm.end_job(job_id, ("user", session or job_id), ending, core.now))
+    core.run(core.farm.job_control.end(job_id, ("user", session or job_id), ending, core.now))
 
 
 def test_a_scripted_day_matches_the_known_answer_within_one_percent(make, file):
@@ -117,7 +117,7 @@ def test_copies_that_are_said_to_end_twice_at_once_count_once(core, file):
     core.advance(10)
     ending = {"reason": "exited", "status": 0, "elapsed": 10, "cpu_time": 3}
     endings = dict.fromkeys(range(40), ending)
-    works = [core.farm.end_job("j", ("user", "j"), endings, core.now) for _ in range(2)]
+    works = [core.farm.job_control.end("j", ("user", "j"), endings, core.now) for _ in range(2)]
     assert len(list(itertools.zip_longest(*works))) > 3
     assert figures(spans(core, file)[USER], "cpu_used", "cpu_unused") == [120, 280]
 
@@ -244,7 +244,7 @@ def test_jobs_that_share_a_slot_count_their_use_and_its_spare_time_once(core, fi
         job = {"id": job_id, "command": "make", "serial": 1000 + pid}
         job["copies"] = [COPY | {"rank": 0, "session": pid}]
         origin, epoch = hold.request.origin, core.farm.epoch
-        core.run(core.farm.start_job("user", hold.key, origin, epoch, job, core.now))
+        core.run(core.farm.job_control.start("user", hold.key, origin, epoch, job, core.now))
         core.report("a", jobs={hold.job_name(0): (1, 0)})
 
     def wait():

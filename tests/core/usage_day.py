@@ -128,7 +128,7 @@ class Player:
             job = {"id": f"j{number}", "command": "x", "serial": 2}
             job["copies"] = [_COPY | {"session": number + 1}]
             origin, epoch = hold.request.origin, core.farm.epoch
-            core.run(core.farm.start_job(task.user, hold.key, origin, epoch, job, core.now))
+            core.run(core.farm.job_control.start(task.user, hold.key, origin, epoch, job, core.now))
             core.introduce_jobs()
         self.report(task.host)
 
@@ -138,7 +138,7 @@ class Player:
             ending = {"reason": "exited", "status": 0, "elapsed": seconds}
             ending["cpu_time"] = task.load * seconds
             owner = task.user, f"s{number}"
-            core.run(core.farm.end_job(f"j{number}", owner, {0: ending}, core.now))
+            core.run(core.farm.job_control.end(f"j{number}", owner, {0: ending}, core.now))
         core.release(hold)
         self.report(task.host)
 

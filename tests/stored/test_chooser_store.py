@@ -122,7 +122,7 @@ def test_new_records_are_written_as_the_release_wrote_them():
     core.farm.calendar.add(booking, core.now)
     hold = core.pick(user="ann", classes="sim", sticky=100, job_id="j", session="s")
     core.advance(10)
-    core.run(core.farm.cancel("j", "ann", [], core.now))
+    core.run(core.farm.job_control.cancel("j", "ann", [], core.now))
     core.farm.save_figures(core.now, everything=True)
     written = core.farm.effects.changes
     assert hold not in core.holds()

@@ -129,7 +129,8 @@ async def beat(session: Session, given: Message, now: float) -> Message:
     if "holds" in given:
         pending, serial = given.get("pending", []), given.get("serial", 0)
         claims = Claims(session.caller, name, given["holds"], pending, serial, given.get("running"))
-        lost, adopted = await service.run(farm.reconcile(owner, claims, service.store_id, now))
+        work = farm.reconciler.reconcile(owner, claims, service.store_id, now)
+        lost, adopted = await service.run(work)
         await service.run(_watch_again(service, adopted))
         with suppress(RefusedError):  # The owner must still hear what it has lost.
             await service.commit()

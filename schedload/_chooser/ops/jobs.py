@@ -32,11 +32,11 @@ _MOST_ETCD_BYTES = 350_000
 def start(session: Session, given: Message, now: float) -> Work[tuple[Started, bool]]:
     """Return the answer, and whether the store must have the job before it is sent."""
     farm, user = session.service.farm, session.caller.user
-    origin, job = (given["session"], given["serial"]), given["job"]
+    key, origin, job = given["key"], (given["session"], given["serial"]), given["job"]
     if session.service.settings.etcd and len(msgpack.packb(job)) > _MOST_ETCD_BYTES:
         raise RefusedError("with etcd, a job can have about 3,000 copies, or fewer with logs")
-    started = yield from farm.start_job(user, given["key"], origin, given["epoch"], job, now)
-    hold = farm.ledger.find(user, given["key"])
+    started = yield from farm.job_control.start(user, key, origin, given["epoch"], job, now)
+    hold = farm.ledger.find(user, key)
     # Any other job can do without the store: its submitter claims it after a restart.
     return started, bool(hold and (hold.exclusive or job.get("detached")))
 
@@ -67,7 +67,7 @@ def end(session: Session, given: Message, now: float) -> Work[None]:
     read = ((parse_count(one.get("rank"), "rank"), read_ending(one)) for one in given["endings"])
     endings = dict((yield from collect(read, 30)))
     owner = session.caller.user, given["session"]
-    yield from session.service.farm.end_job(given["id"], owner, endings, now)
+    yield from session.service.farm.job_control.end(given["id"], owner, endings, now)
 
 
 async def end_job(session: Session, given: Message, now: float) -> None:
@@ -170,7 +170,7 @@ async def cancel(session: Session, given: Message, now: float) -> None:
     """List the copies that still run, after waiting up to `seconds` for one of them to end."""
     service, seconds = session.service, min(given.get("seconds", 0), _LONGEST_POLL_SECONDS)
     name, caller, token = given["id"], session.caller, session.token
-    farm, control = service.farm, service.farm.job_control
+    control = service.farm.job_control
     if user := control.user_of(name):
         if user != caller.user and not caller.admin:
             raise AuthError(
@@ -180,7 +180,7 @@ async def cancel(session: Session, given: Message, now: float) -> None:
         # A shared token does not prove its user's name, so it cannot end a running job.
         is_proven = caller.admin or not (token and token.shared)
         doomed = [job for job in control.unended(name) if job.user == user and is_proven]
-        if await service.run(farm.cancel(name, caller.user, doomed, trio.current_time())):
+        if await service.run(control.cancel(name, caller.user, doomed, trio.current_time())):
             session.audit("cancel", f"cancelled {name} of {user}")
         with suppress(RefusedError):  # It is cancelled, and the store is mended when it can be.
             await service.commit()

@@ -59,8 +59,6 @@ def taken_by(slots: list[Slot], sign: int = 1) -> tuple[float, int, int, int]:
 class Held:
     """Running totals of `Amounts`."""
 
-    __slots__ = ("cpus", "mem", "gpus", "jobs")
-
     def __init__(self) -> None:
         self.cpus: float = 0
         self.mem = self.gpus = self.jobs = 0

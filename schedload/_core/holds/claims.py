@@ -13,6 +13,7 @@ from schedload._core.holds.owners import Owner
 from schedload._core.holds.records import add_slots
 from schedload._core.jobs.table import Jobs
 from schedload._core.policy import DEFAULT_ACCOUNT
+from schedload._core.queue.service import QueueService
 from schedload._core.request import Caller, Request
 from schedload._core.state import FarmState
 from schedload._core.store_format import parse_born
@@ -71,8 +72,8 @@ class Claims(NamedTuple):
 
 
 class Reconciler:
-    def __init__(self, farm: FarmState, grants: Grants, jobs: Jobs) -> None:
-        self._farm, self._grants, self._jobs = farm, grants, jobs
+    def __init__(self, farm: FarmState, grants: Grants, jobs: Jobs, service: QueueService) -> None:
+        self._farm, self._grants, self._jobs, self._service = farm, grants, jobs, service
 
     def reconcile(
         self, owner: Owner, claims: Claims, store_id: str, now: float
@@ -96,6 +97,7 @@ class Reconciler:
                 lost.append(claim["hold_key"])
             if pace.is_due(250):
                 yield
+        self._service.serve(now)
         return lost, adopted
 
     def _end_unlisted(

@@ -115,16 +115,16 @@ class JobControl:
     # Changes
 
     def start(
-        self, user: str, key: str, origin: tuple[str, int], start: JobStart, now: float
-    ) -> Work[Started | None]:
-        """None if there is no such hold."""
+        self, user: str, key: str, origin: tuple[str, int], epoch: str, start: JobStart, now: float
+    ) -> Work[Started]:
+        """Let a job start under the hold of that key and origin, which `epoch` last confirmed."""
         hold, jobs = self._farm.ledger.find(user, key), self._jobs
         if error := self._submissions.refusal(start["id"]):
             raise error
         if hold and hold.request.origin != origin:
             raise key_taken(key)
         if hold is None:
-            return None
+            return {"state": "lapsed" if epoch == self._farm.epoch else "later"}
         copies = yield from jobs.read_copies(hold, start)
         hosts = [hold.slots[copy.start["rank"]].host for copy in copies]
         if hold not in self._farm.ledger or hold.is_released:
@@ -137,6 +137,7 @@ class JobControl:
         job = next((job for job in hold.jobs if job.id == start["id"]), None)
         if job is None:  # Otherwise the client is asking again, having missed the answer.
             job = jobs.start(hold, start, copies, now)
+            self._service.serve(now)
         reporters = [
             (*socket[:2], job.name_at_wrapper(copy)) if socket and copy.is_supervised else None
             for socket, copy in zip((host.job_socket for host in hosts), copies, strict=True)
@@ -146,19 +147,34 @@ class JobControl:
     def end(
         self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float
     ) -> Work[None]:
+        """The submitter has stopped following a job. `endings` has those that it knows, by rank."""
         job = self._jobs.find(job_id)
         if job and (job.user, job.session) == owner:
             known = {one: end for one in job.copies if (end := endings.get(one.start["rank"]))}
             yield from self._jobs.end_copies(job, known, now)
             yield from self._jobs.abandon(job, now)
+        self._service.serve(now)
 
     def recall_batch(self, name: str, user: str, now: float) -> None:
+        """Note an unfinished batch that only the history knows, so that it can be cancelled."""
         if self._jobs.user_of(name) is None:
             request = Request((), Caller(user), DEFAULT_ACCOUNT, {"batch": name}, now)
             self._submissions.remember(name, request)
 
-    def cancel_unstarted(self, name: str, by: str, now: float) -> Work[bool]:
-        """Let nothing more start under this id, and say whether that is new."""
+    def cancel(self, name: str, by: str, running: list[TrackedJob], now: float) -> Work[bool]:
+        """Let nothing more start under this id, and have the reporters of `running` end them.
+
+        Say whether any of that is new.
+        """
+        is_new = False
+        for job in running:
+            is_new |= self._jobs.cancel(job, by)
+            yield
+        is_new |= yield from self._cancel_unstarted(name, by, now)
+        self._service.serve(now)
+        return is_new
+
+    def _cancel_unstarted(self, name: str, by: str, now: float) -> Work[bool]:
         submissions, user = self._submissions, self.user_of(name)
         request = submissions.requests.get(name)
         is_batch = name in self._jobs.by_batch or (request and request.job_id != name)

@@ -49,11 +49,6 @@ def slot_on(host: HostState, state: HostState, needs: Needs) -> Slot:
 class Attempt:
     """With `is_real`, a slot that it takes is charged to the host. Otherwise only to a draft."""
 
-    __slots__ = (
-        "request", "table", "policy", "now", "horizon", "is_real", "version", "pace", "topics",
-        "taken_on", "load_taken", "most_load", "given_back", "_replacing", "_drafts",
-    )  # fmt: skip
-
     def __init__(
         self,
         request: Request,

@@ -45,11 +45,6 @@ class Pipeline(NamedTuple):
 class PartRules:
     """All the rules that apply to one part in one attempt."""
 
-    __slots__ = (
-        "attempt", "part", "compiled", "live", "groupings", "preferences", "favoured", "cost",
-        "blocked_by", "_lasting",
-    )  # fmt: skip
-
     def __init__(
         self, pipeline: Pipeline, attempt: Attempt, part: Part, compiled: CompiledQuery
     ) -> None:

@@ -51,8 +51,6 @@ class Waiter:
 
 
 class Lane:
-    __slots__ = ("bucket", "priority", "member", "waiters", "place", "is_parked")
-
     def __init__(self, bucket: Bucket, priority: int, member: tuple[str, str]) -> None:
         self.bucket = bucket
         self.priority = priority

@@ -336,6 +336,7 @@ class QueueService:
 
     @property
     def is_busy(self) -> bool:
+        """Whether there is work left over, for which `step` should be called soon."""
         if self._background:
             return True
         return bool(self._pass or self._farm.queue.length) and self._has_serving

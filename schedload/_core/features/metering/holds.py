@@ -49,8 +49,6 @@ _SlotUses = dict[Slot, dict[int, _ProcessUse]]
 class _Brief:
     """The sum of plain holds that began and ended between two samples."""
 
-    __slots__ = ("first", "last", "cpu", "mem", "grants", "wait_total", "wait_max")
-
     def __init__(self, first: float) -> None:
         self.first = self.last = first
         self.cpu = self.mem = self.grants = self.wait_total = self.wait_max = 0.0
