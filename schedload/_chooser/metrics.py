@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter as Tally
-from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -28,6 +27,9 @@ from schedload._core.work import Work, chunks, collect
 _PICK_BUCKETS = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0025, 0.01, 0.025, 0.1, 1)
 _HOST_STATES = ("up", "reserved", "drained", "slow", "gone")
 
+# A name, a meaning, a label, and a value for each value of the label; or None, and one value.
+_Gauge = tuple[str, str, str | None, Any]
+
 
 def _state(host: HostState) -> str:
     if host.slow:
@@ -37,7 +39,9 @@ def _state(host: HostState) -> str:
     return "up" if host.unreserved else "reserved"
 
 
-def _gauge(name: str, meaning: str, label: str, values: dict[str, float]) -> Metric:
+def _family(name: str, meaning: str, label: str | None, values: Any) -> Metric:
+    if label is None:
+        return GaugeMetricFamily("schedload_" + name, meaning, values)
     family = GaugeMetricFamily("schedload_" + name, meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
@@ -77,7 +81,7 @@ class Metrics(Collector):
     def answered(self, outcome: str) -> None:
         self._picks.labels(outcome).inc()
 
-    def _read_farm(self) -> Work[dict[str, Any]]:
+    def _read_farm(self) -> Work[list[_Gauge]]:
         farm, now = self._service.farm, trio.current_time()
         listings, load, cpus = farm.listings, {}, {}
         states = dict.fromkeys(_HOST_STATES, 0)
@@ -89,35 +93,28 @@ class Metrics(Collector):
             yield
         states["gone"] = len(farm.table.names) - len(load)
         health = yield from collect(health_rows(farm, troubled_only=True), 5)
-        return {
-            "leader": self._service.is_leading(now),
-            "holds": len(farm.ledger),
-            "waiters": farm.queue.length,
-            "states": states,
-            "load": load,
-            "cpus": cpus,
-            "used": farm.resources.counters_held(),
-            "pools": (yield from listings.pool_rows()),
-            "accounts": (yield from listings.share_rows(now)) if farm.policy.accounts else [],
-            "troubled": Tally(row["app"] for row in health if row),
-        }
-
-    def collect(self) -> Iterator[Metric]:
-        farm = trio.from_thread.run(self._service.run, self._read_farm(), trio_token=self._loop)
-        yield GaugeMetricFamily("schedload_leader", "1 while it serves clients", farm["leader"])
-        yield GaugeMetricFamily("schedload_holds", "Holds in force", farm["holds"])
-        yield GaugeMetricFamily("schedload_waiters", "Requests in the queue", farm["waiters"])
-        yield _gauge("hosts", "Hosts by state", "state", farm["states"])
-        yield _gauge("host_load", "Measured load plus holds", "host", farm["load"])
-        yield _gauge("host_cpus", "CPUs", "host", farm["cpus"])
-        yield _gauge("counter_used", "Held units of a farm-wide counter", "counter", farm["used"])
-        yield _gauge(
-            "troubled_hosts", "Hosts with a poor record for an app", "app", farm["troubled"]
-        )
+        used, troubled = farm.resources.counters_held(), Tally(row["app"] for row in health if row)
+        pools: Any = yield from listings.pool_rows()
+        accounts: Any = (yield from listings.share_rows(now)) if farm.policy.accounts else []
+        gauges: list[_Gauge] = [
+            ("leader", "1 while it serves clients", None, self._service.is_leading(now)),
+            ("holds", "Holds in force", None, len(farm.ledger)),
+            ("waiters", "Requests in the queue", None, farm.queue.length),
+            ("hosts", "Hosts by state", "state", states),
+            ("host_load", "Measured load plus holds", "host", load),
+            ("host_cpus", "CPUs", "host", cpus),
+            ("counter_used", "Held units of a farm-wide counter", "counter", used),
+            ("troubled_hosts", "Hosts with a poor record for an app", "app", troubled),
+        ]
         for label, rows, columns in (
-            ("pool", farm["pools"], ("hosts", "cpus", "free_cpus")),
-            ("account", farm["accounts"], ("weight", "held", "deserved", "waiting")),
+            ("pool", pools, ("hosts", "cpus", "free_cpus")),
+            ("account", accounts, ("weight", "held", "deserved", "waiting")),
         ):
             for column in columns:
                 values = {row[label]: row[column] for row in rows}
-                yield _gauge(f"{label}_{column}", f"The {column} of each {label}", label, values)
+                gauges.append((f"{label}_{column}", f"The {column} of each {label}", label, values))
+        return gauges
+
+    def collect(self) -> list[Metric]:
+        gauges = trio.from_thread.run(self._service.run, self._read_farm(), trio_token=self._loop)
+        return [_family(*gauge) for gauge in gauges]

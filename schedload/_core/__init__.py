@@ -18,7 +18,7 @@ What always holds between events:
 - A hold stays in the ledger while a job runs under it, unless it is forced or the job is lost. A
   lost job that is seen again is charged again, even past a counter's total (jobs/).
 - A request has all of its slots or none.
-- No waiter fits, once `Farm.is_busy` is false and the queue has had its budget.
+- No waiter fits, once `QueueService.is_busy` is false and the queue has had its budget.
 
 A function that returns `Work` runs in steps, and anything may happen between two of them: see
 `work.py`. Drive it to its end.

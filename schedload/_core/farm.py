@@ -214,15 +214,6 @@ class Farm(FarmState):
         """Whether owners and waiters have yet to say what they held and where they stood."""
         return self.queue_service.is_paused
 
-    def wait(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
-        """Queue a request that `pick` has refused. It may be served before this returns.
-
-        The work may be stopped between steps, since only the last one changes anything.
-        """
-        waiter = yield from self.queue_service.add(request, refusal, now)
-        self.queue_service.serve(now)
-        return waiter
-
     def others_wait(self, session: str | None) -> bool:
         """Whether anyone but this owner is in the queue."""
         return any(waiter.request.session != session for waiter in self.queue)

@@ -86,5 +86,5 @@ class FarmState:
         if self.awaits_hosts or (self.restarted_at is not None and request.wait):
             return
         check_names(request, self.table, self.policy)
-        if refusal := (yield from why_never(self.placer, request, now)):
-            raise NoMatchError(refusal.reason)
+        if reason := (yield from why_never(self.placer, request, now)):
+            raise NoMatchError(reason)

@@ -169,7 +169,7 @@ class Driver:
         found = self._pick(request)
         if not isinstance(found, Refusal):
             return Served(found)
-        waiter = finish(self.farm.wait(request, found, self.now))
+        waiter = finish(self.farm.queue_service.add(request, found, self.now))
 
         def answered():
             self._answered.append(waiter)

@@ -37,7 +37,7 @@ class Clients:
             found = yield from self.farm.pick(request, core.now)
             if isinstance(found, Refusal):
                 yield
-                waiter = yield from self.farm.wait(request, found, core.now)
+                waiter = yield from self.farm.queue_service.add(request, found, core.now)
                 self.pair.asked_by[waiter] = asked._replace(allow_none=True)
                 waiter.on_answer = lambda: (
                     waiter.hold and self.tasks.append(self._store(waiter.hold))

@@ -20,7 +20,7 @@ from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.match import host_classes
 from schedload._core.queue.buckets import Waiter
-from schedload._core.reports.listings import hold_row, waiter_row
+from schedload._core.reports.listings import hold_row, waiting_row
 from schedload._core.request import WHOLE_FARM, Selection
 from schedload._core.work import STEP, Stream, T, Work, collect
 from schedload._model.fields import DERIVED_FIELDS, Fields, without_expired, without_nil
@@ -163,7 +163,8 @@ async def holds(session: Session, given: Message, now: float) -> Message:
     if given.get("reasons"):  # `ps` gives the reasons of the waiters that are jobs.
         found = await with_reasons(session, waiting, lambda request: not request.job_id)
         more = {waiter: {"reason": reason, "place": place} for waiter, reason, place in found}
-    await session.send_rows({**waiter_row(one, now), **more.get(one, {})} for one in waiting)
+    rows = ({**waiting_row(one.request, one.key, now), **more.get(one, {})} for one in waiting)
+    await session.send_rows(rows)
     return {"op": "ok", "held": len(farm.ledger), "waiting": farm.queue.length}
 
 

@@ -131,7 +131,7 @@ async def _wait_or_fail(
         if given.get("explain", True):
             await session.run_read_only(farm.check_possible(request, now))
         raise NoHostError(none_free)
-    waiter = await session.run_read_only(farm.wait(request, refusal, trio.current_time()))
+    waiter = await session.run_read_only(farm.queue_service.add(request, refusal, service.now()))
     try:
         service.flush()
         await _stand_in_line(session, farm, waiter, now + seconds, given.get("progress", False))

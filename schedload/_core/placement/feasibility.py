@@ -5,8 +5,7 @@ from __future__ import annotations
 from schedload._core.placement.attempt import EMPTY
 from schedload._core.placement.cover import Cover, Shortfall, cover
 from schedload._core.placement.pipeline import PartRules
-from schedload._core.placement.place import ROOM, Placer
-from schedload._core.placement.rule import Kind, Refusal
+from schedload._core.placement.place import Placer
 from schedload._core.request import Request
 from schedload._core.work import Work
 from schedload._expr.expression import compile_expression
@@ -33,17 +32,16 @@ def _reason(shortfall: Shortfall, parts: list[PartRules]) -> str:
     return f"this needs {slots}{where}, and the farm has only {shortfall.room:g}"
 
 
-def why_never(placer: Placer, request: Request, now: float) -> Work[Refusal | None]:
-    """A refusal if it is certain that waiting could never help."""
+def why_never(placer: Placer, request: Request, now: float) -> Work[str | None]:
+    """The reason, if it is certain that waiting could never help."""
     attempt = placer.attempt(request, now, EMPTY)
     if refusal := placer.check_quotas(attempt):
-        return refusal._replace(kind=Kind.NEVER)
+        return refusal.reason
     parts = yield from placer.rules_for_all(attempt)
     hosts = []
-    for index, part in enumerate(parts):
+    for part in parts:
         if name := _missing_from_rating(part):
-            reason = f"the rating needs the field {name}, which no host has"
-            return Refusal(Kind.NEVER, "rating", reason, index)
+            return f"the rating needs the field {name}, which no host has"
         yield from part.get_ready()
         hosts.append(placer.index.considered(part.compiled.query.selection))
 
@@ -61,4 +59,4 @@ def why_never(placer: Placer, request: Request, now: float) -> Work[Refusal | No
     found = yield from cover(parts, hosts)
     if isinstance(found, Cover) or not found.is_certain:
         return None
-    return Refusal(Kind.NEVER, ROOM, _reason(found, parts), found.part)
+    return _reason(found, parts)

@@ -105,7 +105,6 @@ class Kind(enum.Enum):
     BLOCKED = enum.auto()
     # The same, but another caller could have it.
     CALLER_BLOCKED = enum.auto()
-    NEVER = enum.auto()
 
 
 class Refusal(NamedTuple):

@@ -49,7 +49,10 @@ class QueueService:
     # Joining and leaving
 
     def add(self, request: Request, refusal: Refusal, now: float) -> Work[Waiter]:
-        """Queue a request that has just been refused. Raise if it could never be served."""
+        """Queue a request that `Farm.pick` has refused. Raise if it could never be served.
+
+        It may be served before this returns. Only the last step changes anything.
+        """
         queue, user = self._farm.queue, request.caller.user
         if (
             self._shape_of(request).asked not in queue.siblings
@@ -77,6 +80,7 @@ class QueueService:
             )
             if earlier or has_missed:
                 self._wakeups.wake(sleeper)
+        self.serve(now)
         return waiter
 
     def _shape_of(self, request: Request, *, is_apart: bool = False) -> Shape:

@@ -16,32 +16,20 @@ from schedload._core.placement.capacity import capacity, rooms_for
 from schedload._core.placement.devices import usable
 from schedload._core.placement.pipeline import PartRules
 from schedload._core.policy import DEFAULT_ACCOUNT
-from schedload._core.queue.buckets import Waiter
 from schedload._core.request import Caller, Needs, Part, Query, Request, Selection
 from schedload._core.state import FarmState
 from schedload._core.work import Pace, Stream, Work
 from schedload._model.errors import NoMatchError, RefusedError, recast
 from schedload._model.fields import Fields
 from schedload._model.keywords import parse_host
-from schedload._model.messages import (
-    AccountRow,
-    Capacity,
-    HoldRow,
-    PoolCapacity,
-    PoolRow,
-    SlotsRow,
-)
+from schedload._model.messages import AccountRow, Capacity, HoldRow, PoolCapacity, PoolRow, SlotsRow
 from schedload._model.text import some_of
 from schedload._model.units import MAX_NUMBER
 
 _MOST_NAMED = 20
 
 
-def waiter_row(waiter: Waiter, now: float) -> HoldRow:
-    return _waiting_row(waiter.request, waiter.key, now)
-
-
-def _waiting_row(request: Request, key: str, now: float) -> HoldRow:
+def waiting_row(request: Request, key: str, now: float) -> HoldRow:
     return {
         "key": key,
         "user": request.caller.user,
@@ -64,7 +52,7 @@ def _waiting_row(request: Request, key: str, now: float) -> HoldRow:
 
 
 def hold_row(hold: Hold, now: float) -> HoldRow:
-    return _waiting_row(hold.request, hold.key, hold.granted_at) | {
+    return waiting_row(hold.request, hold.key, hold.granted_at) | {
         "state": "held",
         "hostnames": hold.hostnames,
         "load": sum(slot.load for slot in hold.slots),
