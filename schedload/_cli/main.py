@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import ExitStack
@@ -83,7 +84,12 @@ def _main(program: str, words: list[str], line: CommandLine) -> int:
 
 def _entry(program: str, implied: list[str], argv: Sequence[str] | None) -> int:
     words = [*implied, *(sys.argv[1:] if argv is None else argv)]
-    return exit_status(program, lambda: _main(program, words, CommandLine()))
+    status = exit_status(program, lambda: _main(program, words, CommandLine()))
+    # Shutting Python down takes a fifth of `rschedule best`. All output has been flushed, so skip
+    # that, unless a caller gave `argv` or some module may have registered an exit handler.
+    if argv is None and not status and "atexit" not in sys.modules:
+        os._exit(0)
+    return status
 
 
 def rschedule(argv: Sequence[str] | None = None) -> int:

@@ -216,6 +216,8 @@ class RatedHost(TypedDict):
 
 class Explanation(TypedDict):
     outcome: Literal["chosen", "not_now", "impossible"]
+    # The first line of `text`.
+    heading: str
     text: str
     hostname: str | None
     hostnames: list[str]

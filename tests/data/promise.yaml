@@ -39,6 +39,7 @@ groups:
   picked: addresses cpu_sets gpus hostname hostnames key
   explanation:
     conditions conditions.condition conditions.removed hostname hostnames hosts nearest notes
+    (heading)
     outcome remaining runner_up runner_up.hostname runner_up.rating runner_up.terms text winner
     winner.hostname winner.rating winner.terms
   booking: comment from hostname id kind running until user
@@ -262,7 +263,7 @@ json:
   rschedule explain --match, Client.explain --match:
     OBJECT conditions conditions.condition conditions.removed hostname hostnames hosts nearest
     nearest.fails nearest.fails.actual nearest.fails.condition nearest.hostname notes outcome
-    remaining runner_up text winner
+    remaining runner_up text winner (heading)
   POST explain -> 200: OBJECT $explanation
   POST best -> 200: OBJECT $picked
   POST best -> 400: OBJECT code field message $error (parts)

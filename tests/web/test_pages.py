@@ -259,6 +259,7 @@ def check_text_and_place_are_kept(page, site):
     page.get_by_label("CPUs").fill("100000")
     page.keyboard.press("Enter")
     expect(page.locator(".verdict.failed")).to_be_in_viewport()
+    expect(page.locator(".verdict.failed")).to_contain_text("no host can ever take this request")
 
 
 def test_on_a_phone_with_a_waiting_hold_and_odd_addresses(farm, page):

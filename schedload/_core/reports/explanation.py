@@ -60,6 +60,7 @@ class Explainer:
             explanation["notes"] += self.waiter_notes(waiter)
         elif key and not is_held:
             explanation["notes"] += [f"no waiter has the key {key}, so this is about a new request"]
+        explanation["heading"] = heading
         explanation["text"] = f"{heading}\n{as_text(explanation)}".rstrip()
         return explanation
 
@@ -101,6 +102,7 @@ class Explainer:
             "remaining": 0,
             "conditions": [],
             "nearest": [],
+            "heading": "",
             "text": "",
         }
         return explanation, part

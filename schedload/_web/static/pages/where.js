@@ -42,7 +42,7 @@ function verdict({ explanation, fits }) {
   if (explanation.outcome === "not_now") {
     return h("p.verdict.slow", h("strong", "It would wait."), "The farm can run it, but not at this moment.");
   }
-  return h("p.verdict.failed", h("strong", "It can never run on this farm."), explanation.text.split("\n")[0]);
+  return h("p.verdict.failed", h("strong", "It can never run on this farm."), explanation.heading);
 }
 
 function reasons({ hosts, remaining, conditions, nearest, winner, runner_up: second, notes }) {
