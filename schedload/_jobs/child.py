@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from _weakrefset import WeakSet  # `weakref` imports more.
 from collections.abc import Sequence
 from io import FileIO
+from weakref import WeakSet
 
 from schedload._jobs.wrapper.processes import own_environment
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from _queue import SimpleQueue  # `queue` imports more.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
 from schedload._client import starting, steps

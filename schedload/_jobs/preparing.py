@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import threading
 from collections.abc import Callable, Mapping
 from time import sleep
@@ -12,7 +13,7 @@ from schedload._client.owned_hold import OwnedHold
 from schedload._jobs import ssh_failures
 from schedload._jobs.environment import slot_variables
 from schedload._jobs.job import StartError
-from schedload._jobs.ssh_options import find_program, shared_argv, ssh_argv
+from schedload._jobs.ssh_options import shared_argv, ssh_argv
 from schedload._jobs.ssh_transport import RUNNER, ConnectionBroken, WrapperConnection
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import UsageError
@@ -116,7 +117,7 @@ def log_in(
 
     `opened` is given each connection that is tried, and says whether it is still wanted.
     """
-    if address and not find_program(context.ssh[0]):
+    if address and not shutil.which(context.ssh[0]):
         raise UsageError(f"there is no program {context.ssh[0]}; name your ssh with --ssh")
 
     def greeted(login: list[str] | None) -> WrapperConnection:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
@@ -36,15 +37,8 @@ _FLAGS_WITH_VALUES = "BbcDEeFIiJLlmOoPpQRSWw"
 _known: dict[tuple[str, ...], list[str]] = {}
 
 
-def find_program(name: str) -> str | None:
-    """As shutil.which, which is slow to import."""
-    folders = [""] if "/" in name else os.environ.get("PATH", os.defpath).split(":")
-    paths = (os.path.join(folder, name) for folder in folders)
-    return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
-
-
 def is_ssh(name: str) -> bool:
-    path = os.path.realpath(find_program(name) or "/")
+    path = os.path.realpath(shutil.which(name) or "/")
     if os.path.basename(path) != "ssh" or not os.access(path, os.R_OK):
         return False
     with open(path, "rb") as file:

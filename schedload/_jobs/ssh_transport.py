@@ -9,8 +9,8 @@ import signal
 import sys
 import threading
 from _frozen_importlib_external import MAGIC_NUMBER, SourceFileLoader
-from _queue import SimpleQueue
 from functools import cache
+from queue import SimpleQueue
 
 from schedload._jobs import ssh_failures
 from schedload._jobs.child import Child

@@ -13,7 +13,7 @@ import schedload
 from schedload._chooser.auth.certificates import make_certificate
 from schedload._chooser.config import EtcdSettings
 from schedload._chooser.storage.etcd import Etcd
-from schedload._chooser.storage.etcd_errors import EtcdError
+from schedload._chooser.storage.etcd_errors import EtcdError, answer_of
 from schedload._chooser.storage.etcd_room import RoomGauge
 from tests.daemons import BIN, eventually, free_port
 from tests.etcd import Operator, needs_etcd, start_etcd
@@ -178,3 +178,16 @@ def test_bad_settings_stop_the_start_and_show_no_password(cluster, etcd, words):
     (cluster.folder / "chooser.yaml").write_text(f"etcd: {etcd}")
     said = cluster.run("--port", free_port(), program="slchoosed", status=2).stderr
     assert words in said and SECRET not in said
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"code": 14, "message": "etcdserver: no leader"},
+        {"error": {"grpc_code": 14, "message": "etcdserver: no leader"}},
+    ],
+)
+def test_any_other_refusal_by_etcd_is_quoted_and_may_pass(answer):
+    with pytest.raises(EtcdError, match=r"HTTP 503, etcdserver: no leader$") as raised:
+        answer_of("http://127.0.0.1:1", httpx.Response(503, json=answer))
+    assert not raised.value.is_lasting

@@ -161,3 +161,11 @@ def test_a_claim_on_an_invented_host_changes_nobody_elses_answers(farm):
     assert "unknown host invented" in farm.run("best", "--host", "invented", status=3).stderr
     assert [row["hostname"] for row in farm.json("status")["hosts"]] == ["a"]
     assert "invented" not in farm.run("status").stdout
+
+
+def test_only_an_exclusive_grant_is_logged(farm):
+    farm.add_host("a", gpus=1)
+    client = farm.client()
+    client.best(hold_key="plain")
+    client.best(hold_key="device", gpus=1)
+    assert " holds a as device\n" in farm.chooser.log and "as plain" not in farm.chooser.log

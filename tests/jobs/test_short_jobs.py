@@ -61,6 +61,16 @@ def test_none_is_told_of_an_earlier_jobs_slot(remote, earlier, later, seen):
     assert words_in("ran") == [seen] * 10
 
 
+def test_one_that_follows_short_ones_is_cancelled_through_its_reporter(lab):
+    write_jobs(*["true"] * 60, gated("last")[-1])
+    batch = lab.spawn("batch", "jobs", "--max-jobs", 1)
+    job_id, pid, _ = started("last")
+    # Had the batch not named the reporter to the wrapper, only a login could end the job.
+    lab.run("cancel", job_id, "--ssh", "false")
+    assert have_ended([pid]) and lab.row(job_id)["reason"] == "cancelled"
+    assert batch.wait(PATIENCE) == 1
+
+
 def test_a_syntax_error_is_in_the_jobs_output(remote):
     remote.add_host("a", 2)
     write_jobs('echo "x')

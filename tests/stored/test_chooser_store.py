@@ -325,6 +325,15 @@ def test_only_a_store_whose_version_cannot_be_read_is_refused():
                 check_version(saved, "here")
 
 
+@pytest.mark.parametrize("caller", [["ann", "desk"], ["ann", "desk", 1, "more"]])
+def test_a_list_of_the_wrong_length_is_named_and_skipped(caller):
+    records, key = records_of(LATEST), "hold/3/ann/timed"
+    core = restored(records | {key: records[key] | {"caller": caller}})
+    (note,) = core.notes()
+    assert note.startswith(f"the stored record {key} is skipped: caller must be a list of 3")
+    assert core.farm.ledger.find("bob", "bound")
+
+
 def test_a_hold_that_has_lost_its_slots_is_named_and_skipped():
     records, key = records_of(LATEST), "hold/3/ann/timed"
     options = records[key]["options"] | {"group": "new"}

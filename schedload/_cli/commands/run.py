@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -16,7 +17,7 @@ from schedload._client.blocking import block
 from schedload._jobs.job import Job
 from schedload._jobs.launch import Launcher, job_request, warn
 from schedload._jobs.signals import Forwarding, raw_terminal, window_size
-from schedload._jobs.ssh_options import find_program, is_ssh
+from schedload._jobs.ssh_options import is_ssh
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.messages import EndedSubmission, Waiting
@@ -115,10 +116,10 @@ def _comparer(call: Call) -> list[str]:
     if (given := call.values.get("compare_with")) is None:
         return []
     try:
-        words = [given] if find_program(given) else shlex.split(given)
+        words = [given] if shutil.which(given) else shlex.split(given)
     except ValueError as error:
         raise UsageError(f"cannot read --compare-with {brief(given)}: {error}") from None
-    if not words or not find_program(words[0]):
+    if not words or not shutil.which(words[0]):
         raise UsageError(f"--compare-with {brief(given)}: there is no such program here")
     return words
 
