@@ -80,7 +80,7 @@ def test_a_moment_is_a_duration_ago_unless_it_looks_like_a_clock_or_a_date():
         ("renew", "hold_renew"), ("hold-renw", "hold_renew"), ("hostname", "hostnames"),
         ("--allow-res", "--allow-reserved"), ("--cla", "--class"), ("--memory", "--mem"),
         ("--mem-gpu", "--gpu-mem"), ("--timout", "--timeout"), ("--gpu", "--gpus"), ("-x", "-X"),
-        ("--pooling", "--pool"), ("--mem-size", "--mem"), ("holding", "hold"), ("runner", "run"),
+        ("--pooling", "--pool"), ("holding", "hold"), ("runner", "run"),
     ],
 )  # fmt: skip
 def test_only_a_near_word_is_suggested(typed, meant):

@@ -166,6 +166,6 @@ def test_a_claim_on_an_invented_host_changes_nobody_elses_answers(farm):
 def test_only_an_exclusive_grant_is_logged(farm):
     farm.add_host("a", gpus=1)
     client = farm.client()
-    client.best(hold_key="plain")
-    client.best(hold_key="device", gpus=1)
+    client.best(hold_key="plain", hold_time=60)
+    client.best(hold_key="device", hold_time=60, gpus=1)
     assert " holds a as device\n" in farm.chooser.log and "as plain" not in farm.chooser.log
