@@ -12,7 +12,7 @@ from schedload._model import keywords
 from tests.daemons import eventually
 
 NEW_ROWS = """
-    Keyword("new_part", "part", one_of(("near", "far")), "WHERE", "a part's new keyword",
+    Keyword("new_part", "part", Choice(("near", "far")), "WHERE", "a part's new keyword",
             capacity=True, job_file=True, shapes="kind"),
     Keyword("new_selection", "selection", parse_switch, None, "a new selection"),
     Keyword("new_option", "hold", parse_name, "NAME", "a hold's new keyword"),

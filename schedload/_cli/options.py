@@ -183,7 +183,7 @@ BOUNDS = {
 FORMAT = {
     "format": Option(
         "TOOL",
-        keywords.one_of(("parallel", "distcc", "mpi", "mpich")),
+        keywords.Choice(("parallel", "distcc", "mpi", "mpich")),
         "free slots for parallel, distcc, mpi (Open MPI) or mpich",
     )
 }

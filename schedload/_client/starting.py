@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from schedload._client import steps
 from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._model.errors import ChooserTooOld, Error, UnavailableError
-from schedload._model.messages import CopyEnding, EndedSubmission, JobStart, Started
 from schedload._model.units import DAY
 from schedload._wire import Message
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding, EndedSubmission, JobStart, Started
 
 # A confirmation that is older than this, as after Ctrl-Z, is asked for again.
 _FRESH_SECONDS = 2

@@ -85,7 +85,7 @@ _check_layers = checker((check_fields, check_fields, check_fields), "layers")
 _BOOKING = {
     "start": float,
     "end": OrNone(float),
-    "kind": keywords.one_of((RESERVED, DRAINED)),
+    "kind": keywords.Choice((RESERVED, DRAINED)),
     "key": str,
     "user": str,
     "text": str,

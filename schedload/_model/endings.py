@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from schedload._model.messages import CopyEnding
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyEnding
+
 
 # The status with which timeout(1) exits.
 TIMED_OUT = 124

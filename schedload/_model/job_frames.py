@@ -20,7 +20,7 @@ PROCESSES: dict[str, keywords.Parser] = {
 }
 _COPY: dict[str, keywords.Parser] = {**PROCESSES, "rank": parse_count, "log": keywords.parse_log}
 _ENDING: dict[str, keywords.Parser] = {
-    "reason": keywords.one_of(REASONS),
+    "reason": keywords.Choice(REASONS),
     "status": keywords.bounded(0, 255),
     **dict.fromkeys(("elapsed", "cpu_time"), parse_duration),
     **dict.fromkeys(("peak_mem", "log_end"), parse_count),

@@ -137,11 +137,7 @@ class Choice:
         return str(value)
 
 
-def one_of(choices: tuple[str, ...]) -> Parser:
-    return Choice(choices)
-
-
-parse_outcome = one_of(OUTCOMES)
+parse_outcome = Choice(OUTCOMES)
 
 
 def bounded(minimum: int, maximum: int) -> Parser:
@@ -266,7 +262,7 @@ TABLE = (
             stored=True, job_file=True),
     Keyword("group", "hold", parse_name, "NAME", "keep to the platform of this group's first host",
             stored=True),
-    Keyword("platform", "hold", one_of(PLATFORM_LEVELS), "LEVEL",
+    Keyword("platform", "hold", Choice(PLATFORM_LEVELS), "LEVEL",
             "how alike a group's hosts are: coarse or fine"),
     Keyword("sticky", "hold", parse_duration, "TIME",
             "get the same host for the same request, until this long after the last"),

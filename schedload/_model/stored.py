@@ -21,7 +21,7 @@ from typing import Any
 
 from schedload._model.endings import LOST, REASONS, UNSTARTED
 from schedload._model.errors import UsageError
-from schedload._model.keywords import one_of
+from schedload._model.keywords import Choice
 from schedload._model.units import brief
 
 Shape = Any
@@ -166,7 +166,7 @@ def _map_of(shape: Shape, path: str) -> Checker:
 
 
 def _one_of(shape: OneOf, path: str) -> Checker:
-    check_key = _map({shape.key: one_of(tuple(shape.shapes))}, path)
+    check_key = _map({shape.key: Choice(tuple(shape.shapes))}, path)
     cases = {case: checker(its, path) for case, its in shape.shapes.items()}
     return lambda value, faults: cases[check_key(value, [])[shape.key]](value, faults)
 

@@ -23,11 +23,6 @@ from schedload._system.program import complain
 # The hashes of what slsetup last wrote. They tell an edited file from one that is only old.
 RECORD = Path(SYSTEM_CONFIG_DIR, ".slsetup.json")
 RECORD_VERSION = 1
-# The hashes of the units that sites copied by hand before there was a record. They are not edits.
-_UNRECORDED_UNITS = (
-    "2117accc088515ae0e162dbc8c1ac969c68f8193ff6d522f42c346241f5f6d78",
-    "8cb5d9bd78d4598b6d9ff31ea0515a2c7e87b5b5aaaedcad7ee4dd5c6f6871d6",
-)
 
 
 class Step(NamedTuple):
@@ -134,7 +129,7 @@ class Installer:
         if found == wanted:
             self._new_record[str(file.path)] = wanted
             return False
-        was = "" if found in (recorded, *_UNRECORDED_UNITS) else ", which was changed here"
+        was = "" if found == recorded else ", which was changed here"
         if was and not self._replaces_edits:
             lost = "" if wanted == recorded else ", so the new one is NOT installed"
             self.steps.append(Step(f"keep {target}{was}{lost}; --replace overwrites it"))

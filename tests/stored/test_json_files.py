@@ -215,11 +215,12 @@ def test_slsetups_record_opens_whole_and_is_written_as_the_release_wrote_it(tmp_
 
 
 @pytest.mark.parametrize("unit", ["slchoosed.service", "slreportd.service"])
-def test_a_unit_that_was_copied_by_hand_from_a_release_with_no_record_is_replaced(tmp_path, unit):
+def test_a_unit_that_was_copied_by_hand_from_a_release_with_no_record_is_kept(tmp_path, unit):
     shutil.copyfile(DATA / "1.0.0" / unit, tmp_path / unit)
     installer = Installer(str(tmp_path), replaces_edits=False)
     installer.add(File(Path("/", unit), b"[Unit]\n", 0o644))
-    assert installer.steps[-1].text.startswith(f"replace {tmp_path / unit}, keeping a copy")
+    said = installer.steps[-1].text
+    assert said.startswith(f"keep {tmp_path / unit}") and "--replace overwrites it" in said
 
 
 def test_a_damaged_hash_is_named_and_its_file_counts_as_edited(tmp_path, said):

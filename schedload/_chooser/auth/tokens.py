@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from schedload._model.errors import AuthError, UsageError
-from schedload._model.keywords import one_of
+from schedload._model.keywords import Choice
 from schedload._model.stored import Complain, OrNone, checker, read_json_file
 from schedload._system.files import replace_file
 
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 ROLES = ("reporter", "user", "admin")
 _ENTRY = {
     "name": str,
-    "role": one_of(ROLES),
+    "role": Choice(ROLES),
     "sha256": str,
     "created": str,
     "host": OrNone(str),

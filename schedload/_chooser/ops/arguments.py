@@ -67,7 +67,7 @@ FEEDBACK = takes(progress=parse_switch, explain=parse_switch)
 HOLD = needs(key=parse_name) | takes(user=parse_name)
 HOLD_RELEASE = HOLD | takes(
     session=parse_name,
-    outcome=keywords.one_of((*keywords.OUTCOMES, UNSTARTED)),
+    outcome=keywords.Choice((*keywords.OUTCOMES, UNSTARTED)),
     elapsed=parse_elapsed,
 )
 START_JOB = needs(

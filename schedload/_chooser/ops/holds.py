@@ -22,7 +22,7 @@ from schedload._wire import Message
 _BEATS_A_SECOND = 1000
 
 _RESULT = needs(
-    host=keywords.parse_host, outcome=keywords.one_of((*keywords.OUTCOMES, UNSTARTED, WRONG))
+    host=keywords.parse_host, outcome=keywords.Choice((*keywords.OUTCOMES, UNSTARTED, WRONG))
 ) | takes(elapsed=parse_elapsed)
 
 

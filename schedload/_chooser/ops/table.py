@@ -39,7 +39,7 @@ from schedload._chooser.ops.arguments import (
 from schedload._chooser.session import Session
 from schedload._model import keywords
 from schedload._model.fields import DRAINED, RESERVED, check_settable
-from schedload._model.keywords import bounded, one_of, parse_host, parse_job_id
+from schedload._model.keywords import Choice, bounded, parse_host, parse_job_id
 from schedload._model.text import parse_any_name, parse_name, parse_text
 from schedload._model.units import (
     parse_count,
@@ -143,7 +143,7 @@ OPERATIONS = {
 
     # Listings
     "hosts": Op(listings.hosts, SELECTION | takes(
-        fields=keywords.parse_field_names, form=one_of(("flat", "layers", "classes")),
+        fields=keywords.parse_field_names, form=Choice(("flat", "layers", "classes")),
         all=parse_switch, if_known=parse_switch, epoch=parse_text, since=parse_count)),
     "slots": Op(listings.slots, SELECTION),
     "processes": Op(listings.processes, _LIMITED | takes(large=parse_switch)),

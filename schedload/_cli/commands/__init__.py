@@ -188,7 +188,7 @@ COMMANDS = {
         {}, "TIME", parse_duration),
     "completion": Command(
         "completion:completion", "print a completion script",
-        'eval "$(rschedule completion bash)"', {}, "SHELL", keywords.one_of(("bash", "zsh"))),
+        'eval "$(rschedule completion bash)"', {}, "SHELL", keywords.Choice(("bash", "zsh"))),
 }
 # fmt: on
 

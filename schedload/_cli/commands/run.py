@@ -7,7 +7,7 @@ import shlex
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call, WaitLine
 from schedload._cli.detaching import Background
@@ -20,9 +20,11 @@ from schedload._jobs.signals import Forwarding, raw_terminal, window_size
 from schedload._jobs.ssh_options import is_ssh
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._model.errors import Error, RefusedError, UsageError
-from schedload._model.messages import EndedSubmission, Waiting
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief
+
+if TYPE_CHECKING:
+    from schedload._model.messages import EndedSubmission, Waiting
 
 # The job reads SHELL on its host, where sshd has set it.
 _LOGIN_SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l']
