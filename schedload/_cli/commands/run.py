@@ -107,7 +107,8 @@ def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
     except Error as error:
         if background.has_left:
             why = "; ".join(str(one.args[0]) for one in (error, launcher.last_problem) if one)
-            ended = EndedSubmission(id=job.id, command=job.command, message=why[:MAX_TEXT])
+            ended: EndedSubmission = {"id": job.id, "command": job.command}
+            ended["message"] = why[:MAX_TEXT]
             block(starting.end_submission(call.api, ended, is_detached=True))
         raise
     background.leave(log)
