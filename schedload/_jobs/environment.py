@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 import os
 import resource
@@ -31,8 +32,6 @@ _ROOM_LEFT = 8192
 
 
 def _matching(pattern: str, environment: Mapping[str, str]) -> dict[str, str]:
-    import fnmatch
-
     names = set(fnmatch.filter(environment, pattern))
     for staying in STAYS_HERE.split():
         names.difference_update(fnmatch.filter(names, staying) if "*" in staying else [staying])

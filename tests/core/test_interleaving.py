@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from unittest import mock
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from schedload._core import work
@@ -12,8 +12,8 @@ from schedload._core.holds import grants
 from schedload._core.placement.rule import Refusal
 from schedload._model.errors import NoMatchError, RefusedError
 from tests.core.driver import NEVER
-from tests.core.oracle import Slot
-from tests.core.test_against_oracle import Pair, accounts, scenes
+from tests.core.oracle import Request, Slot
+from tests.core.test_against_oracle import Pair, Scene, accounts, scenes
 
 
 class Clients:
@@ -90,7 +90,56 @@ class Clients:
             assert disks <= host.fields.get("counter_disk", 2)
 
 
+# With seed 4, a waiter finds its key taken while it is being served, and gives back five slots.
+KEY_TAKEN = Scene(
+    hosts=[
+        {"cpus": 4, "bindable": 4, "mem_total": 8589934592, "gpus": 2, "class_x": 1, "class_y": 0},
+        {"cpus": 4, "bindable": 4, "mem_total": 8589934592, "gpus": 2, "class_x": 1, "class_y": 0},
+        {
+            "cpus": 4,
+            "bindable": 4,
+            "mem_total": 8589934592,
+            "gpus": 2,
+            "class_x": 1,
+            "class_y": 0,
+            "load_limit": 2,
+        },
+        {"cpus": 2, "bindable": 2, "mem_total": 8589934592, "gpus": 2, "class_x": 1, "class_y": 0},
+    ],
+    limits={},
+    steps=[
+        ("release", 0),
+        ("queue", Request(parts=[{"rating": "pack"}], user="u1", key="k1", allow_none=True)),
+        (
+            "queue",
+            Request(
+                parts=[{}, {}, {"cpus": 3, "classes": ["x"], "rating": "pack"}],
+                user="u2",
+                key="k1",
+                allow_none=True,
+            ),
+        ),
+        ("queue", Request(parts=[{}], user="u1", key=None, allow_none=False)),
+        ("release", 0),
+        ("withdraw", 0),
+        ("withdraw", 0),
+        ("queue", Request(parts=[{}], user="u1", key=None, allow_none=False)),
+        (
+            "queue",
+            Request(parts=[{}, {}, {"cpus": 2, "count": 3}], user="u1", key="k1", allow_none=True),
+        ),
+        ("release", 0),
+        ("release", 0),
+        ("release", 0),
+        ("release", 0),
+        ("withdraw", 0),
+        ("queue", Request(parts=[{}, {}], user="u1", key="k1", allow_none=True)),
+    ],
+)
+
+
 @settings(max_examples=100)
+@example(scene=KEY_TAKEN, fair=False, starves=False, seed=4)
 @given(scene=scenes(waiting=True), fair=st.booleans(), starves=st.booleans(), seed=st.integers())
 def test_steps_in_any_order_grant_nothing_twice_and_leave_no_waiter_that_fits(
     scene, fair, starves, seed

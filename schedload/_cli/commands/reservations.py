@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 _COMMAND_LENGTH = 40
 _MOST_RUNNING = 5
 
-
-def _say(text: str) -> None:
-    complain("rschedule", text)
+_say = partial(complain, "rschedule")
 
 
 def _show_notes(answers: list[Message]) -> None:

@@ -259,7 +259,10 @@ class QueueService:
         slots = sum(part.slots for part in waiter.request.parts)
         try:
             for _ in range(_STEPS_IN_TURN + slots // _SLOTS_A_STEP):
-                yield next(work)
+                next(work)
+                if self._farm.changes.unfinished_releases:
+                    break  # Serving pauses for a release, so this one must not be part of it.
+                yield
         except StopIteration as finished:
             return bool(finished.value)
         self._tried_in_background.add(bucket)
