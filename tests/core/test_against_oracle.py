@@ -208,7 +208,10 @@ idle_hosts = some_of(
     values("cpus", 4, 6, 5, 3), values("mem_total", 8 * GB, 5 * GB, 6 * GB), values("gpus", 2, 3, 4)
 )
 small_requests = st.builds(
-    Request, parts=st.lists(some_of(SIZES, RESOURCES), min_size=1, max_size=2), user=users
+    Request,
+    parts=st.lists(some_of(SIZES, RESOURCES), min_size=1, max_size=2),
+    user=users,
+    key=st.none() | st.text(max_size=20),
 )
 
 
