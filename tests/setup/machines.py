@@ -83,7 +83,10 @@ class Machine:
         def systemd():
             assert self._process.poll() is None, self._log.read_text()
             children = psutil.Process(self._process.pid).children()
-            return [child.pid for child in children if child.name() == "systemd"]
+            try:
+                return [child.pid for child in children if child.name() == "systemd"]
+            except psutil.NoSuchProcess:  # One of the short commands that come before it.
+                return []
 
         (self._pid,) = eventually(systemd)
         eventually(lambda: not self.run("systemctl is-active sysinit.target", None).returncode)
