@@ -15,7 +15,7 @@ from tests.awaited import awaited_clients
 from tests.daemons import Cluster
 from tests.fork_server import ForkServer
 from tests.secure import Secure
-from tests.sshd import SYSTEM_PATH, Sshd
+from tests.sshd import SYSTEM_PATH, Sshd, runtime_directory
 
 # These are for the systemd, make or pytest that runs the tests, not for one that a test starts.
 _NOT_INHERITED = ("NOTIFY_SOCKET", "MAKEFLAGS", "MAKELEVEL", "PYTEST_ADDOPTS")
@@ -77,6 +77,13 @@ def own_settings(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("SCHEDLOAD_CONFIG", str(tmp_path))
     monkeypatch.setenv("STATE_DIRECTORY", str(tmp_path / "state"))
+
+
+@pytest.fixture(autouse=True)
+def own_ssh_sockets():
+    """No test uses a shared ssh connection of the user's, or of another test."""
+    with runtime_directory() as path:
+        yield path
 
 
 @pytest.fixture(autouse=True)

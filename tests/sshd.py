@@ -4,7 +4,10 @@ import getpass
 import os
 import shutil
 import subprocess
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -15,6 +18,28 @@ SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 with_each_ssh = pytest.mark.parametrize(
     "ssh", ["stand-in", pytest.param("OpenSSH", marks=pytest.mark.slow)], indirect=True
 )
+
+
+def shared_connections(folder):
+    return sorted(path for path in Path(folder).rglob("*") if path.is_socket())
+
+
+def close_shared_connections(folder):
+    for path in shared_connections(folder):
+        subprocess.run(["ssh", "-F", "none", "-S", path, "-O", "exit", "any"], capture_output=True)
+
+
+@contextmanager
+def runtime_directory():
+    """Set XDG_RUNTIME_DIR to a short path, and at the end close the ssh connections there."""
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, XDG_RUNTIME_DIR=folder),
+    ):
+        try:
+            yield Path(folder)
+        finally:
+            close_shared_connections(folder)
 
 
 class Sshd:

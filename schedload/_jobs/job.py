@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from schedload._client.api import ChooserApi
 from schedload._jobs.environment import check_variables, current_umask, soft_limits
-from schedload._jobs.ssh_options import without_harmful_flags
 from schedload._jobs.wrapper.processes import own_environment
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT
@@ -46,7 +45,7 @@ class Context:
     def __init__(self, ssh: list[str], env: Mapping[str, str], cwd: str) -> None:
         check_variables(env)
         _check_words([cwd])
-        self.ssh = without_harmful_flags(ssh)
+        self.ssh = list(ssh)
         self.env = env
         self.cwd = cwd
         self.umask = current_umask()

@@ -10,10 +10,9 @@ from time import sleep
 from typing import TYPE_CHECKING
 
 from schedload._client.owned_hold import OwnedHold
-from schedload._jobs import ssh_failures
 from schedload._jobs.environment import slot_variables
 from schedload._jobs.job import StartError
-from schedload._jobs.ssh_options import shared_argv, ssh_argv
+from schedload._jobs.ssh_options import ssh_argv
 from schedload._jobs.ssh_transport import RUNNER, ConnectionBroken, WrapperConnection
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import UsageError
@@ -107,7 +106,7 @@ def go_body(reporter: tuple[str, int, str] | None) -> bytes:
 
 def cannot_start(host: str, broken: ConnectionBroken) -> StartError:
     message = f"cannot start a job on {host}: {broken}"
-    return StartError(message, is_hosts_fault=broken.blame != ssh_failures.USER)
+    return StartError(message, is_hosts_fault=broken.is_hosts_fault)
 
 
 def log_in(
@@ -125,30 +124,25 @@ def log_in(
         connection.send(login_settings(context, is_local=not address))
         try:
             if not opened(connection):
-                raise ConnectionBroken("the job was called off", ssh_failures.USER)
+                raise ConnectionBroken("the job was called off", False)
             connection.await_greeting(READY_SECONDS)
         except ConnectionBroken:
             connection.close()
             raise
         return connection
 
-    if address and (shared := shared_argv(context.ssh, address)):
-        try:
-            return greeted(shared)
-        except ConnectionBroken:
-            pass
-    pause, paused = _FIRST_PAUSE_SECONDS, 0.0
+    pause, tries = _FIRST_PAUSE_SECONDS, 1
     while True:
         try:
             with _logins.setdefault(host, threading.Semaphore(_LOGINS_AT_ONCE)):
-                return greeted(ssh_argv(context.ssh, address) if address else None)
+                return greeted(ssh_argv(context.ssh, address, share=True) if address else None)
         except ConnectionBroken as broken:
-            if broken.blame != ssh_failures.BUSY or paused >= READY_SECONDS:
+            if tries >= broken.tries:
                 raise cannot_start(host, broken) from None
         # At random, so that those that sshd dropped together do not return together.
         seconds = pause * (1 + os.urandom(1)[0]) / 256
         sleep(seconds)
-        pause, paused = min(2 * pause, _LONGEST_PAUSE_SECONDS), paused + seconds
+        pause, tries = min(2 * pause, _LONGEST_PAUSE_SECONDS), tries + 1
 
 
 def read_answer(kind: int, body: bytes, host: str, job: Job, rank: int) -> CopyStart:

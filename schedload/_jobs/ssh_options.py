@@ -1,4 +1,4 @@
-"""Options that undo the settings of an ssh configuration that would break a remote command.
+"""The ssh command for a login: options that undo harmful settings, and that share connections.
 
 They are added only for OpenSSH's own program, and only against what `ssh -G` says is set: an
 older ssh refuses options that it does not know.
@@ -7,12 +7,18 @@ older ssh refuses options that it does not know.
 from __future__ import annotations
 
 import os
+import pwd
 import shlex
 import shutil
+import subprocess
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import chain
 
-from schedload._jobs.child import Child
+from schedload._jobs.ssh_sockets import private_directory, socket_name
+
+_Settings = dict[str, str]
 
 # By setting: the value that replaces it, and others that do no harm.
 _OVERRIDES = {
@@ -23,27 +29,42 @@ _OVERRIDES = {
     "permitlocalcommand": ("no",),
     # Only one login at a time can listen on a forwarded port.
     "exitonforwardfailure": ("no",),
-    # A failure is judged by what ssh says of it.
     "loglevel": ("ERROR", "INFO"),
 }
+# At lower levels, a recent ssh says the same of a busy sshd as of one that refuses the account.
+_VERBOSE = "-oLogLevel=VERBOSE"
 # Otherwise the first command's ssh carries the others, which end with it or keep it waiting.
 _PERSIST = "-oControlPersist=2"
 _MOST_HOPS = 4
 # These set some of `_OVERRIDES`, and no option can undo a flag.
 _HARMFUL_FLAGS = ("-q", "-n", "-N", "-f")
 _FLAGS_WITH_VALUES = "BbcDEeFIiJLlmOoPpQRSWw"
-
-# By an ssh command with its address, that command with its options.
-_known: dict[tuple[str, ...], list[str]] = {}
+# `ssh -G` prints an explicit `no` just as it prints the default. The first value of a setting wins,
+# so these show only where the user's files, which come before them, say nothing.
+_UNSET_PATH = "/unset"
+_SHARING_DEFAULTS = (
+    f"Match final all\nControlMaster auto\nControlPath {_UNSET_PATH}\nControlPersist 30\n"
+)
 
 
 def is_ssh(name: str) -> bool:
+    """Whether this is OpenSSH's program. A user's script named ssh has no ssh-keygen beside it."""
     path = os.path.realpath(shutil.which(name) or "/")
-    if os.path.basename(path) != "ssh" or not os.access(path, os.R_OK):
+    return os.path.basename(path) == "ssh" and os.path.exists(path + "-keygen")
+
+
+def has_terminal() -> bool:
+    """Whether this process has a controlling terminal, on which ssh could ask for a password."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
         return False
-    with open(path, "rb") as file:
-        start = file.read(256)
-    return b"\0" in start and not start.startswith(b"#!")
+    return True
+
+
+def route_to(host: str, address: str | None, here: str) -> str | None:
+    """What ssh should be given, or None for this machine."""
+    return address or (None if host.lower() == here.lower() else host)
 
 
 def _flags(arguments: Sequence[str]) -> Iterator[list[str]]:
@@ -60,30 +81,57 @@ def _flags(arguments: Sequence[str]) -> Iterator[list[str]]:
             yield [f"-{letter}"]
 
 
-def without_harmful_flags(ssh: list[str]) -> list[str]:
-    flags = list(_flags(ssh[1:]))
-    kept = [flag for flag in flags if flag[0] not in _HARMFUL_FLAGS]
-    return [ssh[0], *chain.from_iterable(kept)] if kept != flags and is_ssh(ssh[0]) else ssh
+def _config_file(words: Sequence[str]) -> str | None:
+    named = [flag[1] for flag in _flags(words[1:]) if flag[0] == "-F"]
+    return named[-1] if named else None
 
 
-def _settings(words: list[str]) -> dict[str, str]:
+def _ask(words: Sequence[str]) -> subprocess.Popen[bytes]:
+    nothing = subprocess.DEVNULL
+    argv = [words[0], "-G", *words[1:]]
+    return subprocess.Popen(argv, stdin=nothing, stdout=subprocess.PIPE, stderr=nothing)
+
+
+def _answer(asked: subprocess.Popen[bytes]) -> _Settings:
     """Nothing, if the configuration is bad. The login itself will say why."""
-    child = Child([words[0], "-G", *words[1:]])
-    child.stdin.close()
-    child.stderr.close()
-    with child.stdout:
-        said = os.fsdecode(child.stdout.read())
-    child.reap()
-    return dict(line.partition(" ")[::2] for line in said.splitlines())
+    settings: _Settings = {}
+    for line in os.fsdecode(asked.communicate()[0]).splitlines():
+        name, _, value = line.partition(" ")
+        settings[name] = f"{settings[name]}\n{value}" if name in settings else value
+    return settings
 
 
-def _jump_command(words: list[str], jump: str, hops: int) -> str | None:
+def _idle_time(words: Sequence[str], directory: str) -> str | None:
+    """The ControlPersist for our sharing. None if the user's settings rule it out, or may."""
+    copy = os.path.join(directory, f"config-{os.urandom(8).hex()}")
+    try:
+        named = _config_file(words)
+        own = os.path.join(pwd.getpwuid(os.getuid()).pw_dir, ".ssh", "config")
+        with open(copy, "xb") as file:
+            for path in [named] if named else [own, "/etc/ssh/ssh_config"]:
+                with suppress(FileNotFoundError), open(path, "rb") as source:
+                    file.write(source.read() + b"\nHost *\n")
+            file.write(_SHARING_DEFAULTS.encode())
+        settings = _answer(_ask([*words[:-1], "-F", copy, words[-1]]))
+    except (OSError, KeyError):
+        return None
+    finally:
+        with suppress(OSError):
+            os.unlink(copy)
+    is_open = settings.get("controlpath") == _UNSET_PATH and settings["controlmaster"] == "auto"
+    return settings["controlpersist"] if is_open and settings["controlpersist"] != "no" else None
+
+
+def _jump_command(words: Sequence[str], jump: str, for_all: list[str], hops: int) -> str | None:
     """The command that ssh would run for a ProxyJump, if that needs options."""
     earlier, _, last = jump.rpartition(",")
-    hop = [words[0], *[f"-oProxyJump={earlier}"] * bool(earlier)]
-    hop += chain.from_iterable(flag for flag in _flags(words[1:]) if flag[0] == "-F")
+    hop = [words[0]]
+    if earlier:
+        hop.append(f"-oProxyJump={earlier}")
+    if config := _config_file(words):
+        hop += "-F", config
     hop.append("ssh://" + last.removeprefix("ssh://"))
-    options = _sharing(hop, _settings(hop), hops + 1)
+    options = _hop_options(hop, _answer(_ask(hop)), for_all, hops + 1)
     command = shlex.join([hop[0], *options, *hop[1:]]).replace("%", "%%")
     return f"{command} -W '[%h]:%p'" if options else None
 
@@ -94,66 +142,68 @@ def _proxy_command(command: str) -> str | None:
         words = shlex.split(command.replace("%p", "22").replace("%", ""))
     except ValueError:
         return None
-    if words and is_ssh(words[0]) and _shares_briefly(_settings(words)):
+    if words and is_ssh(words[0]) and _shares_briefly(_answer(_ask(words))):
         return command.replace(" ", f" {_PERSIST} ", 1)
     return None
 
 
-def _shares_briefly(settings: dict[str, str]) -> bool:
+def _shares_briefly(settings: _Settings) -> bool:
     is_shared = "controlpath" in settings and settings["controlmaster"] != "false"
     return is_shared and settings["controlpersist"] == "no"
 
 
-def _sharing(words: list[str], settings: dict[str, str], hops: int = 0) -> list[str]:
+def _hop_options(
+    words: Sequence[str], settings: _Settings, for_all: list[str], hops: int = 0
+) -> list[str]:
+    """The options that a jump host's ssh needs as much as the host's own."""
+    options = [*for_all, _PERSIST] if _shares_briefly(settings) else [*for_all]
     proxy = _proxy_command(settings.get("proxycommand", ""))
     if "proxyjump" in settings and hops < _MOST_HOPS:
-        proxy = _jump_command(words, settings["proxyjump"], hops)
-    return [_PERSIST] * _shares_briefly(settings) + [f"-oProxyCommand={proxy}"] * bool(proxy)
+        proxy = _jump_command(words, settings["proxyjump"], for_all, hops)
+    return [*options, f"-oProxyCommand={proxy}"] if proxy else options
 
 
-def _with_options(words: Sequence[str], options: list[str], *, no_terminal: bool) -> list[str]:
-    # ssh refuses a ProxyCommand beside -J, but not beside the same thing spelled out.
-    own = chain.from_iterable(
-        [f"-oProxyJump={flag[1]}"] if flag[0] == "-J" else flag for flag in _flags(words[1:-1])
-    )
+@cache
+def _plan(
+    ssh: tuple[str, ...], address: str, share: bool, directory: str | None
+) -> tuple[list[str], _Settings, str | None]:
+    """The arguments without our sharing, the user's settings, and `_idle_time`."""
+    flags = [flag for flag in _flags(ssh[1:]) if flag[0] not in _HARMFUL_FLAGS]
+    words = [ssh[0], *chain.from_iterable(flags), address]
+    with _ask(words) as asked:
+        idle_time = _idle_time(words, directory) if directory else None
+        settings = _answer(asked)
     # The first value of an option wins, but the last flag does.
-    return [words[0], *options, *own, *["-T"] * no_terminal, words[-1]]
+    arguments = _hop_options(words, settings, [_VERBOSE] if share else [])
+    for name, values in _OVERRIDES.items():
+        if settings.get(name, values[0]) not in values:
+            arguments.append(f"-o{name}={values[0]}")
+    for flag in flags:
+        # ssh refuses a ProxyCommand beside -J, but not beside the same thing spelled out.
+        arguments += [f"-oProxyJump={flag[1]}"] if flag[0] == "-J" else flag
+    if settings.get("requesttty") in ("true", "force"):
+        arguments.append("-T")
+    # With ControlPersist, ssh discards what a proxy says of its failure. The proxy would also stay
+    # in the first command's process group, where Ctrl-Z or a kill would cut the others' jobs.
+    if not settings or settings.keys() & {"controlpath", "proxycommand", "proxyjump"}:
+        idle_time = None
+    return [*arguments, address], settings, idle_time
 
 
-def _argv(words: list[str]) -> list[str]:
-    if not is_ssh(words[0]):
-        return words
-    settings = _settings(words)
-    options = _sharing(words, settings)
-    options += (
-        f"-o{name}={values[0]}"
-        for name, values in _OVERRIDES.items()
-        if settings.get(name, values[0]) not in values
-    )
-    no_terminal = settings.get("requesttty") in ("true", "force")
-    return _with_options(words, options, no_terminal=no_terminal)
+def ssh_argv(ssh: Sequence[str], address: str, *, share: bool = False) -> list[str]:
+    """The words that go before a remote command. Any thread may call it, for each login.
 
-
-def route_to(host: str, address: str | None, here: str) -> str | None:
-    """What ssh should be given, or None for this machine."""
-    return address or (None if host.lower() == here.lower() else host)
-
-
-def shared_argv(ssh: list[str], address: str) -> list[str] | None:
-    """Words that use a shared connection that is open, or else fail without opening one.
-
-    They need no `ssh -G`, which takes as long as such a login.
+    With `share`, the connection stays open for later commands, unless the user's settings say
+    otherwise, and ssh's stderr is meant for `ssh_failures.judge` instead of the user.
     """
-    words = (*ssh, address)
-    if words in _known or not is_ssh(ssh[0]):
-        return None
-    options = [f"-o{name}={values[0]}" for name, values in _OVERRIDES.items()]
-    options += "-oControlMaster=no", "-oProxyCommand=false"
-    return _with_options(words, options, no_terminal=True)
-
-
-def ssh_argv(ssh: list[str], address: str) -> list[str]:
-    """The words that go before a remote command."""
-    if (words := (*ssh, address)) not in _known:
-        _known[words] = _argv(list(words))
-    return list(_known[words])
+    if not is_ssh(ssh[0]):
+        return [*ssh, address]
+    # A connection that a job opened would be one of its processes, and end with it.
+    is_in_job = "SCHEDLOAD_JOB_ID" in os.environ
+    # This is checked each time, because a logout removes it.
+    directory = private_directory() if share and not is_in_job else None
+    arguments, settings, idle_time = _plan(tuple(ssh), address, share, directory)
+    if not idle_time:
+        return [ssh[0], *arguments]
+    path = f"-oControlPath={directory}/{socket_name(settings)}"
+    return [ssh[0], "-oControlMaster=auto", path, f"-oControlPersist={idle_time}", *arguments]

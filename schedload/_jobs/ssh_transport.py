@@ -14,7 +14,7 @@ from queue import SimpleQueue
 
 from schedload._jobs import ssh_failures
 from schedload._jobs.child import Child
-from schedload._jobs.ssh_options import route_to, ssh_argv, without_harmful_flags
+from schedload._jobs.ssh_options import route_to, ssh_argv
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import RefusedError
 from schedload._model.fields import parse_address
@@ -44,9 +44,9 @@ _ERRAND_SECONDS = 30
 
 
 class ConnectionBroken(Exception):
-    def __init__(self, reason: str, blame: str = ssh_failures.HOST) -> None:
+    def __init__(self, reason: str, is_hosts_fault: bool = True, tries: int = 1) -> None:
         super().__init__(reason)
-        self.blame = blame
+        self.is_hosts_fault, self.tries = is_hosts_fault, tries
 
 
 @cache
@@ -127,8 +127,7 @@ class WrapperConnection:
             os.set_blocking(self._stderr.fileno(), False)
             self._stderr_tail += self._stderr.read(frames.CHUNK) or b""
         said = self._stderr_tail.decode(errors="replace")
-        reason = printable(ssh_failures.reason(said)) or f"it ended with status {status}"
-        return ConnectionBroken(reason, ssh_failures.blame(said))
+        return ConnectionBroken(*ssh_failures.judge(said, status))
 
     def await_greeting(self, seconds: int) -> None:
         while (at := self._incoming.find(frames.GREETING)) < 0:
@@ -168,8 +167,8 @@ class Errands:
 
     def __init__(self, ssh: list[str], host: str, address: str | None, here: str) -> None:
         self._host = host
-        route, ssh = route_to(host, address, here), without_harmful_flags(ssh)
-        login = ssh_argv(ssh, parse_address(route, "host")) if route else None
+        route = route_to(host, address, here)
+        login = ssh_argv(ssh, parse_address(route, "host"), share=True) if route else None
         self._connection = WrapperConnection(login, _ERRANDS)
 
     def ask(self, kind: int, body: bytes) -> bytes:
