@@ -1,8 +1,10 @@
-"""How one copy of a job ended: as its wrapper says it, and as the chooser is told."""
+"""How one copy of a job ended: as its runner says it, and as the chooser is told."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
+
+from schedload._model.errors import RUN_FAILED
 
 if TYPE_CHECKING:
     from schedload._model.messages import CopyEnding
@@ -19,28 +21,42 @@ REASONS = (CANCELLED, INTERRUPTED, LOST, TIMEOUT, EXITED, UNSTARTED)
 
 _REASON_BY_WORD = {
     b"itself": EXITED,
+    # It ended by itself, but its log could not be written.
+    b"unsaved": EXITED,
     b"timeout": TIMEOUT,
     b"cancelled": CANCELLED,
     b"stopped": INTERRUPTED,
 }
+_SIGTERM = 15
+# For a stored ending that says that a job was stopped, and yet has the status 0.
+STOPPED = 128 + _SIGTERM
 
 
 class Ending:
-    """A wrapper's report. `returncode` is as in subprocess: a death by signal is negative."""
+    """A runner's report. `returncode` is as in subprocess: a death by signal is negative."""
 
-    __slots__ = ("returncode", "elapsed", "reason", "cpu_time", "peak_mem", "log_end")
+    __slots__ = (
+        "returncode", "elapsed", "reason", "cpu_time", "peak_mem", "log_end", "log_sum", "sizes",
+        "message",
+    )  # fmt: skip
 
     def __init__(self, report: bytes) -> None:
-        """A receipt has only the first three words. Raises ValueError."""
-        returncode, elapsed, how, cpu_time, peak_mem, log_end = (report + b" 0 0 0").split()[:6]
+        """Only the first three words are needed. Raises ValueError."""
+        returncode, elapsed, how, *more = report.split()
         if how not in _REASON_BY_WORD:
             raise ValueError("not a job's ending")
+        cpu_time, peak_mem, log_end, log_sum = [*more, *[b"0", b"0", b"0", b"-1"][len(more) :]][:4]
         self.returncode = int(returncode)
         self.elapsed = float(elapsed)
         self.reason = _REASON_BY_WORD[how]
         self.cpu_time = float(cpu_time)
         self.peak_mem = int(peak_mem)
-        self.log_end = int(log_end)
+        self.log_end, self.log_sum = int(log_end), int(log_sum)
+        # The bytes of stdout and of stderr, if they are known.
+        self.sizes = list(map(int, more[4:6]))
+        self.message = "its log could not be written in full" if how == b"unsaved" else ""
+        if not self.returncode and (self.was_stopped or self.message):
+            self.returncode = RUN_FAILED if self.message else -_SIGTERM
 
     @property
     def timed_out(self) -> bool:
@@ -62,7 +78,7 @@ class Ending:
         return outcome_of(self.record())
 
     def record(self) -> CopyEnding:
-        return {
+        record: CopyEnding = {
             "reason": self.reason,
             "status": self.status,
             "elapsed": self.elapsed,
@@ -70,6 +86,11 @@ class Ending:
             "peak_mem": self.peak_mem,
             "log_end": self.log_end,
         }
+        if self.log_sum >= 0:
+            record["log_sum"] = self.log_sum
+        if self.message:
+            record["message"] = self.message
+        return record
 
 
 def outcome_of(ending: CopyEnding) -> str:

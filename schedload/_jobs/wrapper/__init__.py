@@ -1,5 +1,5 @@
 """The programs that run on a job's host. Their code is sent there, and needs only Python 3.6.
 
-`runner` runs jobs, and `errands` cancels one or reads its log. Both read frames on stdin and write
-frames on stdout. Imports delay the start of every job, so there are few.
+`login` starts a `runner` for each slot, and a runner runs one `job` at a time. `errands` cancels a
+job or reads its log. Both programs read frames on stdin and write frames on stdout.
 """

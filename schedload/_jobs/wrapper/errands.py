@@ -1,107 +1,134 @@
 """What a login on a host can do for its user: end a job, read its log, and try a directory."""
 
+import marshal
 import os
+import select
+import signal
 import socket
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from time import monotonic, sleep
+from typing import Any
 
 from schedload._jobs.wrapper import frames
-from schedload._jobs.wrapper.frames import CHUNK, GRACE_SECONDS, frame, take_frame
-from schedload._jobs.wrapper.links import CANCEL_SIGNAL
-from schedload._jobs.wrapper.processes import Session, is_running, namespace, signal
+from schedload._jobs.wrapper.frames import CHUNK, Channel
+from schedload._jobs.wrapper.job_io import log_sum
+from schedload._jobs.wrapper.processes import Session, is_running, namespace
+from schedload._jobs.wrapper.reporter_link import peer_of
+from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, POLL_SECONDS
 
-_KILL_SECONDS = 5
+# For a runner to answer, and for processes to go after KILL.
+_PATIENCE_SECONDS = 5
+_AT_ONCE = 64
 
 
 class Unfit(Exception):
     pass
 
 
-def _name_to_wrapper(session: Session, listeners: "list[socket.socket]") -> None:
-    listeners.append(socket.socket(socket.AF_UNIX))
+def _reach_runner(pid: int, session: Session) -> socket.socket:
+    """Have it connect to us, which shows it who we are. Raises OSError."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.settimeout(_PATIENCE_SECONDS)
+        give_up_at = monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                listener.bind(session.cancel_address)
+                break
+            except OSError:  # Another login is doing the same.
+                if monotonic() > give_up_at:
+                    raise
+                sleep(POLL_SECONDS)
+        listener.listen()
+        os.kill(pid, CANCEL_SIGNAL)
+        os.kill(pid, signal.SIGCONT)
+        while True:
+            connection = listener.accept()[0]
+            if peer_of(connection)[0] == pid:
+                return connection
+            connection.close()
+
+
+def _ask_runner(copy: "dict[str, Any]", session: Session) -> bool:
+    """Say whether it has carried the orders out."""
+    orders = "signal {id} {signal}" if copy["signal"] else "grace {id} {grace}\ncancel {id}"
     try:
-        listeners[-1].bind(b"\0" + session.cancel_address)
-        listeners[-1].listen()
-    except OSError:
-        pass  # Another login is cancelling it too.
+        with _reach_runner(copy["pid"], session) as connection:
+            connection.settimeout(copy["grace"] + 2 * _PATIENCE_SECONDS)
+            connection.sendall(orders.format(**copy).encode())
+            return bool(connection.recv(CHUNK))
+    except socket.timeout:  # noqa: UP041  It is another class before Python 3.10.
+        raise Unfit("the job's runner does not answer, or its processes outlast KILL") from None
+    except (ConnectionError, ProcessLookupError):
+        return False
 
 
-def _begin_ending(line: bytes, listeners: "list[socket.socket]") -> Session:
-    where, *numbers = line.decode().split()
-    wrapper, wrapper_birth, leader, birth = map(int, numbers)
-    if where != namespace():
+def _cancel(copy: "dict[str, Any]") -> None:
+    """`copy` is a `CopyStart`, with the job's `id`, and a `grace` or only a `signal`."""
+    if copy["namespace"] != namespace():
         raise Unfit("this login does not see the job's processes")
-    session = Session(leader, birth)
-    members = session.members()
-    try:
-        if members and is_running(wrapper, wrapper_birth):
-            _name_to_wrapper(session, listeners)
-            os.kill(wrapper, CANCEL_SIGNAL)
-            os.kill(wrapper, signal.SIGCONT)
-        elif members:
-            os.kill(min(members), 0)
-            session.signal(signal.SIGTERM, signal.SIGCONT)
-    except PermissionError:
-        raise Unfit("the job belongs to another user than this login") from None
-    except ProcessLookupError:
-        pass
-    return session
-
-
-def _cancel(lines: bytes) -> bytes:
-    listeners: list[socket.socket] = []
-    sessions = [_begin_ending(line, listeners) for line in lines.splitlines()]
-    kill_at = monotonic() + GRACE_SECONDS
-    while sessions:
-        if monotonic() > kill_at + _KILL_SECONDS:
+    if os.geteuid() not in (0, copy["uid"]):
+        raise Unfit("the job belongs to another user than this login")
+    session = Session(copy["session"], copy["session_born"])
+    # A runner that does not lead its job's session is of release 1.1.0, and takes any order for a cancel.
+    takes_orders = copy["pid"] == session.leader or (not copy["signal"] and session.members())
+    if takes_orders and is_running(copy["pid"], copy["born"]) and _ask_runner(copy, session):
+        return
+    if copy["signal"]:
+        session.family().signal(getattr(signal, copy["signal"]))
+        return
+    session.family().terminate()
+    kill_at = monotonic() + copy["grace"]
+    while session.members():
+        if monotonic() > kill_at + _PATIENCE_SECONDS:
             raise Unfit("some of the job's processes outlast KILL")
-        for session in sessions if monotonic() > kill_at else ():
-            session.signal(signal.SIGKILL)
-        sleep(0.02)
-        sessions = [session for session in sessions if session.members()]
-    for listener in listeners:
-        listener.close()
-    return b""
+        if monotonic() > kill_at:
+            session.family().signal(signal.SIGKILL)
+        sleep(POLL_SECONDS)
 
 
-def read_log(path: bytes, offset: int) -> bytes:
-    """The next bytes, if there are any."""
+def read_log(place: "dict[str, Any]", offset: int) -> bytes:
+    """The next bytes, if there are any. `place` is a `LogPlace`."""
+    path, end = place["path"], place["end"]
+    gone = Unfit(f"the log {os.fsdecode(path)} has gone: it was deleted, moved or overwritten")
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            file.seek(offset)
-            return file.read(16 * CHUNK) if os.path.isfile(path) else b""
+            if "sum" in place:  # A file that is made after a deletion may get the same inode.
+                is_same = log_sum(path, place["offset"], end) == place["sum"]
+            else:
+                is_same = str(os.fstat(file.fileno()).st_ino) == place["inode"]
+            if not is_same:
+                raise gone
+            size = 16 * CHUNK if end is None else max(0, min(16 * CHUNK, end - offset))
+            return os.pread(file.fileno(), size, offset) if os.path.isfile(path) else b""
+    except FileNotFoundError:
+        raise gone from None
     except OSError as error:
         raise Unfit(f"cannot read {os.fsdecode(path)}: {error.strerror}") from None
 
 
-def _enter(directory: bytes) -> bytes:
+def _answer(kind: int, asked: Any) -> bytes:
+    if kind == frames.READ:
+        return read_log(*asked)
+    if kind == frames.CANCEL:
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            list(pool.map(_cancel, asked))
+        return b""
     try:
-        os.chdir(directory)
+        os.chdir(asked)
     except OSError as error:
-        raise Unfit(f"cannot enter {os.fsdecode(directory)}: {error.strerror}") from None
+        raise Unfit(f"cannot enter {os.fsdecode(asked)}: {error.strerror}") from None
     return b""
 
 
-def _answer(kind: int, body: bytes) -> bytes:
-    try:
-        if kind == frames.CANCEL:
-            return frame(frames.DONE, _cancel(body))
-        if kind == frames.ENTER:
-            return frame(frames.DONE, _enter(body))
-        offset, _, path = body.partition(b" ")
-        return frame(frames.DONE, read_log(path, int(offset)))
-    except Unfit as error:
-        return frame(frames.UNFIT, os.fsencode(str(error)))
-
-
 def main() -> None:
-    incoming, outgoing = bytearray(), frames.GREETING
-    while True:
-        sys.stdout.buffer.write(outgoing)
-        sys.stdout.flush()
-        data = sys.stdin.buffer.read1(CHUNK)  # type: ignore[union-attr]
-        if not data:
-            return
-        incoming += data
-        taken = take_frame(incoming)  # One errand is sent at a time.
-        outgoing = _answer(*taken[:2]) if taken else b""
+    submitter = Channel(0, 1)
+    submitter.outgoing += frames.GREETING
+    while submitter.is_open:
+        select.select([0], [1] if submitter.outgoing else [], [])
+        submitter.write()
+        submitter.read()
+        for kind, body, _ in iter(submitter.take, None):
+            try:
+                submitter.send(frames.DONE, _answer(kind, marshal.loads(body)))
+            except Unfit as error:
+                submitter.send(frames.UNFIT, os.fsencode(str(error)))

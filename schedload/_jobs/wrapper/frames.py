@@ -1,45 +1,87 @@
-"""Frames between a submitter and its wrapper: a kind, a job's number, a length and a body."""
+"""Frames between a submitter and a host: a kind, a runner's number, a length and a body."""
+
+import os
+import struct
 
 # Whatever comes before this is output of the login shell, and is skipped.
 GREETING = b"\0schedload wrapper\0"
-# The number of a frame that is about no one job. Settings with it apply to every later job.
-LOGIN = 0
 
-# To the runner: settings, in any order. NULs separate the items of ARGUMENTS and VARIABLES.
-ARGUMENTS, VARIABLES, DIRECTORY, UMASK, LIMITS, CPU_SET, TIMEOUT, RECEIPT, OUTPUT_DIR = range(1, 10)
-# LOG detaches the job. NO_INPUT says that no INPUT will come. PATH_HINT is a warning for a 127.
-LOG, NO_INPUT, PATH_HINT = range(10, 13)
-# To the runner. GO may name the reporter's socket, its user and the job.
-PREPARE, GO = 13, 14
-# To the runner. WINDOW before the go asks for a terminal. An empty INPUT ends the input.
-WINDOW, INPUT, SIGNAL, CLOSE, STOP = range(15, 20)
-# From the runner. FILE names the file to which the FILE_DATA after it belong.
-READY, UNFIT, STDOUT, STDERR, INPUT_TAKEN, ALIVE, FILE, FILE_DATA, WARNING, EXIT = range(20, 30)
-DETACHED = 30
+# To a runner, with a marshalled dictionary. CONTEXT applies to every later job. PREPARE is answered
+# by READY or by a refusal. GO starts the job, and carries its settings if it was not prepared.
+CONTEXT, PREPARE, GO = range(1, 4)
+# To a runner, about its job. An empty INPUT ends the input. STOP may give a shorter grace.
+INPUT, WINDOW, SIGNAL, STOP, CLOSE, OUTPUT_TAKEN = range(4, 10)
+# To a runner, which then acts as if its submitter had gone.
+DISMISS = 10
+# From a runner. UNFIT and NO_DIRECTORY are the refusals. STARTED is sent only if it was asked for.
+READY, UNFIT, NO_DIRECTORY, STARTED, INPUT_TAKEN, WARNING, EXIT = range(11, 18)
+# From a runner: output. FILE names the file to which the FILE_DATA after it belong.
+STDOUT, STDERR, FILE, FILE_DATA = OUTPUT = range(18, 22)
+# From a runner, before EXIT: it will take no other job; the job goes on without its submitter.
+RETIRED, GOES_ON = 22, 23
+# From a runner: a login has cancelled the job of this id before its go; it starts nothing more.
+CANCELLED, LEFT = 24, 25
+# From the login process. KILLED is said of a runner once its job's processes have gone too.
+ALIVE, KILLED = 26, 27
 # Errands. Each is answered by DONE or UNFIT.
-CANCEL, READ, DONE, ENTER = range(31, 35)
-# To the runner: variables, in place of those of its own environment.
-INHERITED = 35
-# From the runner, in place of UNFIT: the job's directory cannot be entered.
-NO_DIRECTORY = 36
+CANCEL, READ, ENTER, DONE = range(28, 32)
 
 CHUNK = 65536
-# From TERM to KILL; and how long a job's leftover processes may go on.
-GRACE_SECONDS = 2
+# A runner stops reading its job's output when this much is not yet taken.
+OUTPUT_WINDOW = 32 * CHUNK
+# Every Python 3 reads this version of marshal's format.
+MARSHAL_VERSION = 2
+_HEADER = struct.Struct("!BII")
 
 
-def frame(kind: int, body: bytes = b"", number: int = LOGIN) -> bytes:
-    return (kind << 64 | number << 32 | len(body)).to_bytes(9, "big") + body
+class Channel:
+    """Frames over descriptors that never block. Its owner closes them."""
 
+    def __init__(self, source: int, sink: int) -> None:
+        self.source, self.sink = source, sink
+        os.set_blocking(source, False)
+        os.set_blocking(sink, False)
+        self.incoming, self.outgoing = bytearray(), bytearray()
+        self.is_open = True
 
-def take_frame(buffer: bytearray) -> "tuple[int, bytes, int] | None":
-    """The arguments of `frame`, if a whole one has arrived."""
-    if len(buffer) < 9:
-        return None
-    header = int.from_bytes(buffer[:9], "big")
-    end = 9 + (header & 0xFFFFFFFF)
-    if len(buffer) < end:
-        return None
-    body = bytes(buffer[9:end])
-    del buffer[:end]
-    return header >> 64, body, header >> 32 & 0xFFFFFFFF
+    def send(self, kind: int, body: bytes = b"", number: int = 0) -> None:
+        """The frame waits for `write`."""
+        if self.is_open:
+            self.outgoing += _HEADER.pack(kind, number, len(body)) + body
+
+    def write(self) -> None:
+        """Write as much as can be written at once."""
+        try:
+            if self.outgoing:
+                del self.outgoing[: os.write(self.sink, self.outgoing)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.outgoing.clear()  # The peer has gone. `read` finds that out after its last frame.
+
+    def read(self) -> None:
+        try:
+            data = os.read(self.source, CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self.incoming += data
+        if not data:
+            self.give_up()
+
+    def give_up(self) -> None:
+        self.is_open = False
+        self.outgoing.clear()
+
+    def take(self) -> "tuple[int, bytes, int] | None":
+        """The kind, body and number of the next frame, if all of it has been read."""
+        if len(self.incoming) < _HEADER.size:
+            return None
+        kind, number, length = _HEADER.unpack_from(self.incoming)
+        end = _HEADER.size + length
+        if len(self.incoming) < end:
+            return None
+        body = bytes(self.incoming[_HEADER.size : end])
+        del self.incoming[:end]
+        return kind, body, number

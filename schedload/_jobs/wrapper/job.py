@@ -1,309 +1,326 @@
-"""One job on its host.
+"""One job on its host: its command, and all the descendants of its runner.
 
-Its first process exists before READY, so that the chooser knows its session, and it runs the
-command only after GO. The job has ended when that session is empty, and only then are the reporter
-and the submitter told.
+The job has ended when they have all gone, but for the daemons that it may keep. Only then are the
+reporter and the submitter told.
 """
 
 import os
+import signal
+import sys
 from time import monotonic
+from typing import Any
 
-from schedload._jobs.wrapper import first_process, frames
-from schedload._jobs.wrapper.frames import CHUNK, GRACE_SECONDS
-from schedload._jobs.wrapper.job_io import JobIO
-from schedload._jobs.wrapper.links import ENDING_SIGNALS, ReporterLink, Submitter, connect
-from schedload._jobs.wrapper.processes import (
-    Session,
-    born,
-    namespace,
-    own_environment,
-    read_proc,
-    signal,
+from schedload._jobs.wrapper import frames, output_dir, processes, programs
+from schedload._jobs.wrapper.context import Context
+from schedload._jobs.wrapper.frames import Channel
+from schedload._jobs.wrapper.job_io import JobIO, Log
+from schedload._jobs.wrapper.processes import Family, Session
+from schedload._jobs.wrapper.reporter_link import ReporterLink
+from schedload._jobs.wrapper.waiting import ENDING_SIGNALS, NEVER, POLL_SECONDS
+
+# What becomes of the daemons that a command leaves in other sessions when it ends by itself.
+# They survive; they are ended; or they survive, and the job lasts until they have gone.
+KEEP, END, AWAIT = "keep", "end", "await"
+# What a command leaves behind has this long to end, or to leave the session, before it gets TERM.
+_LINGER_SECONDS = 2
+_SHOWN = 5
+_PATH_HINT = (
+    b"status 127 means that a program was not found, and your PATH did not follow the job;"
+    b" pass it with --env PATH"
 )
-
-_POLL_SECONDS = 0.02
-_NEVER = float("inf")
-
-
-def _variables(settings: "dict[int, bytes]", kind: int = frames.VARIABLES) -> "dict[bytes, bytes]":
-    entries = filter(None, settings.get(kind, b"").split(b"\0"))
-    return dict(entry.partition(b"=")[::2] for entry in entries)
+_LAST_LINES = {
+    "timeout": "the job was ended at its time limit",
+    "cancelled": "the job was cancelled",
+    "stopped": "the job was interrupted",
+}
 
 
-def _identity() -> str:
-    return f"{namespace()} {os.geteuid()} {os.getpid()} {born(os.getpid())}"
-
-
-class Context:
-    """What the jobs of a login have in common, until it is sent other settings."""
-
-    def __init__(self, settings: "dict[int, bytes]") -> None:
-        inherited = _variables(settings, frames.INHERITED) or own_environment()
-        self.environment = {**inherited, **_variables(settings)}
-        self.directory = settings[frames.DIRECTORY]
-        self.limits = first_process.Limits(settings[frames.LIMITS])
-        self.identity = _identity()
-        os.umask(int(settings[frames.UMASK]))
+class Unfit(Exception):
+    """The job cannot start on this host. Its arguments are those of the frame that says so."""
 
 
 class Job:
-    """Give it its frames, and call `step` whenever anything happens, until it `is_over`."""
+    """Call `prepare`, `start`, and then `step` whenever anything happens, until it `is_over`.
+
+    `settings` is what `job_settings` in _jobs/job.py makes.
+    """
 
     def __init__(
-        self, number: int, context: Context, submitter: Submitter, reporter: ReporterLink
+        self,
+        settings: "dict[str, Any]",
+        context: Context,
+        submitter: Channel,
+        reporter: ReporterLink,
+        adopts_orphans: bool,
     ) -> None:
-        self._number, self._context = number, context
+        self._settings, self._context, self._adopts_orphans = settings, context, adopts_orphans
         self._submitter, self._reporter = submitter, reporter
-        self._settings: dict[int, bytes] = {}
-        self._output_dir = self._name = b""
-        self.io = JobIO(submitter, number)
-        self._session = Session(0, 0)
-        # Pipes: to the job's first process, from it until its exec, and to a detached one's parent.
-        self._gate = self._exec_seen = self._parent = -1
-        self.has_begun = self.is_detached = self.is_over = False
-        # The first process's status, once it has ended.
+        self._environment = {**context.environment, **settings["variables"]}
+        self.io = JobIO(submitter)
+        self.output_dir = self._bash = self.report = b""
+        self._lacks_path = context.has_our_path and not settings["window"]
+        # Its id, and its name at the reporter.
+        self.id: bytes = settings["id"]
+        self.name = b""
+        self.has_begun = self.is_over = self.has_children = False
+        # Whether it outlives its submitter.
+        self.is_detached = False
+        self._pid = 0
+        # The command's status, once it has ended. A signal's number is negative.
         self._code: int | None = None
-        self._how = "itself"
-        self.began = self._elapsed = self._reaped_cpu = self._cpu = 0.0
+        self._how, self._stopped_by = "itself", int(signal.SIGTERM)
+        self._began = self._cpu = 0.0
         self._peak_mem = 0
-        self._term_at = self._kill_at = _NEVER
-
-    def _send(self, kind: int, body: bytes = b"") -> None:
-        self._submitter.send(kind, body, self._number)
-
-    def take(self, kind: int, body: bytes) -> None:
-        if kind == frames.PREPARE:
-            self._prepare()
-        elif not self._session.leader:
-            self._settings[kind] = body
-            self.is_over |= kind == frames.STOP
-        elif kind == frames.GO:
-            self._start(body)
-        elif kind == frames.INPUT:
-            self.io.take_input(body)
-        elif kind == frames.SIGNAL:
-            number = getattr(signal, body.decode())
-            self._reap()
-            if number in ENDING_SIGNALS and self._code is None and self._how == "itself":
-                self._how = "stopped"
-            self._session.signal_group(number)
-        elif kind == frames.STOP:
-            self.terminate("stopped")
-        elif kind == frames.WINDOW:
-            self.io.resize(body)
-        elif kind == frames.CLOSE and self.io.terminal >= 0:
-            self._session.signal_group(signal.SIGHUP)
-        elif kind == frames.CLOSE:
-            self.io.close_stream(body[0])
+        self._warn_at = self._timeout_at = self._linger_until = self._kill_at = NEVER
 
     # Starting
 
-    def _leave_the_login(self) -> None:
-        """Go on in a child. The parent stays until the job starts, or sshd would close stdin."""
-        until_started, self._parent = os.pipe()
-        if os.fork():
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            os.close(self._parent)
-            os.read(until_started, 1)
-            os._exit(0)
-        os.close(until_started)
-        os.setsid()
-        self._context.identity = _identity()
-
-    def _prepare(self) -> None:
-        """Do the steps that may fail on this host only, and answer READY, NO_DIRECTORY or UNFIT."""
-        settings, context, io = self._settings, self._context, self.io
-        environment = {**context.environment, **_variables(settings)}
-        step = entering = "enter " + os.fsdecode(context.directory)
+    def prepare(self) -> None:
+        """Do the steps that may fail on this host only. Raises Unfit."""
+        settings, directory = self._settings, self._context.directory
+        kind, step = frames.NO_DIRECTORY, b"enter " + directory
         try:
-            os.chdir(context.directory)
-            if frames.OUTPUT_DIR in settings:
-                import tempfile
-
-                step = "make an output directory"
-                self._output_dir = tempfile.mkdtemp(prefix=b"schedload-output-")
-                environment[b"SCHEDLOAD_OUTPUT_DIR"] = self._output_dir
-            if frames.LOG in settings:
-                step = "write the log " + os.fsdecode(settings[frames.LOG])
-                theirs = io.open_log(settings[frames.LOG])
-                step = "start a process"
-                self._leave_the_login()
-            else:
-                step = "start a process"
-                window = settings.get(frames.WINDOW)
-                theirs = io.open_terminal(window) if window else io.open_pipes()
-            pid = self._make_process(environment, theirs)
-            if frames.CPU_SET in settings:
-                step = "bind to CPUs " + settings[frames.CPU_SET].decode()
-                os.sched_setaffinity(pid, map(int, settings[frames.CPU_SET].split(b",")))
+            os.chdir(directory)
+            kind = frames.UNFIT
+            os.umask(self._context.umask)
+            if settings["cpus"]:
+                step = b"bind to CPUs " + settings["variables"][b"SCHEDLOAD_CPU_SET"]
+                os.sched_setaffinity(0, settings["cpus"])
+            if settings["log"]:
+                step = b"write the log " + settings["log"]
+                self.io.log = Log(settings["log"])
+            if settings["has_output_dir"]:
+                step = b"make an output directory"
+                self.output_dir = self._environment[b"SCHEDLOAD_OUTPUT_DIR"] = output_dir.make()
         except OSError as error:
-            kind = frames.NO_DIRECTORY if step is entering else frames.UNFIT
-            self._send(kind, os.fsencode(f"cannot {step}: {error.strerror}"))
-            self.terminate("stopped")
-            return
-        facts = f"{context.identity} {pid} {self._session.birth}"
-        if io.log >= 0:
-            facts += f" {os.fstat(io.log).st_ino} {os.fstat(io.log).st_size}"
-        self._send(frames.READY, facts.encode())
+            raise Unfit(kind, b"cannot %s: %s" % (step, _why(error))) from None
+        if settings["line"] and not settings["argv"]:
+            self._find_bash()
 
-    def _make_process(self, environment: "dict[bytes, bytes]", streams: "list[int]") -> int:
-        argv, limits, pid = self._settings[frames.ARGUMENTS].split(b"\0"), self._context.limits, 0
+    def _find_bash(self) -> None:
+        found = programs.find(b"bash", self._environment[b"PATH"])
+        found = found or programs.find(b"bash", os.environb.get(b"PATH", b""))
+        if not found:
+            raise Unfit(frames.UNFIT, b"has no bash to run a batch's lines; choose with --shell")
+        self._bash = found[0]
+
+    def _spawn(self, starter: programs.Starter) -> int:
+        """A line that needs no shell also has an `argv`. If that fails, bash runs it after all."""
+        argv, line = self._settings["argv"], self._settings["line"]
+        if not line:
+            return starter.execute(argv)
+        if argv:
+            try:
+                return starter.spawn(argv[0], argv)
+            except OSError:
+                self._find_bash()
+        if b"BASH_ENV" in self._environment:  # This bash must not read it, but its children may.
+            path = self._environment.pop(b"BASH_ENV").replace(b"'", b"'\\''")
+            line = b"export BASH_ENV='%s'; %s" % (path, line)
+        return starter.spawn(self._bash, [b"bash", b"--noprofile", b"--norc", b"-c", line])
+
+    def start(self, reporter: "tuple[str, int, str] | None") -> None:
+        """Raises Unfit."""
+        settings, io, streams = self._settings, self.io, []
+        self._began, window = monotonic(), settings["window"]
         try:
-            if frames.NO_INPUT in self._settings and argv[:-1] == [first_process.SHELL, b"-c"]:
-                pid = first_process.spawn_shell(argv[-1], environment, limits, streams)
-            if pid:
-                self._gate = self.io.take_stdin()
-            else:
-                pid, self._gate, self._exec_seen = first_process.fork(
-                    argv, environment, limits, streams, self.io.terminal >= 0
-                )
+            streams = io.open_terminal(window) if window else io.open_pipes(settings["has_input"])
+            starter = programs.Starter(self._context, self._environment, streams, bool(window))
+            self._pid = self._spawn(starter)
+        except programs.CannotRun as error:
+            name = os.fsdecode(settings["argv"][0])
+            io.send(frames.STDERR, os.fsencode(f"rschedule: cannot run {name!r}: {error}\n"))
+            self._code = error.status
+            self._lacks_path &= not programs.find(settings["argv"][0], self._environment[b"PATH"])
+        except OSError as error:
+            raise Unfit(frames.UNFIT, b"cannot start a process: " + _why(error)) from None
         finally:
-            for descriptor in streams:
+            for descriptor in set(streams):
                 os.close(descriptor)
-        self._session = Session(pid, born(pid))
-        return pid
+        self.name = self._reporter.begin(reporter)
+        self.has_begun, self.is_detached = True, bool(io.log)
+        self._timeout_at = self._began + (settings["timeout"] or NEVER)
+        if settings["warning"]:
+            self._warn_at = self._timeout_at - settings["warning"][1]
+        if settings["says_started"]:
+            self._submitter.send(frames.STARTED, b"%d" % self._pid)
 
-    def _start(self, go: bytes) -> None:
-        if self.has_begun:  # It was called off.
-            return
-        self._name = self._reporter.begin(go)
-        self.has_begun, self.began = True, monotonic()
-        self._term_at = self.began + float(self._settings.get(frames.TIMEOUT, _NEVER))
-        try:
-            os.write(self._gate, b"\n")
-        except OSError:
-            pass  # It has ended already, and is reaped like any other.
-        os.close(self._gate)
-        self._gate = -1
-        if frames.NO_INPUT in self._settings:
-            self.io.take_input(b"")
-        # Only after its exec is there surely a session to signal.
-        if self._exec_seen >= 0 and os.read(self._exec_seen, 1):
-            self._settings.pop(frames.PATH_HINT, None)
-        if self._parent >= 0:
-            self.is_detached = True
-            self._send(frames.DETACHED)
-            self._submitter.leave()
-            os.close(self._parent)
+    # Orders
+
+    def take(self, kind: int, body: bytes) -> None:
+        if kind == frames.OUTPUT_TAKEN:
+            self.io.untaken -= int(body)
+        elif kind == frames.INPUT:
+            self.io.take_input(body)
+        elif kind == frames.SIGNAL:
+            self._pass_on(getattr(signal, body.decode()))
+        elif kind == frames.STOP:
+            self.stop("stopped", float(body) if body else None)
+        elif kind == frames.WINDOW and self.io.terminal >= 0:
+            self.io.resize(body)
+        elif kind == frames.CLOSE and self.io.terminal >= 0:
+            self._pass_on(signal.SIGHUP)
+        elif kind == frames.CLOSE:
+            self.io.close_stream(body[0])
+
+    def _family(self) -> Family:
+        if self._adopts_orphans:
+            return processes.own_family(set())
+        if sys.platform == "linux":
+            return Session(os.getpid(), processes.born(os.getpid())).family()
+        return Session(self._pid, 0).family() if self._pid else Family([])
+
+    def signal(self, name: bytes) -> None:
+        self._family().signal(getattr(signal, name.decode(), 0))
+
+    def _pass_on(self, number: int) -> None:
+        """The submitter's signal goes to the command's process group, as a terminal's would."""
+        if number in ENDING_SIGNALS | {signal.SIGKILL} and self._how == "itself":
+            self._how, self._stopped_by = "stopped", number
+        if number == signal.SIGKILL:
+            self._kill_at = monotonic()
+        family = self._family()
+        family.members = [one for one in family.members if one.group == self._pid]
+        family.signal(number)
+
+    def stop(self, how: str, grace: "float | None" = None) -> None:
+        """TERM is sent once. A later call can only bring KILL forward."""
+        if self._how == "itself" or (self._how, how) == ("stopped", "cancelled"):
+            self._how = how
+        if self._kill_at == NEVER:
+            self._terminate(self._family(), grace)
+        elif grace is not None:
+            self._kill_at = min(self._kill_at, monotonic() + grace)
+
+    def _terminate(self, family: Family, grace: "float | None" = None) -> None:
+        family.terminate()
+        self._warn_at = self._timeout_at = NEVER
+        self._kill_at = monotonic() + (self._settings["grace"] if grace is None else grace)
 
     # Ending
 
-    def is_cancelled_by_login(self) -> bool:
-        descriptor = connect(self._session.cancel_address, 0, os.geteuid())
-        if descriptor >= 0:
-            os.close(descriptor)
-        return descriptor >= 0
-
-    def _members(self) -> "dict[int, float]":
-        """The CPU time of a process that is killed with its parent is seen only here."""
-        members = self._session.members()
-        self._cpu = max(self._cpu, self._reaped_cpu + sum(members.values()))
-        return members
-
-    def terminate(self, how: str) -> None:
-        if not self._session.leader:
-            self.is_over = True
-        elif self._kill_at == _NEVER:
-            self._reap()  # One that has just ended by itself must not count as cut off.
-            if self._code is None:
-                self._how = how
-            self._term_at, self._kill_at = _NEVER, monotonic() + GRACE_SECONDS
-            if not self.has_begun:
-                self.has_begun, self.began = True, monotonic()
-                os.kill(self._session.leader, signal.SIGKILL)
-            self._members()
-            self._session.signal(signal.SIGTERM, signal.SIGCONT)
-
-    def kill(self) -> None:
-        if self._session.leader:
-            self._session.signal(signal.SIGKILL)
-
     def _reap(self) -> None:
-        if not self.has_begun or self._code is not None:
-            return
-        pid, status, usage = os.wait4(self._session.leader, os.WNOHANG)
-        if not pid:
-            return
-        self._code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        self._elapsed = monotonic() - self.began
-        self._reaped_cpu = usage.ru_utime + usage.ru_stime
-        self._peak_mem = usage.ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)
-        if self._kill_at == _NEVER:
-            self._term_at = monotonic() + (GRACE_SECONDS if self._how == "itself" else 0)
-        if frames.RECEIPT in self._settings and self._how in ("itself", "timeout"):
+        """Every descendant's CPU time comes to us in the end, by itself or within its parent's."""
+        while True:
             try:
-                with open(self._settings[frames.RECEIPT], "wb", 0) as receipt:
-                    receipt.write(f"{self._code} {self._elapsed:.6f} {self._how}\n".encode())
-            except OSError:
-                pass  # This host does not share the folder; EXIT still has the status.
-
-    def _warn_of_leftovers(self, pids: "list[int]") -> None:
-        lines = (read_proc(f"{pid}/cmdline").replace(b"\0", b" ").strip()[:80] for pid in pids[:5])
-        text = b"killed what the job left running: " + (b", ".join(filter(None, lines)) or b"?")
-        if len(pids) > 5:
-            text += b", and %d more" % (len(pids) - 5)
-        if b"&>" in self._settings[frames.ARGUMENTS]:
-            text += b". To sh, `&> FILE` means `& > FILE`; write `> FILE 2>&1`"
-        self.io.warn(
-            text + b". Keep it in the foreground, `wait` for it, use `rschedule run --detach`,"
-            b" or start it with `setsid` to take it out of the job"
-        )
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.has_children = False
+                return
+            self.has_children = True
+            if not pid:
+                return
+            self._cpu += usage.ru_utime + usage.ru_stime
+            self._peak_mem = max(self._peak_mem, usage.ru_maxrss)
+            if pid == self._pid and self._code is None:
+                is_signal = os.WIFSIGNALED(status)
+                self._code = -os.WTERMSIG(status) if is_signal else os.WEXITSTATUS(status)
+                self._linger_until = monotonic() + _LINGER_SECONDS
 
     def step(self) -> float:
         """Do what is due. Return the time by which this must be called again."""
-        if not self.has_begun:
-            return _NEVER
         self._reap()
-        if self._name in self._reporter.cancelled:
-            self.terminate("cancelled")
-        now, pause = monotonic(), _NEVER
-        if self._code is not None:
-            members, pause = self._members(), _POLL_SECONDS
-            # A process that has left the session may still be writing the job's output.
-            if not members and not (self.io.outputs and now < self._term_at < _NEVER):
-                self._finish()
-                return _NEVER
-            if now >= self._term_at and self._how == "itself":
-                self._warn_of_leftovers(list(members))
-        if now >= self._term_at:
-            self.terminate("timeout")
+        now = monotonic()
+        if self._code is not None and not self.has_children and self._adopts_orphans:
+            return self._finish()
+        if now >= self._timeout_at:
+            self.stop("timeout")
+        if now >= self._warn_at:
+            self._warn_at = NEVER
+            self.signal(self._settings["warning"][0])
+        if self._code is None and now < self._kill_at:
+            return min(self._warn_at, self._timeout_at, self._kill_at)
+        return self._end_the_rest(now)
+
+    def _end_the_rest(self, now: float) -> float:
+        """The command has ended and left processes behind, or its grace is over."""
+        family, policy = self._family(), self._settings["daemons"]
+        daemons = []
+        if self._how == "itself" and policy != END:
+            sessions = os.getpid(), self._pid
+            daemons = [one for one in family.members if one.session not in sessions]
+            family.members = [one for one in family.members if one.session in sessions]
+        if not family.members and self._code is not None:
+            if daemons and self.io.outputs and now < self._linger_until:
+                return now + POLL_SECONDS  # One may still be writing the job's output.
+            if not daemons or policy != AWAIT:
+                return self._finish()
+            self._go_on_alone(daemons)
+            return min(now + 1, self._timeout_at)
         if now >= self._kill_at:
-            self._members()
-            self.kill()
+            family.signal(signal.SIGKILL)
             # One that outlasts this is stuck in the kernel, or is another user's.
-            pause = _POLL_SECONDS if now < self._kill_at + GRACE_SECONDS else 1
-        return min(now + pause, self._term_at, self._kill_at if now < self._kill_at else _NEVER)
+            return now + (POLL_SECONDS if now < self._kill_at + _LINGER_SECONDS else 1)
+        if self._kill_at == NEVER and self._how != "itself":
+            self._terminate(family)
+        elif self._kill_at == NEVER and now >= self._linger_until:
+            self._warn_of_leftovers(family.members)
+            self._terminate(family)
+        return min(now + (POLL_SECONDS if now < self._linger_until else 0.2), self._kill_at)
 
-    def _send_file(self, path: bytes) -> None:
-        with open(path, "rb") as file:
-            mode = os.fstat(file.fileno()).st_mode & 0o777
-            self._send(frames.FILE, b"%o %s" % (mode, os.path.relpath(path, self._output_dir)))
-            for data in iter(lambda: file.read(CHUNK), b""):
-                self._send(frames.FILE_DATA, data)
-                self._submitter.flush()
-                if self._submitter.is_gone:
-                    return
+    def _warn_of_leftovers(self, leftovers: "list[processes.Process]") -> None:
+        advice = b", or start it with `setsid` to take it out of the job"
+        if self._settings["daemons"] == END:
+            advice = b". Nothing outlives a job that holds a GPU, a counter or bound CPUs"
+        self.io.warn(
+            b"killed what the job left running: %s. Keep it in the foreground, `wait` for it,"
+            b" use `rschedule run --detach`%s" % (_listed(leftovers), advice)
+        )
 
-    def _finish(self) -> None:
-        self.io.drain()
-        if self._code == 127 and frames.PATH_HINT in self._settings:
-            self.io.warn(self._settings[frames.PATH_HINT])
-        ending = f"{self._code} {self._elapsed:.6f} {self._how} {self._cpu:.3f} {self._peak_mem}"
-        if self.io.log >= 0:
-            ending += f" {os.fstat(self.io.log).st_size}"
-        self._reporter.end(self._name, ending.encode())
-        for folder, _, names in os.walk(self._output_dir) if self._output_dir else ():
-            for path in filter(os.path.isfile, (os.path.join(folder, name) for name in names)):
-                self._send_file(path)
-        self._send(frames.EXIT, ending.encode())
-        self.is_over = True
+    def _go_on_alone(self, daemons: "list[processes.Process]") -> None:
+        if not self.is_detached:
+            self.io.finish()
+            self.io.warn(
+                b"what you asked for stays held while these run: %s. `rschedule cancel %s` ends them"
+                % (_listed(daemons), self.id)
+            )
+            self.is_detached, self._kill_at = True, NEVER
+            self._submitter.send(frames.GOES_ON)
+            self._submitter.send(frames.EXIT, self._report())
 
-    def close(self) -> None:
-        if self._output_dir:
-            import shutil
+    def _report(self) -> bytes:
+        """What `Ending` in _model/endings.py reads."""
+        code, how, log, place = self._code or 0, self._how, self.io.log, (0, -1)
+        if not code and how in ("cancelled", "stopped"):
+            code = -self._stopped_by
+        if log:
+            if how in _LAST_LINES:
+                log.note(_LAST_LINES[how].encode())
+            elif code < 0:
+                names = {one.value: one.name for one in signal.Signals}
+                log.note(f"the job was ended by the signal {names.get(-code, -code)}".encode())
+            place = log.finish()
+            how = "unsaved" if how == "itself" and not log.is_whole else how
+        peak = self._peak_mem * (1 if sys.platform == "darwin" else 1024)
+        words = f"{code} {monotonic() - self._began:.6f} {how} {self._cpu:.3f} {peak}"
+        sizes = self.io.sizes[frames.STDOUT], self.io.sizes[frames.STDERR]
+        return words.encode() + b" %d %d %d %d" % (*place, *sizes)
 
-            shutil.rmtree(self._output_dir, ignore_errors=True)
-        for descriptor in {self._gate, self._exec_seen} - {-1}:
-            os.close(descriptor)
-        self.io.close()
+    def _finish(self) -> float:
+        settings = self._settings
+        self.io.finish()
+        if self._code == 127 and self._lacks_path:
+            self.io.warn(_PATH_HINT)
+        self.report, self.is_over = self._report(), True
+        if settings["receipt"] and self._how in ("itself", "timeout"):
+            try:
+                with open(settings["receipt"], "wb", 0) as receipt:
+                    receipt.write(self.report + b"\n")
+            except OSError:
+                pass  # This host does not share the folder; EXIT still has the status.
+        self._reporter.end(self.name, self.report)
+        return NEVER
+
+    @property
+    def spoils_its_runner(self) -> bool:
+        """Whether the runner now has children, files or CPUs that another job must not get."""
+        return bool(self.has_children or self.is_detached or self.io.outputs or self._settings["cpus"])
+
+
+def _why(error: OSError) -> bytes:
+    return os.fsencode(error.strerror or "")
+
+
+def _listed(some: "list[processes.Process]") -> bytes:
+    text = b", ".join(filter(None, (one.command[:80] for one in some[:_SHOWN]))) or b"?"
+    return text + b", and %d more" % (len(some) - _SHOWN) if len(some) > _SHOWN else text

@@ -1,15 +1,22 @@
-"""A job's processes: those of one session. Without Linux's /proc, those of one process group."""
+"""Finding and signalling a job's processes. Without Linux's /proc, they are one process group."""
 
-import fcntl
 import os
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal as signal
-else:
-    import _signal as signal  # noqa: F401  `signal` imports enum, a quarter of our start-up.
+import signal
+import stat
 
 _HAS_PROC = os.path.exists("/proc/self/stat")
+_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> bool:
+    """Become the parent of every descendant whose own parent ends. Say whether that is possible."""
+    try:
+        import ctypes
+
+        return not ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    except (ImportError, AttributeError, OSError):
+        return False
 
 
 def read_proc(name: str) -> bytes:
@@ -20,35 +27,51 @@ def read_proc(name: str) -> bytes:
         return b""
 
 
-def own_environment() -> "dict[bytes, bytes]":
-    """Without the LC_CTYPE that Python sets for itself when it finds no locale."""
-    environment = dict(os.environb)
-    if environment.get(b"LC_CTYPE") in (b"C.UTF-8", b"C.utf8") and _HAS_PROC:
-        del environment[b"LC_CTYPE"]
-        for entry in read_proc("self/environ").split(b"\0"):
-            if entry.startswith(b"LC_CTYPE="):
-                environment[b"LC_CTYPE"] = entry.partition(b"=")[2]
-    return environment
+def _numbers_in(folder: str) -> "list[str]":
+    try:
+        return list(filter(str.isdigit, os.listdir("/proc/" + folder)))
+    except OSError:
+        return []
 
 
-def _stat(pid: int) -> "list[bytes]":
-    return read_proc(f"{pid}/stat").rpartition(b")")[2].split()
+class Process:
+    """As it is now. One that has gone is not `is_live`, and has a `born` of 0."""
 
+    def __init__(self, pid: int) -> None:
+        self.pid = self.group = self.session = pid
+        self.parent = self.born = 0
+        self.is_live = False
+        fields = read_proc(f"{pid}/stat").rpartition(b")")[2].split()
+        if fields:
+            self.parent, self.group, self.session = map(int, fields[1:4])
+            self.born = int(fields[19])
+            # A process whose first thread has exited shows as a zombie while the others run on.
+            self.is_live = fields[0] not in (b"Z", b"X") or int(fields[17]) > 1
 
-def _is_live(stat: "list[bytes]") -> bool:
-    # A process whose first thread has exited shows as a zombie while the others run on.
-    return bool(stat) and (stat[0] not in (b"Z", b"X") or int(stat[17]) > 1)
+    @property
+    def command(self) -> bytes:
+        return read_proc(f"{self.pid}/cmdline").replace(b"\0", b" ").strip()
+
+    def pipe_ends(self) -> "dict[str, tuple[str, bool]]":
+        """By descriptor: the pipe or file that it leads to, and whether it is for writing."""
+        ends = {}
+        for number in _numbers_in(f"{self.pid}/fd"):
+            path = f"/proc/{self.pid}/fd/{number}"
+            try:
+                ends[number] = os.readlink(path), bool(os.lstat(path).st_mode & stat.S_IWUSR)
+            except OSError:
+                pass
+        return ends
 
 
 def born(pid: int) -> int:
     """Clock ticks from boot to its start, which tell it from a later one with its PID; or 0."""
-    stat = _stat(pid)
-    return int(stat[19]) if stat else 0
+    return Process(pid).born
 
 
 def is_running(pid: int, birth: int) -> bool:
-    stat = _stat(pid)
-    return _is_live(stat) and int(stat[19]) == birth
+    process = Process(pid)
+    return process.is_live and process.born == birth
 
 
 def namespace() -> str:
@@ -63,62 +86,107 @@ def namespace() -> str:
     return ".".join([read_proc("sys/kernel/random/boot_id").decode()[:8], *inodes])
 
 
-def _is_unused(number: int) -> bool:
-    """Whether no process, group or session has this number. Linux then refuses it as an owner."""
-    probe = os.open(os.devnull, os.O_RDONLY)
-    try:
-        fcntl.fcntl(probe, fcntl.F_SETOWN, number)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError) and not _send(-number, 0)
-    finally:
-        os.close(probe)
-    return False
-
-
-class Session:
-    def __init__(self, leader: int, birth: int) -> None:
-        self.leader = leader
-        self.birth = birth
-
-    def _scan(self) -> "dict[int, float]":
-        found = {}
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            try:
-                stat = _stat(pid) if os.getsid(pid) == self.leader else []
-            except OSError:
-                continue
-            if _is_live(stat):
-                found[pid] = sum(map(int, stat[11:15])) / os.sysconf("SC_CLK_TCK")
-        return found
-
-    def members(self) -> "dict[int, float]":
-        """Each live process, with the CPU seconds that it and its ended children have used."""
-        if not _HAS_PROC:
-            return {-self.leader: 0} if _send(-self.leader, 0) else {}
-        if _is_unused(self.leader):  # The usual case, which a scan of a busy host would delay.
-            return {}
-        if born(self.leader) not in (0, self.birth):
-            return {}  # A session's number is not given to a new process while it has members.
-        # A process that forks and exits during a scan can hide its child from that one.
-        return self._scan() or self._scan()
-
-    @property
-    def cancel_address(self) -> bytes:
-        """While a login listens here, the job's wrapper takes CANCEL_SIGNAL to mean this job."""
-        return b"schedload-cancel-%d-%d" % (self.leader, self.birth)
-
-    def signal(self, *numbers: int) -> None:
-        for pid in self.members():
-            for number in numbers:
-                _send(pid, number)
-
-    def signal_group(self, number: int) -> None:
-        _send(-self.leader, number)
-
-
 def _send(pid: int, number: int) -> bool:
     try:
         os.kill(pid, number)
     except OSError:
         return False
     return True
+
+
+def _descendants(roots: "list[int]", skipped: "set[int]") -> "list[Process]":
+    """The roots too. What is `skipped` is left out, with its own descendants."""
+    by_parent: dict[int, list[int]] = {}
+    for process in [] if _LISTS_CHILDREN else map(Process, map(int, _numbers_in(""))):
+        by_parent.setdefault(process.parent, []).append(process.pid)
+    found, seen = list(roots), {*roots, *skipped}
+    for pid in found:  # The loop appends to this list.
+        children = by_parent.get(pid, [])
+        for thread in _numbers_in(f"{pid}/task") if _LISTS_CHILDREN else []:
+            children += map(int, read_proc(f"{pid}/task/{thread}/children").split())
+        found += set(children) - seen
+        seen.update(children)
+    return list(map(Process, found))
+
+
+def _shared_connections(processes: "list[Process]") -> "list[Process]":
+    """OpenSSH's background masters, and the proxies whose input and output lead to one."""
+    commands = {one: one.command for one in processes if one.pid == one.session}
+    shared = [one for one, text in commands.items() if text[:5] == b"ssh: " and b"[mux]" in text]
+    others = {one: one.pipe_ends() for one in processes} if shared else {}
+    for user in shared:  # The loop appends to this list, since a proxy may have a proxy.
+        facing = {(pipe, not writes) for pipe, writes in others.pop(user).values()}
+        shared += [
+            one
+            for one, ends in others.items()
+            if {ends.get("0"), ends.get("1")} <= facing and one not in shared
+        ]
+    return shared
+
+
+class Family:
+    """A job's processes at one moment.
+
+    A shared ssh connection that the job opened is not among them, since other jobs may use it.
+    """
+
+    def __init__(self, processes: "list[Process]") -> None:
+        shared, us = _shared_connections(processes), os.getpid()
+        self._spared_groups = {os.getpgrp(), *(one.group for one in shared)}
+        # A child of ours that has just ended counts, since it may have left a child that is unseen.
+        self.members = [
+            one
+            for one in processes
+            if one.pid != us and one not in shared and (one.is_live or one.parent == us)
+        ]
+
+    def signal(self, *numbers: int) -> None:
+        """Whole groups are signalled where possible, which reaches a child that is being forked."""
+        spared = self._spared_groups
+        for target in {one.pid if one.group in spared else -one.group for one in self.members}:
+            for number in numbers:
+                _send(target, number)
+
+    def terminate(self) -> None:
+        self.signal(signal.SIGTERM, signal.SIGCONT)
+
+
+def own_family(skipped: "set[int]") -> Family:
+    """The descendants of this process, which has adopted its orphans."""
+    return Family(_descendants([os.getpid()], skipped))
+
+
+class Session:
+    """How a job's processes are found from outside, or where orphans cannot be adopted."""
+
+    def __init__(self, leader: int, birth: int) -> None:
+        self.leader, self.birth = leader, birth
+
+    def _scan(self) -> "list[int]":
+        found = []
+        for pid in map(int, _numbers_in("")):
+            try:
+                if os.getsid(pid) == self.leader:
+                    found.append(pid)
+            except OSError:
+                pass
+        return found
+
+    def family(self) -> Family:
+        """Its processes and their descendants."""
+        if not _HAS_PROC:
+            group = Process(self.leader)
+            group.is_live = _send(-self.leader, 0)
+            return Family([group])
+        if born(self.leader) not in (0, self.birth):
+            return Family([])  # A session's number is not given to a process while it has members.
+        # A process that forks and exits during a scan can hide its child from that one.
+        return Family(_descendants(self._scan() or self._scan(), set()))
+
+    def members(self) -> "list[int]":
+        return [one.pid for one in self.family().members if one.is_live]
+
+    @property
+    def cancel_address(self) -> bytes:
+        """Where a login listens, to give this session's runner orders after a CANCEL_SIGNAL."""
+        return b"\0schedload-cancel-%d-%d" % (self.leader, self.birth)

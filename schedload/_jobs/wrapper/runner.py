@@ -1,111 +1,203 @@
-"""Runs the jobs of one login, side by side. Unless detached, they end if the submitter goes."""
+"""A process that runs one job at a time. It adopts orphans, so every process of a job is its own.
 
+Its PID and its birth name a job's processes to the chooser, before that job has any.
+"""
+
+import marshal
 import os
+import signal
+import socket
 from time import monotonic
 
-from schedload._jobs.wrapper import frames
-from schedload._jobs.wrapper.frames import CHUNK, take_frame
-from schedload._jobs.wrapper.job import Context, Job
-from schedload._jobs.wrapper.links import CANCEL_SIGNAL, ENDING_SIGNALS, ReporterLink, Submitter
+from schedload._jobs.wrapper import frames, output_dir, processes
+from schedload._jobs.wrapper.context import Context
+from schedload._jobs.wrapper.frames import CHUNK, Channel
+from schedload._jobs.wrapper.job import Job, Unfit
+from schedload._jobs.wrapper.reporter_link import ReporterLink, connect
+from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, NEVER, POLL_SECONDS, Waiter
 
-# Sending ALIVE this often also detects a connection that was dropped without being closed.
-_ALIVE_SECONDS = 5
-# With this much unsent, no more output is read.
-_BACKLOG = 4 * CHUNK
-# While a job that began this recently still runs, frames wait for its end to go with them.
-_GATHERING_SECONDS = 0.005
 # How long an ending is kept for a reporter that is away: of a detached job, and of another.
 _DETACHED_PATIENCE, _PATIENCE = 86400, 600
+_ORDER_SECONDS = 2
 
 
 class Runner:
-    def __init__(self) -> None:
-        self._reporter = ReporterLink()
-        self._submitter = Submitter(self._reporter)
-        self._shared: dict[int, bytes] = {}
-        self._context: Context | None = None
-        self._jobs: dict[int, Job] = {}
-        self._is_leaving = False
-        self._patience = _PATIENCE
-        self._alive_at = monotonic() + _ALIVE_SECONDS
+    """`submitter` leads to the login process, which passes the frames on."""
 
-    def _take(self, kind: int, body: bytes, number: int) -> None:
-        if number == frames.LOGIN:
-            self._shared[kind], self._context = body, None
+    def __init__(self, submitter: Channel) -> None:
+        os.setsid()
+        self._adopts_orphans = processes.adopt_orphans()
+        self._submitter, self._reporter, self._waiter = submitter, ReporterLink(), Waiter()
+        self._session = processes.Session(os.getpid(), processes.born(os.getpid()))
+        self._identity = f"{processes.namespace()} {os.geteuid()} {os.getpid()} {self._session.birth}"
+        # The job that is prepared or running, and the last that has ended.
+        self._job: Job | None = None
+        self._last: Job | None = None
+        self._is_dismissed = False
+        # Logins that have cancelled the job, and wait for its end.
+        self._cancellers: list[socket.socket] = []
+
+    # Orders
+
+    def _take(self, kind: int, body: bytes) -> None:
+        if kind == frames.CONTEXT:
+            self._context = Context(marshal.loads(body))
+        elif kind == frames.DISMISS:
+            self._submitter.give_up()
+        elif kind in (frames.PREPARE, frames.GO):
+            try:
+                self._begin(kind, body)
+            except Unfit as unfit:
+                self._submitter.send(*unfit.args)
+                self._is_dismissed = True
+        elif self._job and self._job.has_begun:
+            self._job.take(kind, body)
+
+    def _begin(self, kind: int, body: bytes) -> None:
+        settings = marshal.loads(body)
+        if self._is_dismissed:
             return
-        if kind == frames.ARGUMENTS:
-            self._context = self._context or Context(self._shared)
-            self._jobs[number] = Job(number, self._context, self._submitter, self._reporter)
-        elif kind == frames.LOG:
-            self._patience = _DETACHED_PATIENCE
-        if number in self._jobs:
-            self._jobs[number].take(kind, body)
+        if not self._job:
+            self._job = Job(
+                settings, self._context, self._submitter, self._reporter, self._adopts_orphans
+            )
+            self._job.prepare()
+        if kind == frames.GO:
+            self._job.start(settings["reporter"])
+        else:
+            log = self._job.io.log
+            ready = f"{self._identity} {log.inode} {log.start}" if log else self._identity
+            self._submitter.send(frames.READY, ready.encode())
 
-    def _heed_requests(self) -> None:
-        submitter = self._submitter
-        for taken in iter(lambda: take_frame(submitter.incoming), None):
-            self._take(*taken)
-        if CANCEL_SIGNAL in submitter.caught:
-            submitter.caught.remove(CANCEL_SIGNAL)
-            for job in filter(Job.is_cancelled_by_login, self._jobs.values()):
-                # Before its go a job has no name at the reporter, which then waits for our exit.
-                self._is_leaving |= not job.has_begun
-                job.terminate("cancelled")
-        if submitter.is_gone:
-            self._is_leaving = True
-            for job in self._jobs.values():
-                if not job.is_detached or submitter.caught.intersection(ENDING_SIGNALS):
-                    job.terminate("stopped")
+    def _obey(self, orders: "list[list[bytes]]") -> None:
+        """Of the reporter, or of a login. Each is a verb, a job's name or id, and perhaps a value."""
+        job, grace = self._job, None
+        for verb, name, *value in orders:
+            if not (job and job.has_begun and name in (job.name, job.id)):
+                continue
+            if verb == b"grace":
+                grace = float(value[0])
+            elif verb == b"signal":
+                job.signal(value[0])
+            elif verb == b"cancel":
+                job.stop("cancelled", grace)
 
-    def _step_jobs(self) -> float:
-        due = self._alive_at
-        for number, job in list(self._jobs.items()):
-            due = min(due, job.step())
-            if job.is_over:
-                self._jobs.pop(number).close()
-        return due
+    def _hear_a_login(self) -> None:
+        """A login of this user has orders for us. It is told `done` once they are carried out."""
+        connection = connect(self._session.cancel_address, 0, os.geteuid())
+        if not connection:
+            return
+        try:
+            connection.settimeout(_ORDER_SECONDS)
+            orders = list(map(bytes.split, connection.recv(CHUNK).splitlines()))
+        except OSError:
+            orders = []
+        self._obey(orders)
+        self._cancellers.append(connection)
+        cancelled = [words[1] for words in orders if words[0] == b"cancel"]
+        job = self._job
+        if job and job.has_begun and job.id in cancelled:
+            return
+        if cancelled and not (job and job.has_begun):
+            # Its go may be on the way. The reporter takes our exit for the end of that job.
+            self._submitter.send(frames.CANCELLED, cancelled[0])
+            self._is_dismissed = True
+        self._answer(self._cancellers.pop())
+
+    def _answer(self, canceller: socket.socket) -> None:
+        with canceller:
+            try:
+                canceller.send(b"done")
+            except OSError:
+                pass
+
+    # The loop
+
+    @property
+    def _is_alone(self) -> bool:
+        return not self._submitter.is_open or self._waiter.must_end
 
     def _wait(self, until: float) -> None:
-        submitter = self._submitter
-        # A shell reports a syntax error before its go, when the submitter has no file for it yet.
-        streams = [job.io for job in self._jobs.values() if job.has_begun]
-        if monotonic() >= self._alive_at:
-            submitter.send(frames.ALIVE)
-            self._alive_at = monotonic() + _ALIVE_SECONDS
-        gather_until = max([job.began for job in self._jobs.values()] or [0]) + _GATHERING_SECONDS
-        is_gathering = monotonic() < gather_until and len(self._jobs) > 1
-        if submitter.outgoing and is_gathering:
-            until = min(until, gather_until)
-        elif submitter.outgoing:
-            submitter.write_some()
-            until = until if submitter.is_connected else 0
-        has_room = len(submitter.outgoing) < _BACKLOG
-        ready = submitter.wait(
-            [descriptor for io in streams for descriptor in io.outputs if has_room],
-            [io.stdin for io in streams if io.unfed]
-            + [1] * (bool(submitter.outgoing) and not is_gathering),
-            until - monotonic(),
-        )
-        for io in streams:
-            io.transfer(ready)
+        submitter, job = self._submitter, self._job or self._last
+        submitter.write()
+        until = min(until, self._reporter.keep_up())
+        sources, sinks = job.io.descriptors if job else ([], [])
+        sources += self._reporter.sources
+        if submitter.is_open:
+            sources.append(submitter.source)
+            sinks += [submitter.sink] if submitter.outgoing else []
+        readable = self._waiter.wait(sources, sinks, until)
+        if job:
+            job.io.transfer(readable)
+        # A job that has just ended by itself must not count as cut off by what is read next.
+        self._step()
+        if submitter.is_open and submitter.source in readable:
+            submitter.read()
+        for kind, body, _ in iter(submitter.take, None):
+            self._take(kind, body)
+        self._obey(self._reporter.read(readable))
+        if CANCEL_SIGNAL in self._waiter.caught:
+            self._waiter.caught.remove(CANCEL_SIGNAL)
+            self._hear_a_login()
+
+    def _step(self) -> float:
+        job = self._job
+        if not job or not job.has_begun:
+            return NEVER
+        due = job.step()
+        if job.is_over:
+            self._job, self._last = None, job
+            while self._cancellers:
+                self._answer(self._cancellers.pop())
+            if job.output_dir:
+                self._send_files(job.output_dir)
+            if job.spoils_its_runner:
+                self._submitter.send(frames.RETIRED)
+                self._is_dismissed = True
+            self._submitter.send(frames.EXIT, job.report)
+        return due
+
+    def _send_files(self, folder: bytes) -> None:
+        for kind, body in output_dir.as_frames(folder):
+            self._submitter.send(kind, body)
+            self._flush(CHUNK)
+        output_dir.remove(folder)
+
+    def _flush(self, left: int) -> None:
+        """Until no more than this many bytes are unsent."""
+        self._submitter.write()
+        while len(self._submitter.outgoing) > left:
+            self._wait(monotonic() + POLL_SECONDS)
 
     def run(self) -> None:
-        try:
-            while True:
-                self._heed_requests()
-                due = self._step_jobs()
-                if self._is_leaving and not self._jobs:
-                    break
+        while True:
+            job = self._job if self._job and self._job.has_begun else None
+            if not job and (self._is_alone or self._is_dismissed):
+                break
+            if job and (self._waiter.must_end if job.is_detached else self._is_alone):
+                job.stop("stopped")
+            due = self._step()
+            if self._job or not job:
                 self._wait(due)
-        except BaseException:
-            for job in self._jobs.values():
-                job.kill()
-                job.close()
-            raise
-        self._submitter.flush()
-        self._reporter.hand_over(self._patience)
+        if self._job and self._job.output_dir:
+            output_dir.remove(self._job.output_dir)
+        self._job, self._is_dismissed = None, True
+        self._submitter.send(frames.LEFT)
+        self._flush(0)
+        self._submitter.give_up()
+        os.close(self._submitter.source)
+        self._hand_over()
 
-
-def main() -> None:
-    os.closerange(3, 1024)  # What the submitter inherited, a job must not keep open.
-    Runner().run()
+    def _hand_over(self) -> None:
+        """Stay until the reporter has every ending, and while a daemon writes to our pipes."""
+        last = self._last
+        give_up_at = monotonic() + (_DETACHED_PATIENCE if last and last.is_detached else _PATIENCE)
+        self._reporter.stop_grouping()
+        self._waiter.caught.clear()
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        os.chdir("/")
+        while not self._waiter.must_end:
+            is_heard = not self._reporter.lines or monotonic() >= give_up_at
+            if is_heard and not (last and last.io.outputs):
+                return
+            self._wait(NEVER if is_heard else give_up_at)
