@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 
 from schedload._model.errors import AuthError, Error, RefusedError, UsageError, error_frame
 from schedload._model.fields import MAX_CPUS, check_fields, check_settable
-from schedload._model.job_frames import PROCESSES
+from schedload._model.job_frames import PROCESSES, parse_signal_name
 from schedload._model.keywords import EVERY_CPU, read_map
 from schedload._model.text import MAX_NAME, parse_text
-from schedload._model.units import brief, parse_count, parse_number
+from schedload._model.units import brief, parse_count, parse_duration, parse_number, parse_switch
 from schedload._wire import Message
 from schedload_agent._collectors.machine import Machine
 from schedload_agent._collectors.procfs import Process
@@ -29,6 +29,11 @@ MAX_HOST_NAME = 255
 MAX_JOB_NAME = MAX_NAME + 12
 
 _SET_CONST = Source("const", Rank.REQUESTED, "set_const")
+_SUPERVISE = PROCESSES | {
+    "cancel": parse_switch,
+    "grace": parse_duration,
+    "signal": parse_signal_name,
+}
 
 
 class Requests:
@@ -98,7 +103,7 @@ class Requests:
     async def _watch(self, request: Message) -> Message:
         job = parse_text(request.get("job"), "job", limit=MAX_JOB_NAME)
         process = await self._process(request)
-        self._machine.watch(job, process)
+        self._machine.watch(job, process, is_runner=self._supervisor.is_runner(process.key))
         return {"born": process.born}
 
     async def _unwatch(self, request: Message) -> None:
@@ -108,8 +113,7 @@ class Requests:
 
     async def _supervise(self, request: Message) -> None:
         job = parse_text(request.get("job"), "job", limit=2 * MAX_JOB_NAME)
-        about = read_map(request, "supervise", PROCESSES, *PROCESSES)
-        await self._supervisor.supervise(job, about, cancel=bool(request.get("cancel")))
+        self._supervisor.supervise(job, read_map(request, "supervise", _SUPERVISE, *PROCESSES))
 
     @property
     def _machine(self) -> Machine:

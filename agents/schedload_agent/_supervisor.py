@@ -1,8 +1,9 @@
-"""Following the jobs on this host to their end, and passing cancels on to their wrappers.
+"""Following the jobs on this host to their end, and passing cancels and signals to their runners.
 
-A wrapper connects to an abstract socket, and says when a job has ended. The kernel says whose
-wrapper it is. If a wrapper dies before its job, the job ends when its session is empty. On each
-connection a chooser names the jobs to follow, so a reporter that restarts finds them again.
+A runner connects to an abstract socket, and says when a job has ended. The kernel says whose
+runner it is. If a runner is killed, its login process speaks for the job until the job's processes
+have gone. The job is lost once nobody speaks for it and its session is empty. On each connection a
+chooser names the jobs to follow, so a reporter that restarts finds them again.
 The reporter sends no signals, and so needs no privileges.
 """
 
@@ -17,6 +18,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +27,70 @@ import trio
 from schedload._jobs.wrapper import processes
 from schedload._model.endings import LOST, Ending
 from schedload._model.errors import RefusedError
-from schedload._model.job_frames import read_ending
+from schedload._model.job_frames import MAX_JOBS, read_ending
 from schedload._model.messages import CopyEnding
 from schedload_agent._collectors.exits import wait_for_exit
-from schedload_agent._collectors.procfs import ProcessTable
+from schedload_agent._collectors.procfs import ProcessKey, ProcessTable
 from schedload_agent._endings import Endings
 from schedload_agent._state import HostState
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
-# Without pidfds, a wrapper's death is looked for this often.
-_WRAPPER_POLL_SECONDS = 5
-# A wrapper that could not reach this reporter tries again twice a second.
+# Without pidfds, a runner's death is looked for this often.
+_RUNNER_POLL_SECONDS = 5
+# A runner that could not reach this reporter tries again twice a second.
 _RECONNECT_SECONDS = 3
-_LONGEST_LINE = 512
-_MAX_JOBS_PER_WRAPPER = 128
-# As many jobs as a chooser takes from one host.
-_MOST_FOLLOWED = _MAX_CONNECTIONS_PER_USER = 10_000
+# A login process gets this long to speak for the job of a runner that has died.
+_TAKE_OVER_SECONDS = 2
+_LONGEST_LINE = 4096
+_READ_BYTES = 65536
+_MAX_JOBS_PER_PEER = 1024
+_MAX_CONNECTIONS_PER_USER = MAX_JOBS
+_MAX_WAITING_SIGNALS = 64
+
+
+@dataclass(slots=True, eq=False)
+class _Peer:
+    """The connection of a runner, or of a login process."""
+
+    socket: trio.socket.SocketType
+    pid: int
+    uid: int
+    # The jobs that it has said are running.
+    jobs: set[str] = field(default_factory=set)
+    unsent: bytearray = field(default_factory=bytearray)
+    is_sending: bool = False
+
+    async def send_all(self) -> None:
+        """Send `unsent`, unless another task is doing so."""
+        if self.is_sending:
+            return
+        self.is_sending = True
+        with suppress(OSError, trio.ClosedResourceError):
+            while self.unsent:
+                count = await self.socket.send(bytes(self.unsent))
+                del self.unsent[:count]
+        self.is_sending = False
+
+
+@dataclass(slots=True, eq=False)
+class _Followed:
+    """A job that a chooser has asked about."""
+
+    processes: Mapping[str, Any]
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    is_cancelled: bool = False
+    grace: float | None = None
+    # Those that its runner has yet to be told of.
+    signals: list[str] = field(default_factory=list)
+    is_taken_over: bool = False
+
+    @property
+    def runner(self) -> ProcessKey | None:
+        """None for a job that an earlier release started, which leads its own session."""
+        pid, born = self.processes["pid"], self.processes["born"]
+        return (pid, born) if pid == self.processes["session"] else None
 
 
 class Supervisor:
@@ -54,13 +102,13 @@ class Supervisor:
         identity = hashlib.sha256(reporter_id.encode() + bytes(stored_path)).hexdigest()
         self._name = "schedload-" + identity[:16]
         self._nursery: trio.Nursery | None = None
-        self._followed: dict[str, trio.CancelScope] = {}
-        self._cancelled: set[str] = set()
-        self._wrappers: dict[str, trio.socket.SocketType] = {}
+        self._followed: dict[str, _Followed] = {}
+        # By job, who last said that it is running.
+        self._peers: dict[str, _Peer] = {}
         self._connections: Counter[int] = Counter()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Serve wrappers until cancelled. It has started once `job_socket` is set, or cannot be."""
+        """Serve runners until cancelled. It has started once `job_socket` is set, or cannot be."""
         # Where /proc hides other users' processes, their jobs would seem to have ended.
         if sys.platform != "linux" or not processes.born(1):
             log.warning("jobs here cannot be detached: this process cannot see the others")
@@ -83,94 +131,109 @@ class Supervisor:
                 while True:
                     try:
                         self._nursery.start_soon(self._serve, (await listener.accept())[0])
-                    except OSError:  # Out of descriptors. Wrappers wait in the backlog.
+                    except OSError:  # Out of descriptors. Runners wait in the backlog.
                         await trio.sleep(_POLL_SECONDS)
 
-    # Wrappers
+    # Runners
 
-    async def _serve(self, wrapper: trio.socket.SocketType) -> None:
-        credentials = wrapper.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        _, uid, _ = struct.unpack("iII", credentials)
+    async def _serve(self, connection: trio.socket.SocketType) -> None:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, uid, _ = struct.unpack("iII", credentials)
+        peer, unfinished = _Peer(connection, pid, uid), b""
         self._connections[uid] += 1
-        unfinished = b""
-        running: set[str] = set()
-        with wrapper, suppress(OSError, ValueError):
+        with connection, suppress(OSError, ValueError):
             while (
                 self._connections[uid] <= _MAX_CONNECTIONS_PER_USER
                 and len(unfinished) < _LONGEST_LINE
-                and len(running) <= _MAX_JOBS_PER_WRAPPER
-                and (data := await wrapper.recv(_MAX_JOBS_PER_WRAPPER * _LONGEST_LINE))
+                and len(peer.jobs) <= _MAX_JOBS_PER_PEER
+                and len(peer.unsent) <= _READ_BYTES
+                and (data := await connection.recv(_READ_BYTES))
             ):
                 *lines, unfinished = (unfinished + data).split(b"\n")
-                answer = b"".join(self._handle(wrapper, uid, line, running) for line in lines)
-                while answer:
-                    answer = answer[await wrapper.send(answer) :]
-        for name in running:
-            if self._wrappers.get(name) is wrapper:
-                del self._wrappers[name]
+                for line in lines:
+                    self._handle(peer, line)
+                await peer.send_all()
+        for name in peer.jobs:
+            if self._peers.get(name) is peer:
+                del self._peers[name]
         self._connections[uid] -= 1
 
-    def _handle(
-        self, wrapper: trio.socket.SocketType, uid: int, line: bytes, running: set[str]
-    ) -> bytes:
-        """Act on one line and return the answer. `running` has the names of the wrapper's jobs."""
+    def _handle(self, peer: _Peer, line: bytes) -> None:
         verb, job, *report = line.split(b" ", 2)
-        name = f"{uid}/{job.decode('ascii')}"
+        name = f"{peer.uid}/{job.decode('ascii')}"
         if verb == b"running" and len(line) < _LONGEST_LINE:
-            running.add(name)
-            self._wrappers[name] = wrapper
-            return b"cancel %s\n" % job if name in self._cancelled else b""
-        if verb == b"ended" and len(line) < _LONGEST_LINE:
-            running.discard(name)
-            self._wrappers.pop(name, None)
+            peer.jobs.add(name)
+            self._peers[name] = peer
+            if followed := self._followed.get(name):
+                followed.is_taken_over |= peer.pid != followed.processes["pid"]
+                peer.unsent += _take_orders(name, followed)
+        elif verb == b"ended" and len(line) < _LONGEST_LINE:
+            peer.jobs.discard(name)
+            self._peers.pop(name, None)
             self._end(name, read_ending(Ending(b"".join(report)).record()))
-            return b"noted %s\n" % job
-        return b""
-
-    async def _pass_cancel_on(self, name: str) -> None:
-        if name in self._cancelled and name in self._wrappers:
-            with trio.move_on_after(_POLL_SECONDS), suppress(OSError, trio.BusyResourceError):
-                await self._wrappers[name].send(f"cancel {name.partition('/')[2]}\n".encode())
+            peer.unsent += b"noted %s\n" % job
 
     def _end(self, name: str, ending: CopyEnding) -> None:
-        self._endings.add(name, ending)
-        self._state.publish_ending(name, ending)
-        self._cancelled.discard(name)
-        if following := self._followed.pop(name, None):
-            following.cancel()
+        """An ending that no chooser has asked for is only kept. So a short job costs no report."""
+        followed = self._followed.pop(name, None)
+        # A second ending may correct `lost`.
+        is_awaited = bool(followed or self._endings.get(name))
+        self._endings.add(name, ending, is_awaited=is_awaited)
+        if is_awaited:
+            self._state.publish_ending(name, ending)
+        if followed:
+            followed.scope.cancel()
 
     # Choosers
 
-    async def supervise(self, name: str, about: Mapping[str, Any], *, cancel: bool) -> None:
-        """Follow a job until it ends. If it has ended already, publish its ending again."""
+    def is_runner(self, process: ProcessKey) -> bool:
+        return any(followed.runner == process for followed in self._followed.values())
+
+    def supervise(self, name: str, given: Mapping[str, Any]) -> None:
+        """Follow a job until it ends. If it has ended already, publish its ending again.
+
+        `given` has its processes, and may have `cancel`, `grace` and `signal`.
+        """
         if ending := self._endings.get(name):
             self._state.publish_ending(name, ending)
             return
-        if name not in self._followed:
-            if self._nursery is None or len(self._followed) >= _MOST_FOLLOWED:
-                raise RefusedError("this reporter can follow no more jobs")
-            self._followed[name] = trio.CancelScope()
-            self._nursery.start_soon(self._follow, name, about, self._followed[name])
-        if cancel:
-            self._cancelled.add(name)
-            await self._pass_cancel_on(name)
+        if self._nursery is None or (
+            name not in self._followed and len(self._followed) >= MAX_JOBS
+        ):
+            raise RefusedError("this reporter can follow no more jobs")
+        if (followed := self._followed.get(name)) is None:
+            followed = self._followed[name] = _Followed(given)
+            self._nursery.start_soon(self._follow, name, followed)
+        if given.get("cancel"):
+            followed.is_cancelled, followed.grace = True, given.get("grace", followed.grace)
+        if "signal" in given and len(followed.signals) < _MAX_WAITING_SIGNALS:
+            followed.signals.append(given["signal"])
+        if peer := self._peers.get(name):
+            peer.unsent += _take_orders(name, followed)
+            self._nursery.start_soon(peer.send_all)
 
-    async def _follow(self, name: str, about: Mapping[str, Any], scope: trio.CancelScope) -> None:
-        """Record the job as lost if its processes end and its wrapper reports no ending."""
-        with scope:
+    async def _follow(self, name: str, followed: _Followed) -> None:
+        """Record the job as lost if its processes end and nobody reports an ending."""
+        about = followed.processes
+        with followed.scope:
             # A chooser asks about a job of another namespace only after a reboot.
             if about["namespace"] == processes.namespace():
                 session = processes.Session(about["session"], about["session_born"])
                 while processes.is_running(about["pid"], about["born"]):
-                    with trio.move_on_after(_WRAPPER_POLL_SECONDS):
+                    with trio.move_on_after(_RUNNER_POLL_SECONDS):
                         await wait_for_exit(self._table, (about["pid"], about["born"]))
-                    # A wrapper never reports a job that it did not start, and may keep running.
-                    if name not in self._wrappers and not session.members():
+                    # An earlier release's wrapper may outlive a job that it never started.
+                    if not (followed.runner or name in self._peers or session.members()):
                         break
+                with trio.move_on_after(_TAKE_OVER_SECONDS):
+                    while followed.runner and not followed.is_taken_over:
+                        await trio.sleep(_POLL_SECONDS)
                 await self._await_empty(session)
-                # The wrapper's report of the ending may still be on its way.
+                # The report of the ending may still be on its way.
                 await trio.sleep(_POLL_SECONDS)
                 await trio.sleep_until(self._listening_since + _RECONNECT_SECONDS)
+                while name in self._peers:
+                    await trio.sleep(_POLL_SECONDS)
             self._end(name, {"reason": LOST})
 
     async def _await_empty(self, session: processes.Session) -> None:
@@ -180,6 +243,18 @@ class Supervisor:
             while _is_member(pid, session):
                 await trio.sleep(_POLL_SECONDS)
             await trio.lowlevel.checkpoint()
+
+
+def _take_orders(name: str, followed: _Followed) -> bytes:
+    """The lines for a job's runner. A signal is given once, and a cancel each time."""
+    job = name.partition("/")[2]
+    lines = [f"signal {job} {signal}\n" for signal in followed.signals]
+    followed.signals.clear()
+    if followed.grace is not None:
+        lines.append(f"grace {job} {followed.grace:g}\n")
+    if followed.is_cancelled:
+        lines.append(f"cancel {job}\n")
+    return "".join(lines).encode()
 
 
 def _is_member(pid: int, session: processes.Session) -> bool:

@@ -40,7 +40,8 @@ PING_SECONDS = 10
 PONG_SECONDS = 30
 # Past this many unanswered requests we stop reading, and TCP holds the chooser back.
 MAX_QUEUED_REQUESTS = 256
-MAX_ENDINGS_PER_REPORT = 2000
+# This many fit in a frame beside the rest of a report, even if each has the longest message.
+MAX_ENDINGS_PER_REPORT = 200
 
 
 @dataclass(frozen=True)
@@ -149,8 +150,9 @@ class _Connection:
         while True:
             changed = self._state.changed
             await self._send_changes()
-            with trio.move_on_at(self._sent_at + self._chooser.interval):
-                await changed.wait()
+            if not self._state.unsent_endings[self]:
+                with trio.move_on_at(self._sent_at + self._chooser.interval):
+                    await changed.wait()
 
     async def _send_changes(self, then: Message | None = None) -> None:
         async with self._send_lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,14 +19,16 @@ from schedload._chooser.auth.tokens import Token
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
 from schedload._model.errors import AuthError, Error, RefusedError, UsageError, error_class
+from schedload._model.job_frames import MAX_JOBS
 from schedload._model.units import parse_number
 from schedload._system.link import Link, LinkClosed
 from schedload._wire import Message
 
 # Long enough for an fsync on a busy disk.
 ANSWER_SECONDS = 5
-# A reporter that leaves this many frames unread is not reading at all.
-_MAX_UNSENT = 10_000
+# A reporter that leaves this many frames unread is not reading at all. One that has just joined
+# may be sent `supervise`, `watch` and `unwatch` for each of its jobs at once.
+_MAX_UNSENT = 4 * MAX_JOBS
 
 _request_ids = itertools.count(1)
 
@@ -65,7 +68,7 @@ class Reporter:
     # Seconds by which its clock is ahead of ours; 0 if it does not tell the time.
     clock_ahead: float = 0
     _last_ahead: float = math.inf
-    _unsent: list[Message] = field(default_factory=list)
+    _unsent: deque[Message] = field(default_factory=deque)
     _awaited: dict[int, Callable[[Message], None]] = field(default_factory=dict)
 
     def take_extras(self, frame: Message) -> None:
@@ -120,7 +123,7 @@ class Reporter:
         with suppress(LinkClosed, trio.BusyResourceError):
             while self._unsent:
                 await self._link.send(self._unsent[0])
-                del self._unsent[0]
+                self._unsent.popleft()
 
     def tell(self, request: Message) -> None:
         """Send a request whose answer does not matter."""

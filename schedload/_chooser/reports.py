@@ -21,14 +21,13 @@ from schedload._model.fields import (
     check_fields,
     parse_hostname,
 )
-from schedload._model.job_frames import read_ending
+from schedload._model.job_frames import MAX_JOBS, read_ending
 from schedload._model.messages import CopyEnding
 from schedload._model.text import parse_name, parse_text
 from schedload._model.units import parse_count, parse_number
 from schedload._wire import MAX_FAULTS, Message
 
 MAX_PROCESSES = 200
-MAX_JOBS = 10_000
 
 _PROCESS: dict[str, keywords.Parser] = {
     **dict.fromkeys(("pid", "mem"), parse_count),

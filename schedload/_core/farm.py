@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -36,7 +37,7 @@ from schedload._core.rules import build_pipeline
 from schedload._core.state import FarmState
 from schedload._core.store_format import read_store, skipped
 from schedload._core.work import Pace, Work, finish
-from schedload._model.errors import RefusedError
+from schedload._model.errors import Error, RefusedError
 from schedload._model.fields import Fields
 from schedload._model.messages import CopyEnding
 from schedload._model.units import format_duration
@@ -146,6 +147,7 @@ class Farm(FarmState):
     def _forget(self, key: str, now: float) -> None:
         self.calendar.forget(key, now)
         self.membership.forget(key, now)
+        self._jobs.host_forgotten(key)
 
     # Reservations and drains
 
@@ -194,6 +196,43 @@ class Farm(FarmState):
         self.queue_service.serve(now)
         return found
 
+    def pick_after(
+        self, make_room: Work[None], requests: list[Request], now: float
+    ) -> Work[list[Hold | None]]:
+        """Do `make_room`, and grant those of one owner's requests that then have their turn.
+
+        None of them is left waiting, and none replaces a hold or a waiter that has its key.
+        """
+        session = requests[0].session if requests else None
+        if any(waiter.request.session != session for waiter in self.queue):
+            admitted = filter(self._admits, requests)
+            served = yield from self.queue_service.compete(make_room, admitted, now)
+            return [served.get(request) for request in requests]
+        yield from make_room
+        holds: list[Hold | None] = []
+        for request in requests:
+            found = None
+            with suppress(Error):
+                if self._is_new_key(request):
+                    found = yield from self.pick(request, now)
+            holds.append(found if isinstance(found, Hold) else None)
+            yield
+        return holds
+
+    def _is_new_key(self, request: Request) -> bool:
+        user, key = request.caller.user, request.key
+        return not (self.ledger.find(user, key) or self.queue.find(user, key))
+
+    def _admits(self, request: Request) -> bool:
+        if not self._is_new_key(request):
+            return False
+        try:
+            if request.job_id:
+                self._jobs.admit(request)
+        except Error:
+            return False
+        return True
+
     def confirm(self, hold: Hold, now: float) -> Work[None]:
         """A new hold is safely stored, so free the one that it replaced."""
         yield from self._grants.confirm(hold, now)
@@ -213,10 +252,6 @@ class Farm(FarmState):
     def is_settling(self) -> bool:
         """Whether owners and waiters have yet to say what they held and where they stood."""
         return self.queue_service.is_paused
-
-    def others_wait(self, session: str | None) -> bool:
-        """Whether anyone but this owner is in the queue."""
-        return any(waiter.request.session != session for waiter in self.queue)
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
         self.queue_service.remove(waiter, now)
@@ -252,8 +287,8 @@ class Farm(FarmState):
 
     def force_release(self, user: str, key: str, now: float) -> Work[bool]:
         """Like `release`, but free the hold even if a job runs under it."""
-        if hold := self.ledger.find(user, key):
-            yield from self._jobs.force(hold, now)
+        hold = self.ledger.find(user, key)
+        yield from self._jobs.force(user, key, now)
         return (yield from self.release(user, key, now)) or bool(hold)
 
     def users_of_key(self, key: str) -> list[str]:

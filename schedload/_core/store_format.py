@@ -134,11 +134,13 @@ _COPY = {
         **dict.fromkeys(("rank", "uid", "pid", "born", "session", "session_born"), int),
         "namespace": str,
         "log": IfPresent(_LOG),
+        "grace": IfPresent(float),
     },
     "is_supervised": bool,
     "ending": OrElse(OrNone(ENDING), None),
     "is_unseen": OrElse(bool, False),
     "peak_mem": OrElse(int, 0),
+    "is_written_off": IfPresent(bool),
 }
 _JOB = {
     "facts": _FACTS,
@@ -150,6 +152,7 @@ _JOB = {
     "copies": [_COPY],
     "is_charged": OrElse(bool, True),
     "cancelled_by": OrElse(OrNone(str), None),
+    "cancel_grace": IfPresent(float),
     "is_abandoned": OrElse(bool, False),
     "freed_hold": OrElse(OrNone(_HOLD), None),
 }
@@ -158,6 +161,7 @@ _JOB = {
 def ended_job(path: Shape) -> Shape:
     """A row of the history. A log's path is bytes in the store, and text in history.db."""
     place = _LOG | {"path": path, "host": str, "address": OrNone(str), "end": OrNone(int)}
+    place["sum"] = IfPresent(int)
     return _FACTS | {
         **dict.fromkeys(("started", "elapsed", "cpu_time"), OrElse(OrNone(float), None)),
         "ended": float,

@@ -1,15 +1,37 @@
-"""Checking what wrappers, submitters and reporters say about a job."""
+"""Checking what runners, submitters and reporters say about a job."""
 
 from __future__ import annotations
 
-from typing import cast
+import re
+from typing import Any, cast
 
 from schedload._model import keywords
 from schedload._model.endings import REASONS
 from schedload._model.errors import UsageError
 from schedload._model.messages import CopyEnding, CopyStart, JobStart
-from schedload._model.text import parse_name, parse_text
-from schedload._model.units import parse_count, parse_duration, parse_switch
+from schedload._model.text import MAX_TEXT, parse_name, parse_text
+from schedload._model.units import brief, parse_count, parse_duration, parse_switch
+
+# The most jobs that a reporter follows, and that a chooser takes from one host.
+MAX_JOBS = 10_000
+
+
+def parse_signal_name(value: object, what: str) -> str:
+    """Only the form is checked, since the job's host may have signals that this machine lacks."""
+    if not isinstance(value, str) or not re.fullmatch(r"SIG[A-Z0-9+-]{1,12}", value):
+        raise UsageError(f"{what} must be a name such as SIGUSR1, not {brief(value)}")
+    return value
+
+
+def parse_ended_log(value: object, what: str) -> dict[str, Any]:
+    readers = keywords.LOG | dict.fromkeys(("end", "sum"), parse_count)
+    return keywords.read_map(value, what, readers, *keywords.LOG)
+
+
+def _parse_message(value: object, what: str) -> str:
+    """One that is too long is cut short, so that it cannot cost a job its status."""
+    return parse_text(value[:MAX_TEXT] if isinstance(value, str) else value, what)
+
 
 _PID = keywords.bounded(1, 2**31 - 1)
 PROCESSES: dict[str, keywords.Parser] = {
@@ -18,12 +40,18 @@ PROCESSES: dict[str, keywords.Parser] = {
     "session": _PID,
     **dict.fromkeys(("uid", "born", "session_born"), parse_count),
 }
-_COPY: dict[str, keywords.Parser] = {**PROCESSES, "rank": parse_count, "log": keywords.parse_log}
+_COPY: dict[str, keywords.Parser] = {
+    **PROCESSES,
+    "rank": parse_count,
+    "log": keywords.parse_log,
+    "grace": parse_duration,
+}
 _ENDING: dict[str, keywords.Parser] = {
     "reason": keywords.Choice(REASONS),
     "status": keywords.bounded(0, 255),
     **dict.fromkeys(("elapsed", "cpu_time"), parse_duration),
-    **dict.fromkeys(("peak_mem", "log_end"), parse_count),
+    **dict.fromkeys(("peak_mem", "log_end", "log_sum"), parse_count),
+    "message": _parse_message,
 }
 
 

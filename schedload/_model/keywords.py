@@ -157,10 +157,12 @@ def _path(value: object, what: str) -> bytes:
     return value
 
 
+# An inode's number is text, since it may take all of 64 bits.
+LOG: dict[str, Parser] = {"path": _path, "inode": parse_name, "offset": parse_count}
+
+
 def parse_log(value: object, what: str) -> dict[str, Any]:
-    # An inode's number is text, since it may take all of 64 bits.
-    readers: dict[str, Parser] = {"path": _path, "inode": parse_name, "offset": parse_count}
-    return read_map(value, what, readers, *readers)
+    return read_map(value, what, LOG, *LOG)
 
 
 class Keyword:

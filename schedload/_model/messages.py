@@ -34,20 +34,25 @@ class Log(TypedDict):
     inode: str
     # Where the job's output begins.
     offset: int
+    # Once it has ended: a checksum of the output's last bytes.
+    sum: NotRequired[int]
 
 
 class CopyStart(TypedDict):
-    """The processes of one copy of a job, as its wrapper gives them."""
+    """The processes of one copy of a job, as its runner gives them."""
 
     rank: int
     namespace: str
     uid: int
-    # The wrapper, and the leader of the job's session. Each `born` tells it from a later one.
+    # The runner, and the leader of the job's session. Each `born` tells it from a later one.
+    # They are one process, except in a job that an earlier release started.
     pid: int
     born: int
     session: int
     session_born: int
     log: NotRequired[Log]
+    # Seconds from TERM to KILL. A job that an earlier release started has none.
+    grace: NotRequired[float]
 
 
 class JobStart(TypedDict):
@@ -68,8 +73,14 @@ class CopyEnding(TypedDict):
     elapsed: NotRequired[float]
     cpu_time: NotRequired[float]
     peak_mem: NotRequired[int]
-    # The size of a detached job's log at its end.
+    # The size of a detached job's log at its end, and a checksum of its last bytes.
     log_end: NotRequired[int]
+    log_sum: NotRequired[int]
+    message: NotRequired[str]
+
+
+class EndedLog(Log):
+    end: NotRequired[int]
 
 
 class EndedSubmission(TypedDict):
@@ -79,7 +90,7 @@ class EndedSubmission(TypedDict):
     command: str
     status: NotRequired[int]
     message: NotRequired[str]
-    batch_log: NotRequired[Log]
+    batch_log: NotRequired[Log | EndedLog]
 
 
 class Claim(TypedDict):
@@ -383,6 +394,8 @@ class JobState(TypedDict):
 
     state: Literal["waiting", "running", "away", "ended", "unknown"]
     logs: list[LogPlace]
+    # True if it runs, or if its end is only a guess.
+    may_run: NotRequired[bool]
     # Not sent: the client notes the choosers that it could not ask.
     unasked: NotRequired[list[str]]
     # Once it has ended.
@@ -398,7 +411,7 @@ class CancelRow(CopyStart):
     id: str
     host: str
     address: str | None
-    # Why the chooser cannot have it ended, if it cannot.
+    # Why the chooser cannot have it ended or signalled, if it cannot.
     obstacle: Literal["token", "unsupervised", "silent_host"] | None
 
 

@@ -257,7 +257,8 @@ def read_json_lines(
 
 _FIGURES = {
     **dict.fromkeys(("elapsed", "cpu_time"), IfPresent(float)),
-    **dict.fromkeys(("peak_mem", "log_end"), IfPresent(int)),
+    **dict.fromkeys(("peak_mem", "log_end", "log_sum"), IfPresent(int)),
+    "message": IfPresent(str),
 }
 # How one copy of a job ended. Both the chooser and the reporter store this.
 ENDING = OneOf(

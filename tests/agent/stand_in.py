@@ -19,7 +19,7 @@ class Peer:
         self._decoder = Decoder()
         self._ids = itertools.count(1)
         self.const, self.stored, self.dynamic = {}, {}, {}
-        self.jobs, self.processes = {}, []
+        self.jobs, self.processes, self.ended = {}, [], {}
         self.hello = self.receive()
 
     def send(self, **message):
@@ -35,6 +35,7 @@ class Peer:
             setattr(self, name, {key: value for key, value in merged.items() if value is not None})
         self.jobs = message.get("jobs", self.jobs)
         self.processes = message.get("processes", self.processes)
+        self.ended |= message.get("ended", {})
         if message.get("ping"):
             self.send(op="pong")
         return message

@@ -17,6 +17,7 @@ from tests.core.driver import NEVER, Driver
 
 SOCKET = JobSocket("socket", 1, "boot.1.2")
 COPY = {"namespace": "boot.1.2", "uid": 7, "pid": 2, "born": 3, "session": 4, "session_born": 5}
+RUNNER = COPY | {"session": 2, "session_born": 3, "grace": 30}
 _serials = itertools.count(1)
 
 
@@ -32,9 +33,9 @@ def ask(core, job_id, **given):
     return core.pick(**owned | {"job_id": job_id} | given)
 
 
-def start(core, hold, epoch=None, **more):
+def start(core, hold, epoch=None, copy=COPY, **more):
     job = {"id": hold.request.job_id, "command": "make", "serial": next(_serials), **more}
-    job["copies"] = [COPY | {"rank": rank} for rank in range(len(hold.slots))]
+    job["copies"] = [copy | {"rank": rank} for rank in range(len(hold.slots))]
     origin, epoch = hold.request.origin, epoch or core.farm.epoch
     return core.run(core.farm.job_control.start("user", hold.key, origin, epoch, job, core.now))[
         "state"
@@ -49,8 +50,9 @@ def supervised(core):
     return asked
 
 
-def report_end(core, key, name, status=0):
+def report_end(core, key, name, status=0, **more):
     ending = {"reason": "exited", "status": status, "elapsed": 1, "cpu_time": 2, "peak_mem": 3}
+    ending |= more
     core.run(core.farm.copy_ended(core.host(key), name, ending, core.now))
 
 
@@ -350,3 +352,103 @@ def test_a_host_that_falls_silent_has_left_and_one_that_outlasts_a_restart_has_n
     new.advance(31)
     events = [event[:2] for core in (old, new) for event in core.farm.effects.host_events]
     assert events == [("join", "a"), ("join", "b"), ("leave", "a"), ("join", "a"), ("leave", "b")]
+
+
+@pytest.mark.parametrize(
+    ("reason", "given", "recorded"),
+    [
+        ("cancelled", 0, 143),
+        ("interrupted", 0, 143),
+        ("timeout", 0, 124),
+        ("lost", 0, None),
+        ("cancelled", 3, 3),
+        ("exited", 0, 0),
+    ],
+)
+def test_a_job_that_did_not_run_to_its_end_is_no_success(core, reason, given, recorded):
+    start(core, ask(core, "j"), detached=True)
+    report_end(core, *supervised(core)[0], status=given, reason=reason)
+    assert endings(core) == [("j", reason, recorded)]
+
+
+def restarted(core, make):
+    new = make(counters={"seat": 1})
+    new.restore_from(core)
+    join(new)
+    assert not new.notes()
+    return new
+
+
+def test_an_endings_message_and_checksum_reach_its_row_and_the_store(core, make):
+    log = {"path": b"/log", "inode": "1", "offset": 0}
+    start(core, ask(core, "j"), copy=RUNNER | {"log": log}, detached=True)
+    report_end(core, *supervised(core)[0], log_end=9, log_sum=77, message="left a daemon")
+    (row,) = restarted(core, make).farm.effects.endings
+    assert row["message"] == "left a daemon"
+    assert row["logs"] == [log | {"host": "a", "address": None, "end": 9, "sum": 77}]
+
+
+def cancel(core, grace):
+    control = core.farm.job_control
+    return core.run(control.cancel("j", "ops", control.unended("j"), core.now, grace))
+
+
+def test_a_later_cancel_can_only_shorten_the_grace_which_survives_a_restart(core, make):
+    start(core, ask(core, "j"), copy=RUNNER, detached=True)
+    news = [cancel(core, grace) for grace in (None, 60, 10, None, 20, 0)]
+    assert news == [True, False, True, False, False, True]
+    graces = [frame.get("grace") for _, frame in core.farm.effects.requests if frame["cancel"]]
+    assert graces == [None, 10, 0]
+    ((_, frame),) = restarted(core, make).farm.effects.requests
+    assert (frame["cancel"], frame["grace"]) == (True, 0)
+
+
+def test_a_job_stays_charged_after_its_submitter_has_let_it_go(core):
+    start(core, ask(core, "j"), copy=RUNNER)
+    core.run(core.farm.job_control.end("j", ("user", "j"), {}, core.now))
+    core.release_key("j", "j")
+    core.advance(3600, step=10)
+    assert (len(core.holds()), len(core.farm.job_control.running())) == (1, 1)
+    report_end(core, *supervised(core)[0])
+    assert (core.holds(), endings(core)) == ([], [("j", "exited", 0)])
+
+
+@pytest.mark.parametrize("how", ["force", "forget", "report"])
+def test_a_job_that_is_lost_on_a_silent_host_may_run_until_that_is_settled(core, make, how):
+    start(core, ask(core, "j"), detached=True)
+    assert core.farm.job_control.may_run("j")
+    lose(core)
+    assert core.farm.job_control.may_run("j")
+    if how == "force":
+        core.run(core.farm.force_release("user", "j", core.now))
+    elif how == "forget":
+        core.forget("a")
+    else:
+        join(core)
+        core.run(
+            core.farm.copy_ended(
+                core.host("a"), supervised(core)[0][1], {"reason": "lost"}, core.now
+            )
+        )
+    new = make()
+    new.restore_from(core)
+    assert not core.farm.job_control.may_run("j") and not new.farm.job_control.may_run("j")
+
+
+def test_a_job_that_is_lost_unsupervised_may_run_until_its_submitter_knows_better(make):
+    core = make()
+    join(core, socket=None)
+    start(core, ask(core, "j"))
+    for known, may_run in ({}, True), ({0: {"reason": "interrupted", "status": 143}}, False):
+        core.run(core.farm.job_control.end("j", ("user", "j"), known, core.now))
+        assert core.farm.job_control.may_run("j") is may_run
+
+
+def test_each_of_thousands_of_jobs_on_a_silent_host_gets_its_status(core):
+    for number in range(2049):
+        start(core, ask(core, f"j{number}", hold_load=0), detached=True)
+    names = supervised(core)
+    core.leave("a")
+    core.advance(700, step=350)
+    join(core)
+    assert supervised(core) == names

@@ -79,9 +79,9 @@ class LoadMeter:
         self._cpu_seconds = scope.cpu_seconds() - time.process_time()
         self._sampled_at = now
 
-    def add(self, root: Process, *, already_running: bool) -> Tree:
+    def add(self, root: Process, *, already_running: bool, is_runner: bool = False) -> Tree:
         """Measure a tree separately. If `already_running`, move its load to it at once."""
-        tree, use = self.forest.add(root)
+        tree, use = self.forest.add(root, is_runner=is_runner)
         share = self._shares[tree] = Share(use.cpu_seconds)
         share.memory = steady(None, use.memory, MB)
         if already_running:

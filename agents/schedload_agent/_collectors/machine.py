@@ -180,12 +180,16 @@ class Machine:
         trees = self._meter.forest.trees.values()
         return next((list(tree.nearest_jobs()) for tree in trees if process in tree.members), [])
 
-    def watch(self, job: str, root: Process) -> None:
+    def watch(self, job: str, root: Process, *, is_runner: bool = False) -> None:
         if job in self._jobs and self._jobs[job].root == root.key:
             return
         self.unwatch(job)
+        if is_runner and (earlier := self._meter.forest.trees.get(root.key)):
+            # A runner has one job at a time, so these have ended. Their figures go with them.
+            for ended in list(earlier.jobs):
+                self.unwatch(ended)
         _check_mark_limit(len(self._jobs), "watched jobs")
-        tree = self._jobs[job] = self._tree_at(root, already_running=False)
+        tree = self._jobs[job] = self._tree_at(root, already_running=False, is_runner=is_runner)
         tree.jobs.append(job)
         self._publish_load()
 
@@ -213,10 +217,10 @@ class Machine:
             self._comments[root.key] = comment
         await self._scan()
 
-    def _tree_at(self, root: Process, *, already_running: bool) -> Tree:
+    def _tree_at(self, root: Process, *, already_running: bool, is_runner: bool = False) -> Tree:
         tree = self._meter.forest.trees.get(root.key)
         if tree is None:
-            tree = self._meter.add(root, already_running=already_running)
+            tree = self._meter.add(root, already_running=already_running, is_runner=is_runner)
             self._exit_waits[tree] = trio.CancelScope()
             self._nursery.start_soon(self._end_with_root, tree, self._exit_waits[tree])
         return tree

@@ -25,8 +25,10 @@ class TreeUse(NamedTuple):
 class Tree:
     """A root and its descendants, without those that are in a nested tree."""
 
-    def __init__(self, root: ProcessKey) -> None:
+    def __init__(self, root: ProcessKey, *, is_runner: bool) -> None:
         self.root = root
+        # Whether the root only runs the job, so that its memory is not the job's.
+        self.is_runner = is_runner
         self.jobs: list[str] = []
         self.fixed: FixedLoad | None = None
         self.enclosing: Tree | None = None
@@ -50,8 +52,8 @@ class Forest:
         self._table = table
         self.trees: dict[ProcessKey, Tree] = {}
 
-    def add(self, root: Process) -> tuple[Tree, TreeUse]:
-        tree = self.trees[root.key] = Tree(root.key)
+    def add(self, root: Process, *, is_runner: bool = False) -> tuple[Tree, TreeUse]:
+        tree = self.trees[root.key] = Tree(root.key, is_runner=is_runner)
         members = self._walk(tree, self._table.child_finder())
         for other in self.trees.values():
             if other is not tree and not other.members.isdisjoint(tree.members):
@@ -111,6 +113,8 @@ class Forest:
         total = largest = 0
         known, tree.inherited = tree.inherited, {}
         for process in members:
+            if tree.is_runner and process.key == tree.root:
+                continue
             size = self._table.private_memory(process)
             largest = max(largest, size)
             if process.forked:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -145,10 +146,15 @@ async def find_job(session: Session, given: Message, now: float) -> Message:
     service, seconds = session.service, min(given.get("seconds", 0), _LONGEST_POLL_SECONDS)
     if seconds and service.farm.job_control.state_of(given["id"], now):
         await service.history.await_ending(given["id"], seconds)
-    return {"op": "ok", **await _state_of(service, given["id"])}
+    state = await _state_of(service, given["id"])
+    if service.farm.job_control.may_run(given["id"]):
+        state["may_run"] = True
+    return {"op": "ok", **state}
 
 
-def _cancel_row(service: Service, job: TrackedJob, copy: Copy) -> CancelRow:
+def _cancel_row(
+    service: Service, job: TrackedJob, copy: Copy, *, is_allowed: bool, is_supervised: bool
+) -> CancelRow:
     reporter = service.reporters.get(copy.host.lower())
     row: CancelRow = {
         **copy.start,
@@ -157,37 +163,65 @@ def _cancel_row(service: Service, job: TrackedJob, copy: Copy) -> CancelRow:
         "address": copy.address,
         "obstacle": None,
     }
-    if not job.cancelled_by:
+    if not is_allowed:
         row["obstacle"] = "token"
-    elif not copy.is_supervised:
+    elif not is_supervised:
         row["obstacle"] = "unsupervised"
     elif not (reporter and reporter.host.answering and reporter.host.job_socket):
         row["obstacle"] = "silent_host"
     return row
 
 
+def _signal(
+    service: Service, jobs: list[TrackedJob], name: str, *, is_allowed: bool
+) -> Iterator[CancelRow]:
+    """Send the signal to each copy that it can reach, as that copy's row is taken."""
+    for job in jobs:
+        for copy in job.unended:
+            row = _cancel_row(
+                service, job, copy, is_allowed=is_allowed, is_supervised=copy.takes_signals
+            )
+            if copy.ending:  # Its reporter is back, but cannot see it.
+                row["obstacle"] = row["obstacle"] or "unsupervised"
+            if not row["obstacle"]:
+                service.farm.job_control.signal(job, copy, name)
+                service.flush()
+            yield row
+
+
 async def cancel(session: Session, given: Message, now: float) -> None:
-    """List the copies that still run, after waiting up to `seconds` for one of them to end."""
+    """List the copies that still run, after waiting up to `seconds` for one of them to end.
+
+    With a `signal`, only send that.
+    """
     service, seconds = session.service, min(given.get("seconds", 0), _LONGEST_POLL_SECONDS)
     name, caller, token = given["id"], session.caller, session.token
     control = service.farm.job_control
-    if user := control.user_of(name):
-        if user != caller.user and not caller.admin:
-            raise AuthError(
-                f"{name} is {user}'s; only they or an administrator may cancel it",
-                cause="not_admin",
-            )
-        # A shared token does not prove its user's name, so it cannot end a running job.
-        is_proven = caller.admin or not (token and token.shared)
-        doomed = [job for job in control.unended(name) if job.user == user and is_proven]
-        if await service.run(control.cancel(name, caller.user, doomed, trio.current_time())):
-            session.audit("cancel", f"cancelled {name} of {user}")
-        with suppress(RefusedError):  # It is cancelled, and the store is mended when it can be.
-            await service.commit()
+    if (user := control.user_of(name)) is None:
+        return
+    if user != caller.user and not caller.admin:
+        raise AuthError(
+            f"{name} is {user}'s; only they or an administrator may cancel it", cause="not_admin"
+        )
+    # A shared token does not prove its user's name, so it cannot end a running job.
+    is_proven = caller.admin or not (token and token.shared)
+    jobs = [job for job in control.unended(name) if job.user == user]
+    if "signal" in given:
+        if jobs and is_proven:
+            session.audit("signal", f"sent {given['signal']} to {name} of {user}")
+        await session.send_rows(_signal(service, jobs, given["signal"], is_allowed=is_proven))
+        return
+    doomed, grace = jobs if is_proven else [], given.get("grace")
+    if await service.run(control.cancel(name, caller.user, doomed, service.now(), grace)):
+        session.audit("cancel", f"cancelled {name} of {user}")
+    with suppress(RefusedError):  # It is cancelled, and the store is mended when it can be.
+        await service.commit()
     if seconds and (running := control.unended(name)):
         await service.history.await_ending(running[0].id, seconds)
     await session.send_rows(
-        _cancel_row(service, job, copy)
+        _cancel_row(
+            service, job, copy, is_allowed=bool(job.cancelled_by), is_supervised=copy.is_supervised
+        )
         for job in control.unended(name)
         for copy in job.unended
         if job.user == user

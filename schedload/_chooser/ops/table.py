@@ -39,6 +39,7 @@ from schedload._chooser.ops.arguments import (
 from schedload._chooser.session import Session
 from schedload._model import keywords
 from schedload._model.fields import DRAINED, RESERVED, check_settable
+from schedload._model.job_frames import parse_ended_log, parse_signal_name
 from schedload._model.keywords import Choice, bounded, parse_host, parse_job_id
 from schedload._model.text import parse_any_name, parse_name, parse_text
 from schedload._model.units import (
@@ -108,11 +109,11 @@ OPERATIONS = {
     "start_failed": Op(jobs.start_failed, needs(key=parse_name, rank=parse_count)),
     "batch_round": Op(rounds.batch_round, needs(session=parse_name) | takes(
         starts=rounds.parse_entries, ends=rounds.parse_entries, picks=rounds.parse_entries,
-        unless_others_wait=parse_switch)),
+        runners=rounds.parse_runners)),
     "end_submission": Op(jobs.end_submission, needs(id=parse_job_id, command=parse_text) | takes(
-        status=bounded(0, 255), message=parse_text, batch_log=keywords.parse_log)),
+        status=bounded(0, 255), message=parse_text, batch_log=parse_ended_log)),
     "ps": Op(jobs.ps, SELECTION | takes(user=parse_name)),
-    "cancel": Op(jobs.cancel, _JOB),
+    "cancel": Op(jobs.cancel, _JOB | takes(grace=parse_duration, signal=parse_signal_name)),
     "find_job": Op(jobs.find_job, _JOB, needs_leader=False),
     "history": Op(jobs.history, _SPAN | takes(
         user=parse_name, host=parse_host, app=parse_name, events=parse_switch), needs_leader=False),

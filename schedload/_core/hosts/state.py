@@ -39,11 +39,11 @@ def _two_places(hundredths: float) -> str:
 
 
 class JobSocket(NamedTuple):
-    """Where wrappers reach a host's reporter."""
+    """Where runners reach a host's reporter."""
 
     name: str
     uid: int
-    # It can follow only the jobs whose wrappers are in the same namespaces.
+    # It can follow only the jobs whose runners are in the same namespaces.
     namespace: str
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
 from schedload._core.jobs.facts import asked_facts, held_facts, row_without_a_run
-from schedload._core.jobs.job import TrackedJob
+from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.jobs.table import Jobs
 from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.queue.buckets import Waiter
@@ -67,6 +67,10 @@ class JobControl:
     def unended(self, name: str) -> list[TrackedJob]:
         """The jobs of this id, a job's or a batch's, that are running or may still be."""
         return [job for job in self._jobs.named(name) if job.unended]
+
+    def may_run(self, name: str) -> bool:
+        """Whether a job of this id runs, or its end is only a guess."""
+        return any(copy.may_run for job in self._jobs.named(name) for copy in job.copies)
 
     def starting(self) -> Work[list[Hold]]:
         """The holds that have been granted to a job, which has yet to start."""
@@ -139,7 +143,7 @@ class JobControl:
             job = jobs.start(hold, start, copies, now)
             self._service.serve(now)
         reporters = [
-            (*socket[:2], job.name_at_wrapper(copy)) if socket and copy.is_supervised else None
+            (*socket[:2], job.name_at_runner(copy)) if socket and copy.is_supervised else None
             for socket, copy in zip((host.job_socket for host in hosts), copies, strict=True)
         ]
         return {"state": "started", "reporters": reporters}
@@ -161,14 +165,19 @@ class JobControl:
             request = Request((), Caller(user), DEFAULT_ACCOUNT, {"batch": name}, now)
             self._submissions.remember(name, request)
 
-    def cancel(self, name: str, by: str, running: list[TrackedJob], now: float) -> Work[bool]:
+    def signal(self, job: TrackedJob, copy: Copy, name: str) -> None:
+        self._jobs.signal(job, copy, name)
+
+    def cancel(
+        self, name: str, by: str, running: list[TrackedJob], now: float, grace: float | None = None
+    ) -> Work[bool]:
         """Let nothing more start under this id, and have the reporters of `running` end them.
 
         Say whether any of that is new.
         """
         is_new = False
         for job in running:
-            is_new |= self._jobs.cancel(job, by)
+            is_new |= self._jobs.cancel(job, by, grace)
             yield
         is_new |= yield from self._cancel_unstarted(name, by, now)
         self._service.serve(now)

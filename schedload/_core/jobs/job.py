@@ -1,4 +1,4 @@
-"""A job that has started: one copy, a process session, in each slot that it uses."""
+"""A job that has started: one copy, under a runner, in each slot that it uses."""
 
 from __future__ import annotations
 
@@ -7,8 +7,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from schedload._model.endings import CANCELLED, LOST, REASONS, UNSTARTED
+from schedload._model.endings import (
+    CANCELLED,
+    INTERRUPTED,
+    LOST,
+    REASONS,
+    TIMED_OUT,
+    TIMEOUT,
+    UNSTARTED,
+)
 from schedload._model.messages import CopyEnding, CopyStart, HistoryRow, JobFacts, LogPlace
+
+# A job that did not run to its end is never a success. These take the place of its status 0.
+_INSTEAD_OF_SUCCESS = {CANCELLED: 143, INTERRUPTED: 143, TIMEOUT: TIMED_OUT, LOST: None}
 
 
 @dataclass(slots=True, eq=False)
@@ -23,10 +34,35 @@ class Copy:
     is_unseen: bool = False
     # The most memory that a report has shown it to use.
     peak_mem: int = 0
+    # Whether its hold was forced or its host forgotten, so that a guess at its end is final.
+    is_written_off: bool = False
 
     @property
     def is_unknown(self) -> bool:
         return self.ending is None or self.ending["reason"] == LOST
+
+    @property
+    def may_run(self) -> bool:
+        is_guess = self.is_unseen or (self.is_unknown and not self.is_supervised)
+        return self.ending is None or (is_guess and not self.is_written_off)
+
+    @property
+    def takes_signals(self) -> bool:
+        """False for a job that an earlier release started."""
+        return self.is_supervised and "grace" in self.start
+
+    def log_place(self) -> LogPlace:
+        place: LogPlace = {
+            "host": self.host,
+            "address": self.address,
+            "end": None,
+            **self.start["log"],
+        }
+        if self.ending:
+            place["end"] = self.ending.get("log_end")
+            if "log_sum" in self.ending:
+                place["sum"] = self.ending["log_sum"]
+        return place
 
     def record(self) -> dict[str, Any]:
         return {
@@ -37,6 +73,7 @@ class Copy:
             "ending": self.ending,
             "is_unseen": self.is_unseen,
             "peak_mem": self.peak_mem,
+            **({"is_written_off": True} if self.is_written_off else {}),
         }
 
 
@@ -54,6 +91,8 @@ class TrackedJob:
     # False once its hold has been forced, or it was given up as lost.
     is_charged: bool = True
     cancelled_by: str | None = None
+    # The seconds from TERM to KILL, if a cancel gave them.
+    cancel_grace: float | None = None
     # Whether its submitter has stopped following it.
     is_abandoned: bool = False
     # The record of a hold that was freed only because the job could not be seen.
@@ -82,23 +121,14 @@ class TrackedJob:
 
     @property
     def logs(self) -> list[LogPlace]:
-        return [
-            {
-                "host": copy.host,
-                "address": copy.address,
-                "end": copy.ending.get("log_end") if copy.ending else None,
-                **copy.start["log"],
-            }
-            for copy in self.copies
-            if "log" in copy.start
-        ]
+        return [copy.log_place() for copy in self.copies if "log" in copy.start]
 
-    def name_at_wrapper(self, copy: Copy) -> str:
+    def name_at_runner(self, copy: Copy) -> str:
         """The name depends on the user, so that one user cannot name another's job."""
         return f"{self.id}/{_digest(self.user)}/{self.serial}/{copy.start['rank']}"
 
     def name_at_reporter(self, copy: Copy) -> str:
-        return f"{copy.start['uid']}/{self.name_at_wrapper(copy)}"
+        return f"{copy.start['uid']}/{self.name_at_runner(copy)}"
 
     def history_row(self, wall: float) -> HistoryRow:
         """The row of a job whose copies have all ended. `wall` is the time of day."""
@@ -108,6 +138,7 @@ class TrackedJob:
             reason = CANCELLED
         statuses = [ending.get("status") for ending in endings]
         is_known = None not in statuses
+        status = next(filter(None, statuses), 0 if is_known else None)
         elapsed = max(0, wall - self.started)
         if is_known:
             elapsed = max(ending.get("elapsed", 0) for ending in endings)
@@ -120,12 +151,12 @@ class TrackedJob:
             "started": self.started,
             "ended": min(wall, self.started + elapsed),
             "elapsed": elapsed,
-            "status": next(filter(None, statuses), 0 if is_known else None),
+            "status": _INSTEAD_OF_SUCCESS.get(reason, 0) if status == 0 else status,
             "reason": reason,
             "cancelled_by": (self.cancelled_by or self.user) if reason == CANCELLED else None,
             "cpu_time": sum(ending.get("cpu_time", 0) for ending in endings) if is_known else None,
             "peak_mem": sum(peaks) or None,
-            "message": None,
+            "message": next((one["message"] for one in endings if one.get("message")), None),
             "logs": self.logs,
         }
 
@@ -140,6 +171,7 @@ class TrackedJob:
             "copies": [copy.record() for copy in self.copies],
             "is_charged": self.is_charged,
             "cancelled_by": self.cancelled_by,
+            **({} if self.cancel_grace is None else {"cancel_grace": self.cancel_grace}),
             "is_abandoned": self.is_abandoned,
             "freed_hold": self.freed_hold,
         }
@@ -159,6 +191,7 @@ def _read_copy(record: dict[str, Any]) -> Copy:
         ending=record["ending"],
         is_unseen=record["is_unseen"],
         peak_mem=record["peak_mem"],
+        is_written_off=record.get("is_written_off", False),
     )
 
 
@@ -173,6 +206,7 @@ def read_job(record: dict[str, Any]) -> TrackedJob:
         copies=[_read_copy(copy) for copy in record["copies"]],
         is_charged=record["is_charged"],
         cancelled_by=record["cancelled_by"],
+        cancel_grace=record.get("cancel_grace"),
         is_abandoned=record["is_abandoned"],
         freed_hold=record["freed_hold"],
     )

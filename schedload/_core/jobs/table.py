@@ -3,7 +3,7 @@
 A copy of a job has ended when one of these says so:
 
 - its host's reporter, if the copy is supervised;
-- its submitter, which has heard it from the wrapper;
+- its submitter, which has heard it from the runner;
 - for a copy that is not supervised, its submitter's release or death;
 - `job_lost_after` in which neither its host's reporter nor its submitter can see it.
 
@@ -32,7 +32,7 @@ from schedload._core.timers import Timers
 from schedload._core.work import Work, collect, finish
 from schedload._model.endings import EXITED, LOST, TIMEOUT, UNSTARTED, outcome_of
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.job_frames import PROCESSES, read_copy
+from schedload._model.job_frames import MAX_JOBS, PROCESSES, read_copy
 from schedload._model.messages import CopyEnding, JobStart
 
 # After its job, a hold waits this long for its owner to release it with an outcome.
@@ -41,7 +41,8 @@ _LONGEST_REVIEW_SECONDS = 30
 # A job that holds nothing exclusive is stored, and its reporter told, only once it has run this
 # long. That makes short jobs cheap. Until then, only its submitter follows it.
 _UNSTORED_SECONDS = 0.1
-_MOST_LOST = 1000
+# Enough for all the jobs of a host that falls silent, so that each gets its status when it returns.
+_MOST_LOST = MAX_JOBS
 # A job with more copies is not saved again as each one ends; the reporters remember those.
 _MOST_COPIES_SAVED = 100
 
@@ -195,11 +196,13 @@ class Jobs:
 
     # Reporters
 
-    def _tell_reporter(self, job: TrackedJob, copy: Copy) -> None:
+    def _tell_reporter(self, job: TrackedJob, copy: Copy, **more: str) -> None:
         if copy.is_supervised and copy.ending is None:
             start: Mapping[str, Any] = copy.start
             about = {name: start[name] for name in PROCESSES}
-            about |= {"job": job.name_at_reporter(copy), "cancel": bool(job.cancelled_by)}
+            about |= {"job": job.name_at_reporter(copy), "cancel": bool(job.cancelled_by), **more}
+            if job.cancel_grace is not None:
+                about["grace"] = job.cancel_grace
             self._farm.effects.requests.append((copy.host.lower(), {"op": "supervise", **about}))
 
     def host_returned(self, host: HostState, now: float) -> None:
@@ -208,7 +211,7 @@ class Jobs:
             if not _can_see(host, copy):
                 continue
             if copy.is_unseen:
-                copy.ending, copy.is_unseen = None, False
+                copy.ending, copy.is_unseen, copy.is_written_off = None, False, False
                 self._charge_again(job, now)
                 self._enter(job, now)
                 self._save(job)
@@ -247,10 +250,17 @@ class Jobs:
         if found := self._by_host.get(host.key, {}).get(name):
             yield from self.end_copies(found[0], {found[1]: ending}, now)
 
-    def cancel(self, job: TrackedJob, by: str) -> bool:
-        if job.cancelled_by or self.find(job.id) is not job:
+    def cancel(self, job: TrackedJob, by: str, grace: float | None) -> bool:
+        """Say whether this is news. A later cancel can only shorten the time until KILL."""
+        if self.find(job.id) is not job:
             return False
-        job.cancelled_by = by
+        if job.cancelled_by:
+            given = job.cancel_grace
+            if given is None:
+                given = max(copy.start.get("grace", 0) for copy in job.copies)
+            if grace is None or grace >= given:
+                return False
+        job.cancelled_by, job.cancel_grace = job.cancelled_by or by, grace
         if job in self._unstored:
             self._store_and_supervise(job)
             return True
@@ -258,6 +268,10 @@ class Jobs:
         for copy in job.copies:
             self._tell_reporter(job, copy)
         return True
+
+    def signal(self, job: TrackedJob, copy: Copy, name: str) -> None:
+        """Have the copy's reporter pass a signal on, once."""
+        self._tell_reporter(job, copy, signal=name)
 
     # Ending
 
@@ -349,15 +363,32 @@ class Jobs:
             for job in hold.jobs:
                 yield from self.abandon(job, now)
 
-    def force(self, hold: Hold, now: float) -> Work[None]:
-        """Free a hold although its jobs may run on."""
+    def force(self, user: str, key: str, now: float) -> Work[None]:
+        """Free a hold although its jobs may run on. It may have gone already, if they were lost."""
+        for job in self._lost.values():
+            if job.key == key and job.user == user:
+                self._write_off(job, job.copies)
+        if (hold := self._farm.ledger.find(user, key)) is None:
+            return
         jobs, hold.jobs = hold.jobs, ()
         for job in jobs:
             job.is_charged = False
-            self._save(job)
+            self._write_off(job, job.copies)
         yield from self._grants.end(hold, now, is_loss=True)
         for job in jobs:
             yield from self._review(job, 0, now)
+
+    def host_forgotten(self, key: str) -> None:
+        copies: dict[TrackedJob, list[Copy]] = {}
+        for job, copy in self._by_host.get(key, {}).values():
+            copies.setdefault(job, []).append(copy)
+        for job, its in copies.items():
+            self._write_off(job, its)
+
+    def _write_off(self, job: TrackedJob, copies: list[Copy]) -> None:
+        for copy in copies:
+            copy.is_written_off = True
+        self._save(job)
 
     def _review(self, job: TrackedJob, patience: float, now: float) -> Work[None]:
         """Give up the copies that nobody has been able to see for too long."""

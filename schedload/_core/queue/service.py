@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import deque
+from collections.abc import Iterable
 
 from schedload._core.changes import CALLER_SPECIFIC
 from schedload._core.holds.grants import Grants, key_taken
@@ -16,7 +17,7 @@ from schedload._core.queue.starvation import StarvationGuard
 from schedload._core.queue.wakeups import Openings, Wakeups
 from schedload._core.request import Request
 from schedload._core.state import FarmState
-from schedload._core.work import Pace, Work, rest_after
+from schedload._core.work import Pace, Work, finish, rest_after
 from schedload._model.errors import Error, RefusedError
 
 # An event does this much of the serving that it causes. The rest is left to `step`.
@@ -41,6 +42,8 @@ class QueueService:
         self._pass: Work[None] | None = None
         self._background: deque[Work[None]] = deque()
         self._tried_in_background: set[Bucket] = set()
+        # The waiters of `compete`, which take up none of the places that the limits count.
+        self._visitors: set[Waiter] = set()
         self._now = 0.0
         # A refusal from before this version of the table is out of date.
         self._oldest_valid = 0
@@ -83,6 +86,43 @@ class QueueService:
         self.serve(now)
         return waiter
 
+    def compete(
+        self, make_room: Work[None], requests: Iterable[Request], now: float
+    ) -> Work[dict[Request, Hold]]:
+        """Do `make_room`, and serve the waiters and these requests, in fair order.
+
+        The requests have keys that are not in use. Those that are not granted leave the queue.
+        """
+        changes, visitors = self._farm.changes, []
+        try:
+            changes.unfinished_releases += 1  # Serve nobody until the requests are in the queue.
+            try:
+                yield from make_room
+                for request in requests:
+                    visitors.append(self._visit(request, now))
+            finally:
+                changes.unfinished_releases -= 1
+            self.serve(now)
+            yield from self.finish_serving()
+        except BaseException:
+            for hold in filter(None, (waiter.hold for waiter in visitors)):
+                finish(self._grants.revoke(hold, now))
+            raise
+        finally:
+            for waiter in visitors:
+                self.remove(waiter, now)
+            self.serve(now)
+        return {waiter.request: waiter.hold for waiter in visitors if waiter.hold}
+
+    def _visit(self, request: Request, now: float) -> Waiter:
+        age = request.since, request.arrival
+        waiter = Waiter(request, request.key or "", age, platform=None, is_apart=False)
+        self._visitors.add(waiter)
+        lane = self._enqueue(waiter, now)
+        if lane.waiters[0] is waiter:
+            self._wakeups.wake(lane.bucket)
+        return waiter
+
     def _shape_of(self, request: Request, *, is_apart: bool = False) -> Shape:
         replaces = self._farm.ledger.find(request.caller.user, request.key)
         return shape_of(request, replaces, is_apart=is_apart)
@@ -100,14 +140,15 @@ class QueueService:
 
     def _check_room(self, user: str, platform: str | None) -> None:
         queue, policy = self._farm.queue, self._farm.policy
-        if len(queue.by_user.get(user, ())) >= policy.max_waiters_per_user:
+        visiting = sum(waiter.request.caller.user == user for waiter in self._visitors)
+        if len(queue.by_user.get(user, ())) - visiting >= policy.max_waiters_per_user:
             raise RefusedError(f"{user} has {policy.max_waiters_per_user} waiters, the limit")
         if policy.queue_limit is None:
             return
         places = self._farm.groups.places(policy.queue_limit, platform)
-        if queue.length >= policy.queue_limit:
+        if queue.length - len(self._visitors) >= policy.queue_limit:
             raise RefusedError(f"the queue is full, at {policy.queue_limit}; try again later")
-        if queue.by_platform[platform] >= places:
+        if queue.by_platform[platform] - (0 if platform else len(self._visitors)) >= places:
             whose = f"platform {platform}" if platform else "requests with no platform"
             raise RefusedError(
                 f"the queue's {places} places for {whose} are taken; try again later"
@@ -118,6 +159,7 @@ class QueueService:
             return
         bucket = lane.bucket
         self._farm.queue.remove(waiter, lane)
+        self._visitors.discard(waiter)
         if self._farm.set_aside.clear(waiter):
             self._starvation.timers.set(bucket, now)
         if not lane.waiters:
@@ -225,8 +267,11 @@ class QueueService:
                 self._change_bucket(waiter)
 
     def _change_bucket(self, waiter: Waiter) -> None:
+        is_visitor = waiter in self._visitors
         self.remove(waiter, self._now)
         self._wakeups.wake(self._enqueue(waiter, self._now).bucket)
+        if is_visitor:
+            self._visitors.add(waiter)
 
     def _rouse(self, awake: dict[Bucket, Openings]) -> Bucket | None:
         """Take one sleeper that was woken, and return the bucket that is awake because of it."""

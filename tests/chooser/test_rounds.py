@@ -1,0 +1,101 @@
+"""Rounds, signals and endings, as frames."""
+
+import itertools
+
+import pytest
+
+from tests.chooser.test_protocol import connect, rows_of
+from tests.daemons import hello
+
+NAMESPACE = "boot.1.2"
+_serials = itertools.count(1)
+
+
+def runner(pid):
+    processes = {"pid": pid, "born": 5, "session": pid, "session_born": 5}
+    return processes | {"namespace": NAMESPACE, "uid": 7, "grace": 30}
+
+
+def add_host(farm, name, cpus=4):
+    job_socket = {"name": "socket", "uid": 1, "namespace": NAMESPACE}
+    wire = farm.wire()
+    first = hello(name, cpus) | {"capabilities": ["admin"], "job_socket": job_socket}
+    assert wire.ask(first)["op"] == "welcome"
+    return wire
+
+
+def pick(job_id, **part):
+    start = {"id": job_id, "command": "true", "serial": next(_serials)}
+    hold = {"hold_key": job_id, "job_id": job_id, "serial": next(_serials), "wait": 60}
+    return hold | {"parts": [part], "start": start}
+
+
+def ask_round(wire, **given):
+    answer = wire.ask({"op": "batch_round", "session": "s", **given})
+    assert answer["op"] == "ok", answer
+    return answer["grants"]
+
+
+def places(grants):
+    return [grant and (grant["slots"][0]["host"], grant.get("runner")) for grant in grants]
+
+
+@pytest.mark.parametrize("others_wait", [False, True])
+def test_picks_go_where_runners_are_idle_and_start_on_them(farm, others_wait):
+    add_host(farm, "big", 64), add_host(farm, "Small", 3), add_host(farm, "full", 1)
+    wire = connect(farm)
+    ask_round(wire, picks=[pick("filler", host="full")])
+    if others_wait:
+        waiting = {"op": "pick", "parts": [{"host": "full"}], "wait": 60}
+        (other := connect(farm)).send(waiting)
+        assert other.receive()["op"] == "waiting"
+    runners = {"full": [runner(9)], "Small": [runner(2), runner(3)]}
+    picks = [pick("a", rating="pack", avoid=["small"]), pick("b", favor_host="big")]
+    picks += [pick("c", here="big"), pick("huge", cpus=99), pick("d"), pick("e")]
+    grants = ask_round(wire, picks=picks, runners=runners)
+    assert places(grants)[:4] == [("big", None), ("big", None), ("Small", 0), None]
+    assert places(grants)[4:] == [("Small", 1), ("big", None)]
+    assert grants[2]["started"]["state"] == "started" and "started" not in grants[0]
+    rows = rows_of(wire, {"op": "cancel", "id": "d"})
+    assert [(row["pid"], row["grace"]) for row in rows] == [(3, 30)]
+
+
+def test_a_start_that_fails_leaves_its_runner_to_the_next(farm):
+    add_host(farm, "a")
+    picks = [pick("x") | {"start": {"id": "x"}}, pick("y")]
+    grants = ask_round(connect(farm), picks=picks, runners={"a": [runner(2)]})
+    assert places(grants) == [("a", None), ("a", 0)]
+
+
+@pytest.mark.parametrize("runners", [[], {"a": {}}, {"a": [1]}, {"": []}])
+def test_bad_runners_are_a_usage_error(farm, runners):
+    frame = {"op": "batch_round", "session": "s", "runners": runners}
+    assert connect(farm).ask(frame)["code"] == "usage"
+
+
+def test_a_signal_is_sent_to_the_reporter_and_changes_nothing(farm):
+    host, wire = add_host(farm, "a"), connect(farm)
+    earlier = {key: value for key, value in runner(3).items() if key != "grace"}
+    picks = [pick("new"), pick("old"), pick("unstarted")]
+    ask_round(wire, picks=picks, runners={"a": [runner(2), earlier]})
+    for name, obstacles in ("old", ["unsupervised"]), ("unstarted", []), ("new", [None]):
+        rows = rows_of(wire, {"op": "cancel", "id": name, "signal": "SIGUSR1"})
+        assert [row["obstacle"] for row in rows] == obstacles
+    while "signal" not in (frame := host.receive()):
+        assert not frame.get("cancel")
+    assert (frame["signal"], frame["pid"], frame["cancel"]) == ("SIGUSR1", 2, False)
+    assert len(rows_of(wire, {"op": "ps"})) == 3
+    assert wire.ask({"op": "find_job", "id": "new"})["may_run"]
+    assert wire.ask({"op": "cancel", "id": "new", "signal": "SIGHUP\ncancel"})["code"] == "usage"
+    end = {"key": "new", "id": "new", "endings": [{"rank": 0, "reason": "exited", "status": 0}]}
+    ask_round(wire, ends=[end])
+    answer = wire.ask({"op": "find_job", "id": "new"})
+    assert (answer["status"], answer.get("may_run")) == (0, None)
+
+
+def test_a_batchs_log_has_its_end_and_checksum(farm):
+    log = {"path": b"/log", "inode": "1", "offset": 0, "end": 9, "sum": 77}
+    wire = connect(farm)
+    wire.ask({"op": "end_submission", "id": "b", "command": "", "status": 0, "batch_log": log})
+    (place,) = wire.ask({"op": "find_job", "id": "b"})["logs"]
+    assert place.items() >= log.items()
