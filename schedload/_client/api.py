@@ -224,9 +224,12 @@ class ChooserApi(Listings):
         except Error:
             return {"state": "unknown", "logs": []}
 
-    async def cancel(self, name: str, seconds: float = 0) -> list[messages.CancelRow]:
-        """The copies that still run, after waiting up to `seconds` for one to end."""
-        return (await self.ask("cancel", id=name, seconds=seconds))["rows"]
+    async def cancel(self, name: str, seconds: float = 0, **how: object) -> list[messages.CancelRow]:
+        """The copies that still run, after waiting up to `seconds` for one to end.
+
+        `how` is a `grace`, or a `signal` to send instead.
+        """
+        return (await self.ask("cancel", id=name, seconds=seconds, **how))["rows"]
 
     # Holds by key
 

@@ -29,7 +29,7 @@ def connect(address: Address, tls: SSLContext | None, timeout: float) -> socket.
     return tls.wrap_socket(plain, server_hostname=host) if tls else plain
 
 
-def _exchange(connection: socket.socket, data: bytes, timeout: float) -> bytes:
+def send(connection: socket.socket, data: bytes, timeout: float) -> None:
     if connection.gettimeout() != timeout:
         connection.settimeout(timeout)
     if data and type(connection) is _FILE_LIKE:
@@ -37,6 +37,10 @@ def _exchange(connection: socket.socket, data: bytes, timeout: float) -> bytes:
         data = data[os.write(connection.fileno(), data) :]
     if data:
         connection.sendall(data)
+
+
+def _exchange(connection: socket.socket, data: bytes, timeout: float) -> bytes:
+    send(connection, data, timeout)
     return connection.recv(READ_BYTES)
 
 

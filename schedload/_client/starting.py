@@ -5,21 +5,31 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from schedload._client import steps
 from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold, OwnedJob
-from schedload._model.errors import ChooserTooOld, Error, UnavailableError
+from schedload._model.errors import Error, UnavailableError
 from schedload._model.units import DAY
 from schedload._wire import Message
 
 if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding, EndedSubmission, JobStart, Started
+    from schedload._model.messages import CopyEnding, EndedSubmission, JobResult, JobStart, Started
 
 # A confirmation that is older than this, as after Ctrl-Z, is asked for again.
 _FRESH_SECONDS = 2
 _RETRY_SECONDS = 0.05
+
+
+class End(NamedTuple):
+    """The end of a try. `job` is None if the chooser was never told of one."""
+
+    hold: OwnedHold
+    job: OwnedJob | None
+    # Those that are known, by rank.
+    endings: Mapping[int, CopyEnding]
+    results: list[JobResult]
 
 
 async def start_job(api: ChooserApi, hold: OwnedHold, job: OwnedJob) -> Started:
@@ -61,22 +71,42 @@ def end_frame(hold: OwnedHold, job: OwnedJob, endings: Mapping[int, CopyEnding])
     }
 
 
-async def end_job(
-    api: ChooserApi, hold: OwnedHold, job: OwnedJob, endings: Mapping[int, CopyEnding]
-) -> None:
-    """Give the endings that are known, by rank. No chooser need be answering."""
-    try:
-        await api.choosers.call(end_frame(hold, job, endings), retry=False)
-    except (UnavailableError, ChooserTooOld):
-        pass  # The chooser learns of the end later, from the reporter or the heartbeat.
-    finally:
-        api.heartbeat.remove_job(hold, job)
-
-
-async def start_failed(api: ChooserApi, hold: OwnedHold, rank: int) -> None:
-    """Record that a slot's host could not start a job. No chooser need be answering."""
+async def _tell(api: ChooserApi, request: Message) -> None:
+    """No chooser need be answering. It learns of an end from the reporter or the heartbeat too."""
     with suppress(Error):
-        await api.choosers.call({"op": "start_failed", "key": hold.key, "rank": rank}, retry=False)
+        await api.choosers.call(request, retry=False)
+
+
+async def end_job(api: ChooserApi, end: End, rank: int | None) -> None:
+    """With a `rank`, the job ran in that slot of the caller's hold. Otherwise release the hold."""
+    hold, job, endings, results = end
+    if job:
+        await _tell(api, end_frame(hold, job, endings))
+        api.heartbeat.remove_job(hold, job)
+    if rank is not None:
+        if any(result["outcome"] == "unstarted" for result in results):
+            await _tell(api, {"op": "start_failed", "key": hold.key, "rank": rank})
+    elif len(hold.slots) == 1 and results:
+        await api.release(hold, results[0]["outcome"], results[0].get("elapsed"))
+    else:
+        await api.release(hold)
+        # The chooser keeps only the last result for each host, so put failures last.
+        results = sorted(results, key=lambda result: result["outcome"] != "ok")
+        if results:
+            await _tell(api, {"op": "job_results", "job": hold.options["job"], "results": results})
+
+
+async def await_chooser(api: ChooserApi, seconds: float) -> None:
+    """Wait this long for one that is restarting."""
+    give_up_at = monotonic() + seconds
+    while True:
+        try:
+            await api.ping()
+            return
+        except UnavailableError:
+            if monotonic() >= give_up_at:
+                raise
+        await steps.sleep(4 * _RETRY_SECONDS)
 
 
 async def end_submission(api: ChooserApi, ended: EndedSubmission, *, is_detached: bool) -> None:

@@ -1,8 +1,8 @@
 """The steps by which the protocol layer waits. Each yields a request to a driver, which does it.
 
 The layer's `async def` functions belong to no event loop. They await nothing but each other and
-these steps, so one body of code serves two drivers: `blocking.block`, and `awaiting.drive` for
-trio and asyncio. A socket is tied to neither, and calls under both may share one client.
+these steps, so one body of code serves each driver: `blocking.block`, `awaiting.drive` for trio and
+asyncio, and the job engine's `Call`. A socket is tied to none, so all may share one client.
 
 A driver throws whatever a step raises into the waiting coroutine, a cancellation or Ctrl-C
 included. The steps that clean up after that are not cancelled again, so keep them short.

@@ -1,1 +1,1 @@
-"""Running jobs on held hosts: `rschedule run`, `rschedule batch` and `Hold.run`."""
+"""Running jobs on held hosts. docs/architecture.md follows one job through these files."""

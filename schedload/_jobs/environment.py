@@ -9,82 +9,114 @@ import resource
 from collections.abc import Mapping, Sequence
 
 from schedload._client.owned_hold import OwnedHold
-from schedload._jobs.wrapper.processes import own_environment, read_proc
+from schedload._jobs.wrapper.context import matching
+from schedload._jobs.wrapper.processes import read_proc
 from schedload._model.errors import UsageError
 from schedload._model.units import brief
 from schedload._system.program import complain
 
-# No pattern matches these. docs/jobs.md has the same list.
-STAYS_HERE = """
+Variables = dict[bytes, bytes]
+
+# docs/jobs.md has these three lists. A job has its host's values of the first.
+OF_A_LOGIN = b"""
     HOSTNAME HOST HOSTTYPE MACHTYPE OSTYPE TMPDIR
     HOME USER LOGNAME SHELL MAIL PWD OLDPWD SHLVL _
     DISPLAY XAUTHORITY WAYLAND_DISPLAY SESSION_MANAGER TMUX TMUX_PANE STY
     XDG_RUNTIME_DIR XDG_SESSION_* XDG_SEAT* XDG_VTNR DBUS_* NOTIFY_SOCKET
     SSH_* GPG_AGENT_INFO GPG_TTY KRB5CCNAME
     *_VISIBLE_DEVICES CUDA_DEVICE_ORDER GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK
-    SCHEDLOAD_JOB_ID SCHEDLOAD_HOST SCHEDLOAD_HOLD_KEY SCHEDLOAD_COUNT SCHEDLOAD_RANK
-    SCHEDLOAD_HOST_RANK SCHEDLOAD_CPUS SCHEDLOAD_CPU_SET SCHEDLOAD_OUTPUT_DIR
 """
+ONLY_BY_NAME = b"""
+    SCHEDLOAD_TOKEN SCHEDLOAD_JOB_ID SCHEDLOAD_HOST SCHEDLOAD_HOLD_KEY SCHEDLOAD_COUNT
+    SCHEDLOAD_RANK SCHEDLOAD_HOST_RANK SCHEDLOAD_CPUS SCHEDLOAD_CPU_SET SCHEDLOAD_OUTPUT_DIR
+    SCHEDLOAD_DEFAULTS
+"""
+SEARCH_PATHS = b"""
+    PATH LD_LIBRARY_PATH LD_PRELOAD LD_RUN_PATH DYLD_* LIBRARY_PATH CPATH C_INCLUDE_PATH
+    CPLUS_INCLUDE_PATH PKG_CONFIG_PATH CMAKE_PREFIX_PATH MANPATH MODULEPATH
+    PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX PERL5LIB
+"""
+_LOGIN_PATH = b"/usr/local/bin:/usr/bin:/bin"
+# For a job whose output goes to a file. SCHEDLOAD_DEFAULTS keeps it from that job's own jobs.
+UNBUFFERED = {b"PYTHONUNBUFFERED": b"1", b"SCHEDLOAD_DEFAULTS": b"PYTHONUNBUFFERED=1"}
 # Linux's limits: on one variable, and on all of them however large the stack may be.
 _LARGEST_VARIABLE, _LARGEST_ENVIRONMENT = 128 * 1024, 6 * 1024**2
 # For the variables of the login and of the slot.
 _ROOM_LEFT = 8192
+_LIMITS = {name: getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
 
 
-def _matching(pattern: str, environment: Mapping[str, str]) -> dict[str, str]:
-    names = set(fnmatch.filter(environment, pattern))
-    for staying in STAYS_HERE.split():
-        names.difference_update(fnmatch.filter(names, staying) if "*" in staying else [staying])
-    return {name: environment[name] for name in sorted(names)}
+def local_login(here: Variables) -> Variables:
+    """What stands for a login's environment, for a job on this machine."""
+    return matching(here, OF_A_LOGIN) | {b"PATH": _LOGIN_PATH}
 
 
-def _for_an_inner_make(environment: Mapping[str, str]) -> dict[str, str]:
+def _for_an_inner_make(here: Variables) -> Variables:
     """make's options and variables, without its job slots, which only its own children can use."""
-    if "MAKELEVEL" not in environment or "MAKEFLAGS" not in environment:
+    if b"MAKELEVEL" not in here or b"MAKEFLAGS" not in here:
         return {}
-    options, dashes, variables = f" {environment['MAKEFLAGS']}".partition(" -- ")
-    kept = (word for word in options.split(" ") if not word.startswith(("-j", "--jobserver")))
-    flags = " ".join(kept) + dashes + variables
-    return {"MAKEFLAGS": flags[1:], "MAKELEVEL": environment["MAKELEVEL"]}
+    options, dashes, variables = (b" " + here[b"MAKEFLAGS"]).partition(b" -- ")
+    kept = (word for word in options.split(b" ") if not word.startswith((b"-j", b"--jobserver")))
+    flags = b" ".join(kept) + dashes + variables
+    return {b"MAKEFLAGS": flags[1:], b"MAKELEVEL": here[b"MAKELEVEL"]}
 
 
-def passed_variables(defaults: Sequence[str], words: Sequence[str] = ()) -> dict[str, str]:
-    """Each is NAME, NAME=VALUE or a pattern. Of `defaults`, a name need not be set here."""
-    if not (defaults or words):  # Decoding every variable would be most of a `submit`.
-        return _for_an_inner_make(os.environ)
-    here = {os.fsdecode(name): os.fsdecode(value) for name, value in own_environment().items()}
-    here |= (found := _for_an_inner_make(here))
-    given: dict[str, str] = {}
+def _free_to_follow(here: Variables) -> Variables:
+    staying = matching(here, OF_A_LOGIN + ONLY_BY_NAME)
+    defaults = here.get(b"SCHEDLOAD_DEFAULTS", b"").split()
+    return {
+        name: value
+        for name, value in here.items()
+        if name not in staying and name + b"=" + value not in defaults
+    }
+
+
+def passed_variables(
+    here: Variables, defaults: Sequence[str], words: Sequence[str]
+) -> tuple[Variables, Variables]:
+    """Those that always follow, and the search paths that follow only to a like platform.
+
+    Each word is NAME, NAME=VALUE or a pattern. Of `defaults`, a name need not be set here.
+    """
+    passed = _for_an_inner_make(here)
+    here = here | passed
+    free, by_pattern = _free_to_follow(here), set()
     for is_asked_for, some in ((False, defaults), (True, words)):
-        found |= given
-        given = {}
+        given: Variables = {}
         for word in some:
-            name, equals, value = word.partition("=")
+            name, equals, value = os.fsencode(word).partition(b"=")
             if not name:
                 raise UsageError("--env must name a variable")
             if equals or name in here:
                 given[name] = value if equals else here[name]
-            elif any(sign in name for sign in "*?["):
-                found |= (matches := _matching(name, here))
+            elif any(sign in word for sign in "*?["):
+                matches = fnmatch.filter(free, name)
+                by_pattern.update(set(matches) - passed.keys())
+                passed |= {one: free[one] for one in matches}
                 if is_asked_for and not matches:
-                    complain("rschedule", f"--env {name} matches no variable that can follow")
+                    complain("rschedule", f"--env {word} matches no variable that can follow")
             elif is_asked_for:
                 raise UsageError(
-                    f"--env {name}: it is not set here; export it, or write {name}=VALUE"
+                    f"--env {word}: it is not set here; export it, or write {word}=VALUE"
                 )
-    return found | given
+        passed |= given
+        by_pattern -= given.keys()
+    paths = by_pattern.intersection(matching(passed, SEARCH_PATHS))
+    search_paths = {name: passed.pop(name) for name in sorted(paths)}
+    return passed, search_paths
 
 
-def check_variables(variables: Mapping[str, str]) -> None:
+def check_variables(variables: Mapping[bytes, bytes]) -> None:
     sizes = {}
-    for name, value in variables.items():
+    for key, value in variables.items():
+        name = os.fsdecode(key)
         if not name or "=" in name:
             raise UsageError(f"{brief(name)} cannot be the name of an environment variable")
-        if "\0" in name + value:
+        if b"\0" in key + value:
             raise UsageError(
                 f"the variable {brief(name)} holds a NUL, which no program can be given"
             )
-        sizes[name] = len(os.fsencode(f"{name}={value}\0"))
+        sizes[name] = len(key) + len(value) + 2
         if sizes[name] > _LARGEST_VARIABLE:
             raise UsageError(
                 f"the variable {brief(name)} is too large to pass: {sizes[name]} bytes,"
@@ -102,18 +134,15 @@ def check_variables(variables: Mapping[str, str]) -> None:
 def current_umask() -> int:
     """Without setting it where that can be avoided, since another thread may be making a file."""
     if found := read_proc("self/status").partition(b"\nUmask:")[2]:
-        return int(found.split()[0], 8)
+        return int(found.split(None, 1)[0], 8)
     os.umask(mask := os.umask(0o077))
     return mask
 
 
-def soft_limits() -> str:
-    names = (name for name in dir(resource) if name.startswith("RLIMIT_"))
-    limits = {name: resource.getrlimit(getattr(resource, name))[0] for name in names}
-    return " ".join(
-        f"{name}={'none' if soft == resource.RLIM_INFINITY else soft}"
-        for name, soft in limits.items()
-    )
+def soft_limits() -> tuple[tuple[str, int | None], ...]:
+    """By their names. None is no limit."""
+    limits = ((name, resource.getrlimit(which)[0]) for name, which in _LIMITS.items())
+    return tuple((name, None if soft == resource.RLIM_INFINITY else soft) for name, soft in limits)
 
 
 def slot_variables(hold: OwnedHold, rank: int) -> dict[str, str]:

@@ -1,24 +1,29 @@
-"""What is to be run, and where."""
+"""What is to be run, and the errors that keep it from running to its end."""
 
 from __future__ import annotations
 
+import marshal
 import os
 import shlex
+import signal
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedload._client.api import ChooserApi
-from schedload._jobs.environment import check_variables, current_umask, soft_limits
-from schedload._jobs.wrapper.processes import own_environment
+from schedload._client.owned_hold import OwnedHold
+from schedload._jobs import environment
+from schedload._jobs.wrapper import frames
+from schedload._jobs.wrapper.context import platform
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT
-from schedload._model.units import brief
-from schedload._system.ids import new_id
+from schedload._model.units import brief, format_duration, parse_duration, parse_time_limit
 from schedload._system.program import complain
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import PathOrText
-    from schedload._model.messages import CopyStart, JobStart
+
+DEFAULT_GRACE = 30
 
 
 class StartError(RefusedError):
@@ -33,86 +38,211 @@ class HoldLapsed(RefusedError):
     """The hold ended before the job could start under it."""
 
 
+class RunnerLeft(HoldLapsed):
+    """A runner or a login that had worked was found to have ended. The job did not begin."""
+
+
 class ConnectionLostError(RefusedError):
-    """The connection broke after the job was started, so its result is unknown."""
+    """The job began, and its result is unknown. Unless it `has_gone`, it may still run."""
+
+    def __init__(self, message: str, *, is_hosts_fault: bool, has_gone: bool) -> None:
+        super().__init__(message)
+        self.is_hosts_fault, self.has_gone = is_hosts_fault, has_gone
 
 
-class Context:
-    """How jobs reach their hosts, and what they all take there from this process as it is now."""
-
-    __slots__ = ("ssh", "env", "cwd", "umask", "limits", "inherited")
-
-    def __init__(self, ssh: list[str], env: Mapping[str, str], cwd: str) -> None:
-        check_variables(env)
-        _check_words([cwd])
-        self.ssh = list(ssh)
-        self.env = env
-        self.cwd = cwd
-        self.umask = current_umask()
-        self.limits = soft_limits()
-        # For a job on this machine.
-        self.inherited = b"\0".join(map(b"=".join, own_environment().items()))
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or all(
-            getattr(self, name) == getattr(other, name, None) for name in self.__slots__
-        )
+def warn(message: object) -> None:
+    complain("rschedule", message)
 
 
-def _check_words(words: Iterable[str]) -> None:
+def packed(value: Any) -> bytes:
+    """The body of a frame for a host."""
+    return marshal.dumps(value, frames.MARSHAL_VERSION)
+
+
+class Context(NamedTuple):
+    """How jobs reach their hosts, and what they all take there from this process."""
+
+    ssh: tuple[str, ...]
+    # Jobs share a login only if this is the same. It is the environment of one on this machine.
+    login: tuple[tuple[bytes, bytes], ...]
+    cwd: str
+    variables: environment.Variables
+    frame: bytes
+
+
+def current_context(
+    api: ChooserApi,
+    ssh: Sequence[str],
+    cwd: str,
+    *,
+    env_all: bool | None,
+    words: Sequence[str] = (),
+    settings: Mapping[bytes, bytes] | None = None,
+) -> Context:
+    """`words` are those of `--env`. `env_all` is None if the user has not said."""
+    defaults = tuple(api.config.get("env", ()))
+    if env_all is None:
+        env_all = api.config.get("env_all", True)
+    return _context(
+        (*ssh,),
+        cwd,
+        ("*", *defaults) if env_all else defaults,
+        (*words,),
+        (*(settings or {}).items(),),
+        environment.OF_A_LOGIN if env_all else b"*",
+        (*os.environb.items(),),
+        environment.current_umask(),
+        environment.soft_limits(),
+    )
+
+
+@lru_cache(maxsize=8)  # Thousands of submitted jobs mostly have one context.
+def _context(
+    ssh: tuple[str, ...],
+    cwd: str,
+    defaults: tuple[str, ...],
+    words: tuple[str, ...],
+    settings: tuple[tuple[bytes, bytes], ...],
+    from_login: bytes,
+    here: tuple[tuple[bytes, bytes], ...],
+    umask: int,
+    limits: tuple[tuple[str, int | None], ...],
+) -> Context:
+    variables, search_paths = environment.passed_variables(dict(here), defaults, words)
+    variables |= settings
+    environment.check_variables(search_paths | variables)
+    check_words([cwd])
+    sent = {
+        "directory": os.fsencode(cwd),
+        "variables": variables | {b"PWD": os.fsencode(cwd)},
+        "from_login": from_login,
+        "search_paths": search_paths,
+        "search_path_names": environment.SEARCH_PATHS,
+        "platform": platform(),
+        "umask": umask,
+        "limits": dict(limits),
+    }
+    login = tuple(environment.local_login(dict(here)).items())
+    return Context(ssh, login, cwd, variables, packed(sent))
+
+
+def check_words(words: Iterable[str]) -> None:
     for word in words:
         if "\0" in word:
             raise UsageError(f"{brief(word)} holds a NUL, which no program can be given")
 
 
-class Job:
-    __slots__ = (
-        "id", "command", "argv", "context", "timeout", "window", "receipt", "has_output_dir", "log",
-        "has_input", "is_interactive",
-    )  # fmt: skip
+def parse_signal(value: object, what: str) -> str:
+    """A name such as USR1, or a number. The result is a name such as SIGUSR1."""
+    text = str(int(value) if isinstance(value, int) else value).strip().upper()
+    by_number = {str(int(one)): one.name for one in signal.Signals}
+    name = by_number.get(text, "SIG" + text.removeprefix("SIG"))
+    if name not in signal.Signals.__members__:
+        raise UsageError(f"{what} must name a signal, such as USR1 or TERM, not {brief(value)}")
+    return name
 
-    def __init__(
-        self,
-        argv: Sequence[str],
-        context: Context,
-        *,
-        timeout: float | None,
-        command: str | None = None,
-        job_id: str | None = None,
-    ) -> None:
-        if not argv or not argv[0]:
-            raise UsageError("the command to run is empty")
-        _check_words(argv)
-        self.id = job_id or new_id()
-        # As listings show it.
-        self.command = (command or shlex.join(argv))[:MAX_TEXT]
-        self.argv = argv
-        self.context = context
-        self.timeout = timeout
-        self.has_input = True
-        # Whether it is a login shell, whose status says nothing of its host or its PATH.
-        self.is_interactive = False
-        # The size of its terminal, if it is to have one.
-        self.window: os.terminal_size | None = None
-        # A file to which the wrapper writes the job's ending, in case this process has died.
-        self.receipt: str | None = None
-        self.has_output_dir = False
-        # Where its output goes, if it is detached.
-        self.log: str | None = None
 
-    @property
-    def labels(self) -> dict[str, object]:
-        """The keywords that tie a request to this job."""
-        return {"job_id": self.id, "command": self.command, "time_limit": self.timeout}
+def parse_warning(value: object, what: str) -> tuple[str, float]:
+    """A signal, and how long before the time limit it is sent."""
+    name, at, time = str(value).partition("@")
+    if not at:
+        raise UsageError(f"{what} must be a signal and a time, as in USR1@2m, not {brief(value)}")
+    return parse_signal(name, what), parse_time_limit(time, what)
 
-    def start(self, copies: list[CopyStart]) -> JobStart:
+
+class Timing(NamedTuple):
+    timeout: float | None = None
+    # From TERM to KILL.
+    grace: float = DEFAULT_GRACE
+    warning: tuple[str, float] | None = None
+
+
+def read_timing(timeout: object, grace: object, warning: object) -> Timing:
+    """From what the user gave, each of which may be None."""
+    timing = Timing(
+        None if timeout is None else parse_duration(timeout, "timeout"),
+        DEFAULT_GRACE if grace is None else parse_duration(grace, "grace"),
+        None if warning is None else parse_warning(warning, "signal"),
+    )
+    if timing.warning and timing.timeout is None:
+        raise UsageError(f"signal {warning} warns a job of its time limit, so it needs a timeout")
+    if timing.warning and timing.timeout is not None and timing.warning[1] >= timing.timeout:
+        limit = format_duration(timing.timeout)
+        raise UsageError(f"signal {warning} needs a time that is shorter than the timeout, {limit}")
+    return timing
+
+
+class Job(NamedTuple):
+    id: str
+    # As listings show it.
+    command: str
+    argv: Sequence[bytes]
+    context: Context
+    timing: Timing
+    # A line for bash. If there is an `argv` too, that is the same command with no shell.
+    line: bytes = b""
+    has_input: bool = False
+    # The size of its terminal, if it is to have one.
+    window: os.terminal_size | None = None
+    # Whether it is a login shell, whose status says nothing of its host.
+    is_interactive: bool = False
+    has_output_dir: bool = False
+    # Where its output goes, if it is detached.
+    log: str | None = None
+    # Whether its output goes to files, so that Python's should not wait in a buffer.
+    is_logged: bool = False
+    # Whether the submitter must hear that it has started.
+    is_awaited: bool = False
+
+    def log_path(self, rank: int) -> bytes | None:
+        return os.fsencode(f"{self.log}.{rank}" if rank else self.log) if self.log else None
+
+    def settings(self, job_id: str, hold: OwnedHold, rank: int) -> dict[str, Any]:
+        """What a runner is told of one copy."""
+        slot = hold.slots[rank]
+        own = environment.slot_variables(hold, rank) | {"SCHEDLOAD_JOB_ID": job_id}
+        variables = {name.encode(): value.encode() for name, value in own.items()}
+        if self.is_logged and b"PYTHONUNBUFFERED" not in self.context.variables:
+            variables |= environment.UNBUFFERED
+        # A counter may be held by another slot of the hold, on a host where nothing runs.
+        is_sole_user = slot.keys() & {"gpus", "cpu_set"} or any("use" in one for one in hold.slots)
         return {
-            "id": self.id,
-            "command": self.command,
-            "serial": 0,
-            "detached": self.log is not None,
-            "copies": copies,
+            "id": job_id.encode(),
+            "argv": list(self.argv),
+            "line": self.line,
+            "variables": variables,
+            "cpus": slot.get("cpu_set"),
+            "timeout": self.timing.timeout,
+            "warning": self.timing.warning,
+            "daemons": "keep" if not is_sole_user else "await" if self.is_interactive else "end",
+            "has_input": self.has_input,
+            "window": self.window and window_frame(self.window),
+            "has_output_dir": self.has_output_dir,
+            "log": self.log_path(rank),
+            "says_started": self.is_awaited or self.has_input or bool(self.log),
         }
+
+    def overridden(self, hold: OwnedHold, rank: int) -> Iterable[str]:
+        """A warning for each variable that the user passed, and the slot gives another value."""
+        for name, value in environment.slot_variables(hold, rank).items():
+            passed = os.fsdecode(self.context.variables.get(name.encode(), value))
+            if passed != value:
+                hint = "; ask with --gpus" if name.startswith("CUDA") else ""
+                yield (
+                    f"{name} is {value!r} on {hold.slots[rank]['host']}, not the {passed!r} that"
+                    f" you passed: it describes what the job holds{hint}"
+                )
+
+
+def command_and_argv(words: Sequence[str]) -> tuple[str, list[bytes]]:
+    if not words or not words[0]:
+        raise UsageError("the command to run is empty")
+    check_words(words)
+    return shlex.join(words)[:MAX_TEXT], list(map(os.fsencode, words))
+
+
+def window_frame(window: os.terminal_size) -> bytes:
+    return b"%d %d" % (window.columns, window.lines)
 
 
 def ssh_command(api: ChooserApi, given: PathOrText | None) -> list[str]:
@@ -149,5 +279,5 @@ def directory_to_enter(given: str | None) -> str:
     if not os.path.isdir(path) and not os.path.isabs(given):
         raise UsageError(f"--cwd {given}: there is no directory {path}")
     if not os.path.isdir(path):
-        complain("rschedule", f"--cwd {given}: there is no such directory here")
+        warn(f"--cwd {given}: there is no such directory here")
     return path

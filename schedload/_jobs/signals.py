@@ -6,20 +6,26 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+
+from schedload._jobs.dispatch import Dispatcher
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _DEFAULT_WINDOW = os.terminal_size((80, 24))
+# After a second Ctrl-C, jobs are waited for this long. A silent host ends its own later.
+_KILLING_SECONDS = 3
 
 
 class Forwarding:
-    """In a `with` block, signals go to `send`. A second Ctrl-C raises KeyboardInterrupt.
+    """In a `with` block, signals go to the jobs. One that asks them to end also starts no more.
 
-    `ended_by` is the first signal that asked the job to end.
+    A second Ctrl-C kills them, and the block then raises KeyboardInterrupt.
     """
 
-    def __init__(self, send: Callable[[int], None]) -> None:
-        self._send = send
-        self._was_interrupted = False
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._interrupts = 0
+        # The first signal that asked the jobs to end.
         self.ended_by: int | None = None
 
     def __enter__(self) -> Forwarding:
@@ -33,14 +39,25 @@ class Forwarding:
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        if self._interrupts > 1:
+            raise KeyboardInterrupt
 
     def _handle(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and self._was_interrupted:
+        if number == signal.SIGINT:
+            self._interrupts += 1
+        if self._interrupts > 2:
             raise KeyboardInterrupt
-        self._was_interrupted |= number == signal.SIGINT
         if number in ENDING:
             self.ended_by = self.ended_by or number
-        self._send(number)
+        self._dispatcher.loop.post(partial(self._pass_on, number, self._interrupts > 1))
+
+    def _pass_on(self, number: int, is_urgent: bool) -> None:
+        dispatcher = self._dispatcher
+        if number in ENDING:
+            dispatcher.call_off_all()
+        dispatcher.signal(None, signal.SIGKILL if is_urgent else number)
+        if is_urgent:
+            dispatcher.loop.later(_KILLING_SECONDS, partial(self._handle, signal.SIGINT, None))
 
 
 def window_size() -> os.terminal_size:

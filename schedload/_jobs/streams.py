@@ -7,42 +7,130 @@ import os
 import select
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 from time import sleep
 from typing import IO, Any
 
+from schedload._jobs.wrapper import frames
 from schedload._jobs.wrapper.frames import CHUNK
-from schedload._system.program import complain
+from schedload._model.errors import Error
 
 # Gives the next bytes; b"" at the end; None if there are none yet.
 Source = Callable[[], bytes | None]
 Sink = Callable[[bytes], object]
-
+# Sends a frame to the job's runner, from any thread.
+Send = Callable[[int, bytes], None]
 
 # A source blocks for at most this long, so that it stops consuming input when its job ends.
 _POLL_SECONDS = 0.05
-# The wrapper reads every frame at once, so that signals get through. This bounds its buffer.
+# A runner reads every frame at once, so that signals get through. This bounds its buffer.
 _CHUNKS_IN_FLIGHT = 8
 
 
 class Streams:
-    """`open_file` is given the name and mode of each file in the job's output directory."""
+    """One copy's input and output. A source or a sink that fails ends the job, and sets `error`.
 
-    __slots__ = ("stdin", "stdout", "stderr", "open_file", "warn")
+    If a sink `may_block`, a thread does the writing, so that it holds up no other job.
+    `open_file` is given the name and mode of each entry of the job's output directory.
+    """
 
     def __init__(
         self,
         stdin: Source | None,
         stdout: Sink,
         stderr: Sink,
+        *,
+        may_block: bool = False,
         open_file: Callable[[str, int], Sink] | None = None,
-        warn: Callable[[str], None] = lambda text: complain("rschedule", text),
     ) -> None:
-        self.stdin = stdin
-        self.stdout = stdout
-        self.stderr = stderr
-        self.open_file = open_file
-        self.warn = warn
+        self.stdin, self.may_block, self._open_file = stdin, may_block, open_file
+        self.sinks = {frames.STDOUT: stdout, frames.STDERR: stderr}
+        self.error: Exception | None = None
+        # Set by its runner, before the job starts.
+        self.send: Send
+        self._unreported = 0
+        self._unwritten: SimpleQueue[Callable[[], object] | None] | None = None
+        self._room: threading.Semaphore | None = None
+
+    def _fail(self, error: Exception) -> None:
+        self.error = self.error or error
+        self.sinks.clear()
+        self.send(frames.STOP, b"")
+
+    # Input
+
+    def start_input(self) -> None:
+        if self.stdin:
+            self._room = threading.Semaphore(_CHUNKS_IN_FLIGHT)
+            threading.Thread(target=self._feed, args=(self.stdin, self._room), daemon=True).start()
+
+    def _feed(self, source: Source, room: threading.Semaphore) -> None:
+        # Reading the terminal from the background then fails, instead of stopping the process.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
+        data: bytes | None = None
+        while data != b"" and self._room:
+            try:
+                data = source()
+            except (OSError, Error) as error:  # The job must not take this for the input's end.
+                return self._fail(error)
+            if data is not None:
+                self.send(frames.INPUT, data)
+                room.acquire()
+
+    def note_taken(self) -> None:
+        if self._room:
+            self._room.release()
+
+    def stop_input(self) -> None:
+        room, self._room = self._room, None
+        if room:
+            room.release()
+
+    # Output
+
+    def take(self, kind: int, body: bytes) -> None:
+        if self.may_block and not self._unwritten:
+            self._unwritten = SimpleQueue()
+            threading.Thread(target=_call_each, args=(self._unwritten,), daemon=True).start()
+        self.when_written(partial(self._write, kind, body))
+
+    def _write(self, kind: int, body: bytes) -> None:
+        try:
+            if kind == frames.FILE and self._open_file:
+                mode, _, name = os.fsdecode(body).partition(" ")
+                self.sinks[frames.FILE_DATA] = self._open_file(name, int(mode, 8))
+            elif kind in self.sinks:
+                self.sinks[kind](body)
+        except BrokenPipeError:  # The job should meet it too, as in a local pipeline.
+            del self.sinks[kind]
+            self.send(frames.CLOSE, bytes([kind]))
+        except (OSError, ValueError, Error) as error:
+            self._fail(error)
+        self._unreported += len(body)
+        if self._unreported >= frames.OUTPUT_WINDOW // 4:
+            self.send(frames.OUTPUT_TAKEN, b"%d" % self._unreported)
+            self._unreported = 0
+
+    def when_written(self, then: Callable[[], object]) -> None:
+        """Call it once all that has been taken is written: now, or in the thread that writes."""
+        if self._unwritten:
+            self._unwritten.put(then)
+        else:
+            then()
+
+    def close(self, then: Callable[[], object]) -> None:
+        """Like `when_written`, after which the thread ends."""
+        self.when_written(then)
+        if self._unwritten:
+            self._unwritten.put(None)
+
+
+def _call_each(calls: SimpleQueue[Callable[[], object] | None]) -> None:
+    for call in iter(calls.get, None):
+        call()
 
 
 def _descriptor(file: int | IO[Any]) -> int:
@@ -87,43 +175,11 @@ def writer(file: int | IO[Any]) -> Sink:
     return write
 
 
-class Feeder:
-    """Sends a job its input from a thread, no faster than the wrapper takes it."""
-
-    def __init__(self) -> None:
-        self._room = threading.Semaphore(_CHUNKS_IN_FLIGHT)
-        self._is_stopped = False
-
-    def start(self, source: Source, send: Sink) -> None:
-        threading.Thread(target=self._feed, args=(source, send), daemon=True).start()
-
-    def _feed(self, source: Source, send: Sink) -> None:
-        # Reading the terminal from the background then fails, instead of stopping the process.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
-        data: bytes | None = None
-        while data != b"":
-            if data:
-                self._room.acquire()
-            if self._is_stopped:
-                return
-            if (data := source()) is not None:
-                send(data)
-
-    def note_taken(self) -> None:
-        self._room.release()
-
-    def stop(self) -> None:
-        self._is_stopped = True
-        self._room.release()
-
-
-class WholeLines:
+class _WholeLines:
     """A sink for one of several copies that share an output, so that their lines do not mix."""
 
-    _turn = threading.Lock()
-
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+    def __init__(self, sink: Sink, turn: threading.Lock) -> None:
+        self._sink, self._turn = sink, turn
         self._unfinished = b""
         self._is_in_a_line = False
 
@@ -141,3 +197,44 @@ class WholeLines:
         """End its last line, or the next copy's would run on from it."""
         if self._is_in_a_line:
             self(b"\n")
+
+
+class Merged:
+    """The streams of a job's copies: rank 0 has the input, and they share the output. Close it."""
+
+    def __init__(self, shared: Streams, count: int) -> None:
+        self.each: Sequence[Streams] = [shared]
+        self._lines: list[_WholeLines] = []
+        self._lock = threading.Lock()
+        if count > 1:
+            sinks, turn = list(shared.sinks.values()) * count, threading.Lock()
+            self._lines = [_WholeLines(sink, turn) for sink in sinks]
+            pairs = enumerate(zip(self._lines[::2], self._lines[1::2], strict=True))
+            self.each = [
+                Streams(None if rank else shared.stdin, *pair, may_block=shared.may_block)
+                for rank, pair in pairs
+            ]
+
+    @property
+    def error(self) -> Exception | None:
+        return next((one.error for one in self.each if one.error), None)
+
+    def close(self, then: Callable[[], object]) -> None:
+        """Call `then` once all is written: now, or in another thread."""
+        left = list(self.each)
+
+        def note_written(streams: Streams) -> None:
+            with self._lock:
+                left.remove(streams)
+                if left:
+                    return
+            try:
+                for lines in self._lines:
+                    with suppress(BrokenPipeError):
+                        lines.flush()
+            except (OSError, ValueError) as error:
+                streams.error = error
+            then()
+
+        for streams in self.each:
+            streams.close(partial(note_written, streams))

@@ -1,1 +1,1 @@
-"""Running every line of a job file. Start with `dispatch`, which makes all the decisions."""
+"""`rschedule batch`: a file of jobs, and the log from which it resumes."""

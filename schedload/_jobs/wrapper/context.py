@@ -23,7 +23,7 @@ def matching(variables: "dict[bytes, bytes]", patterns: bytes) -> "dict[bytes, b
 
 
 class Context:
-    """`sent` is what `Context` in _jobs/job.py makes."""
+    """`sent` is what `current_context` in _jobs/job.py makes."""
 
     def __init__(self, sent: "dict[str, Any]") -> None:
         self.directory: bytes = sent["directory"]

@@ -50,7 +50,7 @@ def _reach_runner(pid: int, session: Session) -> socket.socket:
 
 def _ask_runner(copy: "dict[str, Any]", session: Session) -> bool:
     """Say whether it has carried the orders out."""
-    orders = "signal {id} {signal}" if copy["signal"] else "grace {id} {grace}\ncancel {id}"
+    orders = "signal {id} {signal}" if copy["signal"] else "grace {id} {grace}\n{verb} {id}"
     try:
         with _reach_runner(copy["pid"], session) as connection:
             connection.settimeout(copy["grace"] + 2 * _PATIENCE_SECONDS)
@@ -63,7 +63,7 @@ def _ask_runner(copy: "dict[str, Any]", session: Session) -> bool:
 
 
 def _cancel(copy: "dict[str, Any]") -> None:
-    """`copy` is a `CopyStart`, with the job's `id`, and a `grace` or only a `signal`."""
+    """`copy` is a `CopyStart`, with the job's `id`, and a `verb` and `grace` or a `signal`."""
     if copy["namespace"] != namespace():
         raise Unfit("this login does not see the job's processes")
     if os.geteuid() not in (0, copy["uid"]):

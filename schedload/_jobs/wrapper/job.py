@@ -42,7 +42,7 @@ class Unfit(Exception):
 class Job:
     """Call `prepare`, `start`, and then `step` whenever anything happens, until it `is_over`.
 
-    `settings` is what `job_settings` in _jobs/job.py makes.
+    `settings` is what `Job.settings` in _jobs/job.py makes.
     """
 
     def __init__(
@@ -119,8 +119,9 @@ class Job:
             line = b"export BASH_ENV='%s'; %s" % (path, line)
         return starter.spawn(self._bash, [b"bash", b"--noprofile", b"--norc", b"-c", line])
 
-    def start(self, reporter: "tuple[str, int, str] | None") -> None:
+    def start(self, go: "dict[str, Any]") -> None:
         """Raises Unfit."""
+        self._settings.update(go)
         settings, io, streams = self._settings, self.io, []
         self._began, window = monotonic(), settings["window"]
         try:
@@ -137,9 +138,10 @@ class Job:
         finally:
             for descriptor in set(streams):
                 os.close(descriptor)
-        self.name = self._reporter.begin(reporter)
+        self.name = self._reporter.begin(settings["reporter"])
         self.has_begun, self.is_detached = True, bool(io.log)
-        self._timeout_at = self._began + (settings["timeout"] or NEVER)
+        if settings["timeout"] is not None:
+            self._timeout_at = self._began + settings["timeout"]
         if settings["warning"]:
             self._warn_at = self._timeout_at - settings["warning"][1]
         if settings["says_started"]:
@@ -227,7 +229,7 @@ class Job:
             self.stop("timeout")
         if now >= self._warn_at:
             self._warn_at = NEVER
-            self.signal(self._settings["warning"][0])
+            self.signal(self._settings["warning"][0].encode())
         if self._code is None and now < self._kill_at:
             return min(self._warn_at, self._timeout_at, self._kill_at)
         return self._end_the_rest(now)

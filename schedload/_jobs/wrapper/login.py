@@ -114,7 +114,7 @@ class Login:
                     self._take_over(runner)
                     continue
                 self._submitter.send(frames.LEFT, b"", runner.number)
-                if not self._killed:
+                if not self._killed and not runner.go:
                     self._daemons.update(one.pid for one in self._orphans().members)
 
     def _orphans(self) -> processes.Family:

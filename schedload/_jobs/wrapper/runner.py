@@ -19,6 +19,7 @@ from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, NEVER, POLL_SECONDS, 
 # How long an ending is kept for a reporter that is away: of a detached job, and of another.
 _DETACHED_PATIENCE, _PATIENCE = 86400, 600
 _ORDER_SECONDS = 2
+_ENDINGS = {b"cancel": "cancelled", b"stop": "stopped"}
 
 
 class Runner:
@@ -63,7 +64,7 @@ class Runner:
             )
             self._job.prepare()
         if kind == frames.GO:
-            self._job.start(settings["reporter"])
+            self._job.start(settings)
         else:
             log = self._job.io.log
             ready = f"{self._identity} {log.inode} {log.start}" if log else self._identity
@@ -79,8 +80,8 @@ class Runner:
                 grace = float(value[0])
             elif verb == b"signal":
                 job.signal(value[0])
-            elif verb == b"cancel":
-                job.stop("cancelled", grace)
+            elif verb in _ENDINGS:
+                job.stop(_ENDINGS[verb], grace)
 
     def _hear_a_login(self) -> None:
         """A login of this user has orders for us. It is told `done` once they are carried out."""
@@ -94,7 +95,7 @@ class Runner:
             orders = []
         self._obey(orders)
         self._cancellers.append(connection)
-        cancelled = [words[1] for words in orders if words[0] == b"cancel"]
+        cancelled = [words[1] for words in orders if words[0] in _ENDINGS]
         job = self._job
         if job and job.has_begun and job.id in cancelled:
             return

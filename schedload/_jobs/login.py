@@ -1,0 +1,399 @@
+"""A submitter's logins, and their runners. Jobs on one host share a login, which is kept for more."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from schedload._jobs import connection
+from schedload._jobs.attempt import Attempt, Copy
+from schedload._jobs.connection import Connection, ConnectionBroken
+from schedload._jobs.job import ConnectionLostError, Context, RunnerLeft, StartError, packed
+from schedload._jobs.loop import READ, WRITE, Loop
+from schedload._jobs.ssh_failures import Failure
+from schedload._jobs.ssh_options import route_to
+from schedload._jobs.streams import Streams
+from schedload._jobs.wrapper import frames
+from schedload._model.endings import Ending
+from schedload._model.errors import JobCancelled
+from schedload._model.text import printable
+
+if TYPE_CHECKING:
+    from schedload._model.messages import CopyStart
+
+# If a login is lost, so are all its jobs.
+_RUNNERS_A_LOGIN = 50
+# The host says something every 5 s. A login that is silent gets no more jobs, and is then given up.
+_DOUBTFUL_SECONDS, _SILENT_SECONDS = 15, 120
+# A login with no job is kept this long, and so is the reason why one was refused to this user.
+_IDLE_SECONDS = 60
+
+Warn = Callable[[Attempt, str], None]
+
+
+class Runner:
+    """One on a host. It has one copy of a job at a time, to whose attempt it passes all news."""
+
+    def __init__(self, login: _Login, number: int) -> None:
+        self._login, self._number = login, number
+        # As the chooser is told of it, once it has been ready.
+        self.identity: CopyStart | None = None
+        self._context = b""
+        self._job: tuple[Attempt, Copy] | None = None
+        # Its job's, from the go on.
+        self._streams: Streams | None = None
+        self._is_prepared = self._is_retired = False
+        self.has_left = False
+
+    def send(self, kind: int, body: bytes = b"") -> None:
+        self._login.send(kind, body, self._number)
+
+    def _send_for(self, streams: Streams, kind: int, body: bytes) -> None:
+        if streams is self._streams:  # Otherwise that job has ended.
+            self.send(kind, body)
+
+    def _take_on(self, attempt: Attempt, copy: Copy) -> dict[str, object]:
+        self._job, context = (attempt, copy), attempt.job.context.frame
+        if context != self._context:
+            self._context = context
+            self.send(frames.CONTEXT, context)
+        return attempt.job.settings(attempt.id, attempt.hold, copy.rank)
+
+    def prepare(self, attempt: Attempt, copy: Copy) -> None:
+        self.send(frames.PREPARE, packed(self._take_on(attempt, copy)))
+        self._is_prepared = True
+
+    def go(self, attempt: Attempt, copy: Copy, streams: Streams, reporter: object) -> None:
+        go = {} if self._is_prepared else self._take_on(attempt, copy)
+        if self.has_left:
+            return self.fail(self._why_unstarted("its runner has left"))
+        receipt = attempt.receipt and os.fsencode(attempt.receipt)
+        go |= {"reporter": reporter, "grace": attempt.job.timing.grace, "receipt": receipt}
+        self.send(frames.GO, packed(go))
+        if attempt.job.has_input and not streams.stdin:
+            self.send(frames.INPUT)
+        self._streams, post = streams, self._login.loop.post
+        streams.send = lambda kind, body: post(partial(self._send_for, streams, kind, body))
+
+    def dismiss(self) -> None:
+        """It ends its job, unless that is detached. Nothing more is heard of it."""
+        if not self.has_left:
+            self.send(frames.DISMISS)
+        self._leave()
+        self._let_go()
+
+    def rest(self) -> None:
+        """It has no job, and can have another."""
+        if not self.has_left:
+            self._login.idle.append(self)
+
+    def _leave(self) -> None:
+        self.has_left = True
+        self._login.runners.pop(self._number, None)
+        if self in self._login.idle:
+            self._login.idle.remove(self)
+
+    def _let_go(self) -> None:
+        if self._streams:
+            self._streams.stop_input()
+        self._job, self._streams, self._is_prepared = None, None, False
+
+    def _why_unstarted(self, why: str) -> Exception:
+        if self.identity:
+            return RunnerLeft(why)
+        return StartError(f"cannot start a job on {self._login.host}: {why}", is_hosts_fault=False)
+
+    def fail(self, unstarted: Exception, lost: ConnectionLostError | None = None) -> None:
+        """It has gone. With `lost`, a job that has had its go may have begun."""
+        job, has_gone = self._job, self._streams
+        self._leave()
+        self._let_go()
+        if job and has_gone and lost:
+            job[1].ending = lost
+        elif job:
+            job[1].problem = unstarted
+        if job:
+            job[0].copy_changed()
+
+    def take(self, kind: int, body: bytes) -> None:
+        host = self._login.host
+        if kind == frames.KILLED:
+            why = f"the job on {host} was ended, because its runner was killed"
+            lost = ConnectionLostError(why, is_hosts_fault=False, has_gone=True)
+            self.fail(self._why_unstarted("its runner was killed"), lost)
+        elif kind == frames.LEFT:
+            self.fail(self._why_unstarted("its runner has left"))
+        elif kind == frames.RETIRED:
+            self._is_retired = True
+        elif kind in (frames.UNFIT, frames.NO_DIRECTORY):
+            # One user's missing directory must not count against the host.
+            cause = "no_directory" if kind == frames.NO_DIRECTORY else ""
+            why = f"{host} {printable(os.fsdecode(body))}"
+            self.fail(StartError(why, is_hosts_fault=False, cause=cause))
+        elif self._job:
+            self._take_news(*self._job, kind, body)
+
+    def _take_news(self, attempt: Attempt, copy: Copy, kind: int, body: bytes) -> None:
+        streams = self._streams
+        if kind == frames.READY:
+            copy.start = self._read_start(attempt, copy, body)
+            attempt.copy_changed()
+        elif kind == frames.CANCELLED and body.decode() == attempt.id:
+            self.fail(JobCancelled(f"job {attempt.id} was cancelled"))
+        elif kind == frames.WARNING:
+            warning = partial(self._login.warn, attempt, printable(os.fsdecode(body)))
+            streams.when_written(warning) if streams else warning()
+        elif not streams:
+            pass
+        elif kind in frames.OUTPUT:
+            streams.take(kind, body)
+        elif kind == frames.INPUT_TAKEN:
+            streams.note_taken()
+        elif kind == frames.GOES_ON:
+            copy.goes_on = self._is_retired = True
+        elif kind == frames.STARTED:
+            copy.pid, copy.goes_on = int(body), bool(attempt.job.log)
+            streams.start_input()
+            attempt.task.started(attempt)
+            if copy.goes_on:
+                self.dismiss()
+                attempt.copy_changed()
+        elif kind == frames.EXIT:
+            copy.ending = Ending(body)
+            self._let_go()
+            self._leave() if self._is_retired else self.rest()
+            attempt.copy_changed()
+
+    def _read_start(self, attempt: Attempt, copy: Copy, ready: bytes) -> CopyStart:
+        namespace, uid, pid, born, *log = ready.decode().split()
+        self.identity = {
+            "rank": 0,
+            "namespace": namespace,
+            "uid": int(uid),
+            "pid": int(pid),
+            "born": int(born),
+            "session": int(pid),
+            "session_born": int(born),
+        }
+        start: CopyStart = {**self.identity, "rank": copy.rank, "grace": attempt.job.timing.grace}
+        if path := attempt.job.log_path(copy.rank):
+            start["log"] = {"path": path, "inode": log[0], "offset": int(log[1])}
+        return start
+
+
+
+class _Login:
+    def __init__(self, logins: Logins, host: str, address: str | None, context: Context) -> None:
+        self.loop, self.warn, self._unflushed = logins.loop, logins.warn, logins.unflushed
+        self.host = host
+        self.runners: dict[int, Runner] = {}
+        self.idle: list[Runner] = []
+        self._number = 0
+        # Frames wait here until it is open.
+        self._early: list[tuple[int, bytes, int]] | None = []
+        self._has_worked = self._awaits_room = self.is_closed = False
+        self.silent_seconds = self.idle_seconds = 0
+        # Why it could not be opened, if that is the user's fault and so would happen again.
+        self.refusal: Exception | None = None
+        self._connection = Connection(context.ssh, address, connection.LOGIN, share=True)
+        self.loop.in_thread(partial(self._connection.open, dict(context.login)), self._opened)
+
+    @property
+    def is_busy(self) -> bool:
+        return len(self.idle) < len(self.runners)
+
+    @property
+    def has_room(self) -> bool:
+        is_fit = not self.is_closed and self.silent_seconds < _DOUBTFUL_SECONDS
+        return is_fit and (bool(self.idle) or len(self.runners) < _RUNNERS_A_LOGIN)
+
+    def take_runner(self) -> Runner:
+        if self.idle:
+            return self.idle.pop()
+        self._number += 1
+        return self.runners.setdefault(self._number, Runner(self, self._number))
+
+    def _opened(self, _: object, error: Exception | None) -> None:
+        if error:
+            self.is_closed = True
+            if isinstance(error, ConnectionBroken):
+                error = self._cannot_start(error.failure)
+            if not getattr(error, "is_hosts_fault", False):
+                self.refusal = error
+            for runner in list(self.runners.values()):
+                runner.fail(error)
+        elif self.is_closed:
+            self.loop.in_thread(self._connection.close, lambda *_: None)
+        else:
+            early, self._early = self._early, None
+            self.loop.watch(self._connection.channel.source, READ, self._read)
+            self.loop.watch(self._connection.stderr, READ, self._read_stderr)
+            for frame in early or ():
+                self.send(*frame)
+
+    def _cannot_start(self, failure: Failure) -> StartError:
+        message = f"cannot start a job on {self.host}: {failure.reason}"
+        return StartError(message, is_hosts_fault=failure.is_hosts_fault)
+
+    def send(self, kind: int, body: bytes, number: int) -> None:
+        if self._early is not None:
+            self._early.append((kind, body, number))
+        elif not self.is_closed:
+            self._connection.channel.send(kind, body, number)
+            self._unflushed.add(self)
+
+    def flush(self) -> None:
+        channel = self._connection.channel
+        if self.is_closed:
+            return
+        channel.write()
+        if channel.outgoing and not self._awaits_room:
+            self.loop.watch(channel.sink, WRITE, self.flush)
+        elif self._awaits_room and not channel.outgoing:
+            self.loop.unwatch(channel.sink)
+        self._awaits_room = bool(channel.outgoing)
+
+    def _read_stderr(self) -> None:
+        if not self._connection.read_stderr():
+            self.loop.unwatch(self._connection.stderr)
+
+    def _read(self) -> None:
+        channel, self.silent_seconds = self._connection.channel, 0
+        channel.read()
+        for kind, body, number in iter(channel.take, None):
+            if kind == frames.EXIT:
+                self._has_worked, self.idle_seconds = True, 0
+            if runner := self.runners.get(number):
+                runner.take(kind, body)
+        if not channel.is_open:
+            self._break()
+
+    def tick(self) -> None:
+        """Each second. Counting these, and not reading a clock, allows for time spent stopped."""
+        self.idle_seconds = 0 if self.is_busy else self.idle_seconds + 1
+        if self._early is None and not self.is_closed:
+            self.silent_seconds += 1
+            if self.silent_seconds >= _SILENT_SECONDS:
+                self._break()
+
+    def _stop_watching(self) -> None:
+        self.is_closed, channel = True, self._connection.channel
+        for descriptor in (channel.source, channel.sink, self._connection.stderr):
+            self.loop.unwatch(descriptor)
+
+    def _break(self) -> None:
+        self._stop_watching()
+        self.loop.in_thread(self._connection.why_broken, self._broken)
+
+    def _broken(self, failure: Failure, error: Exception | None) -> None:
+        if error:
+            raise error
+        why = f"lost the link to {self.host} while the job ran: {failure.reason}"
+        lost = ConnectionLostError(why, is_hosts_fault=failure.is_hosts_fault, has_gone=False)
+        unstarted = RunnerLeft(why) if self._has_worked else self._cannot_start(failure)
+        for runner in list(self.runners.values()):
+            runner.fail(unstarted, lost)
+
+    def close(self) -> None:
+        """Its runners end their jobs, unless those are detached."""
+        if self.is_closed:
+            return
+        if self._early is None:
+            self._stop_watching()
+            self._connection.hang_up()
+            self.loop.in_thread(self._connection.close, lambda *_: None)
+        else:
+            self.is_closed = True
+            self._connection.call_off()
+
+
+class Logins:
+    """For each attempt call `prepare` or `assign`, perhaps `go`, and `forget`. Then `flush`."""
+
+    def __init__(self, loop: Loop, here: str, warn: Warn, most: int) -> None:
+        self.loop, self._here, self.warn, self._most = loop, here, warn, most
+        self._logins: dict[tuple[object, ...], list[_Login]] = {}
+        self._runners: dict[Attempt, list[Runner]] = {}
+        self.unflushed: set[_Login] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._logins)
+
+    def _all(self) -> list[_Login]:
+        return [login for some in self._logins.values() for login in some]
+
+    def _login_for(self, host: str, address: str | None, context: Context) -> _Login:
+        key = host, address, context.ssh, context.login
+        for login in self._logins.get(key, ()):
+            if login.refusal or login.has_room:
+                return login
+        if len(self._logins) >= self._most:  # Each takes three descriptors.
+            self._close(lambda login: not login.is_busy)
+        login = _Login(self, host, route_to(host, address, self._here), context)
+        self._logins.setdefault(key, []).append(login)
+        return login
+
+    def prepare(self, attempt: Attempt) -> None:
+        runners = self._runners[attempt] = []
+        for copy in attempt.copies:
+            address = attempt.hold.slots[copy.rank].get("address")
+            login = self._login_for(copy.host, address, attempt.job.context)
+            runners.append(runner := login.take_runner())
+            runner.prepare(attempt, copy)
+            if login.refusal:
+                runner.fail(login.refusal)
+
+    def lend(self, like: Attempt, context: Context) -> Runner | None:
+        """An idle runner on that attempt's host. `assign` it, or have it `rest` or be dismissed."""
+        slot = like.hold.slots[0]
+        key = slot["host"], slot.get("address"), context.ssh, context.login
+        logins = (one for one in self._logins.get(key, ()) if one.idle and one.has_room)
+        return next((login.take_runner() for login in logins), None)
+
+    def assign(self, attempt: Attempt, runner: Runner) -> None:
+        self._runners[attempt] = [runner]
+
+    def go(self, attempt: Attempt, streams: Sequence[Streams]) -> None:
+        each = zip(self._runners[attempt], attempt.copies, streams, attempt.reporters, strict=True)
+        for runner, copy, its_streams, reporter in each:
+            runner.go(attempt, copy, its_streams, reporter)
+
+    def _working_on(self, attempt: Attempt) -> list[Runner]:
+        pairs = zip(self._runners.get(attempt, ()), attempt.copies, strict=False)
+        return [runner for runner, copy in pairs if not copy.ending]
+
+    def send(self, attempt: Attempt, kind: int, body: bytes = b"") -> None:
+        for runner in self._working_on(attempt):
+            runner.send(kind, body)
+
+    def forget(self, attempt: Attempt) -> None:
+        """A runner whose job never began leaves, which tells its reporter that the job is over."""
+        for runner in self._working_on(attempt):
+            runner.dismiss()
+        self._runners.pop(attempt, None)
+
+    def flush(self) -> None:
+        while self.unflushed:
+            self.unflushed.pop().flush()
+
+    def tick(self) -> None:
+        for login in self._all():
+            login.tick()
+        self._close(lambda login: login.idle_seconds >= _IDLE_SECONDS)
+
+    def forget_refusals(self) -> None:
+        self._close(lambda login: login.is_closed)
+
+    def _close(self, which: Callable[[_Login], bool]) -> None:
+        for key, logins in list(self._logins.items()):
+            for login in list(filter(which, logins)):
+                logins.remove(login)
+                login.close()
+            if not logins:
+                del self._logins[key]
+
+    def close(self) -> None:
+        self.flush()
+        self._close(lambda login: True)
