@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -52,42 +52,76 @@ class Target(NamedTuple):
 
 
 class Spool:
-    """Gives all of our stdin to each command. It reads only as far as some command has asked."""
+    """Gives all of our stdin to each command. It reads only as far as some command has asked.
+
+    If its file fills, the commands that have joined get the rest in step, and no more may join.
+    """
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        try:
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise Error(f"cannot keep the input: {error.strerror}") from None
+        self.problem = ""
         self._lock = trio.Lock()
         self._has_ended = False
+        # The bytes that have been read, and how many of them are in the file.
+        self._size = self._kept = 0
+        self._last_chunk = b""
+        # By command, how much it has taken.
+        self._offsets: dict[object, int] = {}
+        self._moved = trio.Event()
 
     def close(self) -> None:
         self._file.close()
 
-    async def _read_more(self) -> None:
-        with suppress(PermissionError):  # epoll refuses a regular file, which is always ready.
-            await trio.lowlevel.wait_readable(0)
-        data = os.read(0, _CHUNK)
-        self._has_ended = not data
+    def _keep(self, data: bytes) -> None:
         try:
             while data:
                 data = data[self._file.write(data) :]
+            self._kept = self._size
         except OSError as error:
-            folder = tempfile.gettempdir()
-            raise Error(f"cannot keep the input in {folder}: {error.strerror}") from None
+            self.problem = f"cannot keep the input in {tempfile.gettempdir()}: {error.strerror}"
+
+    async def _read_more(self) -> None:
+        while self.problem and min(self._offsets.values()) < self._size:
+            self._moved = trio.Event()
+            await self._moved.wait()
+        with suppress(PermissionError):  # epoll refuses a regular file, which is always ready.
+            await trio.lowlevel.wait_readable(0)
+        self._last_chunk = data = os.read(0, _CHUNK)
+        self._size += len(data)
+        self._has_ended = not data
+        if not self.problem:
+            self._keep(data)
 
     async def _read(self, offset: int) -> bytes:
-        if offset == self._file.tell():
+        if offset == self._size:
             async with self._lock:
-                if offset == self._file.tell() and not self._has_ended:
+                if offset == self._size and not self._has_ended:
                     await self._read_more()
-        return os.pread(self._file.fileno(), _CHUNK, offset)
+        if offset < self._kept:
+            return os.pread(self._file.fileno(), min(_CHUNK, self._kept - offset), offset)
+        return self._last_chunk
 
-    async def feed(self, pipe: trio.abc.SendStream) -> None:
-        offset = 0
-        with suppress(trio.BrokenResourceError):
-            async with pipe:
-                while data := await self._read(offset):
-                    await pipe.send_all(data)
-                    offset += len(data)
+    def join(self) -> Callable[[trio.abc.SendStream], Awaitable[None]]:
+        """Call it before a command starts, and then run the result on that command's stdin."""
+
+        async def feed(pipe: trio.abc.SendStream) -> None:
+            try:
+                async with pipe:
+                    while data := await self._read(self._offsets[feed]):
+                        self._offsets[feed] += len(data)
+                        self._moved.set()
+                        await pipe.send_all(data)
+            except trio.BrokenResourceError:
+                pass
+            finally:
+                del self._offsets[feed]
+                self._moved.set()
+
+        self._offsets[feed] = 0
+        return feed
 
 
 async def _pass_on(stream: trio.abc.ReceiveStream, sink: BinaryIO, prefix: bytes) -> None:
@@ -123,6 +157,11 @@ class FanOut:
     stdin: Spool | int | None
     _stopped_by: signal.Signals | None = None
 
+    @property
+    def problem(self) -> str:
+        """Why no more commands can start, if that is so."""
+        return self.stdin.problem if isinstance(self.stdin, Spool) else ""
+
     def run(self, targets: list[Target]) -> signal.Signals | None:
         """Fill in the results. Returns the signal that cut the run short, if one did."""
         sys.stdout.flush()
@@ -148,8 +187,10 @@ class FanOut:
 
         async def work() -> None:
             for hostname, commands, result in waiting:
-                result.progress = "interrupted"
                 for argv in commands:
+                    if self.problem:
+                        return
+                    result.progress = "interrupted"
                     result.status = await self._run_one(hostname, argv, result) or result.status
                 result.progress = "finished"
 
@@ -167,6 +208,7 @@ class FanOut:
     async def _run_one(self, hostname: str, argv: list[str], result: Result) -> int:
         is_piped = self.prefix or self.collect or self.at_once > 1
         output = subprocess.PIPE if is_piped else None
+        feed = self.stdin.join() if isinstance(self.stdin, Spool) else None
         start = partial(
             trio.run_process,
             argv,
@@ -182,8 +224,8 @@ class FanOut:
                     process: trio.Process = await nursery.start(start)
                 except OSError as error:
                     raise UsageError(f"cannot run {argv[0]}: {error.strerror}; see --ssh") from None
-                if process.stdin and isinstance(self.stdin, Spool):
-                    feeding.start_soon(self.stdin.feed, process.stdin)
+                if process.stdin and feed:
+                    feeding.start_soon(feed, process.stdin)
                 for stream, sink in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
                     if stream and self.collect:
                         nursery.start_soon(_keep, stream, result.output)

@@ -14,6 +14,7 @@ from contextlib import closing
 from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
 from schedload._jobs.job import ssh_command
+from schedload._jobs.ssh_options import ssh_argv
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import Fields
 from schedload._model.messages import ProcessRow
@@ -139,7 +140,10 @@ class _Patrol:
         # On Linux each thread has a priority of its own.
         pid = int(process["pid"])
         script = f"renice {_NICEST} -p {pid} $(ls /proc/{pid}/task 2>/dev/null)"
-        argv = [*self._ssh, process["address"] or process["hostname"], f"sh -c '{script}'"]
+        argv = [
+            *ssh_argv(self._ssh, process["address"] or process["hostname"]),
+            f"sh -c '{script}'",
+        ]
         if self._only_print:
             print(printable(shlex.join(argv)))
         else:

@@ -115,12 +115,17 @@ class _Shell:
         if flags.summary:
             print_summary(targets)
         failures = [f"{host} ({result.failure})" for host, _, result in targets if result.failure]
+        problems = [fan_out.problem] if fan_out.problem else []
         if failures:
             share = f"{len(failures)} of {counted(len(targets), 'host')}"
-            program.complain(PROGRAM, f"failed on {share}: {', '.join(failures)}")
+            problems.append(f"failed on {share}: {', '.join(failures)}")
+        elif problems:
+            problems.append("every command had started, and was given all of it")
+        if problems:
+            program.complain(PROGRAM, "; ".join(problems))
         if stopped_by:
             signal.raise_signal(stopped_by)
-        return int(bool(failures))
+        return int(bool(problems))
 
     def _change_hosts(self, lists: list[str]) -> None:
         roster = Roster(self._api)

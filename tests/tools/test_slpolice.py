@@ -99,6 +99,14 @@ def test_renicing_reaches_every_thread_and_spares_the_rest(police, add_host, ssh
     assert police.mail["sim"].get_content().count(" pid ") == 1
 
 
+def test_settings_for_interactive_logins_are_overridden(police, add_host, sshd, spawn, tmp_path):
+    hog, config = spawn("sleep", "120"), tmp_path / "ssh_config"
+    config.write_text("RequestTTY force\nRemoteCommand tmux\n" + sshd.config.read_text())
+    add_host("a", processes=[process("sim", 61, pid=hog.pid)])
+    police("--renice-min", 60, ssh=f"ssh -N -F '{config}'")
+    assert os.getpriority(os.PRIO_PROCESS, hog.pid) == 19
+
+
 def test_a_failed_renice_is_reported_and_not_claimed(police, add_host, ssh):
     add_host("down-1", processes=[process("sim", 61)])
     done = police("--renice-min", 60, "--cpu-min", 60, ssh=ssh, status=1)

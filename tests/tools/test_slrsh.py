@@ -128,9 +128,27 @@ def test_one_host_needs_no_room_for_the_input(shell):
     assert shell("ulimit -f 0; echo x | slrsh --hosts a cat") == "a: x\n"
 
 
-def test_an_input_that_cannot_be_kept_is_an_error(shell):
-    output = shell("ulimit -f 1; seq 1000 | slrsh 'cat >/dev/null' 2>&1; echo $?")
-    assert "cannot keep the input" in output and output.endswith("\n1\n")
+@pytest.mark.parametrize(
+    ("flags", "served"), [("", "a"), ("--parallel --stdin --fanout 2", "ab")], ids=["one", "two"]
+)
+@pytest.mark.parametrize("blocks", [1, 300])
+def test_no_host_gets_part_of_an_input_that_cannot_be_kept(shell, farm, flags, served, blocks):
+    farm.add_host("c")
+    whole = shell("seq 200000 | cksum")
+    command = f"ulimit -f {blocks}; seq 200000 | slrsh {flags} cksum 2>&1; echo $?"
+    *sums, error, status = shell(command).splitlines(keepends=True)
+    assert sorted(sums) == [f"{host}: {whole}" for host in served]
+    assert "cannot keep the input" in error and "c (not started)" in error and status == "1\n"
+
+
+def test_a_host_that_stops_reading_holds_up_no_other_when_the_input_cannot_be_kept(shell):
+    command = "slrsh --parallel --stdin 'test @HOST = a || wc -l'"
+    assert shell(f"ulimit -f 1; seq 200000 | {command}; echo $?") == "b: 200000\n1\n"
+
+
+def test_an_input_with_nowhere_to_be_kept_starts_nothing(shell):
+    output = shell("ulimit -f 0; echo x | slrsh cat 2>&1; echo $?")
+    assert output.startswith("slrsh: cannot keep the input") and output.splitlines()[1:] == ["1"]
 
 
 def test_parallel_leaves_the_input_to_a_loop_around_it(shell):
