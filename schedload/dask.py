@@ -6,17 +6,23 @@ import asyncio
 import itertools
 import json
 import logging
+import os
+import site
 import sys
+import sysconfig
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from functools import partial
+from pathlib import PurePath
 from time import monotonic
 from typing import Any, Unpack
 
+from schedload._client.blocking import block
 from schedload._jobs.batch.submitted import JobFuture, check_keywords
 from schedload._library.client import Client
 from schedload._model import keywords
-from schedload._model.errors import NoMatchError
+from schedload._model.errors import Error, JobCancelled, NoMatchError
+from schedload._model.units import parse_duration
 
 try:
     import dask.config
@@ -37,9 +43,44 @@ _log = logging.getLogger(__name__)
 
 # Before a worker is started again. It doubles while they keep ending sooner than the longest.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 60
-_CLOSING_SECONDS = 10
+# This outlasts a job's default grace. A job on a silent host is not waited for any longer.
+_CLOSING_SECONDS = 40
 # How long a worker tries to reach the scheduler.
 _CONNECTING_SECONDS = 60
+
+
+class _Scheduler(Scheduler):
+    """It notes which workers it retires. A worker's status is 0 also when it loses its link."""
+
+    def __init__(self, **options: Any) -> None:
+        # By name, the worker's address. A Nanny may start another worker of that name.
+        self.retired: dict[object, str] = {}
+        super().__init__(**options)
+
+    def close_worker(self, worker: str) -> None:
+        if state := self.workers.get(worker):
+            self.retired[state.name] = worker
+        super().close_worker(worker)
+
+    async def remove_worker(self, address: str, *, expected: bool = False, **options: Any) -> Any:
+        if state := self.workers.get(address):
+            if expected:
+                self.retired[state.name] = address
+            elif self.retired.get(state.name) != address:
+                self.retired.pop(state.name, None)
+        return await super().remove_worker(address, expected=expected, **options)
+
+
+def _own_module_path() -> list[str]:
+    """Where this program finds modules that are not installed, such as the script's directory."""
+    stdlib = sysconfig.get_path("stdlib")
+    installed = {stdlib, *site.getsitepackages(), site.getusersitepackages()}
+    paths = (os.path.abspath(entry) for entry in sys.path)
+    return [
+        path
+        for path in paths
+        if os.path.exists(path) and not any(PurePath(path).is_relative_to(one) for one in installed)
+    ]
 
 
 class _Worker(ProcessInterface):
@@ -50,17 +91,21 @@ class _Worker(ProcessInterface):
     _cluster: Callable[[], SpecCluster | None]
 
     def __init__(
-        self, scheduler: str, submit: Callable[[list[str]], JobFuture], **options: Any
+        self, scheduler: str, farm: Client, python: str, job: dict[str, Any], **options: Any
     ) -> None:
         super().__init__()
-        self.name = options["name"]
+        self.name, self._farm = options["name"], farm
+        self._closing_seconds = _CLOSING_SECONDS + parse_duration(job.get("grace") or 0, "grace")
         spec = json.dumps({"cls": "distributed.Nanny", "opts": options})
-        self._submit = partial(
-            submit, ["-m", "distributed.cli.dask_spec", scheduler, "--spec", spec]
+        program = (
+            f"import sys; sys.path[:0] = {_own_module_path()!a};"
+            " from distributed.cli.dask_spec import main; main()"
         )
+        argv = [python, "-c", program, scheduler, "--spec", spec]
+        self._submit = partial(farm.submit, argv, **job)
 
     async def start(self) -> None:
-        self._job = self._submit()
+        self._job: JobFuture = self._submit()
         self._keeper = asyncio.create_task(self._keep_running())
         await super().start()
 
@@ -70,12 +115,12 @@ class _Worker(ProcessInterface):
             began = monotonic()
             try:
                 done = await asyncio.wrap_future(self._job)
-                if not done.returncode:  # It was retired, or cancelled by its id.
-                    self._update_cluster(is_retired=True)
-                    return
                 problem: object = f"it ended on {done.hostname} with status {done.returncode}"
             except Exception as error:
                 problem = error
+            if isinstance(problem, JobCancelled) or not await self._is_wanted():
+                self._update_cluster(is_wanted=False)
+                return
             if monotonic() > began + _LONGEST_PAUSE_SECONDS:
                 pause = _FIRST_PAUSE_SECONDS
             _log.warning("worker %s will be started again in %d s: %s", self.name, pause, problem)
@@ -83,9 +128,28 @@ class _Worker(ProcessInterface):
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             self._job = self._submit()
 
-    def _update_cluster(self, *, is_retired: bool) -> None:
-        if (cluster := self._cluster()) is not None and cluster.status == Status.running:
-            if is_retired:
+    def _running_cluster(self) -> SpecCluster | None:
+        cluster = self._cluster()
+        return cluster if cluster is not None and cluster.status == Status.running else None
+
+    def _was_cancelled(self) -> bool:
+        """By its id. The job's status cannot tell."""
+        try:
+            return bool(block(self._farm._api.find_job(self._job.job_id, 1)).get("cancelled_by"))
+        except Error:
+            return False
+
+    async def _is_wanted(self) -> bool:
+        """Whether another job should take the place of the one that has ended."""
+        if (cluster := self._running_cluster()) is None or self.name not in cluster.worker_spec:
+            return False
+        if cluster.scheduler.status != Status.running or self.name in cluster.scheduler.retired:
+            return False
+        return not await asyncio.to_thread(self._was_cancelled)
+
+    def _update_cluster(self, *, is_wanted: bool) -> None:
+        if (cluster := self._running_cluster()) is not None:
+            if not is_wanted:
                 cluster.worker_spec.pop(self.name, None)
             cluster.scale(len(cluster.worker_spec))
 
@@ -94,12 +158,12 @@ class _Worker(ProcessInterface):
             self.status = Status.closing
             self._keeper.cancel()
             self._job.cancel()
-            give_up_at = monotonic() + _CLOSING_SECONDS
+            give_up_at = monotonic() + self._closing_seconds
             # No thread can be started to wait, if this is called as Python exits.
             while futures.wait([self._job], 0).not_done and monotonic() < give_up_at:
                 await asyncio.sleep(0.02)
             # Dask also closes a worker that has been away for a while, and does not replace it.
-            self._update_cluster(is_retired=False)
+            self._update_cluster(is_wanted=await self._is_wanted())
         await super().close()
 
 
@@ -169,9 +233,9 @@ class Cluster(SpecCluster):
             **(worker_options or {}),
         }
         json.dumps(worker)  # An option that cannot be sent should fail here, not in Dask's thread.
-        worker["submit"] = lambda words: client.submit([python, *words], **given)
+        worker |= {"farm": client, "python": python, "job": given}
         super().__init__(
-            scheduler={"cls": Scheduler, "options": scheduler},
+            scheduler={"cls": _Scheduler, "options": scheduler},
             worker={"cls": _Worker, "options": worker},
             security=security,
             silence_logs=silence_logs,

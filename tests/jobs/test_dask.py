@@ -62,6 +62,54 @@ cluster.close()
 print(farm.holds(), flush=True)
 sys.stdin.readline()
 """
+REPLACING = """
+import psutil
+from tests.sshd import close_shared_connections
+def only_worker(other_than=None):
+    return eventually(lambda: [one for one in workers() if one is not other_than], 100)[0]
+
+with Cluster(1, **here) as cluster:
+    first = only_worker()
+    close_shared_connections(os.environ["XDG_RUNTIME_DIR"])
+    second = only_worker(first)
+    # Each of these makes a worker's job exit with 0.
+    psutil.Process(second.pid).parent().terminate()
+    third = only_worker(second)
+    cluster.loop.add_callback(cluster.scheduler.stream_comms[third.address].abort)
+    only_worker(third)
+"""
+DISMISSING = """
+def is_dismissed():
+    return eventually(lambda: not cluster.worker_spec and not farm.ps(), 100)
+
+with Cluster(**here) as cluster, distributed.Client(cluster) as client:
+    for remove in True, False:
+        cluster.scale(1)
+        client.retire_workers([eventually(workers, 100)[0].address], remove=remove)
+        assert is_dismissed()
+    def is_starting(): return [row for row in farm.ps() if row["state"] == "running"]
+    for is_due in is_starting, workers:
+        cluster.scale(1)
+        eventually(is_due, 100)
+        farm.cancel(farm.ps()[0]["id"])
+        assert is_dismissed()
+    with farm.hold(count=2, cpus=2):
+        cluster.scale(1)
+        farm.cancel(eventually(farm.ps)[0]["id"])
+        assert is_dismissed()
+assert len(farm.history()) == 5
+"""
+IMPORTING = """
+import beside
+with Cluster(1, **here) as cluster, distributed.Client(cluster) as client:
+    assert client.submit(beside.double, 21).result(100) == 42
+"""
+# Dask may give up on a worker that has left before its job has ended, or after.
+with_each_patience = pytest.mark.parametrize(
+    "patience",
+    [f"dask.config.set({{'distributed.deploy.lost-worker-timeout': {time}}})" for time in (0, 999)],
+    ids=["before", "after"],
+)
 
 
 @pytest.fixture
@@ -69,13 +117,33 @@ def start(remote, spawn, request):
     for name in "ab":
         remote.add_host(name, 2, mem_total=2**32, dynamic={"mem_free": 2**32})
     env = remote.environment(PYTHONPATH=str(request.config.rootpath), TMPDIR=str(remote.folder))
-    return lambda program: spawn(
-        sys.executable, "-c", PRELUDE + program, env=env, stdin=PIPE, stdout=PIPE, text=True
-    )
+    script = remote.folder / "scripts" / "main.py"
+    script.parent.mkdir()
+    script.with_name("beside.py").write_text("def double(number): return 2 * number")
+
+    def start(program):
+        script.write_text(PRELUDE + program)
+        return spawn(sys.executable, script, env=env, stdin=PIPE, stdout=PIPE, text=True)
+
+    return start
 
 
 def test_it_adapts_from_none_to_four_and_back_and_outlasts_a_killed_worker(start):
     assert start(ADAPTING).wait(400) == 0
+
+
+@with_each_patience
+def test_a_worker_that_ends_unasked_is_replaced(start, patience):
+    assert start(patience + REPLACING).wait(400) == 0
+
+
+@with_each_patience
+def test_a_worker_that_is_retired_or_cancelled_is_not_replaced(start, patience):
+    assert start(patience + DISMISSING).wait(400) == 0
+
+
+def test_workers_find_the_modules_beside_the_script(start):
+    assert start(IMPORTING).wait(400) == 0
 
 
 @pytest.mark.parametrize("end", ["close", "kill"])
