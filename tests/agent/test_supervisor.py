@@ -158,7 +158,6 @@ def test_a_reused_runner_is_measured_for_its_present_job_alone(slreportd, choose
     runner.stdin.flush()
     peer.until(lambda: peer.jobs["first"]["load"] and peer.jobs["first"]["mem"] > 100 << 20)
     assert peer.jobs["first"]["mem"] < 140 << 20
-    runner.stdin.close()
 
 
 def test_a_runners_next_job_ends_the_watch_of_its_last(slreportd, chooser, runner):

@@ -67,7 +67,7 @@ def test_a_start_that_fails_leaves_its_runner_to_the_next(farm):
     assert places(grants) == [("a", None), ("a", 0)]
 
 
-@pytest.mark.parametrize("runners", [[], {"a": {}}, {"a": [1]}, {"": []}])
+@pytest.mark.parametrize("runners", [[], {"a": {}}, {"a": [1]}, {b"a": []}])
 def test_bad_runners_are_a_usage_error(farm, runners):
     frame = {"op": "batch_round", "session": "s", "runners": runners}
     assert connect(farm).ask(frame)["code"] == "usage"

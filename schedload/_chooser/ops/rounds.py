@@ -80,16 +80,19 @@ def _end(session: Session, entries: list[Message], now: float) -> Work[None]:
 
 def _steer(farm: Farm, picks: list[_Pick], runners: Runners) -> None:
     """Have each pick favour a host that has an idle runner and a free CPU for it."""
-    indifferent = deque(pick.request for pick in picks if pick.is_indifferent)
+    indifferent = [pick.request for pick in picks if pick.is_indifferent]
     for key, idle in runners.items():
-        host = farm.table.hosts.get(key)
-        room: float = host.free_cpus if host else 0
-        for _ in idle:
-            if room <= 0 or not indifferent:
-                break
-            request = indifferent.popleft()
-            request.parts = (request.parts[0]._replace(favor_host=key),)
-            room -= request.parts[0].query.needs.load
+        if (host := farm.table.hosts.get(key)) is None:
+            continue
+        room, unused, rest = float(host.free_cpus), len(idle), []
+        for request in indifferent:
+            (part,) = request.parts
+            if unused and (load := part.query.needs.load_on(host)) <= room:
+                request.parts = (part._replace(favor_host=key),)
+                room, unused = room - load, unused - 1
+            else:
+                rest.append(request)
+        indifferent = rest
 
 
 def _grant(
