@@ -17,7 +17,7 @@ import struct
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,9 +52,12 @@ _MAX_WAITING_SIGNALS = 64
 
 @dataclass(slots=True, eq=False)
 class _Peer:
-    """The connection of a runner, or of a login process."""
+    """The connection of a runner, or of a login process.
 
-    socket: trio.socket.SocketType
+    The socket is a plain one, since trio's would double the cost of a short job's ending.
+    """
+
+    socket: socket.socket
     pid: int
     uid: int
     # The jobs that it has said are running.
@@ -69,9 +72,19 @@ class _Peer:
         self.is_sending = True
         with suppress(OSError, trio.ClosedResourceError):
             while self.unsent:
-                count = await self.socket.send(bytes(self.unsent))
-                del self.unsent[:count]
+                try:
+                    del self.unsent[: self.socket.send(self.unsent)]
+                except BlockingIOError:
+                    await trio.lowlevel.wait_writable(self.socket)
         self.is_sending = False
+
+    async def receive(self) -> bytes:
+        await trio.lowlevel.wait_readable(self.socket)
+        return self.socket.recv(_READ_BYTES)
+
+    def close(self) -> None:
+        trio.lowlevel.notify_closing(self.socket)
+        self.socket.close()
 
 
 @dataclass(slots=True, eq=False)
@@ -136,18 +149,20 @@ class Supervisor:
 
     # Runners
 
-    async def _serve(self, connection: trio.socket.SocketType) -> None:
+    async def _serve(self, accepted: trio.socket.SocketType) -> None:
+        connection = socket.socket(fileno=accepted.detach())
+        connection.setblocking(False)
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, uid, _ = struct.unpack("iII", credentials)
         peer, unfinished = _Peer(connection, pid, uid), b""
         self._connections[uid] += 1
-        with connection, suppress(OSError, ValueError):
+        with closing(peer), suppress(OSError, ValueError):
             while (
                 self._connections[uid] <= _MAX_CONNECTIONS_PER_USER
                 and len(unfinished) < _LONGEST_LINE
                 and len(peer.jobs) <= _MAX_JOBS_PER_PEER
                 and len(peer.unsent) <= _READ_BYTES
-                and (data := await connection.recv(_READ_BYTES))
+                and (data := await peer.receive())
             ):
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 for line in lines:

@@ -305,19 +305,21 @@ class Jobs:
     def _retire(self, job: TrackedJob) -> None:
         self.running.pop(job.id, None)
         self._reviews.cancel(job)
+        is_stored = job not in self._unstored
         self._unstored.cancel(job)
         remove_from(self.by_batch, job.facts["batch"], job)
         if not any(copy.is_unknown for copy in job.copies):
-            self._forget(job)
+            self._forget(job, is_stored=is_stored)
             return
         self._lost[job.id] = job
         self._save(job)
         if len(self._lost) > _MOST_LOST:
             self._forget(next(iter(self._lost.values())))
 
-    def _forget(self, job: TrackedJob) -> None:
+    def _forget(self, job: TrackedJob, *, is_stored: bool = True) -> None:
         self._lost.pop(job.id, None)
-        self._farm.effects.changes["job/" + job.id] = None
+        if is_stored:
+            self._farm.effects.changes["job/" + job.id] = None
         for copy in job.copies:
             remove_from(self._by_host, copy.host.lower(), job.name_at_reporter(copy))
 
@@ -388,7 +390,8 @@ class Jobs:
     def _write_off(self, job: TrackedJob, copies: list[Copy]) -> None:
         for copy in copies:
             copy.is_written_off = True
-        self._save(job)
+        if job not in self._unstored:
+            self._save(job)
 
     def _review(self, job: TrackedJob, patience: float, now: float) -> Work[None]:
         """Give up the copies that nobody has been able to see for too long."""
