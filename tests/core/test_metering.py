@@ -236,7 +236,8 @@ def test_sampling_is_done_in_steps_and_a_hold_may_end_between_them(core, file):
     assert figures(spans(core, file)[USER], "cpu_held", "grants") == [3000, 300]
 
 
-def test_jobs_that_share_a_slot_count_their_use_and_its_spare_time_once(core, file):
+@pytest.mark.parametrize("pids", [(2, 3, 4), (2, 2, 2)], ids=["new runners", "a reused runner"])
+def test_jobs_that_share_a_slot_count_their_use_and_its_spare_time_once(core, file, pids):
     join(core)
     hold = core.pick(cpus=4, session="s", serial=1, hold_time=None)
 
@@ -245,14 +246,14 @@ def test_jobs_that_share_a_slot_count_their_use_and_its_spare_time_once(core, fi
         job["copies"] = [COPY | {"rank": 0, "session": pid}]
         origin, epoch = hold.request.origin, core.farm.epoch
         core.run(core.farm.job_control.start("user", hold.key, origin, epoch, job, core.now))
-        core.report("a", jobs={hold.job_name(0): (1, 0)})
+        core.report("a", jobs={hold.job_name(0): (1, 10)})
 
     def wait():
         core.advance(20)
         core.sample_use()
 
     begin_job("long", 1)
-    for job_id, pid in ("first", 2), ("second", 3):
+    for job_id, pid in ("first", pids[0]), ("second", pids[1]):
         wait()
         begin_job(job_id, pid)
         wait()
@@ -260,10 +261,11 @@ def test_jobs_that_share_a_slot_count_their_use_and_its_spare_time_once(core, fi
     wait()
     end(core, "long", "s", elapsed=100, cpu_time=100)
     wait()
-    begin_job("alone", 4)
+    begin_job("alone", pids[2])
     wait()
     end(core, "alone", "s", elapsed=20, cpu_time=20)
-    assert figures(spans(core, file)[USER], "cpu_held", "cpu_used", "cpu_unused") == [560, 160, 320]
+    span = spans(core, file)[USER]
+    assert figures(span, "cpu_held", "cpu_used", "cpu_unused", "mem_used") == [560, 160, 320, 800]
 
 
 @pytest.mark.parametrize(("has_left", "seconds"), [(True, 100), (False, 300)])

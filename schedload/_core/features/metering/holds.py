@@ -37,6 +37,7 @@ class _ProcessUse:
     unused: float = 0
     # Set when it ends, to the job's copy that it ran.
     ended: Copy | None = None
+    ended_job: TrackedJob | None = None
     # The start and the CPU time of the jobs that shared its slot, and ended before it.
     busy_since: float = math.inf
     cpu_time: float = 0
@@ -218,7 +219,8 @@ class HoldMeter:
         self, hold: Hold, slot: Slot, pid: int, processes: _SlotUses, earliest: float
     ) -> _ProcessUse:
         known = processes.get(slot, {})
-        if pid not in known:
+        # A runner keeps its PID from one job to the next.
+        if pid not in known or known[pid].ended_job not in (None, *hold.jobs):
             if hold.jobs:
                 earliest = max(earliest, hold.jobs[-1].started - self._effects.wall_offset)
             earliest = max([earliest, *(one.sampled_until for one in known.values())])
@@ -271,7 +273,7 @@ class HoldMeter:
             self._count_used(slot, process, holder, now)
         if process.ended is copy:  # Both its reporter and its submitter report the end.
             return
-        process.ended = copy
+        process.ended, process.ended_job = copy, job
         started = job.started - self._effects.wall_offset
         # Samples that an earlier chooser took are not known here, so they must stand.
         is_whole = started >= self._resumed_at.get(hold, -math.inf)
@@ -290,4 +292,4 @@ class HoldMeter:
             unused = max(0, slot.load * (end - start) - cpu_time) - process.unused
             subjects = [*holder, ("host", slot.host.key, ""), FARM]
             self._add(subjects, start, end, {"cpu_unused": unused})
-        processes[slot][pid] = _ProcessUse(now, ended=copy)
+        processes[slot][pid] = _ProcessUse(now, ended=copy, ended_job=job)
