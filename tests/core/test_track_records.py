@@ -83,16 +83,13 @@ def test_a_host_that_fails_everything_gets_few_jobs_and_returns_once_mended(core
     assert core.notes()[-1] == "bad is back in full use for app sim"
 
 
-def test_flaky_tests_are_summarised_and_a_bad_host_still_stands_out(core):
+def test_flaky_tests_are_not_announced_and_a_bad_host_still_stands_out(core):
     ten_hosts(core)
     chance = random.Random(2)
     run_jobs(
         core, 2000, 30, lambda host: "failed" if host == "bad" or chance.random() < 0.1 else "ok"
     )
-    notes = core.notes()
-    assert len(notes) < 20
-    assert notes.count("bad fails at app sim: it gets only probes") == 1
-    assert "failures have cut allowances for app sim 100 times" in notes
+    assert core.notes() == ["bad fails at app sim: it gets only probes"]
 
 
 @pytest.mark.parametrize("at_once", [1, 500])
@@ -113,7 +110,7 @@ def test_an_allowance_halves_to_1_limits_jobs_at_once_and_doubles_back(core):
     for outcome in ["failed", "timeout"] * 4 + ["ok"]:
         finish(core, "a", outcome)
         seen.append(allowances(core)["a"])
-    assert seen == [32, 16, 8, 4, 2, 1, 1, 1, 2]
+    assert seen == [64, 64, 8, 4, 2, 1, 1, 1, 2]
     assert [core.best(host="a", app="sim") for _ in range(3)] == ["a", "a", None]
     assert core.best(host="a", app="other") == "a"
 
@@ -130,11 +127,13 @@ def test_the_last_host_is_used_however_bad(core):
 def test_with_no_app_a_failure_counts_only_if_the_same_job_succeeds_elsewhere(core):
     core.add("a", 8)
     core.add("b")
-    finish(core, "a", "failed", app=None, job="compile-error")
+    for job in "xyz":
+        finish(core, "a", "failed", app=None, job=job)
     finish(core, "b", "ok", app=None, job="another")
     assert not core.health_rows()
-    finish(core, "b", "ok", app=None, job="compile-error")
-    assert allowances(core, "-")["a"] == CEILING // 2
+    for job in "xyz":
+        finish(core, "b", "ok", app=None, job=job)
+    assert allowances(core, "-")["a"] == CEILING // 8
 
 
 def test_a_host_that_cannot_start_jobs_is_avoided_for_every_app(core):

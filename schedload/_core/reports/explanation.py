@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Iterator
 from itertools import islice
 
-from schedload._core.features.track_records.records import ANY_APP
+from schedload._core.features.track_records.apps import ANY_APP
 from schedload._core.features.track_records.rules import crowding
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.devices import is_model, model_warning

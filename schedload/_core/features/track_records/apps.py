@@ -7,22 +7,34 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from schedload._core.features.track_records.average import Average
+from schedload._core.features.track_records.chance import (
+    BENCH_ODDS,
+    BLAME_ODDS,
+    Tally,
+    is_higher_rate,
+    is_long_run,
+)
 from schedload._core.hosts.state import DEFAULT_CLOCK, HostState
 from schedload._core.request import is_own_name
 
 # An allowance at this ceiling restricts nothing. Six failures bring it down to one.
 CEILING = 64
 # A host that has failed this many jobs in a row gets only probes while another host will do.
+# It takes more where the other hosts often fail too.
 FAILURES_TO_BENCH = 3
 # A host's own timings replace its clock once there are more than this many.
 SPEED_SAMPLES = 10
 SPEED_RANGE = 10
 # Whether an app does well is judged by its last result on this many hosts.
 _RECENT_HOSTS = 16
-# Under a user's own name, benching takes this many more failures for each usual one. Chance
-# failures then bench a host about once in 1,000 jobs.
-_MORE_FOR_USUAL = 7
-_USUAL_WEIGHT = 0.05
+# After this many successes, all of an app's recent results count for half.
+_RECENT_SUCCESSES = 1000
+# After a restart, the stored rate of failure counts as if it came from this many successes.
+_RESTORED_SUCCESSES = 32
+# Jobs that are close in a list often fail together. Those this far apart are taken to be unrelated.
+UNRELATED_JOBS = 16
+# The record of whether a host can start a job at all, which bears on every app.
+ANY_APP = "*"
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +55,20 @@ class TrackRecord:
     running: int = 0
     last_job: int = 0
     last_tried: float = 0
+    # What it has added to its app's tally.
+    recent: Tally = field(default_factory=Tally)
+    # Its recent results again, with failures that may be related counted as one.
+    unrelated: Tally = field(default_factory=Tally)
+    # The app's count of jobs at its last failure that counted as unrelated, and at the first of
+    # those in a row.
+    counted_at: int = -UNRELATED_JOBS
+    failing_since: int = 0
+    is_failing_long: bool = False
+
+    @property
+    def is_in_one_burst(self) -> bool:
+        """Whether it used to work, and has since failed only jobs that may be related."""
+        return bool(self.failures and self.recent.ok) and not self.is_failing_long
 
     def saved(self) -> dict[str, Any]:
         return {
@@ -74,8 +100,8 @@ class App:
         self.name = name
         # A user's `make` or `sh` often fails through no fault of the host.
         self.is_own = is_own_name(name)
-        # The mean number of failures on a host before a success there.
-        self._usual_failures = 0.0
+        # Failures count here only once their host has succeeded again, so a broken host adds none.
+        self._recent = Tally()
         self.records: dict[str, TrackRecord] = {}
         self.jobs = 0
         self.last_probe = 0
@@ -105,7 +131,7 @@ class App:
         return {
             "latest": list(self._latest.items()),
             "failing": self.failing,
-            "usual_failures": self._usual_failures,
+            "usual_failures": self._recent.failed / (self._recent.ok or 1),
             "sizes": self.sizes.record(),
             "base_time": self.base_time.record(),
         }
@@ -113,7 +139,8 @@ class App:
     def restore(self, saved: dict[str, Any]) -> None:
         self._latest = OrderedDict(saved["latest"])
         self.failing = saved["failing"]
-        self._usual_failures = saved.get("usual_failures", 0.0)
+        usual = saved.get("usual_failures", 0.0)
+        self._recent = Tally(_RESTORED_SUCCESSES, _RESTORED_SUCCESSES * usual)
         self.sizes = Average.from_record(saved["sizes"])
         self.base_time = Average.from_record(saved["base_time"])
         self.ranking_time = self.base_time.mean
@@ -132,8 +159,44 @@ class App:
         return self._keeps_failing(record) and not self.failing
 
     def _keeps_failing(self, record: TrackRecord) -> bool:
-        more = int(_MORE_FOR_USUAL * self._usual_failures) if self.is_own else 0
-        return record.failures >= FAILURES_TO_BENCH + more
+        if record.failures < FAILURES_TO_BENCH:
+            return False
+        return self.name == ANY_APP or is_long_run(
+            record.failures, self._others(record), BENCH_ODDS
+        )
+
+    def _others(self, record: TrackRecord) -> Tally:
+        return Tally(self._recent.ok - record.recent.ok, self._recent.failed - record.recent.failed)
+
+    def stands_out(self, record: TrackRecord) -> bool:
+        """Whether it fails more than the other hosts do, by more than chance would explain."""
+        if self.name == ANY_APP:  # A failure to start is never the job's fault.
+            return bool(record.failures)
+        if max(record.failures, record.unrelated.failed) < FAILURES_TO_BENCH or self.failing:
+            return False
+        others = self._others(record)
+        others.failed += len(self.suspects) - bool(record.failures)
+        is_run = record.failures >= FAILURES_TO_BENCH and not record.is_in_one_burst
+        if is_run and is_long_run(record.failures, others, BLAME_ODDS):
+            return True
+        return is_higher_rate(record.unrelated, others, BLAME_ODDS)
+
+    def is_in_doubt(self, record: TrackRecord) -> bool:
+        """Whether to cut its allowance. That is soon undone, so it needs less proof than blame."""
+        return record.allowance < CEILING or self._keeps_failing(record) or self.stands_out(record)
+
+    def _tally_success(self, record: TrackRecord) -> None:
+        # Failures while the host or the app was broken say nothing of what is usual.
+        failures = 0 if self.failing or self.stands_out(record) else record.failures
+        for tally in (self._recent, record.recent):
+            tally.ok += 1
+            tally.failed += failures
+        record.unrelated.ok += 1
+        if self._recent.ok >= _RECENT_SUCCESSES:
+            self._recent.halve()
+            for one in self.records.values():
+                one.recent.halve()
+                one.unrelated.halve()
 
     def _note_result(self, host: str, *, ok: bool) -> int:
         """Note a result, and return on how many hosts the last one was a failure."""
@@ -156,9 +219,11 @@ class App:
         return bad
 
     def _is_to_blame(self, host: str) -> bool:
-        """Whether a named app does well on the other hosts."""
+        """Whether the host is in doubt, and a named app does well on the others."""
+        if self.is_own or not self.is_in_doubt(self.records[host]):
+            return False
         others = [ok for other, ok in self._latest.items() if other != host]
-        return not self.is_own and 2 * sum(others) > len(others)
+        return 2 * sum(others) > len(others)
 
     def cut_allowance(self, host: str, times: int = 1) -> None:
         record = self.records[host]
@@ -167,6 +232,12 @@ class App:
 
     def note_failure(self, host: str) -> None:
         record = self.records[host]
+        if not record.failures:
+            record.failing_since = self.jobs
+        record.is_failing_long = record.last_job - record.failing_since >= UNRELATED_JOBS
+        if record.last_job - record.counted_at >= UNRELATED_JOBS:
+            record.unrelated.failed += 1
+            record.counted_at = record.last_job
         record.streak = 0
         record.failures += 1
         record.unblamed += 1
@@ -187,16 +258,14 @@ class App:
             return changed
         if self._is_to_blame(host):
             self._refunds.setdefault(host, self.records[host].allowance)
-            self.cut_allowance(host)
+            self.cut_allowance(host, self.records[host].unblamed)
         return {host}
 
     def succeeded(self, host: str) -> set[str]:
         """Weigh a success, and return the hosts whose records changed."""
         record = self.records[host]
         changed = {host}
-        # Capped, so that one broken host's long run of failures does not raise the usual number.
-        failures = min(record.failures, FAILURES_TO_BENCH)
-        self._usual_failures += _USUAL_WEIGHT * (failures - self._usual_failures)
+        self._tally_success(record)
         if self.failing and record.failures:
             # It failed here as everywhere, and now it works: the app was mended, not the host.
             changed |= {one for one in self.suspects if self.records[one].allowance == CEILING}

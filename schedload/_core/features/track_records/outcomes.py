@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from schedload._core.features.platform_groups import Groups
-from schedload._core.features.track_records.records import ANY_APP, Records
+from schedload._core.features.track_records.apps import ANY_APP
+from schedload._core.features.track_records.records import Records
 from schedload._core.features.usage import Usage
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState

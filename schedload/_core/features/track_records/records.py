@@ -8,14 +8,18 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from schedload._core.effects import Effects
-from schedload._core.features.track_records.apps import CEILING, App, TrackRecord
+from schedload._core.features.track_records.apps import (
+    ANY_APP,
+    CEILING,
+    UNRELATED_JOBS,
+    App,
+    TrackRecord,
+)
 from schedload._core.hosts.state import DEFAULT_CLOCK, HostState
 from schedload._core.policy import Policy
 from schedload._core.request import UNNAMED_APP, is_default_name
 from schedload._model.units import DAY
 
-# The record of whether a host can start a job at all, which bears on every app.
-ANY_APP = "*"
 # About 25 MB. The records that were used longest ago make way.
 MAX_RECORDS = 50_000
 # A host whose last job failed gets one more after this many of the app's jobs.
@@ -33,15 +37,18 @@ def _news_of(app: App, host: str, *, is_cut: bool) -> str | None:
     """What to announce of a changed record. Slight cuts are common, so they are only counted."""
     record = app.records[host]
     what = _WORK.get(app.name, f"app {app.name}")
-    is_benched, was_benched = app.is_benched(record), app.announced.get(host)
+    was_benched = app.announced.get(host)
+    if was_benched is not None and record.allowance == CEILING and not record.failures:
+        del app.announced[host]
+        return f"{host} is back in full use for {what}"
+    if not (app.stands_out(record) or record.total_wrong):
+        return None
+    is_benched = app.is_benched(record)
     is_newly_limited = record.allowance <= _LOW_ALLOWANCE and was_benched is None
     if is_newly_limited or (is_benched and not was_benched):
         app.announced[host] = is_benched
         state = "it gets only probes" if is_benched else f"its allowance is now {record.allowance}"
         return f"{host} fails at {what}: {state}"
-    if was_benched is not None and record.allowance == CEILING and not is_benched:
-        del app.announced[host]
-        return f"{host} is back in full use for {what}"
     if is_cut and was_benched is None:
         app.slight_cuts += 1
         if app.slight_cuts == 1:
@@ -152,7 +159,8 @@ class Records:
         before = {one: app.records[one].allowance for one in (host, *app.suspects)}
         changed = list(judge(app))
         self._save(app, changed)
-        for one in changed:
+        # A success elsewhere may be what makes a host stand out.
+        for one in dict.fromkeys([*changed, *app.suspects.difference(app.announced)]):
             allowance = app.records[one].allowance
             (app.limited.add if allowance < CEILING else app.limited.discard)(one)
             if news := _news_of(app, one, is_cut=allowance < before.get(one, CEILING)):
@@ -180,7 +188,7 @@ class Records:
         def judge(app: App) -> list[str]:
             if not is_noted:
                 app.note_failure(host)
-            if app.records[host].unblamed:
+            if app.records[host].unblamed and (is_wrong or app.is_in_doubt(app.records[host])):
                 app.cut_allowance(host)
             if is_wrong:
                 app.records[host].total_wrong += 1
@@ -228,8 +236,11 @@ class Records:
         for each in self._names(name):
             app = self.apps.get(each)
             if app and app.suspects and app.jobs - app.last_probe >= _JOBS_BETWEEN_PROBES:
-                last_jobs = ((app.records[host].last_job, host) for host in app.suspects)
-                due += [pair for pair in last_jobs if app.jobs - pair[0] >= PROBE_JOBS]
+                for host in app.suspects:
+                    record = app.records[host]
+                    wait = UNRELATED_JOBS if record.is_in_one_burst else PROBE_JOBS
+                    if app.jobs - record.last_job >= wait:
+                        due.append((record.last_job, host))
         return [host for _, host in sorted(due)]
 
     def is_rested(self, name: str, host: HostState, now: float) -> bool:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from schedload._core.features.track_records.apps import CEILING, App
-from schedload._core.features.track_records.records import ANY_APP
+from schedload._core.features.track_records.apps import ANY_APP, CEILING, App
 from schedload._core.hosts.table import HostTable
 from schedload._core.request import is_default_name
 from schedload._core.state import FarmState
@@ -20,9 +19,8 @@ def _is_named(app: App) -> bool:
 def health_rows(farm: FarmState, *, troubled_only: bool = False) -> Stream[HealthRow]:
     for app in list(farm.records.apps.values()):
         for key, record in list(app.records.items()):
-            # One typo must not mark a host as failing.
-            is_failing = app.is_benched(record) if app.is_own else record.failures
-            is_troubled = is_failing or record.allowance < CEILING or record.total_wrong
+            is_troubled = app.stands_out(record) or record.total_wrong
+            is_troubled = is_troubled or (key in app.announced and record.allowance < CEILING)
             if not is_troubled and (troubled_only or not _is_named(app)):
                 yield None
                 continue

@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from schedload._core.changes import CALLER_SPECIFIC
-from schedload._core.features.track_records.apps import FAILURES_TO_BENCH, SPEED_SAMPLES, App
-from schedload._core.features.track_records.records import ANY_APP, Records
+from schedload._core.features.track_records.apps import (
+    ANY_APP,
+    FAILURES_TO_BENCH,
+    SPEED_SAMPLES,
+    App,
+)
+from schedload._core.features.track_records.records import Records
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.attempt import EMPTY, NOW, Attempt
 from schedload._core.placement.rating import Rating
