@@ -96,7 +96,7 @@ def test_an_ending_is_reported_only_once_a_chooser_asks(slreportd, chooser, runn
     assert peer.ended[JOB]["status"] == 3
 
 
-def test_thousands_of_endings_arrive_without_waiting_for_the_interval(
+def test_more_endings_than_fit_in_a_report_arrive_without_waiting_for_the_interval(
     slreportd, chooser, runner, connect
 ):
     slreportd("--interval", "60")

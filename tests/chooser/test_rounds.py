@@ -1,11 +1,23 @@
 """Rounds, signals and endings, as frames."""
 
 import itertools
+import math
+from collections import Counter
 
 import pytest
+import trio
 
+from schedload._chooser.config import Settings
+from schedload._chooser.ops.table import OPERATIONS
+from schedload._chooser.service import Service
+from schedload._chooser.session import Session
+from schedload._chooser.storage.sqlite import NoStore
+from schedload._core.hosts.membership import Report
+from schedload._core.hosts.state import JobSocket
+from schedload._core.request import Caller
+from schedload._model.errors import RefusedError
 from tests.chooser.test_protocol import connect, rows_of
-from tests.daemons import hello
+from tests.daemons import eventually, hello
 
 NAMESPACE = "boot.1.2"
 _serials = itertools.count(1)
@@ -99,3 +111,40 @@ def test_a_batchs_log_has_its_end_and_checksum(farm):
     wire.ask({"op": "end_submission", "id": "b", "command": "", "status": 0, "batch_log": log})
     (place,) = wire.ask({"op": "find_job", "id": "b"})["logs"]
     assert place.items() >= log.items()
+
+
+@pytest.mark.slow
+def test_a_reporter_that_returns_is_asked_about_each_of_thousands_of_jobs(cluster):
+    cluster.start_chooser({"max_holds_per_user": 10_000})
+    host, wire, count = add_host(cluster, "a", 6000), connect(cluster), 5024
+    for first in range(0, count, 32):
+        numbers = range(first, first + 32)
+        runners = {"a": [runner(number + 2) for number in numbers]}
+        ask_round(wire, picks=[pick(f"j{number}") for number in numbers], runners=runners)
+    for _ in range(2 * count):
+        host.receive()
+    host.close()
+    eventually(lambda: not rows_of(wire, {"op": "hosts"}))
+    host = add_host(cluster, "a", 6000)
+    assert Counter(host.receive()["op"] for _ in range(2 * count)) == {
+        "supervise": count,
+        "watch": count,
+    }
+
+
+class FullStore(NoStore):
+    async def settled(self):
+        raise RefusedError("the disk is full")
+
+
+async def test_a_round_that_cannot_be_stored_leaves_no_hold_and_no_job(nursery, tmp_path):
+    service = Service(Settings(state_dir=str(tmp_path)), nursery)
+    service.take_charge(FullStore(), {})
+    report = Report({"hostname": "a", "cpus": 4}, job_socket=JobSocket("socket", 1, NAMESPACE))
+    service.farm.join(report, service.now())
+    session = Session(service, None, Caller("ann"), None, trio.CancelScope(), quiet_since=math.inf)
+    frame = {"session": "s", "picks": [pick("x"), pick("y")], "runners": {"a": [runner(2)]}}
+    op = OPERATIONS["batch_round"]
+    with pytest.raises(RefusedError, match="full"):
+        await op.handler(session, op.arguments.read(frame, "a round"), service.now())
+    assert (list(service.farm.ledger), service.farm.job_control.running()) == ([], [])
