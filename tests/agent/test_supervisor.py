@@ -96,7 +96,7 @@ def test_an_ending_is_reported_only_once_a_chooser_asks(slreportd, chooser, runn
     assert peer.ended[JOB]["status"] == 3
 
 
-def test_thousands_of_endings_arrive_without_waiting_for_the_interval(
+def test_more_endings_than_fit_in_a_report_arrive_without_waiting_for_the_interval(
     slreportd, chooser, runner, connect
 ):
     slreportd("--interval", "60")
@@ -158,7 +158,6 @@ def test_a_reused_runner_is_measured_for_its_present_job_alone(slreportd, choose
     runner.stdin.flush()
     peer.until(lambda: peer.jobs["first"]["load"] and peer.jobs["first"]["mem"] > 100 << 20)
     assert peer.jobs["first"]["mem"] < 140 << 20
-    runner.stdin.close()
 
 
 def test_a_runners_next_job_ends_the_watch_of_its_last(slreportd, chooser, runner):
