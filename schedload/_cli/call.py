@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
-from schedload._client.rpc import OnWaiting
 from schedload._model import keywords
 from schedload._model.text import printable
 
@@ -65,14 +64,14 @@ class Call:
             request["favor_host"] = None
         return request
 
-    def job_context(self) -> Context:
-        from schedload._jobs.environment import passed_variables
-        from schedload._jobs.job import Context, directory_to_enter, ssh_command
+    def job_context(self, *first: str) -> Context:
+        """`first` are as if given to `--env`."""
+        from schedload._jobs.job import current_context, directory_to_enter, ssh_command
 
         get = self.values.get
-        words = ["*", *get("env", [])] if get("env_all") else get("env", [])
-        env = passed_variables(self.api.config.get("env", ()), words)
-        return Context(ssh_command(self.api, get("ssh")), env, directory_to_enter(get("cwd")))
+        ssh = [*ssh_command(self.api, get("ssh")), *(["-X"] if get("X") else [])]
+        cwd, words = directory_to_enter(get("cwd")), [*first, *get("env", [])]
+        return current_context(self.api, ssh, cwd, env_all=get("env_all"), words=words)
 
     def print_json(self, value: object) -> bool:
         """With --json, print the value. Say whether that was done."""
@@ -98,11 +97,13 @@ class WaitLine:
     def __init__(self) -> None:
         self._is_shown = False
 
-    def __enter__(self) -> OnWaiting | None:
+    def __enter__(self) -> Callable[[Waiting | None], None] | None:
         return self._show if sys.stderr.isatty() else None
 
-    def _show(self, progress: Waiting) -> None:
-        if progress.get("place"):
+    def _show(self, progress: Waiting | None) -> None:
+        if progress is None:
+            self.clear()
+        elif progress.get("place"):
             self.write(f"waiting, number {progress['place']} in line: {progress['reason']}")
         elif "reason" in progress and "place" not in progress:
             self.write(f"waiting for {progress['reason']}")

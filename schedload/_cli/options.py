@@ -214,11 +214,20 @@ ENVIRONMENT = {
     "env": Option(
         "NAME[=VALUE]", None, "pass this variable, or those that match 'PATTERN*'", repeats=True
     ),
-    "env_all": Option(None, None, "pass all but those of this machine or login"),
+    "env_all": Option(None, None, "pass your environment (default); --no-env-all gives a login's"),
     "cwd": Option("DIR", None, "start in this directory (default the current one)"),
     **SSH,
 }
-_TIMEOUT = {"timeout": Option("TIME", parse_time_limit, "end a job that runs for longer")}
+_TIMEOUT = {
+    "timeout": Option("TIME", parse_time_limit, "end a job that runs for longer"),
+    "grace": Option("TIME", parse_duration, "the time between TERM and KILL (default 30s)"),
+    "signal": Option("NAME@TIME", None, "warn a job this long before its --timeout, as in USR1@2m"),
+}
+CANCEL = {
+    "grace": Option("TIME", parse_duration, "the time between TERM and KILL (default the job's)"),
+    "signal": Option("NAME", None, "only send this signal, such as USR1"),
+    **SSH,
+}
 _JOB = {
     **ENVIRONMENT,
     **_TIMEOUT,
@@ -244,20 +253,21 @@ QUORUM = {
 RUN = {
     **PICK,
     **_JOB,
-    "log": Option("FILE", None, "where a detached job's output goes (default schedload-ID.log)"),
+    "log": Option("FILE", None, "a detached job's output; %j is its id (default schedload-%j.log)"),
     "t": Option(None, None, "give the job a terminal"),
     **QUORUM,
 }
 BATCH = {
     **_ONE_SLOT,
     **_JOB,
-    "shell": Option("PROGRAM", parse_name, "run each line with this (default /bin/sh)"),
+    "shell": Option("PROGRAM", parse_name, "run each line with this (default bash)"),
     "retries": Option("N", parse_count, "run a failed job this many times more, elsewhere"),
     "max_failures": Option(
         "N", keywords.bounded(1, 2**31), "start no more once this many jobs have failed"
     ),
     "output_dir": Option("DIR", None, "where outputs and the job log go (default FILE.out)"),
     "resume": Option(None, None, "skip the jobs that the job log shows as finished"),
+    "restart": Option(None, None, "run every job afresh, and keep the earlier outputs aside"),
 }
 
 # The groups of `--help`.
@@ -276,7 +286,7 @@ HELP_GROUPS = {
 }  # fmt: skip
 # These go first, wherever a command has many options.
 MOST_USED = (
-    "cpus", "mem", "gpus", "class", "env_all", "retries", "resume", "timeout", "detach", "X",
+    "cpus", "mem", "gpus", "class", "retries", "resume", "timeout", "detach", "X",
 )  # fmt: skip
 
 ALIASES = {"h": "help", "duration": "for"} | {row.name: row.flag for row in keywords.TABLE}

@@ -22,7 +22,13 @@ _BOOKING_COMMANDS = ("reserve", "drain")
 _CHOOSING = ("class", "match", "pool", "similar", "count")
 # In a chain, any of these shows that such an option is meant for `reserve` too.
 _ABOUT_RESERVING = {"mine", "from", "until", "if_free", "all", "reservations"}
-_EXCLUSIVE = [("csv", "json"), ("favor_host", "no_favor"), ("force", "outcome"), ("id", "host")]
+_EXCLUSIVE = [
+    ("csv", "json"),
+    ("favor_host", "no_favor"),
+    ("force", "outcome"),
+    ("id", "host"),
+    ("resume", "restart"),
+]
 _NOT_FOR_A_LOGIN = "; a login holds no GPU, but `rschedule shell --gpus 1` does"
 
 

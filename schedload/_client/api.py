@@ -224,7 +224,9 @@ class ChooserApi(Listings):
         except Error:
             return {"state": "unknown", "logs": []}
 
-    async def cancel(self, name: str, seconds: float = 0, **how: object) -> list[messages.CancelRow]:
+    async def cancel(
+        self, name: str, seconds: float = 0, **how: object
+    ) -> list[messages.CancelRow]:
         """The copies that still run, after waiting up to `seconds` for one to end.
 
         `how` is a `grace`, or a `signal` to send instead.

@@ -140,6 +140,10 @@ class _CommandKeywords(TypedDict, total=False):
     """The job's directory on its host. By default, the current one."""
     env: Environment | None
     """Variables to add to the job's environment. Unlike in `subprocess`, the rest stay."""
+    env_all: bool | None
+    """With False, the job has a login's environment, and not this process's."""
+    grace: float | str | None
+    """The time that the job has between TERM and KILL; 30 s by default."""
     text: bool
     """Decode the output that is kept or piped."""
     encoding: str | None
@@ -157,6 +161,8 @@ class _WaitedKeywords(_CommandKeywords, total=False):
     """Keep stdout and stderr in the result."""
     timeout: float | str | None
     """End the job after this long, and raise `subprocess.TimeoutExpired`."""
+    signal: str | None
+    """Warn the job before its `timeout`, as in `"USR1@2m"`."""
     check: bool
     """Raise `subprocess.CalledProcessError` if the job's status is not 0."""
 

@@ -10,7 +10,7 @@ from schedload._config import schema
 from schedload._model.addresses import DEFAULT_PORT, parse_choosers, parse_port
 from schedload._model.errors import UsageError
 from schedload._model.text import bare_token, parse_text
-from schedload._model.units import brief, parse_duration
+from schedload._model.units import brief, parse_duration, parse_switch
 
 
 def _dhost(text: str, _what: str) -> str:
@@ -46,4 +46,5 @@ CLIENT_KEYS: dict[str, schema.Reader] = {
     "timeout": schema.scalar(parse_duration),
     "ssh": schema.scalar(parse_text),
     "env": schema.list_of(schema.scalar(_variable)),
+    "env_all": schema.scalar(parse_switch),
 }

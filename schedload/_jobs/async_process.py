@@ -11,7 +11,7 @@ import anyio
 
 from schedload._client.awaiting import result_of
 from schedload._jobs.command import Command
-from schedload._jobs.process import BaseProcess, Started
+from schedload._jobs.process import BaseProcess, Piped
 from schedload._jobs.wrapper.frames import CHUNK
 from schedload._system.threads import in_thread
 
@@ -76,9 +76,9 @@ class AsyncPipe:
 class AsyncProcess(BaseProcess):
     """`Hold.popen`'s result for an AsyncHold. For a time-out, use your event loop's own."""
 
-    def __init__(self, started: Started) -> None:
-        super().__init__(started)
-        pipes = {name: AsyncPipe(file, started.command) for name, file in started.pipes.items()}
+    def __init__(self, task: Piped) -> None:
+        super().__init__(task)
+        pipes = {name: AsyncPipe(file, task.command) for name, file in task.pipes.items()}
         self.stdin, self.stdout, self.stderr = map(pipes.get, ("stdin", "stdout", "stderr"))
 
     async def __aenter__(self) -> Self:
@@ -91,18 +91,18 @@ class AsyncProcess(BaseProcess):
             if not raised:
                 await self.wait()
         finally:
-            if not self._started.returncode.done():
+            if not self._task.future.done():
                 with anyio.CancelScope(shield=True):
-                    await result_of(in_thread(self._started.copies.stop))
+                    await result_of(in_thread(self._stop))
 
     async def wait(self) -> int:
         """Its status. Cancelling this leaves it running."""
-        return await result_of(self._started.returncode)
+        return (await result_of(self._task.future)).returncode
 
     async def communicate(self, input: str | bytes | None = None) -> tuple[Any, Any]:
         """Send `input`, and return stdout and stderr once the job has ended."""
         outputs = self.stdout, self.stderr
-        data = self._started.command.encode(input or b"")
+        data = self._task.command.encode(input or b"")
         async with anyio.create_task_group() as group:
             for pipe in filter(None, outputs):
                 group.start_soon(pipe._read_to_end)  # noqa: SLF001

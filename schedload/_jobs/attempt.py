@@ -93,6 +93,8 @@ class Task:
     number: int | None = None
     # What decides whether it fits, beside its request's amounts.
     kind: Hashable = None
+    # Whether its `wait` has ended before its turn came.
+    is_overdue = False
     retries = 0
     # A hold of the caller's, and the slot to run in.
     given_hold: tuple[OwnedHold, int] | None = None
@@ -116,6 +118,10 @@ class Task:
         self.failed_starts = 0
         # A try that may still run: its id, its host, and its processes if they are known.
         self.earlier: dict[str, Any] | None = None
+
+    @property
+    def next_id(self) -> str:
+        return f"{self.job.id}.{self.starts + 1}" if self.starts else self.job.id
 
     @property
     def avoid(self) -> list[str]:
@@ -167,7 +173,7 @@ class Copy:
 class Attempt:
     def __init__(self, task: Task, actions: Actions) -> None:
         self.task, self.job, self._actions = task, task.job, actions
-        self.id = f"{task.job.id}.{task.starts + 1}" if task.starts else task.job.id
+        self.id = task.next_id
         self.state = State.WAITING
         self.hold: OwnedHold
         self.copies: list[Copy] = []
@@ -189,6 +195,14 @@ class Attempt:
         return self._problem or next((copy.problem for copy in self.copies if copy.problem), None)
 
     @property
+    def error(self) -> Exception:
+        """Why a job has no status: it never began, or its link was lost."""
+        lost = (one.ending for one in self.copies if isinstance(one.ending, ConnectionLostError))
+        error = next(lost, self.problem)
+        assert error
+        return error
+
+    @property
     def has_begun(self) -> bool:
         return any(copy.ending or copy.goes_on for copy in self.copies)
 
@@ -202,7 +216,7 @@ class Attempt:
         """A job that is asked for again keeps its place in line, and what is left of its wait."""
         task, wait = self.task, self.task.request.get("wait", FOREVER)
         own = {"job_id": self.id, "command": self.job.command, "avoid": task.avoid}
-        request = task.request | own | {"time_limit": self.job.timing.timeout}
+        request: dict[str, Any] = task.request | own | {"time_limit": self.job.timing.timeout}
         request["wait"] = wait if task.deadline is None else max(0, task.deadline - now)
         if task.asked_at is not None:
             request["waited"] = now - task.asked_at
@@ -283,11 +297,12 @@ class Attempt:
             host, ending = copy.host, copy.ending
             if isinstance(copy.problem, StartError) and copy.problem.is_hosts_fault:
                 results.append({"host": host, "outcome": "unstarted"})
-            elif is_judged and isinstance(ending, Ending):
+            elif not is_judged:
+                pass
+            elif isinstance(ending, Ending):
                 results.append({"host": host, "outcome": ending.outcome, "elapsed": ending.elapsed})
-            elif is_judged and isinstance(ending, ConnectionLostError):
-                if ending.is_hosts_fault and not self.task.is_called_off:
-                    results.append({"host": host, "outcome": "failed"})
+            elif ending and ending.is_hosts_fault and not self.task.is_called_off:
+                results.append({"host": host, "outcome": "failed"})
         return results
 
     def end(self) -> End:

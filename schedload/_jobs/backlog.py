@@ -56,7 +56,7 @@ class _Entry(NamedTuple):
 def entry_of(task: Task) -> _Entry:
     """Raises UsageError."""
     priority = keywords.PUBLIC["priority"].parse(task.request.get("priority", 0), "priority")
-    shape = needs_of(task.request), frozenset(task.avoid), task.kind
+    shape = needs_of(task.request), frozenset(task.avoid), task.kind, task.is_overdue
     return _Entry(priority, task.number or 0, shape, task)
 
 

@@ -8,12 +8,18 @@ import os
 import subprocess
 from typing import IO, TYPE_CHECKING, Any
 
-from schedload._jobs.environment import passed_variables
-from schedload._jobs.job import Context, Job, current_directory, ssh_command
+from schedload._jobs.job import (
+    Job,
+    command_and_argv,
+    current_context,
+    current_directory,
+    read_timing,
+    ssh_command,
+)
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._jobs.wrapper.frames import CHUNK
-from schedload._model.errors import Error, UsageError
-from schedload._model.units import parse_duration
+from schedload._model.errors import UsageError
+from schedload._system.ids import new_id
 
 if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
@@ -45,7 +51,10 @@ class Command:
         shell: bool = False,
         cwd: PathOrText | None = None,
         env: Environment | None = None,
+        env_all: bool | None = None,
         timeout: float | str | None = None,
+        grace: float | str | None = None,
+        signal: str | None = None,
         check: bool = False,
         text: bool = False,
         encoding: str | None = None,
@@ -66,20 +75,25 @@ class Command:
         directory = os.fsdecode(cwd) if cwd else ""
         if not os.path.isabs(directory):
             directory = os.path.join(current_directory(), directory).rstrip("/") or "/"
-        variables = passed_variables(api.config.get("env", ()))
-        variables |= {os.fsdecode(name): os.fsdecode(value) for name, value in (env or {}).items()}
+        settings = {os.fsencode(name): os.fsencode(value) for name, value in (env or {}).items()}
         self.job = Job(
-            ["/bin/sh", "-c", *self._words] if shell else self._words,
-            Context(ssh_command(api, ssh), variables, directory),
-            timeout=None if timeout is None else parse_duration(timeout, "timeout"),
+            new_id(),
+            *command_and_argv(["/bin/sh", "-c", *self._words] if shell else self._words),
+            current_context(
+                api, ssh_command(api, ssh), directory, env_all=env_all, settings=settings
+            ),
+            read_timing(timeout, grace, signal),
+            has_input=input is not None or stdin != subprocess.DEVNULL,
         )
+        self._may_block = False
         self._files: list[io.FileIO] = []
         # By descriptor, the output that goes into the result.
         self._kept: dict[int, bytearray] = {}
         try:
             to_stdout = self._sink(stdout, 1)
             to_stderr = to_stdout if stderr == subprocess.STDOUT else self._sink(stderr, 2)
-            self.streams = Streams(self._source(stdin, input), to_stdout, to_stderr)
+            source = self._source(stdin, input)
+            self.streams = Streams(source, to_stdout, to_stderr, may_block=self._may_block)
         except BaseException:
             self.close()
             raise
@@ -112,7 +126,9 @@ class Command:
             return self._kept.setdefault(inherited, bytearray()).extend
         if target == subprocess.DEVNULL:
             return lambda data: None
-        return writer(inherited if target is None else self._own(target, "w"))
+        file = inherited if target is None else self._own(target, "w")
+        self._may_block |= not os.path.isfile(file if isinstance(file, int) else file.fileno())
+        return writer(file)
 
     def encode(self, data: str | bytes) -> bytes:
         return (
@@ -124,18 +140,16 @@ class Command:
             return bytes(data)
         return io.TextIOWrapper(io.BytesIO(data), self.encoding, self.errors).read()
 
-    def result(self, ending: Ending | Error, hostname: str) -> CompletedJob:
+    def result(self, ending: Ending, hostname: str, job_id: str) -> CompletedJob:
         """Or raise what `subprocess.run` would, with the same two attributes added."""
-        if isinstance(ending, Error):
-            raise ending
         decode = bytes if ending.timed_out else self.decode  # What was cut short may not decode.
         out, err = (decode(self._kept[one]) if one in self._kept else None for one in (1, 2))
         done: Any = CompletedJob(self.argv, ending.returncode, out, err)
         if ending.timed_out:
-            done = subprocess.TimeoutExpired(self.argv, self.job.timeout or 0, out, err)
+            done = subprocess.TimeoutExpired(self.argv, self.job.timing.timeout or 0, out, err)
         elif self._check and ending.returncode:
             done = subprocess.CalledProcessError(ending.returncode, self.argv, out, err)
-        done.hostname, done.job_id = hostname, self.job.id
+        done.hostname, done.job_id = hostname, job_id
         if isinstance(done, CompletedJob):
             return done
         raise done

@@ -47,7 +47,7 @@ class Dispatcher:
         # The tasks that wait for an earlier try to go.
         self._held_back: dict[Task, Call] = {}
         # Whether a chooser has had a task of the backlog in line.
-        self.was_in_line = False
+        self._was_in_line = False
         self._said: set[str] = set()
         self._with_lost_holds: set[Attempt] = set()
         self._thread: threading.Thread | None = None
@@ -176,7 +176,9 @@ class Dispatcher:
         )
 
     def _is_unwanted(self, attempt: Attempt) -> bool:
-        if problem := attempt.problem or (attempt.task.is_called_off and JobCancelled("called off")):
+        if problem := attempt.problem or (
+            attempt.task.is_called_off and JobCancelled("called off")
+        ):
             attempt.fail(problem)
         return bool(problem)
 
@@ -209,7 +211,7 @@ class Dispatcher:
         task, problem = attempt.task, attempt.problem
         del self._attempts[task]
         if task.number is not None:
-            task.was_in_line = self.was_in_line = self.was_in_line or task.was_in_line
+            task.was_in_line = self._was_in_line = self._was_in_line or task.was_in_line
         timeout, has_company = self._api.choosers.timeout, bool(self._attempts)
         verdict = attempt.verdict(monotonic(), timeout, has_company=has_company)
         for copy in () if task.given_hold else attempt.copies:
@@ -225,8 +227,15 @@ class Dispatcher:
         else:
             self.holds.paused_until = monotonic() + _PAUSE_SECONDS
             self._queue(task)
-        if verdict is Verdict.AFTER_A_PAUSE and isinstance(problem, UnavailableError):
+        if isinstance(problem, UnavailableError) and not task.is_called_off:
+            self._note_no_chooser(problem, verdict)
+
+    def _note_no_chooser(self, problem: UnavailableError, verdict: Verdict) -> None:
+        if verdict is not Verdict.DONE:
             self._warn_once(f"{problem}; waiting for one")
+        elif not self._was_in_line:  # Each of the rest would spend as long finding the same.
+            for task in [one for one in self.backlog if "wait" not in one.request]:
+                self.give_up(task, UnavailableError(*problem.args))
 
     # Warnings
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from time import monotonic
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from schedload._client import steps
 from schedload._client.api import ChooserApi, each_chooser
 from schedload._model.addresses import format_address
-from schedload._model.endings import CANCELLED, LOST, UNSTARTED
+from schedload._model.endings import CANCELLED, INTERRUPTED, LOST, STOPPED, TIMEOUT, UNSTARTED
 from schedload._model.errors import Error, RefusedError, UnavailableError
 from schedload._model.text import parse_name
 from schedload._model.units import FOREVER
@@ -58,7 +59,7 @@ async def locate(
     return best
 
 
-async def _state_of(api: ChooserApi, name: str, seconds: float = 0) -> JobState:
+async def state_of(api: ChooserApi, name: str, seconds: float = 0) -> JobState:
     with ExitStack() as stack:
         return (await locate(api, name, stack, seconds))[0]
 
@@ -75,7 +76,7 @@ async def find(api: ChooserApi, name: str) -> JobState:
     give_up_at = monotonic() + api.choosers.timeout
     while True:
         try:
-            state = await _state_of(api, name)
+            state = await state_of(api, name)
         except UnavailableError:
             if monotonic() > give_up_at:
                 raise
@@ -97,7 +98,7 @@ async def follow(
     while not is_enough(state) and state["state"] != "ended":
         asked_at = monotonic()
         try:
-            latest = await _state_of(api, name, period)
+            latest = await state_of(api, name, period)
             # A standby may not know a job of a chooser that is down.
             if not (latest["state"] == "unknown" and latest.get("unasked")):
                 state = latest
@@ -121,12 +122,29 @@ def why_no_status(name: str, state: JobState) -> str:
     return f"job {name} is lost: nobody saw how it ended"
 
 
-async def wait(api: ChooserApi, name: str, timeout: float = FOREVER) -> int | None:
-    """Its exit status, or None if the time runs out."""
+async def final_state(api: ChooserApi, name: str, timeout: float = FOREVER) -> JobState | None:
+    """It has a status. None means that the time has run out."""
     give_up_at = monotonic() + timeout
     state = await follow(api, name, min(1, timeout / 4), lambda _: monotonic() >= give_up_at)
     if state["state"] != "ended":
         return None
     if state["status"] is None:
         raise NoStatus(why_no_status(name, state))
-    return state["status"]
+    if not state["status"] and state["reason"] in (CANCELLED, INTERRUPTED):
+        state["status"] = STOPPED
+    return state
+
+
+def why_cut_short(name: str, state: JobState) -> str | None:
+    """Of a job that has a status."""
+    status, why = state["status"] or 0, state["message"]
+    signals = {128 + one: one.name for one in signal.Signals}
+    if state["reason"] == CANCELLED:
+        return f"job {name} was cancelled by {state['cancelled_by']}"
+    if state["reason"] == TIMEOUT:
+        return f"job {name} was ended at its time limit"
+    if state["reason"] == INTERRUPTED:
+        return f"job {name} was interrupted"
+    if status in signals:
+        why = f"its status {status} stands for the signal {signals[status]}"
+    return why and f"job {name}: {why}"

@@ -1,65 +1,123 @@
-"""`Client.run` and `Hold.run`. These are functions of the protocol layer."""
+"""`Client.run`, `Client.submit` and `Hold.run`. Each makes a `Submission`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
-from typing import TYPE_CHECKING, Any
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
+from functools import partial
+from time import monotonic
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from schedload._client import starting, steps
+from schedload._client import steps
 from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold
 from schedload._client.requests import check_names
+from schedload._jobs.attempt import job_request
+from schedload._jobs.backlog import entry_of
 from schedload._jobs.command import Command, CompletedJob
-from schedload._jobs.copies import Copies
-from schedload._jobs.launch import Launcher, job_request
+from schedload._jobs.submitted import JobFuture, Submission, Submitted
 from schedload._model import keywords
-from schedload._model.endings import Ending
-from schedload._model.errors import RefusedError
+from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import without_nil
 from schedload._model.units import parse_count, parse_wait
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv
-    from schedload._jobs.job import Job
 
+T = TypeVar("T")
 
 _COMMAND_KEYWORDS = frozenset(Command.__init__.__kwdefaults__ or ())
-JOB_KEYWORDS = _COMMAND_KEYWORDS.union(keywords.PUBLIC)
+_JOB_KEYWORDS = _COMMAND_KEYWORDS.union(keywords.PUBLIC)
+_NOT_FOR_SUBMIT = {"max_jobs", *(row.name for row in keywords.TABLE if not row.batch)}
+# The other keywords may decide whether a job fits. The backlog reads those that shape it.
+_NO_BEARING = {
+    *("comment", "program", "job", "wait", "priority", "size"),
+    *(row.name for row in keywords.TABLE if row.shapes),
+}
 
 
-def read_job(
-    api: ChooserApi, argv: Argv, given: Mapping[str, Any]
-) -> tuple[Command, dict[str, Any]]:
-    """Sort keywords into a command, which the caller closes, and the request for its room."""
+def check_keywords(given: Mapping[str, Any]) -> None:
+    """Of `submit`."""
+    check_names(given, _JOB_KEYWORDS)
+    for name in _NOT_FOR_SUBMIT.intersection(given):
+        if given[name] is not None:
+            raise UsageError(f"{name} is not for a submitted job; Client.run takes it")
+
+
+def _submission(api: ChooserApi, argv: Argv, given: Mapping[str, Any]) -> Submission:
+    """Sort keywords into a command and the request for its room."""
     asked = without_nil({name: given[name] for name in given if name in keywords.PUBLIC})
     for name, value in asked.items():  # The caller may change a list while the job waits.
         asked[name] = value.copy() if isinstance(value, list | set | dict) else value
     if "wait" in asked:
         asked["wait"] = parse_wait(asked["wait"], "wait")
     command = Command(api, argv, **{name: given[name] for name in _COMMAND_KEYWORDS & given.keys()})
-    return command, job_request(asked, command.job.command, command.program)
+    return Submission(command, job_request(asked, command.job.command, command.program))
 
 
-async def run(api: ChooserApi, argv: Argv, given: Mapping[str, Any]) -> CompletedJob:
-    check_names(given, JOB_KEYWORDS)
-    command, request = read_job(api, argv, given)
-    with closing(command):
-        launcher = Launcher(api, command.job, request, nullcontext())
-        copies = await launcher.ready()
+def _likeness(value: object) -> object:
+    """A lambda in a loop is a new function each time, but mostly the same one."""
+    if not isinstance(value, FunctionType):
+        return value
+    return id(value.__code__), value.__defaults__, list(map(id, value.__closure__ or ()))
+
+
+def submit(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> JobFuture:
+    check_keywords(given)
+    has_input = given.get("stdin") is not None or given.get("input") is not None
+    task = _submission(
+        jobs.api, argv, given if has_input else {**given, "stdin": subprocess.DEVNULL}
+    )
+    request = task.request
+    kind = [(name, _likeness(request[name])) for name in sorted(request.keys() - _NO_BEARING)]
+    task.kind = repr(kind), task.job.timing.timeout
+    if "wait" in request:
+        task.deadline = monotonic() + request["wait"]
+    try:
+        entry_of(task)  # What the backlog could not read is refused now.
+        jobs.add(task, is_numbered=True)
+    except BaseException:
+        task.close()
+        raise
+    return task.future
+
+
+async def follow(jobs: Submitted, task: Submission, until: Callable[[], T]) -> T:
+    """Start a task, and call `until`, which blocks. If that is interrupted, first end the job."""
+    try:
+        if threading.current_thread() is jobs.thread:
+            raise UsageError("a callback of a submitted job cannot wait for a job; use submit")
+        jobs.add(task)
+    except BaseException:
+        task.close()
+        raise
+    try:
+        return await steps.off_loop(until)
+    except BaseException:
+        if not task.future.cancel():  # It has ended, and this is its own error.
+            raise
         try:
-            copies.go()
-            endings = await steps.off_loop(lambda: copies.relay_merged(command.streams))
-            if not any(isinstance(one, Ending) and one.was_stopped for one in endings):
-                await launcher.record(copies, endings)
-        finally:
-            await steps.off_loop(copies.close)
-    failed = (rank for rank, one in enumerate(endings) if not isinstance(one, Ending) or one.status)
-    rank = next(failed, 0)
-    return command.result(endings[rank], copies.processes[rank].host)
+            await steps.off_loop(partial(task.dispatcher.stop_and_wait, task))
+        except KeyboardInterrupt:  # A second Ctrl-C ends it at once.
+            task.dispatcher.loop.post(partial(task.dispatcher.signal, task, signal.SIGKILL))
+            futures.wait([task.future], 1)
+            raise
+        raise
 
 
-async def _rank_to_run_in(api: ChooserApi, hold: OwnedHold, rank: int | None) -> int:
+async def run(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> CompletedJob:
+    check_names(given, _JOB_KEYWORDS)
+    task = _submission(jobs.api, argv, given)
+    return await follow(jobs, task, task.future.result)
+
+
+async def slot_to_run_in(
+    api: ChooserApi, hold: OwnedHold, rank: int | None
+) -> tuple[OwnedHold, int]:
     if hold.is_released or await api.is_lost(hold):
         raise RefusedError(f"the hold {hold.key} has ended; take another")
     ranks: Sequence[int] = range(len(hold.slots))
@@ -67,34 +125,15 @@ async def _rank_to_run_in(api: ChooserApi, hold: OwnedHold, rank: int | None) ->
         ranks = [parse_count(rank, "rank", maximum=ranks[-1])]
     for one in ranks:
         if not hold.slots[one].get("fake"):
-            return one
+            return hold, one
     names = ", ".join(hold.hostnames[one] for one in ranks)
     raise RefusedError(f"nothing can run on a fake host ({names}); hold a real one too")
 
 
-async def ready_on_hold(api: ChooserApi, hold: OwnedHold, job: Job, rank: int | None) -> Copies:
-    """The job's one copy, waiting for its go. The caller closes it."""
-    rank = await _rank_to_run_in(api, hold, rank)
-    copies = Copies(api, job, hold, rank=rank)
-    try:
-        for problem in (await copies.get_ready()).values():
-            if problem.is_hosts_fault:
-                await starting.start_failed(api, hold, rank)
-            raise problem
-    except BaseException:
-        await steps.off_loop(copies.close)
-        raise
-    return copies
-
-
 async def run_on_hold(
-    api: ChooserApi, hold: OwnedHold, argv: Argv, *, rank: int | None = None, **options: Any
+    jobs: Submitted, hold: OwnedHold, argv: Argv, *, rank: int | None = None, **options: Any
 ) -> CompletedJob:
-    with closing(Command(api, argv, **options)) as command:
-        copies = await ready_on_hold(api, hold, command.job, rank)
-        try:
-            copies.go()
-            (ending,) = await steps.off_loop(lambda: copies.relay([command.streams]))
-        finally:
-            await steps.off_loop(copies.close)
-    return command.result(ending, copies.processes[0].host)
+    slot = await slot_to_run_in(jobs.api, hold, rank)
+    task = Submission(Command(jobs.api, argv, **options), {})
+    task.given_hold = slot
+    return await follow(jobs, task, task.future.result)

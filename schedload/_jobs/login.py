@@ -1,4 +1,4 @@
-"""A submitter's logins, and their runners. Jobs on one host share a login, which is kept for more."""
+"""A submitter's logins, and their runners. Jobs on a host share a login, which is then kept."""
 
 from __future__ import annotations
 
@@ -181,7 +181,6 @@ class Runner:
         if path := attempt.job.log_path(copy.rank):
             start["log"] = {"path": path, "inode": log[0], "offset": int(log[1])}
         return start
-
 
 
 class _Login:

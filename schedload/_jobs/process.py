@@ -7,167 +7,123 @@ import os
 import signal
 import subprocess
 import threading
-from collections import deque
+from collections.abc import Sequence
 from concurrent import futures
-from contextlib import closing, suppress
+from contextlib import suppress
+from functools import partial
 from subprocess import PIPE
 from typing import IO, TYPE_CHECKING, Any, Self
 
-from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold
-from schedload._jobs.child import own_pipes
+from schedload._jobs.attempt import Attempt
 from schedload._jobs.command import Command
-from schedload._jobs.library import ready_on_hold
-from schedload._jobs.signals import ENDING
+from schedload._jobs.connection import own_pipes
+from schedload._jobs.library import follow, slot_to_run_in
 from schedload._jobs.streams import reader, writer
-from schedload._model.errors import Error, UsageError
+from schedload._jobs.submitted import Submission, Submitted
+from schedload._jobs.wrapper import frames
+from schedload._model.errors import UsageError
 from schedload._system.threads import in_thread
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv
-    from schedload._jobs.copies import Copies
+
+_ONLY_FOR_RUN = ("input", "capture_output", "timeout", "signal", "check")
 
 
-# A job's status comes behind all its output, of which ssh may have several megabytes on the way.
-# So once the job has been told to end, that much is kept for a caller who is no longer reading.
-_BUFFER, _BUFFER_WHEN_ENDING = 1 << 16, 1 << 26
-_ONLY_FOR_RUN = ("input", "capture_output", "timeout", "check")
+class Piped(Submission):
+    """A job with pipes to its caller. As a local process would, it ends though they are unread."""
 
-
-class _Outlet:
-    """A sink that leads to a pipe, through a buffer and a thread."""
-
-    def __init__(self) -> None:
-        readable, writable = os.pipe()
-        self.pipe, self._file = io.FileIO(readable), io.FileIO(writable, "w")
-        own_pipes.add(self._file)
-        self._chunks: deque[bytes] = deque()
-        self._size, self._limit = 0, _BUFFER
-        self._changed = threading.Condition()
-        self._has_ended = False
-        threading.Thread(target=self._write, daemon=True).start()
-
-    def __call__(self, data: bytes) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._size < self._limit or self._has_ended)
-            if self._has_ended:
-                raise BrokenPipeError
-            self._chunks.append(data)
-            self._size += len(data)
-            self._changed.notify_all()
-
-    def widen(self) -> None:
-        with self._changed:
-            self._limit = _BUFFER_WHEN_ENDING
-            self._changed.notify_all()
-
-    def end(self) -> None:
-        with self._changed:
-            self._has_ended = True
-            self._changed.notify_all()
-
-    def _take(self) -> bytes | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._chunks or self._has_ended)
-            if not self._chunks:
-                return None
-            self._size -= len(self._chunks[0])
-            self._changed.notify_all()
-            return self._chunks.popleft()
-
-    def _write(self) -> None:
-        with self._file, suppress(BrokenPipeError):
-            for data in iter(self._take, None):
-                writer(self._file)(data)
-        self.end()
-
-
-class Started:
-    """A running job and the caller's ends of its pipes. A thread relays it to its end."""
-
-    def __init__(self, command: Command, copies: Copies, options: dict[str, Any]) -> None:
-        self.command, self.copies, streams = command, copies, command.streams
+    def __init__(self, command: Command, options: dict[str, Any]) -> None:
+        command.job = command.job._replace(is_awaited=True)
+        super().__init__(command, {})
         self.bufsize: int = options.get("bufsize", -1)
+        self.pid = 0
+        # Set once its command has started, or never will.
+        self._has_started = threading.Event()
+        self.future.add_done_callback(lambda _: self._has_started.set())
+        # The caller's ends of the pipes, and ours.
         self.pipes: dict[str, io.FileIO] = {}
-        self._outlets: list[_Outlet] = []
-        self._input: io.FileIO | None = None
+        self._ours: list[io.FileIO] = []
+        streams = command.streams
         if options.get("stdin") == PIPE:
-            readable, writable = os.pipe()
-            self._input, self.pipes["stdin"] = io.FileIO(readable), io.FileIO(writable, "w")
-            streams.stdin = reader(self._input)
-        for name in ("stdout", "stderr"):
+            streams.stdin = reader(self._pipe("stdin"))
+        for name, kind in (("stdout", frames.STDOUT), ("stderr", frames.STDERR)):
             if options.get(name) == PIPE:
-                self._outlets.append(outlet := _Outlet())
-                self.pipes[name] = outlet.pipe
-                setattr(streams, name, outlet)
+                streams.sinks[kind], streams.may_block = writer(self._pipe(name)), True
         if options.get("stderr") == subprocess.STDOUT:
-            streams.stderr = streams.stdout
-        copies.on_stop, copies.thread = self.expect_end, None
-        copies.go()
-        self.returncode = in_thread(self._relay)
+            streams.sinks[frames.STDERR] = streams.sinks[frames.STDOUT]
 
-    def expect_end(self) -> None:
-        for outlet in self._outlets:
-            outlet.widen()
+    def _pipe(self, name: str) -> io.FileIO:
+        readable, writable = os.pipe()
+        ends = io.FileIO(readable), io.FileIO(writable, "w")
+        ours, self.pipes[name] = ends if name == "stdin" else ends[::-1]
+        own_pipes.add(ours)
+        self._ours.append(ours)
+        return ours
 
-    def _relay(self) -> int:
-        try:
-            with closing(self.command), self.copies:
-                (ending,) = self.copies.relay([self.command.streams])
-        finally:
-            for outlet in self._outlets:
-                outlet.end()
-            if self._input:
-                self._input.close()
-        if isinstance(ending, Error):
-            raise ending
-        return ending.returncode
+    def await_start(self) -> None:
+        self._has_started.wait()
+        if self.future.done() and not self.pid:
+            self.future.result()
+
+    def started(self, attempt: Attempt) -> None:
+        self.pid = attempt.copies[0].pid
+        self._has_started.set()
+
+    def done(self, attempt: Attempt) -> None:
+        if self.pipes.keys() - {"stdin"}:
+            self.settle(attempt)
+        else:
+            super().done(attempt)
+
+    def close(self) -> None:
+        files: Sequence[io.FileIO | Command] = [*self._ours, self.command]
+        self.command.streams.close(lambda: [file.close() for file in files])
 
 
-async def start(api: ChooserApi, hold: OwnedHold, argv: Argv, **options: Any) -> Started:
+async def start(jobs: Submitted, hold: OwnedHold, argv: Argv, **options: Any) -> Piped:
     for name in options.keys() & _ONLY_FOR_RUN:
         raise UsageError(f"{name} is for run; with popen, use communicate or wait")
+    slot = await slot_to_run_in(jobs.api, hold, options.get("rank"))
     own = {name: value for name, value in options.items() if name not in ("rank", "bufsize")}
-    command = Command(api, argv, **own)
-    try:
-        copies = await ready_on_hold(api, hold, command.job, options.get("rank"))
-    except BaseException:
-        command.close()
-        raise
-    return Started(command, copies, options)
+    task = Piped(Command(jobs.api, argv, **own), options)
+    task.given_hold = slot
+    await follow(jobs, task, task.await_start)
+    return task
 
 
 class BaseProcess:
     """What `Process` and `AsyncProcess` share: all that does not wait."""
 
-    def __init__(self, started: Started) -> None:
-        self._started = started
-        self.args = started.command.argv
-        self.hostname = started.copies.processes[0].host
-        self.job_id = started.command.job.id
+    def __init__(self, task: Piped) -> None:
+        self._task = task
+        self.args = task.command.argv
+        self.hostname, self.job_id = task.future.hostname or "", task.future.job_id
         # On its host.
-        self.pid = started.copies.processes[0].start["session"]
+        self.pid = task.pid
 
     @property
     def returncode(self) -> int | None:
         """None while it runs. RefusedError means that the link to its host was lost."""
-        returncode = self._started.returncode
-        return returncode.result() if returncode.done() else None
+        return self._task.future.result().returncode if self._task.future.done() else None
 
     def poll(self) -> int | None:
         return self.returncode
 
     def send_signal(self, number: int) -> None:
         """To the job's process group."""
-        if number in (*ENDING, signal.SIGKILL):
-            self._started.expect_end()
-        self._started.copies.signal(number)
+        dispatcher = self._task.dispatcher
+        dispatcher.loop.post(partial(dispatcher.signal, self._task, signal.Signals(number)))
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
         self.send_signal(signal.SIGKILL)
+
+    def _stop(self) -> None:
+        self._task.dispatcher.stop_and_wait(self._task)
 
 
 def _read_all(pipe: IO[Any] | None) -> Any:
@@ -190,14 +146,14 @@ class Process(BaseProcess):
     A `with` block closes the pipes and waits for the job, or ends the job if the block has raised.
     """
 
-    def __init__(self, started: Started) -> None:
-        super().__init__(started)
+    def __init__(self, task: Piped) -> None:
+        super().__init__(task)
         self.stdin, self.stdout, self.stderr = map(self._open, ("stdin", "stdout", "stderr"))
         self._transfers: list[futures.Future[Any]] = []
 
     def _open(self, name: str) -> IO[Any] | None:
-        command, bufsize = self._started.command, self._started.bufsize
-        if (raw := self._started.pipes.get(name)) is None:
+        command, bufsize = self._task.command, self._task.bufsize
+        if (raw := self._task.pipes.get(name)) is None:
             return None
         file: Any = raw
         if bufsize:
@@ -214,7 +170,7 @@ class Process(BaseProcess):
 
     def __exit__(self, raised: object = None, *details: object) -> None:
         if raised:
-            self._started.copies.stop()
+            self._stop()
         if not self._transfers:  # Those close their own pipes.
             for pipe in filter(None, (self.stdout, self.stderr, self.stdin)):
                 with suppress(BrokenPipeError):
@@ -228,21 +184,21 @@ class Process(BaseProcess):
 
     def wait(self, timeout: float | None = None) -> int:
         """Its status. If `timeout` passes first, raise TimeoutExpired and leave it running."""
-        self._await([self._started.returncode], timeout)
-        return self._started.returncode.result()
+        self._await([self._task.future], timeout)
+        return self._task.future.result().returncode
 
     def communicate(
         self, input: str | bytes | None = None, timeout: float | None = None
     ) -> tuple[Any, Any]:
         """Send `input`, and return stdout and stderr once the job has ended. Like `wait`."""
         if not self._transfers:
-            command = self._started.command
+            command = self._task.command
             self._transfers = [
                 in_thread(_write_all, self.stdin, command.encode(input or b"")),
                 in_thread(_read_all, self.stdout),
                 in_thread(_read_all, self.stderr),
             ]
-        self._await([*self._transfers, self._started.returncode], timeout)
+        self._await([*self._transfers, self._task.future], timeout)
         _, stdout, stderr = (transfer.result() for transfer in self._transfers)
         self.wait()
         return stdout, stderr

@@ -6,29 +6,34 @@ import hashlib
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import tempfile
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
+from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
-from schedload._jobs.launch import Launcher, result_of, warn
-from schedload._jobs.signals import Forwarding
+from schedload._jobs.attempt import Attempt
+from schedload._jobs.dispatch import Dispatcher
+from schedload._jobs.job import Job, warn
+from schedload._jobs.single import Show, Single
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._jobs.wrapper.frames import CHUNK
-from schedload._model.endings import TIMED_OUT, Ending
+from schedload._model.endings import CANCELLED, TIMED_OUT, Ending
 from schedload._model.errors import Error, NoHostError, RefusedError
 from schedload._model.text import counted, printable
 
 if TYPE_CHECKING:
     from schedload._jobs.streams import Sink, Source
-
+    from schedload._model.messages import JobResult
 
 # A shell's statuses from here up say that a program did not run to its end.
 _CANNOT_RUN = 126
+_NAMED = 10
 # So that a script with no #! line runs.
 _THROUGH_SH = ("/bin/sh", "-c", 'exec "$@"', "sh")
 
@@ -37,7 +42,7 @@ class Quorum(NamedTuple):
     # How many replicas must agree.
     size: int
     max_replicas: int
-    # Files in the job's output directory. With none, stdout is compared.
+    # Files in the job's output directory. With none, stdout and all of them are compared.
     compared: list[str]
     # A command that is given two replicas' directories, and exits 0 if they agree.
     comparer: list[str]
@@ -51,6 +56,7 @@ class _SharedInput:
         self._read = reader(0)
         self._lock = threading.Lock()
         self._has_ended = os.isatty(0)
+        self._error: Error | None = None
 
     def from_the_start(self) -> Source:
         offset = 0
@@ -60,16 +66,26 @@ class _SharedInput:
             with self._lock:
                 if self._spool.closed:
                     return b""
+                if self._error:
+                    raise self._error
                 self._spool.seek(offset)
                 data: bytes | None = self._spool.read(CHUNK)
                 if not data and not self._has_ended:
                     data = self._read()
-                    self._spool.write(data or b"")
+                    self._keep(data or b"")
                     self._has_ended = data == b""
             offset += len(data or b"")
             return data
 
         return read
+
+    def _keep(self, data: bytes) -> None:
+        try:
+            writer(self._spool)(data)
+        except OSError as error:
+            why = f"cannot keep the input in {tempfile.gettempdir()}: {error.strerror}"
+            self._error = RefusedError(f"{why}; set TMPDIR to a place with room")
+            raise self._error from None
 
     def close(self) -> None:
         with self._lock:
@@ -96,64 +112,101 @@ def _digest(path: Path) -> bytes | None:
 class _Replica:
     """One host's answer, kept here until it is known to be the right one."""
 
-    def __init__(self, host: str, folder: Path) -> None:
-        self.host = host
-        self._folder = folder
-        self.files = folder / "files"
-        self._modes: dict[str, int] = {}
-        self.ending: Ending | Error = Error("it has not ended")
+    def __init__(self, host: str, folder: Path, stdin: Source) -> None:
+        self.host, self._folder, self.files = host, folder, folder / "files"
+        # By the name of each entry of its output directory. 0 is one that could not be sent.
+        self.modes: dict[str, int] = {}
+        self.ending: Ending | None = None
         # None, if it has no vote.
         self.answer: Hashable = None
-
-    def streams(self, stdin: Source) -> Streams:
-        stdout, stderr = (_appender(self._folder / name) for name in ("stdout", "stderr"))
-        return Streams(stdin, stdout, stderr, self._open_file)
+        stdout, stderr = (_appender(folder / name) for name in ("stdout", "stderr"))
+        self.files.mkdir(exist_ok=True)
+        self.streams = Streams(stdin, stdout, stderr, open_file=self._open_file)
 
     def _open_file(self, name: str, mode: int) -> Sink:
         if os.path.isabs(name) or ".." in name.split("/"):
             raise RefusedError(f"{self.host} sent {name}, which is outside its output directory")
-        self._modes[name] = mode & 0o777
-        return _appender(self.files / name)
+        self.modes[name] = mode
+        if stat.S_ISDIR(mode):
+            (self.files / name).mkdir(parents=True, exist_ok=True)
+        return _appender(self.files / name) if stat.S_ISREG(mode) else len
 
-    def ended(self, ending: Ending | Error, compared: list[str] | None) -> None:
-        """With None, only its status is compared here."""
+    def content(self, name: str) -> Hashable:
+        return stat.S_IFMT(self.modes.get(name, 0)), _digest(self.files / name)
+
+    def ended(self, ending: Ending | Exception | None, quorum: Quorum) -> None:
+        if not isinstance(ending, Ending):
+            return warn(ending)
         self.ending = ending
-        if isinstance(ending, Error):
-            warn(ending)
-        elif ending.timed_out:
+        if ending.timed_out:
             warn(f"the replica on {self.host} was ended at its time limit")
-        elif compared is None:
-            self.files.mkdir(exist_ok=True)
+        elif ending.was_stopped:
+            warn(f"the replica on {self.host} was interrupted")
+        elif quorum.comparer:
             self.answer = (ending.status,)
+        elif quorum.compared:
+            self.answer = (ending.status, *map(self.content, quorum.compared))
         else:
-            paths = [self.files / name for name in compared] or [self._folder / "stdout"]
-            self.answer = (ending.status, *map(_digest, paths))
+            # The files of a replica that failed are not delivered.
+            files = ((name, self.content(name)) for name in self.modes if not ending.status)
+            self.answer = ending.status, _digest(self._folder / "stdout"), frozenset(files)
 
-    def emit(self) -> None:
-        for name, mode in self._modes.items():
-            target = Path(name)
-            target.parent.mkdir(parents=True, exist_ok=True)
+    def deliver(self, name: str) -> None:
+        target, mode = Path(name), self.modes[name]
+        (target if stat.S_ISDIR(mode) else target.parent).mkdir(parents=True, exist_ok=True)
+        if stat.S_ISREG(mode):
             # make would take a half-written file for a finished one.
             draft = target.with_name(f".schedload-{os.urandom(6).hex()}")
             try:
                 shutil.copyfile(self.files / name, draft)
-                draft.chmod(mode)
+                draft.chmod(mode & 0o777)
                 draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
+
+    def print_output(self) -> None:
         for name, sink in (("stderr", writer(2)), ("stdout", writer(1))):
             with open(self._folder / name, "rb") as file:
                 while data := file.read(CHUNK):
                     sink(data)
 
 
-class _Vote:
-    def __init__(self, launcher: Launcher, quorum: Quorum, folder: Path) -> None:
-        self._launcher = launcher
-        self._quorum, self._most, self._compared, self._comparer = quorum
-        self._folder = folder
-        self._id = launcher.job.id
+class _Replicas(Single):
+    """The first replicas, which are one job, or one that is added later."""
+
+    def __init__(self, vote: _Vote, job: Job, request: dict[str, Any]) -> None:
+        super().__init__(vote.dispatcher, job, request, vote.show)
+        self._vote = vote
         self.replicas: list[_Replica] = []
+
+    def open(self, attempt: Attempt) -> Sequence[Streams]:
+        folder, stdin = self._vote.folder, self._vote.stdin
+        hosts = (copy.host for copy in attempt.copies)
+        self.replicas = [_Replica(host, folder / host, stdin.from_the_start()) for host in hosts]
+        return [replica.streams for replica in self.replicas]
+
+    def reported(self, results: list[JobResult]) -> list[JobResult]:
+        """Reporting a failure unpins the group's platform, which a later replica needs."""
+        if not (self.replicas or self._vote.replicas):
+            return results
+        self._vote.results |= {result["host"]: result for result in results}
+        return []
+
+
+class _Vote:
+    def __init__(
+        self, dispatcher: Dispatcher, job: Job, request: dict[str, Any], quorum: Quorum, show: Show
+    ) -> None:
+        self.dispatcher, self._job, self._request, self.show = dispatcher, job, request, show
+        self._rules = quorum
+        self._quorum, self._most, self._compared, self._comparer = quorum
+        self.stdin = _SharedInput(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        self.folder = Path(tempfile.mkdtemp(prefix="schedload-quorum-"))
+        # Whether the folder has something that was not delivered.
+        self.is_kept = False
+        self.replicas: list[_Replica] = []
+        # By host, for the track records.
+        self.results: dict[str, JobResult] = {}
         self._agree = cache(self._compare)
 
     def _compare(self, one: _Replica, other: _Replica) -> bool:
@@ -183,47 +236,42 @@ class _Vote:
                 groups.append([replica])
         return max(groups, key=len, default=[])
 
-    def _add_replicas(self, count: int, stdin: _SharedInput) -> int | None:
+    def _add_replicas(self, count: int) -> int | None:
         """Run them to their end. Returns the signal, if the user stopped them."""
-        used = [replica.host for replica in self.replicas]
-        if used:  # A tie-breaker is a job of its own, which a cancel of the first reaches too.
-            self._launcher.job.id = f"{self._id}.{len(used) + 1}"
-        batch = self._id if used else None
-        with block(self._launcher.ready(count=count, avoid=used, batch=batch)) as copies:
-            added = [
-                _Replica(process.host, self._folder / process.host) for process in copies.processes
-            ]
-            streams = [replica.streams(stdin.from_the_start()) for replica in added]
-            with Forwarding(copies.signal) as signals:
-                copies.go()
-                endings = copies.relay(streams)
-        if copies.was_cancelled:
-            warn(f"job {self._id} was cancelled")
+        job, request = self._job, self._request | {"count": count}
+        if self.replicas:  # A tie-breaker is a job of its own, which a cancel of the first reaches.
+            used = {*self.results, *(replica.host for replica in self.replicas)}
+            request |= {"avoid": list(used), "batch": job.id}
+            job = job._replace(id=f"{job.id}.{len(self.replicas) + 1}")
+        task = _Replicas(self, job, request)
+        task.run()
+        for error in filter(None, (replica.streams.error for replica in task.replicas)):
+            raise error
+        endings = [copy.ending or copy.problem for copy in task.attempt.copies]
+        if any(isinstance(one, Ending) and one.reason == CANCELLED for one in endings):
+            warn(f"job {self._job.id} was cancelled")
             return signal.SIGTERM
-        if not signals.ended_by:
-            for replica, ending in zip(added, endings, strict=True):
-                replica.ended(ending, None if self._comparer else self._compared)
-            self.replicas += added
-        return signals.ended_by
+        if not task.ended_by:
+            for replica, ending in zip(task.replicas, endings, strict=True):
+                replica.ended(ending, self._rules)
+            self.replicas += task.replicas
+        return task.ended_by
 
-    def _without_a_vote(self) -> list[_Replica]:
-        return [replica for replica in self.replicas if replica.answer is None]
-
-    def decide(self, stdin: _SharedInput) -> int:
-        stopped_by = self._add_replicas(self._quorum, stdin)
+    def decide(self) -> int:
+        stopped_by = self._add_replicas(self._quorum)
         while not stopped_by:
             agreeing = self._largest_agreement()
             if len(agreeing) >= self._quorum:
                 return self._accept(agreeing)
             endings = [replica.ending for replica in self.replicas]
-            if sum(isinstance(end, Ending) and end.timed_out for end in endings) >= self._quorum:
+            if sum(one.timed_out for one in endings if one) >= self._quorum:
                 return TIMED_OUT
             hosts = ", ".join(replica.host for replica in self.replicas)
             failure = f"no {self._quorum} of the replicas on {hosts} agree"
             if len(agreeing) + self._most - len(self.replicas) < self._quorum:
                 raise RefusedError(f"{failure}, and the limit is {counted(self._most, 'replica')}")
             try:
-                stopped_by = self._add_replicas(1, stdin)
+                stopped_by = self._add_replicas(1)
             except NoHostError as error:
                 raise RefusedError(
                     f"{failure}, and there is no host of their platform for a tie-breaker"
@@ -233,49 +281,73 @@ class _Vote:
 
     def _accept(self, agreeing: list[_Replica]) -> int:
         winner = agreeing[0]
-        assert isinstance(winner.ending, Ending)
+        assert winner.ending
         for name in self._compared:
             if not winner.ending.status and not (winner.files / name).is_file():
                 raise RefusedError(f"the job did not write $SCHEDLOAD_OUTPUT_DIR/{printable(name)}")
         for replica in self.replicas:
-            if replica in agreeing:
-                self._launcher.results.append(result_of(replica.host, replica.ending))
-            elif replica.answer is not None:
-                self._launcher.results.append({"host": replica.host, "outcome": "wrong"})
+            if replica.answer is not None and replica not in agreeing:
+                self.results[replica.host] = {"host": replica.host, "outcome": "wrong"}
                 others = ", ".join(one.host for one in agreeing)
                 warn(f"{replica.host} gave a different answer from {others}, and is marked")
-        winner.emit()
+            replica.answer = None  # Its result now counts.
+        self._deliver(agreeing, has_failed=bool(winner.ending.status))
+        winner.print_output()
         return winner.ending.status
 
-    def report(self) -> None:
-        self._launcher.results += [
-            result_of(replica.host, replica.ending) for replica in self._without_a_vote()
-        ]
-        block(self._launcher.report(replicas=True))
+    def _deliver(self, agreeing: list[_Replica], *, has_failed: bool) -> None:
+        """A file is delivered only if it has been compared. A comparer is given them all."""
+        winner, held_back = agreeing[0], []
+        for name in sorted({name for replica in agreeing for name in replica.modes}):
+            if winner.modes.get(name) == 0:
+                warn(f"{printable(name)} is not a readable file or directory, and is not delivered")
+            elif has_failed or name not in winner.modes:
+                held_back.append(name)
+            elif self._comparer or len({replica.content(name) for replica in agreeing}) == 1:
+                winner.deliver(name)
+            else:
+                held_back.append(name)
+        if held_back:
+            self.is_kept = True
+            why = "the job failed" if has_failed else "the replicas' copies differ"
+            names = printable(", ".join(held_back[:_NAMED]))
+            names += f" and {len(held_back) - _NAMED} more" if len(held_back) > _NAMED else ""
+            warn(f"not delivered, since {why}: {names}; each replica's are kept in {self.folder}")
+
+    def report(self, api: ChooserApi) -> None:
+        """Of a vote that was not decided, no answer counts for or against its host."""
+        undecided = {replica.host for replica in self.replicas if replica.answer is not None}
+        results = [result for host, result in self.results.items() if host not in undecided]
+        try:
+            if results:
+                job = self._request["job"]
+                block(api.ask("job_results", job=job, results=results, replicas=True))
+        except Error as error:
+            warn(f"the job's outcome is not on record: {error}")
 
 
-def replica_request(request: dict[str, Any]) -> dict[str, Any]:
-    """Replicas go on different hosts of one platform."""
-    return {"group": "quorum-" + request["job"]} | request | {"distinct": True}
-
-
-def run_quorum(launcher: Launcher, quorum: Quorum) -> int:
-    """Return the exit status. `launcher` needs a `replica_request` and `job.has_output_dir`."""
-    stdin = _SharedInput(tempfile.TemporaryFile())  # noqa: SIM115
-    folder = Path(tempfile.mkdtemp(prefix="schedload-quorum-"))
-    vote = _Vote(launcher, quorum, folder)
-    is_kept = False
+def run_quorum(
+    api: ChooserApi,
+    dispatcher: Dispatcher,
+    job: Job,
+    request: dict[str, Any],
+    quorum: Quorum,
+    show: Show,
+) -> int:
+    """Return the exit status. Replicas go on different hosts of one platform."""
+    request = {"group": "quorum-" + request["job"]} | request | {"distinct": True}
+    vote = _Vote(dispatcher, job._replace(has_output_dir=True), request, quorum, show)
     try:
-        return vote.decide(stdin)
+        return vote.decide()
     except BrokenPipeError:
         raise
     except (Error, OSError) as error:
-        is_kept = bool(vote.replicas)
-        if is_kept:
-            raise RefusedError(f"{error}; each replica's output is kept in {folder}") from None
+        vote.is_kept = bool(vote.replicas)
+        if vote.is_kept:
+            raise RefusedError(f"{error}; each replica's output is kept in {vote.folder}") from None
         raise
     finally:
-        if not is_kept:
-            shutil.rmtree(folder, ignore_errors=True)
-        stdin.close()
-        vote.report()
+        if not vote.is_kept:
+            shutil.rmtree(vote.folder, ignore_errors=True)
+        vote.stdin.close()
+        vote.report(api)

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import os
+import resource
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from schedload._client.api import ChooserApi
 from schedload._jobs.attempt import Attempt, Task
-from schedload._jobs.dispatch import Dispatcher
+from schedload._jobs.dispatch import DESCRIPTORS_A_JOB, Dispatcher
 from schedload._jobs.job import Job, window_frame
 from schedload._jobs.signals import Forwarding, raw_terminal
 from schedload._jobs.streams import Merged, Streams, reader, writer
 from schedload._jobs.wrapper import frames
+from schedload._model.units import FOREVER
 
 if TYPE_CHECKING:
     from schedload._model.messages import Waiting
+
+Show = Callable[["Waiting | None"], None] | None
+_MOST_DESCRIPTORS = 65536
+
+
+def own_dispatcher(api: ChooserApi, at_once: float = FOREVER) -> Dispatcher:
+    """For a command. Close it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, _MOST_DESCRIPTORS if hard < 0 else min(hard, _MOST_DESCRIPTORS))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return Dispatcher(api, max(1, int(min(at_once, soft // DESCRIPTORS_A_JOB))))
 
 
 class Single(Task):
@@ -32,7 +46,7 @@ class Single(Task):
         dispatcher: Dispatcher,
         job: Job,
         request: dict[str, Any],
-        show: Callable[[Waiting | None], None],
+        show: Show,
     ) -> None:
         super().__init__(job, request)
         self._dispatcher, self._show = dispatcher, show
@@ -54,16 +68,19 @@ class Single(Task):
         if error := self._streams and self._streams.error:
             raise error
         if not (self.attempt.has_begun or self.ended_by):
-            raise self.attempt.problem or AssertionError
+            raise self.attempt.error
 
     def waits(self, progress: Waiting | None) -> None:
-        self._show(progress)
+        if self._show:
+            self._show(progress)
 
     def open(self, attempt: Attempt) -> Sequence[Streams]:
         if self.job.window and os.isatty(0):
             self._terminal.enter_context(raw_terminal(self._resize))
         stdin = reader(0) if self.job.has_input else None
-        self._streams = Merged(Streams(stdin, writer(1), writer(2), may_block=True), len(attempt.copies))
+        self._streams = Merged(
+            Streams(stdin, writer(1), writer(2), may_block=True), len(attempt.copies)
+        )
         return self._streams.each
 
     def _resize(self, window: os.terminal_size) -> None:

@@ -124,8 +124,9 @@ class Streams:
     def close(self, then: Callable[[], object]) -> None:
         """Like `when_written`, after which the thread ends."""
         self.when_written(then)
-        if self._unwritten:
-            self._unwritten.put(None)
+        unwritten, self._unwritten = self._unwritten, None
+        if unwritten:
+            unwritten.put(None)
 
 
 def _call_each(calls: SimpleQueue[Callable[[], object] | None]) -> None:

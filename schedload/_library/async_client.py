@@ -107,13 +107,15 @@ class AsyncClient(Calls):
 
     def hold(self, **request: Unpack[RequestKeywords]) -> _Opening[AsyncHold]:
         """Take an owned hold. Await this, or use it in `async with`."""
-        return _Opening(partial(AsyncHold, self._api), lambda: self._api.hold(public(request)))
+        return _Opening(
+            partial(AsyncHold, self._api, self._jobs), lambda: self._api.hold(public(request))
+        )
 
     def schedule(
         self, resources: Iterable[ResourceReq], **hold_options: Unpack[HoldKeywords]
     ) -> _Opening[AsyncHold]:
         """Take one owned hold on a host for each request, all or nothing. Use it like `hold`."""
         return _Opening(
-            partial(AsyncHold, self._api),
+            partial(AsyncHold, self._api, self._jobs),
             lambda: self._api.schedule(*split_resources(resources, hold_options)),
         )

@@ -14,11 +14,11 @@ from schedload._model.units import parse_wait
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv, JobKeywords, PathOrText
-    from schedload._jobs.batch.submitted import JobFuture, Submitted
     from schedload._jobs.command import CompletedJob
+    from schedload._jobs.submitted import JobFuture, Submitted
 
 
-_first_submit = threading.Lock()
+_first_job = threading.Lock()
 
 
 class Calls:
@@ -83,6 +83,14 @@ class Calls:
 
     # These import `_jobs` when they are first used, since it is large and needs Unix.
 
+    def _jobs(self) -> Submitted:
+        from schedload._jobs.submitted import Submitted
+
+        with _first_job:
+            if not self._submitted or self._submitted.is_inherited:
+                self._submitted = Submitted(self._api)
+            return self._submitted
+
     @call
     async def run(self, argv: Argv, **options: Unpack[JobKeywords]) -> CompletedJob:
         """Wait for room and run a command there, as `rschedule run` does.
@@ -92,30 +100,34 @@ class Calls:
         """
         from schedload._jobs.library import run
 
-        return await run(self._api, argv, options)
+        return await run(self._jobs(), argv, options)
 
     def submit(self, argv: Argv, **options: Unpack[JobKeywords]) -> JobFuture:
         """Like `run`, for one slot, but return a `concurrent.futures.Future` at once.
 
         Its `cancel` ends the wait or the job. The job has no input unless you give it some.
         """
-        from schedload._jobs.batch.submitted import Submitted
+        from schedload._jobs.library import submit
 
-        with _first_submit:
-            if not self._submitted or self._submitted.is_inherited:
-                self._submitted = Submitted(self._api)
-        return self._submitted.add(argv, options)
+        return submit(self._jobs(), argv, options)
 
     @call
-    async def cancel(self, *ids: str, ssh: PathOrText | None = None) -> None:
+    async def cancel(
+        self,
+        *ids: str,
+        grace: float | str | None = None,
+        signal: str | int | None = None,
+        ssh: PathOrText | None = None,
+    ) -> None:
         """End jobs or whole batches, and return once their processes have ended.
 
+        `grace` replaces their own time between TERM and KILL. With `signal`, only that is sent.
         One that has ended is no error, and an unknown id is a RefusedError.
         """
         from schedload._jobs.cancel import cancel
         from schedload._jobs.job import ssh_command
 
-        await cancel(self._api, ids, ssh_command(self._api, ssh))
+        await cancel(self._api, ids, ssh_command(self._api, ssh), grace=grace, signal=signal)
 
     @call
     async def wait(self, id: str, timeout: float | str | None = None) -> int | None:
@@ -123,7 +135,8 @@ class Calls:
 
         An unknown id is a RefusedError, and so is a job that was lost or never started.
         """
-        from schedload._jobs.following import wait
+        from schedload._jobs.following import final_state
 
         seconds = parse_wait(True if timeout is None else timeout, "timeout")
-        return await wait(self._api, id, seconds)
+        state = await final_state(self._api, id, seconds)
+        return state["status"] if state else None

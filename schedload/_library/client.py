@@ -41,14 +41,14 @@ class Client(Calls):
 
     def hold(self, **request: Unpack[RequestKeywords]) -> Hold:
         """Take an owned hold. It ends when it is released, or soon after this process does."""
-        return Hold(self._api, block(self._api.hold(public(request))))
+        return Hold(self._api, self._jobs, block(self._api.hold(public(request))))
 
     def schedule(
         self, resources: Iterable[ResourceReq], **hold_options: Unpack[HoldKeywords]
     ) -> Hold:
         """Take one owned hold on a host for each request, all or nothing."""
         parts, options = split_resources(resources, hold_options)
-        return Hold(self._api, block(self._api.schedule(parts, options)))
+        return Hold(self._api, self._jobs, block(self._api.schedule(parts, options)))
 
 
 def best(**request: Unpack[StandaloneKeywords]) -> str:

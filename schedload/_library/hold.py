@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Unpack
 
 from schedload._client.api import REPORTER_SECONDS, ChooserApi
@@ -13,17 +14,18 @@ from schedload._model.keywords import parse_outcome
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv, PopenKeywords, RunKeywords
     from schedload._jobs.command import CompletedJob
-    from schedload._jobs.process import Process, Started
+    from schedload._jobs.process import Piped, Process
+    from schedload._jobs.submitted import Submitted
 
 
 class HoldCalls:
     """What `Hold` and `AsyncHold` share, in the manner of `calls.py`."""
 
-    __slots__ = ("key", "_api", "_owned")
+    __slots__ = ("key", "_api", "_jobs", "_owned")
 
-    def __init__(self, api: ChooserApi, owned: OwnedHold) -> None:
+    def __init__(self, api: ChooserApi, jobs: Callable[[], Submitted], owned: OwnedHold) -> None:
         self.key = owned.key
-        self._api = api
+        self._api, self._jobs = api, jobs
         self._owned = owned
 
     def __repr__(self) -> str:
@@ -69,12 +71,12 @@ class HoldCalls:
         """
         from schedload._jobs.library import run_on_hold
 
-        return await run_on_hold(self._api, self._owned, argv, **options)
+        return await run_on_hold(self._jobs(), self._owned, argv, **options)
 
-    async def _start(self, argv: Argv, options: PopenKeywords) -> Started:
+    async def _start(self, argv: Argv, options: PopenKeywords) -> Piped:
         from schedload._jobs.process import start
 
-        return await start(self._api, self._owned, argv, **options)
+        return await start(self._jobs(), self._owned, argv, **options)
 
     @call
     async def release(self, outcome: str | None = None, elapsed: float | None = None) -> None:

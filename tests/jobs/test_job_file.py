@@ -1,6 +1,6 @@
 import pytest
-
 from schedload._jobs.batch.backlog import IN_ORDER, MOST_WAITING, Backlog, Task
+
 from schedload._jobs.batch.job_file import Line, read_job_file
 from schedload._model.errors import UsageError
 

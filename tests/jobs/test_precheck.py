@@ -3,8 +3,8 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from schedload._jobs.batch.backlog import Task
+
 from schedload._jobs.batch.precheck import first_problem
 from schedload._model.errors import NoMatchError
 

@@ -89,7 +89,7 @@ COMMANDS = {
         SELECTION | options.OF_USER),
     "cancel": Command(
         "jobs:cancel", "end jobs or batches", "rschedule cancel k7d2m9xq4a",
-        options.SSH, "ID...", _ids),
+        options.CANCEL, "ID...", _ids),
     "wait": Command(
         "jobs:wait", "wait for jobs or batches, and exit with their status",
         'id=$(rschedule run --detach -- make) && rschedule wait "$id"', {}, "ID...", _ids),

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import resource
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,59 +16,64 @@ from schedload._cli.parse import flag
 from schedload._client import starting
 from schedload._client.blocking import block
 from schedload._client.requests import memory_warning
-from schedload._jobs.batch.backlog import Task
-from schedload._jobs.batch.file_batch import Failure, FileBatch, Limits, Tally
+from schedload._jobs.attempt import job_request
+from schedload._jobs.batch.file_batch import Failure, FileBatch, LineTask, Tally, argv_and_line
 from schedload._jobs.batch.job_file import Line, read_job_file, shown_as
-from schedload._jobs.batch.job_log import JobLog
+from schedload._jobs.batch.job_log import MESSAGES, JobLog
 from schedload._jobs.batch.precheck import check_possible
-from schedload._jobs.job import Job, current_directory
-from schedload._jobs.launch import job_request, warn
+from schedload._jobs.job import Context, Job, current_directory, read_timing, warn
+from schedload._jobs.single import own_dispatcher
+from schedload._jobs.wrapper.job_io import log_sum
 from schedload._model.errors import UsageError
-from schedload._model.messages import EndedSubmission, Log
+from schedload._model.messages import EndedLog, EndedSubmission, Log
 from schedload._model.text import MAX_TEXT, counted
 from schedload._model.units import FOREVER
 from schedload._system.ids import new_id
 from schedload._system.program import status_of
 
-_MESSAGES = "batch.log"
 _FAILURES_LISTED = 50
-# A job costs two files, at times a connection, and on a host of its own three pipes.
-_DESCRIPTORS_A_JOB = 8
-_MOST_DESCRIPTORS = 65536
+# The options of a line that are not keywords of its request.
+_OF_THE_JOB = ("timeout", "grace", "signal", "shell", "name")
 
 
-def _task(line: Line, shared: dict[str, Any], filename: str) -> Task:
+def _task(call: Call, line: Line, context: Context, shared: dict[str, Any]) -> LineTask:
+    get, filename = (call.given(*_OF_THE_JOB) | line.options).get, shown_as(call.argument)
+    try:
+        timing = read_timing(get("timeout"), get("grace"), get("signal"))
+    except UsageError as error:
+        raise UsageError(f"{filename}, line {line.number}: {error}") from None
+    # The shell gets the file's own bytes, whatever the locale.
+    command = line.command.encode(errors="surrogateescape")
+    argv, for_bash = argv_and_line(command, os.fsencode(get("shell", "")).split())
+    shown = (f"{line.name}: {line.command}" if line.name else line.command)[:MAX_TEXT]
+    job_id = f"{shared['batch']}.{line.number}"
+    job = Job(job_id, shown, argv, context, timing, for_bash, is_logged=True)
     if line.options.get("gpus") == 0:
         shared = {name: value for name, value in shared.items() if not name.startswith("gpu_")}
-    request = shared | line.options
-    for name in ("timeout", "name", "shell"):
-        request.pop(name, None)
+    request = shared | {key: value for key, value in line.options.items() if key not in _OF_THE_JOB}
     if "cpus" in line.options:
         request.pop("hold_load", None)
     request = job_request(request, line.name or line.command, filename)
-    return Task(line.number, request, line.options.get("timeout"))
+    return LineTask(line, job, request, call.values.get("retries", 0))
 
 
-def _warn_of_memory(call: Call, tasks: dict[Task, Line], filename: str) -> None:
+def _warn_of_memory(call: Call, tasks: Sequence[LineTask], filename: str) -> None:
     """Warn once of a `mem` with no unit, before any job starts."""
     call.api.warns_of_memory = False
-    for task, line in tasks.items():
+    for task in tasks:
         if warning := memory_warning(task.request):
-            is_own = "mem" in line.options
-            warn(f"{filename}, line {line.number}: {warning}" if is_own else warning)
+            is_own = "mem" in task.line.options
+            warn(f"{filename}, line {task.number}: {warning}" if is_own else warning)
             return
 
 
-def _most_at_once(call: Call) -> int:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, _MOST_DESCRIPTORS if hard < 0 else min(hard, _MOST_DESCRIPTORS))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    most = call.values.get("max_jobs", FOREVER)
+def _most_at_once(call: Call) -> float:
+    most: float = call.values.get("max_jobs", FOREVER)
     if most < 0:
         most *= -block(call.api.cpus(**call.selection()))
     elif most < 1:
         raise UsageError("--max-jobs must be at least 1, or a negative fraction of the CPUs")
-    return max(1, int(min(most, soft // _DESCRIPTORS_A_JOB)))
+    return most
 
 
 @contextmanager
@@ -112,23 +116,30 @@ def _list_failures(failures: list[Failure], log: JobLog) -> None:
 def _summarise(call: Call, tally: Tally, log: JobLog) -> None:
     counts = {"ok": tally.ok, "failed": tally.failed, "unfinished": tally.unfinished}
     failures = sorted(tally.failures, key=lambda failure: failure["line"])
-    summary = {"jobs": tally.total, **counts, "log": str(log.path), "failures": failures}
+    summary = {
+        "jobs": tally.total,
+        **counts,
+        "skipped": tally.skipped,
+        "log": str(log.path),
+        "failures": failures,
+    }
     if call.values.get("detach") or not call.print_json(summary):
         _list_failures(failures, log)
         parts = ", ".join(f"{number} {name}" for name, number in counts.items() if number)
         rest = "; --resume runs the rest" if tally.unfinished else ""
+        if tally.skipped:
+            warn(
+                f"skipped {counted(tally.skipped, 'job')} that an earlier run finished;"
+                " --restart runs every job afresh"
+            )
         warn(f"{counted(tally.total, 'job')}: {parts or 'none'}; outputs in {log.folder}{rest}")
 
 
 def _run_detached(
-    dispatcher: FileBatch,
-    background: Background,
-    tasks: Iterable[Task],
-    folder: Path,
-    ended: EndedSubmission,
+    lines: FileBatch, background: Background, tasks: Sequence[LineTask], ended: EndedSubmission
 ) -> int | None:
     os.setsid()  # Leave the terminal before any ssh starts, so that closing it ends none.
-    path = folder / _MESSAGES
+    path = Path(current_directory(), lines.log.folder, MESSAGES)
     with open(path, "ab") as messages:
         status = os.fstat(messages.fileno())
         place: Log = {"path": bytes(path), "inode": str(status.st_ino), "offset": status.st_size}
@@ -137,13 +148,23 @@ def _run_detached(
             task.request["batch_log"] = place
 
         def leave_once_in_line(tally: Tally) -> None:
-            if dispatcher.is_in_line:
+            if lines.is_in_line:
                 background.leave(str(path), messages.fileno())
 
-        stopped_by = dispatcher.run(leave_once_in_line)
-        if not dispatcher.error:  # A batch with nothing to run never joined the queue.
+        stopped_by = lines.run(leave_once_in_line)
+        if not lines.error:  # A batch with nothing to run never joined the queue.
             background.leave(str(path), messages.fileno())
     return stopped_by
+
+
+def _with_sum(place: Log) -> Log | EndedLog:
+    """By which `logs` tells the file from a later one of its name."""
+    with suppress(OSError):
+        end = os.path.getsize(place["path"])
+        if (checksum := log_sum(place["path"], place["offset"], end)) >= 0:
+            ended: EndedLog = {**place, "end": end, "sum": checksum}
+            return ended
+    return place
 
 
 def batch(call: Call) -> int:
@@ -154,44 +175,39 @@ def batch(call: Call) -> int:
     filename = shown_as(call.argument)
     context, lines = call.job_context(), read_job_file(call.argument)
 
-    def job_for(line: Line, job_id: str) -> Job:
-        own = line.options.get
-        # The shell gets the file's own bytes, whatever the locale.
-        command = os.fsdecode(line.command.encode(errors="surrogateescape"))
-        shell = own("shell", get("shell", "")).split() or ["/bin/sh"]
-        argv = [*shell, "-c", command]
-        shown = f"{line.name}: {line.command}" if line.name else line.command
-        job = Job(
-            argv, context, timeout=own("timeout", get("timeout")), command=shown, job_id=job_id
-        )
-        job.has_input = False
-        return job
+    read_timing(get("timeout") or FOREVER, get("grace"), get("signal"))  # No line is at fault.
 
     ended: EndedSubmission = {"id": new_id(), "command": filename[:MAX_TEXT]}
     background = Background(call, ended["id"]) if get("detach") else None
-    if background:
-        block(call.api.ping())  # Print no id unless a chooser answers.
+    block(starting.await_chooser(call.api, get("wait", call.api.choosers.timeout)))
     shared = call.request() | {"batch": ended["id"]}
     shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
-    tasks = {_task(line, shared, filename): line for line in lines}
+    tasks = [_task(call, line, context, shared) for line in lines]
     _warn_of_memory(call, tasks, filename)
-    limits = Limits(get("retries", 0), get("max_failures", FOREVER), _most_at_once(call))
-    check_possible(call.api, list(tasks), filename)
+    at_once = _most_at_once(call)
+    check_possible(call.api, tasks, filename)
     folder = Path(get("output_dir") or f"{filename}.out")
-    with closing(JobLog(folder, resume=bool(get("resume")))) as log:
-        dispatcher = FileBatch(call.api, log, job_for, limits, tasks)
+    with (
+        closing(JobLog(folder, **call.given("resume", "restart"))) as log,
+        closing(own_dispatcher(call.api, at_once)) as dispatcher,
+    ):
+        if log.set_aside:
+            warn(f"the earlier run is now in {log.set_aside}")
+        running = FileBatch(dispatcher, log, tasks, get("max_failures", FOREVER))
         if background:
-            folder = Path(current_directory(), folder)
-            stopped_by = _run_detached(dispatcher, background, tasks, folder, ended)
+            stopped_by = _run_detached(running, background, tasks, ended)
         else:
             with _progress_bar() as show:
-                stopped_by = dispatcher.run(show)
-    tally, error = dispatcher.tally, dispatcher.error
+                stopped_by = running.run(show)
+
+    tally, error = running.tally, running.error
     _summarise(call, tally, log)
     ended["status"] = 128 + stopped_by if stopped_by else int(tally.ok < tally.total)
     if error:
         ended["status"] = status_of(error)
     is_detached = bool(background and background.has_left)
+    if place := ended.get("batch_log"):
+        ended["batch_log"] = _with_sum(place)
     block(starting.end_submission(call.api, ended, is_detached=is_detached))
     if error:
         raise error

@@ -106,7 +106,8 @@ async def cancel(call: Call) -> None:
     from schedload._jobs.cancel import cancel
     from schedload._jobs.job import ssh_command
 
-    await cancel(call.api, call.argument, ssh_command(call.api, call.values.get("ssh")))
+    ssh = ssh_command(call.api, call.values.get("ssh"))
+    await cancel(call.api, call.argument, ssh, **call.given("grace", "signal"))
 
 
 def logs(call: Call) -> None:
@@ -125,7 +126,11 @@ async def wait(call: Call) -> int:
     statuses: dict[str, int | None] = {}
     for name in call.argument:
         try:
-            statuses[name] = await following.wait(call.api, name)
+            state = await following.final_state(call.api, name)
+            assert state
+            statuses[name] = state["status"]
+            if why := following.why_cut_short(name, state):
+                complain("rschedule", why)
         except following.NoStatus as error:
             complain("rschedule", error)
             statuses[name] = None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call, WaitLine
@@ -14,14 +15,16 @@ from schedload._cli.detaching import Background
 from schedload._cli.parse import flag
 from schedload._client import starting
 from schedload._client.blocking import block
-from schedload._jobs.job import Job
-from schedload._jobs.launch import Launcher, job_request, warn
-from schedload._jobs.signals import Forwarding, raw_terminal, window_size
+from schedload._jobs.attempt import job_request
+from schedload._jobs.job import Job, command_and_argv, read_timing, warn
+from schedload._jobs.signals import window_size
+from schedload._jobs.single import Single, own_dispatcher
 from schedload._jobs.ssh_options import is_ssh
-from schedload._jobs.streams import Streams, reader, writer
+from schedload._model.endings import CANCELLED, INTERRUPTED, Ending
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief
+from schedload._system.ids import new_id
 
 if TYPE_CHECKING:
     from schedload._model.messages import EndedSubmission, Waiting
@@ -51,66 +54,68 @@ def _check_options(values: dict[str, Any]) -> None:
         raise UsageError("--log must name a file")
 
 
-def _job(call: Call, argv: list[str], *, has_terminal: bool) -> Job:
-    job = Job(argv, call.job_context(), timeout=call.values.get("timeout"))
-    if has_terminal:
-        job.window = window_size()
-        if "TERM" in os.environ:
-            job.context.env = {"TERM": os.environ["TERM"], **job.context.env}
-    return job
+def _job(call: Call, words: list[str], *, has_terminal: bool) -> Job:
+    get = call.values.get
+    timing = read_timing(get("timeout"), get("grace"), get("signal"))
+    context = call.job_context(*(["TERM"] if has_terminal and "TERM" in os.environ else []))
+    window = window_size() if has_terminal else None
+    return Job(new_id(), *command_and_argv(words), context, timing, has_input=True, window=window)
 
 
 def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
-    launcher = Launcher(call.api, job, request, WaitLine())
-    with block(launcher.ready()) as copies:
-        with ExitStack() as stack:
-            signals = stack.enter_context(Forwarding(copies.signal))
-            copies.go()
-            if job.window and os.isatty(0):
-                stack.enter_context(raw_terminal(copies.processes[0].resize))
-            endings = copies.relay_merged(Streams(reader(0), writer(1), writer(2)))
-        # A signal, a cancellation or a shell's status says nothing about the host.
-        if not (signals.ended_by or copies.was_cancelled or job.is_interactive):
-            block(launcher.record(copies, endings))
-    if copies.was_cancelled:
+    with WaitLine() as show, closing(own_dispatcher(call.api)) as dispatcher:
+        task = Single(dispatcher, job, request, show)
+        task.run()
+    endings = [(copy.host, copy.ending) for copy in task.attempt.copies]
+    reasons = {ending.reason for _, ending in endings if isinstance(ending, Ending)}
+    if CANCELLED in reasons:
         by = block(call.api.ending_of(job.id)).get("cancelled_by")
         warn(f"job {job.id} was cancelled" + (f" by {by}" if by else ""))
+    elif INTERRUPTED in reasons and not task.ended_by:
+        warn(f"job {job.id} was interrupted on its host")
     statuses = []
-    for process, ending in zip(copies.processes, endings, strict=True):
-        if isinstance(ending, Error) and signals.ended_by:  # The signal reached ssh too.
-            return 128 + signals.ended_by
-        if isinstance(ending, Error):
-            raise ending
+    for host, ending in endings or [("", None)]:
+        if not isinstance(ending, Ending):
+            if task.ended_by:  # It had not started, or the signal reached ssh too.
+                return 128 + task.ended_by
+            raise task.attempt.error
         if ending.timed_out:
-            warn(f"the job on {process.host} was ended at its time limit of {job.timeout:g} s")
+            warn(f"the job on {host} was ended at its time limit of {job.timing.timeout:g} s")
         statuses.append(ending.status)
     return next(filter(None, statuses), 0)
 
 
 def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
-    name = call.values.get("log") or f"schedload-{job.id}.log"
-    log = job.log = os.path.join(job.context.cwd, name)
+    name = call.values.get("log") or "schedload-%j.log"
+    name = re.sub("%[j%]", lambda found: job.id if found[0] == "%j" else "%", name)
+    log = os.path.join(job.context.cwd, name)
+    job = job._replace(log=log, has_input=False, is_logged=True)
     background = Background(call, job.id)
 
-    def leave_once_in_line(progress: Waiting) -> None:
-        if "place" in progress and not background.has_left:
+    def leave_once_in_line(progress: Waiting | None) -> None:
+        if progress and "place" in progress and not background.has_left:
             # Warn now, since the job may wait hours before a host tries to open its log.
             if os.path.isdir(log) or not os.access(os.path.dirname(log), os.W_OK):
                 warn(f"the log {log} cannot be written here; if not on its host, it will not start")
             background.leave(log)
 
-    launcher = Launcher(call.api, job, request | {"detach": True}, nullcontext(leave_once_in_line))
     try:
-        with block(launcher.ready()) as copies:
-            copies.go()
-            copies.leave_running()
+        with closing(own_dispatcher(call.api)) as dispatcher:
+            task = Single(dispatcher, job, request | {"detach": True}, leave_once_in_line)
+            task.run()
+        if not task.attempt.has_begun:
+            raise RefusedError(f"job {job.id} was interrupted before it started")
     except Error as error:
         if background.has_left:
-            why = "; ".join(str(one.args[0]) for one in (error, launcher.last_problem) if one)
+            why = "; ".join(str(one.args[0]) for one in (error, error.__cause__) if one)
             ended: EndedSubmission = {"id": job.id, "command": job.command}
             ended["message"] = why[:MAX_TEXT]
             block(starting.end_submission(call.api, ended, is_detached=True))
         raise
+    for copy in task.attempt.copies:
+        if not copy.goes_on:
+            why = f"{copy.ending or copy.problem}"
+            raise RefusedError(f"{why}; `rschedule ps` shows whether job {job.id} runs")
     background.leave(log)
     return 0
 
@@ -128,14 +133,14 @@ def _comparer(call: Call) -> list[str]:
 
 
 def _run_replicas(call: Call, job: Job, request: dict[str, Any]) -> int:
-    from schedload._jobs.quorum import Quorum, replica_request, run_quorum
+    from schedload._jobs.quorum import Quorum, run_quorum
 
     size, get = call.values["quorum"], call.values.get
     quorum = Quorum(size, get("max_replicas", 2 * size), get("compare", []), _comparer(call))
     if quorum.max_replicas < size:
         raise UsageError("--max-replicas is below --quorum")
-    job.has_output_dir = True
-    return run_quorum(Launcher(call.api, job, replica_request(request), WaitLine()), quorum)
+    with WaitLine() as show, closing(own_dispatcher(call.api)) as dispatcher:
+        return run_quorum(call.api, dispatcher, job, request, quorum, show)
 
 
 def run(call: Call) -> int:
@@ -148,16 +153,13 @@ def run(call: Call) -> int:
 
 def shell(call: Call) -> int:
     job = _job(call, _LOGIN_SHELL, has_terminal=os.isatty(0))
-    job.command, job.is_interactive = "(shell)", True
-    if call.values.get("X"):
-        if not is_ssh(job.context.ssh[0]):
-            raise UsageError(f"-X is for ssh itself; have {job.context.ssh[0]} forward X11")
-        job.context.ssh.append("-X")
-    return _run(call, job, _run_copies)
+    if call.values.get("X") and not is_ssh(job.context.ssh[0]):
+        raise UsageError(f"-X is for ssh itself; have {job.context.ssh[0]} forward X11")
+    return _run(call, job._replace(command="(shell)", is_interactive=True), _run_copies)
 
 
 def _run(call: Call, job: Job, how: Callable[[Call, Job, dict[str, Any]], int]) -> int:
-    program = "shell" if job.is_interactive else job.argv[0]
+    program = "shell" if job.is_interactive else os.fsdecode(job.argv[0])
     try:
         return how(call, job, job_request(call.request(), job.command, program))
     except BrokenPipeError:

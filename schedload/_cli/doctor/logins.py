@@ -6,8 +6,8 @@ import os
 from contextlib import closing
 
 from schedload._cli.doctor.findings import Finding, finding
+from schedload._jobs.connection import Errands
 from schedload._jobs.ssh_options import is_ssh
-from schedload._jobs.ssh_transport import Errands
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import RefusedError
 
@@ -30,7 +30,7 @@ def check_login(
 ) -> Finding:
     words = [*ssh, *_UNATTENDED] if is_ssh(ssh[0]) else ssh
     try:
-        with closing(Errands(words, host, address, here)) as errands:
+        with closing(Errands(words, host, address, here, share=False)) as errands:
             errands.ask(frames.ENTER, os.fsencode(directory))
     except RefusedError as error:
         why = error.fields["why"]

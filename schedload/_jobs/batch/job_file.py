@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.text import parse_name
-from schedload._model.units import brief, parse_time_limit
+from schedload._model.units import brief, parse_duration, parse_time_limit
 
 STDIN = "-"
 
@@ -30,6 +30,8 @@ def _name(value: object, what: str) -> str:
 # By flag: the key that its value goes under, and its parser.
 _LINE_OPTIONS = {row.flag: (row.name, row.parse) for row in keywords.TABLE if row.job_file} | {
     "timeout": ("timeout", parse_time_limit),
+    "grace": ("grace", parse_duration),
+    "signal": ("signal", parse_name),
     "name": ("name", _name),
     "shell": ("shell", parse_name),
 }
@@ -45,7 +47,7 @@ _LONGEST_COMMAND = 128 * 1024 - 1
 class Line(NamedTuple):
     number: int
     command: str
-    # Counts lines with this same command. The two name a job, wherever its line is moved.
+    # Counts lines with this same command.
     copy: int
     options: dict[str, Any]
 

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import fcntl
+import io
 import itertools
 import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from schedload._jobs.batch.job_file import Line
-from schedload._model.endings import Ending
+from schedload._jobs.job import warn
+from schedload._jobs.streams import writer
+from schedload._model.endings import INTERRUPTED, Ending
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.stored import IfPresent, OneOf, OrElse, OrNone, read_json_lines
-from schedload._system.program import complain
 
 LOG_NAME = "joblog.jsonl"
+# A detached batch's messages.
+MESSAGES = "batch.log"
 _HEADER = {"format": "schedload-joblog", "version": 1}
+_RUNNER = {"namespace": str, "uid": int, "pid": int, "born": int, "address": OrNone(str)}
 _START = {
     "event": str,
     "time": OrElse(float, 0),
@@ -32,13 +36,12 @@ _START = {
     "output": str,
     "id": IfPresent(str),
     "name": IfPresent(str),
+    "runner": IfPresent(_RUNNER),
 }
 _END = {"outcome": str, "status": OrElse(OrNone(int), None), "elapsed": OrElse(OrNone(float), None)}
 _ENTRY = OneOf("event", {"start": _START, "end": _START | _END})
 # The log is synced at most this often. A job's receipt is deleted only once its end is synced.
 _SYNC_SECONDS = 0.25
-
-_warn = partial(complain, "rschedule")
 
 
 class StartEntry(TypedDict):
@@ -53,6 +56,7 @@ class StartEntry(TypedDict):
     output: str
     id: str
     name: NotRequired[str]
+    runner: NotRequired[dict[str, Any]]
 
 
 class EarlierTry(NamedTuple):
@@ -62,100 +66,151 @@ class EarlierTry(NamedTuple):
     status: int | None
 
 
-class JobLog:
-    """Only one batch at a time can have it open. Entries are written by `flush`. Close it."""
+def _identity(command: str, copy: int, name: str | None) -> Hashable:
+    """What tells a job from the others, wherever its line is moved."""
+    return command, name or copy
 
-    def __init__(self, folder: Path, *, resume: bool) -> None:
-        self.folder = folder
-        self.path = folder / LOG_NAME
-        self._ends: dict[tuple[str, int], list[EarlierTry]] = defaultdict(list)
+
+class JobLog:
+    """Only one batch at a time can have it open. Close it. Its methods may raise OSError."""
+
+    def __init__(self, folder: Path, *, resume: bool = False, restart: bool = False) -> None:
+        self.folder, self.path = folder, folder / LOG_NAME
         self._absolute = os.path.join(os.getcwd(), folder)
+        self._ends: dict[Hashable, list[EarlierTry]] = defaultdict(list)
+        # For each job, its last try if nobody has seen that end.
+        self._unseen: dict[Hashable, StartEntry] = {}
         self._unsynced: list[str] = []
         self._sync_at = 0.0
+        self._error: OSError | None = None
+        # Where `restart` has put the earlier run.
+        self.set_aside: Path | None = None
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._file = open(self.path, "a+b")  # noqa: SIM115
+            self._file = open(self.path, "a+b", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise UsageError(
                 f"cannot write {self.path}: {error.strerror}; name another --output-dir"
             ) from None
         try:
-            self._lock_and_load(resume=resume)
+            self._lock_and_load(resume=resume, restart=restart)
         except BaseException:
             self._file.close()
             raise
 
     def close(self) -> None:
         with self._file:
-            self._sync_at = 0
-            self.flush()
+            self._sync()
 
-    def flush(self) -> None:
-        self._file.flush()
-        if self._unsynced and time.monotonic() >= self._sync_at:
+    def _sync(self) -> None:
+        if self._unsynced:
             os.fsync(self._file.fileno())
-            while self._unsynced:
-                with suppress(FileNotFoundError):
-                    os.unlink(self.receipt(self._unsynced.pop()))
-            self._sync_at = time.monotonic() + _SYNC_SECONDS
+        while self._unsynced:
+            self._remove_receipt(self._unsynced.pop())
+        self._sync_at = time.monotonic() + _SYNC_SECONDS
 
-    def _lock_and_load(self, *, resume: bool) -> None:
+    def _remove_receipt(self, output: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.receipt(output))
+
+    def _lock_and_load(self, *, resume: bool, restart: bool) -> None:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise RefusedError(f"another batch is using {self.path}") from None
         self._file.seek(0)
-        *rows, torn = self._file.read().split(b"\n")
-        if len(rows) > 1 and not resume:
+        text = self._file.read()
+        *rows, torn = text.split(b"\n")
+        if len(rows) > 1 and not (resume or restart):
             raise UsageError(
-                f"{self.folder} holds an earlier run; add --resume to go on with it,"
-                " or remove it to start again"
+                f"{self.folder} holds an earlier run; add --resume to skip the jobs that it"
+                " finished, or --restart to run them all afresh"
             )
-        unended = self._replay(rows)
-        self._file.truncate(self._file.tell() - len(torn))
+        outputs = self._replay(rows)
+        if restart and len(rows) > 1:
+            self._set_aside(text, outputs)
+            rows, torn = [], text
+        self._file.truncate(len(text) - len(torn))
         if not rows:
             self._append(_HEADER)
-        for start in unended:
-            self._end_from_receipt(start)
-        self.flush()
+        for start in list(self._unseen.values()):
+            if start["event"] == "start" and os.path.exists(self.receipt(start["output"])):
+                self.settle(start)
 
-    def _replay(self, rows: list[bytes]) -> list[StartEntry]:
-        """Note how tries ended, and return the start entries that have no end."""
-        unended: dict[str, StartEntry] = {}
+    def _replay(self, rows: list[bytes]) -> set[str]:
+        """Note how tries ended, and return the names of their outputs."""
         try:
-            entries = list(read_json_lines(rows, _HEADER, _ENTRY, str(self.path), _warn))
+            entries = list(read_json_lines(rows, _HEADER, _ENTRY, str(self.path), warn))
         except UsageError as error:
             raise UsageError(f"cannot read {self.path}: {error}") from None
-        for _, entry in entries:
-            if entry and entry["event"] == "start":
-                unended[entry["output"]] = entry
-            elif entry:
-                unended.pop(entry["output"], None)
-                self._note(entry)
-        return list(unended.values())
+        for entry in filter(None, (entry for _, entry in entries)):
+            self._note(entry)
+        return {entry["output"] for _, entry in entries if entry}
 
-    def _note(self, end: Mapping[str, Any]) -> None:
-        earlier = EarlierTry(end["outcome"], end["host"], end["output"], end["status"])
-        self._ends[end["command"], end["copy"]].append(earlier)
+    def _note(self, entry: Any) -> None:
+        job = _identity(entry["command"], entry["copy"], entry.get("name"))
+        if entry.get("status") is None:
+            self._unseen[job] = entry
+        else:
+            self._unseen.pop(job, None)
+        if entry["event"] == "end":
+            # A try with no status lost its link, whatever its outcome was called.
+            is_lost = entry["status"] is None and entry["outcome"] == "failed"
+            outcome = INTERRUPTED if is_lost else entry["outcome"]
+            self._ends[job].append(
+                EarlierTry(outcome, entry["host"], entry["output"], entry["status"])
+            )
 
-    def _end_from_receipt(self, start: StartEntry) -> None:
+    def _set_aside(self, text: bytes, outputs: set[str]) -> None:
+        """The folder may hold other files too. The log is copied, since its file has our lock."""
+        places = (self.folder / f"earlier.{number}" for number in itertools.count(1))
+        self.set_aside = aside = next(place for place in places if not place.exists())
+        aside.mkdir()
+        (aside / LOG_NAME).write_bytes(text)
+        names = [f"{os.path.basename(one)}.{kind}" for one in outputs for kind in ("out", "err")]
+        for name in [*names, MESSAGES, *(f".{os.path.basename(one)}.ended" for one in outputs)]:
+            with suppress(FileNotFoundError):
+                os.rename(self.folder / name, aside / name)
+        self._ends.clear()
+        # These tries must still be waited for, but their results are not this run's.
+        self._unseen = {job: {**start, "event": "end"} for job, start in self._unseen.items()}
+
+    def settle(self, start: StartEntry) -> None:
+        """A try that was not seen to end has gone. It counts only if all its output arrived."""
+        self._unseen.pop(_identity(start["command"], start["copy"], start.get("name")), None)
         path = self.receipt(start["output"])
+        if start["event"] == "end":
+            self._remove_receipt(start["output"])
+            return
         try:
             ending = Ending(Path(path).read_bytes())
+            files = (f"{self.output_path(start['output'])}.{kind}" for kind in ("out", "err"))
+            sizes = zip(ending.sizes, files, strict=False)
+            is_whole = all(size <= os.path.getsize(file) for size, file in sizes)
         except OSError:
-            self.ended(start, "interrupted")
+            self.ended(start, INTERRUPTED)
         except ValueError:
-            _warn(f"the receipt {path} is damaged, so its job counts as interrupted")
-            self.ended(start, "interrupted")
-            self._unsynced.remove(start["output"])  # Keep the receipt.
+            warn(f"the receipt {path} is damaged, so its job counts as interrupted")
+            self._append_end(start, INTERRUPTED, None)
         else:
-            self.ended(start, ending.outcome, ending)
+            self.ended(start, ending.outcome if is_whole else INTERRUPTED, ending)
 
     def _append(self, entry: Mapping[str, object]) -> None:
-        self._file.write(json.dumps(entry).encode() + b"\n")
+        """After a failure nothing more is written, so that only the last line can be torn."""
+        if self._error:
+            raise self._error
+        try:
+            writer(self._file)(json.dumps(entry).encode() + b"\n")
+        except OSError as error:
+            error.filename, self._error = str(self.path), error
+            raise
 
     def earlier_ends(self, line: Line) -> list[EarlierTry]:
-        return self._ends.get((line.command, line.copy), [])
+        return self._ends.get(_identity(line.command, line.copy, line.name), [])
+
+    def unseen_try(self, line: Line) -> StartEntry | None:
+        """One that may still run. Once it has gone, `settle` it."""
+        return self._unseen.get(_identity(line.command, line.copy, line.name))
 
     def receipt(self, output: str) -> str:
         return f"{self._absolute}/.{os.path.basename(output)}.ended"
@@ -163,21 +218,22 @@ class JobLog:
     def output_path(self, output: str) -> str:
         return f"{self.folder}/{output}"
 
-    def new_output(self, line: Line) -> str:
-        """The name for a try's files. None is ever overwritten, even if lines have moved."""
-        names = (f"{line.name or line.number}.{attempt}" for attempt in itertools.count(1))
-        return next(name for name in names if not os.path.exists(f"{self.folder}/{name}.out"))
-
-    def open_outputs(self, output: str) -> tuple[int, int]:
-        path, flags = self.output_path(output), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        stdout = os.open(path + ".out", flags, 0o666)
+    def open_outputs(self, line: Line) -> tuple[str, io.FileIO, io.FileIO]:
+        """The name for a try's files, and those. None is overwritten, even if lines have moved."""
+        for number in itertools.count(1):
+            output = f"{line.name or line.number}.{number}"
+            with suppress(FileExistsError):
+                stdout = io.FileIO(self.output_path(output) + ".out", "x")
+                break
         try:
-            return stdout, os.open(path + ".err", flags, 0o666)
+            return output, stdout, io.FileIO(self.output_path(output) + ".err", "w")
         except OSError:
-            os.close(stdout)
+            stdout.close()
             raise
 
-    def started(self, line: Line, host: str, output: str, job_id: str) -> StartEntry:
+    def started(
+        self, line: Line, host: str, output: str, job_id: str, runner: dict[str, Any] | None = None
+    ) -> StartEntry:
         entry = StartEntry(
             event="start",
             time=round(time.time(), 3),
@@ -190,10 +246,12 @@ class JobLog:
         )
         if line.name:
             entry["name"] = line.name
+        if runner:
+            entry["runner"] = {name: runner.get(name) for name in _RUNNER}
         self._append(entry)
         return entry
 
-    def ended(self, start: StartEntry, outcome: str, ending: Ending | None = None) -> None:
+    def _append_end(self, start: StartEntry, outcome: str, ending: Ending | None) -> None:
         entry = {
             **start,
             "event": "end",
@@ -204,4 +262,9 @@ class JobLog:
         }
         self._append(entry)
         self._note(entry)
+
+    def ended(self, start: StartEntry, outcome: str, ending: Ending | None = None) -> None:
+        self._append_end(start, outcome, ending)
         self._unsynced.append(start["output"])
+        if time.monotonic() >= self._sync_at:
+            self._sync()

@@ -12,7 +12,8 @@ from operator import le
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
-from schedload._jobs.batch.backlog import Needs, Task
+from schedload._jobs.attempt import Task
+from schedload._jobs.backlog import Needs, needs_of
 from schedload._model.errors import ChooserTooOld, Error, NoMatchError, UsageError, recast
 
 
@@ -40,8 +41,10 @@ def first_problem(
     problems: dict[Needs, Error] = {}
     possible: dict[object, list[tuple[float, ...]]] = defaultdict(list)
 
+    all_needs = {task: needs_of(task.request) for task in tasks}
+
     def is_possible(task: Task) -> bool:
-        needs = task.needs
+        needs = all_needs[task]
         if any(all(map(le, needs.amounts, larger)) for larger in possible[needs.kind]):
             return True
         if problem := problems.get(needs) or problem_of(task):
@@ -51,11 +54,13 @@ def first_problem(
         return True
 
     def are_possible(some: Sequence[Task]) -> bool:
-        return all(map(is_possible, sorted(some, key=lambda one: one.needs.amounts, reverse=True)))
+        return all(
+            map(is_possible, sorted(some, key=lambda one: all_needs[one].amounts, reverse=True))
+        )
 
     if are_possible(tasks):
         return None
     while len(tasks) > 1:
         middle = len(tasks) // 2
         tasks = tasks[middle:] if are_possible(tasks[:middle]) else tasks[:middle]
-    return None if is_possible(tasks[0]) else (tasks[0], problems[tasks[0].needs])
+    return None if is_possible(tasks[0]) else (tasks[0], problems[all_needs[tasks[0]]])

@@ -69,7 +69,7 @@ def _cancel(copy: "dict[str, Any]") -> None:
     if os.geteuid() not in (0, copy["uid"]):
         raise Unfit("the job belongs to another user than this login")
     session = Session(copy["session"], copy["session_born"])
-    # A runner that does not lead its job's session is of release 1.1.0, and takes any order for a cancel.
+    # Release 1.1.0's wrapper does not lead its job's session, and takes any order for a cancel.
     takes_orders = copy["pid"] == session.leader or (not copy["signal"] and session.members())
     if takes_orders and is_running(copy["pid"], copy["born"]) and _ask_runner(copy, session):
         return

@@ -273,7 +273,7 @@ class Job:
         if not self.is_detached:
             self.io.finish()
             self.io.warn(
-                b"what you asked for stays held while these run: %s. `rschedule cancel %s` ends them"
+                b"the hold stays while these run: %s. `rschedule cancel %s` ends them"
                 % (_listed(daemons), self.id)
             )
             self.is_detached, self._kill_at = True, NEVER
@@ -316,7 +316,9 @@ class Job:
     @property
     def spoils_its_runner(self) -> bool:
         """Whether the runner now has children, files or CPUs that another job must not get."""
-        return bool(self.has_children or self.is_detached or self.io.outputs or self._settings["cpus"])
+        return bool(
+            self.has_children or self.is_detached or self.io.outputs or self._settings["cpus"]
+        )
 
 
 def _why(error: OSError) -> bytes:

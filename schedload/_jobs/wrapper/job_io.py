@@ -55,7 +55,9 @@ class Log:
             self.is_whole = False
             return self.start, -1
         is_in_place = os.path.exists(self._path) and os.stat(self._path).st_ino == self.inode
-        return status.st_size, log_sum(self._path, self.start, status.st_size) if is_in_place else -1
+        return status.st_size, log_sum(
+            self._path, self.start, status.st_size
+        ) if is_in_place else -1
 
 
 class JobIO:

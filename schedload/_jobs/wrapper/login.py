@@ -157,7 +157,10 @@ class Login:
         readable = self._waiter.wait(
             [channel.source for channel in sources if channel.is_open] + self._reporter.sources,
             [channel.sink for channel in channels if channel.outgoing],
-            min(self._reporter.keep_up(), monotonic() + POLL_SECONDS if self._killed else self._alive_at),
+            min(
+                self._reporter.keep_up(),
+                monotonic() + POLL_SECONDS if self._killed else self._alive_at,
+            ),
         )
         self._reporter.read(readable)
         for runner in heard:

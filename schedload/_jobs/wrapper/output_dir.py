@@ -18,7 +18,9 @@ def as_frames(top: bytes) -> "Iterator[tuple[int, bytes]]":
         for path in (os.path.join(folder, name) for name in folders + files):
             is_file = os.path.isfile(path)
             is_folder = os.path.isdir(path) and not os.path.islink(path)
-            mode = os.stat(path).st_mode if (is_file or is_folder) and os.access(path, os.R_OK) else 0
+            mode = (
+                os.stat(path).st_mode if (is_file or is_folder) and os.access(path, os.R_OK) else 0
+            )
             yield FILE, b"%o %s" % (mode, os.path.relpath(path, top))
             if is_file and mode:
                 with open(path, "rb") as file:

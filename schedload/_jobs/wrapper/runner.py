@@ -30,7 +30,9 @@ class Runner:
         self._adopts_orphans = processes.adopt_orphans()
         self._submitter, self._reporter, self._waiter = submitter, ReporterLink(), Waiter()
         self._session = processes.Session(os.getpid(), processes.born(os.getpid()))
-        self._identity = f"{processes.namespace()} {os.geteuid()} {os.getpid()} {self._session.birth}"
+        self._identity = (
+            f"{processes.namespace()} {os.geteuid()} {os.getpid()} {self._session.birth}"
+        )
         # The job that is prepared or running, and the last that has ended.
         self._job: Job | None = None
         self._last: Job | None = None
@@ -71,7 +73,7 @@ class Runner:
             self._submitter.send(frames.READY, ready.encode())
 
     def _obey(self, orders: "list[list[bytes]]") -> None:
-        """Of the reporter, or of a login. Each is a verb, a job's name or id, and perhaps a value."""
+        """Of the reporter, or of a login. Each is a verb, a job, and perhaps a value."""
         job, grace = self._job, None
         for verb, name, *value in orders:
             if not (job and job.has_begun and name in (job.name, job.id)):
