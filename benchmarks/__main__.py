@@ -53,7 +53,6 @@ BENCHMARKS = {
     "run": jobs.run_overhead,
     "batch": jobs.batch_utilisation,
     "throughput": throughput.measure,
-    "submit": throughput.against_submit,
     "history": history.measure,
     "slurm": jobs.against_slurm,
     "failover": partial(failover.measure, with_etcd=bool(shutil.which("etcd"))),

@@ -1,4 +1,4 @@
-"""What launching a job costs: beside bare ssh, in a batch, and beside a one-node Slurm.
+"""What launching a job costs: beside a new ssh login, in a batch, and beside a one-node Slurm.
 
 python -m benchmarks.jobs
 """
@@ -6,21 +6,22 @@ python -m benchmarks.jobs
 import getpass
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from tests.daemons import BIN, PATIENCE, Cluster, eventually, free_port
 from tests.sshd import Sshd
 
-TARGET_RATIO = 2
+TARGET_RATIOS = {"run": 0.7, "Client.run": 0.15, "Hold.run": 0.15}
 TARGET_BUSY_PERCENT = 85
 WARM_UP_ROUNDS = 2
 REMOTE = "far"
@@ -29,10 +30,12 @@ SLURM_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "sinfo")
 
 @contextmanager
 def farm_with_sshd():
-    """A chooser and an sshd, and the environment in which commands find them."""
+    """A chooser and a stock sshd, and the environment in which commands find them."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="schedload-")))
         sshd = stack.enter_context(closing(Sshd(folder)))
+        # The tests choose a key exchange that is cheaper than OpenSSH's default.
+        sshd.config.write_text(re.sub(r" *KexAlgorithms .*\n", "", sshd.config.read_text()))
         cluster = stack.enter_context(closing(Cluster(folder)))
         cluster.start_chooser()
         env = cluster.environment(SCHEDLOAD_SSH=sshd.command, SCHEDLOAD_CONFIG=str(folder))
@@ -50,14 +53,18 @@ def _run_true(hostname):
     return [BIN / "rschedule", "run", "--host", hostname, "--", "true"]
 
 
-def _median_ms(commands, env, rounds):
-    """Time the commands in turn, so that the machine's moods touch them alike."""
-    samples = {name: [] for name in commands}
+def _command(argv, env):
+    # With a timeout, subprocess would poll for the end and blur it.
+    return partial(subprocess.run, argv, env=env, stdin=subprocess.DEVNULL, check=True)
+
+
+def _median_ms(calls, rounds):
+    """Time the calls in turn, so that the machine's moods touch them alike."""
+    samples = {name: [] for name in calls}
     for _ in range(WARM_UP_ROUNDS + rounds):
-        for name, argv in commands.items():
+        for name, call in calls.items():
             began = time.perf_counter()
-            # With a timeout, subprocess would poll for the end and blur it.
-            subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, check=True)
+            call()
             samples[name].append(1000 * (time.perf_counter() - began))
     return {
         name: round(statistics.median(times[WARM_UP_ROUNDS:]), 1) for name, times in samples.items()
@@ -65,22 +72,27 @@ def _median_ms(commands, env, rounds):
 
 
 def run_overhead(rounds=41):
-    """Over a shared connection, beside starting Python with the imports that any client needs."""
+    """Repeated jobs that do nothing, with no ssh settings for sharing, beside a new login."""
     with farm_with_sshd() as (cluster, env):
         _start_reporter(cluster, REMOTE)
-        env["SCHEDLOAD_SSH"] += f" -o ControlPath={cluster.folder}/shared"
-        ssh = [*shlex.split(env["SCHEDLOAD_SSH"]), REMOTE]
-        cluster.start_daemon([ssh[0], "-M", "-N", *ssh[1:]])
-        eventually((cluster.folder / "shared").exists)
-        commands = {
-            "run_ms": _run_true(REMOTE),
-            "ssh_ms": [*ssh, "true"],
-            "python_ms": [sys.executable, "-c", "import argparse, socket, msgpack"],
+        client, ssh = cluster.client(), env["SCHEDLOAD_SSH"]
+        keywords = {"ssh": ssh, "stdin": subprocess.DEVNULL, "check": True}
+        with client.hold(host=REMOTE) as hold:
+            calls = {
+                "ssh": _command([*shlex.split(ssh), REMOTE, "true"], env),
+                "run": _command(_run_true(REMOTE), env),
+                "Client.run": partial(client.run, ["true"], host=REMOTE, **keywords),
+                "Hold.run": partial(hold.run, ["true"], **keywords),
+            }
+            medians = _median_ms(calls, rounds)
+    return {"new_ssh_ms": medians["ssh"]} | {
+        name: {
+            "ms": medians[name],
+            "ratio": round(medians[name] / medians["ssh"], 2),
+            "target_ratio": target,
         }
-        medians = _median_ms(commands, env, rounds)
-    added = round(medians["run_ms"] - medians["ssh_ms"], 1)
-    ratio = round(added / medians["python_ms"], 2)
-    return medians | {"added_ms": added, "ratio": ratio, "target_ratio": TARGET_RATIO}
+        for name, target in TARGET_RATIOS.items()
+    }
 
 
 def batch_utilisation(jobs=200, slots=8, *, over_ssh=True):
@@ -181,7 +193,8 @@ def against_slurm(rounds=21):
             "run_over_ssh_ms": _run_true(REMOTE),
         }
         version = subprocess.check_output([programs["srun"], "--version"], env=env, text=True)
-        return _median_ms(commands, env, rounds) | {"slurm": version.strip()}
+        calls = {name: _command(argv, env) for name, argv in commands.items()}
+        return _median_ms(calls, rounds) | {"slurm": version.strip()}
 
 
 if __name__ == "__main__":

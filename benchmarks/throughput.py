@@ -1,4 +1,4 @@
-"""How fast a batch gets through jobs that do nothing, beside `submit` and other tools.
+"""How fast `batch` and `submit` get through jobs that do nothing, beside other tools.
 
 python -m benchmarks.throughput
 """
@@ -10,11 +10,16 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import psutil
 
 from benchmarks.jobs import REMOTE, farm_with_sshd
-from tests.daemons import BIN
+from tests.daemons import BIN, eventually
 
 SLOTS = 8
+TARGETS = {"batch_over_hyperqueue": 1.5, "submit_over_batch": 0.8}
 # Prints the seconds from submitting until the last job's output file is made, since `wait_for_jobs`
 # looks only once a second. Its server and worker are started first.
 HYPERQUEUE = """
@@ -26,120 +31,155 @@ jobs, slots = map(int, sys.argv[1:])
 with LocalCluster(worker_config=WorkerConfig(cores=slots)) as cluster:
     client, job = cluster.client(), Job()
     warm_up = Job()
-    warm_up.program(["true"])
+    warm_up.program(["/bin/true"])
     client.wait_for_jobs([client.submit(warm_up)])
     began = time.time()
-    for _ in range(jobs):
-        job.program(["true"])
+    for number in range(jobs):
+        job.program(["/bin/true", str(number)])
     assert client.wait_for_jobs([client.submit(job)])
 made = [path.stat().st_mtime for path in pathlib.Path().glob("*.stdout")]
 assert len(made) == jobs
 print(max(made) - began)
 """
-# Prints the most threads and connections that it had at once.
 SUBMIT = """
-import sys, threading, psutil, schedload
-from concurrent.futures import wait
+import sys, schedload
 
-threads = connections = 0
+count, host = int(sys.argv[1]), sys.argv[2]
 with schedload.Client() as farm:
-    jobs = [farm.submit(["true"], host=sys.argv[2], check=True) for _ in range(int(sys.argv[1]))]
-    while wait(jobs[-1:], 0.1).not_done:
-        threads = max(threads, threading.active_count())
-        connections = max(connections, len(psutil.Process().net_connections()))
-assert [job.result().returncode for job in jobs] == [0] * len(jobs)
-print(threads, connections)
+    jobs = [farm.submit(["/bin/true", str(number)], host=host) for number in range(count)]
+assert [job.result().returncode for job in jobs] == [0] * count
 """
+# Another user. One waits for a seat that is taken. The other takes a slot for 10 ms, again and
+# again, and prints a line each time.
+OTHERS = {
+    "another_waits": """
+import schedload
+schedload.Client().hold(use="seat", wait=True)
+""",
+    "another_competes": """
+import sys, time, schedload
+farm = schedload.Client()
+while True:
+    with farm.hold(host=sys.argv[1], cpus=1, wait=True):
+        print(flush=True)
+        time.sleep(0.01)
+""",
+}
 
 
-def _timed(argv, **options):
+def _lines(jobs):
+    return "".join(f"/bin/true {number}\n" for number in range(jobs))
+
+
+def _watched(argv, folder, env):
+    """A submitter's seconds from start to exit, and its most threads and connections at once."""
+    threads = connections = 0
     began = time.perf_counter()
-    done = subprocess.run(argv, check=True, capture_output=True, text=True, **options)
-    return time.perf_counter() - began, done.stdout
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, **pipes) as child:
+        process = psutil.Process(child.pid)
+        while child.returncode is None:
+            with suppress(psutil.NoSuchProcess):
+                threads = max(threads, process.num_threads())
+                connections = max(connections, len(process.net_connections("tcp4")))
+            with suppress(subprocess.TimeoutExpired):
+                said = child.communicate(timeout=0.1)[0]
+    seconds = time.perf_counter() - began
+    assert child.returncode == 0, said
+    return {"seconds": seconds, "most_threads": threads, "most_connections": connections}
 
 
-def _batch(jobs, folder, env, *options):
+def _batch(folder, env, jobs):
     shutil.rmtree(folder / "jobs.out", ignore_errors=True)
-    (folder / "jobs").write_text("true\n" * jobs)
-    argv = [BIN / "rschedule", "batch", "jobs", "--json", *options]
-    seconds, summary = _timed(argv, cwd=folder, env=env)
-    assert json.loads(summary)["ok"] == jobs, summary
-    return seconds
+    (folder / "jobs").write_text(_lines(jobs))
+    return _watched([BIN / "rschedule", "batch", "jobs", "--host", REMOTE], folder, env)
 
 
-def _hyperqueue(jobs, folder, env):
+def _submit(folder, env, jobs):
+    return _watched([sys.executable, "-c", SUBMIT, str(jobs), REMOTE], folder, env)
+
+
+def _hyperqueue(folder, jobs):
     outputs = folder / "hyperqueue"
     shutil.rmtree(outputs, ignore_errors=True)
     outputs.mkdir()
-    said = _timed([sys.executable, "-c", HYPERQUEUE, str(jobs), str(SLOTS)], cwd=outputs)[1]
-    return float(said.split()[-1])
+    argv = [sys.executable, "-c", HYPERQUEUE, str(jobs), str(SLOTS)]
+    done = subprocess.run(argv, cwd=outputs, check=True, capture_output=True)
+    return {"seconds": float(done.stdout.split()[-1])}
 
 
-def _xargs(jobs, folder, env):
-    return _timed(["xargs", f"-P{SLOTS}", "-n1", "true"], input="x\n" * jobs)[0]
+def _from_stdin(argv, env, jobs):
+    began = time.perf_counter()
+    subprocess.run(argv, input=_lines(jobs), env=env, check=True, capture_output=True, text=True)
+    return {"seconds": time.perf_counter() - began}
 
 
-def _parallel(jobs, folder, env):
-    argv = ["parallel", "--will-cite", f"-j{SLOTS}"]
-    return _timed(argv, input="true\n" * jobs, env=env | {"PARALLEL_SHELL": "/bin/sh"})[0]
+def _peers(folder, env):
+    peers = {"xargs": partial(_from_stdin, ["xargs", f"-P{SLOTS}", "-n2", "/bin/true"], env)}
+    if importlib.util.find_spec("hyperqueue"):
+        peers["hyperqueue"] = partial(_hyperqueue, folder)
+    if shutil.which("parallel"):
+        argv = ["parallel", "--will-cite", f"-j{SLOTS}"]
+        peers["parallel"] = partial(_from_stdin, argv, env | {"PARALLEL_SHELL": "/bin/sh"})
+    return peers
+
+
+@contextmanager
+def _another_user(cluster, env, case):
+    argv = [sys.executable, "-c", OTHERS[case], REMOTE]
+    other = cluster.start_daemon(argv, env=env | {"LOGNAME": "other"})
+    with cluster.client() as client:
+        eventually(lambda: any(hold["user"] == "other" for hold in client.holds()))
+        yield other
+        other.kill()
+        eventually(lambda: all(hold["user"] != "other" for hold in client.holds()))
+
+
+def _beside(cluster, env, case, tool, jobs):
+    with _another_user(cluster, env, case) as other:
+        before = len(other.log)
+        sample = tool(jobs)
+        return sample | {"most_grants_to_the_other": len(other.log) - before}
+
+
+def _summary(samples, jobs):
+    rates = [jobs / sample["seconds"] for sample in samples]
+    peaks = {key: max(sample[key] for sample in samples) for key in samples[0] if key != "seconds"}
+    spread = [round(min(rates)), round(max(rates))]
+    return {"jobs_a_second": round(statistics.median(rates)), "range": spread} | peaks
 
 
 def measure(rounds=5, jobs=2000, many=20_000):
-    """Jobs a second: the median of the rounds, in each of which every tool has a turn."""
+    """The median of the rounds, in each of which every tool has a turn in every case."""
     with farm_with_sshd() as (cluster, env):
+        cluster.chooser.reload("counters: {seat: 1}")
         cluster.start_reporter(REMOTE, f"cpus={SLOTS}", fake=False)
-        cluster.start_reporter("wide", "cpus=64", fake=False)
-
-        def on_8_cpus(*given):
-            return _batch(*given, "--host", REMOTE)
-
-        def with_max_jobs(*given):
-            return _batch(*given, "--host", "wide", "--max-jobs", str(SLOTS))
-
-        tools = {"batch": on_8_cpus, "batch_max_jobs": with_max_jobs, "xargs": _xargs}
-        if importlib.util.find_spec("hyperqueue"):
-            tools["hyperqueue"] = _hyperqueue
-        if shutil.which("parallel"):
-            tools["parallel"] = _parallel
-        on_8_cpus(SLOTS, cluster.folder, env)  # This writes the bytecode.
-        samples = {name: [] for name in tools}
+        cluster.client().hold(use="seat", hold_load=0)
+        ours = {"batch": _batch, "submit": _submit}
+        ours = {name: partial(tool, cluster.folder, env) for name, tool in ours.items()}
+        for tool in ours.values():
+            tool(SLOTS)  # This writes the bytecode.
+        peers = _peers(cluster.folder, env)
+        turns = {("peers", name): tool for name, tool in peers.items()}
+        for name, tool in ours.items():
+            turns["alone", name] = tool
+            turns |= {(case, name): partial(_beside, cluster, env, case, tool) for case in OTHERS}
+        samples = {key: [] for key in turns}
         for _ in range(rounds):
-            for name, tool in tools.items():
-                samples[name].append(jobs / tool(jobs, cluster.folder, env))
-        rate_of_many = many / on_8_cpus(many, cluster.folder, env)
-    rates = {name: statistics.median(some) for name, some in samples.items()}
-    return {
-        "jobs_a_second": {name: round(rate) for name, rate in rates.items()},
-        "range": {name: [round(min(some)), round(max(some))] for name, some in samples.items()},
-        "batch_over": {
-            name: round(rates["batch"] / rate, 2)
-            for name, rate in rates.items()
-            if not name.startswith("batch")
-        },
-        f"jobs_a_second_at_{many}": round(rate_of_many),
-        f"over_the_rate_at_{jobs}": round(rate_of_many / rates["batch"], 2),
-    }
-
-
-def against_submit(rounds=5, jobs=1000):
-    """Both are timed from start to exit, with their logins."""
-    with farm_with_sshd() as (cluster, env):
-        cluster.start_reporter(REMOTE, f"cpus={SLOTS}", fake=False)
-        rates, most = {"batch": [], "submit": []}, []
-        for _ in range(1 + rounds):  # The first writes the bytecode.
-            rates["batch"].append(jobs / _batch(jobs, cluster.folder, env, "--host", REMOTE))
-            argv = [sys.executable, "-c", SUBMIT, str(jobs), REMOTE]
-            seconds, said = _timed(argv, cwd=cluster.folder, env=env)
-            rates["submit"].append(jobs / seconds)
-            most.append(list(map(int, said.split())))
-    medians = {name: statistics.median(some[1:]) for name, some in rates.items()}
-    threads, connections = map(max, zip(*most, strict=True))
-    return {
-        "jobs_a_second": {name: round(rate) for name, rate in medians.items()},
-        "submit_over_batch": round(medians["submit"] / medians["batch"], 2),
-        "target": 0.5,
-        "most_threads": threads,
-        "most_connections": connections,
+            for key, tool in turns.items():
+                samples[key].append(tool(jobs))
+        rate_of_many = many / ours["batch"](many)["seconds"]
+    found, rates = {}, {}
+    for (case, name), some in samples.items():
+        found.setdefault(case, {})[name] = _summary(some, jobs)
+        rates[case, name] = found[case][name]["jobs_a_second"]
+    for case in ("alone", *OTHERS):
+        batch = rates[case, "batch"]
+        found[case] |= {f"batch_over_{one}": round(batch / rates["peers", one], 2) for one in peers}
+        found[case]["submit_over_batch"] = round(rates[case, "submit"] / batch, 2)
+    return found | {
+        "targets": TARGETS,
+        f"batch_of_{many}_over_{jobs}": round(rate_of_many / rates["alone", "batch"], 2),
     }
 
 

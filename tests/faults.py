@@ -10,6 +10,7 @@ import random
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from contextlib import closing, suppress
@@ -45,11 +46,12 @@ while True:
 """
 
 
+PROCESSES = ("client", "ssh", "runner", "login")
 # What can be struck, and how. Each round has each of these once.
 FAULTS = [
     *(
         (kind, whom)
-        for whom in ("chooser", "reporter", "owner", "client", "ssh", "wrapper")
+        for whom in ("chooser", "reporter", "owner", *PROCESSES)
         for kind in ("kill", "freeze")
     ),
     ("release", "job"),
@@ -72,7 +74,7 @@ def most_at_once(lines):
 
 class Trial:
     def __init__(self, cluster, ssh, *, replicated, seed):
-        self.cluster, self.relays = cluster, []
+        self.cluster, self.relays, self.thaws = cluster, [], []
         settings = {"owner_silence": SILENCE, "counters": {"vcs": SEATS}}
         if replicated:
             etcd_port = start_etcd(cluster)
@@ -99,6 +101,8 @@ class Trial:
         self.workload = Workload(cluster, ssh, seed)
 
     def close(self):
+        for thaw in self.thaws:
+            thaw.join()
         self.workload.close()
         for relay in self.relays:
             relay.close()
@@ -129,14 +133,18 @@ class Trial:
         def strike():
             with suppress(psutil.NoSuchProcess, IndexError):
                 victim = self.chance.choice(self.workload.processes(whom))
+                self.workload.spare_partners(victim, whom)
                 victim.kill() if kind == "kill" else victim.suspend()
                 return victim
 
-        victim = eventually(strike, 60)
-        if kind == "freeze":
-            time.sleep(seconds)
+        def thaw():
             with suppress(psutil.NoSuchProcess):
                 victim.resume()
+
+        victim = eventually(strike, 60)
+        if kind == "freeze":  # Other faults come meanwhile.
+            self.thaws.append(threading.Timer(seconds, thaw))
+            self.thaws[-1].start()
 
     def strike_daemon(self, kind, whom, seconds):
         if whom == "chooser":
@@ -154,11 +162,11 @@ class Trial:
         end()
 
     def strike(self, kind, whom):
-        """One fault, and its end."""
+        """One fault. A daemon or an owner is back when this returns."""
         seconds = self.chance.choices([0.2, 1, 3, SILENCE + 1], [9, 5, 2, 1])[0]
         if whom == "job":
             self.strike_job(kind)
-        elif whom in ("client", "ssh", "wrapper"):
+        elif whom in PROCESSES:
             self.strike_process(kind, whom, seconds)
         else:
             self.strike_daemon(kind, whom, seconds)
@@ -204,11 +212,12 @@ class Trial:
             "used_twice": self.workload.clashes(),
             "started_twice": [job for job, count in starts.items() if count > 1],
             "not_once_in_history": [job for job in starts if recorded[job] != 1],
+            "left_behind": self.workload.left_behind(),
         }
 
 
 def is_sound(result):
-    wrong = ("used_twice", "started_twice", "not_once_in_history")
+    wrong = ("used_twice", "started_twice", "not_once_in_history", "left_behind")
     return result["most_at_once"] <= SEATS and not any(result[key] for key in wrong)
 
 

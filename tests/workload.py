@@ -1,7 +1,7 @@
 """Real jobs, submitted in every way there is, that record when they use a licence and a GPU.
 
 The kernel is the judge. A job locks a file for each unit, and its processes inherit the lock, so
-the unit is in use until the last of them has gone.
+the unit is in use until the last of them has gone. Daemons go on until they are ended.
 """
 
 import os
@@ -11,39 +11,71 @@ import sys
 import threading
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
-from tests.daemons import BIN
+from tests.daemons import BIN, eventually
+from tests.jobs.scripts import all_have_gone
 
 SEATS = 2
+GRACE = 0.3
 
 # Its arguments: whether it uses a seat, its seconds, and how it behaves.
 JOB = """
-exec 7>seat1 8>seat2 9>"gpu-$SCHEDLOAD_HOST-$CUDA_VISIBLE_DEVICES"
+exec 6>alive 7>seat1 8>seat2 9>"gpu-$SCHEDLOAD_HOST-$CUDA_VISIBLE_DEVICES"
+flock -s 6
 [ "$1" != seat ] || flock -n 7 || flock -n 8 || echo "clash $SCHEDLOAD_JOB_ID seat" >> uses.log
 [ -z "$CUDA_VISIBLE_DEVICES" ] || flock -n 9 || echo "clash $SCHEDLOAD_JOB_ID gpu" >> uses.log
 echo "start $SCHEDLOAD_JOB_ID $PPID $(cut -d ' ' -f 22 /proc/$PPID/stat)" >> uses.log
+daemon='until [ -e stop ]; do sleep 0.2; done'
+forks='sleep 0.05; [ -e stop ] || setsid sh -c "$0" "$0" &'
 case $3 in
   stubborn) trap '' TERM; sleep $2 ;;
   background) sleep $2 & ;;
   regrouped) timeout 1h sleep $2; : ;;
+  worker) setsid sh -c "trap '' TERM; sleep $2" & wait ;;
+  daemon) (setsid sh -c "$daemon" &); sleep $2 ;;
+  stubborn-daemon) trap '' TERM; (setsid sh -c "$daemon" &); sleep $2 ;;
+  forking) trap '' TERM; sh -c "$forks" "$forks"; sleep $2 ;;
   *) sleep $2 ;;
 esac
 """
-_LIBRARY = """
+_LIBRARY = {
+    "hold": f"""
 import sys, schedload
 with schedload.Client() as farm, farm.hold(use="vcs", match="not fake", wait=60) as hold:
-    hold.run(sys.argv[1:])
-    hold.run(sys.argv[1:])
-"""
-_STYLES = ["plain", "stubborn", "background", "regrouped"]
+    hold.run(sys.argv[1:], grace={GRACE})
+    hold.run(sys.argv[1:], grace={GRACE})
+""",
+    "submit": f"""
+import sys, schedload
+with schedload.Client() as farm:
+    for gpus in (0, 1, 0):
+        farm.submit(sys.argv[1:], use="vcs", gpus=gpus, grace={GRACE})
+""",
+}
+_STYLES = "plain stubborn background regrouped worker daemon stubborn-daemon forking"
 _SUBMITTERS = 4
 
 
 def _born(pid):
     with open(f"/proc/{pid}/stat") as stat:
         return stat.read().rpartition(")")[2].split()[19]
+
+
+def _is_supervisor(process):
+    return "-ISc" in process.cmdline()
+
+
+def _partners(process, whom):
+    """A runner's login process, or a login process's runners."""
+    found = []
+    with suppress(psutil.NoSuchProcess):
+        for other in filter(None, [process.parent()] if whom == "runner" else process.children()):
+            with suppress(psutil.NoSuchProcess):
+                found += [other] if _is_supervisor(other) else []
+    return found
 
 
 class Workload:
@@ -53,9 +85,11 @@ class Workload:
         (self._folder / "job.sh").write_text(JOB)
         self.log = self._folder / "uses.log"
         self.log.touch()
+        Path(self._folder, "alive").touch()
         self._environment = cluster.environment(SCHEDLOAD_SSH=ssh)
         self._messages = open(cluster.folder / "clients.log", "ab")  # noqa: SIM115
         self._clients = set()
+        self._spared, self._logins = set(), set()
         self._done = threading.Event()
         self._threads = [
             threading.Thread(target=self._submit, args=[random.Random(f"{seed} {number}")])
@@ -82,11 +116,11 @@ class Workload:
     def _submit(self, chance):
         def job(seat):
             seconds = chance.choices(["0.1", "0.5", "1.5", "7"], [8, 6, 3, 1])[0]
-            return ["sh", "job.sh", seat, seconds, chance.choice(_STYLES)]
+            return ["sh", "job.sh", seat, seconds, chance.choice(_STYLES.split())]
 
         rschedule = BIN / "rschedule"
         while not self._done.wait(0.05):
-            way = chance.choice(["run", "run", "detach", "batch", "library"])
+            way = chance.choice(["run", "run", "detach", "batch", *_LIBRARY])
             seat, options = chance.choice(
                 [
                     ("seat", ["--use", "vcs"]),
@@ -94,6 +128,7 @@ class Workload:
                     ("seat", ["--use=vcs", "--gpus=1"]),
                 ]
             )
+            options.append(f"--grace={GRACE}")
             if way == "run":
                 self._call(rschedule, "run", *options, "--", *job(seat))
             elif way == "detach":
@@ -105,27 +140,58 @@ class Workload:
                 path.write_text("".join(f"exec {' '.join(job(seat))}\n" for _ in range(3)))
                 self._call(rschedule, "batch", path, "--retries", "1", *options)
             else:
-                self._call(sys.executable, "-c", _LIBRARY, *job("seat"))
+                self._call(sys.executable, "-c", _LIBRARY[way], *job("seat"))
 
     def _lines(self, kind):
         lines = map(str.split, self.log.read_text().splitlines())
         return [words[1:] for words in lines if words[0] == kind]
 
+    def _runners(self, starts):
+        for _, pid, *born in starts:
+            with suppress(psutil.NoSuchProcess, OSError):
+                process = psutil.Process(int(pid))
+                # A job whose runner was already dead has recorded some other parent.
+                if [_born(pid)] == born and _is_supervisor(process):
+                    yield process
+
     def processes(self, whom):
-        """The live clients, their ssh processes, or the wrappers of the latest jobs."""
+        """The live clients, their ssh processes, or the latest jobs' runners or login processes."""
+        if whom in ("runner", "login"):
+            runners = set(self._runners(self._lines("start")[-4:]))
+            logins = {login for runner in runners for login in _partners(runner, "runner")}
+            self._logins |= logins
+            return list((runners if whom == "runner" else logins) - self._spared)
         found = []
-        for client in list(self._clients) if whom != "wrapper" else ():
+        for client in list(self._clients):
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(client.pid)
                 children = [child for child in process.children() if child.name() == "ssh"]
                 found += children if whom == "ssh" else [process]
-        for _, pid, *born in self._lines("start")[-4:] if whom == "wrapper" else ():
-            with suppress(psutil.NoSuchProcess, OSError):
-                process = psutil.Process(int(pid))
-                # A job whose wrapper was already dead has recorded some other parent.
-                if [_born(pid)] == born and "-ISc" in process.cmdline():
-                    found.append(process)
         return found
+
+    def spare_partners(self, victim, whom):
+        """With both its runner and its login process struck, nothing could find a job's daemons."""
+        if whom in ("runner", "login"):
+            self._spared.update(_partners(victim, whom))
+
+    def _left(self):
+        found = set(self._runners(self._lines("start"))) | self._logins
+        for process in psutil.process_iter(["cwd"]):
+            if process.info["cwd"] == str(self._folder):
+                found.add(process)
+        commands = []
+        for process in found:
+            with suppress(psutil.NoSuchProcess):
+                commands += [" ".join(process.cmdline())[:200]] if process.is_running() else []
+        # A shared ssh connection ends by itself, some time after its last use.
+        commands = [command for command in commands if command and "[mux]" not in command]
+        return commands if all_have_gone(self._folder) else [*commands, "a process of a job"]
+
+    def left_behind(self):
+        """The commands of the processes that stay, once every job has ended."""
+        with suppress(AssertionError):
+            eventually(lambda: not self._left())
+        return self._left()
 
     def starts(self):
         return Counter(words[0] for words in self._lines("start"))
@@ -148,3 +214,5 @@ class Workload:
                     client.kill()
                 thread.join(0.1)
         self._messages.close()
+        Path(self._folder, "stop").touch()
+        eventually(lambda: all_have_gone(self._folder))

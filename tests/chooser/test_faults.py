@@ -5,6 +5,7 @@ import pytest
 from tests.daemons import eventually
 from tests.etcd import needs_etcd
 from tests.faults import FAULTS, SEATS, Trial, is_sound, most_at_once
+from tests.jobs.scripts import all_have_gone
 from tests.workload import JOB
 
 
@@ -22,6 +23,19 @@ def test_a_job_notices_a_unit_that_is_in_use(tmp_path, spawn):
         eventually(lambda number=number: log.read_text().count("start") == number)
     clashes = [line for line in log.read_text().splitlines() if line.startswith("clash")]
     assert clashes == ["clash j3 seat", "clash j3 gpu"]
+
+
+@pytest.mark.parametrize("style", ["daemon", "stubborn-daemon", "forking"])
+def test_what_a_job_leaves_behind_keeps_its_unit_in_use(tmp_path, spawn, style):
+    env = {"SCHEDLOAD_JOB_ID": "j", "SCHEDLOAD_HOST": "a", "CUDA_VISIBLE_DEVICES": "0"}
+    try:
+        for each in (style, "plain"):
+            spawn("/bin/sh", "-c", JOB, "job", "no", "0", each, cwd=tmp_path, env=env).wait()
+        assert not all_have_gone(tmp_path)
+    finally:
+        (tmp_path / "stop").touch()
+    assert (tmp_path / "uses.log").read_text().count("clash j gpu") == 1
+    eventually(lambda: all_have_gone(tmp_path))
 
 
 @pytest.mark.slow
