@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.daemons import BIN, PATIENCE, Cluster, eventually, free_port
-from tests.sshd import Sshd
+from tests.sshd import Sshd, runtime_directory
 
 TARGET_RATIOS = {"run": 0.7, "Client.run": 0.15, "Hold.run": 0.15}
 TARGET_BUSY_PERCENT = 85
@@ -33,6 +33,7 @@ def farm_with_sshd():
     """A chooser and a stock sshd, and the environment in which commands find them."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="schedload-")))
+        stack.enter_context(runtime_directory())
         sshd = stack.enter_context(closing(Sshd(folder)))
         # The tests choose a key exchange that is cheaper than OpenSSH's default.
         sshd.config.write_text(re.sub(r" *KexAlgorithms .*\n", "", sshd.config.read_text()))

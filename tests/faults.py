@@ -21,7 +21,7 @@ import psutil
 import schedload
 from tests.daemons import Cluster, eventually
 from tests.etcd import Relay, start_etcd
-from tests.sshd import Sshd
+from tests.sshd import Sshd, runtime_directory
 from tests.workload import SEATS, Workload
 
 OWNERS = 3
@@ -230,6 +230,7 @@ if __name__ == "__main__":
     folder = tempfile.mkdtemp(prefix="schedload-faults-")
     print(f"logs are in {folder}, which stays if this fails", file=sys.stderr)
     with (
+        runtime_directory(),
         closing(Sshd(folder)) as sshd,
         closing(Cluster(folder)) as cluster,
         closing(Trial(cluster, sshd.command, replicated=flags.etcd, seed=flags.seed)) as trial,

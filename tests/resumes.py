@@ -17,7 +17,7 @@ from contextlib import closing
 
 from tests.daemons import Cluster, eventually
 from tests.jobs.interfaces import logged_ends
-from tests.sshd import Sshd
+from tests.sshd import Sshd, runtime_directory
 
 JOBS_FOR_EACH_KILL = 24
 SLOTS = 8
@@ -90,7 +90,7 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     folder = tempfile.mkdtemp(prefix="schedload-resumes-")
     print(f"logs are in {folder}, which stays if this fails", file=sys.stderr)
-    with closing(Sshd(folder)) as sshd, closing(Cluster(folder)) as cluster:
+    with runtime_directory(), closing(Sshd(folder)) as sshd, closing(Cluster(folder)) as cluster:
         cluster.start_chooser()
         cluster.start_reporter("a", "cpus=999", fake=False)
         result = Trial(cluster, sshd.command, kills=flags.kills, seed=flags.seed).run()

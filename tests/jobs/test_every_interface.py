@@ -192,7 +192,7 @@ elif __name__ == "__main__":
 @pytest.mark.parametrize("how", ["double-fork", "forkserver"])
 def test_cpu_time_covers_processes_that_the_command_never_waited_for(lab, submit, how):
     Path("burns.py").write_text(BURNS)
-    result = submit(f"echo $SCHEDLOAD_JOB_ID; exec {PYTHON} burns.py {how}").result()
+    result = submit(f"echo $SCHEDLOAD_JOB_ID; {PYTHON} burns.py {how} | cat").result()
     assert result.succeeded, result
     assert lab.row(result.stdout.strip())["cpu_time"] >= 0.49
 
@@ -428,7 +428,7 @@ def fails_when_let(remote, ssh, work, monkeypatch):
 
 
 def count_waiters(client):
-    return [row["state"] for row in client.ps()].count("waiting")
+    return [hold["state"] for hold in client.holds()].count("waiting")
 
 
 @pytest.mark.slow

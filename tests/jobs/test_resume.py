@@ -77,9 +77,19 @@ def test_restart_runs_everything_and_keeps_each_earlier_run_aside(one):
     for word in ("first", "second", "third"):
         Path("word").write_text(word)
         one.run("batch", "jobs", "--restart")
-    kept = [Path(f"jobs.out{suffix}/1.1.out").read_text() for suffix in (".1", ".2", "")]
+    kept = [Path("jobs.out", one, "1.1.out").read_text() for one in ("earlier.1", "earlier.2", ".")]
     assert (kept, outcomes()) == (["first", "second", "third"], ["ok"])
+    assert len(logged_ends("jobs.out/earlier.1")) == 1
     assert "--resume" in one.run("batch", "jobs", "--restart", "--resume", status=2).stderr
+
+
+def test_restart_leaves_the_users_own_files_in_the_output_directory(one):
+    write_jobs("true")
+    Path("notes.out").touch()
+    for _ in range(2):
+        one.run("batch", "jobs", "--restart", "--output-dir", ".")
+    assert {"jobs", "notes.out", "1.1.out"} <= set(os.listdir())
+    assert sorted(os.listdir("earlier.1")) == ["1.1.err", "1.1.out", "joblog.jsonl"]
 
 
 def test_restart_moves_nothing_for_a_bad_file_or_from_under_a_running_batch(lab):
@@ -91,7 +101,7 @@ def test_restart_moves_nothing_for_a_bad_file_or_from_under_a_running_batch(lab)
     assert batch.wait(PATIENCE) == 0
     write_jobs("--mem lots -- true")
     assert "line 1" in lab.run("batch", "jobs", "--restart", status=2).stderr
-    assert (outcomes(), Path("jobs.out.1").exists()) == (["ok"], False)
+    assert (outcomes(), Path("jobs.out/earlier.1").exists()) == (["ok"], False)
 
 
 @with_each_ssh
