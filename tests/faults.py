@@ -177,8 +177,7 @@ class Trial:
             yield from self.chance.sample(faults, len(faults))
 
     def run(self, faults):
-        struck, logs = Counter(), (self.log, self.workload.log)
-        sizes = [0, 0]
+        struck, size, jobs = Counter(), 0, 0
         for number, (kind, whom) in enumerate(islice(self.plan(), faults)):
             self.reserve(f"before fault {number}")
             self.strike(kind, whom)
@@ -187,9 +186,9 @@ class Trial:
             assert desk.reserved == f"before fault {number}", "a reservation was lost"
             # The farm must keep going, not merely stay safe. Faults overlap with its recovery.
             if number % 5 == 4:
-                for log, size in zip(logs, sizes, strict=True):
-                    eventually(lambda log=log, size=size: log.stat().st_size > size, 60)
-                sizes = [log.stat().st_size for log in logs]
+                eventually(lambda size=size: self.log.stat().st_size > size, 60)
+                eventually(lambda jobs=jobs: len(self.workload.starts()) >= jobs + 4, 60)
+                size, jobs = self.log.stat().st_size, len(self.workload.starts())
         for owner in self.owners:
             owner.kill()
         self.workload.finish()

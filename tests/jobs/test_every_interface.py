@@ -54,7 +54,9 @@ def time_limit_for(ending):
 # Status and output
 
 
-@pytest.mark.parametrize(("last", "status"), [("true", 0), ("exit 255", 255), ("kill -9 $$", 137)])
+@pytest.mark.parametrize(
+    ("last", "status"), [("true", 0), ("exit 255", 255), slow("kill -9 $$", 137)]
+)
 def test_status_and_output(one, submit, work, last, status):
     result = submit(f"pwd; cat; printf 'no newline' >&2; {last}").result()
     assert (result.status, result.succeeded) == (status, status == 0)
@@ -316,7 +318,7 @@ def test_cancel_with_a_signal_only_sends_it_to_every_process(lab, submit):
 @pytest.mark.parametrize(
     ("keywords", "named"),
     [
-        ({"signal": "USR9@1m", "timeout": 3600}, "USR9"),
+        slow({"signal": "USR9@1m", "timeout": 3600}, "USR9"),
         ({"signal": "USR1@2m", "timeout": 60}, "time"),
         slow({"signal": "USR1@soon", "timeout": 60}, "soon"),
         slow({"signal": "USR1@2m"}, "time"),
@@ -365,7 +367,7 @@ def test_a_job_sees_the_same_here_as_on_another_host(environment_on):
     assert different == set()
 
 
-@pytest.mark.parametrize("host", [HERE, "far"], ids=["here", "far"])
+@pytest.mark.parametrize("host", [HERE, slow("far")], ids=["here", "far"])
 def test_the_token_and_an_enclosing_jobs_variables_follow_only_when_named(
     environment_on, tmp_path, host
 ):
@@ -380,7 +382,7 @@ def test_the_token_and_an_enclosing_jobs_variables_follow_only_when_named(
 
 @pytest.mark.parametrize(
     ("host", "way"),
-    [("far", "option"), (HERE, "file"), slow("far", "file"), slow(HERE, "option")],
+    [("far", "option"), slow(HERE, "file"), slow("far", "file"), slow(HERE, "option")],
     ids=lambda value: "here" if value == HERE else value,
 )
 def test_without_env_all_a_job_has_a_logins_variables_and_those_named(
@@ -395,6 +397,7 @@ def test_without_env_all_a_job_has_a_logins_variables_and_those_named(
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="setarch i686 needs x86_64")
+@pytest.mark.slow
 def test_search_paths_follow_to_another_platform_only_when_named(environment_on, ssh, tmp_path):
     paths = dict.fromkeys(("PATH", "LD_LIBRARY_PATH", "PYTHONPATH"), f"/ours:{os.defpath}")
     other = special_ssh(tmp_path, ssh, there="setarch i686")
@@ -472,6 +475,7 @@ def test_a_chooser_that_is_restarting_is_waited_for(lab, submit, tmp_path, keywo
     assert (result.succeeded, result.stdout) == (True, "ran\n"), result
 
 
+@pytest.mark.slow
 def test_a_chooser_that_stays_away_is_given_up_after_the_clients_timeout(cluster, submit, tmp_path):
     (tmp_path / "client.yaml").write_text("timeout: 0.2")
     result = submit("true").result()

@@ -12,7 +12,7 @@ from tests.jobs.lab import started
 from tests.jobs.scripts import IGNORE_TERM, TRACKED, all_have_gone, gate, in_another_session
 
 
-@pytest.mark.parametrize("interface", ["run", "batch", "Client.run", "submit"])
+@pytest.mark.parametrize("interface", INTERFACES)
 def test_a_second_ctrl_c_ends_every_process_at_once(lab, interface):
     worker = in_another_session("worker", gate("worker", IGNORE_TERM))
     script = TRACKED + worker + gate("j", "trap 'touch told' INT TERM; ")
