@@ -122,7 +122,7 @@ def test_best_imports_nothing_slow(farm):
 def test_run_does_not_load_the_types_of_messages():
     script = "import sys, schedload._cli.commands.run; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "schedload._jobs.launch" in loaded and "schedload._model.messages" not in loaded
+    assert "schedload._jobs.dispatch" in loaded and "schedload._model.messages" not in loaded
 
 
 def test_with_a_file_and_tls_best_imports_only_what_those_need(secure):

@@ -11,17 +11,17 @@ SEAT = ["--use", "vcs=1"]
 
 
 def gated(name, before=""):
-    """A job that writes its id and its and its wrapper's PIDs to NAME, and waits for NAME.open."""
+    """A job that writes its id and its and its runner's PIDs to NAME, and waits for NAME.open."""
     script = f'{before}echo "$SCHEDLOAD_JOB_ID $$ $PPID" > {name}.new; mv {name}.new {name}; '
     script += f"until [ -e {name}.open ] || [ -e all.open ]; do sleep 0.1; done"
     return ["sh", "-c", script]
 
 
 def started(name):
-    """The id, PID and wrapper's PID of a gated job, once it has started."""
+    """The id, PID and runner's PID of a gated job, once it has started."""
     eventually(Path(name).exists)
-    job_id, pid, wrapper = Path(name).read_text().split()
-    return job_id, int(pid), int(wrapper)
+    job_id, pid, runner = Path(name).read_text().split()
+    return job_id, int(pid), int(runner)
 
 
 def let_end(name):
@@ -71,7 +71,7 @@ class Lab:
         return row
 
     def open_gates(self):
-        """End the jobs while their reporter is there, or their wrappers would wait for it."""
+        """End the jobs while their reporter is there, or their runners would wait for it."""
         (self._work / "all.open").touch()
         if hasattr(self, "client") and self.reporter.process.poll() is None:
             eventually(lambda: "running" not in self.states())

@@ -193,16 +193,17 @@ def test_jobs_that_share_a_login_each_keep_their_own_settings(request, where, wo
         monkeypatch.setenv("AT_SUBMIT", "odd") if number % 2 else monkeypatch.delenv("AT_SUBMIT", 0)
         with open(f"{number}.in") as stdin, open(f"{number}.out", "w") as stdout:
             options = {"cwd": str(number), "env": {f"V{number}": "set"}, "shell": True}
-            line = "wc -w; env | grep '^V[0-9]'; basename \"$PWD\"; echo $AT_SUBMIT; echo $PPID"
+            line = "wc -w; env | grep '^V[0-9]'; basename \"$PWD\"; echo $AT_SUBMIT; "
+            line += "cut -d ' ' -f 4 /proc/$PPID/stat"
             submitted.append(client.submit(line, stdin=stdin, stdout=stdout, **options))
-    wrappers = set()
+    logins = set()
     for number, future in enumerate(submitted):
         assert future.result(PATIENCE).returncode == 0
-        *said, wrapper = (work / f"{number}.out").read_text().split()
-        inherited = ["odd"] * (number % 2) * (where == "here")
+        *said, login = (work / f"{number}.out").read_text().split()
+        inherited = ["odd"] * (number % 2)
         assert said == [str(20_000 * (number == 3) + 1), f"V{number}=set", str(number), *inherited]
-        wrappers.add(wrapper)
-    assert len(wrappers) == 1
+        logins.add(login)
+    assert len(logins) == 1
 
 
 @pytest.mark.parametrize("count", [150, pytest.param(1000, marks=pytest.mark.slow)])

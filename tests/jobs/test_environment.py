@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import schedload
-from schedload._jobs.environment import STAYS_HERE
+from schedload._jobs.environment import OF_A_LOGIN, ONLY_BY_NAME, SEARCH_PATHS
 from tests.jobs.watching import script
 from tests.sshd import with_each_ssh
 
@@ -23,24 +23,25 @@ def seen_by_a_job(farm, *words, **options):
     return dict(entry.split("=", 1) for entry in listing.split("\0")[:-1])
 
 
-def test_env_all_brings_a_virtual_environment(one, tmp_path):
+def test_a_virtual_environment_follows(one, tmp_path):
     venv = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     (next(venv.glob("lib/*/site-packages")) / "only_here.py").write_text("print('found')")
     env = {"PATH": f"{venv}/bin:{os.defpath}", "VIRTUAL_ENV": str(venv)}
     job = ["--", "python", "-c", "import only_here"]
-    assert one.run("run", "--env-all", *job, env=env).stdout == "found\n"
+    assert one.run("run", *job, env=env).stdout == "found\n"
     quiet_job = ["--", "sh", "-c", "python -c 'import only_here' 2>/dev/null || echo missing"]
-    assert one.run("run", *quiet_job, env=env).stdout == "missing\n"
+    assert one.run("run", "--no-env-all", *quiet_job, env=env).stdout == "missing\n"
 
 
-def test_env_all_leaves_out_the_manuals_list_and_shows_no_value_to_ps(one):
+def test_the_manuals_list_stays_here_and_ps_is_shown_no_value(one):
     section = MANUAL.read_text().partition("| Of | Variables |")[2].partition("\n\n")[0]
-    assert set(re.findall("`(.+?)`", section)) == set(STAYS_HERE.split())
-    staying = {name.replace("*", "X"): "stays" for name in STAYS_HERE.split()}
+    listed = (OF_A_LOGIN + ONLY_BY_NAME).decode().split()
+    assert set(re.findall("`(.+?)`", section)) == {*listed, *SEARCH_PATHS.decode().split()}
+    staying = {name.replace("*", "X"): "stays" for name in listed}
     del staying["SHELL"]  # ssh runs it.
     odd = {"SECRET": "swordfish 'x'\n$y", "BASH_FUNC_module%%": "() {  :\n}", "EMPTY": ""}
-    seen = seen_by_a_job(one, "--env-all", "--env", "DISPLAY", env=staying | odd)
+    seen = seen_by_a_job(one, "--env", "DISPLAY", env=staying | odd)
     assert odd.items() <= seen.items()
     assert [name for name in staying if seen.get(name) == "stays"] == ["DISPLAY"]
     listing = one.run("run", "--env-all", "--", "sh", "-c", "cat /proc/*/cmdline; :", env=odd)
@@ -48,7 +49,9 @@ def test_env_all_leaves_out_the_manuals_list_and_shows_no_value_to_ps(one):
 
 
 def test_patterns_and_the_sites_defaults(one, tmp_path, monkeypatch):
-    (tmp_path / "client.yaml").write_text("env:\n- SITE_*\n- NEVER_SET\n- MODE=site\n- KEPT=site\n")
+    (tmp_path / "client.yaml").write_text(
+        "env_all: false\nenv:\n- SITE_*\n- NEVER_SET\n- MODE=site\n- KEPT=site\n"
+    )
     for name in ("SITE_A", "LM_ONE", "LM_TWO", "XLM_THREE"):
         monkeypatch.setenv(name, "1")
     seen = seen_by_a_job(one, "--env", "MODE=mine", "--env", "LM_*")
@@ -92,14 +95,6 @@ def test_a_limit_stays_within_the_hosts_hard_one(one, ssh, tmp_path):
     assert one.run("run", "--ssh", ssh, "--", "sh", "-c", "ulimit -n").stdout == "200\n"
 
 
-@pytest.mark.parametrize(("where", "words"), [("one", []), ("one", ["--env-all"]), ("here", [])])
-def test_no_locale_is_added(request, monkeypatch, where, words):
-    farm = request.getfixturevalue(where)
-    for name in [name for name in os.environ if name.startswith(("LC_", "LANG"))]:
-        monkeypatch.delenv(name)
-    assert not [name for name in seen_by_a_job(farm, *words) if name.startswith(("LC_", "LANG"))]
-
-
 def test_scripts_with_no_interpreter_or_a_missing_one(one, work):
     for name, text in {"bare": 'echo "ran $1"', "odd": "#!/no/such/perl -w\n"}.items():
         (work / name).write_text(text)
@@ -113,10 +108,12 @@ def test_a_program_that_is_not_found_points_to_path(one, tmp_path):
     script(tmp_path / "my-tool", "echo ran")
     env = {"PATH": f"{tmp_path}:{os.defpath}"}
     for job in (["my-tool"], ["sh", "-c", "my-tool"]):
-        stderr = one.run("run", "--", *job, env=env, status=127).stderr
-        assert "PATH did not follow" in stderr and "--env-all" in stderr
-    assert one.run("run", "--env", "PATH", "--", "my-tool", env=env).stdout == "ran\n"
-    assert "PATH" not in one.run("run", "--env-all", "--", "nothing", env=env, status=127).stderr
+        stderr = one.run("run", "--no-env-all", "--", *job, env=env, status=127).stderr
+        assert "PATH did not follow" in stderr and "--env PATH" in stderr
+    assert (
+        one.run("run", "--no-env-all", "--env", "PATH", "--", "my-tool", env=env).stdout == "ran\n"
+    )
+    assert "PATH" not in one.run("run", "--", "nothing", env=env, status=127).stderr
 
 
 def test_a_gpu_choice_that_is_overridden_is_warned_of(remote):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import schedload
-from schedload._jobs import preparing
+from schedload._jobs import connection
 from tests.daemons import eventually
 from tests.jobs.watching import have_ended, script
 
@@ -45,7 +45,8 @@ def test_paths_are_taken_wherever_subprocess_takes_them(hold, work, form):
 def test_ssh_as_a_path_is_one_program_and_as_bytes_is_a_command(hold, work):
     ssh = script(work / "my ssh", 'VIA=path exec /bin/sh -c "$2"')
     for form in (ssh, b"'./my ssh'"):
-        assert hold.run(["printenv", "VIA"], ssh=form, capture_output=True).stdout == b"path\n"
+        done = hold.run(["printenv", "VIA"], ssh=form, env_all=False, capture_output=True)
+        assert done.stdout == b"path\n"
 
 
 def test_a_time_limit_raises_and_leaves_the_hold(hold, remote):
@@ -83,6 +84,6 @@ def test_what_cannot_start_says_why(hold, tmp_path):
 
 
 def test_a_host_that_never_answers_is_given_up(hold, tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "READY_SECONDS", 1)
+    monkeypatch.setattr(connection, "READY_SECONDS", 1)
     with pytest.raises(schedload.RefusedError, match="does not answer"):
         hold.run(["true"], ssh=str(script(tmp_path / "ssh", "exec sleep 600")))

@@ -86,7 +86,7 @@ def test_cancel_returns_once_a_job_that_ignores_term_has_gone(lab, its_run):
     job_id, pid, _ = started("j")
     if its_run == "stopped":
         run.send_signal(signal.SIGSTOP)
-    lab.run("cancel", job_id, env={"LOGNAME": "ops", "SCHEDLOAD_SSH": "false"})
+    lab.run("cancel", job_id, "--grace", 0.5, env={"LOGNAME": "ops", "SCHEDLOAD_SSH": "false"})
     assert have_ended([pid]) and lab.seat_is_free()
     run.send_signal(signal.SIGCONT)
     assert run.wait(PATIENCE) == 137 and "cancelled by ops" in run.stderr.read()
@@ -118,11 +118,13 @@ def test_a_job_that_is_cancelled_before_it_starts_never_does(lab, stage):
 
 @pytest.mark.parametrize("trouble", [signal.SIGKILL, signal.SIGSTOP])
 @with_each_ssh
-def test_a_job_with_no_working_wrapper_is_cancelled_by_a_login(lab, trouble):
+def test_a_job_with_no_working_runner_is_cancelled_by_a_login(lab, trouble):
     job_id = lab.detach(*SEAT, "--", *gated("j"))
-    _, pid, wrapper = started("j")
-    os.kill(wrapper, trouble)
-    lab.run("cancel", job_id)
+    _, pid, runner = started("j")
+    os.kill(runner, signal.SIGSTOP)
+    psutil.Process(runner).parent().kill()
+    os.kill(runner, trouble)
+    lab.run("cancel", job_id, "--grace", 0.5)
     assert have_ended([pid]) and lab.row(job_id)["reason"] == "cancelled"
 
 
@@ -202,12 +204,12 @@ def test_a_detached_job_survives_its_submitter_and_both_daemons(lab):
 @pytest.mark.parametrize("reporter", ["restarts afterwards", "is down too"])
 def test_the_status_of_a_job_that_ends_while_the_chooser_is_down_is_kept(lab, reporter):
     job_id = lab.detach(*SEAT, "--app", "sim", "--", *gated("j"))
-    _, _, wrapper = started("j")
+    _, pid, runner = started("j")
     lab.chooser.kill()
     if reporter == "is down too":
         lab.reporter.kill()
     let_end("j")
-    eventually(lambda: have_ended([wrapper]))
+    eventually(lambda: have_ended([pid if reporter == "is down too" else runner]))
     lab.reporter.restart()
     lab.chooser.start()
     lab.run("wait", job_id)
@@ -216,7 +218,7 @@ def test_the_status_of_a_job_that_ends_while_the_chooser_is_down_is_kept(lab, re
     assert lab.client.wait(job_id) == 0
 
 
-def test_logs_are_appended_to_and_read_over_ssh_if_they_are_not_here(lab, tmp_path):
+def test_logs_are_appended_to_and_sought_over_ssh_if_they_are_not_here(lab, tmp_path):
     lab.add_host("b")
     Path("out").write_text("earlier\n")
     job = ["sh", "-c", "echo $SCHEDLOAD_RANK; exit $SCHEDLOAD_RANK"]
@@ -228,7 +230,7 @@ def test_logs_are_appended_to_and_read_over_ssh_if_they_are_not_here(lab, tmp_pa
     Path("other").write_text("earlier\nS\n")
     Path("other").replace("out")
     assert "cannot reach" in lab.run("logs", job_id, "--ssh", "false", status=1).stderr
-    assert lab.run("logs", job_id).stdout == "S\n1\n"
+    assert "has gone" in lab.run("logs", job_id, status=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 import pytest
-from schedload._jobs.batch.backlog import IN_ORDER, MOST_WAITING, Backlog, Task
 
+from schedload._jobs.backlog import IN_ORDER, MOST_WAITING, Backlog
 from schedload._jobs.batch.job_file import Line, read_job_file
 from schedload._model.errors import UsageError
+from tests.jobs.tasks import numbered
 
 CLEAN = "# tests\necho é -- b\n\n--cpus 2 --mem=1G --priority 3 -- ls -- x\necho é -- b\n"
 
@@ -69,7 +70,7 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
 def lined_up(requests):
     backlog = Backlog()
     for number, request in enumerate(requests):
-        backlog.add(Task(number, request))
+        backlog.add(numbered(number, request))
     return backlog
 
 

@@ -93,7 +93,7 @@ def test_the_seat_of_a_stopped_run_is_freed_when_its_job_ends(lab):
 @pytest.mark.parametrize("victim", ["ssh", "run"])
 @with_each_ssh
 def test_a_job_that_ignores_term_keeps_its_seat_until_it_has_gone(lab, victim):
-    run = lab.spawn("run", *SEAT, "--", *gated("j", STUBBORN))
+    run = lab.spawn("run", *SEAT, "--grace", 1, "--", *gated("j", STUBBORN))
     _, pid, _ = started("j")
     process = psutil.Process(run.pid)
     (process.children()[0] if victim == "ssh" else process).kill()
@@ -101,16 +101,20 @@ def test_a_job_that_ignores_term_keeps_its_seat_until_it_has_gone(lab, victim):
         assert have_ended([pid])
 
 
-def test_a_job_whose_wrapper_is_killed_is_charged_until_it_ends(lab):
-    run = lab.spawn("run", *SEAT, "--", *gated("j"))
-    job_id, _, wrapper = started("j")
-    os.kill(wrapper, signal.SIGKILL)
-    assert run.wait(PATIENCE) == 125
+@pytest.mark.parametrize("victims", ["runner", "runner and login"])
+def test_a_job_whose_runner_is_killed_is_charged_until_it_ends(lab, victims):
+    run = lab.spawn("run", *SEAT, "--grace", "1h", "--", *gated("j", STUBBORN))
+    job_id, _, runner = started("j")
+    if victims != "runner":
+        os.kill(runner, signal.SIGSTOP)
+        psutil.Process(runner).parent().kill()
+    os.kill(runner, signal.SIGKILL)
     lab.reporter.restart()
     lab.cluster.await_hosts("a")
     stays_taken(lab, 4)
     let_end("j")
     eventually(lab.seat_is_free)
+    assert run.wait(PATIENCE) == 125
     assert (lab.row(job_id)["reason"], lab.row(job_id)["status"]) == ("lost", None)
     assert "is lost" in lab.run("wait", job_id, status=125).stderr
 
@@ -129,7 +133,7 @@ def test_leaving_a_hold_ends_the_job_that_a_thread_runs_under_it_first(lab, how)
     client = lab.cluster.client()
     hold = client.hold(gpus=1)
     with ThreadPoolExecutor() as pool:
-        done = pool.submit(hold.run, gated("j", STUBBORN), stdin=subprocess.DEVNULL)
+        done = pool.submit(hold.run, gated("j", STUBBORN), stdin=subprocess.DEVNULL, grace=0.5)
         job_id, pid, _ = started("j")
         try:
             hold.release() if how == "release" else client.close()
@@ -167,10 +171,9 @@ def test_work_left_in_the_background_is_named_when_it_is_killed(lab):
     assert "killed what the job left running: sleep 201" in done.stderr
     assert "setsid" in done.stderr and "--detach" in done.stderr
     assert have_ended([int(done.stdout)])
-    Path("jobs").write_text("dash -c 'sleep 202 &> log'\n")
+    Path("jobs").write_text("sleep 202 &\n")
     complaints = lab.run("batch", "jobs").stderr
     assert "line 1: killed what the job left running: sleep 202" in complaints
-    assert "write `> FILE 2>&1`" in complaints
 
 
 def test_background_work_that_ends_soon_is_waited_for(lab):
@@ -181,7 +184,7 @@ def test_background_work_that_ends_soon_is_waited_for(lab):
 def test_what_leaves_by_setsid_always_survives(lab):
     Path("job").write_text("until [ -e all.open ]; do sleep 0.1; done; echo >> survivors\n")
     for _ in range(10):
-        done = lab.run("run", *SEAT, "--", "sh", "-c", "setsid sh job >/dev/null 2>&1 &")
+        done = lab.run("run", "--", "sh", "-c", "setsid sh job >/dev/null 2>&1 &")
         assert done.stderr == ""
     Path("survivors").touch()
     let_end("all")
@@ -221,7 +224,7 @@ def test_a_standby_takes_over_a_running_job_and_keeps_it_charged(cluster, ssh, w
     for _ in cluster.ports:
         cluster.start_chooser("counters: {vcs: 1}")
     cluster.start_reporter("a", "cpus=999", fake=False)
-    run = cluster.spawn("run", *SEAT, "--ssh", ssh, "--", *gated("j", STUBBORN))
+    run = cluster.spawn("run", *SEAT, "--grace", 1, "--ssh", ssh, "--", *gated("j", STUBBORN))
     job_id, pid, _ = started("j")
     cluster.chooser.kill()
     client = cluster.client()

@@ -3,10 +3,10 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from schedload._jobs.batch.backlog import Task
 
 from schedload._jobs.batch.precheck import first_problem
 from schedload._model.errors import NoMatchError
+from tests.jobs.tasks import numbered
 
 HOSTS = [{"cpus": 8, "mem": 500}, {"cpus": 2, "mem": 1000, "gpus": 1, "vcs": 2}]
 
@@ -21,7 +21,7 @@ def fits(request):
 
 def check(requests):
     """The index of the request that is reported, and the number of questions that took."""
-    tasks = [Task(number, one) for number, one in enumerate(requests)]
+    tasks = [numbered(number, one) for number, one in enumerate(requests)]
     asked = []
 
     def problem_of(task):

@@ -73,7 +73,7 @@ def test_named_files_are_compared_and_the_agreed_ones_delivered(remote, work):
     assert quorum(remote, job, "--compare", "bin/x").stdout == "a\n"
     assert (work / "bin/x").read_text().split() == [str(n) for n in range(1, 100000)]
     assert os.access(work / "bin/x", os.X_OK)
-    assert ((work / "log").read_text(), marked(remote)) == ("a\n", ["b"])
+    assert ((work / "log").exists(), marked(remote)) == (False, ["b"])
     folders = set((work / "folders").read_text().split())
     assert len(folders) == 3
     assert not any(map(os.path.exists, folders))

@@ -38,7 +38,7 @@ def test_streams_stay_apart_and_a_status_of_255_is_the_jobs(one):
 
 
 def test_the_job_sees_its_directory_its_slot_and_only_the_variables_passed(one, work):
-    words = ["--env", "PASSED", "--env", "SET=a=b", "--cpus", 2, "--hold-key", "k"]
+    words = ["--no-env-all", "--env", "PASSED", "--env", "SET=a=b", "--cpus", 2, "--hold-key", "k"]
     show = "import os, json; print(json.dumps([os.getcwd(), dict(os.environ)]))"
     env = {"PASSED": "x y\n", "PRIVATE": "1"}
     cwd, seen = json.loads(one.run("run", *words, "--", sys.executable, "-c", show, env=env).stdout)
@@ -146,7 +146,9 @@ def test_outcomes_are_recorded_and_a_time_limit_kills_a_job_that_ignores_term(on
     one.run("run", "--app", "sim", "--", "true")
     assert records(one)["a", "sim"]["run_time"] > 0
     job = "trap '' TERM; sleep 600"
-    done = one.run("run", "--app", "sim", "--timeout", 0.2, "--", "sh", "-c", job, status=124)
+    done = one.run(
+        "run", "--app", "sim", "--timeout", 0.2, "--grace", 0.1, "--", "sh", "-c", job, status=124
+    )
     assert "time limit" in done.stderr
     record = records(one)["a", "sim"]
     assert (record["ok"], record["failed"]) == (1, 1)
@@ -250,10 +252,10 @@ def test_a_bound_job_has_the_cpus_granted(remote):
     assert len(json.loads(remote.run("run", "--bind", "--", *job).stdout)) == 1
 
 
-def test_the_hold_is_attached_to_the_jobs_first_process(remote):
+def test_the_hold_is_attached_to_the_jobs_runner(remote):
     remote.add_host("a", 4)
     hold = remote.client().hold()
-    first = int(hold.run("echo $$", shell=True, capture_output=True).stdout)
+    first = int(hold.run("echo $PPID", shell=True, capture_output=True).stdout)
     assert hold._owned.slots[0]["pid"] == first
 
 

@@ -1,4 +1,4 @@
-"""Batches of short jobs, which skip the queue and are prepared ahead. Nothing else may differ."""
+"""Batches of short jobs, which are picked for and started in rounds. Nothing else may differ."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.daemons import PATIENCE, eventually
@@ -42,7 +43,7 @@ def test_each_runs_where_the_chooser_says_and_no_licence_is_oversold(cluster, ss
     ssh = script(work.parent / "hop", f'exec {ssh} "$1" "export REALLY=$1; $2"')
     job = "echo + >> seats; echo $SCHEDLOAD_JOB_ID $SCHEDLOAD_HOST $REALLY >> ran; echo - >> seats"
     counting(150, job)
-    cluster.run("batch", "jobs", "--use", "vcs", "--ssh", ssh)
+    cluster.run("batch", "jobs", "--use", "vcs", "--ssh", ssh, "--no-env-all")
     hosts = {
         row["id"]: row["hostnames"] * 2 for row in cluster.client().history() if row["started"]
     }
@@ -65,7 +66,7 @@ def test_one_that_follows_short_ones_is_cancelled_through_its_reporter(lab):
     write_jobs(*["true"] * 60, gated("last")[-1])
     batch = lab.spawn("batch", "jobs", "--max-jobs", 1)
     job_id, pid, _ = started("last")
-    # Had the batch not named the reporter to the wrapper, only a login could end the job.
+    # Had the batch not named the reporter to the runner, only a login could end the job.
     lab.run("cancel", job_id, "--ssh", "false")
     assert have_ended([pid]) and lab.row(job_id)["reason"] == "cancelled"
     assert batch.wait(PATIENCE) == 1
@@ -79,21 +80,21 @@ def test_a_syntax_error_is_in_the_jobs_output(remote):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_a_job_that_ended_before_its_wrapper_looked_is_not_repeated(remote, number):
+def test_a_job_that_ended_before_its_runner_looked_is_not_repeated(remote, number):
     remote.add_host("a", 2)
     write_jobs("echo $PPID $$ > pids; until [ -e go ]; do sleep 0.05; done; echo x >> ran")
     batch = remote.spawn("batch", "jobs")
-    wrapper, job = map(int, eventually(lambda: words_in("pids")))
-    os.kill(wrapper, signal.SIGSTOP)
+    runner, job = map(int, eventually(lambda: words_in("pids")))
+    os.kill(runner, signal.SIGSTOP)
     try:
         Path("go").touch()
         eventually(lambda: have_ended([job]))
         batch.send_signal(number)
-        time.sleep(0.5)  # For the news to reach the wrapper's stdin.
+        time.sleep(0.5)  # For the news to reach the runner's stdin.
     finally:
-        os.kill(wrapper, signal.SIGCONT)
+        os.kill(runner, signal.SIGCONT)
     batch.wait(PATIENCE)
-    eventually(lambda: have_ended([wrapper]))
+    eventually(lambda: have_ended([runner]))
     remote.run("batch", "jobs", "--resume")
     assert words_in("ran") == ["x"]
 
@@ -167,8 +168,8 @@ def test_max_failures_and_a_cancel_stop_it(lab):
 def test_cancelling_one_job_of_a_login_spares_the_others(lab):
     write_jobs(*(gated(name)[2] for name in ("one", "two")))
     batch = lab.spawn("--json", "batch", "jobs")
-    (job_id, _, wrapper), (_, _, other) = started("one"), started("two")
-    assert wrapper == other
+    (job_id, _, runner), (_, _, other) = started("one"), started("two")
+    assert psutil.Process(runner).ppid() == psutil.Process(other).ppid()
     lab.run("cancel", job_id)
     let_end("two")
     summary = json.loads(batch.communicate(timeout=PATIENCE)[0])

@@ -163,7 +163,7 @@ async def test_pools_shares_and_track_records_get_panes(cluster):
     cluster.add_host("a", pool="all")
     cluster.add_host("b", 8, pool="lab")
     client = cluster.client()
-    for host, outcome in [("a", "ok")] * 12 + [("b", "failed")]:
+    for host, outcome in [("a", "ok")] * 12 + [("b", "failed")] * 3:
         client.hold(host=host, app="vcs").release(outcome, 1)
     async with rtop(client) as viewer:
         await viewer.sees("5 Pools  6 Shares  7 Health", "1 failing", r"\nb .* vcs: \w")

@@ -21,7 +21,7 @@ from schedload._jobs.batch.file_batch import Failure, FileBatch, LineTask, Tally
 from schedload._jobs.batch.job_file import Line, read_job_file, shown_as
 from schedload._jobs.batch.job_log import MESSAGES, JobLog
 from schedload._jobs.batch.precheck import check_possible
-from schedload._jobs.job import Context, Job, current_directory, read_timing, warn
+from schedload._jobs.job import Context, Job, current_directory, parse_warning, read_timing, warn
 from schedload._jobs.single import own_dispatcher
 from schedload._jobs.wrapper.job_io import log_sum
 from schedload._model.errors import UsageError
@@ -175,7 +175,8 @@ def batch(call: Call) -> int:
     filename = shown_as(call.argument)
     context, lines = call.job_context(), read_job_file(call.argument)
 
-    read_timing(get("timeout") or FOREVER, get("grace"), get("signal"))  # No line is at fault.
+    if "signal" in call.values:
+        parse_warning(get("signal"), "--signal")  # No line is at fault for this.
 
     ended: EndedSubmission = {"id": new_id(), "command": filename[:MAX_TEXT]}
     background = Background(call, ended["id"]) if get("detach") else None
