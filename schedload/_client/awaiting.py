@@ -87,6 +87,7 @@ _STEPS: dict[str, Callable[..., Awaitable[Any]]] = {
     "sleep": anyio.sleep,
     # anyio's own threads are limited to 40, and none starts for a task that is cancelled.
     "off_loop": lambda function: result_of(in_thread(function)),
+    "result_of": result_of,
 }
 
 

@@ -49,6 +49,7 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "exchange": _exchange,
     "sleep": sleep,
     "off_loop": lambda function: function(),
+    "result_of": lambda future: future.result(),
 }
 
 

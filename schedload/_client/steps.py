@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from schedload._model.addresses import Address
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
     from ssl import SSLContext
 
 
@@ -46,3 +47,9 @@ def sleep(seconds: float) -> Step[None]:
 def off_loop(function: Callable[[], T]) -> Step[T]:
     """Call a function that blocks, as those that use ssh do. Cancelling leaves it running."""
     return (yield "off_loop", (function,))
+
+
+@coroutine
+def result_of(future: Future[T]) -> Step[T]:
+    """Wait for what another thread is doing. Cancelling leaves it running."""
+    return (yield "result_of", (future,))

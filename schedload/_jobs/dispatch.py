@@ -23,13 +23,15 @@ from schedload._model.errors import JobCancelled, UnavailableError
 # A job costs two files, at times a connection, and on a host of its own three pipes.
 DESCRIPTORS_A_JOB = 8
 # Beyond its grace, a job that is stopped is waited for this long. Its host may be silent.
-STOPPING_SECONDS = 10
+_STOPPING_SECONDS = 10
+# The same, for one that has been killed.
+KILLING_SECONDS = 3
 _PAUSE_SECONDS = 0.5
 _MOST_REMEMBERED = 10_000
 
 
 class Dispatcher:
-    """One thread calls `run`, and all else. Other threads use `loop.post`. Close it.
+    """Its `thread` calls `run`, and all else. Other threads use `loop.post`. Close it.
 
     At most `at_once` tasks that have a `number` wait in the chooser's queue or run.
     """
@@ -50,11 +52,11 @@ class Dispatcher:
         self._was_in_line = False
         self._said: set[str] = set()
         self._with_lost_holds: set[Attempt] = set()
-        self._thread: threading.Thread | None = None
+        self.thread = threading.current_thread()
+        self.is_closed = threading.Event()
         self.loop.later(1, self._tick)
 
     def run(self, goes_on: Callable[[], object]) -> None:
-        self._thread = threading.current_thread()
         while goes_on():
             due = self.holds.keep_up()
             self.logins.flush()
@@ -62,9 +64,9 @@ class Dispatcher:
 
     def close(self) -> None:
         """Jobs that still run are ended by their runners, unless they are detached."""
-        self._thread = None
         self.logins.close()
         self.loop.close()
+        self.is_closed.set()
 
     # Tasks
 
@@ -146,11 +148,24 @@ class Dispatcher:
         """For any thread. In the dispatcher's own it cannot wait."""
         is_done = threading.Event()
         self.loop.post(partial(self.stop, task, is_done.set))
-        if self._thread not in (None, threading.current_thread()):
-            is_done.wait(task.job.timing.grace + STOPPING_SECONDS)
+        self.await_end(task, is_done, task.job.timing.grace)
 
-    def _forget(self, task: Task) -> None:
-        for then in self.tasks.pop(task):
+    def await_end(self, task: Task | None, has_ended: threading.Event, grace: float) -> None:
+        """Of a job that has been stopped, or of all. A Ctrl-C meanwhile ends them at once."""
+        if self.is_closed.is_set() or self.thread is threading.current_thread():
+            return
+        try:
+            has_ended.wait(grace + _STOPPING_SECONDS)
+        except KeyboardInterrupt:
+            self.loop.post(partial(self.signal, task, signal.SIGKILL))
+            has_ended.wait(KILLING_SECONDS)
+            raise
+
+    def _forget(self, task: Task, last: Attempt | None = None) -> None:
+        watchers = self.tasks.pop(task)
+        if last:
+            task.done(last)
+        for then in watchers:
             then()
         if not self.tasks:  # The user may mend what was wrong before the next job.
             self._said.clear()
@@ -218,8 +233,7 @@ class Dispatcher:
             if isinstance(copy.problem, StartError):
                 self._warn_once(copy.problem)
         if verdict is Verdict.DONE:
-            task.done(attempt)
-            self._forget(task)
+            self._forget(task, attempt)
         elif verdict is Verdict.AGAIN:
             self._queue(task)
         elif task.number is None:

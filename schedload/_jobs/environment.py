@@ -48,7 +48,10 @@ _LIMITS = {name: getattr(resource, name) for name in dir(resource) if name.start
 
 def local_login(here: Variables) -> Variables:
     """What stands for a login's environment, for a job on this machine."""
-    return matching(here, OF_A_LOGIN) | {b"PATH": _LOGIN_PATH}
+    login = matching(here, OF_A_LOGIN) | {b"PATH": _LOGIN_PATH}
+    for name in matching(login, b"CUDA_*") if b"SCHEDLOAD_JOB_ID" in here else ():
+        del login[name]  # We set these for the enclosing job.
+    return login
 
 
 def _for_an_inner_make(here: Variables) -> Variables:

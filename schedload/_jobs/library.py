@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import signal
 import subprocess
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent import futures
 from functools import partial
 from time import monotonic
@@ -17,7 +15,6 @@ from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold
 from schedload._client.requests import check_names
 from schedload._jobs.attempt import job_request
-from schedload._jobs.backlog import entry_of
 from schedload._jobs.command import Command, CompletedJob
 from schedload._jobs.submitted import JobFuture, Submission, Submitted
 from schedload._model import keywords
@@ -77,42 +74,25 @@ def submit(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> JobFuture:
     task.kind = repr(kind), task.job.timing.timeout
     if "wait" in request:
         task.deadline = monotonic() + request["wait"]
-    try:
-        entry_of(task)  # What the backlog could not read is refused now.
-        jobs.add(task, is_numbered=True)
-    except BaseException:
-        task.close()
-        raise
+    jobs.add(task, is_numbered=True)
     return task.future
 
 
-async def follow(jobs: Submitted, task: Submission, until: Callable[[], T]) -> T:
-    """Start a task, and call `until`, which blocks. If that is interrupted, first end the job."""
+async def follow(jobs: Submitted, task: Submission, until: futures.Future[T]) -> T:
+    """Start a task, and wait for `until`. If that is interrupted, first end the job."""
+    jobs.add(task)
     try:
-        if threading.current_thread() is jobs.thread:
-            raise UsageError("a callback of a submitted job cannot wait for a job; use submit")
-        jobs.add(task)
+        return await steps.result_of(until)
     except BaseException:
-        task.close()
-        raise
-    try:
-        return await steps.off_loop(until)
-    except BaseException:
-        if not task.future.cancel():  # It has ended, and this is its own error.
-            raise
-        try:
+        if task.future.cancel():  # Otherwise it has ended, and this is its own error.
             await steps.off_loop(partial(task.dispatcher.stop_and_wait, task))
-        except KeyboardInterrupt:  # A second Ctrl-C ends it at once.
-            task.dispatcher.loop.post(partial(task.dispatcher.signal, task, signal.SIGKILL))
-            futures.wait([task.future], 1)
-            raise
         raise
 
 
 async def run(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> CompletedJob:
     check_names(given, _JOB_KEYWORDS)
     task = _submission(jobs.api, argv, given)
-    return await follow(jobs, task, task.future.result)
+    return await follow(jobs, task, task.future)
 
 
 async def slot_to_run_in(
@@ -136,4 +116,4 @@ async def run_on_hold(
     slot = await slot_to_run_in(jobs.api, hold, rank)
     task = Submission(Command(jobs.api, argv, **options), {})
     task.given_hold = slot
-    return await follow(jobs, task, task.future.result)
+    return await follow(jobs, task, task.future)

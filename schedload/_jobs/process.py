@@ -6,7 +6,6 @@ import io
 import os
 import signal
 import subprocess
-import threading
 from collections.abc import Sequence
 from concurrent import futures
 from contextlib import suppress
@@ -38,10 +37,9 @@ class Piped(Submission):
         command.job = command.job._replace(is_awaited=True)
         super().__init__(command, {})
         self.bufsize: int = options.get("bufsize", -1)
-        self.pid = 0
-        # Set once its command has started, or never will.
-        self._has_started = threading.Event()
-        self.future.add_done_callback(lambda _: self._has_started.set())
+        # Its command's PID, once that has started.
+        self.pid: futures.Future[int] = futures.Future()
+        self.future.add_done_callback(self._note_no_start)
         # The caller's ends of the pipes, and ours.
         self.pipes: dict[str, io.FileIO] = {}
         self._ours: list[io.FileIO] = []
@@ -62,14 +60,12 @@ class Piped(Submission):
         self._ours.append(ours)
         return ours
 
-    def await_start(self) -> None:
-        self._has_started.wait()
-        if self.future.done() and not self.pid:
-            self.future.result()
+    def _note_no_start(self, _: object) -> None:
+        if not self.future.cancelled() and not self.pid.done():
+            self.pid.set_exception(self.future.exception())
 
     def started(self, attempt: Attempt) -> None:
-        self.pid = attempt.copies[0].pid
-        self._has_started.set()
+        self.pid.set_result(attempt.copies[0].pid)
 
     def done(self, attempt: Attempt) -> None:
         if self.pipes.keys() - {"stdin"}:
@@ -89,7 +85,7 @@ async def start(jobs: Submitted, hold: OwnedHold, argv: Argv, **options: Any) ->
     own = {name: value for name, value in options.items() if name not in ("rank", "bufsize")}
     task = Piped(Command(jobs.api, argv, **own), options)
     task.given_hold = slot
-    await follow(jobs, task, task.await_start)
+    await follow(jobs, task, task.pid)
     return task
 
 
@@ -101,7 +97,7 @@ class BaseProcess:
         self.args = task.command.argv
         self.hostname, self.job_id = task.future.hostname or "", task.future.job_id
         # On its host.
-        self.pid = task.pid
+        self.pid = task.pid.result()
 
     @property
     def returncode(self) -> int | None:

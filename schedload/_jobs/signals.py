@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from schedload._jobs.dispatch import Dispatcher
+from schedload._jobs.dispatch import KILLING_SECONDS, Dispatcher
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _DEFAULT_WINDOW = os.terminal_size((80, 24))
-# After a second Ctrl-C, jobs are waited for this long. A silent host ends its own later.
-_KILLING_SECONDS = 3
 
 
 class Forwarding:
@@ -57,7 +55,7 @@ class Forwarding:
             dispatcher.call_off_all()
         dispatcher.signal(None, signal.SIGKILL if is_urgent else number)
         if is_urgent:
-            dispatcher.loop.later(_KILLING_SECONDS, partial(self._handle, signal.SIGINT, None))
+            dispatcher.loop.later(KILLING_SECONDS, partial(self._handle, signal.SIGINT, None))
 
 
 def window_size() -> os.terminal_size:

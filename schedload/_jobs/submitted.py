@@ -17,8 +17,9 @@ from typing import Any
 
 from schedload._client.api import ChooserApi
 from schedload._jobs.attempt import Attempt, Task
+from schedload._jobs.backlog import entry_of
 from schedload._jobs.command import Command, CompletedJob
-from schedload._jobs.dispatch import DESCRIPTORS_A_JOB, STOPPING_SECONDS, Dispatcher
+from schedload._jobs.dispatch import DESCRIPTORS_A_JOB, Dispatcher
 from schedload._jobs.streams import Merged, Streams
 from schedload._model.endings import Ending
 from schedload._model.errors import NoHostError, RefusedError, UsageError
@@ -110,7 +111,6 @@ class Submitted:
         self._unsettled: dict[Submission, None] = {}
         self._with_numbers = self._count = 0
         self._dispatcher: Dispatcher | None = None
-        self.thread: threading.Thread | None = None
         self._is_closed = False
 
     @property
@@ -119,10 +119,25 @@ class Submitted:
         return self._pid != os.getpid()
 
     def add(self, task: Submission, *, is_numbered: bool = False) -> None:
-        """A task that `is_numbered` waits its turn in the backlog."""
+        """A task that `is_numbered` waits its turn in the backlog. A refused one is closed."""
+        try:
+            if is_numbered:
+                entry_of(task)  # What the backlog could not read is refused now.
+            self._accept(task, is_numbered=is_numbered)
+        except BaseException:
+            task.close()
+            raise
+        task.future.add_done_callback(partial(self._note_if_cancelled, task))
+
+    def _accept(self, task: Submission, *, is_numbered: bool) -> None:
         with self._lock:
             if self._is_closed or self.api.choosers.is_closed:
                 raise UsageError("this Client is closed")
+            is_in_a_callback = (
+                self._dispatcher and self._dispatcher.thread is threading.current_thread()
+            )
+            if is_in_a_callback and not is_numbered:
+                raise UsageError("a future's callback cannot wait for a job; use submit")
             if is_numbered and task.command.file_count > self._files_left:
                 raise RefusedError(
                     "too many submitted jobs have files open; wait for some, raise `ulimit -n`,"
@@ -131,10 +146,10 @@ class Submitted:
             if not self._dispatcher:
                 at_once = max(1, self._descriptors // DESCRIPTORS_A_JOB)
                 self._dispatcher = Dispatcher(self.api, at_once)
-                self.thread = threading.Thread(
+                self._dispatcher.thread = threading.Thread(
                     target=self._run, args=(self._dispatcher,), name="schedload jobs", daemon=True
                 )
-                self.thread.start()
+                self._dispatcher.thread.start()
             if is_numbered:
                 self._count += 1
                 self._with_numbers += 1
@@ -143,7 +158,6 @@ class Submitted:
             task.dispatcher, task.owner = self._dispatcher, self
             self._unsettled[task] = None
             task.dispatcher.loop.post(partial(self._admit, task))
-        task.future.add_done_callback(partial(self._note_if_cancelled, task))
 
     def wait(self) -> None:
         """Until every job of `submit` has ended, those that callbacks submit included."""
@@ -157,8 +171,8 @@ class Submitted:
             return
         with self._lock:
             self._is_closed, unsettled = True, list(self._unsettled)
-            thread, dispatcher = self.thread, self._dispatcher
-        if not (thread and dispatcher):
+            dispatcher = self._dispatcher
+        if not dispatcher:
             return
         for task in reversed(unsettled):  # Or each would make way for the next.
             if task.number is None:
@@ -166,9 +180,8 @@ class Submitted:
             else:
                 task.future.cancel()
         dispatcher.loop.post(lambda: None)
-        if thread is not threading.current_thread():
-            grace = max((task.job.timing.grace for task in unsettled), default=0)
-            thread.join(grace + STOPPING_SECONDS)
+        grace = max((task.job.timing.grace for task in unsettled), default=0)
+        dispatcher.await_end(None, dispatcher.is_closed, grace)
 
     def _note_if_cancelled(self, task: Submission, future: futures.Future[Any]) -> None:
         if future.cancelled():
@@ -194,7 +207,7 @@ class Submitted:
             assert self._dispatcher
             if self._unsettled or (self._dispatcher.logins and not self._is_closed):
                 return True
-            self._dispatcher = self.thread = None
+            self._dispatcher = None
             return False
 
     def is_unsettled(self, task: Submission) -> bool:

@@ -17,8 +17,8 @@ groups:
     --wait=
   slot: $login --bind --gpu-mem= --gpu-model= --gpu-shared --gpus= --max-jobs= --use=
   picking: $slot --count= --distinct --hold-key= --jobs-running= --same=
-  starting: --cwd= --env-all --env= --ssh= --timeout=
-  connection: dhost env port ssh timeout tls_ca token token_file
+  starting: --cwd= --env-all --env= --grace= --signal= --ssh= --timeout=
+  connection: dhost env env_all port ssh timeout tls_ca token token_file
   selection: allow_reserved classes host match mine pool
   part:
     $selection bind count cpus distinct favor_host gpu_mem gpu_model gpu_shared gpus hold_load
@@ -27,8 +27,8 @@ groups:
     account allow_none app comment group hold_key hold_load hold_time platform priority size sticky
     wait
   request: $part $hold
-  process: cwd encoding env errors shell ssh stderr stdin stdout text
-  job: $process capture_output check input timeout
+  process: cwd encoding env env_all errors grace shell ssh stderr stdin stdout text
+  job: $process capture_output check input signal timeout
   calls:
     best best_or_none cancel capacity classes close cmnd_comment counters cpus drain explain
     fixed_load forget get_host gpus history hold hold_release hold_renew holds hostnames hosts
@@ -77,10 +77,11 @@ commands:
     -t
   rschedule shell: $slot $general $starting -X
   rschedule batch:
-    $slot $general $starting --detach --max-failures= --output-dir= --resume --retries= --shell=
+    $slot $general $starting --detach --max-failures= --output-dir= --restart --resume --retries=
+    --shell=
   rschedule ssh_config: $login $general
   rschedule ps: $general $selecting --csv --user=
-  rschedule cancel: $general --ssh=
+  rschedule cancel: $general --grace= --signal= --ssh=
   rschedule wait: $general
   rschedule logs: $general --follow --ssh=
   rschedule history: $general --app= --csv --events --host= --since= --until= --user=
@@ -186,7 +187,7 @@ library:
   AsyncClient.aclose():
   Client.best(), AsyncClient.best(): $request
   Client.best_or_none(), AsyncClient.best_or_none(): $request
-  Client.cancel(), AsyncClient.cancel(): ... ssh
+  Client.cancel(), AsyncClient.cancel(): ... grace signal ssh
   Client.capacity(), AsyncClient.capacity(): $request
   Client.classes(), AsyncClient.classes(): $selection
   Client.close(), AsyncClient.close():
@@ -273,8 +274,9 @@ json:
   DELETE holds/{key} -> 200: OBJECT jobs released
   rschedule batch:
     OBJECT failed failures failures.command failures.host failures.line failures.name
-    failures.output failures.status jobs log ok unfinished
+    failures.output failures.status jobs log ok skipped unfinished
   joblog.jsonl:
+    (runner) (runner.address) (runner.born) (runner.namespace) (runner.pid) (runner.uid)
     ARRAY command copy elapsed event format host id line name outcome output status time version
   rschedule run --detach: OBJECT id log
   POST jobs/{id}/cancel -> 200: OBJECT

@@ -79,7 +79,7 @@ def test_the_wrapper_is_written_for_old_pythons_and_imports_nothing_of_ours():
     nodes = [node for tree in trees for node in ast.walk(tree)]
     names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     names |= {one.name for node in nodes if isinstance(node, ast.Import) for one in node.names}
-    names = {name for name in names if not name.startswith(wrapper.__name__)}
+    names = {name.partition(".")[0] for name in names if not name.startswith(wrapper.__name__)}
     assert "select" in names
     assert names <= sys.stdlib_module_names - {"__future__"}
 

@@ -250,19 +250,23 @@ def resumed(folder, lines, text, receipt):
     (folder / "joblog.jsonl").write_text(text)
     (folder / ".4.1.ended").write_bytes(receipt)
     with closing(JobLog(folder, resume=True)) as log:
+        for start in filter(None, map(log.unseen_try, lines)):
+            log.settle(start)
         return [[(one.outcome, one.status) for one in log.earlier_ends(line)] for line in lines]
 
 
 @each_release
 def test_a_job_log_and_its_receipt_open_whole(tmp_path, lines, release, said):
     text, receipt = (DATA / release / "joblog.jsonl").read_text(), DATA / release / "receipt"
+    if release == "1.0.0":  # Its jobs had no names.
+        lines = [line._replace(options={}) for line in lines]
     assert resumed(tmp_path, lines, text, receipt.read_bytes()) == OUTCOMES
     assert not said() and not (tmp_path / ".4.1.ended").exists()
 
 
 def test_a_job_log_is_written_as_the_release_wrote_it(tmp_path, lines):
     with closing(JobLog(tmp_path, resume=False)) as log:
-        start = log.started(lines[2], "a", log.new_output(lines[2]), "t5t77mqrqv.3")
+        start = log.started(lines[2], "a", "bad.1", "t5t77mqrqv.3")
         log.ended(start, "failed", Ending(b"3 0.001 itself"))
     sample = (DATA / "1.1.0/joblog.jsonl").read_text().splitlines()
     written, wanted = (
@@ -280,6 +284,7 @@ def test_a_damaged_line_is_named_and_kept_and_costs_no_other(tmp_path, lines, nu
         assert is_optional or (f"line {number} of" in message and key in message), text
         assert found[:2] + found[3:] == OUTCOMES[:2] + OUTCOMES[3:]
         is_needed = key in ("", "decoded", "event", "command", "copy", "output", "outcome")
+        is_needed |= key in ("name", "status")
         assert found[2][0][0] == ("interrupted" if number == 6 and is_needed else "failed")
         assert (tmp_path / "joblog.jsonl").read_text().startswith(text)
 
