@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 
@@ -71,6 +72,14 @@ def _lines(jobs):
     return "".join(f"/bin/true {number}\n" for number in range(jobs))
 
 
+def _sockets_of(pid):
+    """Less the pair that wakes its thread. psutil's way to count them would slow the jobs."""
+    with suppress(OSError):
+        links = (str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir())
+        return sum(link.startswith("socket:") for link in links) - 2
+    return 0
+
+
 def _watched(argv, folder, env):
     """A submitter's seconds from start to exit, and its most threads and connections at once."""
     threads = connections = 0
@@ -81,7 +90,7 @@ def _watched(argv, folder, env):
         while child.returncode is None:
             with suppress(psutil.NoSuchProcess):
                 threads = max(threads, process.num_threads())
-                connections = max(connections, len(process.net_connections("tcp4")))
+                connections = max(connections, _sockets_of(child.pid))
             with suppress(subprocess.TimeoutExpired):
                 said = child.communicate(timeout=0.1)[0]
     seconds = time.perf_counter() - began

@@ -77,6 +77,7 @@ class Reporter:
             nursery.start_soon(report_gpus, partial(self._publish_gpus, lister))
             await nursery.start(self._supervisor.run)
             await nursery.start(self._machine.run)
+            self._supervisor.on_short_job = self._machine.note_short_job
             with trio.move_on_after(GPU_START_SECONDS):
                 await self._gpus_known.wait()
         self._measured.set()

@@ -16,7 +16,7 @@ import socket
 import struct
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,6 +109,8 @@ class _Followed:
 class Supervisor:
     def __init__(self, state: HostState, reporter_id: str, stored_path: Path) -> None:
         self._state = state
+        # Given the PID of a runner that has ended a job which no chooser had asked about.
+        self.on_short_job: Callable[[int], None] = lambda pid: None
         self._table = ProcessTable()
         self._endings = Endings(stored_path.with_name(stored_path.name + ".endings"))
         # The name is unique, because only one reporter at a time can use a stored file.
@@ -165,15 +167,16 @@ class Supervisor:
                 and (data := await peer.receive())
             ):
                 *lines, unfinished = (unfinished + data).split(b"\n")
-                for line in lines:
-                    self._handle(peer, line)
+                if [line for line in lines if self._handle(peer, line)]:
+                    self.on_short_job(pid)
                 await peer.send_all()
         for name in peer.jobs:
             if self._peers.get(name) is peer:
                 del self._peers[name]
         self._connections[uid] -= 1
 
-    def _handle(self, peer: _Peer, line: bytes) -> None:
+    def _handle(self, peer: _Peer, line: bytes) -> bool:
+        """Say whether it is the end of a short job."""
         verb, job, *report = line.split(b" ", 2)
         name = f"{peer.uid}/{job.decode('ascii')}"
         if verb == b"running" and len(line) < _LONGEST_LINE:
@@ -185,8 +188,11 @@ class Supervisor:
         elif verb == b"ended" and len(line) < _LONGEST_LINE:
             peer.jobs.discard(name)
             self._peers.pop(name, None)
+            is_short = name not in self._followed
             self._end(name, read_ending(Ending(b"".join(report)).record()))
             peer.unsent += b"noted %s\n" % job
+            return is_short
+        return False
 
     def _end(self, name: str, ending: CopyEnding) -> None:
         """An ending that no chooser has asked for is only kept. So a short job costs no report."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from sortedcontainers import SortedList
@@ -85,7 +86,7 @@ class Backlog:
 
     def first(self, count: int) -> list[Task]:
         """Of a backlog that is uniform."""
-        return [entry.task for alike in self._by_shape.values() for entry in alike[:count]]
+        return [entry.task for alike in self._by_shape.values() for entry in islice(alike, count)]
 
     def add(self, task: Task) -> None:
         entry = self._entries[task] = entry_of(task)

@@ -58,9 +58,8 @@ class Dispatcher:
 
     def run(self, goes_on: Callable[[], object]) -> None:
         while goes_on():
-            due = self.holds.keep_up()
             self.logins.flush()
-            self.loop.turn(due)
+            self.loop.turn(self.holds.keep_up())
 
     def close(self) -> None:
         """Jobs that still run are ended by their runners, unless they are detached."""
@@ -212,12 +211,13 @@ class Dispatcher:
         except OSError as error:
             return attempt.fail(error)
         attempt.is_opened = True
-        for warning in attempt.job.overridden(attempt.hold, attempt.copies[0].rank):
-            self._warn_once(warning)
+        if attempt.job.context.may_clash:
+            for warning in attempt.job.overridden(attempt.hold, attempt.copies[0].rank):
+                self._warn_once(warning)
         self.logins.go(attempt, streams)
 
     def release(self, attempt: Attempt) -> None:
-        self.logins.forget(attempt)
+        self.logins.let_go(attempt)
         if attempt.is_opened:
             attempt.task.ended(attempt)
         self.holds.release(attempt)
@@ -225,6 +225,7 @@ class Dispatcher:
     def conclude(self, attempt: Attempt) -> None:
         task, problem = attempt.task, attempt.problem
         del self._attempts[task]
+        self.logins.forget(attempt)
         if task.number is not None:
             task.was_in_line = self._was_in_line = self._was_in_line or task.was_in_line
         timeout, has_company = self._api.choosers.timeout, bool(self._attempts)

@@ -201,8 +201,6 @@ class Holds:
         started, granted = answer or ([None] * len(starts), [None] * len(picks))
         for attempt, its_answer in zip(starts, started, strict=True):
             attempt.confirmed(its_answer) if its_answer else self._confirm_singly(attempt)
-        for attempt in ends:
-            attempt.released() if answer else self._release_singly(attempt)
         used = {(one.hold.hostnames[0], one.runner) for one in granted if one}
         for host, its in runners.items():
             for runner in (one for index, one in enumerate(its) if (host, index) not in used):
@@ -210,6 +208,9 @@ class Holds:
                 runner.rest() if answer else runner.dismiss()
         for attempt, grant in zip(picks, granted, strict=True):
             self._take_grant(attempt, grant, runners, is_answered=bool(answer))
+        self._logins.flush()
+        for attempt in ends:
+            attempt.released() if answer else self._release_singly(attempt)
         if error:
             self._ended_at = -FOREVER
         if len(picks) > len(ends):

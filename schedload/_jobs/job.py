@@ -14,7 +14,7 @@ from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold
 from schedload._jobs import environment
 from schedload._jobs.wrapper import frames
-from schedload._jobs.wrapper.context import platform
+from schedload._jobs.wrapper.context import matching, platform
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief, format_duration, parse_duration, parse_time_limit
@@ -67,6 +67,8 @@ class Context(NamedTuple):
     login: tuple[tuple[bytes, bytes], ...]
     cwd: str
     variables: environment.Variables
+    # Whether a slot may set one of those too.
+    may_clash: bool
     frame: bytes
 
 
@@ -123,7 +125,8 @@ def _context(
         "limits": dict(limits),
     }
     login = tuple(environment.local_login(dict(here)).items())
-    return Context(ssh, login, cwd, variables, packed(sent))
+    may_clash = bool(matching(variables, environment.ONLY_BY_NAME + b"CUDA_*"))
+    return Context(ssh, login, cwd, variables, may_clash, packed(sent))
 
 
 def check_words(words: Iterable[str]) -> None:

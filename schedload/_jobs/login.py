@@ -47,6 +47,10 @@ class Runner:
         self._is_prepared = self._is_retired = False
         self.has_left = False
 
+    @property
+    def has_a_job(self) -> bool:
+        return self._job is not None
+
     def send(self, kind: int, body: bytes = b"") -> None:
         self._login.send(kind, body, self._number)
 
@@ -309,7 +313,10 @@ class _Login:
 
 
 class Logins:
-    """For each attempt call `prepare` or `assign`, perhaps `go`, and `forget`. Then `flush`."""
+    """For each attempt call `prepare` or `assign`, perhaps `go`, `let_go` and `forget`.
+
+    Frames wait for `flush`.
+    """
 
     def __init__(self, loop: Loop, here: str, warn: Warn, most: int) -> None:
         self.loop, self._here, self.warn, self._most = loop, here, warn, most
@@ -367,11 +374,15 @@ class Logins:
         for runner in self._working_on(attempt):
             runner.send(kind, body)
 
-    def forget(self, attempt: Attempt) -> None:
+    def let_go(self, attempt: Attempt) -> None:
         """A runner whose job never began leaves, which tells its reporter that the job is over."""
         for runner in self._working_on(attempt):
             runner.dismiss()
-        self._runners.pop(attempt, None)
+
+    def forget(self, attempt: Attempt) -> None:
+        for runner in self._runners.pop(attempt, ()):
+            if attempt.receipt and not runner.has_a_job:  # Its next job says as much.
+                runner.send(frames.NOTED, os.fsencode(attempt.receipt))
 
     def flush(self) -> None:
         while self.unflushed:

@@ -277,6 +277,7 @@ json:
     failures.output failures.status jobs log ok skipped unfinished
   joblog.jsonl:
     (runner) (runner.address) (runner.born) (runner.namespace) (runner.pid) (runner.uid)
+    (sizes)
     ARRAY command copy elapsed event format host id line name outcome output status time version
   rschedule run --detach: OBJECT id log
   POST jobs/{id}/cancel -> 200: OBJECT

@@ -153,6 +153,8 @@ class LoadMeter:
             if tree.fixed:
                 load = host_cpus if tree.fixed.load == EVERY_CPU else tree.fixed.load
                 fixed_load += load
+            elif tree.short_until and not tree.nearest_jobs():
+                continue  # The chooser counts these jobs by their holds.
             report_load += load
             # Only one job is charged for a tree, or the chooser would subtract its load twice.
             for job in tree.nearest_jobs()[:1]:

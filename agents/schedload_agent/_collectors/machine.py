@@ -45,6 +45,8 @@ _FACTS = Source("const", Rank.MEASURED, "machine")
 _LOAD, _ACTIVITY, _TABLE = (
     Source("dynamic", Rank.MEASURED, name) for name in ("load", "activity", "process table")
 )
+# A runner reports its short jobs four times a second.
+_SHORT_JOBS_SECONDS = 1
 
 
 class Machine:
@@ -109,8 +111,13 @@ class Machine:
         if self._meter.scope is not self._scope:
             self._meter.use_scope(self._scope, trio.current_time())
             return
-        for tree in self._meter.sample(trio.current_time()):
+        now = trio.current_time()
+        for tree in self._meter.sample(now):
             self._end(tree)
+        for tree in list(self._meter.forest.trees.values()):
+            if tree.short_until and tree.short_until < now:
+                tree.short_until = None
+                self._drop_if_unmarked(tree, still_running=False)
 
     def _publish_load(self) -> None:
         state = self._state
@@ -199,6 +206,12 @@ class Machine:
             # The job has usually just ended, so its load is not added to that of other processes.
             self._drop_if_unmarked(tree, still_running=False)
 
+    def note_short_job(self, runner: int) -> None:
+        """Its load would otherwise count twice: as that of its hold, and as another process's."""
+        if (root := self.table.process(runner)) and len(self._meter.forest.trees) < MAX_MARKS:
+            tree = self._tree_at(root, already_running=False, is_runner=True)
+            tree.short_until = trio.current_time() + _SHORT_JOBS_SECONDS
+
     async def fix_load(self, root: Process, fixed: FixedLoad | None) -> None:
         if fixed:
             _check_mark_limit(len(self._fixed_loads().keys() - {root.key}), "fixed loads")
@@ -234,13 +247,13 @@ class Machine:
     def _end(self, tree: Tree) -> None:
         for job in tree.jobs:
             del self._jobs[job]
-        tree.jobs, tree.fixed = [], None
+        tree.jobs, tree.fixed, tree.short_until = [], None, None
         self._drop_if_unmarked(tree, still_running=False)
         if tree.root in self._rows:
             self._publish_rows({key: row for key, row in self._rows.items() if key != tree.root})
 
     def _drop_if_unmarked(self, tree: Tree, *, still_running: bool) -> None:
-        if not tree.jobs and not tree.fixed:
+        if not (tree.jobs or tree.fixed or tree.short_until):
             self._exit_waits.pop(tree).cancel()
             self._meter.remove(tree, still_running=still_running)
         self._publish_load()

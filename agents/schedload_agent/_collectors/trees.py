@@ -31,6 +31,8 @@ class Tree:
         self.is_runner = is_runner
         self.jobs: list[str] = []
         self.fixed: FixedLoad | None = None
+        # While its runner's jobs are too short to be watched: when that is taken to be over.
+        self.short_until: float | None = None
         self.enclosing: Tree | None = None
         # Remembered, so that a process stays in the tree when its parent dies.
         self.members: set[ProcessKey] = {root}

@@ -38,10 +38,13 @@ _START = {
     "name": IfPresent(str),
     "runner": IfPresent(_RUNNER),
 }
-_END = {"outcome": str, "status": OrElse(OrNone(int), None), "elapsed": OrElse(OrNone(float), None)}
+_END = {
+    "outcome": str,
+    "status": OrElse(OrNone(int), None),
+    "elapsed": OrElse(OrNone(float), None),
+    "sizes": IfPresent([int]),
+}
 _ENTRY = OneOf("event", {"start": _START, "end": _START | _END})
-# The log is synced at most this often. A job's receipt is deleted only once its end is synced.
-_SYNC_SECONDS = 0.25
 
 
 class StartEntry(TypedDict):
@@ -80,8 +83,6 @@ class JobLog:
         self._ends: dict[Hashable, list[EarlierTry]] = defaultdict(list)
         # For each job, its last try if nobody has seen that end.
         self._unseen: dict[Hashable, StartEntry] = {}
-        self._unsynced: list[str] = []
-        self._sync_at = 0.0
         self._error: OSError | None = None
         # Where `restart` has put the earlier run.
         self.set_aside: Path | None = None
@@ -99,19 +100,7 @@ class JobLog:
             raise
 
     def close(self) -> None:
-        with self._file:
-            self._sync()
-
-    def _sync(self) -> None:
-        if self._unsynced:
-            os.fsync(self._file.fileno())
-        while self._unsynced:
-            self._remove_receipt(self._unsynced.pop())
-        self._sync_at = time.monotonic() + _SYNC_SECONDS
-
-    def _remove_receipt(self, output: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(self.receipt(output))
+        self._file.close()
 
     def _lock_and_load(self, *, resume: bool, restart: bool) -> None:
         try:
@@ -144,8 +133,22 @@ class JobLog:
         except UsageError as error:
             raise UsageError(f"cannot read {self.path}: {error}") from None
         for entry in filter(None, (entry for _, entry in entries)):
+            if "sizes" in entry and self._was_cut_short(entry):
+                entry["outcome"] = INTERRUPTED
             self._note(entry)
         return {entry["output"] for _, entry in entries if entry}
+
+    def _was_cut_short(self, end: Mapping[str, Any]) -> bool:
+        """As when the machine has crashed. A file that was changed or removed later was not."""
+        for size, path in zip(end["sizes"], self._files(end["output"]), strict=False):
+            with suppress(OSError):
+                status = os.stat(path)
+                if status.st_size < size and status.st_mtime <= end["time"] + 0.001:
+                    return True
+        return False
+
+    def _files(self, output: str) -> list[str]:
+        return [f"{self.output_path(output)}.{kind}" for kind in ("out", "err")]
 
     def _note(self, entry: Any) -> None:
         job = _identity(entry["command"], entry["copy"], entry.get("name"))
@@ -179,19 +182,22 @@ class JobLog:
         """A try that was not seen to end has gone. It counts only if all its output arrived."""
         self._unseen.pop(_identity(start["command"], start["copy"], start.get("name")), None)
         path = self.receipt(start["output"])
-        if start["event"] == "end":
-            self._remove_receipt(start["output"])
-            return
+        try:
+            if start["event"] == "start":
+                self._end_by_receipt(start, path)
+        except ValueError:
+            warn(f"the receipt {path} is damaged, so its job counts as interrupted")
+            self.ended(start, INTERRUPTED)
+        else:
+            Path(path).unlink(missing_ok=True)
+
+    def _end_by_receipt(self, start: StartEntry, path: str) -> None:
         try:
             ending = Ending(Path(path).read_bytes())
-            files = (f"{self.output_path(start['output'])}.{kind}" for kind in ("out", "err"))
-            sizes = zip(ending.sizes, files, strict=False)
+            sizes = zip(ending.sizes, self._files(start["output"]), strict=False)
             is_whole = all(size <= os.path.getsize(file) for size, file in sizes)
         except OSError:
             self.ended(start, INTERRUPTED)
-        except ValueError:
-            warn(f"the receipt {path} is damaged, so its job counts as interrupted")
-            self._append_end(start, INTERRUPTED, None)
         else:
             self.ended(start, ending.outcome if is_whole else INTERRUPTED, ending)
 
@@ -251,7 +257,7 @@ class JobLog:
         self._append(entry)
         return entry
 
-    def _append_end(self, start: StartEntry, outcome: str, ending: Ending | None) -> None:
+    def ended(self, start: StartEntry, outcome: str, ending: Ending | None = None) -> None:
         entry = {
             **start,
             "event": "end",
@@ -260,11 +266,7 @@ class JobLog:
             "status": ending and ending.status,
             "elapsed": ending and round(ending.elapsed, 3),
         }
+        if ending and any(ending.sizes):
+            entry["sizes"] = ending.sizes
         self._append(entry)
         self._note(entry)
-
-    def ended(self, start: StartEntry, outcome: str, ending: Ending | None = None) -> None:
-        self._append_end(start, outcome, ending)
-        self._unsynced.append(start["output"])
-        if time.monotonic() >= self._sync_at:
-            self._sync()

@@ -8,23 +8,23 @@ GREETING = b"\0schedload wrapper\0"
 
 # To a runner, with a marshalled dictionary. CONTEXT applies to every later job. PREPARE is answered
 # by READY or by a refusal. GO starts the job, and carries its settings if it was not prepared.
-CONTEXT, PREPARE, GO = range(1, 4)
-# To a runner, about its job. An empty INPUT ends the input. STOP may give a shorter grace.
-INPUT, WINDOW, SIGNAL, STOP, CLOSE, OUTPUT_TAKEN = range(4, 10)
-# To a runner, which then acts as if its submitter had gone.
-DISMISS = 10
+CONTEXT, PREPARE, GO = range(10, 13)
+# To a runner, about its job. An empty INPUT ends the input.
+INPUT, WINDOW, SIGNAL, STOP, CLOSE, OUTPUT_TAKEN = range(20, 26)
+# To a runner: this receipt is not needed; act as if the submitter had gone.
+NOTED, DISMISS = range(30, 32)
 # From a runner. UNFIT and NO_DIRECTORY are the refusals. STARTED is sent only if it was asked for.
-READY, UNFIT, NO_DIRECTORY, STARTED, INPUT_TAKEN, WARNING, EXIT = range(11, 18)
+READY, UNFIT, NO_DIRECTORY, STARTED, INPUT_TAKEN, WARNING, EXIT = range(40, 47)
 # From a runner: output. FILE names the file to which the FILE_DATA after it belong.
-STDOUT, STDERR, FILE, FILE_DATA = OUTPUT = range(18, 22)
+STDOUT, STDERR, FILE, FILE_DATA = OUTPUT = range(50, 54)
 # From a runner, before EXIT: it will take no other job; the job goes on without its submitter.
-RETIRED, GOES_ON = 22, 23
+RETIRED, GOES_ON = range(60, 62)
 # From a runner: a login has cancelled the job of this id before its go; it starts nothing more.
-CANCELLED, LEFT = 24, 25
+CANCELLED, LEFT = range(70, 72)
 # From the login process. KILLED is said of a runner once its job's processes have gone too.
-ALIVE, KILLED = 26, 27
+ALIVE, KILLED = range(80, 82)
 # Errands. Each is answered by DONE or UNFIT.
-CANCEL, READ, ENTER, DONE = range(28, 32)
+CANCEL, READ, ENTER, DONE = range(90, 94)
 
 CHUNK = 65536
 # A runner stops reading its job's output when this much is not yet taken.

@@ -59,6 +59,8 @@ class Job:
         self.io = JobIO(submitter)
         self.output_dir = self._bash = self.report = b""
         self._lacks_path = context.has_our_path and not settings["window"]
+        # A file that should have the report, if the submitter does not hear it.
+        self.receipt = b""
         # Its id, and its name at the reporter.
         self.id: bytes = settings["id"]
         self.name = b""
@@ -299,17 +301,12 @@ class Job:
         return words.encode() + b" %d %d %d %d" % (*place, *sizes)
 
     def _finish(self) -> float:
-        settings = self._settings
         self.io.finish()
         if self._code == 127 and self._lacks_path:
             self.io.warn(_PATH_HINT)
         self.report, self.is_over = self._report(), True
-        if settings["receipt"] and self._how in ("itself", "timeout"):
-            try:
-                with open(settings["receipt"], "wb", 0) as receipt:
-                    receipt.write(self.report + b"\n")
-            except OSError:
-                pass  # This host does not share the folder; EXIT still has the status.
+        if self._how in ("itself", "timeout"):
+            self.receipt = self._settings["receipt"]
         self._reporter.end(self.name, self.report)
         return NEVER
 

@@ -19,7 +19,37 @@ from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, NEVER, POLL_SECONDS, 
 # How long an ending is kept for a reporter that is away: of a detached job, and of another.
 _DETACHED_PATIENCE, _PATIENCE = 86400, 600
 _ORDER_SECONDS = 2
+_RECEIPT_SECONDS = 0.1
 _ENDINGS = {b"cancel": "cancelled", b"stop": "stopped"}
+
+
+class _Receipt:
+    """Tells a batch that resumes how a job ended, if its submitter has died without noting that."""
+
+    def __init__(self, path: bytes = b"", report: bytes = b"") -> None:
+        self.path, self._report, self._is_written = path, report, False
+        self.due = monotonic() + _RECEIPT_SECONDS if path else NEVER
+
+    @property
+    def is_pending(self) -> bool:
+        return self._is_written or self.due < NEVER
+
+    def write(self) -> None:
+        try:
+            if self.due < NEVER:
+                self.due, self._is_written = NEVER, True
+                with open(self.path, "wb", 0) as file:
+                    file.write(self._report + b"\n")
+        except OSError:
+            pass  # This host does not share the folder.
+
+    def withdraw(self) -> None:
+        is_written, self._is_written, self.due = self._is_written, False, NEVER
+        try:
+            if is_written:
+                os.unlink(self.path)
+        except OSError:
+            pass
 
 
 class Runner:
@@ -36,6 +66,7 @@ class Runner:
         # The job that is prepared or running, and the last that has ended.
         self._job: Job | None = None
         self._last: Job | None = None
+        self._receipt = _Receipt()
         self._is_dismissed = False
         # Logins that have cancelled the job, and wait for its end.
         self._cancellers: list[socket.socket] = []
@@ -47,7 +78,10 @@ class Runner:
             self._context = Context(marshal.loads(body))
         elif kind == frames.DISMISS:
             self._submitter.give_up()
+        elif kind == frames.NOTED and body == self._receipt.path:
+            self._receipt.withdraw()
         elif kind in (frames.PREPARE, frames.GO):
+            self._receipt.withdraw()  # The submitter has heard of the last job's end.
             try:
                 self._begin(kind, body)
             except Unfit as unfit:
@@ -123,7 +157,9 @@ class Runner:
     def _wait(self, until: float) -> None:
         submitter, job = self._submitter, self._job or self._last
         submitter.write()
-        until = min(until, self._reporter.keep_up())
+        if monotonic() >= self._receipt.due:
+            self._receipt.write()
+        until = min(until, self._receipt.due, self._reporter.keep_up())
         sources, sinks = job.io.descriptors if job else ([], [])
         sources += self._reporter.sources
         if submitter.is_open:
@@ -149,7 +185,7 @@ class Runner:
             return NEVER
         due = job.step()
         if job.is_over:
-            self._job, self._last = None, job
+            self._job, self._last, self._receipt = None, job, _Receipt(job.receipt, job.report)
             while self._cancellers:
                 self._answer(self._cancellers.pop())
             if job.output_dir:
@@ -187,6 +223,9 @@ class Runner:
         self._job, self._is_dismissed = None, True
         self._submitter.send(frames.LEFT)
         self._flush(0)
+        while self._receipt.is_pending and not self._is_alone:
+            self._wait(NEVER)
+        self._receipt.write()
         self._submitter.give_up()
         os.close(self._submitter.source)
         self._hand_over()
