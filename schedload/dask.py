@@ -18,9 +18,9 @@ from time import monotonic
 from typing import Any, Unpack
 
 from schedload._client.blocking import block
-from schedload._jobs.library import check_keywords
-from schedload._jobs.submitted import JobFuture
 from schedload._library.client import Client
+from schedload._library.jobs.calls import check_keywords
+from schedload._library.jobs.submitted import JobFuture
 from schedload._model import keywords
 from schedload._model.errors import Error, JobCancelled, NoMatchError
 from schedload._model.units import parse_duration

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from schedload._client import keyword_types
-from schedload._jobs.command import Command
+from schedload._library.jobs.command import Command
 from schedload._model import keywords
 
 ROOT = Path(__file__).parents[1]

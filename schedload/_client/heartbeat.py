@@ -82,8 +82,6 @@ class Heartbeat:
         self._tried = threading.Condition()
         self._holds: dict[str, OwnedHold] = {}
         self._pending: dict[int, str] = {}
-        # The jobs that some of those requests may start.
-        self._expected: dict[int, OwnedJob] = {}
         # `_changes` counts changes to the holds, and `_needed_for` is the serial at `_needed_at`.
         self._serial = self._changes = self._needed_for = self._tries = 0
         # Grants up to this serial may have expired, because no beat was sent for too long.
@@ -116,24 +114,15 @@ class Heartbeat:
                 threading.Thread(target=block, args=(self._run(),), name=name, daemon=True).start()
         return {**options, "hold_key": key, "session": self.session, "serial": serial}
 
-    def expect_job(self, serial: int, job: OwnedJob) -> None:
-        with self._lock:
-            self._serial += 1
-            job.start["serial"], self._expected[serial] = self._serial, job
-
     def abandon(self, serial: int) -> None:
         with self._lock:
             del self._pending[serial]
-            self._expected.pop(serial, None)
             self._changes += 1
 
-    def keep(
-        self, serial: int, options: Keywords, grant: Grant, *, has_job: bool = False
-    ) -> OwnedHold:
+    def keep(self, serial: int, options: Keywords, grant: Grant) -> OwnedHold:
         hold = OwnedHold(options, grant)
         with self._lock:
-            key, job = self._pending.pop(serial), self._expected.pop(serial, None)
-            hold.jobs = (job,) if job and has_job else ()
+            key = self._pending.pop(serial)
             self._changes += 1
             if replaced := self._holds.get(key):
                 replaced.is_lost = True
@@ -265,7 +254,6 @@ class Heartbeat:
             self._agreed = (lapses, self._choosers.failed_calls)
             holds, pending = dict(self._holds), list(self._pending.values())
             running = [job.start["id"] for hold in holds.values() for job in hold.jobs]
-            running += (job.start["id"] for job in self._expected.values())
             summary: Beat = {"pending": [*pending, *holds], "running": running}
             summary["serial"] = self._serial
         lost: set[str] = set()

@@ -25,7 +25,7 @@ class OwnedJob:
 class OwnedHold:
     __slots__ = (
         "key", "slots", "options", "confirmed_by", "is_lost", "is_released", "is_in_doubt",
-        "_is_exclusive", "_granted_at", "_renewed_at", "jobs",
+        "is_exclusive", "_granted_at", "_renewed_at", "jobs",
     )  # fmt: skip
 
     def __init__(self, options: dict[str, Any], grant: Grant) -> None:
@@ -39,7 +39,7 @@ class OwnedHold:
         self.is_in_doubt = False
         # Replaced and never changed in place, since other threads read it.
         self.jobs: tuple[OwnedJob, ...] = ()
-        self._is_exclusive = grant["exclusive"]
+        self.is_exclusive = grant["exclusive"]
         self._granted_at = self._renewed_at = monotonic()
 
     @property
@@ -55,7 +55,7 @@ class OwnedHold:
         claim: Any = {
             **self.options,
             "slots": self.slots,
-            "exclusive": self._is_exclusive,
+            "exclusive": self.is_exclusive,
             "age": monotonic() - self._granted_at,
             "renewed": monotonic() - self._renewed_at,
             "epoch": self.confirmed_by["epoch"],

@@ -30,6 +30,8 @@ class End(NamedTuple):
     # Those that are known, by rank.
     endings: Mapping[int, CopyEnding]
     results: list[JobResult]
+    # Whether the hold is the caller's, or is left to another job.
+    keeps_hold: bool
 
 
 async def start_job(api: ChooserApi, hold: OwnedHold, job: OwnedJob) -> Started:
@@ -77,15 +79,14 @@ async def _tell(api: ChooserApi, request: Message) -> None:
         await api.choosers.call(request, retry=False)
 
 
-async def end_job(api: ChooserApi, end: End, rank: int | None) -> None:
-    """With a `rank`, the job ran in that slot of the caller's hold. Otherwise release the hold."""
-    hold, job, endings, results = end
+async def end_job(api: ChooserApi, end: End) -> None:
+    hold, job, endings, results, keeps_hold = end
     if job:
         await _tell(api, end_frame(hold, job, endings))
         api.heartbeat.remove_job(hold, job)
-    if rank is not None:
+    if keeps_hold:
         if any(result["outcome"] == "unstarted" for result in results):
-            await _tell(api, {"op": "start_failed", "key": hold.key, "rank": rank})
+            await _tell(api, {"op": "start_failed", "key": hold.key, "rank": min(endings)})
     elif len(hold.slots) == 1 and results:
         await api.release(hold, results[0]["outcome"], results[0].get("elapsed"))
     else:

@@ -40,8 +40,8 @@ class State(Enum):
 
 class Event(Enum):
     GRANTED = auto()
-    # One call to the chooser has granted a hold and confirmed the job on an idle runner.
-    STARTED = auto()
+    # It is to run after another job, under that one's hold and on its runner.
+    FOLLOWS = auto()
     READY = auto()
     CONFIRMED = auto()
     FAILED = auto()
@@ -51,7 +51,7 @@ class Event(Enum):
 
 TRANSITIONS = {
     (State.WAITING, Event.GRANTED): State.PREPARING,
-    (State.WAITING, Event.STARTED): State.RUNNING,
+    (State.WAITING, Event.FOLLOWS): State.CONFIRMING,
     (State.WAITING, Event.FAILED): State.OVER,
     (State.PREPARING, Event.READY): State.CONFIRMING,
     (State.PREPARING, Event.FAILED): State.RELEASING,
@@ -184,6 +184,8 @@ class Attempt:
         # A file to which the runner writes the ending, in case the submitter has died.
         self.receipt: str | None = None
         self.is_opened = self.is_to_be_retried = False
+        # Whether its end leaves the hold to the caller, or to another job.
+        self.keeps_hold = bool(task.given_hold)
         self._problem: Exception | None = None
 
     def _move(self, event: Event) -> None:
@@ -205,6 +207,12 @@ class Attempt:
     @property
     def has_begun(self) -> bool:
         return any(copy.ending or copy.goes_on for copy in self.copies)
+
+    @property
+    def seconds_to_succeed(self) -> float:
+        """FOREVER, unless it has."""
+        ending = self.copies[0].ending
+        return ending.elapsed if isinstance(ending, Ending) and not ending.status else FOREVER
 
     @property
     def decisive(self) -> Copy:
@@ -232,16 +240,14 @@ class Attempt:
         ranks = [given[1]] if given else range(len(hold.slots))
         self.copies = [Copy(rank, hold.slots[rank]["host"]) for rank in ranks]
 
-    def granted(self, hold: OwnedHold, problem: Exception | None = None) -> None:
+    def granted(self, hold: OwnedHold) -> None:
         self._take(hold)
-        self._problem = problem
         self._move(Event.GRANTED)
 
-    def started(self, hold: OwnedHold, started: Started) -> None:
-        self._take(hold)
-        (self.owned,) = hold.jobs
-        self.copies[0].start, self.reporters = self.owned.start["copies"][0], started["reporters"]
-        self._move(Event.STARTED)
+    def follow(self, leader: Attempt) -> None:
+        self._take(leader.hold)
+        self.copies[0].start, self.keeps_hold = leader.copies[0].start, True
+        self._move(Event.FOLLOWS)
 
     def fail(self, problem: Exception) -> None:
         """It will not begin."""
@@ -269,7 +275,10 @@ class Attempt:
             self._count_a_failure()
             self._move(Event.ENDED)
 
-    def released(self) -> None:
+    def released(self, *, is_heard: bool) -> None:
+        """Its id is used up if it began, or if the chooser may think so."""
+        if self.task.number is not None and (self.has_begun or (self.owned and not is_heard)):
+            self.task.starts += 1
         self._move(Event.RELEASED)
 
     # Decisions
@@ -313,7 +322,9 @@ class Attempt:
                 endings[copy.rank] = {"reason": UNSTARTED}
             elif isinstance(copy.ending, Ending) and not copy.goes_on:
                 endings[copy.rank] = copy.ending.record()
-        return End(self.hold, self.owned, endings, self.task.reported(self.results()))
+        return End(
+            self.hold, self.owned, endings, self.task.reported(self.results()), self.keeps_hold
+        )
 
     def verdict(self, now: float, timeout: float, *, has_company: bool) -> Verdict:
         """What follows, once it is over. `timeout` is the client's, for a chooser that is away.
@@ -321,8 +332,6 @@ class Attempt:
         `has_company` says whether other jobs of the submitter wait or run.
         """
         task, problem = self.task, self.problem
-        if self.owned and task.number is not None:
-            task.starts += 1
         if task.is_called_off or (self.has_begun and not self.is_to_be_retried):
             return Verdict.DONE
         if self.has_begun:

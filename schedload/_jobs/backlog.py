@@ -18,6 +18,8 @@ from schedload._model import keywords
 
 IN_ORDER = 32
 MOST_WAITING = 128
+# These differ among jobs that are otherwise alike.
+_OWN = ("comment", "job", "size")
 _SHAPING = [row for row in keywords.TABLE if row.shapes]
 
 
@@ -61,6 +63,17 @@ def entry_of(task: Task) -> _Entry:
     return _Entry(priority, task.number or 0, shape, task)
 
 
+def may_follow(leader: Task, task: Task) -> bool:
+    """Whether the leader's hold and runner would do for this task too."""
+
+    def kind(one: Task) -> tuple[object, ...]:
+        job = one.job
+        asked = {name: value for name, value in one.request.items() if name not in _OWN}
+        return asked, one.avoid, job.context.ssh, job.context.login, job.timing
+
+    return kind(leader) == kind(task)
+
+
 class Backlog:
     def __init__(self) -> None:
         self._entries: dict[Task, _Entry] = {}
@@ -70,14 +83,18 @@ class Backlog:
         self._taken: dict[Task, Hashable] = {}
         self._waiting: Counter[Hashable] = Counter()
 
-    def __bool__(self) -> bool:
-        return bool(self._entries)
+    def __len__(self) -> int:
+        return len(self._entries)
 
     def __contains__(self, task: Task) -> bool:
         return task in self._entries
 
     def __iter__(self) -> Iterator[Task]:
         return iter(self._entries)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._taken)
 
     @property
     def is_uniform(self) -> bool:
@@ -109,7 +126,7 @@ class Backlog:
 
     def take(self, in_order: int = IN_ORDER) -> Task | None:
         """The next to ask for room, if one should now. It counts as waiting from here on."""
-        waiting = len(self._taken)
+        waiting = self.waiting
         for _, _, shape, task in self._heads if waiting < MOST_WAITING else ():
             if waiting < in_order or shape not in self._waiting:
                 self.remove(task)

@@ -17,12 +17,12 @@ from typing import Any
 from weakref import WeakSet
 
 from schedload._jobs.job import packed
-from schedload._jobs.ssh_failures import Failure, judge
-from schedload._jobs.ssh_options import has_terminal, route_to, ssh_argv
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import parse_address
 from schedload._model.text import printable
+from schedload._system.ssh.failures import Failure, judge
+from schedload._system.ssh.options import has_terminal, route_to, ssh_argv
 
 # Long enough to type a password, and for a host that is swapping to answer.
 READY_SECONDS = 60

@@ -10,13 +10,13 @@ from time import monotonic
 from typing import Any
 
 from schedload._client.api import ChooserApi
+from schedload._client.loop import Call, Loop
 from schedload._client.owned_hold import OwnedJob
 from schedload._jobs.attempt import Attempt, State, Task, Verdict
 from schedload._jobs.backlog import Backlog
 from schedload._jobs.holds import Holds
 from schedload._jobs.job import StartError, warn
 from schedload._jobs.login import Logins
-from schedload._jobs.loop import Call, Loop
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import JobCancelled, UnavailableError
 
@@ -41,9 +41,8 @@ class Dispatcher:
         self._attempts: dict[Task, Attempt] = {}
         self.logins = Logins(self.loop, api.here, self._warn_of, at_once)
         self.holds = Holds(
-            api, self.loop, self.logins, self.backlog, self._attempts,
-            self._new_attempt, self._new_job, at_once,
-        )  # fmt: skip
+            api, self.loop, self.logins, self.backlog, self._new_attempt, self._new_job, at_once
+        )
         # Every task that is not done, with what is to be called when it is.
         self.tasks: dict[Task, list[Callable[[], object]]] = {}
         # The tasks that wait for an earlier try to go.
@@ -184,7 +183,7 @@ class Dispatcher:
                 "command": job.command,
                 "serial": 0,
                 "detached": job.log is not None,
-                "copies": [],
+                "copies": [copy.start for copy in attempt.copies if copy.start],
             },
             partial(self.stop_and_wait, attempt.task),
         )
@@ -226,6 +225,7 @@ class Dispatcher:
         task, problem = attempt.task, attempt.problem
         del self._attempts[task]
         self.logins.forget(attempt)
+        self.holds.forget(attempt)
         if task.number is not None:
             task.was_in_line = self._was_in_line = self._was_in_line or task.was_in_line
         timeout, has_company = self._api.choosers.timeout, bool(self._attempts)

@@ -1,45 +1,49 @@
 """A submitter's dealings with the chooser: getting holds, confirming starts, and releasing.
 
-Room is asked for in the chooser's queue. Starts and ends go in rounds, many to a call. The round
-that ends a job also picks for the next of the backlog, and if that lands on the same host, starts
-it on the runner that has just come free. So a short job costs a part of one call.
+Room is asked for in the chooser's queue. Starts and ends go in rounds, many to a call, and the
+round that ends a job also picks for the next. While jobs are very short, a few like ones are
+confirmed together under one hold, and its runner takes them in turn.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from schedload._client import starting
 from schedload._client.api import ChooserApi
-from schedload._client.owned_hold import OwnedJob
+from schedload._client.loop import Call, Loop
+from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.requests import has_functions
-from schedload._client.rounds import Granted, Round, RoundAnswer, batch_round
-from schedload._jobs.attempt import Attempt, State, Task
-from schedload._jobs.backlog import IN_ORDER, MOST_WAITING, Backlog
+from schedload._client.rounds import batch_round
+from schedload._jobs.attempt import Attempt, Task
+from schedload._jobs.backlog import IN_ORDER, MOST_WAITING, Backlog, may_follow
 from schedload._jobs.job import HoldLapsed
-from schedload._jobs.login import Logins, Runner
-from schedload._jobs.loop import Call, Loop
-from schedload._model.endings import Ending
+from schedload._jobs.login import Logins
 from schedload._model.errors import JobCancelled
 from schedload._model.keywords import MAX_IN_A_ROUND
 from schedload._model.units import FOREVER
 
 if TYPE_CHECKING:
-    from schedload._model.messages import CopyStart, Waiting
+    from schedload._model.messages import Started, Waiting
 
-# Like jobs stay out of the queue for this long after one has ended. A job that took less is short.
+# Like jobs stay out of the queue for this long after one has ended.
 _QUICK_SECONDS = 0.1
 # Meanwhile, room that has appeared elsewhere is looked for this often.
 _PROBE_SECONDS = 0.05
 # Until no job has been given a host for this long, only one of each kind waits in the queue.
 _LULL_SECONDS = 0.5
+# So many jobs may follow one under its hold. Those that have not begun in this time go back.
+_MOST_FOLLOWERS, _FOLLOWING_SECONDS = 7, 0.08
+# A request with one of these has its own preference among hosts.
+_CHOOSY = {"rating", "favor_host", "gpu_mem", "gpu_model"}
 
 
 class Holds:
-    """Call `keep_up` after each turn of the loop. `attempts` has every one that is not over."""
+    """Call `keep_up` after each turn of the loop."""
 
     def __init__(
         self,
@@ -47,19 +51,23 @@ class Holds:
         loop: Loop,
         logins: Logins,
         backlog: Backlog,
-        attempts: dict[Task, Attempt],
         new_attempt: Callable[[Task], Attempt],
         new_job: Callable[[Attempt], OwnedJob],
         at_once: int,
     ) -> None:
         self._api, self._loop, self._logins, self._backlog = api, loop, logins, backlog
-        self._attempts, self._new_attempt, self._new_job = attempts, new_attempt, new_job
-        self._at_once = at_once
+        self._new_attempt, self._new_job, self._at_once = new_attempt, new_job, at_once
         self._waiters: dict[Attempt, Call] = {}
         # The backlog's requests go one at a time, so that the chooser sees them in order.
         self._asking: Attempt | None = None
         self._starts: list[Attempt] = []
         self._ends: list[Attempt] = []
+        # By each hold that jobs share: until when they may begin, and those that have yet to.
+        self._followers: dict[OwnedHold, tuple[float, list[tuple[Attempt, Started]]]] = {}
+        # Of the backlog's attempts: one for each hold that is asked for or held; those preparing.
+        self._counted: set[Attempt] = set()
+        self._preparing: set[Attempt] = set()
+        self._last_seconds = FOREVER
         self._is_in_a_round = self._is_picking = False
         # How many more jobs a round picks for than it ends. It doubles while they all fit.
         self._extra = 0
@@ -68,11 +76,17 @@ class Holds:
     @property
     def is_full(self) -> bool:
         """Whether no other job of the backlog may join the queue now."""
-        return len(self._waiters) >= MOST_WAITING or len(self._attempts) >= self._at_once
+        return self._backlog.waiting >= MOST_WAITING or len(self._counted) >= self._at_once
+
+    def forget(self, attempt: Attempt) -> None:
+        """It is over."""
+        self._counted.discard(attempt)
 
     def keep_up(self) -> float:
         """Return the time by which this should be called again."""
         now, backlog = monotonic(), self._backlog
+        for hold in [one for one, (until, _) in self._followers.items() if until <= now]:
+            self._send_back(hold)
         may_ask = bool(backlog) and now >= self.paused_until
         # A round cannot run a `match` or a `rating` that is a function.
         may_pick = may_ask and backlog.is_uniform and not has_functions(backlog.first(1)[0].request)
@@ -81,18 +95,18 @@ class Holds:
             self._join_the_queue(now)
         if not self._is_in_a_round:
             self._begin_round(now, may_pick=may_pick, is_quick=is_quick)
-        times = self.paused_until, self._placed_at + _LULL_SECONDS
+        times = [self.paused_until, self._placed_at + _LULL_SECONDS]
+        times += (until for until, _ in self._followers.values())
         due = min((time for time in times if time > now), default=FOREVER)
-        return now + _PROBE_SECONDS if is_quick else due
+        return min(due, now + _PROBE_SECONDS) if is_quick else due
 
     # The queue
 
     def _join_the_queue(self, now: float) -> None:
-        is_lull = now >= self._placed_at + _LULL_SECONDS and not any(
-            attempt.state is State.PREPARING for attempt in self._attempts.values()
-        )
+        is_lull = now >= self._placed_at + _LULL_SECONDS and not self._preparing
         if task := self._backlog.take(IN_ORDER if is_lull else 1):
             self._asking = self._new_attempt(task)
+            self._counted.add(self._asking)
             self.ask(self._asking)
 
     def ask(self, attempt: Attempt) -> None:
@@ -112,8 +126,12 @@ class Holds:
         if error:
             attempt.fail(error)
         else:
-            self._placed_at, self.paused_until = monotonic(), -FOREVER
-            attempt.granted(hold)
+            self._granted(attempt, hold)
+
+    def _granted(self, attempt: Attempt, hold: OwnedHold) -> None:
+        self._placed_at, self.paused_until = monotonic(), -FOREVER
+        self._preparing.add(attempt)
+        attempt.granted(hold)
 
     def withdraw(self, attempt: Attempt) -> None:
         """One that is being picked for in a round is left to get its answer."""
@@ -123,14 +141,31 @@ class Holds:
     # Starts and ends
 
     def confirm(self, attempt: Attempt) -> None:
-        attempt.owned = attempt.owned or self._new_job(attempt)
-        attempt.owned.start["copies"] = [copy.start for copy in attempt.copies if copy.start]
+        self._preparing.discard(attempt)
+        attempt.owned = self._new_job(attempt)
         self._starts.append(attempt) if _suits_a_round(attempt) else self._confirm_singly(attempt)
 
     def release(self, attempt: Attempt) -> None:
+        self._preparing.discard(attempt)
         if attempt.has_begun:
-            self._ended_at = monotonic()
-        self._ends.append(attempt) if _suits_a_round(attempt) else self._release_singly(attempt)
+            self._ended_at, self._last_seconds = monotonic(), attempt.seconds_to_succeed
+        if not _suits_a_round(attempt):
+            return self._release_singly(attempt)
+        until, followers = self._followers.get(attempt.hold, (0, []))
+        if followers and attempt.seconds_to_succeed < FOREVER and self._ended_at < until:
+            heir, started = followers.pop(0)
+            attempt.keeps_hold, heir.keeps_hold = True, False
+            self._counted ^= {attempt, heir}
+            self._ends.append(attempt)
+            self._logins.pass_on(attempt, heir)
+            return heir.confirmed(started)
+        if not attempt.keeps_hold:
+            self._send_back(attempt.hold)
+        self._ends.append(attempt)
+
+    def _send_back(self, hold: OwnedHold) -> None:
+        for follower, _ in self._followers.pop(hold, (0, []))[1]:
+            follower.fail(HoldLapsed("its turn did not come"))
 
     def _confirm_singly(self, attempt: Attempt) -> None:
         def then(started: Any, error: Exception | None) -> None:
@@ -140,121 +175,101 @@ class Holds:
         Call(self._loop, starting.start_job(self._api, attempt.hold, attempt.owned), then)
 
     def _release_singly(self, attempt: Attempt) -> None:
-        given = attempt.task.given_hold
-        work = starting.end_job(self._api, attempt.end(), given[1] if given else None)
-        Call(self._loop, work, lambda *_: attempt.released())
+        work = starting.end_job(self._api, attempt.end())
+        Call(self._loop, work, lambda *_: attempt.released(is_heard=False))
 
     # Rounds
 
+    def _take(self, tasks: list[Task]) -> list[Attempt]:
+        for task in tasks:
+            self._backlog.remove(task)
+        return list(map(self._new_attempt, tasks))
+
+    def _add_followers(self, leader: Attempt) -> None:
+        """As many as are likely to begin in time, while that leaves the other slots their share."""
+        share = len(self._backlog) // (2 * len(self._counted))
+        count = min(_MOST_FOLLOWERS, share, int(_FOLLOWING_SECONDS / 4 / self._last_seconds))
+        count = min(count, MAX_IN_A_ROUND - len(self._starts))
+        if count > 0 and not leader.hold.is_exclusive:
+            is_alike = partial(may_follow, leader.task)
+            for follower in self._take(list(takewhile(is_alike, self._backlog.first(count)))):
+                follower.follow(leader)
+
     def _begin_round(self, now: float, *, may_pick: bool, is_quick: bool) -> None:
+        skips_queue = is_quick and not self._backlog.waiting
+        for leader in [one for one in self._starts if skips_queue and one in self._counted]:
+            self._add_followers(leader)
         starts = self._starts[:MAX_IN_A_ROUND]
         # A request of ours that is on its way to the queue must have its turn at this room.
         ends = [] if self._asking else self._ends[:MAX_IN_A_ROUND]
-        count = len(ends) - len(self._waiters)
-        if is_quick and not self._waiters:
-            extra = self._extra or int(now >= self._probe_at)
-            count += min(extra, self._at_once - len(self._attempts))
+        if any(one.keeps_hold and not one.has_begun for one in ends):
+            # Followers that are sent back must be in the backlog again before the next pick.
+            ends, may_pick = [one for one in ends if one.keeps_hold], False
+        freed = [one for one in ends if one in self._counted]
+        count = len(freed) - self._backlog.waiting
+        if skips_queue:
+            count += min(
+                self._extra or int(now >= self._probe_at), self._at_once - len(self._counted)
+            )
         tasks = self._backlog.first(min(count, MAX_IN_A_ROUND)) if may_pick and count > 0 else []
-        if not (starts or ends or tasks):
+        if not (starts or tasks) and all(map(self._can_wait, ends)):
             return
-        del self._starts[: len(starts)], self._ends[: len(ends)]
-        picks = []
-        for task in tasks:
-            self._backlog.remove(task)
-            picks.append(self._new_attempt(task))
-        runners = self._runners_for(picks, ends)
-        asked = Round(
-            [(attempt.hold, attempt.owned) for attempt in starts if attempt.owned],
-            [attempt.end() for attempt in ends],
-            [(one.request(now, joins_the_queue=False), one.owned) for one in picks],
-            {host: [_start_on(one, picks) for one in its] for host, its in runners.items()},
-        )
+        del self._starts[: len(starts)]
+        self._ends[:MAX_IN_A_ROUND] = [
+            one for one in self._ends[:MAX_IN_A_ROUND] if one not in ends
+        ]
+        picks = self._take(tasks)
+        self._counted.update(picks)
+        requests = [one.request(now, joins_the_queue=False) for one in picks]
+        for request, ended in zip(requests, freed, strict=False):
+            if ended.seconds_to_succeed < _QUICK_SECONDS and not request.keys() & _CHOOSY:
+                request["favor_host"] = ended.copies[0].host  # It has a login and a runner.
+        jobs = [(attempt.hold, attempt.owned) for attempt in starts if attempt.owned]
+        work = batch_round(self._api, jobs, [attempt.end() for attempt in ends], requests)
         self._is_in_a_round, self._is_picking = True, bool(picks)
-        then = partial(self._end_round, starts, ends, picks, runners)
-        Call(self._loop, batch_round(self._api, asked), then)
+        Call(
+            self._loop, work, partial(self._end_round, starts, ends, picks, len(picks) - len(freed))
+        )
 
-    def _runners_for(self, picks: list[Attempt], ends: list[Attempt]) -> dict[str, list[Runner]]:
-        """Idle runners on the hosts where short jobs have just succeeded, which picks then favour.
-
-        Only the picks that could use the first one's runners are given a job to start.
-        """
-        runners: dict[str, list[Runner]] = {}
-        for ended in filter(_was_short, ends if picks else ()):
-            if runner := self._logins.lend(ended, picks[0].job.context):
-                runners.setdefault(ended.copies[0].host, []).append(runner)
-        for attempt in picks if runners else ():
-            if _runner_kind(attempt) == _runner_kind(picks[0]):
-                attempt.owned = self._new_job(attempt)
-        return runners
+    def _can_wait(self, ended: Attempt) -> bool:
+        """The end of a job that another has followed goes with the next round that is needed."""
+        return ended.has_begun and ended.hold in self._followers
 
     def _end_round(
         self,
         starts: list[Attempt],
         ends: list[Attempt],
         picks: list[Attempt],
-        runners: dict[str, list[Runner]],
-        answer: RoundAnswer | None,
+        extra: int,
+        answer: tuple[list[Started | None], list[OwnedHold | None]] | None,
         error: Exception | None,
     ) -> None:
         """After an `error`, the single calls will meet it too, and then it is dealt with."""
         self._is_in_a_round = self._is_picking = False
-        started, granted = answer or ([None] * len(starts), [None] * len(picks))
-        for attempt, its_answer in zip(starts, started, strict=True):
-            attempt.confirmed(its_answer) if its_answer else self._confirm_singly(attempt)
-        used = {(one.hold.hostnames[0], one.runner) for one in granted if one}
-        for host, its in runners.items():
-            for runner in (one for index, one in enumerate(its) if (host, index) not in used):
-                # With no answer, the chooser may have a job on it that will never begin.
-                runner.rest() if answer else runner.dismiss()
-        for attempt, grant in zip(picks, granted, strict=True):
-            self._take_grant(attempt, grant, runners, is_answered=bool(answer))
-        self._logins.flush()
-        for attempt in ends:
-            attempt.released() if answer else self._release_singly(attempt)
+        now = monotonic()
+        started, holds = answer or ([None] * len(starts), [None] * len(picks))
         if error:
             self._ended_at = -FOREVER
-        if len(picks) > len(ends):
-            self._extra = 2 * (len(picks) - len(ends)) if all(granted) else 0
-            self._probe_at = monotonic() + _PROBE_SECONDS
-
-    def _take_grant(
-        self,
-        attempt: Attempt,
-        grant: Granted | None,
-        runners: dict[str, list[Runner]],
-        *,
-        is_answered: bool,
-    ) -> None:
-        if is_answered and (not grant or grant.runner is None):
-            attempt.owned = None  # Its id is still unused.
-        if not grant:
-            attempt.fail(HoldLapsed("there was no room"))
-            return
-        self._placed_at = monotonic()
-        if grant.runner is None:
-            attempt.granted(grant.hold)
-            return
-        self._logins.assign(attempt, runners[grant.hold.hostnames[0]][grant.runner])
-        if grant.started:
-            attempt.started(grant.hold, grant.started)
-        else:
-            attempt.granted(grant.hold, HoldLapsed("its confirmation is too old"))
+            self._logins.spend_runners()
+        # Followers go first, so that their leader finds them however soon it fails.
+        for attempt, its in sorted(
+            zip(starts, started, strict=True), key=lambda pair: not pair[0].keeps_hold
+        ):
+            if not attempt.keeps_hold:
+                attempt.confirmed(its) if its else self._confirm_singly(attempt)
+            elif its and its["state"] == "started":
+                line = self._followers.setdefault(attempt.hold, (now + _FOLLOWING_SECONDS, []))
+                line[1].append((attempt, its))
+            else:
+                attempt.fail(HoldLapsed("it was not confirmed"))
+        for attempt, hold in zip(picks, holds, strict=True):
+            self._granted(attempt, hold) if hold else attempt.fail(HoldLapsed("there was no room"))
+        self._logins.flush()
+        for attempt in ends:
+            attempt.released(is_heard=True) if answer else self._release_singly(attempt)
+        if extra > 0:
+            self._extra, self._probe_at = 2 * extra if all(holds) else 0, now + _PROBE_SECONDS
 
 
 def _suits_a_round(attempt: Attempt) -> bool:
     return not attempt.task.given_hold and len(attempt.hold.slots) == 1
-
-
-def _was_short(attempt: Attempt) -> bool:
-    ending = attempt.copies[0].ending
-    return isinstance(ending, Ending) and not ending.status and ending.elapsed < _QUICK_SECONDS
-
-
-def _runner_kind(attempt: Attempt) -> tuple[object, ...]:
-    job = attempt.job
-    return job.context.ssh, job.context.login, job.timing.grace
-
-
-def _start_on(runner: Runner, picks: list[Attempt]) -> CopyStart:
-    assert runner.identity
-    return {**runner.identity, "grace": picks[0].job.timing.grace}

@@ -7,18 +7,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from schedload._client.loop import READ, WRITE, Loop
 from schedload._jobs import connection
 from schedload._jobs.attempt import Attempt, Copy
 from schedload._jobs.connection import Connection, ConnectionBroken
 from schedload._jobs.job import ConnectionLostError, Context, RunnerLeft, StartError, packed
-from schedload._jobs.loop import READ, WRITE, Loop
-from schedload._jobs.ssh_failures import Failure
-from schedload._jobs.ssh_options import route_to
 from schedload._jobs.streams import Streams
 from schedload._jobs.wrapper import frames
 from schedload._model.endings import Ending
 from schedload._model.errors import JobCancelled
 from schedload._model.text import printable
+from schedload._system.ssh.failures import Failure
+from schedload._system.ssh.options import route_to
 
 if TYPE_CHECKING:
     from schedload._model.messages import CopyStart
@@ -38,14 +38,12 @@ class Runner:
 
     def __init__(self, login: _Login, number: int) -> None:
         self._login, self._number = login, number
-        # As the chooser is told of it, once it has been ready.
-        self.identity: CopyStart | None = None
         self._context = b""
         self._job: tuple[Attempt, Copy] | None = None
         # Its job's, from the go on.
         self._streams: Streams | None = None
-        self._is_prepared = self._is_retired = False
-        self.has_left = False
+        self._has_worked = self._is_prepared = self._is_retired = False
+        self.has_left = self.is_spent = False
 
     @property
     def has_a_job(self) -> bool:
@@ -88,16 +86,14 @@ class Runner:
         self._leave()
         self._let_go()
 
-    def rest(self) -> None:
-        """It has no job, and can have another."""
-        if not self.has_left:
-            self._login.idle.append(self)
+    def stop_resting(self) -> None:
+        if self in self._login.idle:
+            self._login.idle.remove(self)
 
     def _leave(self) -> None:
         self.has_left = True
         self._login.runners.pop(self._number, None)
-        if self in self._login.idle:
-            self._login.idle.remove(self)
+        self.stop_resting()
 
     def _let_go(self) -> None:
         if self._streams:
@@ -105,7 +101,7 @@ class Runner:
         self._job, self._streams, self._is_prepared = None, None, False
 
     def _why_unstarted(self, why: str) -> Exception:
-        if self.identity:
+        if self._has_worked:
             return RunnerLeft(why)
         return StartError(f"cannot start a job on {self._login.host}: {why}", is_hosts_fault=False)
 
@@ -142,7 +138,7 @@ class Runner:
     def _take_news(self, attempt: Attempt, copy: Copy, kind: int, body: bytes) -> None:
         streams = self._streams
         if kind == frames.READY:
-            copy.start = self._read_start(attempt, copy, body)
+            copy.start, self._has_worked = _read_start(attempt, copy, body), True
             attempt.copy_changed()
         elif kind == frames.CANCELLED and body.decode() == attempt.id:
             self.fail(JobCancelled(f"job {attempt.id} was cancelled"))
@@ -167,24 +163,25 @@ class Runner:
         elif kind == frames.EXIT:
             copy.ending = Ending(body)
             self._let_go()
-            self._leave() if self._is_retired else self.rest()
+            self._leave() if self._is_retired else self._login.idle.append(self)
             attempt.copy_changed()
 
-    def _read_start(self, attempt: Attempt, copy: Copy, ready: bytes) -> CopyStart:
-        namespace, uid, pid, born, *log = ready.decode().split()
-        self.identity = {
-            "rank": 0,
-            "namespace": namespace,
-            "uid": int(uid),
-            "pid": int(pid),
-            "born": int(born),
-            "session": int(pid),
-            "session_born": int(born),
-        }
-        start: CopyStart = {**self.identity, "rank": copy.rank, "grace": attempt.job.timing.grace}
-        if path := attempt.job.log_path(copy.rank):
-            start["log"] = {"path": path, "inode": log[0], "offset": int(log[1])}
-        return start
+
+def _read_start(attempt: Attempt, copy: Copy, ready: bytes) -> CopyStart:
+    namespace, uid, pid, born, *log = ready.decode().split()
+    start: CopyStart = {
+        "rank": copy.rank,
+        "namespace": namespace,
+        "uid": int(uid),
+        "pid": int(pid),
+        "born": int(born),
+        "session": int(pid),
+        "session_born": int(born),
+        "grace": attempt.job.timing.grace,
+    }
+    if path := attempt.job.log_path(copy.rank):
+        start["log"] = {"path": path, "inode": log[0], "offset": int(log[1])}
+    return start
 
 
 class _Login:
@@ -313,7 +310,7 @@ class _Login:
 
 
 class Logins:
-    """For each attempt call `prepare` or `assign`, perhaps `go`, `let_go` and `forget`.
+    """For each attempt call `prepare` or `pass_on`, perhaps `go`, `let_go` and `forget`.
 
     Frames wait for `flush`.
     """
@@ -351,15 +348,18 @@ class Logins:
             if login.refusal:
                 runner.fail(login.refusal)
 
-    def lend(self, like: Attempt, context: Context) -> Runner | None:
-        """An idle runner on that attempt's host. `assign` it, or have it `rest` or be dismissed."""
-        slot = like.hold.slots[0]
-        key = slot["host"], slot.get("address"), context.ssh, context.login
-        logins = (one for one in self._logins.get(key, ()) if one.idle and one.has_room)
-        return next((login.take_runner() for login in logins), None)
+    def pass_on(self, ended: Attempt, heir: Attempt) -> None:
+        """Give it the runner that has just come free."""
+        (runner,) = self._runners[heir] = self._runners[ended]
+        runner.stop_resting()
 
-    def assign(self, attempt: Attempt, runner: Runner) -> None:
-        self._runners[attempt] = [runner]
+    def spend_runners(self) -> None:
+        """The chooser may have jobs on them that never began. Their exit ends those."""
+        for login in self._all():
+            for runner in list(login.runners.values()):
+                runner.is_spent = True
+                if not runner.has_a_job:
+                    runner.dismiss()
 
     def go(self, attempt: Attempt, streams: Sequence[Streams]) -> None:
         each = zip(self._runners[attempt], attempt.copies, streams, attempt.reporters, strict=True)
@@ -383,6 +383,8 @@ class Logins:
         for runner in self._runners.pop(attempt, ()):
             if attempt.receipt and not runner.has_a_job:  # Its next job says as much.
                 runner.send(frames.NOTED, os.fsencode(attempt.receipt))
+            if runner.is_spent and not runner.has_a_job:
+                runner.dismiss()
 
     def flush(self) -> None:
         while self.unflushed:

@@ -16,7 +16,7 @@ from schedload._library.hold import HoldCalls
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv, HoldKeywords, PopenKeywords, RequestKeywords
-    from schedload._jobs.async_process import AsyncProcess
+    from schedload._library.jobs.async_process import AsyncProcess
 
 
 class _Closable(Protocol):
@@ -75,7 +75,7 @@ class AsyncHold(HoldCalls):
 
     def popen(self, argv: Argv, **options: Unpack[PopenKeywords]) -> _Opening[AsyncProcess]:
         """Start a command on the held host. Await this, or use it in `async with`."""
-        from schedload._jobs.async_process import AsyncProcess
+        from schedload._library.jobs.async_process import AsyncProcess
 
         return _Opening(AsyncProcess, partial(self._start, argv, options))
 

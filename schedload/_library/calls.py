@@ -14,8 +14,8 @@ from schedload._model.units import parse_wait
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv, JobKeywords, PathOrText
-    from schedload._jobs.command import CompletedJob
-    from schedload._jobs.submitted import JobFuture, Submitted
+    from schedload._library.jobs.command import CompletedJob
+    from schedload._library.jobs.submitted import JobFuture, Submitted
 
 
 _first_job = threading.Lock()
@@ -84,7 +84,7 @@ class Calls:
     # These import `_jobs` when they are first used, since it is large and needs Unix.
 
     def _jobs(self) -> Submitted:
-        from schedload._jobs.submitted import Submitted
+        from schedload._library.jobs.submitted import Submitted
 
         with _first_job:
             if not self._submitted or self._submitted.is_inherited:
@@ -98,7 +98,7 @@ class Calls:
         It takes the keywords of a request and those of `subprocess.run`. The result also has the
         job's `hostname` and `job_id`. Ctrl-C, or a cancellation, ends the wait or the job.
         """
-        from schedload._jobs.library import run
+        from schedload._library.jobs.calls import run
 
         return await run(self._jobs(), argv, options)
 
@@ -107,7 +107,7 @@ class Calls:
 
         Its `cancel` ends the wait or the job. The job has no input unless you give it some.
         """
-        from schedload._jobs.library import submit
+        from schedload._library.jobs.calls import submit
 
         return submit(self._jobs(), argv, options)
 

@@ -13,9 +13,9 @@ from schedload._model.keywords import parse_outcome
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import Argv, PopenKeywords, RunKeywords
-    from schedload._jobs.command import CompletedJob
-    from schedload._jobs.process import Piped, Process
-    from schedload._jobs.submitted import Submitted
+    from schedload._library.jobs.command import CompletedJob
+    from schedload._library.jobs.process import Piped, Process
+    from schedload._library.jobs.submitted import Submitted
 
 
 class HoldCalls:
@@ -69,12 +69,12 @@ class HoldCalls:
         RefusedError means that the hold has ended, the host could not start the job, or the
         connection to it was lost. The hold stays, and no outcome is recorded until `release`.
         """
-        from schedload._jobs.library import run_on_hold
+        from schedload._library.jobs.calls import run_on_hold
 
         return await run_on_hold(self._jobs(), self._owned, argv, **options)
 
     async def _start(self, argv: Argv, options: PopenKeywords) -> Piped:
-        from schedload._jobs.process import start
+        from schedload._library.jobs.process import start
 
         return await start(self._jobs(), self._owned, argv, **options)
 
@@ -111,6 +111,6 @@ class Hold(HoldCalls):
 
     def popen(self, argv: Argv, **options: Unpack[PopenKeywords]) -> Process:
         """Start a command on the held host, in the manner of `subprocess.Popen`. Like `run`."""
-        from schedload._jobs.process import Process
+        from schedload._library.jobs.process import Process
 
         return Process(block(self._start(argv, options)))

@@ -14,13 +14,13 @@ from contextlib import closing
 from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
 from schedload._jobs.job import ssh_command
-from schedload._jobs.ssh_options import ssh_argv
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import Fields
 from schedload._model.messages import ProcessRow
 from schedload._model.text import printable
 from schedload._model.units import MINUTE, not_negative
 from schedload._system import program
+from schedload._system.ssh.options import ssh_argv
 from schedload._tools import letters
 from schedload._tools.letters import Finding
 from schedload._tools.limits import is_past, parse_exemption

@@ -15,11 +15,11 @@ from contextlib import closing
 
 from schedload._client.api import ChooserApi, configured_api
 from schedload._jobs.job import ssh_command
-from schedload._jobs.ssh_options import ssh_argv
 from schedload._model.errors import Error
 from schedload._model.text import counted, printable
 from schedload._model.units import parse_count
 from schedload._system import program
+from schedload._system.ssh.options import ssh_argv
 from schedload._tools.fan_out import FanOut, Result, Spool, Target, print_summary
 from schedload._tools.host_lists import Roster
 

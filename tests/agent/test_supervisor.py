@@ -34,6 +34,15 @@ DAEMON = (
     "threading.Thread(target=hashlib.pbkdf2_hmac, args=('sha256', b'', b'', 10**9), daemon=True)"
     ".start(); os.read(0, 1)\n"
 )
+BUSY_WITH_SHORT_JOBS = f"""
+import itertools, socket, sys
+link = socket.socket(socket.AF_UNIX)
+link.connect("\\0" + sys.argv[1])
+for number in itertools.count():
+    sum(range(10**6))
+    link.sendall(b"ended %d {REPORT}\\n" % number)
+    link.recv(99)
+"""
 
 
 def copy_of(process):
@@ -167,3 +176,10 @@ def test_a_runners_next_job_ends_the_watch_of_its_last(slreportd, chooser, runne
     for job in ("first", "second"):
         peer.do("watch", job=job, pid=runner.pid)
         assert peer.jobs.keys() == {job}
+
+
+def test_the_load_of_short_jobs_is_left_to_their_holds(slreportd, chooser, spawn):
+    slreportd()
+    peer = chooser.accept()
+    spawn(sys.executable, "-c", BUSY_WITH_SHORT_JOBS, peer.hello["job_socket"]["name"])
+    peer.until(lambda: peer.dynamic["total_load"] > peer.dynamic["report_load"])

@@ -37,9 +37,18 @@ def add_host(farm, name, cpus=4):
 
 
 def pick(job_id, **part):
-    start = {"id": job_id, "command": "true", "serial": next(_serials)}
     hold = {"hold_key": job_id, "job_id": job_id, "serial": next(_serials), "wait": 60}
-    return hold | {"parts": [part], "start": start}
+    return hold | {"parts": [part]}
+
+
+def start(picked, job_id, copy):
+    job = {
+        "id": job_id,
+        "command": "true",
+        "serial": next(_serials),
+        "copies": [copy | {"rank": 0}],
+    }
+    return {"key": picked["hold_key"], "serial": picked["serial"], "epoch": "any", "job": job}
 
 
 def ask_round(wire, **given):
@@ -48,12 +57,8 @@ def ask_round(wire, **given):
     return answer["grants"]
 
 
-def places(grants):
-    return [grant and (grant["slots"][0]["host"], grant.get("runner")) for grant in grants]
-
-
 @pytest.mark.parametrize("others_wait", [False, True])
-def test_picks_go_where_runners_are_idle_and_start_on_them(farm, others_wait):
+def test_each_pick_has_its_grant_or_nil(farm, others_wait):
     add_host(farm, "big", 64), add_host(farm, "Small", 3), add_host(farm, "full", 1)
     wire = connect(farm)
     ask_round(wire, picks=[pick("filler", host="full")])
@@ -61,35 +66,30 @@ def test_picks_go_where_runners_are_idle_and_start_on_them(farm, others_wait):
         waiting = {"op": "pick", "parts": [{"host": "full"}], "wait": 60}
         (other := connect(farm)).send(waiting)
         assert other.receive()["op"] == "waiting"
-    runners = {"full": [runner(9)], "Small": [runner(2), runner(3)]}
-    picks = [pick("a", rating="pack", avoid=["small"]), pick("b", favor_host="big")]
-    picks += [pick("c", here="big"), pick("huge", cpus=99), pick("d"), pick("e")]
-    grants = ask_round(wire, picks=picks, runners=runners)
-    assert places(grants)[:4] == [("big", None), ("big", None), ("Small", 0), None]
-    assert places(grants)[4:] == [("Small", 1), ("big", None)]
-    assert grants[2]["started"]["state"] == "started" and "started" not in grants[0]
-    rows = rows_of(wire, {"op": "cancel", "id": "d"})
-    assert [(row["pid"], row["grace"]) for row in rows] == [(3, 30)]
+    grants = ask_round(
+        wire, picks=[pick("a"), pick("huge", cpus=99), pick("b", favor_host="small")]
+    )
+    assert [grant and grant["slots"][0]["host"] for grant in grants] == ["big", None, "Small"]
 
 
-def test_a_start_that_fails_leaves_its_runner_to_the_next(farm):
+def test_an_end_with_no_key_leaves_the_hold_to_the_next_job(farm):
     add_host(farm, "a")
-    picks = [pick("x") | {"start": {"id": "x"}}, pick("y")]
-    grants = ask_round(connect(farm), picks=picks, runners={"a": [runner(2)]})
-    assert places(grants) == [("a", None), ("a", 0)]
-
-
-@pytest.mark.parametrize("runners", [[], {"a": {}}, {"a": [1]}, {b"a": []}])
-def test_bad_runners_are_a_usage_error(farm, runners):
-    frame = {"op": "batch_round", "session": "s", "runners": runners}
-    assert connect(farm).ask(frame)["code"] == "usage"
+    wire, picked = connect(farm), pick("first")
+    ask_round(wire, picks=[picked])
+    ask_round(wire, starts=[start(picked, name, runner(2)) for name in ("first", "second")])
+    endings = [{"rank": 0, "reason": "exited", "status": 0}]
+    for name, key, left in (("first", {}, ["second"]), ("second", {"key": "first"}, [])):
+        assert [row["id"] for row in rows_of(wire, {"op": "ps"})] == [name]
+        ask_round(wire, ends=[{"id": name, "endings": endings, **key}])
+        assert [job for hold in farm.client().holds() for job in hold["jobs"]] == left
 
 
 def test_a_signal_is_sent_to_the_reporter_and_changes_nothing(farm):
     host, wire = add_host(farm, "a"), connect(farm)
     earlier = {key: value for key, value in runner(3).items() if key != "grace"}
     picks = [pick("new"), pick("old"), pick("unstarted")]
-    ask_round(wire, picks=picks, runners={"a": [runner(2), earlier]})
+    ask_round(wire, picks=picks)
+    ask_round(wire, starts=[start(picks[0], "new", runner(2)), start(picks[1], "old", earlier)])
     for name, obstacles in ("old", ["unsupervised"]), ("unstarted", []), ("new", [None]):
         rows = rows_of(wire, {"op": "cancel", "id": name, "signal": "SIGUSR1"})
         assert [row["obstacle"] for row in rows] == obstacles
@@ -137,14 +137,14 @@ class FullStore(NoStore):
         raise RefusedError("the disk is full")
 
 
-async def test_a_round_that_cannot_be_stored_leaves_no_hold_and_no_job(nursery, tmp_path):
+async def test_a_round_that_cannot_be_stored_leaves_no_hold(nursery, tmp_path):
     service = Service(Settings(state_dir=str(tmp_path)), nursery)
     service.take_charge(FullStore(), {})
     report = Report({"hostname": "a", "cpus": 4}, job_socket=JobSocket("socket", 1, NAMESPACE))
     service.farm.join(report, service.now())
     session = Session(service, None, Caller("ann"), None, trio.CancelScope(), quiet_since=math.inf)
-    frame = {"session": "s", "picks": [pick("x"), pick("y")], "runners": {"a": [runner(2)]}}
+    frame = {"session": "s", "picks": [pick("x"), pick("y")]}
     op = OPERATIONS["batch_round"]
     with pytest.raises(RefusedError, match="full"):
         await op.handler(session, op.arguments.read(frame, "a round"), service.now())
-    assert (list(service.farm.ledger), service.farm.job_control.running()) == ([], [])
+    assert list(service.farm.ledger) == []

@@ -452,3 +452,40 @@ def test_each_of_thousands_of_jobs_on_a_silent_host_gets_its_status(core):
     core.advance(700, step=350)
     join(core)
     assert supervised(core) == names
+
+
+@pytest.fixture
+def in_turn(core):
+    """Three jobs under one hold, for one runner."""
+    hold = ask(core, "j", app="sim", job="sim")
+    for name in ("j", "k", "l"):
+        start(core, hold, copy=RUNNER, id=name)
+    return hold
+
+
+def end(core, job_id, **ending):
+    core.run(core.farm.job_control.end(job_id, ("user", "j"), {0: ending}, core.now))
+
+
+def test_only_the_job_whose_turn_it_is_is_listed_and_measured(core, in_turn):
+    end(core, "j", reason="exited", status=0)
+    core.advance(1, step=0.1)
+    assert [job.id for job in core.farm.job_control.running()] == ["k"]
+    assert [name.split("/")[1] for _, name in supervised(core)] == ["k"]
+    end(core, "l", reason="unstarted")
+    assert (in_turn.slots[0].pid, endings(core)) == (RUNNER["pid"], [("j", "exited", 0)])
+
+
+def test_each_job_of_a_hold_counts_in_the_track_record(core, in_turn):
+    for name in ("j", "k", "l"):
+        end(core, name, reason="exited", status=0)
+    core.release(in_turn, "ok")
+    assert [row["ok"] for row in core.health_rows() if row["app"] == "sim"] == [3]
+
+
+def test_a_job_that_is_cancelled_before_its_turn_cannot_be_asked_for_again(core, in_turn):
+    control = core.farm.job_control
+    core.run(control.cancel("l", "user", control.unended("l"), core.now))
+    end(core, "l", reason="unstarted")
+    with pytest.raises(JobCancelled):
+        ask(core, "l")

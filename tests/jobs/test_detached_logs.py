@@ -10,6 +10,7 @@ import pytest
 from tests.daemons import eventually
 from tests.jobs.lab import gated, started
 from tests.jobs.scripts import IGNORE_TERM
+from tests.jobs.watching import script
 
 PRINTS_AND_WAITS = """
 import os, time
@@ -139,3 +140,18 @@ def test_nor_is_one_that_took_the_name_of_a_batchs_log(lab):
     Path("jobs.out/batch.log").write_text("another file\n" * 100)
     done = lab.run("logs", name, status=1)
     assert done.stdout == "" and "gone" in done.stderr
+
+
+def test_a_job_whose_log_fills_goes_on_and_is_no_success(lab, ssh, tmp_path):
+    small = script(tmp_path / "small", f'exec {ssh} "$1" "ulimit -S -f 1; $2"')
+    job_id = lab.detach("--ssh", f"'{small}'", "--", "sh", "-c", "seq 100000; touch saved")
+    assert "could not be written" in lab.run("wait", job_id, status=125).stderr
+    assert Path("saved").exists()
+
+
+def test_a_daemon_goes_on_writing_to_the_log_after_its_job(lab):
+    daemon = "until [ -e all.open ]; do sleep 0.1; done; echo late"
+    job_id = lab.detach("--log", "out", "--", "setsid", "--fork", "sh", "-c", daemon)
+    lab.run("wait", job_id)
+    Path("all.open").touch()
+    eventually(lambda: Path("out").read_text() == "late\n")

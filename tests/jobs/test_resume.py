@@ -142,3 +142,15 @@ def test_no_two_tries_of_a_job_overlap(lab, victim):
         kill_its_ssh(batch) if victim == "ssh" else supervisor(victim, runner).kill()
         assert batch.wait(PATIENCE) == 0, batch.stderr.read()
     assert {"clashes", "tried-again"} & set(os.listdir()) == {"tried-again"}
+
+
+@pytest.mark.parametrize("is_a_crash", [True, False], ids=["crash", "edit"])
+def test_output_that_a_crash_cut_short_is_made_again_but_not_one_that_was_edited(here, is_a_crash):
+    Path("jobs").write_text("echo x >> ran; seq 1000\n")
+    here.run("batch", "jobs")
+    output = Path("jobs.out/1.1.out")
+    written = output.stat().st_mtime
+    output.write_text("1\n")
+    os.utime(output, (written, written if is_a_crash else written + 60))
+    here.run("batch", "jobs", "--resume")
+    assert len(Path("ran").read_text().split()) == (2 if is_a_crash else 1)

@@ -26,11 +26,11 @@ def under_way(count=60):
     eventually(lambda: len(words_in("ran")) > count)
 
 
-def test_one_slot_runs_them_in_order_each_under_its_own_hold(remote):
+def test_one_slot_runs_them_in_order_a_few_under_each_hold(remote):
     remote.add_host("a", 1)
     numbers = counting(200, "echo {} >> ran; echo $SCHEDLOAD_HOLD_KEY >> keys")
     remote.run("batch", "jobs")
-    assert words_in("ran") == numbers and len(set(words_in("keys"))) == 200
+    assert words_in("ran") == numbers and max(Counter(words_in("keys")).values()) <= 8
     client = remote.client()
     assert client.holds() == []
     assert Counter(row["status"] for row in client.history() if row["started"]) == {0: 200}
@@ -174,3 +174,16 @@ def test_cancelling_one_job_of_a_login_spares_the_others(lab):
     let_end("two")
     summary = json.loads(batch.communicate(timeout=PATIENCE)[0])
     assert (summary["ok"], summary["unfinished"]) == (1, 1)
+
+
+def test_a_long_job_among_short_ones_holds_up_none_of_them(lab):
+    lines = [f"echo {number} >> ran" for number in range(300)]
+    write_jobs(*lines[:100], gated("long")[-1], *lines[100:])
+    batch = lab.spawn("batch", "jobs", "--max-jobs", 2)
+    job_id = started("long")[0]
+    eventually(lambda: len(words_in("ran")) == 300)
+    eventually(lambda: [row["id"] for row in lab.client.ps() if row["used_mem"]] == [job_id])
+    let_end("long")
+    assert batch.wait(PATIENCE) == 0
+    ids = [row["id"] for row in lab.client.history() if row["started"]]
+    assert sorted(int(one.partition(".")[2]) for one in ids) == list(range(1, 302))

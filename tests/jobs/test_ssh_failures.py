@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from schedload._jobs.ssh_failures import judge
-from schedload._jobs.ssh_options import ssh_argv
+from schedload._system.ssh.failures import judge
+from schedload._system.ssh.options import ssh_argv
 from tests.daemons import eventually
 from tests.sshd import Sshd
 

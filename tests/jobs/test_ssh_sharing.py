@@ -12,8 +12,8 @@ from subprocess import PIPE
 
 import pytest
 
-from schedload._jobs.ssh_options import ssh_argv
-from schedload._jobs.ssh_sockets import private_directory, socket_name
+from schedload._system.ssh.options import ssh_argv
+from schedload._system.ssh.sockets import private_directory, socket_name
 from tests.daemons import BIN, PATIENCE, eventually
 from tests.jobs.lab import gated, let_end, started
 from tests.sshd import Sshd, close_shared_connections, shared_connections

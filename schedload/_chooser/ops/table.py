@@ -108,8 +108,7 @@ OPERATIONS = {
     "end_job": Op(jobs.end_job, END_JOB),
     "start_failed": Op(jobs.start_failed, needs(key=parse_name, rank=parse_count)),
     "batch_round": Op(rounds.batch_round, needs(session=parse_name) | takes(
-        starts=rounds.parse_entries, ends=rounds.parse_entries, picks=rounds.parse_entries,
-        runners=rounds.parse_runners)),
+        starts=rounds.parse_entries, ends=rounds.parse_entries, picks=rounds.parse_entries)),
     "end_submission": Op(jobs.end_submission, needs(id=parse_job_id, command=parse_text) | takes(
         status=bounded(0, 255), message=parse_text, batch_log=parse_ended_log)),
     "ps": Op(jobs.ps, SELECTION | takes(user=parse_name)),

@@ -19,12 +19,12 @@ from schedload._jobs.attempt import job_request
 from schedload._jobs.job import Job, command_and_argv, read_timing, warn
 from schedload._jobs.signals import window_size
 from schedload._jobs.single import Single, own_dispatcher
-from schedload._jobs.ssh_options import is_ssh
 from schedload._model.endings import CANCELLED, INTERRUPTED, Ending
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief
 from schedload._system.ids import new_id
+from schedload._system.ssh.options import is_ssh
 
 if TYPE_CHECKING:
     from schedload._model.messages import EndedSubmission, Waiting

@@ -7,9 +7,9 @@ from contextlib import closing
 
 from schedload._cli.doctor.findings import Finding, finding
 from schedload._jobs.connection import Errands
-from schedload._jobs.ssh_options import is_ssh
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import RefusedError
+from schedload._system.ssh.options import is_ssh
 
 # Many logins at once cannot share a terminal to ask for passwords.
 _UNATTENDED = ("-oBatchMode=yes", "-oConnectTimeout=10")

@@ -62,7 +62,7 @@ class JobControl:
     # These only read.
 
     def running(self) -> list[TrackedJob]:
-        return list(self._jobs.running.values())
+        return [job for job in self._jobs.running.values() if not self._jobs.is_behind(job)]
 
     def unended(self, name: str) -> list[TrackedJob]:
         """The jobs of this id, a job's or a batch's, that are running or may still be."""

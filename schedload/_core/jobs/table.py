@@ -68,6 +68,11 @@ class Jobs:
         hold = self._farm.ledger.find(job.user, job.key)
         return hold if hold and job in hold.jobs else None
 
+    def is_behind(self, job: TrackedJob) -> bool:
+        """Whether it waits for an earlier job of its hold, which has the same runner."""
+        hold = self.hold_of(job)
+        return bool(hold and hold.request.job_id and hold.jobs[0] is not job)
+
     def named(self, name: str) -> list[TrackedJob]:
         """The running or lost job with this id, and those of the batch with it."""
         lost = (job for job in self._lost.values() if job.facts["batch"] == name)
@@ -106,7 +111,7 @@ class Jobs:
     def start(self, hold: Hold, start: JobStart, copies: list[Copy], now: float) -> TrackedJob:
         """The caller has checked that the hold is in force."""
         request = hold.request
-        if start["id"] in self.running or request.job_id not in (None, start["id"]):
+        if start["id"] in self.running:
             raise RefusedError(f"the id {start['id']} cannot be given to this job")
         self._check_user(start["id"], request)
         self.submissions.check(request)
@@ -295,6 +300,8 @@ class Jobs:
         row = job.history_row(self._farm.wall(now))
         if row["reason"] != UNSTARTED:
             self._farm.effects.record_ending(row)
+        if job.cancelled_by and job.copies[0].ending == {"reason": UNSTARTED}:
+            self.submissions.cancel(job.id, job.cancelled_by)  # Its submitter may ask again.
         hold, job.is_charged = self.hold_of(job), False
         if hold and any(copy.is_unseen for copy in job.copies):
             job.freed_hold = hold_record(hold, self._farm.effects.wall_offset)
@@ -324,8 +331,11 @@ class Jobs:
             remove_from(self._by_host, copy.host.lower(), job.name_at_reporter(copy))
 
     def _leave_hold(self, job: TrackedJob, hold: Hold, reason: str, now: float) -> Work[None]:
+        was_behind = self.is_behind(job)
         hold.jobs = tuple(one for one in hold.jobs if one is not job)
-        for copy in job.copies:
+        if hold.jobs and hold.request.job_id and reason == EXITED:
+            self._farm.outcomes.of_earlier_job(hold, _results(job), now)
+        for copy in () if was_behind else job.copies:
             slot = hold.slots[copy.start["rank"]]
             if slot.job and slot.pid == copy.start["session"]:
                 slot.host.detach(slot)
@@ -417,7 +427,10 @@ class Jobs:
 
     def tick(self, now: float) -> Work[None]:
         for job in self._unstored.due(now):
-            self._store_and_supervise(job)
+            if self.is_behind(job):
+                self._unstored.set(job, now + _UNSTORED_SECONDS)
+            else:
+                self._store_and_supervise(job)
             yield
         for count, job in enumerate(self._reviews.due(now), 1):
             yield from self._review(job, self._farm.policy.job_lost_after, now)

@@ -180,7 +180,6 @@ class JobLog:
 
     def settle(self, start: StartEntry) -> None:
         """A try that was not seen to end has gone. It counts only if all its output arrived."""
-        self._unseen.pop(_identity(start["command"], start["copy"], start.get("name")), None)
         path = self.receipt(start["output"])
         try:
             if start["event"] == "start":
@@ -190,6 +189,7 @@ class JobLog:
             self.ended(start, INTERRUPTED)
         else:
             Path(path).unlink(missing_ok=True)
+        self._unseen.pop(_identity(start["command"], start["copy"], start.get("name")), None)
 
     def _end_by_receipt(self, start: StartEntry, path: str) -> None:
         try:

@@ -129,6 +129,15 @@ class Outcomes:
                 yield
             self._weigh(run, result)
 
+    def of_earlier_job(self, hold: Hold, results: dict[str, Result], now: float) -> None:
+        """Count the success of a job that another follows under its hold."""
+        app = hold.request.app
+        for host, result in results.items():
+            if app and result.outcome == "ok":
+                self._records.succeeded(app, host)
+                self._records.started(app, host, now, is_new=True)
+                self._records.ended(app, host)
+
     def remembers(self, user: str, key: str) -> bool:
         return (user, key) in self._by_key
 

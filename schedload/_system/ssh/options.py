@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import chain
 
-from schedload._jobs.ssh_sockets import private_directory, socket_name
+from schedload._system.ssh.sockets import private_directory, socket_name
 
 _Settings = dict[str, str]
 
@@ -194,7 +194,7 @@ def ssh_argv(ssh: Sequence[str], address: str, *, share: bool = False) -> list[s
     """The words that go before a remote command. Any thread may call it, for each login.
 
     With `share`, the connection stays open for later commands, unless the user's settings say
-    otherwise, and ssh's stderr is meant for `ssh_failures.judge` instead of the user.
+    otherwise, and ssh's stderr is meant for `failures.judge` instead of the user.
     """
     if not is_ssh(ssh[0]):
         return [*ssh, address]

@@ -15,12 +15,12 @@ from typing import IO, TYPE_CHECKING, Any, Self
 
 from schedload._client.owned_hold import OwnedHold
 from schedload._jobs.attempt import Attempt
-from schedload._jobs.command import Command
 from schedload._jobs.connection import own_pipes
-from schedload._jobs.library import follow, slot_to_run_in
 from schedload._jobs.streams import reader, writer
-from schedload._jobs.submitted import Submission, Submitted
 from schedload._jobs.wrapper import frames
+from schedload._library.jobs.calls import follow, slot_to_run_in
+from schedload._library.jobs.command import Command
+from schedload._library.jobs.submitted import Submission, Submitted
 from schedload._model.errors import UsageError
 from schedload._system.threads import in_thread
 

@@ -18,9 +18,9 @@ from typing import Any
 from schedload._client.api import ChooserApi
 from schedload._jobs.attempt import Attempt, Task
 from schedload._jobs.backlog import entry_of
-from schedload._jobs.command import Command, CompletedJob
 from schedload._jobs.dispatch import DESCRIPTORS_A_JOB, Dispatcher
 from schedload._jobs.streams import Merged, Streams
+from schedload._library.jobs.command import Command, CompletedJob
 from schedload._model.endings import Ending
 from schedload._model.errors import NoHostError, RefusedError, UsageError
 from schedload._model.units import FOREVER

@@ -15,8 +15,8 @@ from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold
 from schedload._client.requests import check_names
 from schedload._jobs.attempt import job_request
-from schedload._jobs.command import Command, CompletedJob
-from schedload._jobs.submitted import JobFuture, Submission, Submitted
+from schedload._library.jobs.command import Command, CompletedJob
+from schedload._library.jobs.submitted import JobFuture, Submission, Submitted
 from schedload._model import keywords
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import without_nil

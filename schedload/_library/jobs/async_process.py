@@ -10,9 +10,9 @@ from typing import Any, Self
 import anyio
 
 from schedload._client.awaiting import result_of
-from schedload._jobs.command import Command
-from schedload._jobs.process import BaseProcess, Piped
 from schedload._jobs.wrapper.frames import CHUNK
+from schedload._library.jobs.command import Command
+from schedload._library.jobs.process import BaseProcess, Piped
 from schedload._system.threads import in_thread
 
 
@@ -105,7 +105,7 @@ class AsyncProcess(BaseProcess):
         data = self._task.command.encode(input or b"")
         async with anyio.create_task_group() as group:
             for pipe in filter(None, outputs):
-                group.start_soon(pipe._read_to_end)  # noqa: SLF001
+                group.start_soon(pipe._read_to_end)
             if self.stdin:
                 with suppress(BrokenPipeError):
                     await self.stdin.write(data)

@@ -1,0 +1,1 @@
+"""The library's jobs, in the manner of `subprocess` and `concurrent.futures`."""

@@ -1,0 +1,1 @@
+"""OpenSSH as jobs, slrsh, slpolice and the doctor all use it."""
