@@ -15,5 +15,8 @@ timeout: 10s
 # How run, batch, slrsh and slpolice reach a host.
 ssh: ssh
 
-# Variables that follow every job: names, patterns or NAME=VALUE. '*' is --env-all.
+# With false, a job has a login's environment in place of yours.
+env_all: true
+
+# More variables that follow every job: names, patterns or NAME=VALUE.
 # env: [PATH, LD_LIBRARY_PATH, 'LM_*']
