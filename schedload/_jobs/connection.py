@@ -93,7 +93,9 @@ class Connection:
     def open(self, local_environment: Mapping[bytes, bytes] | None = None) -> None:
         """Return once the program has answered. Raises ConnectionBroken, and is then closed."""
         if self._address and not shutil.which(self._ssh[0]):
-            raise UsageError(f"there is no program {self._ssh[0]}; name your ssh with --ssh")
+            raise UsageError(
+                f"there is no program {self._ssh[0]}; name your ssh with --ssh", cause="ssh_missing"
+            )
         turn = _logins.setdefault(self._address or "", threading.Semaphore(_LOGINS_AT_ONCE))
         pause, tries = _FIRST_PAUSE_SECONDS, 0
         while True:
@@ -239,7 +241,8 @@ class Errands:
                 connection.exchange(READY_SECONDS + seconds)
         except (ConnectionBroken, UsageError) as broken:
             message = f"cannot reach {self._host}: {broken}"
-            raise RefusedError(message, cause="login_failed", why=str(broken)) from None
+            cause = broken.cause if isinstance(broken, UsageError) else "login_failed"
+            raise RefusedError(message, cause=cause, why=str(broken)) from None
         if answer[0] != frames.DONE:
             why = printable(os.fsdecode(answer[1]))
             raise RefusedError(f"on {self._host}: {why}", cause="errand_failed", why=why)

@@ -119,8 +119,9 @@ def test_a_reporter_that_returns_is_asked_about_each_of_thousands_of_jobs(cluste
     host, wire, count = add_host(cluster, "a", 6000), connect(cluster), 5024
     for first in range(0, count, 32):
         numbers = range(first, first + 32)
-        runners = {"a": [runner(number + 2) for number in numbers]}
-        ask_round(wire, picks=[pick(f"j{number}") for number in numbers], runners=runners)
+        picks = {number: pick(f"j{number}") for number in numbers}
+        ask_round(wire, picks=list(picks.values()))
+        ask_round(wire, starts=[start(one, f"j{n}", runner(n + 2)) for n, one in picks.items()])
     for _ in range(2 * count):
         host.receive()
     host.close()

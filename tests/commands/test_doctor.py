@@ -373,7 +373,7 @@ def test_what_keeps_a_job_from_starting(farm, sshd, logins, tmp_path, monkeypatc
     assert re.match("ssh: .*Host key.*known_hosts", trouble(f"{sshd.command} -oHostKeyAlias=x"))
     no_key = f"{sshd.command} -oPubkeyAuthentication=no"
     assert re.match("ssh: .*Permission denied.*authorized_keys", trouble(no_key))
-    assert re.match("ssh: .*not found -> install ssh", trouble("no-such-ssh"))
+    assert re.match("ssh: .*no-such-ssh.* -> install ssh", trouble("no-such-ssh"))
     assert re.match("python3: .*not found.*3.6", trouble(before_the_command("PATH=/none")))
     (work := tmp_path / "only here").mkdir()
     monkeypatch.chdir(work)

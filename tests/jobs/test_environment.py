@@ -35,7 +35,9 @@ def test_a_virtual_environment_follows(one, tmp_path):
 
 
 def test_the_manuals_list_stays_here_and_ps_is_shown_no_value(one):
-    section = MANUAL.read_text().partition("| Of | Variables | The job has |")[2].partition("\n\n")[0]
+    section = (
+        MANUAL.read_text().partition("| Of | Variables | The job has |")[2].partition("\n\n")[0]
+    )
     listed = (OF_A_LOGIN + ONLY_BY_NAME).decode().split()
     assert set(re.findall("`(.+?)`", section)) == {*listed, *SEARCH_PATHS.decode().split()}
     staying = {name.replace("*", "X"): "stays" for name in listed}

@@ -182,7 +182,11 @@ def test_a_long_job_among_short_ones_holds_up_none_of_them(lab):
     batch = lab.spawn("batch", "jobs", "--max-jobs", 2)
     job_id = started("long")[0]
     eventually(lambda: len(words_in("ran")) == 300)
-    eventually(lambda: [(row["id"], row["used_mem"] is None) for row in lab.client.ps()] == [(job_id, False)])
+    eventually(
+        lambda: (
+            [(row["id"], row["used_mem"] is None) for row in lab.client.ps()] == [(job_id, False)]
+        )
+    )
     let_end("long")
     assert batch.wait(PATIENCE) == 0
     ids = [row["id"] for row in lab.client.history() if row["started"]]

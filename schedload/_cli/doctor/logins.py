@@ -21,8 +21,8 @@ _CODES = {
     "Permission denied": "ssh_denied",
     "Could not resolve": "ssh_unknown_name",
     "connect to host": "ssh_unreachable",
-    "not found": "ssh_missing",
 }
+_BY_CAUSE = {"errand_failed": "no_directory", "ssh_missing": "ssh_missing"}
 
 
 def check_login(
@@ -35,6 +35,6 @@ def check_login(
     except RefusedError as error:
         why = error.fields["why"]
         by_phrase = (code for phrase, code in _CODES.items() if phrase in why)
-        code = "no_directory" if error.cause == "errand_failed" else next(by_phrase, "ssh_fails")
+        code = _BY_CAUSE.get(error.cause) or next(by_phrase, "ssh_fails")
         return finding(code, [host], why=why)
     return finding("login_works", [host], directory=directory)

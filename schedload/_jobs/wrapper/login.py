@@ -72,6 +72,8 @@ class Login:
         # The numbers of the killed runners whose jobs are being ended, and when those get KILL.
         self._killed: list[int] = []
         self._kill_at = 0.0
+        # What those jobs print is dropped, since a SIGPIPE would cut their saving short.
+        self._outputs: list[int] = []
         self._reporter = ReporterLink()
         self._alive_at = monotonic() + _ALIVE_SECONDS
 
@@ -126,11 +128,19 @@ class Login:
         self._kill_at = monotonic() + go["grace"]
         if orphans.members:
             self._reporter.begin(go["reporter"])
+            self._outputs += orphans.open_unread_pipes()
             orphans.terminate()
 
     def _end_orphans(self) -> None:
         orphans = self._orphans()
+        for descriptor in self._outputs:
+            try:
+                os.read(descriptor, frames.CHUNK)
+            except BlockingIOError:
+                pass
         if not orphans.members:
+            while self._outputs:
+                os.close(self._outputs.pop())
             while self._killed:
                 self._submitter.send(frames.KILLED, b"", self._killed.pop())
             self._reporter.close()

@@ -53,15 +53,15 @@ class Process:
         return read_proc(f"{self.pid}/cmdline").replace(b"\0", b" ").strip()
 
     def pipe_ends(self) -> "dict[str, tuple[str, bool]]":
-        """By descriptor: the pipe or file that it leads to, and whether it is for writing."""
+        """By the path of each descriptor that leads to a pipe: which, and whether it writes."""
         ends = {}
         for number in _numbers_in(f"{self.pid}/fd"):
             path = f"/proc/{self.pid}/fd/{number}"
             try:
-                ends[number] = os.readlink(path), bool(os.lstat(path).st_mode & stat.S_IWUSR)
+                ends[path] = os.readlink(path), bool(os.lstat(path).st_mode & stat.S_IWUSR)
             except OSError:
                 pass
-        return ends
+        return {path: end for path, end in ends.items() if end[0].startswith("pipe:")}
 
 
 def born(pid: int) -> int:
@@ -116,11 +116,10 @@ def _shared_connections(processes: "list[Process]") -> "list[Process]":
     others = {one: one.pipe_ends() for one in processes} if shared else {}
     for user in shared:  # The loop appends to this list, since a proxy may have a proxy.
         facing = {(pipe, not writes) for pipe, writes in others.pop(user).values()}
-        shared += [
-            one
-            for one, ends in others.items()
-            if {ends.get("0"), ends.get("1")} <= facing and one not in shared
-        ]
+        for one, ends in others.items():
+            writes_to_it = any(writes for _, writes in facing.intersection(ends.values()))
+            if ends.get(f"/proc/{one.pid}/fd/0") in facing and writes_to_it and one not in shared:
+                shared.append(one)
     return shared
 
 
@@ -146,6 +145,17 @@ class Family:
         for target in {one.pid if one.group in spared else -one.group for one in self.members}:
             for number in numbers:
                 _send(target, number)
+
+    def open_unread_pipes(self) -> "list[int]":
+        """Those that it writes to and does not read, such as its output once its runner is gone."""
+        ends = {end: path for one in self.members for path, end in one.pipe_ends().items()}
+        opened = []
+        for pipe in {pipe for pipe, _ in ends if (pipe, False) not in ends}:
+            try:
+                opened.append(os.open(ends[pipe, True], os.O_RDONLY | os.O_NONBLOCK))
+            except OSError:
+                pass
+        return opened
 
     def terminate(self) -> None:
         self.signal(signal.SIGTERM, signal.SIGCONT)
