@@ -25,7 +25,7 @@ from typing import Any
 import trio
 
 from schedload._jobs.wrapper import processes
-from schedload._model.endings import LOST, Ending
+from schedload._model.endings import LOST, UNSTARTED, Ending
 from schedload._model.errors import RefusedError
 from schedload._model.job_frames import MAX_JOBS, read_ending
 from schedload._model.messages import CopyEnding
@@ -248,6 +248,11 @@ class Supervisor:
                         break
                 with trio.move_on_after(_TAKE_OVER_SECONDS):
                     while followed.runner and not followed.is_taken_over:
+                        # A runner that leaves in good order has reported every job that it began.
+                        if self._endings.get(
+                            f"{about['uid']}/runner.{about['pid']}.{about['born']}"
+                        ):
+                            return self._end(name, {"reason": UNSTARTED})
                         await trio.sleep(_POLL_SECONDS)
                 await self._await_empty(session)
                 # The report of the ending may still be on its way.

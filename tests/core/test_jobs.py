@@ -489,3 +489,9 @@ def test_a_job_that_is_cancelled_before_its_turn_cannot_be_asked_for_again(core,
     end(core, "l", reason="unstarted")
     with pytest.raises(JobCancelled):
         ask(core, "l")
+
+
+def test_once_their_submitter_has_died_the_reporter_is_asked_about_them_all(core, in_turn):
+    core.release_key("j")
+    core.advance(1, step=0.1)
+    assert len(supervised(core)) == 3

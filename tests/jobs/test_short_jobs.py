@@ -149,6 +149,8 @@ def test_resuming_after_kills_repeats_none_that_ended_and_skips_none(lab):
     lab.run("batch", "jobs", "--resume")
     ends = logged("end", "line", "outcome")
     assert sorted(line for line, outcome in ends if outcome == "ok") == list(range(1, 401))
+    # Of the jobs that were confirmed and never began, only a new runner's can seem lost.
+    assert [row["reason"] for row in lab.client.history()].count("lost") <= 3 * 4
     # One that was ended after its last command may have left its mark.
     interrupted = Counter(str(line - 1) for line, outcome in ends if outcome == "interrupted")
     assert Counter(numbers) <= Counter(words_in("ran")) <= Counter(numbers) + interrupted

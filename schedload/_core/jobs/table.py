@@ -427,7 +427,7 @@ class Jobs:
 
     def tick(self, now: float) -> Work[None]:
         for job in self._unstored.due(now):
-            if self.is_behind(job):
+            if self.is_behind(job) and (hold := self.hold_of(job)) and not hold.is_released:
                 self._unstored.set(job, now + _UNSTORED_SECONDS)
             else:
                 self._store_and_supervise(job)

@@ -234,6 +234,8 @@ class Runner:
         """Stay until the reporter has every ending, and while a daemon writes to our pipes."""
         last = self._last
         give_up_at = monotonic() + (_DETACHED_PATIENCE if last and last.is_detached else _PATIENCE)
+        if last and last.name:
+            self._reporter.end(b"runner.%d.%d" % (os.getpid(), self._session.birth), b"0 0 itself")
         self._reporter.stop_grouping()
         self._waiter.caught.clear()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
