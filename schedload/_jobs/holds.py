@@ -143,7 +143,10 @@ class Holds:
     def confirm(self, attempt: Attempt) -> None:
         self._preparing.discard(attempt)
         attempt.owned = self._new_job(attempt)
-        self._starts.append(attempt) if _suits_a_round(attempt) else self._confirm_singly(attempt)
+        if _suits_a_round(attempt):
+            self._starts.append(attempt)
+        else:
+            self._confirm_singly(attempt)
 
     def release(self, attempt: Attempt) -> None:
         self._preparing.discard(attempt)
@@ -169,7 +172,10 @@ class Holds:
 
     def _confirm_singly(self, attempt: Attempt) -> None:
         def then(started: Any, error: Exception | None) -> None:
-            attempt.fail(error) if error else attempt.confirmed(started)
+            if error:
+                attempt.fail(error)
+            else:
+                attempt.confirmed(started)
 
         assert attempt.owned
         Call(self._loop, starting.start_job(self._api, attempt.hold, attempt.owned), then)
@@ -256,17 +262,26 @@ class Holds:
             zip(starts, started, strict=True), key=lambda pair: not pair[0].keeps_hold
         ):
             if not attempt.keeps_hold:
-                attempt.confirmed(its) if its else self._confirm_singly(attempt)
+                if its:
+                    attempt.confirmed(its)
+                else:
+                    self._confirm_singly(attempt)
             elif its and its["state"] == "started":
                 line = self._followers.setdefault(attempt.hold, (now + _FOLLOWING_SECONDS, []))
                 line[1].append((attempt, its))
             else:
                 attempt.fail(HoldLapsed("it was not confirmed"))
         for attempt, hold in zip(picks, holds, strict=True):
-            self._granted(attempt, hold) if hold else attempt.fail(HoldLapsed("there was no room"))
+            if hold:
+                self._granted(attempt, hold)
+            else:
+                attempt.fail(HoldLapsed("there was no room"))
         self._logins.flush()
         for attempt in ends:
-            attempt.released(is_heard=True) if answer else self._release_singly(attempt)
+            if answer:
+                attempt.released(is_heard=True)
+            else:
+                self._release_singly(attempt)
         if extra > 0:
             self._extra, self._probe_at = 2 * extra if all(holds) else 0, now + _PROBE_SECONDS
 

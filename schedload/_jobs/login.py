@@ -144,7 +144,10 @@ class Runner:
             self.fail(JobCancelled(f"job {attempt.id} was cancelled"))
         elif kind == frames.WARNING:
             warning = partial(self._login.warn, attempt, printable(os.fsdecode(body)))
-            streams.when_written(warning) if streams else warning()
+            if streams:
+                streams.when_written(warning)
+            else:
+                warning()
         elif not streams:
             pass
         elif kind in frames.OUTPUT:
@@ -163,7 +166,10 @@ class Runner:
         elif kind == frames.EXIT:
             copy.ending = Ending(body)
             self._let_go()
-            self._leave() if self._is_retired else self._login.idle.append(self)
+            if self._is_retired:
+                self._leave()
+            else:
+                self._login.idle.append(self)
             attempt.copy_changed()
 
 
