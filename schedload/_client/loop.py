@@ -1,4 +1,4 @@
-"""The one thread in which a submitter's jobs are followed. asyncio takes 30 ms to import."""
+"""A small event loop for the job engine. Importing asyncio would slow each `rschedule run`."""
 
 from __future__ import annotations
 
@@ -83,15 +83,16 @@ class Call:
     """Drives a function of the protocol layer in a loop, as `block` does in a thread."""
 
     def __init__(self, loop: Loop, work: Coroutine[Any, Any, Any], then: Then) -> None:
-        self._loop, self._work, self._then = loop, work, then
+        self._loop, self._work = loop, work
+        # None once it has been called, since a timer may keep this object for longer.
+        self._then: Then | None = then
         # Counts steps, so that what comes back from an earlier one is ignored.
         self._step, self._watched = 0, -1
-        self._is_over = False
         loop.later(0, partial(self._resume, 0, None, None))
 
     def throw(self, error: Exception) -> None:
         """Have its present step raise this."""
-        if not self._is_over:
+        if self._then:
             self._resume(self._step, None, error)
 
     def _resume(self, step: int, value: object, error: Exception | None) -> None:
@@ -110,8 +111,9 @@ class Call:
         else:
             getattr(self, "_" + name)(partial(self._resume, self._step), *arguments)
             return
-        self._is_over = True
-        self._then(value, error)
+        then, self._then = self._then, None
+        assert then
+        then(value, error)
 
     def _connect(self, then: Then, *arguments: Any) -> None:
         self._loop.in_thread(partial(blocking.connect, *arguments), then)

@@ -190,7 +190,7 @@ class Farm(FarmState):
         found = yield from self._grants.grant(request, request.key, now)
         if isinstance(found, Refusal):
             if found.code == HOLD_LIMIT:
-                raise RefusedError(found.reason)
+                raise RefusedError(found.reason, cause="limit")
         elif waiter := self.queue.find(user, request.key):
             self.queue_service.displace(waiter, now)
         self.queue_service.serve(now)

@@ -14,7 +14,7 @@ from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.starting import End
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, Job, RunnerLeft, StartError
 from schedload._model.endings import CANCELLED, INTERRUPTED, UNSTARTED, Ending
-from schedload._model.errors import JobCancelled, NoMatchError, RefusedError, UnavailableError
+from schedload._model.errors import NoMatchError, RefusedError, UnavailableError
 from schedload._model.units import FOREVER
 
 if TYPE_CHECKING:
@@ -184,7 +184,8 @@ class Attempt:
         # A file to which the runner writes the ending, in case the submitter has died.
         self.receipt: str | None = None
         self.is_opened = self.is_to_be_retried = False
-        # Whether its end leaves the hold to the caller, or to another job.
+        # Whether the hold is not its own to release: it is the caller's, or it is shared with
+        # other jobs and the turn is another's.
         self.keeps_hold = bool(task.given_hold)
         self._problem: Exception | None = None
 
@@ -210,7 +211,7 @@ class Attempt:
 
     @property
     def seconds_to_succeed(self) -> float:
-        """FOREVER, unless it has."""
+        """Its run time, or FOREVER if it did not succeed."""
         ending = self.copies[0].ending
         return ending.elapsed if isinstance(ending, Ending) and not ending.status else FOREVER
 
@@ -352,8 +353,8 @@ class Attempt:
             is_patient = "wait" in task.request or task.was_in_line
             until = task.deadline if is_patient else (task.asked_at or now) + timeout
             return Verdict.AFTER_A_PAUSE if until is None or now < until else Verdict.DONE
-        # A bounded queue has room again once one of our own has left it.
-        is_refused = isinstance(problem, RefusedError) and not isinstance(problem, JobCancelled)
+        # A bounded queue has room again once one of our own has left it, and a store may be mended.
+        is_refused = isinstance(problem, RefusedError) and problem.cause in ("limit", "no_store")
         is_in_time = task.number is not None and now < (task.deadline or FOREVER)
         return Verdict.AFTER_A_PAUSE if is_refused and has_company and is_in_time else Verdict.DONE
 

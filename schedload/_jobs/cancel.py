@@ -179,6 +179,8 @@ async def await_gone(
             state = await state_of(api, earlier["id"], 1)
         except UnavailableError:
             state = {"state": "away", "may_run": True, "logs": []}
+        except RefusedError:  # Its history cannot be read.
+            state = {"state": "unknown", "logs": []}
         is_unknown = state["state"] == "unknown"
         if not (is_unknown or state.get("may_run")):
             return

@@ -18,6 +18,7 @@ from weakref import WeakSet
 
 from schedload._jobs.job import packed
 from schedload._jobs.wrapper import frames
+from schedload._jobs.wrapper.processes import BOOT_START
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import parse_address
 from schedload._model.text import printable
@@ -115,7 +116,7 @@ class Connection:
         # One line with no ! or \ in single quotes means the same to sh, csh and fish.
         # With a buffer of one byte, it reads nothing past the code.
         stdin = "io.BufferedReader(io.FileIO(0,closefd=False),1)"
-        boot = f"import io;exec({stdin}.read({len(self._code)}))"
+        boot = f"{BOOT_START.decode()}{stdin}.read({len(self._code)}))"
         argv, is_in_front = [sys.executable, "-ISc", boot], False
         if self._address:
             argv = ssh_argv(self._ssh, self._address, share=self._share)

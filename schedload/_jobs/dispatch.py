@@ -91,11 +91,13 @@ class Dispatcher:
     def _earlier_has_gone(self, task: Task, _: object, error: Exception | None) -> None:
         del self._held_back[task]
         task.earlier = None
+        if error and not task.is_called_off:
+            warn(f"{task.label}cannot tell whether its earlier try has ended: {error}")
         if error:
             self.give_up(task, error)
         elif task.is_still_needed():
             self._queue(task)
-        else:
+        elif task in self.tasks:
             self._forget(task)
 
     def give_up(self, task: Task, problem: Exception) -> None:
@@ -166,6 +168,7 @@ class Dispatcher:
         for then in watchers:
             then()
         if not self.tasks:  # The user may mend what was wrong before the next job.
+            self._was_in_line = False
             self._said.clear()
             self.logins.forget_refusals()
 
@@ -248,7 +251,9 @@ class Dispatcher:
     def _note_no_chooser(self, problem: UnavailableError, verdict: Verdict) -> None:
         if verdict is not Verdict.DONE:
             self._warn_once(f"{problem}; waiting for one")
-        elif not self._was_in_line:  # Each of the rest would spend as long finding the same.
+        elif (
+            self.tasks and not self._was_in_line
+        ):  # Each of the rest would spend as long finding the same.
             for task in [one for one in self.backlog if "wait" not in one.request]:
                 self.give_up(task, UnavailableError(*problem.args))
 

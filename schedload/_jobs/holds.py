@@ -155,12 +155,12 @@ class Holds:
         if not _suits_a_round(attempt):
             return self._release_singly(attempt)
         until, followers = self._followers.get(attempt.hold, (0, []))
-        if followers and attempt.seconds_to_succeed < FOREVER and self._ended_at < until:
+        is_in_time = attempt.seconds_to_succeed < FOREVER and self._ended_at < until
+        if followers and is_in_time and self._logins.pass_on(attempt, followers[0][0]):
             heir, started = followers.pop(0)
             attempt.keeps_hold, heir.keeps_hold = True, False
             self._counted ^= {attempt, heir}
             self._ends.append(attempt)
-            self._logins.pass_on(attempt, heir)
             return heir.confirmed(started)
         if not attempt.keeps_hold:
             self._send_back(attempt.hold)

@@ -67,7 +67,7 @@ class Context(NamedTuple):
     login: tuple[tuple[bytes, bytes], ...]
     cwd: str
     variables: environment.Variables
-    # Whether a slot may set one of those too.
+    # Whether `variables` has a name that a slot may set too.
     may_clash: bool
     frame: bytes
 
@@ -218,6 +218,7 @@ class Job(NamedTuple):
             "timeout": self.timing.timeout,
             "warning": self.timing.warning,
             "daemons": "keep" if not is_sole_user else "await" if self.is_interactive else "end",
+            "is_interactive": self.is_interactive,
             "has_input": self.has_input,
             "window": self.window and window_frame(self.window),
             "has_output_dir": self.has_output_dir,

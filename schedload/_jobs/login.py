@@ -33,7 +33,7 @@ _IDLE_SECONDS = 60
 Warn = Callable[[Attempt, str], None]
 
 
-class Runner:
+class RemoteRunner:
     """One on a host. It has one copy of a job at a time, to whose attempt it passes all news."""
 
     def __init__(self, login: _Login, number: int) -> None:
@@ -107,10 +107,10 @@ class Runner:
 
     def fail(self, unstarted: Exception, lost: ConnectionLostError | None = None) -> None:
         """It has gone. With `lost`, a job that has had its go may have begun."""
-        job, has_gone = self._job, self._streams
+        job, had_its_go = self._job, self._streams
         self._leave()
         self._let_go()
-        if job and has_gone and lost:
+        if job and had_its_go and lost:
             job[1].ending = lost
         elif job:
             job[1].problem = unstarted
@@ -194,8 +194,8 @@ class _Login:
     def __init__(self, logins: Logins, host: str, address: str | None, context: Context) -> None:
         self.loop, self.warn, self._unflushed = logins.loop, logins.warn, logins.unflushed
         self.host = host
-        self.runners: dict[int, Runner] = {}
-        self.idle: list[Runner] = []
+        self.runners: dict[int, RemoteRunner] = {}
+        self.idle: list[RemoteRunner] = []
         self._number = 0
         # Frames wait here until it is open.
         self._early: list[tuple[int, bytes, int]] | None = []
@@ -215,11 +215,11 @@ class _Login:
         is_fit = not self.is_closed and self.silent_seconds < _DOUBTFUL_SECONDS
         return is_fit and (bool(self.idle) or len(self.runners) < _RUNNERS_A_LOGIN)
 
-    def take_runner(self) -> Runner:
+    def take_runner(self) -> RemoteRunner:
         if self.idle:
             return self.idle.pop()
         self._number += 1
-        return self.runners.setdefault(self._number, Runner(self, self._number))
+        return self.runners.setdefault(self._number, RemoteRunner(self, self._number))
 
     def _opened(self, _: object, error: Exception | None) -> None:
         if error:
@@ -324,7 +324,7 @@ class Logins:
     def __init__(self, loop: Loop, here: str, warn: Warn, most: int) -> None:
         self.loop, self._here, self.warn, self._most = loop, here, warn, most
         self._logins: dict[tuple[object, ...], list[_Login]] = {}
-        self._runners: dict[Attempt, list[Runner]] = {}
+        self._runners: dict[Attempt, list[RemoteRunner]] = {}
         self.unflushed: set[_Login] = set()
 
     def __bool__(self) -> bool:
@@ -354,10 +354,13 @@ class Logins:
             if login.refusal:
                 runner.fail(login.refusal)
 
-    def pass_on(self, ended: Attempt, heir: Attempt) -> None:
-        """Give it the runner that has just come free."""
-        (runner,) = self._runners[heir] = self._runners[ended]
-        runner.stop_resting()
+    def pass_on(self, ended: Attempt, heir: Attempt) -> bool:
+        """Give it the runner that has just come free. Say whether that is still there."""
+        (runner,) = self._runners[ended]
+        if not runner.has_left:
+            runner.stop_resting()
+            self._runners[heir] = [runner]
+        return not runner.has_left
 
     def spend_runners(self) -> None:
         """The chooser may have jobs on them that never began. Their exit ends those."""
@@ -372,7 +375,7 @@ class Logins:
         for runner, copy, its_streams, reporter in each:
             runner.go(attempt, copy, its_streams, reporter)
 
-    def _working_on(self, attempt: Attempt) -> list[Runner]:
+    def _working_on(self, attempt: Attempt) -> list[RemoteRunner]:
         pairs = zip(self._runners.get(attempt, ()), attempt.copies, strict=False)
         return [runner for runner, copy in pairs if not copy.ending]
 
@@ -387,7 +390,7 @@ class Logins:
 
     def forget(self, attempt: Attempt) -> None:
         for runner in self._runners.pop(attempt, ()):
-            if attempt.receipt and not runner.has_a_job:  # Its next job says as much.
+            if attempt.receipt and not runner.has_a_job:  # A new job withdraws it too.
                 runner.send(frames.NOTED, os.fsencode(attempt.receipt))
             if runner.is_spent and not runner.has_a_job:
                 runner.dismiss()

@@ -11,7 +11,7 @@ from schedload._jobs import following
 from schedload._jobs.connection import Errands
 from schedload._jobs.job import warn
 from schedload._jobs.wrapper import frames
-from schedload._jobs.wrapper.errands import Unfit, read_log
+from schedload._jobs.wrapper.errands import ErrandFailed, read_log
 from schedload._model.errors import RefusedError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class _LogReader:
         try:
             if self._is_here:
                 return read_log(dict(log), self._offset)
-        except (Unfit, ValueError):
+        except (ErrandFailed, ValueError):
             self._is_here = False
         return self._errands.ask(frames.READ, (log, self._offset))
 

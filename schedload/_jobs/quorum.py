@@ -198,8 +198,7 @@ class _Vote:
         self, dispatcher: Dispatcher, job: Job, request: dict[str, Any], quorum: Quorum, show: Show
     ) -> None:
         self.dispatcher, self._job, self._request, self.show = dispatcher, job, request, show
-        self._rules = quorum
-        self._quorum, self._most, self._compared, self._comparer = quorum
+        self._quorum, self._is_decided = quorum, False
         self.stdin = _SharedInput(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         self.folder = Path(tempfile.mkdtemp(prefix="schedload-quorum-"))
         # Whether the folder has something that was not delivered.
@@ -210,14 +209,14 @@ class _Vote:
         self._agree = cache(self._compare)
 
     def _compare(self, one: _Replica, other: _Replica) -> bool:
-        if one.answer != other.answer or not self._comparer:
+        if one.answer != other.answer or not self._quorum.comparer:
             return one.answer == other.answer
         # Its stdout must not mix with the job's.
-        argv = [*_THROUGH_SH, *self._comparer, str(one.files), str(other.files)]
+        argv = [*_THROUGH_SH, *self._quorum.comparer, str(one.files), str(other.files)]
         status = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=2, check=False).returncode
         if not 0 <= status < _CANNOT_RUN:
             how = f"signal {-status}" if status < 0 else f"status {status}"
-            raise RefusedError(f"--compare-with {self._comparer[0]} ended with {how}")
+            raise RefusedError(f"--compare-with {self._quorum.comparer[0]} ended with {how}")
         return not status
 
     def _largest_agreement(self) -> list[_Replica]:
@@ -253,23 +252,25 @@ class _Vote:
             return signal.SIGTERM
         if not task.ended_by:
             for replica, ending in zip(task.replicas, endings, strict=True):
-                replica.ended(ending, self._rules)
+                replica.ended(ending, self._quorum)
             self.replicas += task.replicas
         return task.ended_by
 
     def decide(self) -> int:
-        stopped_by = self._add_replicas(self._quorum)
+        stopped_by = self._add_replicas(self._quorum.size)
         while not stopped_by:
             agreeing = self._largest_agreement()
-            if len(agreeing) >= self._quorum:
+            if len(agreeing) >= self._quorum.size:
                 return self._accept(agreeing)
             endings = [replica.ending for replica in self.replicas]
-            if sum(one.timed_out for one in endings if one) >= self._quorum:
+            if sum(one.timed_out for one in endings if one) >= self._quorum.size:
                 return TIMED_OUT
             hosts = ", ".join(replica.host for replica in self.replicas)
-            failure = f"no {self._quorum} of the replicas on {hosts} agree"
-            if len(agreeing) + self._most - len(self.replicas) < self._quorum:
-                raise RefusedError(f"{failure}, and the limit is {counted(self._most, 'replica')}")
+            failure = f"no {self._quorum.size} of the replicas on {hosts} agree"
+            if len(agreeing) + self._quorum.max_replicas - len(self.replicas) < self._quorum.size:
+                raise RefusedError(
+                    f"{failure}, and the limit is {counted(self._quorum.max_replicas, 'replica')}"
+                )
             try:
                 stopped_by = self._add_replicas(1)
             except NoHostError as error:
@@ -282,7 +283,7 @@ class _Vote:
     def _accept(self, agreeing: list[_Replica]) -> int:
         winner = agreeing[0]
         assert winner.ending
-        for name in self._compared:
+        for name in self._quorum.compared:
             if not winner.ending.status and not (winner.files / name).is_file():
                 raise RefusedError(f"the job did not write $SCHEDLOAD_OUTPUT_DIR/{printable(name)}")
         for replica in self.replicas:
@@ -290,7 +291,7 @@ class _Vote:
                 self.results[replica.host] = {"host": replica.host, "outcome": "wrong"}
                 others = ", ".join(one.host for one in agreeing)
                 warn(f"{replica.host} gave a different answer from {others}, and is marked")
-            replica.answer = None  # Its result now counts.
+        self._is_decided = True
         self._deliver(agreeing, has_failed=bool(winner.ending.status))
         winner.print_output()
         return winner.ending.status
@@ -303,7 +304,7 @@ class _Vote:
                 warn(f"{printable(name)} is not a readable file or directory, and is not delivered")
             elif has_failed or name not in winner.modes:
                 held_back.append(name)
-            elif self._comparer or len({replica.content(name) for replica in agreeing}) == 1:
+            elif self._quorum.comparer or len({replica.content(name) for replica in agreeing}) == 1:
                 winner.deliver(name)
             else:
                 held_back.append(name)
@@ -316,8 +317,12 @@ class _Vote:
 
     def report(self, api: ChooserApi) -> None:
         """Of a vote that was not decided, no answer counts for or against its host."""
-        undecided = {replica.host for replica in self.replicas if replica.answer is not None}
-        results = [result for host, result in self.results.items() if host not in undecided]
+        voters = {replica.host for replica in self.replicas if replica.answer is not None}
+        results = [
+            result
+            for host, result in self.results.items()
+            if self._is_decided or host not in voters
+        ]
         try:
             if results:
                 job = self._request["job"]

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from schedload._jobs.dispatch import KILLING_SECONDS, Dispatcher
+from schedload._jobs.wrapper.waiting import ENDING_SIGNALS
 
-ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _DEFAULT_WINDOW = os.terminal_size((80, 24))
 
 
@@ -29,7 +29,7 @@ class Forwarding:
     def __enter__(self) -> Forwarding:
         self._previous = {
             number: signal.signal(number, self._handle)
-            for number in (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
+            for number in (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
             if signal.getsignal(number) != signal.SIG_IGN  # As under nohup.
         }
         return self
@@ -45,13 +45,13 @@ class Forwarding:
             self._interrupts += 1
         if self._interrupts > 2:
             raise KeyboardInterrupt
-        if number in ENDING:
+        if number in ENDING_SIGNALS:
             self.ended_by = self.ended_by or number
         self._dispatcher.loop.post(partial(self._pass_on, number, self._interrupts > 1))
 
     def _pass_on(self, number: int, is_urgent: bool) -> None:
         dispatcher = self._dispatcher
-        if number in ENDING:
+        if number in ENDING_SIGNALS:
             dispatcher.call_off_all()
         dispatcher.signal(None, signal.SIGKILL if is_urgent else number)
         if is_urgent:

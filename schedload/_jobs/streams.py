@@ -156,8 +156,10 @@ def reader(file: int | IO[Any]) -> Source:
         except ValueError:  # It has been closed.
             return b""
         except OSError as error:
-            if error.errno != errno.EIO or not os.isatty(_descriptor(file)):
+            if error.errno != errno.EIO:  # As under nohup, it is not for reading.
                 return b""
+            if not os.isatty(_descriptor(file)):
+                raise
             sleep(_POLL_SECONDS)  # A background process cannot read its terminal.
             return None
 

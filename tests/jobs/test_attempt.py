@@ -139,7 +139,8 @@ def test_a_chooser_that_is_away_is_waited_for(request_, patience):
 
 
 def test_a_full_queue_is_waited_for_only_while_our_own_jobs_are_in_it():
-    full = RefusedError("full")
+    full = RefusedError("full", cause="limit")
+    assert refuse(retrying(), RefusedError("not your account"), has_company=True)[0] is Verdict.DONE
     assert refuse(retrying(), full, has_company=True)[0] is Verdict.AFTER_A_PAUSE
     assert refuse(retrying(), full)[0] is Verdict.DONE
 

@@ -97,7 +97,7 @@ class EtcdStore:
                     "this chooser is no longer the leader", leader=None, why="it has lost the lead"
                 )
             if self._refused >= wanted:
-                raise RefusedError(self.problem)
+                raise RefusedError(self.problem, cause="no_store")
             await self._progress.wait()
 
     async def write_forever(self) -> None:

@@ -160,7 +160,7 @@ class SqliteStore:
     async def settled(self) -> None:
         self.retry()
         if self._problem:
-            raise RefusedError(self.problem)
+            raise RefusedError(self.problem, cause="no_store")
         wanted = self._durable_writes
         if self._synced_writes < wanted and self._sync_seconds < _QUICK_SYNC_SECONDS:
             self._sync_log()
@@ -181,7 +181,7 @@ class SqliteStore:
             _sync_data(self._log)
         except OSError as error:
             self._sync_problem = error.strerror
-            raise RefusedError(cannot_write(error.strerror)) from None
+            raise RefusedError(cannot_write(error.strerror), cause="no_store") from None
         self._sync_problem = None
         self._sync_seconds += (time.perf_counter() - began - self._sync_seconds) / 10
 

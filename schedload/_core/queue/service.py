@@ -142,16 +142,20 @@ class QueueService:
         queue, policy = self._farm.queue, self._farm.policy
         visiting = sum(waiter.request.caller.user == user for waiter in self._visitors)
         if len(queue.by_user.get(user, ())) - visiting >= policy.max_waiters_per_user:
-            raise RefusedError(f"{user} has {policy.max_waiters_per_user} waiters, the limit")
+            raise RefusedError(
+                f"{user} has {policy.max_waiters_per_user} waiters, the limit", cause="limit"
+            )
         if policy.queue_limit is None:
             return
         places = self._farm.groups.places(policy.queue_limit, platform)
         if queue.length - len(self._visitors) >= policy.queue_limit:
-            raise RefusedError(f"the queue is full, at {policy.queue_limit}; try again later")
+            raise RefusedError(
+                f"the queue is full, at {policy.queue_limit}; try again later", cause="limit"
+            )
         if queue.by_platform[platform] - (0 if platform else len(self._visitors)) >= places:
             whose = f"platform {platform}" if platform else "requests with no platform"
             raise RefusedError(
-                f"the queue's {places} places for {whose} are taken; try again later"
+                f"the queue's {places} places for {whose} are taken; try again later", cause="limit"
             )
 
     def remove(self, waiter: Waiter, now: float) -> None:

@@ -176,7 +176,7 @@ class FileBatch:
         # What stopped the batch early.
         self.error: Exception | None = None
         self._is_stopping = False
-        # One is dropped when the user's own key or directory keeps it from every host.
+        # The kinds of job that the user's own key or directory has not yet kept from every host.
         self._needs_that_may_start: set[Needs] = set()
         for task in tasks:
             task.batch = self

@@ -122,6 +122,9 @@ class JobLog:
         self._file.truncate(len(text) - len(torn))
         if not rows:
             self._append(_HEADER)
+            # After a restart these may still run. Their results are not this run's.
+            for start in list(self._unseen.values()):
+                self.ended(start, INTERRUPTED)
         for start in list(self._unseen.values()):
             if start["event"] == "start" and os.path.exists(self.receipt(start["output"])):
                 self.settle(start)
@@ -175,8 +178,6 @@ class JobLog:
             with suppress(FileNotFoundError):
                 os.rename(self.folder / name, aside / name)
         self._ends.clear()
-        # These tries must still be waited for, but their results are not this run's.
-        self._unseen = {job: {**start, "event": "end"} for job, start in self._unseen.items()}
 
     def settle(self, start: StartEntry) -> None:
         """A try that was not seen to end has gone. It counts only if all its output arrived."""

@@ -22,7 +22,7 @@ def matching(variables: "dict[bytes, bytes]", patterns: bytes) -> "dict[bytes, b
     }
 
 
-class Context:
+class HostContext:
     """`sent` is what `current_context` in _jobs/job.py makes."""
 
     def __init__(self, sent: "dict[str, Any]") -> None:
@@ -39,6 +39,9 @@ class Context:
             b"PATH" not in sent["search_paths"] or sent["platform"] != platform()
         )
         self.environment.setdefault(b"PATH", login.get(b"PATH", os.fsencode(os.defpath)))
+        # At the first level of an ssh login, `bash -c` would read .bashrc.
+        if self.environment.get(b"SHLVL", b"0") == b"0":
+            self.environment[b"SHLVL"] = b"1"
         # The submitter's soft limits, within our hard ones, where they differ from ours.
         self.limits: dict[int, tuple[int, int]] = {}
         for name, soft in sent["limits"].items():

@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 5
 _AT_ONCE = 64
 
 
-class Unfit(Exception):
+class ErrandFailed(Exception):
     pass
 
 
@@ -57,7 +57,9 @@ def _ask_runner(copy: "dict[str, Any]", session: Session) -> bool:
             connection.sendall(orders.format(**copy).encode())
             return bool(connection.recv(CHUNK))
     except socket.timeout:  # noqa: UP041  It is another class before Python 3.10.
-        raise Unfit("the job's runner does not answer, or its processes outlast KILL") from None
+        raise ErrandFailed(
+            "the job's runner does not answer, or its processes outlast KILL"
+        ) from None
     except (ConnectionError, ProcessLookupError):
         return False
 
@@ -65,22 +67,22 @@ def _ask_runner(copy: "dict[str, Any]", session: Session) -> bool:
 def _cancel(copy: "dict[str, Any]") -> None:
     """`copy` is a `CopyStart`, with the job's `id`, and a `verb` and `grace` or a `signal`."""
     if copy["namespace"] != namespace():
-        raise Unfit("this login does not see the job's processes")
+        raise ErrandFailed("this login does not see the job's processes")
     if os.geteuid() not in (0, copy["uid"]):
-        raise Unfit("the job belongs to another user than this login")
+        raise ErrandFailed("the job belongs to another user than this login")
     session = Session(copy["session"], copy["session_born"])
     # Release 1.1.0's wrapper does not lead its job's session, and takes any order for a cancel.
     takes_orders = copy["pid"] == session.leader or (not copy["signal"] and session.members())
     if takes_orders and is_running(copy["pid"], copy["born"]) and _ask_runner(copy, session):
         return
     if copy["signal"]:
-        session.family().signal(getattr(signal, copy["signal"]))
+        session.family().notify(getattr(signal, copy["signal"]))
         return
     session.family().terminate()
     kill_at = monotonic() + copy["grace"]
     while session.members():
         if monotonic() > kill_at + _PATIENCE_SECONDS:
-            raise Unfit("some of the job's processes outlast KILL")
+            raise ErrandFailed("some of the job's processes outlast KILL")
         if monotonic() > kill_at:
             session.family().signal(signal.SIGKILL)
         sleep(POLL_SECONDS)
@@ -89,7 +91,9 @@ def _cancel(copy: "dict[str, Any]") -> None:
 def read_log(place: "dict[str, Any]", offset: int) -> bytes:
     """The next bytes, if there are any. `place` is a `LogPlace`."""
     path, end = place["path"], place["end"]
-    gone = Unfit(f"the log {os.fsdecode(path)} has gone: it was deleted, moved or overwritten")
+    gone = ErrandFailed(
+        f"the log {os.fsdecode(path)} has gone: it was deleted, moved or overwritten"
+    )
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             if "sum" in place:  # A file that is made after a deletion may get the same inode.
@@ -103,7 +107,7 @@ def read_log(place: "dict[str, Any]", offset: int) -> bytes:
     except FileNotFoundError:
         raise gone from None
     except OSError as error:
-        raise Unfit(f"cannot read {os.fsdecode(path)}: {error.strerror}") from None
+        raise ErrandFailed(f"cannot read {os.fsdecode(path)}: {error.strerror}") from None
 
 
 def _answer(kind: int, asked: Any) -> bytes:
@@ -116,7 +120,7 @@ def _answer(kind: int, asked: Any) -> bytes:
     try:
         os.chdir(asked)
     except OSError as error:
-        raise Unfit(f"cannot enter {os.fsdecode(asked)}: {error.strerror}") from None
+        raise ErrandFailed(f"cannot enter {os.fsdecode(asked)}: {error.strerror}") from None
     return b""
 
 
@@ -130,5 +134,5 @@ def main() -> None:
         for kind, body, _ in iter(submitter.take, None):
             try:
                 submitter.send(frames.DONE, _answer(kind, marshal.loads(body)))
-            except Unfit as error:
+            except ErrandFailed as error:
                 submitter.send(frames.UNFIT, os.fsencode(str(error)))

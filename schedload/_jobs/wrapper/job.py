@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from schedload._jobs.wrapper import frames, output_dir, processes, programs
-from schedload._jobs.wrapper.context import Context
+from schedload._jobs.wrapper.context import HostContext
 from schedload._jobs.wrapper.frames import Channel
 from schedload._jobs.wrapper.job_io import JobIO, Log
 from schedload._jobs.wrapper.processes import Family, Session
@@ -39,7 +39,7 @@ class Unfit(Exception):
     """The job cannot start on this host. Its arguments are those of the frame that says so."""
 
 
-class Job:
+class HostJob:
     """Call `prepare`, `start`, and then `step` whenever anything happens, until it `is_over`.
 
     `settings` is what `Job.settings` in _jobs/job.py makes.
@@ -48,7 +48,7 @@ class Job:
     def __init__(
         self,
         settings: "dict[str, Any]",
-        context: Context,
+        context: HostContext,
         submitter: Channel,
         reporter: ReporterLink,
         adopts_orphans: bool,
@@ -71,7 +71,7 @@ class Job:
         # The command's status, once it has ended. A signal's number is negative.
         self._code: int | None = None
         self._how, self._stopped_by = "itself", int(signal.SIGTERM)
-        self._began = self._cpu = 0.0
+        self._began = self._stepped_at = self._cpu = 0.0
         self._peak_mem = 0
         self._warn_at = self._timeout_at = self._linger_until = self._kill_at = NEVER
 
@@ -131,8 +131,8 @@ class Job:
             starter = programs.Starter(self._context, self._environment, streams, bool(window))
             self._pid = self._spawn(starter)
         except programs.CannotRun as error:
-            name = os.fsdecode(settings["argv"][0])
-            io.send(frames.STDERR, os.fsencode(f"rschedule: cannot run {name!r}: {error}\n"))
+            why = os.fsencode(str(error))
+            io.send(frames.STDERR, b"rschedule: cannot run '%s': %s\n" % (settings["argv"][0], why))
             self._code = error.status
             self._lacks_path &= not programs.find(settings["argv"][0], self._environment[b"PATH"])
         except OSError as error:
@@ -159,13 +159,13 @@ class Job:
         elif kind == frames.SIGNAL:
             self._pass_on(getattr(signal, body.decode()))
         elif kind == frames.STOP:
-            self.stop("stopped", float(body) if body else None)
+            self.stop("stopped")
+        elif kind == frames.CLOSE and self.io.terminal < 0:
+            self.io.close_stream(body[0])
+        elif kind == frames.CLOSE:
+            self._pass_on(signal.SIGHUP)
         elif kind == frames.WINDOW and self.io.terminal >= 0:
             self.io.resize(body)
-        elif kind == frames.CLOSE and self.io.terminal >= 0:
-            self._pass_on(signal.SIGHUP)
-        elif kind == frames.CLOSE:
-            self.io.close_stream(body[0])
 
     def _family(self) -> Family:
         if self._adopts_orphans:
@@ -175,17 +175,21 @@ class Job:
         return Session(self._pid, 0).family() if self._pid else Family([])
 
     def signal(self, name: bytes) -> None:
-        self._family().signal(getattr(signal, name.decode(), 0))
+        if hasattr(signal, name.decode()):
+            self._family().notify(getattr(signal, name.decode()))
 
     def _pass_on(self, number: int) -> None:
-        """The submitter's signal goes to the command's process group, as a terminal's would."""
-        if number in ENDING_SIGNALS | {signal.SIGKILL} and self._how == "itself":
+        """The submitter's TERM or KILL ends the job. Another goes where a terminal's would."""
+        if number == signal.SIGTERM:
+            return self.stop("stopped")
+        is_ending = number in ENDING_SIGNALS or number == signal.SIGKILL
+        if is_ending and self._how == "itself":
             self._how, self._stopped_by = "stopped", number
         if number == signal.SIGKILL:
             self._kill_at = monotonic()
         family = self._family()
-        family.members = [one for one in family.members if one.group == self._pid]
-        family.signal(number)
+        family.spare([one for one in family.members if one.group != self._pid])
+        family.signal(*([number, signal.SIGCONT] if is_ending else [number]))
 
     def stop(self, how: str, grace: "float | None" = None) -> None:
         """TERM is sent once. A later call can only bring KILL forward."""
@@ -198,6 +202,7 @@ class Job:
 
     def _terminate(self, family: Family, grace: "float | None" = None) -> None:
         family.terminate()
+        self.io.widen()
         self._warn_at = self._timeout_at = NEVER
         self._kill_at = monotonic() + (self._settings["grace"] if grace is None else grace)
 
@@ -233,17 +238,28 @@ class Job:
             self._warn_at = NEVER
             self.signal(self._settings["warning"][0].encode())
         if self._code is None and now < self._kill_at:
-            return min(self._warn_at, self._timeout_at, self._kill_at)
+            return min(self._warn_at, self._timeout_at, self._kill_at, self._hang_up_on_a_shell())
+        if not self.io.has_room and self._stepped_at:
+            self._linger_until += now - self._stepped_at  # It is we who hold its output up.
+        self._stepped_at = now
         return self._end_the_rest(now)
+
+    def _hang_up_on_a_shell(self) -> float:
+        """One ignores TERM. It would pass HUP on, so it gets that only once its jobs have gone."""
+        if self._kill_at == NEVER or not self._settings["is_interactive"]:
+            return NEVER
+        family = self._family()
+        if [one.pid for one in family.members] == [self._pid]:
+            family.signal(signal.SIGHUP)
+        return monotonic() + 10 * POLL_SECONDS
 
     def _end_the_rest(self, now: float) -> float:
         """The command has ended and left processes behind, or its grace is over."""
         family, policy = self._family(), self._settings["daemons"]
         daemons = []
         if self._how == "itself" and policy != END:
-            sessions = os.getpid(), self._pid
-            daemons = [one for one in family.members if one.session not in sessions]
-            family.members = [one for one in family.members if one.session in sessions]
+            daemons = [one for one in family.members if one.session not in (os.getpid(), self._pid)]
+            family.spare(daemons)
         if not family.members and self._code is not None:
             if daemons and self.io.outputs and now < self._linger_until:
                 return now + POLL_SECONDS  # One may still be writing the job's output.
@@ -256,6 +272,9 @@ class Job:
             # One that outlasts this is stuck in the kernel, or is another user's.
             return now + (POLL_SECONDS if now < self._kill_at + _LINGER_SECONDS else 1)
         if self._kill_at == NEVER and self._how != "itself":
+            # Those that took the submitter's signal are ending already, and may be saving.
+            told = (one for one in family.members if one.group == self._pid)
+            family.spare([one for one in told if not one.ignores(self._stopped_by)])
             self._terminate(family)
         elif self._kill_at == NEVER and now >= self._linger_until:
             self._warn_of_leftovers(family.members)

@@ -8,6 +8,8 @@ from schedload._jobs.wrapper.frames import CHUNK, Channel
 
 _LARGEST_PIPE = 16 * CHUNK
 _SUMMED_BYTES = 4096
+# For a log that has lost its name. A CRC is always smaller.
+_NO_FILES_SUM = 1 << 32
 
 
 def log_sum(path: bytes, start: int, end: int) -> int:
@@ -54,10 +56,9 @@ class Log:
         except OSError:
             self.is_whole = False
             return self.start, -1
-        is_in_place = os.path.exists(self._path) and os.stat(self._path).st_ino == self.inode
-        return status.st_size, log_sum(
-            self._path, self.start, status.st_size
-        ) if is_in_place else -1
+        if not os.path.exists(self._path) or os.stat(self._path).st_ino != self.inode:
+            return status.st_size, _NO_FILES_SUM
+        return status.st_size, log_sum(self._path, self.start, status.st_size)
 
 
 class JobIO:
@@ -71,7 +72,7 @@ class JobIO:
         # By descriptor, the kind of its frames.
         self.outputs: dict[int, int] = {}
         self.sizes = {frames.STDOUT: 0, frames.STDERR: 0}
-        self.untaken = 0
+        self.untaken, self._window = 0, frames.OUTPUT_WINDOW
         self._is_finished = False
 
     def _keep(self, stdin: int, outputs: "dict[int, int]") -> None:
@@ -131,7 +132,11 @@ class JobIO:
 
     @property
     def has_room(self) -> bool:
-        return self.untaken < frames.OUTPUT_WINDOW or not self._submitter.is_open
+        return self.untaken < self._window or not self._submitter.is_open
+
+    def widen(self) -> None:
+        """Let a job that is saving its work print, though its submitter is stopped or slow."""
+        self._window = 4 * frames.OUTPUT_WINDOW
 
     def send(self, kind: int, data: bytes) -> None:
         """With no submitter it is dropped, so that a job that is saving its work can go on."""

@@ -67,7 +67,7 @@ class Login:
         self._submitter.outgoing += frames.GREETING
         self._runners: dict[int, _Child] = {}
         self._last_number = 0
-        # What earlier jobs were allowed to leave running.
+        # The sessions of what earlier jobs were allowed to leave running.
         self._daemons: set[int] = set()
         # The numbers of the killed runners whose jobs are being ended, and when those get KILL.
         self._killed: list[int] = []
@@ -107,7 +107,6 @@ class Login:
                 return
             if not pid:
                 return
-            self._daemons.discard(pid)
             for runner in [one for one in self._runners.values() if one.pid == pid]:
                 while runner.channel.is_open:
                     self._hear(runner)
@@ -117,10 +116,12 @@ class Login:
                     continue
                 self._submitter.send(frames.LEFT, b"", runner.number)
                 if not self._killed and not runner.go:
-                    self._daemons.update(one.pid for one in self._orphans().members)
+                    self._daemons.update(one.session for one in self._orphans().members)
 
     def _orphans(self) -> processes.Family:
-        return processes.own_family(self._daemons | {one.pid for one in self._runners.values()})
+        family = processes.own_family(self._daemons | {one.pid for one in self._runners.values()})
+        family.spare([one for one in family.members if one.session in self._daemons])
+        return family
 
     def _take_over(self, runner: _Child) -> None:
         go, orphans = marshal.loads(runner.go), self._orphans()

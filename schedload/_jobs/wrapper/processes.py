@@ -7,6 +7,8 @@ import stat
 _HAS_PROC = os.path.exists("/proc/self/stat")
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _PR_SET_CHILD_SUBREAPER = 36
+# How the command line of a login and of its runners begins, after Python's options.
+BOOT_START = b"import io;exec("
 
 
 def adopt_orphans() -> bool:
@@ -39,18 +41,31 @@ class Process:
 
     def __init__(self, pid: int) -> None:
         self.pid = self.group = self.session = pid
-        self.parent = self.born = 0
+        self.parent = self.born = self._handled = self._ignored = 0
         self.is_live = False
         fields = read_proc(f"{pid}/stat").rpartition(b")")[2].split()
         if fields:
             self.parent, self.group, self.session = map(int, fields[1:4])
             self.born = int(fields[19])
+            self._handled, self._ignored = int(fields[29]) | int(fields[31]), int(fields[30])
             # A process whose first thread has exited shows as a zombie while the others run on.
             self.is_live = fields[0] not in (b"Z", b"X") or int(fields[17]) > 1
+
+    def handles(self, number: int) -> bool:
+        """Whether it catches or blocks this signal."""
+        return bool(self._handled >> (number - 1) & 1)
+
+    def ignores(self, number: int) -> bool:
+        return bool(self._ignored >> (number - 1) & 1)
 
     @property
     def command(self) -> bytes:
         return read_proc(f"{self.pid}/cmdline").replace(b"\0", b" ").strip()
+
+    @property
+    def is_a_login(self) -> bool:
+        """As when a job's own `rschedule` got this machine. Its jobs have holds of their own."""
+        return self.pid == self.session and b" -ISc " + BOOT_START in self.command
 
     def pipe_ends(self) -> "dict[str, tuple[str, bool]]":
         """By the path of each descriptor that leads to a pipe: which, and whether it writes."""
@@ -95,18 +110,18 @@ def _send(pid: int, number: int) -> bool:
 
 
 def _descendants(roots: "list[int]", skipped: "set[int]") -> "list[Process]":
-    """The roots too. What is `skipped` is left out, with its own descendants."""
+    """The roots too. Logins and what is `skipped` are left out, with their descendants."""
     by_parent: dict[int, list[int]] = {}
     for process in [] if _LISTS_CHILDREN else map(Process, map(int, _numbers_in(""))):
         by_parent.setdefault(process.parent, []).append(process.pid)
-    found, seen = list(roots), {*roots, *skipped}
-    for pid in found:  # The loop appends to this list.
+    found, seen = list(map(Process, roots)), {*roots, *skipped}
+    for pid in (parent.pid for parent in found):  # The loop appends to this list.
         children = by_parent.get(pid, [])
         for thread in _numbers_in(f"{pid}/task") if _LISTS_CHILDREN else []:
             children += map(int, read_proc(f"{pid}/task/{thread}/children").split())
-        found += set(children) - seen
+        found += [one for one in map(Process, set(children) - seen) if not one.is_a_login]
         seen.update(children)
-    return list(map(Process, found))
+    return found
 
 
 def _shared_connections(processes: "list[Process]") -> "list[Process]":
@@ -130,14 +145,18 @@ class Family:
     """
 
     def __init__(self, processes: "list[Process]") -> None:
-        shared, us = _shared_connections(processes), os.getpid()
-        self._spared_groups = {os.getpgrp(), *(one.group for one in shared)}
+        us = os.getpid()
         # A child of ours that has just ended counts, since it may have left a child that is unseen.
         self.members = [
-            one
-            for one in processes
-            if one.pid != us and one not in shared and (one.is_live or one.parent == us)
+            one for one in processes if one.pid != us and (one.is_live or one.parent == us)
         ]
+        self._spared_groups = {os.getpgrp()}
+        self.spare(_shared_connections(self.members))
+
+    def spare(self, some: "list[Process]") -> None:
+        self._spared_groups.update(one.group for one in some)
+        pids = {one.pid for one in some}
+        self.members = [one for one in self.members if one.pid not in pids]
 
     def signal(self, *numbers: int) -> None:
         """Whole groups are signalled where possible, which reaches a child that is being forked."""
@@ -145,6 +164,13 @@ class Family:
         for target in {one.pid if one.group in spared else -one.group for one in self.members}:
             for number in numbers:
                 _send(target, number)
+
+    def notify(self, number: int) -> None:
+        """If some handle USR1 or USR2, only they get it, and not a shell or `tee` around them."""
+        others = [one for one in self.members if not one.handles(number)]
+        if number in (signal.SIGUSR1, signal.SIGUSR2) and len(others) < len(self.members):
+            self.spare(others)
+        self.signal(number)
 
     def open_unread_pipes(self) -> "list[int]":
         """Those that it writes to and does not read, such as its output once its runner is gone."""

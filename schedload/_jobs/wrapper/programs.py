@@ -5,7 +5,7 @@ import os
 import resource
 import signal
 
-from schedload._jobs.wrapper.context import Context
+from schedload._jobs.wrapper.context import HostContext
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -53,7 +53,7 @@ class Starter:
 
     def __init__(
         self,
-        context: Context,
+        context: HostContext,
         environment: "dict[bytes, bytes]",
         streams: "list[int]",
         has_terminal: bool,
@@ -63,7 +63,8 @@ class Starter:
 
     def spawn(self, path: bytes, argv: "list[bytes]") -> int:
         """Return its PID. Raises OSError."""
-        # This process has the job's limits for a moment, and may have used more CPU time.
+        # posix_spawn cannot set limits, so we take them on for a moment. One on CPU time could
+        # end us meanwhile.
         limits_cpu_time = resource.RLIMIT_CPU in self._limits
         if self._has_terminal or limits_cpu_time or not hasattr(os, "posix_spawn"):
             return self._fork(path, argv)

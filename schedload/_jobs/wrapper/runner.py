@@ -10,9 +10,9 @@ import socket
 from time import monotonic
 
 from schedload._jobs.wrapper import frames, output_dir, processes
-from schedload._jobs.wrapper.context import Context
+from schedload._jobs.wrapper.context import HostContext
 from schedload._jobs.wrapper.frames import CHUNK, Channel
-from schedload._jobs.wrapper.job import Job, Unfit
+from schedload._jobs.wrapper.job import HostJob, Unfit
 from schedload._jobs.wrapper.reporter_link import ReporterLink, connect
 from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, NEVER, POLL_SECONDS, Waiter
 
@@ -64,8 +64,8 @@ class Runner:
             f"{processes.namespace()} {os.geteuid()} {os.getpid()} {self._session.birth}"
         )
         # The job that is prepared or running, and the last that has ended.
-        self._job: Job | None = None
-        self._last: Job | None = None
+        self._job: HostJob | None = None
+        self._last: HostJob | None = None
         self._receipt = _Receipt()
         self._is_dismissed = False
         # Logins that have cancelled the job, and wait for its end.
@@ -75,7 +75,7 @@ class Runner:
 
     def _take(self, kind: int, body: bytes) -> None:
         if kind == frames.CONTEXT:
-            self._context = Context(marshal.loads(body))
+            self._context = HostContext(marshal.loads(body))
         elif kind == frames.DISMISS:
             self._submitter.give_up()
         elif kind == frames.NOTED and body == self._receipt.path:
@@ -95,7 +95,7 @@ class Runner:
         if self._is_dismissed:
             return
         if not self._job:
-            self._job = Job(
+            self._job = HostJob(
                 settings, self._context, self._submitter, self._reporter, self._adopts_orphans
             )
             self._job.prepare()
@@ -136,7 +136,7 @@ class Runner:
         if job and job.has_begun and job.id in cancelled:
             return
         if cancelled and not (job and job.has_begun):
-            # Its go may be on the way. The reporter takes our exit for the end of that job.
+            # That job may be about to start here, so leave. The reporter then counts it as ended.
             self._submitter.send(frames.CANCELLED, cancelled[0])
             self._is_dismissed = True
         self._answer(self._cancellers.pop())
@@ -233,8 +233,9 @@ class Runner:
     def _hand_over(self) -> None:
         """Stay until the reporter has every ending, and while a daemon writes to our pipes."""
         last = self._last
-        give_up_at = monotonic() + (_DETACHED_PATIENCE if last and last.is_detached else _PATIENCE)
-        if last and last.name:
+        patience = _DETACHED_PATIENCE if last and last.is_detached else _PATIENCE
+        give_up_at = monotonic() + (patience if self._reporter.lines else _ORDER_SECONDS)
+        if last and last.name:  # This tells it that any job we have not named never began.
             self._reporter.end(b"runner.%d.%d" % (os.getpid(), self._session.birth), b"0 0 itself")
         self._reporter.stop_grouping()
         self._waiter.caught.clear()

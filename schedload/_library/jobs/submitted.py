@@ -14,6 +14,7 @@ from concurrent import futures
 from functools import partial
 from time import monotonic
 from typing import Any
+from weakref import ref
 
 from schedload._client.api import ChooserApi
 from schedload._jobs.attempt import Attempt, Task
@@ -127,7 +128,7 @@ class Submitted:
         except BaseException:
             task.close()
             raise
-        task.future.add_done_callback(partial(self._note_if_cancelled, task))
+        task.future.add_done_callback(partial(self._note_if_cancelled, ref(task)))
 
     def _accept(self, task: Submission, *, is_numbered: bool) -> None:
         with self._lock:
@@ -174,7 +175,7 @@ class Submitted:
             dispatcher = self._dispatcher
         if not dispatcher:
             return
-        for task in reversed(unsettled):  # Or each would make way for the next.
+        for task in reversed(unsettled):  # The last first, or it would get the room of another.
             if task.number is None:
                 dispatcher.loop.post(partial(dispatcher.stop, task))
             else:
@@ -183,8 +184,8 @@ class Submitted:
         grace = max((task.job.timing.grace for task in unsettled), default=0)
         dispatcher.await_end(None, dispatcher.is_closed, grace)
 
-    def _note_if_cancelled(self, task: Submission, future: futures.Future[Any]) -> None:
-        if future.cancelled():
+    def _note_if_cancelled(self, reference: ref[Submission], future: futures.Future[Any]) -> None:
+        if future.cancelled() and (task := reference()):
             stop = partial(task.dispatcher.stop, task, partial(task.settle, None))
             task.dispatcher.loop.post(stop)
 
@@ -225,18 +226,21 @@ class Submitted:
     def _admit(self, task: Submission) -> None:
         task.dispatcher.add(task)
         if task.deadline is not None and task.deadline < FOREVER:
-            task.dispatcher.loop.later(task.deadline - monotonic(), partial(self._hurry, task))
+            # The timer must not keep a finished job's output in memory.
+            task.dispatcher.loop.later(task.deadline - monotonic(), partial(_hurry, ref(task)))
 
-    def _hurry(self, task: Submission) -> None:
-        """If its `wait` has ended in the backlog, it asks at once, as a kind of its own."""
-        dispatcher = task.dispatcher
-        if task not in dispatcher.backlog:
-            return
-        if dispatcher.holds.is_full:
-            problem = "its wait ended while too many of this client's jobs waited or ran"
-            dispatcher.give_up(task, NoHostError(problem))
-        else:
-            dispatcher.backlog.remove(task)
-            task.is_overdue = True
-            dispatcher.backlog.add(task)
-            dispatcher.loop.later(1, partial(self._hurry, task))
+
+def _hurry(reference: ref[Submission]) -> None:
+    """If a task's `wait` has ended in the backlog, it asks at once, as a kind of its own."""
+    task = reference()
+    if not task or task not in task.dispatcher.tasks or task.future.hostname:
+        return
+    dispatcher = task.dispatcher
+    dispatcher.loop.later(1, partial(_hurry, reference))
+    if task in dispatcher.backlog and dispatcher.holds.is_full:
+        problem = "its wait ended while too many of this client's jobs waited or ran"
+        dispatcher.give_up(task, NoHostError(problem))
+    elif task in dispatcher.backlog:
+        dispatcher.backlog.remove(task)
+        task.is_overdue = True
+        dispatcher.backlog.add(task)
