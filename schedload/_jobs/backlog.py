@@ -124,8 +124,11 @@ class Backlog:
         else:
             del self._by_shape[entry.shape]
 
-    def take(self, in_order: int = IN_ORDER) -> Task | None:
-        """The next to ask for room, if one should now. It counts as waiting from here on."""
+    def take(self, in_order: int) -> Task | None:
+        """The next to ask for room, if one should now. It counts as waiting from here on.
+
+        Once `in_order` are waiting, only one that asks for something different should.
+        """
         waiting = self.waiting
         for _, _, shape, task in self._heads if waiting < MOST_WAITING else ():
             if waiting < in_order or shape not in self._waiting:

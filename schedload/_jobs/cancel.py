@@ -98,6 +98,13 @@ async def _signal(api: ChooserApi, name: str, ssh: list[str] | None, how: dict[s
     _raise_failure(rows, failures, "has not been signalled")
 
 
+def _patience(row: CancelRow, how: Mapping[str, Any]) -> float:
+    """How long the reporter gets before a login is tried. One that is silent may be restarting."""
+    if row["obstacle"]:
+        return 2 * _LATE_SECONDS if row["obstacle"] == "silent_host" else 0
+    return float(_orders(row, how)["grace"]) + _LATE_SECONDS
+
+
 async def _await_end(
     api: ChooserApi, name: str, ssh: list[str] | None, how: dict[str, Any], began: float
 ) -> None:
@@ -105,18 +112,15 @@ async def _await_end(
     failures: dict[_Copy, str | None] = {}
     rows, tried_at = await api.cancel(name, **how), began
     while rows:
-        late = monotonic() - began - _LATE_SECONDS
-        is_up_to_us = [bool(row["obstacle"]) for row in rows]
+        waited = monotonic() - began
         untried = [
-            row
-            for row, is_ours in zip(rows, is_up_to_us, strict=True)
-            if _copy(row) not in failures and (is_ours or late > _orders(row, how)["grace"])
+            row for row in rows if _copy(row) not in failures and waited >= _patience(row, how)
         ]
         if untried:
             failures |= await steps.off_loop(partial(_try_logins, api, ssh, untried, how))
             tried_at = monotonic()
         elif all(_copy(row) in failures for row in rows):
-            is_hopeless = all(is_up_to_us) and all(failures[_copy(row)] for row in rows)
+            is_hopeless = all(row["obstacle"] and failures[_copy(row)] for row in rows)
             if is_hopeless or monotonic() > tried_at + _SETTLING_SECONDS:
                 break
         rows = await api.cancel(name, 0.25, **how)

@@ -209,6 +209,7 @@ class Job(NamedTuple):
             variables |= environment.UNBUFFERED
         # A counter may be held by another slot of the hold, on a host where nothing runs.
         is_sole_user = slot.keys() & {"gpus", "cpu_set"} or any("use" in one for one in hold.slots)
+        daemons = frames.AWAIT if self.is_interactive else frames.END
         return {
             "id": job_id.encode(),
             "argv": list(self.argv),
@@ -217,7 +218,7 @@ class Job(NamedTuple):
             "cpus": slot.get("cpu_set"),
             "timeout": self.timing.timeout,
             "warning": self.timing.warning,
-            "daemons": "keep" if not is_sole_user else "await" if self.is_interactive else "end",
+            "daemons": daemons if is_sole_user else frames.KEEP,
             "is_interactive": self.is_interactive,
             "has_input": self.has_input,
             "window": self.window and window_frame(self.window),

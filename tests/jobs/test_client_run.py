@@ -92,7 +92,7 @@ def test_what_is_wrong_is_said_and_leaves_no_hold(one, run):
 
 
 def test_with_no_chooser_every_job_fails(cluster, work):
-    client = cluster.client()
+    client = cluster.client(timeout=0.2)
     for future in [client.submit(["true"]) for _ in range(100)]:
         assert isinstance(future.exception(PATIENCE), schedload.UnavailableError)
 

@@ -76,12 +76,12 @@ def lined_up(requests):
 
 def test_few_wait_but_a_small_job_far_down_the_file_is_among_them():
     backlog = lined_up([{"cpus": 8}] * 500 + [{"cpus": 1}] * 2 + [{"cpus": 8, "priority": -1}])
-    waiting = list(iter(backlog.take, None))
+    waiting = list(iter(lambda: backlog.take(IN_ORDER), None))
     assert [task.number for task in waiting] == [502, *range(IN_ORDER - 1), 500]
     backlog.left_the_queue(waiting[-1])
-    assert [task.number for task in iter(backlog.take, None)] == [501]
+    assert [task.number for task in iter(lambda: backlog.take(IN_ORDER), None)] == [501]
 
 
 def test_waiters_are_bounded_when_every_job_differs():
     backlog = lined_up([{"mem": size} for size in range(500)])
-    assert len(list(iter(backlog.take, None))) == MOST_WAITING
+    assert len(list(iter(lambda: backlog.take(IN_ORDER), None))) == MOST_WAITING

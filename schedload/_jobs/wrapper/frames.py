@@ -26,6 +26,10 @@ ALIVE, KILLED = range(80, 82)
 # Errands. Each is answered by DONE or UNFIT.
 CANCEL, READ, ENTER, DONE = range(90, 94)
 
+# What becomes of the daemons that a command leaves in other sessions when it ends by itself.
+# They survive; they are ended; or they survive, and the job lasts until they have gone.
+KEEP, END, AWAIT = "keep", "end", "await"
+
 CHUNK = 65536
 # A runner stops reading its job's output when this much is not yet taken.
 OUTPUT_WINDOW = 32 * CHUNK

@@ -18,9 +18,6 @@ from schedload._jobs.wrapper.processes import Family, Session
 from schedload._jobs.wrapper.reporter_link import ReporterLink
 from schedload._jobs.wrapper.waiting import ENDING_SIGNALS, NEVER, POLL_SECONDS
 
-# What becomes of the daemons that a command leaves in other sessions when it ends by itself.
-# They survive; they are ended; or they survive, and the job lasts until they have gone.
-KEEP, END, AWAIT = "keep", "end", "await"
 # What a command leaves behind has this long to end, or to leave the session, before it gets TERM.
 _LINGER_SECONDS = 2
 _SHOWN = 5
@@ -257,13 +254,13 @@ class HostJob:
         """The command has ended and left processes behind, or its grace is over."""
         family, policy = self._family(), self._settings["daemons"]
         daemons = []
-        if self._how == "itself" and policy != END:
+        if self._how == "itself" and policy != frames.END:
             daemons = [one for one in family.members if one.session not in (os.getpid(), self._pid)]
             family.spare(daemons)
         if not family.members and self._code is not None:
             if daemons and self.io.outputs and now < self._linger_until:
                 return now + POLL_SECONDS  # One may still be writing the job's output.
-            if not daemons or policy != AWAIT:
+            if not daemons or policy != frames.AWAIT:
                 return self._finish()
             self._go_on_alone(daemons)
             return min(now + 1, self._timeout_at)
@@ -283,7 +280,7 @@ class HostJob:
 
     def _warn_of_leftovers(self, leftovers: "list[processes.Process]") -> None:
         advice = b", or start it with `setsid` to take it out of the job"
-        if self._settings["daemons"] == END:
+        if self._settings["daemons"] == frames.END:
             advice = b". Nothing outlives a job that holds a GPU, a counter or bound CPUs"
         self.io.warn(
             b"killed what the job left running: %s. Keep it in the foreground, `wait` for it,"
