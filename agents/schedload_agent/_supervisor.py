@@ -246,12 +246,11 @@ class Supervisor:
                     # An earlier release's wrapper may outlive a job that it never started.
                     if not (followed.runner or name in self._peers or session.members()):
                         break
+                # A runner that leaves in good order reports this, after every job that it began.
+                farewell = f"{about['uid']}/runner.{about['pid']}.{about['born']}"
                 with trio.move_on_after(_TAKE_OVER_SECONDS):
                     while followed.runner and not followed.is_taken_over:
-                        # A runner that leaves in good order has reported every job that it began.
-                        if self._endings.get(
-                            f"{about['uid']}/runner.{about['pid']}.{about['born']}"
-                        ):
+                        if self._endings.get(farewell):
                             return self._end(name, {"reason": UNSTARTED})
                         await trio.sleep(_POLL_SECONDS)
                 await self._await_empty(session)

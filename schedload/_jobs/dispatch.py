@@ -192,11 +192,10 @@ class Dispatcher:
         )
 
     def _is_unwanted(self, attempt: Attempt) -> bool:
-        if problem := attempt.problem or (
-            attempt.task.is_called_off and JobCancelled("called off")
-        ):
-            attempt.fail(problem)
-        return bool(problem)
+        is_unwanted = bool(attempt.problem) or attempt.task.is_called_off
+        if is_unwanted:
+            attempt.fail(attempt.problem or JobCancelled("called off"))
+        return is_unwanted
 
     def prepare(self, attempt: Attempt) -> None:
         if not self._is_unwanted(attempt):
@@ -251,9 +250,8 @@ class Dispatcher:
     def _note_no_chooser(self, problem: UnavailableError, verdict: Verdict) -> None:
         if verdict is not Verdict.DONE:
             self._warn_once(f"{problem}; waiting for one")
-        elif (
-            self.tasks and not self._was_in_line
-        ):  # Each of the rest would spend as long finding the same.
+        elif self.tasks and not self._was_in_line:
+            # Each of the rest would spend as long finding the same.
             for task in [one for one in self.backlog if "wait" not in one.request]:
                 self.give_up(task, UnavailableError(*problem.args))
 
