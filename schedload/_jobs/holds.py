@@ -37,7 +37,7 @@ _PROBE_SECONDS = 0.05
 # Until no job has been given a host for this long, only one of each kind waits in the queue.
 _LULL_SECONDS = 0.5
 # So many jobs may follow one under its hold. Those that have not begun in this time go back.
-_MOST_FOLLOWERS, _FOLLOWING_SECONDS = 7, 0.08
+_MOST_FOLLOWERS, _FOLLOWING_SECONDS = 15, 0.08
 # A request with one of these has its own preference among hosts.
 _CHOOSY = {"rating", "favor_host", "gpu_mem", "gpu_model"}
 
@@ -194,7 +194,7 @@ class Holds:
     def _add_followers(self, leader: Attempt) -> None:
         """As many as are likely to begin in time, while that leaves the other slots their share."""
         share = len(self._backlog) // (2 * len(self._counted))
-        count = min(_MOST_FOLLOWERS, share, int(_FOLLOWING_SECONDS / 4 / self._last_seconds))
+        count = min(_MOST_FOLLOWERS, share, int(_FOLLOWING_SECONDS / 2 / self._last_seconds))
         count = min(count, MAX_IN_A_ROUND - len(self._starts))
         if count > 0 and not leader.hold.is_exclusive:
             is_alike = partial(may_follow, leader.task)

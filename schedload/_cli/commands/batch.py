@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -172,6 +173,7 @@ def batch(call: Call) -> int:
     for name, option in NOT_FOR_BATCH.items():  # In a chain, the parser lets these through.
         if option.keyword in call.values:
             raise UsageError(f"{flag(name)} means nothing to batch")
+    gc.set_threshold(20_000)  # The tasks live long, so looking through them frees little.
     filename = shown_as(call.argument)
     context, lines = call.job_context(), read_job_file(call.argument)
 
