@@ -64,6 +64,8 @@ class Holds:
         self._ends: list[Attempt] = []
         # By each hold that jobs share: until when they may begin, and those that have yet to.
         self._followers: dict[OwnedHold, tuple[float, list[tuple[Attempt, Started]]]] = {}
+        # Followers that may yet go back to the backlog. No later job joins the queue before them.
+        self._may_return: set[Attempt] = set()
         # Of the backlog's attempts: one for each hold that is asked for or held; those preparing.
         self._counted: set[Attempt] = set()
         self._preparing: set[Attempt] = set()
@@ -81,6 +83,7 @@ class Holds:
     def forget(self, attempt: Attempt) -> None:
         """It is over."""
         self._counted.discard(attempt)
+        self._may_return.discard(attempt)
 
     def keep_up(self) -> float:
         """Return the time by which this should be called again."""
@@ -91,7 +94,8 @@ class Holds:
         # A round cannot run a `match` or a `rating` that is a function.
         may_pick = may_ask and backlog.is_uniform and not has_functions(backlog.first(1)[0].request)
         is_quick = may_pick and now < self._ended_at + _QUICK_SECONDS
-        if may_ask and not (is_quick or self._asking or self._is_picking or self.is_full):
+        is_busy = self._asking or self._is_picking or self._may_return
+        if may_ask and not (is_quick or is_busy or self.is_full):
             self._join_the_queue(now)
         if not self._is_in_a_round:
             self._begin_round(now, may_pick=may_pick, is_quick=is_quick)
@@ -160,6 +164,7 @@ class Holds:
             heir, started = followers.pop(0)
             attempt.keeps_hold, heir.keeps_hold = True, False
             self._counted ^= {attempt, heir}
+            self._may_return.remove(heir)
             self._ends.append(attempt)
             return heir.confirmed(started)
         if not attempt.keeps_hold:
@@ -199,6 +204,7 @@ class Holds:
         if count > 0 and not leader.hold.is_exclusive:
             is_alike = partial(may_follow, leader.task)
             for follower in self._take(list(takewhile(is_alike, self._backlog.first(count)))):
+                self._may_return.add(follower)
                 follower.follow(leader)
 
     def _begin_round(self, now: float, *, may_pick: bool, is_quick: bool) -> None:

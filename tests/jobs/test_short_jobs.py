@@ -30,10 +30,19 @@ def test_one_slot_runs_them_in_order_a_few_under_each_hold(remote):
     remote.add_host("a", 1)
     numbers = counting(200, "echo {} >> ran; echo $SCHEDLOAD_HOLD_KEY >> keys")
     remote.run("batch", "jobs")
-    assert words_in("ran") == numbers and max(Counter(words_in("keys")).values()) <= 8
+    assert words_in("ran") == numbers and max(Counter(words_in("keys")).values()) <= 16
     client = remote.client()
     assert client.holds() == []
     assert Counter(row["status"] for row in client.history() if row["started"]) == {0: 200}
+
+
+def test_those_that_are_sent_back_keep_their_order_though_the_chooser_is_slow(remote):
+    remote.add_host("a", 1)
+    pid = remote.chooser.process.pid
+    stall = f"kill -STOP {pid}; sleep 0.2; kill -CONT {pid}"
+    numbers = counting(150, f"echo {{0}} >> ran; if (({{0}} % 23 == 22)); then {stall}; fi")
+    remote.run("batch", "jobs")
+    assert words_in("ran") == numbers
 
 
 def test_each_runs_where_the_chooser_says_and_no_licence_is_oversold(cluster, ssh, work):
