@@ -200,27 +200,34 @@ def _serve():
     gc.freeze()  # A collection in a child would copy every page.
     reports = {}
 
-    def report_endings(*_):
+    def report_endings():
         with suppress(ChildProcessError):
             while (ending := os.waitpid(-1, os.WNOHANG))[0]:
                 with suppress(BrokenPipeError), open(reports.pop(ending[0]), "w") as pipe:
                     print(os.waitstatus_to_exitcode(ending[1]), file=pipe)
 
-    signal.signal(signal.SIGCHLD, report_endings)
+    def next_request():
+        while woken in select.select([requests, woken], [], [])[0]:
+            os.read(woken, 4096)
+            report_endings()
+        return socket.recv_fds(requests, 1, 5)[1]
+
+    # A handler alone would miss a signal that comes just before this process blocks.
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     requests = socket.socket(fileno=os.dup(0))
-    while descriptors := socket.recv_fds(requests, 1, 5)[1]:
+    while descriptors := next_request():
         request, pipe, *streams = descriptors
-        # A child's ending must not be handled before the child is in `reports`.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         if not (pid := os.fork()):
-            for descriptor in (requests.detach(), pipe, *reports.values()):
+            signal.set_wakeup_fd(-1)
+            for descriptor in (requests.detach(), woken, wake, pipe, *reports.values()):
                 os.close(descriptor)
             _become_program(request, streams)
         reports[pid] = pipe
         os.write(pipe, b"%d\n" % pid)
         for descriptor in (request, *streams):
             os.close(descriptor)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
 
 if __name__ == "__main__":
