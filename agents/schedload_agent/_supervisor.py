@@ -13,7 +13,6 @@ import hashlib
 import logging
 import os
 import socket
-import struct
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -25,6 +24,7 @@ from typing import Any
 import trio
 
 from schedload._jobs.wrapper import processes
+from schedload._jobs.wrapper.reporter_link import peer_of
 from schedload._model.endings import LOST, UNSTARTED, Ending
 from schedload._model.errors import RefusedError
 from schedload._model.job_frames import MAX_JOBS, read_ending
@@ -154,8 +154,7 @@ class Supervisor:
     async def _serve(self, accepted: trio.socket.SocketType) -> None:
         connection = socket.socket(fileno=accepted.detach())
         connection.setblocking(False)
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        pid, uid, _ = struct.unpack("iII", credentials)
+        pid, uid = peer_of(connection)
         peer, unfinished = _Peer(connection, pid, uid), b""
         self._connections[uid] += 1
         with closing(peer), suppress(OSError, ValueError):

@@ -28,7 +28,7 @@ _REASON_BY_WORD = {
     b"stopped": INTERRUPTED,
 }
 _SIGTERM = 15
-# For a stored ending that says that a job was stopped, and yet has the status 0.
+# The status of a job that was stopped, and yet ended with 0.
 STOPPED = 128 + _SIGTERM
 
 

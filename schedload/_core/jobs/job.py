@@ -12,6 +12,7 @@ from schedload._model.endings import (
     INTERRUPTED,
     LOST,
     REASONS,
+    STOPPED,
     TIMED_OUT,
     TIMEOUT,
     UNSTARTED,
@@ -19,7 +20,7 @@ from schedload._model.endings import (
 from schedload._model.messages import CopyEnding, CopyStart, HistoryRow, JobFacts, LogPlace
 
 # A job that did not run to its end is never a success. These take the place of its status 0.
-_INSTEAD_OF_SUCCESS = {CANCELLED: 143, INTERRUPTED: 143, TIMEOUT: TIMED_OUT, LOST: None}
+_INSTEAD_OF_SUCCESS = {CANCELLED: STOPPED, INTERRUPTED: STOPPED, TIMEOUT: TIMED_OUT, LOST: None}
 
 
 @dataclass(slots=True, eq=False)

@@ -74,6 +74,10 @@ def _identity(command: str, copy: int, name: str | None) -> Hashable:
     return command, name or copy
 
 
+def _identity_of(entry: Mapping[str, Any]) -> Hashable:
+    return _identity(entry["command"], entry["copy"], entry.get("name"))
+
+
 class JobLog:
     """Only one batch at a time can have it open. Close it. Its methods may raise OSError."""
 
@@ -154,7 +158,7 @@ class JobLog:
         return [f"{self.output_path(output)}.{kind}" for kind in ("out", "err")]
 
     def _note(self, entry: Any) -> None:
-        job = _identity(entry["command"], entry["copy"], entry.get("name"))
+        job = _identity_of(entry)
         if entry.get("status") is None:
             self._unseen[job] = entry
         else:
@@ -190,7 +194,7 @@ class JobLog:
             self.ended(start, INTERRUPTED)
         else:
             Path(path).unlink(missing_ok=True)
-        self._unseen.pop(_identity(start["command"], start["copy"], start.get("name")), None)
+        self._unseen.pop(_identity_of(start), None)
 
     def _end_by_receipt(self, start: StartEntry, path: str) -> None:
         try:
