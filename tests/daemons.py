@@ -18,6 +18,7 @@ import msgpack
 import yaml
 
 import schedload
+from tests.accounts import as_account
 
 BIN = Path(sys.executable).parent
 PATIENCE = 30
@@ -259,10 +260,10 @@ class Cluster:
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         return os.environ | {"SLCHOOSED_HOST": self.dhost, "PATH": path} | chosen | more
 
-    def run(self, *words, program="rschedule", status=0, env=None, **options):
+    def run(self, *words, program="rschedule", status=0, env=None, account=None, **options):
         """Run a command to its end, and check its exit status unless that is None."""
         done = self._launcher.run(
-            [BIN / program, *map(str, words)],
+            [*as_account(account), BIN / program, *map(str, words)],
             env=self.environment(**env or {}),
             **{"capture_output": True, "text": True, "timeout": 120} | options,
         )
@@ -273,10 +274,10 @@ class Cluster:
     def json(self, *words, **options):
         return json.loads(self.run("--json", *words, **options).stdout)
 
-    def spawn(self, *words, program="rschedule", env=None, **options):
+    def spawn(self, *words, program="rschedule", env=None, account=None, **options):
         """Start a command, and leave it running."""
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        argv = [BIN / program, *map(str, words)]
+        argv = [*as_account(account), BIN / program, *map(str, words)]
         process = subprocess.Popen(argv, env=self.environment(**env or {}), **piped | options)
         self._commands.append(process)
         return process

@@ -16,7 +16,7 @@ from schedload._expr.expression import compile_expression
 from schedload._model.addresses import DEFAULT_PORT, is_loopback, parse_port
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.fields import parse_address, parse_field_name
-from schedload._model.keywords import bounded
+from schedload._model.keywords import Choice, bounded
 from schedload._model.text import parse_name
 from schedload._model.units import (
     DAY,
@@ -43,6 +43,8 @@ class EtcdSettings:
     key: str | None = None
     user: str | None = None
     password_file: str | None = None
+    # Whether to compact an etcd that others use too.
+    compact: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,9 @@ class Settings:
     tls_cert: str | None = None
     tls_key: str | None = None
     tokens_file: str | None = None
+    trust_stated_names: bool = False
+    # Who sees a command's arguments, besides administrators: its `own` user, or `all`.
+    show_commands: str = "own"
     etcd: EtcdSettings | None = None
     metrics: MetricsSettings | None = None
     resource_log: ResourceLogSettings | None = None
@@ -177,6 +182,7 @@ def _etcd(node: yaml.Node, what: str) -> EtcdSettings:
         paths = dict.fromkeys(("ca", "cert", "key", "password_file"), schema.path)
         lease = schema.scalar(lambda text, what: int(_lease(text, what)))
         readers = {"endpoints": endpoints, "prefix": _NAME, "lease": lease, **paths}
+        readers["compact"] = _SWITCH
         readers["user"] = schema.scalar(lambda text, _what: text)
         etcd: EtcdSettings = _built(EtcdSettings, readers, "endpoints")(node, what)
     else:
@@ -241,6 +247,8 @@ _SERVER_KEYS: dict[str, schema.Reader] = {
     "tls_cert": schema.path,
     "tls_key": schema.path,
     "tokens_file": schema.path,
+    "trust_stated_names": _SWITCH,
+    "show_commands": schema.scalar(Choice(("own", "all"))),
     "etcd": _etcd,
     "metrics": _built(
         MetricsSettings,

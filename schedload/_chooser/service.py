@@ -99,6 +99,10 @@ class Service:
         self.explains_waits_at = 0.0
         self.store: Store = NoStore()
         self.store_id = ""
+        # With etcd: reads the stored records of one kind, whether or not this chooser leads.
+        self.read_shared: Callable[[str], Awaitable[Writes]] | None = None
+        # Each is called after the farm has been replaced by one from a store.
+        self.on_taking_charge: list[Callable[[], None]] = []
         self.usage = UsageLog(
             Path(settings.state_dir, USAGE_FILE), partial(self.note, code="usage")
         )
@@ -135,6 +139,8 @@ class Service:
         self._is_leading, self._term, self.leader = True, term, None
         self._replace_farm(saved)
         self.farm.effects.changes[ABOUT] = about
+        for call in self.on_taking_charge:
+            call()
         self.flush()
         for reporter in self.reporters.values():
             self.bring_up_to_date(reporter)

@@ -49,6 +49,11 @@ class Session:
     def drop(self) -> None:
         self.scope.cancel()
 
+    def sees_commands_of(self, user: str) -> bool:
+        """Whether the caller may read the arguments of this user's commands."""
+        caller = self.caller
+        return caller.admin or caller.user == user or self.service.settings.show_commands == "all"
+
     def audit(self, code: str, what: str) -> None:
         """Log what the caller did."""
         caller, token = self.caller, self.token

@@ -92,6 +92,7 @@ class Farm(FarmState):
         for name in skipped(saved, stored, "host"):
             membership.restore_host({"name": name, "left_at": self.wall(now)})
         self.records.restore(stored["app"], stored["record"])
+        self.credentials.restore(stored)
         self.groups.restore(stored["group"])
         self.sticky.restore(stored["sticky"])
         self.usage.restore(stored)
@@ -147,6 +148,7 @@ class Farm(FarmState):
     def _forget(self, key: str, now: float) -> None:
         self.calendar.forget(key, now)
         self.membership.forget(key, now)
+        self.credentials.set_reporter(key, None)
         self._jobs.host_forgotten(key)
 
     # Reservations and drains

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from schedload._core.bookings.calendar import Calendar
 from schedload._core.bookings.rules import BookingRules
 from schedload._core.changes import Changes
+from schedload._core.credentials import Credentials
 from schedload._core.effects import Effects
 from schedload._core.features.counters import Counters, check_names
 from schedload._core.features.metering.holds import HoldMeter
@@ -48,6 +49,7 @@ class FarmState:
 
         self.table = table = HostTable()
         self.membership = Membership(table, effects)
+        self.credentials = Credentials(effects)
         self.ledger = Ledger(effects)
         self.owners = Owners()
         self.calendar = Calendar(table, self.membership, effects, changes)

@@ -188,9 +188,30 @@ _APP = {
     **dict.fromkeys(("sizes", "base_time"), _AVERAGE),
 }
 
+_REPORTER = {
+    # The hashes of its own secret, and of the token with which it last joined.
+    "sha256": str,
+    "token": OrElse(OrNone(str), None),
+    # Where it vouches for users, and the public key that checks its tickets.
+    "voucher": IfPresent({"machine": str, "socket": str, "uid": int, "key": bytes}),
+}
+_LOGIN = {
+    "kind": keywords.Choice(("login", "link", "browser")),
+    "user": str,
+    "origin": OrElse(str, ""),
+    # The hashes of the token and the logins that it came from, the token first.
+    "parents": NotEmpty([str]),
+    **dict.fromkeys(("created", "expires"), float),
+    # What lets a process go on after `expires`, and when one was last connected.
+    "resume": IfPresent(str),
+    "used": IfPresent(float),
+}
+
 # A record's key is its kind, a slash and its name.
 KINDS: dict[str, Shape] = {
     "host": _HOST,
+    "reporter": _REPORTER,
+    "login": _LOGIN,
     "booking": _BOOKING,
     "reserve": _pending(RESERVED),
     "drain": _pending(DRAINED),

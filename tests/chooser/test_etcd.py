@@ -11,7 +11,7 @@ from schedload._chooser.config import EtcdSettings
 from schedload._chooser.storage.etcd import Etcd, encoded
 from schedload._chooser.storage.etcd_errors import EtcdError
 from schedload._chooser.storage.etcd_room import RoomGauge
-from schedload._chooser.storage.etcd_store import EtcdStore
+from schedload._chooser.storage.etcd_store import EtcdStore, read_records
 from tests.daemons import eventually, free_port
 from tests.etcd import Operator, needs_etcd
 
@@ -140,7 +140,7 @@ async def test_a_write_that_is_too_large_is_split_and_only_one_huge_record_is_re
         with pytest.raises(schedload.RefusedError, match="--max-request-bytes"):
             await write(store, {"huge": "x" * size})
     await write(store, {"huge": None, "small": 1})
-    assert await store.read_records() == records | {"small": 1} and store.problem is None
+    assert await read_records(store._etcd) == records | {"small": 1} and store.problem is None
 
 
 async def test_a_write_that_lands_though_it_is_refused_hides_no_later_one(open_store):
@@ -156,7 +156,7 @@ async def test_a_write_that_lands_though_it_is_refused_hides_no_later_one(open_s
     with pytest.raises(schedload.RefusedError):
         await write(store, {"revoked": 1})
     await write(store, {"revoked": None, "kept": 2})
-    assert await store.read_records() == {"kept": 2}
+    assert await read_records(store._etcd) == {"kept": 2}
 
 
 def test_status_gives_the_size_and_quota_to_a_user_who_has_only_the_prefix(cluster):

@@ -138,11 +138,12 @@ configuration:
     $connection accounts average_weight counters daily_quota etcd gpu_idle_after handshake_timeout
     history host_counters insecure job_lost_after listen max_connections max_holds_per_user
     max_reservation max_waiters_per_user memory_quantum metrics owner_silence pools queue_limit
-    resource_log starvation_age state_dir tls_cert tls_key tokens_file usage user_limit user_limits
+    resource_log show_commands starvation_age state_dir tls_cert tls_key tokens_file
+    trust_stated_names usage user_limit user_limits
   reporter.yaml:
     $connection fake fields filesystems interval process_interval sensors stored_filename
   web.yaml: $connection behind_proxy http public server_names tls_cert tls_key
-  chooser.yaml etcd: ca cert endpoints key lease password_file prefix user
+  chooser.yaml etcd: ca cert compact endpoints key lease password_file prefix user
   chooser.yaml metrics: listen port
   chooser.yaml resource_log: keep max_size path
   chooser.yaml history: max_age max_size

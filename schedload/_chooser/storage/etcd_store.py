@@ -43,6 +43,24 @@ def _next_batch(changes: _Packed, most: int) -> _Packed:
     return batch
 
 
+async def read_records(etcd: Etcd, kind: str = "") -> Writes:
+    """All the store's records, or those of one kind."""
+    folder = f"records/{kind}" if kind else "records"
+    start, end = f"{etcd.prefix}{folder}/".encode(), etcd.key(folder + "0")
+    skipped, records = len(f"{etcd.prefix}records/".encode()), {}
+    while True:
+        page = await etcd.call(
+            "kv/range", {"key": encoded(start), "range_end": end, "limit": _PAGE_RECORDS}
+        )
+        for pair in page.get("kvs", ()):
+            start = b64decode(pair["key"])
+            name = start[skipped:].decode(errors="replace")
+            records[name] = unpack(b64decode(pair.get("value", "")))
+        if not page.get("more"):
+            return records
+        start += b"\0"
+
+
 class EtcdStore:
     """Each transaction must find the `fence` key as the one before it left it, and changes it.
 
@@ -61,21 +79,6 @@ class EtcdStore:
         self._submitted = self._written = self._refused = 0
         self._work, self._progress, self._retry = trio.Event(), trio.Event(), trio.Event()
         self._is_over = False
-
-    async def read_records(self) -> Writes:
-        start = (self._etcd.prefix + "records/").encode()
-        end, skipped, records = self._etcd.key("records0"), len(start), {}
-        while True:
-            page = await self._etcd.call(
-                "kv/range", {"key": encoded(start), "range_end": end, "limit": _PAGE_RECORDS}
-            )
-            for pair in page.get("kvs", ()):
-                start = b64decode(pair["key"])
-                name = start[skipped:].decode(errors="replace")
-                records[name] = unpack(b64decode(pair.get("value", "")))
-            if not page.get("more"):
-                return records
-            start += b"\0"
 
     async def room(self) -> Room | None:
         return await self.gauge.room()

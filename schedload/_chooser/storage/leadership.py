@@ -14,7 +14,7 @@ from schedload._chooser.config import EtcdSettings
 from schedload._chooser.service import Service
 from schedload._chooser.storage.etcd import Etcd
 from schedload._chooser.storage.etcd_errors import EtcdError
-from schedload._chooser.storage.etcd_store import Deposed, EtcdStore
+from schedload._chooser.storage.etcd_store import Deposed, EtcdStore, read_records
 from schedload._core.store_format import check_version
 from schedload._model.errors import first_in
 
@@ -33,6 +33,7 @@ class Candidate:
         self._settings = settings
         self._address = address
         self._etcd = Etcd(settings)
+        service.read_shared = partial(read_records, self._etcd)
         # The reasons logged since there was last a leader. One fault may show in several ways.
         self._logged: set[str] = set()
 
@@ -92,7 +93,7 @@ class Candidate:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(store.write_forever)
                 nursery.start_soon(self._keep_alive, lease, term, trusted)
-                saved = await store.read_records()
+                saved = await read_records(self._etcd)
                 check_version(saved, "etcd")
                 self._service.take_charge(store, saved, term)
                 log.info("this chooser is the leader")
