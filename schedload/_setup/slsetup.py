@@ -7,24 +7,22 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from schedload._model.errors import RefusedError
+from schedload._model.errors import RefusedError, without_secrets
 from schedload._model.text import printable
 from schedload._setup import machine, roles
 from schedload._setup.check import check_step
 from schedload._setup.installer import Installer, Step
 from schedload._system import program
-from schedload._version import __version__
 
 PROGRAM = "slsetup"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=PROGRAM,
-        description="Set this machine up from the directory that `slcreds init` made: install its"
-        " files in /etc/schedload, start its daemon under systemd, and check that it works.",
-        epilog=f"example: sudo {PROGRAM} host farm",
-        allow_abbrev=False,
+    parser = program.bare_parser(
+        PROGRAM,
+        "Set this machine up from the directory that `slcreds init` made: install its files\n"
+        "in /etc/schedload, start its daemon under systemd, and check that it works.",
+        f"sudo {PROGRAM} host farm",
     )
     add = parser.add_argument
     add("role", choices=roles.DAEMONS, help="web runs rweb; a client only asks for hosts")
@@ -32,7 +30,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="print the steps, and change nothing")
     add("--root", metavar="DIR", help="only write the files, below DIR, for an image or a package")
     add("--replace", action="store_true", help="overwrite edited files too, keeping a copy")
-    add("--version", action="version", version=f"{PROGRAM} {__version__}")
     return parser
 
 
@@ -84,7 +81,7 @@ def _run(flags: argparse.Namespace) -> None:
     if flags.root is None:
         steps.append(check_step(flags.role))
     for step in steps:
-        print(printable(step.text), flush=True)
+        print(printable(without_secrets(step.text)), flush=True)
         if step.action and not flags.dry_run:
             step.action()
     # conf/playbook.yaml reads this line.

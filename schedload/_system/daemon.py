@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import trio
 
+from schedload._model.errors import without_secrets
 from schedload._model.text import printable
 
 
@@ -25,7 +26,10 @@ def add_fork_flags(parser: argparse.ArgumentParser) -> None:
 
 
 class _OneLineFormatter(logging.Formatter):
-    """Messages quote users' text, which must not be able to forge a line of the log."""
+    """Messages quote users' text, which must not forge a line of the log or put a token in it."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return without_secrets(super().format(record))
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))

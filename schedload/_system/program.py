@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from schedload._model.errors import Error
+from schedload._model.errors import Error, without_secrets
 from schedload._model.text import printable_lines
 from schedload._version import __version__
 
@@ -19,8 +19,8 @@ INTERRUPTED = 130
 BROKEN_PIPE = 141
 
 
-def argument_parser(program: str, description: str, example: str) -> argparse.ArgumentParser:
-    """A parser with the flags that all programs share. Declare one spelling of each other flag."""
+def bare_parser(program: str, description: str, example: str) -> argparse.ArgumentParser:
+    """A parser with only --help and --version. Declare one spelling of each other flag."""
     import argparse
 
     from schedload._system.spellings import Parser
@@ -32,17 +32,23 @@ def argument_parser(program: str, description: str, example: str) -> argparse.Ar
         allow_abbrev=False,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"{program} {__version__}")
+    return parser
+
+
+def argument_parser(program: str, description: str, example: str) -> argparse.ArgumentParser:
+    """Like `bare_parser`, with the flags of every program that has a chooser to find."""
+    parser = bare_parser(program, description, example)
     add = parser.add_argument
     add("--dhost", action="append", metavar="HOST", help="the choosers, first choice first")
     add("--port", metavar="N", help="the chooser's port (default 1752)")
     add("--config", metavar="FILE", help="the configuration file")
     add("--debug", action="store_true", help="say more about what is going on")
-    add("--version", action="version", version=f"{program} {__version__}")
     return parser
 
 
 def complain(program: str, message: object) -> None:
-    print(f"{program}: {printable_lines(str(message))}", file=sys.stderr)
+    print(f"{program}: {printable_lines(without_secrets(str(message)))}", file=sys.stderr)
 
 
 def status_of(error: Exception) -> int:

@@ -1,5 +1,7 @@
 """Settings as people really paste and mistype them."""
 
+from importlib.metadata import distribution
+
 import pytest
 
 import schedload
@@ -50,9 +52,6 @@ def test_pasted_spaces_and_quotes_that_change_no_meaning_are_dropped(tmp_path):
         ("rschedule", ["status"], f"token_file: {TOKEN}"),
         ("rschedule", ["status"], f"port: 1\n  token {TOKEN}"),
         ("rschedule", ["status"], f"token={TOKEN}: x"),
-        ("rschedule", [TOKEN], ""),
-        ("slchoosed", [TOKEN], ""),
-        ("slreportd", [TOKEN], ""),
         ("slcreds", ["--config", "farm", "revoke", TOKEN], ""),
     ],
 )
@@ -60,6 +59,30 @@ def test_a_token_in_the_wrong_place_is_not_repeated(cluster, farm_dir, program, 
     (cluster.folder / "client.yaml").write_text(text)
     done = cluster.run(*words, program=program, status=None, cwd=cluster.folder)
     assert done.returncode and "slt_..." in done.stderr and TOKEN[:12] not in done.stderr
+
+
+@pytest.mark.parametrize("program", sorted(distribution("schedload").entry_points.names))
+def test_no_program_repeats_a_token_among_its_arguments(cluster, program):
+    first = {"rschedule": ["status"], "slsetup": ["host", "farm"], "slcreds": ["list"]}
+    mistakes = [f"--{TOKEN}"], [f"--version={TOKEN}"], ["--port", TOKEN], ["--config", TOKEN]
+    # slrsh would take a stray word for its command.
+    for words in [*mistakes, *[[TOKEN]] * (program != "slrsh")]:
+        done = cluster.run(*first.get(program, ()), *words, program=program, status=None)
+        assert done.returncode and TOKEN[4:16] not in done.stdout + done.stderr, words
+
+
+def test_a_token_in_a_path_is_in_no_step_warning_or_log(cluster, farm_dir):
+    blocked = farm_dir / "ca.crt" / TOKEN
+    for program, *words in [
+        ("slsetup", "client", farm_dir, "--dry-run", "--root", cluster.folder / TOKEN),
+        ("slcreds", "init", blocked, "--dhost", cluster.dhost),
+    ]:
+        done = cluster.run(*words, program=program, status=None)
+        assert "slt_..." in done.stdout + done.stderr and TOKEN not in done.stdout + done.stderr
+    cluster.start_chooser()
+    cluster.add_host("a")
+    cluster.run("drain", "--host", "a", "--comment", TOKEN)
+    assert "slt_..." in cluster.chooser.log and TOKEN not in cluster.chooser.log
 
 
 def test_a_reporter_with_two_names_for_one_chooser_stays_joined(farm):
