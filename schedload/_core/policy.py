@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from schedload._model.addresses import format_address
 from schedload._model.errors import RefusedError, UsageError
 
 DEFAULT_ACCOUNT = "default"
@@ -32,8 +33,23 @@ class CounterSensor(NamedTuple):
     stale_after: float = 300
 
 
+class Primary(NamedTuple):
+    """The chooser that chooser.yaml names as the primary. `host` is in lower case."""
+
+    host: str
+    port: int | None = None
+    # Whether that name leads to this chooser from its own machine.
+    is_here: bool = False
+
+    def __str__(self) -> str:
+        return format_address((self.host, self.port)) if self.port else self.host
+
+
 @dataclass(frozen=True)
 class Policy:
+    primary: Primary | None = None
+    # Whether the choosers share a store in etcd. Then whichever leads may grant everything.
+    is_replicated: bool = False
     pools: Mapping[str, Pool] = field(default_factory=dict)
     accounts: Mapping[str, Account] = field(default_factory=dict)
     user_limit: Mapping[str, float] = field(default_factory=dict)

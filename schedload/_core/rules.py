@@ -22,6 +22,7 @@ def build_pipeline(farm: FarmState) -> Pipeline:
     return Pipeline(
         quotas=[
             partial(hold_limit, farm.ledger),
+            farm.role.quotas,
             farm.counters.quotas,
             farm.set_aside.counter_quotas,
             farm.shares.quotas,
@@ -65,6 +66,7 @@ def build_pipeline(farm: FarmState) -> Pipeline:
         ),
         part_rules=[
             match.not_avoided,
+            farm.role.rules,
             detach.rules,
             farm.shares.small_enough_hosts,
             track_records.rules,

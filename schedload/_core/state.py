@@ -18,6 +18,7 @@ from schedload._core.features.sticky import Sticky
 from schedload._core.features.track_records.outcomes import Outcomes
 from schedload._core.features.track_records.records import Records
 from schedload._core.features.usage import Usage
+from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
 from schedload._core.holds.owners import Owners
 from schedload._core.hosts.membership import Membership
@@ -30,6 +31,7 @@ from schedload._core.policy import Policy
 from schedload._core.queue.buckets import Queue
 from schedload._core.queue.set_aside import SetAside
 from schedload._core.request import Query, Request, Selection
+from schedload._core.role import Role
 from schedload._core.work import Work
 from schedload._model.errors import NoMatchError
 
@@ -46,6 +48,7 @@ class FarmState:
         self.restarted_at: float | None = None
         self.effects = effects = Effects(wall_offset=wall_offset)
         self.changes = changes = Changes()
+        self.role = Role(policy, effects, changes)
 
         self.table = table = HostTable()
         self.membership = Membership(table, effects)
@@ -83,10 +86,26 @@ class FarmState:
     def awaits_hosts(self) -> bool:
         return self.restarted_at is not None and bool(self.membership.awaited)
 
+    def is_counted_elsewhere(self, hold: Hold, now: float) -> bool:
+        """Whether the meter must leave a hold out, because the primary counts its use.
+
+        The primary counts every hold that it knows, even while the owner is at a standby.
+        """
+        if not (self.role.why_standby and hold.request.session):
+            return False
+        if hold.has_moved:
+            return True
+        if hold.is_disowned or not hold.jobs or any(job.is_detached for job in hold.jobs):
+            return False
+        # An owner that is cut off from this chooser cannot say that it is leaving.
+        return not self.owners.is_alive(hold.user, hold.request.session, now)
+
     def check_possible(self, request: Request, now: float) -> Work[None]:
         """Raise if waiting could never help. Soon after a restart, nobody can tell."""
         if self.awaits_hosts or (self.restarted_at is not None and request.wait):
             return
+        if self.role.defers(request):
+            return  # The primary may hear from hosts that this chooser does not.
         check_names(request, self.table, self.policy)
         if reason := (yield from why_never(self.placer, request, now)):
             raise NoMatchError(reason)

@@ -18,6 +18,7 @@ from schedload._core.placement.rule import Refusal
 from schedload._core.queue.buckets import Bucket, Waiter
 from schedload._core.reports.explain_text import as_text, summary
 from schedload._core.request import Request, check_request
+from schedload._core.role import STANDBY
 from schedload._core.work import collect
 from schedload._model.errors import NoHostError, NoMatchError, ProtocolError, recast
 from schedload._model.messages import Slot as SlotRecord
@@ -50,14 +51,21 @@ def _visible_devices(slot: Slot) -> str:
 
 
 def granted_slot(slot: Slot) -> SlotRecord:
-    granted, fields = slot.record(), slot.host.fields
+    record, fields = slot.record(), slot.host.fields
     if "address" in fields:
-        granted["address"] = fields["address"]
+        record["address"] = fields["address"]
     if fields.get("gpus"):
-        granted["cuda"] = _visible_devices(slot)
+        record["cuda"] = _visible_devices(slot)
     if not slot.host.real:
-        granted["fake"] = True
-    return granted
+        record["fake"] = True
+    return record
+
+
+def granted(hold: Hold, slots: list[SlotRecord]) -> Message:
+    answer = {"key": hold.key, "slots": slots, "exclusive": hold.exclusive}
+    if hold.exclusive and hold.needs_primary:
+        answer["needs_primary"] = True
+    return answer
 
 
 async def grant(session: Session, request: Request, given: Message, now: float) -> Hold:
@@ -93,10 +101,11 @@ async def pick(session: Session, given: Message, now: float) -> Message:
     check_request(request)
     found = await grant(session, request, given, now)
     slots = map(granted_slot, found.slots)
-    granted = (
+    records = (
         list(slots) if len(found.slots) < _SLOTS_AT_ONCE else await service.run(collect(slots, 10))
     )
-    answer = {"op": "ok", "key": found.key, "slots": granted, "exclusive": found.exclusive}
+    answer = granted(found, records)
+    answer["op"] = "ok"
     if found.exclusive and (warning := model_warning(request, found.slots)):
         answer["warning"] = warning
     return answer
@@ -126,11 +135,12 @@ async def _wait_or_fail(
 ) -> Hold:
     service = session.service
     none_free = f"no host is free {'then' if request.terms and request.terms.start else 'now'}"
+    cause = STANDBY if refusal.code == STANDBY else ""
     seconds = max(request.wait, _RESTART_WAIT_SECONDS if farm.is_restarting else 0)
     if not seconds:
         if given.get("explain", True):
             await session.run_read_only(farm.check_possible(request, now))
-        raise NoHostError(none_free)
+        raise NoHostError(none_free, cause=cause)
     waiter = await session.run_read_only(farm.queue_service.add(request, refusal, service.now()))
     try:
         service.flush()
@@ -151,7 +161,7 @@ async def _wait_or_fail(
     service.check_leading(trio.current_time())
     waited = format_duration(trio.current_time() - request.since)
     message = f"no host came free in {waited}" if request.wait else none_free
-    raise NoHostError(message, "\n".join(notes))
+    raise NoHostError(message, "\n".join(notes), cause=cause)
 
 
 async def _stand_in_line(
@@ -161,6 +171,8 @@ async def _stand_in_line(
         quiet = farm.queue.length / _WAITING_FRAMES_A_SECOND
         quiet = min(_LONGEST_QUIET_SECONDS, max(1, quiet))
         progress: Message = {"op": "waiting", "next": quiet}
+        if farm.role.why_standby:
+            progress["standby"] = True
         if with_progress:
             may_explain = trio.current_time() >= session.service.explains_waits_at
             progress["reason"] = await _reason_for(session, farm, waiter, may_explain=may_explain)

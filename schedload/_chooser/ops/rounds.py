@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from schedload._chooser.ops import holds, jobs
 from schedload._chooser.ops.arguments import END_JOB, HOLD_RELEASE, REQUEST, START_JOB, parse_maps
-from schedload._chooser.ops.pick import granted_slot
+from schedload._chooser.ops.pick import granted, granted_slot
 from schedload._chooser.session import Session
 from schedload._core.holds.hold import Hold
 from schedload._core.request import Request, check_request
@@ -53,7 +53,7 @@ def _end(session: Session, entries: list[Message], now: float) -> Work[None]:
 def _grant(session: Session, hold: Hold) -> Message:
     if session.service.metrics:
         session.service.metrics.answered("granted")
-    return {"key": hold.key, "slots": [granted_slot(hold.slots[0])], "exclusive": hold.exclusive}
+    return granted(hold, [granted_slot(hold.slots[0])])
 
 
 def _round(session: Session, given: Message, picks: list[Request], now: float) -> Work[Message]:
@@ -62,8 +62,8 @@ def _round(session: Session, given: Message, picks: list[Request], now: float) -
         started.append((yield from _start(session, entry, now)))
         yield
     make_room = _end(session, _entries(given, "ends"), now)
-    granted = yield from session.service.farm.pick_after(make_room, picks, now)
-    grants = [hold and _grant(session, hold) for hold in granted]
+    found = yield from session.service.farm.pick_after(make_room, picks, now)
+    grants = [hold and _grant(session, hold) for hold in found]
     return {"op": "ok", "started": started, "grants": grants}
 
 

@@ -100,6 +100,15 @@ class Reconciler:
         self._service.serve(now)
         return lost, adopted
 
+    def owner_left(self, user: str, session: str, now: float) -> Work[None]:
+        """The owner is going to another chooser. It is not dead, so it gets the usual patience."""
+        owner = self._farm.owners.heard(user, session, now, self._farm.policy.owner_silence)
+        owner.heartbeat_channel = None
+        for hold in list(owner.holds.values()) if self._farm.role.why_standby else ():
+            if not hold.has_ended:
+                yield from self._farm.hold_meter.end(hold, now)
+            hold.has_moved = True
+
     def _end_unlisted(
         self, owner: Owner, claims: Claims, listed: set[Any], now: float
     ) -> Work[None]:
@@ -150,11 +159,8 @@ class Reconciler:
         find = partial(self._farm.membership.absent_entry, now=now)
         yield from add_slots(hold, _read_slots(claim.get("slots")), find, policy)
         hold.exclusive = hold.exclusive or bool(claim.get("exclusive"))
-        # A fixed load may pass a load_limit, but it has no right to a device or a counter.
-        is_fixed_load = request.fixed_pid and not any(
-            slot.gpus or slot.cpu_set or slot.host_use or slot.farm_use for slot in hold.slots
-        )
-        if_free = hold.exclusive and not is_fixed_load
+        # What a standby counts as held may have been released at the primary since.
+        if_free = hold.exclusive and not (hold.is_fixed_load or self._farm.role.why_standby)
         is_in = yield from self._grants.reinstate(hold, now, if_free=if_free)
         if not is_in:
             return None

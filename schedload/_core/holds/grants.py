@@ -200,6 +200,7 @@ class Grants:
         if is_oversold or len(charged) < len(hold.slots):
             yield from self._discharge(hold, charged)
             return False
+        hold.has_moved = bool(self._farm.role.why_standby)
         self._farm.hold_meter.resume(hold, now)
         yield from self._start(hold, now, is_new=False)
         if self._farm.ledger.find(hold.user, hold.key):  # A pick took the key between the steps.

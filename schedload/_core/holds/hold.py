@@ -35,14 +35,11 @@ class Slot(Charge):
         self.pid = 0
         self.born: object = None
 
+    def has_units(self) -> bool:
+        return bool(self.gpus or self.cpu_set or self.host_use or self.farm_use)
+
     def is_exclusive(self) -> bool:
-        return bool(
-            self.gpus
-            or self.cpu_set
-            or self.host_use
-            or self.farm_use
-            or "load_limit" in self.host.fields
-        )
+        return self.has_units() or "load_limit" in self.host.fields
 
     def record(self) -> SlotRecord:
         """The slot as the store, a grant and a listing give it."""
@@ -90,12 +87,26 @@ class Hold:
     is_released: bool = False
     # Whether its owner has released it or gone.
     is_disowned: bool = False
+    # Whether this chooser is a standby, and its owner has also kept it at another chooser.
+    has_moved: bool = False
     # The time up to which the meter has counted it. None until its grant is counted.
     metered_until: float | None = None
 
     def __post_init__(self) -> None:
         self.user = self.request.caller.user
         self.exclusive = any(map(Slot.is_exclusive, self.slots))
+
+    @property
+    def is_fixed_load(self) -> bool:
+        """A fixed load may pass a load_limit, but it has no right to a device or a counter."""
+        return bool(self.request.fixed_pid) and not any(map(Slot.has_units, self.slots))
+
+    @property
+    def needs_primary(self) -> bool:
+        """Whether it has something that a standby would not grant."""
+        if not self.exclusive or self.is_fixed_load:
+            return False
+        return any(slot.has_units() or not slot.host.real for slot in self.slots)
 
     @property
     def hostnames(self) -> list[str]:

@@ -69,7 +69,9 @@ class Owners:
                 # The owner may come back while the caller ends its holds.
                 if owner.lapses_at > now:
                     break
-                is_seen = any(slot.job and slot.host.runs_job(slot.job) for slot in hold.slots)
+                # Its process may have been attached through another chooser.
+                slots = enumerate(hold.slots)
+                is_seen = any(slot.host.runs_job(hold.job_name(rank)) for rank, slot in slots)
                 if not is_seen and not any(job.is_supervised for job in hold.jobs):
                     yield hold
             if owner.lapses_at > now:

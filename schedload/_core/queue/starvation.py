@@ -72,6 +72,8 @@ class StarvationGuard:
     def _choose(self, waiter: Waiter, kept: ByPart, now: float) -> Work[ByPart | None]:
         """Hosts for the parts that lack room, or None if ending holds would not serve it."""
         farm, request = self._farm, waiter.request
+        if farm.role.defers(request):
+            return None
         asked = counters.asked_for(request.parts).items()
         if any(amount > farm.counters.free_once_released(name, now) for name, amount in asked):
             return None
