@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,7 @@ class OwnedJob:
 class OwnedHold:
     __slots__ = (
         "key", "slots", "options", "confirmed_by", "is_lost", "is_released", "is_in_doubt",
-        "is_exclusive", "_granted_at", "_renewed_at", "jobs",
+        "is_exclusive", "needs_primary", "lapses_at", "_granted_at", "_renewed_at", "jobs",
     )  # fmt: skip
 
     def __init__(self, options: dict[str, Any], grant: Grant) -> None:
@@ -40,11 +41,18 @@ class OwnedHold:
         # Replaced and never changed in place, since other threads read it.
         self.jobs: tuple[OwnedJob, ...] = ()
         self.is_exclusive = grant["exclusive"]
+        self.needs_primary = bool(grant.get("needs_primary"))
+        # While only a standby hears from this process: when the primary may end the hold.
+        self.lapses_at = math.inf
         self._granted_at = self._renewed_at = monotonic()
 
     @property
     def hostnames(self) -> list[str]:
         return [slot["host"] for slot in self.slots]
+
+    @property
+    def may_be_lost(self) -> bool:
+        return self.is_lost or monotonic() > self.lapses_at
 
     def note_renewal(self, hold_time: float | None) -> None:
         if hold_time is not None:

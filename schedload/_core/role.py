@@ -6,7 +6,7 @@ Choosers without etcd share no store. So only one of them grants what must not b
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from schedload._core.changes import Changes
 from schedload._core.effects import Effects
@@ -117,6 +117,12 @@ class Role:
         if bool(was) != bool(self.why_standby):
             self._changes.announce(_TOPICS[0])
             self._effects.note("role", self.description)
+
+    @property
+    def name(self) -> Literal["primary", "standby", "leader"]:
+        if self._policy.is_replicated:
+            return "leader"
+        return "standby" if self.why_standby else "primary"
 
     @property
     def description(self) -> str:

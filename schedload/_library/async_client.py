@@ -71,7 +71,7 @@ class AsyncHold(HoldCalls):
     @property
     def lost(self) -> bool:
         """Whether the last heartbeat found that it had ended other than by `release`."""
-        return self._owned.is_lost
+        return self._owned.may_be_lost
 
     def popen(self, argv: Argv, **options: Unpack[PopenKeywords]) -> _Opening[AsyncProcess]:
         """Start a command on the held host. Await this, or use it in `async with`."""
