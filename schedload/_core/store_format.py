@@ -32,6 +32,8 @@ from schedload._model.units import parse_number
 FORMAT_VERSION = 1
 # The key of the record that holds the version, and an id that tells this store from any other.
 ABOUT = "store"
+# The key of the record that holds the farm's time of day.
+CLOCK = "clock/farm"
 
 _MAX_BORN_ITEMS = 8
 
@@ -119,6 +121,7 @@ _FACTS = {
     "batch": OrElse(OrNone(str), None),
     "user": str,
     "command": OrElse(str, ""),
+    "comment": IfPresent(str),
     "app": OrElse(OrNone(str), None),
     "account": OrElse(str, ""),
     "hostnames": [str],
@@ -203,12 +206,16 @@ _LOGIN = {
     "parents": NotEmpty([str]),
     **dict.fromkeys(("created", "expires"), float),
     # What lets a process go on after `expires`, and when one was last connected.
-    "resume": IfPresent(str),
+    "resume": IfPresent(bytes),
     "used": IfPresent(float),
+    # Whether it has an administrator's rights. Only a link, and its browser, can.
+    "admin": IfPresent(bool),
 }
 
 # A record's key is its kind, a slash and its name.
 KINDS: dict[str, Shape] = {
+    # When a chooser last ran, and the seconds by which old records have yet to age.
+    "clock": {"time": float, "lag": OrElse(float, 0)},
     "host": _HOST,
     "reporter": _REPORTER,
     "login": _LOGIN,
@@ -250,6 +257,12 @@ def read_about(saved: Mapping[str, Any], new_id: str, complain: Complain) -> dic
     about = saved.get(ABOUT, {"version": FORMAT_VERSION, "id": new_id})
     check = checker({"version": int, "id": OrElse(str, new_id)})
     return dict(read_record(check, about, f"the stored record {ABOUT}", complain))
+
+
+def read_clock(saved: Mapping[str, Any]) -> dict[str, float] | None:
+    """The CLOCK record, if it can be used. Any damage is named when the whole store is read."""
+    alone = {CLOCK: saved[CLOCK]} if CLOCK in saved else {}
+    return next(iter(read_store(alone, lambda damage: None)["clock"].values()), None)
 
 
 def read_store(saved: Mapping[str, Any], complain: Complain) -> dict[str, dict[str, Any]]:
