@@ -34,7 +34,8 @@ def _show_notes(answers: list[Message]) -> None:
 def _one_running(one: Running) -> str:
     what = f"process {one['pid']}" if one["pid"] else f"hold {one['key']}"
     what = f"job {' '.join(one['jobs'])}" if one["jobs"] else what
-    command = f" ({one['command'][:_COMMAND_LENGTH]})" if one["command"] else ""
+    text = one.get("comment") or one["command"]
+    command = f" ({text[:_COMMAND_LENGTH]})" if text else ""
     return f"{one['user']}'s {what}{command}"
 
 

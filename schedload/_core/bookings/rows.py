@@ -10,6 +10,7 @@ from schedload._core.holds.hold import Hold
 from schedload._core.request import Selection
 from schedload._core.state import FarmState
 from schedload._core.work import Stream
+from schedload._model.command_lines import command_and_comment
 from schedload._model.fields import Fields, comment_in
 from schedload._model.messages import ReservationRow, Running
 
@@ -27,27 +28,34 @@ def _runs_into(hold: Hold, booking: Booking, wall: float, now: float) -> bool:
     return booking.start < (near_until(wall) if ends_at is None else wall + ends_at - now)
 
 
+def _with_comment(row: Running, comment: str | None) -> Running:
+    return {**row, "comment": comment} if comment else row
+
+
+def _held(hold: Hold) -> Running:
+    command, comment = command_and_comment(hold.request.options)
+    row: Running = {
+        "user": hold.user,
+        "key": hold.key,
+        "jobs": hold.job_ids,
+        "pid": None,
+        "command": command or comment,
+    }
+    return _with_comment(row, comment)
+
+
 def _running(
     farm: FarmState, booking: Booking, processes_on: ProcessesOn, now: float
 ) -> list[Running]:
     """Holds; and once it has started, the busy processes of users who have no hold there."""
     wall, holds = farm.wall(now), farm.ledger.on_host(booking.key)
-    found: list[Running] = [
-        {
-            "user": hold.user,
-            "key": hold.key,
-            "jobs": hold.job_ids,
-            "pid": None,
-            "command": hold.request.options.get("command") or hold.request.comment,
-        }
-        for hold in holds
-        if _runs_into(hold, booking, wall, now)
-    ]
+    found = [_held(hold) for hold in holds if _runs_into(hold, booking, wall, now)]
     holders = {hold.user for hold in holds}
     for process in processes_on(booking.key) if booking.start <= wall else ():
         user, pid, command = process["user"], process["pid"], process["command"]
         if user not in holders and not booking.is_reservation_of(user):
-            found.append({"user": user, "key": None, "jobs": [], "pid": pid, "command": command})
+            row: Running = {"user": user, "key": None, "jobs": [], "pid": pid, "command": command}
+            found.append(_with_comment(row, process.get("comment")))
     return found
 
 
