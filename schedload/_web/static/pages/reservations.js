@@ -11,7 +11,7 @@ const DAYS = 7;
 const WORKING_DAY = ["09:00", "17:00"];
 const dateOf = (seconds) => inputValue(seconds).slice(0, 10);
 const midnights = (params) => Array.from({ length: DAYS + 1 }, (_, later) => midnight(params.start, later));
-const mayBook = (viewer) => viewer && (viewer.signed_in || !viewer.credentials);
+const mayBook = (viewer) => Boolean(viewer?.user);
 const ending = (row) => (row.until ? time(row.until) : "no end");
 const describe = (row) => `${row.user}, ${row.from ? time(row.from) : "now"} to ${ending(row)}${row.comment ? `: ${row.comment}` : ""}`;
 
@@ -74,7 +74,7 @@ function form({ params, viewer, data, own: { error } }) {
     h("div.row.buttons", h("button.primary", "Book"), viewer?.admin && h("button", { name: "drain" }, "Drain")),
     formError(error, ["host", "from", "until", "comment"]),
     // Until they give a name, it is that of the user who runs rweb.
-    viewer?.user && !viewer.signed_in &&
+    viewer?.admin && !viewer.signed_in &&
       h("p.muted.wide", `This books in the name of ${viewer.user}. To give your own, press that name at the top.`),
     h("datalist", { id: "hosts" }, data?.lanes.rows.map((lane) => h("option", lane.hostname))));
 }
@@ -122,7 +122,7 @@ export default {
   query: ({ params }) => ({ q: params.q, user: params.user, from: midnights(params)[0], until: midnights(params)[DAYS] }),
   head: (current) => [
     h("h1", "Reservations"), search("Search host, GPU or user"), whose(), form(current),
-    current.viewer && !mayBook(current.viewer) && h("p.muted.wide", "Sign in to book a host."),
+    current.viewer?.credentials && !mayBook(current.viewer) && h("p.muted.wide", "Sign in to book a host."),
   ],
   body({ data: { lanes, bookings }, params, viewer }) {
     const week = (words, start) => h("a.button.small", { key: words, href: withParams({ start }) }, words);
