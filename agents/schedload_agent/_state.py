@@ -13,6 +13,7 @@ from schedload._model.fields import LOAD_FIELDS, MAX_FIELDS, Fields, without_nil
 from schedload._model.messages import CopyEnding
 from schedload._model.text import MAX_TEXT
 from schedload._wire import MAX_ANSWER, MAX_FAULTS, encode
+from schedload_agent._farm_time import FarmTime
 
 Layer = Literal["const", "stored", "dynamic"]
 LAYERS: tuple[Layer, ...] = ("const", "stored", "dynamic")
@@ -66,6 +67,7 @@ class HostState:
         self._run_starts: dict[Source, float] = {}
         # For each field that a sensor gives, when the run that gave it began, on trio's clock.
         self.sensed_at: dict[str, float] = {}
+        self.farm_time = FarmTime()
         self.job_socket: dict[str, Any] | None = None
         # For each connection to a chooser, the endings of jobs that it has yet to send.
         self.unsent_endings: dict[object, dict[str, CopyEnding]] = {}

@@ -10,6 +10,7 @@ from typing import Any
 
 from schedload._core.bookings.booking import Booking
 from schedload._core.bookings.desk import Desk
+from schedload._core.clock import TOLERANCE
 from schedload._core.features.metering.meter import Meter
 from schedload._core.features.metering.sums import Sums
 from schedload._core.features.shares import HOLD_LIMIT
@@ -62,6 +63,7 @@ class Farm(FarmState):
         super().__init__(policy, epoch, wall_offset, sums)
         # The wall clock's offset when the stored holds were last all written.
         self._stored_offset = wall_offset
+        self._restored_at: float = 0
         self.placer = Placer(self.table, policy, build_pipeline(self))
         self.sticky.is_offered = self.placer.is_offered
         grants = self._grants = Grants(self)
@@ -84,7 +86,7 @@ class Farm(FarmState):
 
     def restore(self, saved: Mapping[str, Any], now: float) -> None:
         """Load a store into a new farm. A damaged record is named in a note, and left as it is."""
-        effects, membership = self.effects, self.membership
+        effects, membership, self._restored_at = self.effects, self.membership, now
         stored = read_store(saved, effects.note_damage)
         for record in stored["host"].values():
             membership.restore_host(record)
@@ -384,15 +386,27 @@ class Farm(FarmState):
         self.membership.discount_stall(stall, now)
         self.owners.discount_stall(stall, now)
 
-    def set_wall_offset(self, offset: float) -> Work[None]:
-        """Stored holds carry times of day, so they are written again when the clock steps."""
-        self.effects.wall_offset = offset
-        if abs(offset - self._stored_offset) > _CLOCK_STEP_SECONDS:
-            self._stored_offset = offset
-            for hold in [hold for hold in self.ledger if hold.stored]:
-                if hold in self.ledger:
-                    self.ledger.amended(hold)
-                    yield
+    def set_wall_offset(self, offset: float, now: float = 0, missed: float = 0) -> Work[None]:
+        """Stored holds carry times of day, so they are written again when the clock steps.
+
+        `missed` seconds of the step went by before this chooser started, and count against the
+        holds that it restored.
+        """
+        self.effects.wall_offset, step = offset, offset - self._stored_offset
+        if abs(step) <= _CLOCK_STEP_SECONDS:
+            return
+        self._stored_offset = offset
+        for hold in [hold for hold in self.ledger if hold.stored]:
+            if hold in self.ledger:
+                if hold.granted_at <= self._restored_at:
+                    hold.granted_at -= missed
+                    latest_unrenewed = self._restored_at + (lifetime(hold.request) or 0)
+                    if hold.expires is not None and hold.expires <= latest_unrenewed:
+                        hold.expires -= missed
+                self.ledger.amended(hold)
+                yield
+        if step < -TOLERANCE:
+            yield from self.calendar.move_back(-step, now)
 
     def tick(self, now: float) -> Work[None]:
         self._grants.latest, pace = now, Pace()

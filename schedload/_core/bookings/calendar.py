@@ -9,7 +9,9 @@ from typing import Any
 from sortedcontainers import SortedList
 
 from schedload._core.bookings.booking import Booking, Overlap, Terms, fit, in_force
+from schedload._core.bookings.words import in_words
 from schedload._core.changes import CALLER_SPECIFIC, Changes
+from schedload._core.clock import TOLERANCE
 from schedload._core.effects import Effects
 from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.table import HostTable
@@ -17,6 +19,7 @@ from schedload._core.timers import Timers
 from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError
 from schedload._model.fields import CLOSURES, DRAINED, RESERVED, Fields, reopened
+from schedload._model.sentences import sentence
 
 MAX_BOOKINGS = 100_000
 MAX_ON_A_HOST = 1000
@@ -230,8 +233,19 @@ class Calendar:
             if pace.is_due(200):
                 yield
 
+    def move_back(self, seconds: float, now: float) -> Work[None]:
+        """The time was too far on. What is in force and dated in the future keeps its length."""
+        for key in list(self._table.names):
+            for kind in CLOSURES:
+                start = self._membership.closure_fields(key).get(f"{kind}_at", 0)
+                if start > self.wall(now) + TOLERANCE and (one := self.present(kind, key, now)):
+                    moved = one._replace(start=start - seconds, end=one.end - seconds)
+                    self.set_pending(kind, key, moved.fields(), now)
+                    self._effects.hand_overs.append(key)
+            yield
+
     def start_adjoining(self, key: str, end: float, now: float) -> None:
-        """A reporter has ended a booking by its own clock. Leave no gap before one that adjoins."""
+        """A reporter has just ended a booking. Leave no gap before one that adjoins."""
         for booking in self.by_host.get(key, ()):
             if booking.start <= end:
                 self._start(booking, now)
@@ -241,6 +255,9 @@ class Calendar:
         kind, key = booking.kind, booking.key
         present = self.present(kind, key, now)
         if booking.end <= self.wall(now):
+            missed = sentence(in_words(booking), " was over before this chooser could start it")
+            self._effects.note("missed", sentence(f"on {self._table.name_of(key)}, ", missed))
+            self._note("unbook", key, None, missed)
             return
         is_anothers = present and kind == RESERVED and present.user != booking.user
         if present and present.end >= booking.end and not is_anothers:
