@@ -161,7 +161,7 @@ _JOB = {
 }
 
 
-def ended_job(path: Shape) -> Shape:
+def ended_job(path: Shape) -> dict[str, Shape]:
     """A row of the history. A log's path is bytes in the store, and text in history.db."""
     place = _LOG | {"path": path, "host": str, "address": OrNone(str), "end": OrNone(int)}
     place["sum"] = IfPresent(int)
@@ -212,6 +212,11 @@ _LOGIN = {
     "admin": IfPresent(bool),
 }
 
+# How far usage.db has counted: its latest write, the latest sample in that, and times with none.
+_METER = {"serial": int, "sampled_until": float, "gaps": [(float, float)]}
+# What is needed to count an ended job again, if write number `serial` of usage.db was not made.
+_METERING = {"serial": int, "app": str, "since": float, "granted_at": OrNone(float)}
+
 # A record's key is its kind, a slash and its name.
 KINDS: dict[str, Shape] = {
     # When a chooser last ran, and the seconds by which old records have yet to age.
@@ -224,7 +229,8 @@ KINDS: dict[str, Shape] = {
     "drain": _pending(DRAINED),
     "hold": _HOLD,
     "job": _JOB,
-    "ended": ended_job(bytes),
+    "ended": ended_job(bytes) | {"metering": IfPresent(_METERING)},
+    "meter": _METER,
     # Who cancelled a job or batch that may yet ask for room.
     "cancelled": str,
     "record": _TRACK_RECORD,
