@@ -23,28 +23,34 @@ export async function change(method, path, body, done) {
   return error;
 }
 
+// Asks, and calls `proceed` if the answer is yes.
+export function ask({ label, what, detail }, proceed) {
+  function agree() {
+    dialog.close();
+    proceed();
+  }
+  dialog.replaceChildren();
+  dialog.ariaLabel = `${label} ${what}?`;
+  render(
+    dialog,
+    h("h2", `${label} ${what}?`),
+    h("p.wrap", detail),
+    h("div.row",
+      h("button", { onclick: () => dialog.close(), autofocus: true }, "Keep it"),
+      h("button.danger", { onclick: agree }, `Yes, ${label.toLowerCase()}`)),
+  );
+  dialog.showModal();
+}
+
 // A button that asks, and then makes a change that takes no body.
 export function confirmButton({ label, what, detail, method, path, done }) {
   async function proceed() {
-    dialog.close();
     notify("Working…");
     const error = await change(method, path, undefined, done);
     if (error) notify(error.message, true);
   }
-  function ask() {
-    dialog.replaceChildren();
-    dialog.ariaLabel = `${label} ${what}?`;
-    render(
-      dialog,
-      h("h2", `${label} ${what}?`),
-      h("p.wrap", detail),
-      h("div.row",
-        h("button", { onclick: () => dialog.close(), autofocus: true }, "Keep it"),
-        h("button.danger", { onclick: proceed }, `Yes, ${label.toLowerCase()}`)),
-    );
-    dialog.showModal();
-  }
-  return h("button.small", { onclick: ask, "aria-label": `${label} ${what}` }, label);
+  const onclick = () => ask({ label, what, detail }, proceed);
+  return h("button.small", { onclick, "aria-label": `${label} ${what}` }, label);
 }
 
 export function signInForm(onDone = () => {}) {
