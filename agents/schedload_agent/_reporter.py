@@ -13,13 +13,16 @@ import trio
 from schedload._model.errors import Error, UsageError
 from schedload._model.fields import Fields
 from schedload._system import daemon
+from schedload._system.tickets import this_machine
 from schedload._version import __version__
+from schedload._wire import Message
 from schedload_agent._collectors.filesystems import report_filesystem
 from schedload_agent._collectors.gpu_processes import GpuProcessLister
 from schedload_agent._collectors.gpus import report_gpus
 from schedload_agent._collectors.machine import Machine
 from schedload_agent._collectors.sensors import report_sensor
 from schedload_agent._requests import Requests
+from schedload_agent._secret import own_secret
 from schedload_agent._settings import Settings
 from schedload_agent._state import HostState, Rank, Source
 from schedload_agent._stored import StoredFields, StoredFile
@@ -45,7 +48,9 @@ class Reporter:
         self._machine = None if settings.fake else Machine(self._state)
         self._supervisor = Supervisor(self._state, stored_file.reporter_id, stored_file.path)
         self._requests = Requests(self._state, self._stored, self._machine, self._supervisor)
-        self._identity = {
+        self._identity: Message = {
+            "role": "voucher" if settings.vouch_only else "reporter",
+            "secret": own_secret(stored_file.path),
             "id": stored_file.reporter_id,
             "instance": os.urandom(8).hex(),
             "capabilities": ["admin"],
@@ -105,7 +110,7 @@ class Reporter:
     def _reload(self, read_settings: Callable[[], Settings], nursery: trio.Nursery) -> None:
         try:
             settings = read_settings()
-            for name in ("hostname", "fake", "stored_filename"):
+            for name in ("hostname", "fake", "vouch_only", "stored_filename"):
                 if getattr(settings, name) != getattr(self._settings, name):
                     raise UsageError(f"changing {name} needs a restart")
             self._configure(settings)
@@ -115,8 +120,19 @@ class Reporter:
         self._update_tasks(nursery)
         log.info("the configuration is reloaded")
 
+    def _start_vouching(self, nursery: trio.Nursery) -> None:
+        """Only a farm with tokens needs this, and its library takes 8 MB."""
+        has_token = any(chooser.token for chooser in self._settings.choosers)
+        if has_token and "voucher" not in self._identity and (machine := this_machine()):
+            from schedload_agent._voucher import Voucher
+
+            voucher = Voucher(machine)
+            self._identity["voucher"] = voucher.description
+            nursery.start_soon(voucher.run)
+
     def _update_tasks(self, nursery: trio.Nursery) -> None:
         """Start and stop tasks to match the settings. Those that have not changed run on."""
+        self._start_vouching(nursery)
         state, settings = self._state, self._settings
         wanted: dict[Hashable, Task] = {}
         for chooser in settings.choosers:

@@ -42,6 +42,8 @@ class Settings:
     process_interval: float = 10
     filesystems: tuple[Filesystem, ...] = (Filesystem("root", "/"),)
     sensors: tuple[Sensor, ...] = ()
+    # It vouches for a login machine's users, and reports no host.
+    vouch_only: bool = False
 
 
 def _duration_between(text: str, what: str, shortest: float, longest: float) -> float:
@@ -123,6 +125,7 @@ FILE = schema.section(
         "interval": schema.scalar(_interval),
         "process_interval": schema.scalar(_period),
         "fake": schema.scalar(parse_switch),
+        "vouch_only": schema.scalar(parse_switch),
         "stored_filename": schema.path,
         "filesystems": _filesystems,
         "sensors": schema.named(schema.section(_SENSOR_KEYS, required=("command",))),
@@ -156,6 +159,7 @@ def read_settings(flags: argparse.Namespace) -> Settings:
         socket.gethostname(), "this machine's name (hostname=NAME gives another)"
     )
     fake = bool(fields.get("fake", file.get("fake")) if flags.fake is None else flags.fake)
+    fake |= (vouch_only := file.get("vouch_only", False))  # So it measures nothing.
     interval = file.get("interval", Settings.interval)
     if flags.interval is not None:
         interval = _interval(flags.interval, "--interval")
@@ -174,4 +178,5 @@ def read_settings(flags: argparse.Namespace) -> Settings:
         process_interval=file.get("process_interval", Settings.process_interval),
         filesystems=() if fake else file.get("filesystems", Settings.filesystems),
         sensors=tuple(Sensor(name, **given) for name, given in file.get("sensors", {}).items()),
+        vouch_only=vouch_only,
     )

@@ -6,15 +6,15 @@ import time
 
 import trio
 
-from schedload._chooser.auth.tokens import Token
+from schedload._chooser.auth import logins
+from schedload._chooser.auth.identity import Identity
 from schedload._chooser.ops import holds
 from schedload._chooser.ops.each_host import answer_for_each
 from schedload._chooser.ops.table import OPERATIONS, Op
+from schedload._chooser.privacy import shown
 from schedload._chooser.service import WELCOME, Service
 from schedload._chooser.session import Session
 from schedload._core.bookings.booking import numbered
-from schedload._core.request import Caller
-from schedload._model import keywords
 from schedload._model.errors import (
     AuthError,
     Error,
@@ -23,26 +23,8 @@ from schedload._model.errors import (
     UsageError,
     error_frame,
 )
-from schedload._model.text import parse_name
-from schedload._model.units import parse_count
 from schedload._system.link import Link
 from schedload._wire import MAX_FRAME, Message
-
-_HELLO: dict[str, keywords.Parser] = {
-    "user": parse_name,
-    "host": keywords.parse_host,
-    "pid": parse_count,
-}
-
-
-def _caller(service: Service, hello: Message, token: Token | None) -> Caller:
-    given = keywords.read_keywords(hello, _HELLO)
-    user = given.get("user", "nobody")
-    if token and service.tokens:
-        user = service.tokens.user_of(token, user)
-    # On a farm with no tokens, everyone is an administrator.
-    is_admin = token is None or token.role == "admin"
-    return Caller(user, given.get("host", ""), given.get("pid", 0), is_admin)
 
 
 async def _on_each_host(name: str, op: Op, session: Session, given: Message) -> Message | None:
@@ -66,29 +48,69 @@ async def _on_each_host(name: str, op: Op, session: Session, given: Message) -> 
     return None
 
 
+def _welcome(session: Session) -> Message:
+    service, identity, token = session.service, session.identity, session.token
+    welcome = {
+        **WELCOME,
+        "time": time.time(),
+        "epoch": service.farm.epoch,
+        "store": service.store_id,
+        "replicated": service.settings.etcd is not None,
+        "user": identity.name,
+        "admin": identity.caller.admin,
+        "token": token and ("shared" if token.shared and not token.logins else "personal"),
+        "proved": bool(identity.proof),
+    }
+    if identity.proof == "ticket":
+        welcome["vouched"] = True
+    if identity.is_reporter_away:
+        welcome["reporter_away"] = True
+    if token and service.settings.trust_stated_names:
+        welcome["trusts_names"] = True
+    if login := session.login:
+        welcome["expires"] = login["expires"]
+        if "resume" in login and not identity.is_relay:
+            welcome["resume"] = login["resume"]
+    return welcome
+
+
+def _check_still_proved(session: Session, name: str, now: float) -> None:
+    """A login or the site's trust may end while a connection lasts. Running work goes on."""
+    farm, identity, login = session.service.farm, session.identity, session.login
+    if not identity.login:
+        if not session.service.settings.trust_stated_names:
+            session.heartbeat_of = None  # Its owner is not dead.
+            raise ProtocolError("stated names are no longer trusted; connect again")
+    elif login is None:
+        raise logins.unknown("link" if name == "redeem_link" else "browser")
+    elif "resume" in login and not identity.is_relay:
+        logins.note_use(farm, identity.login, login, now)
+    elif farm.wall(now) >= login["expires"]:
+        raise logins.expired(login)
+    elif login["kind"] == "link" and name != "redeem_link":
+        raise AuthError("a link only signs a browser in; open it there", cause="login_unknown")
+
+
+async def _is_open(op: Op, session: Session, given: Message, now: float) -> bool:
+    return op.role == "anyone" or bool(op.open_if and await op.open_if(session, given, now))
+
+
 async def serve_client(
-    service: Service, link: Link, hello: Message, token: Token | None, scope: trio.CancelScope
+    service: Service, link: Link, hello: Message, identity: Identity, scope: trio.CancelScope
 ) -> None:
     """Answer requests until the client leaves, or raise the Error to close it with."""
     is_for_history = hello.get("history") is True
-    if not is_for_history:
-        service.check_leading(trio.current_time())
-    session = Session(service, link, _caller(service, hello, token), token, scope)
+    may_lapse = identity.login or identity.proof == "trust"
+    session = Session(service, link, identity, scope)
     link.decoder.limit = MAX_FRAME
     service.sessions.add(session)
     try:
-        answer: Message | None = {
-            **WELCOME,
-            "time": time.time(),
-            "epoch": service.farm.epoch,
-            "store": service.store_id,
-            "replicated": service.settings.etcd is not None,
-            "user": session.caller.user,
-            "admin": session.caller.admin,
-            "token": token and ("shared" if token.shared else "personal"),
-        }
+        # Its token may have been revoked while it was being challenged.
+        if service.tokens and not service.tokens.is_valid(identity.token):
+            return
+        answer: Message | None = _welcome(session)
         while True:
-            await link.send(answer or {"op": "ok"})
+            await link.send(shown(answer or {"op": "ok"}, session.sees_commands_of))
             frame = await link.receive()
             now = session.quiet_since = service.now()
             try:
@@ -97,9 +119,13 @@ async def serve_client(
                     raise UsageError(f"this chooser has no operation {name[:40]}")
                 if op.needs_leader or not is_for_history:
                     service.check_leading(now)
+                if may_lapse:
+                    _check_still_proved(session, name, now)
                 if op.role == "admin" and not session.caller.admin:
                     raise AuthError(f"only an administrator may {op.action}", cause="not_admin")
                 given = op.arguments.read(frame, name)
+                if not (identity.proof or await _is_open(op, session, given, now)):
+                    raise identity.refusal()
                 if op.each_host:
                     answer = await _on_each_host(name, op, session, given)
                 else:

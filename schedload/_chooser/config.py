@@ -83,6 +83,7 @@ class Settings:
     tls_key: str | None = None
     tokens_file: str | None = None
     trust_stated_names: bool = False
+    login_time: float = 30 * DAY
     # Who sees a command's arguments, besides administrators: its `own` user, or `all`.
     show_commands: str = "own"
     etcd: EtcdSettings | None = None
@@ -248,6 +249,7 @@ _SERVER_KEYS: dict[str, schema.Reader] = {
     "tls_key": schema.path,
     "tokens_file": schema.path,
     "trust_stated_names": _SWITCH,
+    "login_time": _seconds_from(1),
     "show_commands": schema.scalar(Choice(("own", "all"))),
     "etcd": _etcd,
     "metrics": _built(

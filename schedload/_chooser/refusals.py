@@ -33,7 +33,7 @@ class Refusals:
         if len(self._latest) > _MOST_KEPT:
             del self._latest[next(iter(self._latest))]
 
-    def clear(self, address: str, name: str) -> None:
+    def clear(self, address: str, name: str | None) -> None:
         self._latest.pop((address, name), None)
         self._latest.pop((address, None), None)
 

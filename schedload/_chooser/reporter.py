@@ -16,6 +16,7 @@ import trio
 
 from schedload._chooser import reports
 from schedload._chooser.auth.tokens import Token
+from schedload._chooser.timekeeper import HostClock
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
 from schedload._model.errors import AuthError, Error, RefusedError, UsageError, error_class
@@ -67,6 +68,7 @@ class Reporter:
     faults: tuple[tuple[str, str], ...] = ()
     # Seconds by which its clock is ahead of ours; 0 if it does not tell the time.
     clock_ahead: float = 0
+    clock: HostClock = field(default_factory=HostClock)
     _last_ahead: float = math.inf
     _unsent: deque[Message] = field(default_factory=deque)
     _awaited: dict[int, Callable[[Message], None]] = field(default_factory=dict)
@@ -81,6 +83,7 @@ class Reporter:
             self.faults = reports.read_faults(frame["faults"], frame.get("fault_codes"))
         if "time" in frame:
             self._read_clock(frame["time"])
+            self.clock.hear(parse_number(frame["time"], "time"))
 
     def _read_clock(self, its_time: object) -> None:
         """A delayed frame makes a clock seem behind, so use the smaller of the last two gaps."""

@@ -8,7 +8,9 @@ from contextlib import suppress
 import trio
 
 from schedload._chooser import reports
+from schedload._chooser.auth.bindings import Bindings, Claim, bound_error, read_record
 from schedload._chooser.auth.tokens import Token
+from schedload._chooser.refusals import claimed_name
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.service import WELCOME, Service
 from schedload._core.work import Work
@@ -30,6 +32,7 @@ class ConnectedAlready(RefusedError):
 
 async def serve_reporter(
     service: Service,
+    bindings: Bindings,
     link: Link,
     hello: Message,
     token: Token | None,
@@ -38,7 +41,7 @@ async def serve_reporter(
 ) -> None:
     """Follow a reporter until it leaves, or raise the Error to close it with."""
     reporter = Reporter(service.nursery, link, token, scope)
-    await _join(service, reporter, hello)
+    claim = await _join(service, bindings, reporter, hello)
     service.refusals.clear(address, reporter.host.name)
     hello.clear()
     try:
@@ -54,6 +57,7 @@ async def serve_reporter(
         )
         raise
     finally:
+        bindings.release(claim)
         _leave(service, reporter)
         # An error frame may follow, and it must not cut into one that is going out.
         with trio.move_on_after(_HANGUP_SECONDS):
@@ -61,7 +65,49 @@ async def serve_reporter(
                 await trio.sleep(0.01)
 
 
-async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
+async def serve_voucher(
+    service: Service,
+    bindings: Bindings,
+    link: Link,
+    hello: Message,
+    token: Token | None,
+    scope: trio.CancelScope,
+    address: str,
+) -> None:
+    """Serve the reporter of a login machine, which vouches for users and reports no host."""
+    if not (record := read_record(hello, token)) or "voucher" not in record:
+        raise UsageError("vouch_only needs Linux, and a chooser that has credentials")
+    # No host's name starts with @.
+    claim = Claim("@" + record["sha256"][:16], record, True, scope.cancel)
+    bindings.bind(claim)
+    service.refusals.clear(address, claimed_name(hello))
+    try:
+        service.flush()
+        await link.send(WELCOME)
+        while (frame := await link.receive())["op"] == "report":
+            if token and not (service.tokens and service.tokens.is_valid(token)):
+                return
+            if frame.get("ping"):
+                await link.send({"op": "pong"})
+    finally:
+        bindings.release(claim)
+
+
+def _name_in_use(service: Service, name: str) -> RefusedError:
+    service.note(f"refused a second reporter for {name}", logging.WARNING, code="name_in_use")
+    return RefusedError(
+        f"another reporter is live as {name}; stop it, or set hostname=",
+        cause="name_in_use",
+        host=name,
+    )
+
+
+def _check_claim(service: Service, bindings: Bindings, claim: Claim, name: str) -> None:
+    if not bindings.allows(claim):
+        raise _name_in_use(service, name) if claim.name in service.reporters else bound_error(name)
+
+
+async def _join(service: Service, bindings: Bindings, reporter: Reporter, hello: Message) -> Claim:
     report, token = await service.run(reports.read_report(hello)), reporter.token
     name = (report.const or {}).get("hostname")
     if name is None:
@@ -85,6 +131,10 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
         report = report._replace(job_socket=reports.read_job_socket(hello["job_socket"]))
     reporter.take_extras(hello)
 
+    claim = Claim(
+        name.lower(), read_record(hello, token), bool(token and token.host), reporter.drop
+    )
+    _check_claim(service, bindings, claim, name)
     while (rival := service.reporters.get(name.lower())) and not await _outranks(reporter, rival):
         if rival.is_gone:
             continue
@@ -93,18 +143,16 @@ async def _join(service: Service, reporter: Reporter, hello: Message) -> None:
                 "it is connected already, so dhost names this chooser twice",
                 cause="connected_already",
             )
-        service.note(f"refused a second reporter for {name}", logging.WARNING, code="name_in_use")
-        raise RefusedError(
-            f"another reporter is live as {name}; stop it, or set hostname=",
-            cause="name_in_use",
-            host=name,
-        )
+        raise _name_in_use(service, name)
+    _check_claim(service, bindings, claim, name)  # Another may have bound the name meanwhile.
     host = service.farm.join(report, trio.current_time(), interval=interval, topology=topology)
     reporter.host = host
+    bindings.bind(claim)
     displaced, service.reporters[host.key] = service.reporters.get(host.key), reporter
     if displaced:
         displaced.drop()
     service.note(f"{name} joined", code="join")
+    return claim
 
 
 async def _outranks(reporter: Reporter, rival: Reporter) -> bool:

@@ -11,10 +11,12 @@ from contextlib import suppress
 
 import trio
 
+from schedload._chooser.auth import identity
+from schedload._chooser.auth.bindings import Bindings
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.clients import serve_client
 from schedload._chooser.refusals import claimed_name
-from schedload._chooser.reporters import ConnectedAlready, serve_reporter
+from schedload._chooser.reporters import ConnectedAlready, serve_reporter, serve_voucher
 from schedload._chooser.service import Service
 from schedload._chooser.startup import listening_error
 from schedload._model.errors import (
@@ -26,6 +28,7 @@ from schedload._model.errors import (
     error_frame,
 )
 from schedload._model.units import brief
+from schedload._system import peers
 from schedload._system.link import Link, LinkClosed
 from schedload._wire import MAX_HELLO, PROTOCOL_VERSION, Message
 
@@ -35,12 +38,9 @@ log = logging.getLogger(__name__)
 _SPARE_DESCRIPTORS = 64
 _CLOSING_SECONDS = 1
 _WARNING_SECONDS = 60
+# A chooser that does not lead reads the credentials again after this long, by a hello's role.
+_CREDENTIALS_SECONDS = {"client": 0.2, "reporter": 10, "voucher": 10}
 _TLS_HANDSHAKE = b"\x16"
-# By the token's role and the role in the hello.
-_WRONG_ROLES = {
-    ("reporter", "client"): "a reporter's token may only report",
-    ("user", "reporter"): "a user's token may not report; use a reporter's",
-}
 _NO_IPV6 = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
@@ -65,9 +65,25 @@ async def open_listeners(addresses: list[str], port: int) -> list[trio.SocketLis
     return listeners
 
 
+def _role_of(hello: Message) -> str:
+    if hello["op"] != "hello":
+        raise ProtocolError("the first frame must be a hello")
+    if hello.get("version") != PROTOCOL_VERSION:
+        version = brief(hello.get("version"))
+        raise ProtocolError(f"this chooser speaks version {PROTOCOL_VERSION}, not {version}")
+    if (role := hello.get("role")) not in ("reporter", "voucher", "client"):
+        raise ProtocolError(f"role must be reporter, voucher or client, not {brief(role)}")
+    return str(role)
+
+
+def _uid_of(plain: trio.SocketStream) -> int | None:
+    return peers.uid_of_peer(plain.socket.getpeername(), plain.socket.getsockname())
+
+
 class Server:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._bindings = Bindings(service)
         self.tls: ssl.SSLContext | None = None
         self._connections = 0
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -136,11 +152,7 @@ class Server:
                 )
             if hello is None:
                 raise ProtocolError(f"no hello arrived in {seconds:g} s")
-            token = self._identify(hello)
-            if hello["role"] == "reporter":
-                await serve_reporter(service, link, hello, token, scope, address)
-            else:
-                await serve_client(service, link, hello, token, scope)
+            await self._serve_peer(plain, link, hello, scope, address)
         except ConnectedAlready:
             raise
         except Error as error:
@@ -172,22 +184,41 @@ class Server:
             return await link.receive()
         return None
 
-    def _identify(self, hello: Message) -> Token | None:
-        if hello["op"] != "hello":
-            raise ProtocolError("the first frame must be a hello")
-        if hello.get("version") != PROTOCOL_VERSION:
-            version = brief(hello.get("version"))
-            raise ProtocolError(f"this chooser speaks version {PROTOCOL_VERSION}, not {version}")
-        role = hello.get("role")
-        if role not in ("reporter", "client"):
-            raise ProtocolError(f"role must be reporter or client, not {brief(role)}")
-        self._service.refresh_tokens()
-        if self._service.tokens is None:
+    async def _serve_peer(
+        self,
+        plain: trio.SocketStream,
+        link: Link,
+        hello: Message,
+        scope: trio.CancelScope,
+        address: str,
+    ) -> None:
+        service, role = self._service, _role_of(hello)
+        if role == "client" and hello.get("history") is not True:
+            service.check_leading(service.now())
+        await self._bindings.read_leaders(_CREDENTIALS_SECONDS[role])
+        service.refresh_tokens()
+        if role == "client":
+            if service.tokens:
+                who = await identity.by_token(service, service.tokens, link, hello)
+            else:
+                who = await identity.by_kernel(service, hello, _uid_of(plain))
+            await serve_client(service, link, hello, who, scope)
+        else:
+            serve = serve_reporter if role == "reporter" else serve_voucher
+            token = self._reporter_token(plain, hello)
+            await serve(service, self._bindings, link, hello, token, scope, address)
+
+    def _reporter_token(self, plain: trio.SocketStream, hello: Message) -> Token | None:
+        """Raise unless this peer may report. With no credentials it has no token."""
+        service = self._service
+        if service.tokens:
+            return service.tokens.check(hello.pop("token", None), hello["role"])
+        if service.settings.insecure or peers.is_own_or_root(_uid_of(plain)):
             return None
-        token = self._service.tokens.check(hello.pop("token", None))
-        if problem := _WRONG_ROLES.get((token.role, role)):
-            raise AuthError(problem, cause="token_role", role=token.role)
-        return token
+        raise AuthError(
+            "with no credentials, only root and the chooser's own account may report",
+            cause="account",
+        )
 
     async def _close_with_error(
         self, plain: trio.SocketStream, link: Link, error: Error, address: str

@@ -6,15 +6,18 @@ import math
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
 import trio
 
+from schedload._chooser.auth.identity import Identity
 from schedload._chooser.auth.tokens import Token
+from schedload._chooser.privacy import shown
 from schedload._chooser.service import SLICE_SECONDS, Service
 from schedload._core.bookings.desk import HostEvent
+from schedload._core.credentials import Record
 from schedload._core.request import Caller, Part, Request, Selection, build_part
 from schedload._core.work import T, Work
 from schedload._model import keywords
@@ -38,13 +41,21 @@ _pack = msgpack.Packer().pack
 class Session:
     service: Service
     link: Link
-    caller: Caller
-    token: Token | None
+    identity: Identity
     scope: trio.CancelScope
+    caller: Caller = field(init=False)
+    token: Token | None = field(init=False)
     # The owner that sends its heartbeats here. If this connection ends, that owner is dead.
     heartbeat_of: str | None = None
     # When the request in hand arrived, or the client was last told to wait for it.
     quiet_since: float = 0
+
+    def __post_init__(self) -> None:
+        self.caller, self.token = self.identity.caller, self.identity.token
+
+    @property
+    def login(self) -> Record | None:
+        return self.service.farm.credentials.logins.get(self.identity.login or "")
 
     def drop(self) -> None:
         self.scope.cancel()
@@ -57,7 +68,7 @@ class Session:
     def audit(self, code: str, what: str) -> None:
         """Log what the caller did."""
         caller, token = self.caller, self.token
-        by_token = f" (token {token.name})" if token else ""
+        by_token = f" (token {(token.name, *token.logins)[-1]})" if token else ""
         self.service.note(sentence(f"{caller.user}@{caller.host}{by_token} ", what), code=code)
 
     def record(self, done: HostEvent) -> None:
@@ -104,7 +115,7 @@ class Session:
         """A listing includes reserved hosts and those used only by request. Work does not."""
         farm = self.service.farm
         typed = {name: given[name] for name in keywords.WIRE_SELECTION if name in given}
-        typed = await self.run_read_only(farm.listings.with_keys(typed, self.caller.user))
+        typed = await self.run_read_only(farm.listings.with_keys(typed, self.identity.name))
         part = build_part({"allow_reserved": not for_work} | typed, farm.policy, allow_none=True)
         selection = part.query.selection
         return selection._replace(named=selection.named or not for_work)
@@ -113,7 +124,7 @@ class Session:
         farm, parts = self.service.farm, []
         for part in given:
             typed = keywords.read_keywords(part, keywords.WIRE_PART)
-            typed = yield from farm.listings.part_with_keys(typed, self.caller.user)
+            typed = yield from farm.listings.part_with_keys(typed, self.identity.name)
             yield
             parts.append(build_part(typed, farm.policy, allow_none=allow_none))
             yield
@@ -144,12 +155,15 @@ class Session:
         account = service.farm.policy.account_for(self.caller.user, options.get("account"))
         return Request(parts, self.caller, account, options, now)
 
-    async def send_rows(self, rows: Iterable[Any]) -> None:
-        """Send a listing in slices. A None is work that gave no row, and is left out."""
+    async def send_rows(self, rows: Iterable[Any], *, are_fields: bool = False) -> None:
+        """Send a listing in slices. A None is work that gave no row, and is left out.
+
+        Other users' arguments are left out too, unless the rows `are_fields` of hosts.
+        """
         batch, ends_at = [], time.perf_counter() + SLICE_SECONDS
         for row in rows:
             if row is not None:
-                batch.append(row)
+                batch.append(row if are_fields else shown(row, self.sees_commands_of))
             is_late = time.perf_counter() > ends_at
             if batch and (is_late or len(batch) == _ROWS_A_FRAME):
                 await self.link.send({"op": "rows", "rows": batch})

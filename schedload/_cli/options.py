@@ -193,6 +193,10 @@ KILL = {
 RESET = {"reset": Option(None, None, "forget the records of --host (administrators only)")}
 _replicas = keywords.bounded(1, keywords.MAX_SLOTS)
 SSH = {"ssh": Option("COMMAND", None, "how to reach another host (default ssh)")}
+LOGIN = SSH | {
+    "web": Option(None, None, "print a link that signs a browser in; the argument is rweb's URL"),
+    "print": Option(None, None, "on one of the farm's machines, print your personal client.yaml"),
+}
 OF_USER = {"user": Option("NAME", parse_name, "only this user's")}
 FOLLOW = {"follow": Option(None, None, "go on printing until the job ends")}
 HISTORY = {

@@ -164,7 +164,8 @@ class CommandLine:
             raise UsageError("name a command, such as best or hosts; `rschedule --help` lists them")
         names = [name for name, _ in self.chain]
         for name, argument in self.chain:
-            if (needed := COMMANDS[name].argument) and argument is None:
+            needed = COMMANDS[name].argument
+            if needed and not needed.startswith("[") and argument is None:
                 raise UsageError(f"{name} needs {needed}: {COMMANDS[name].example}")
         if "ssh_config" in names and len(names) > 1:
             raise UsageError("ssh_config cannot be chained with another command")

@@ -71,11 +71,16 @@ class ChooserApi(Listings):
 
     def alone(self, address: Address) -> ChooserApi:
         """An interface to just this one of the choosers, leader or not. Close its `choosers`."""
-        given = self.choosers.connection
-        connection = Connection([address], given.token, given.tls_ca, given.user)
-        api = ChooserApi(connection, self.choosers.answer_timeout)
+        api = ChooserApi(self.choosers.connection.only(address), self.choosers.answer_timeout)
         api.choosers.takes_followers = True
         return api
+
+    async def redeem_link(self) -> tuple[str, float]:
+        """Exchange the token, a link's secret, for a browser's token and the time of its end."""
+        from schedload._model.tokens import digest_of, new_secret
+
+        secret = new_secret("browser")
+        return secret, (await self.ask("redeem_link", sha256=digest_of(secret)))["expires"]
 
     # Picking
 

@@ -25,6 +25,7 @@ from schedload._model.errors import (
     error_from_frame,
     recast,
 )
+from schedload._system.tickets import this_machine
 from schedload._wire import PROTOCOL_VERSION, Message
 
 if TYPE_CHECKING:
@@ -117,27 +118,42 @@ class Choosers:
         self._busy: set[Channel] = set()
         self._pid = os.getpid()
         self.is_closed = False
+        # Whether a chooser has ever taken this client for a user.
+        self._was_proved = False
 
-    async def open(self, address: Address, timeout: float) -> Channel:
-        """A new connection to that chooser. The caller closes it."""
+    def _hello(self) -> Hello:
+        connection = self.connection
         hello: Hello = {
             "op": "hello",
             "version": PROTOCOL_VERSION,
             "role": "client",
-            "user": self.connection.user or user_name(),
+            "user": connection.user or (None if connection.is_relay else user_name()),
             "host": socket.gethostname(),
             "pid": os.getpid(),
-            "token": self.connection.token,
+            "token": connection.token,
         }
+        if connection.is_relay:
+            hello["relay"], hello["guest"] = True, connection.is_guest
+            hello["visitor_uid"] = connection.visitor_uid
+        elif connection.token:
+            hello["machine"] = this_machine()
+        if connection.resume:
+            hello["resume"] = connection.resume
         if self.takes_followers:
             hello["history"] = True
+        return hello
+
+    async def open(self, address: Address, timeout: float) -> Channel:
+        """A new connection to that chooser. The caller closes it."""
         try:
-            channel = await Channel.open(address, hello, self._tls, timeout)
+            channel = await Channel.open(address, self._hello(), self._tls, timeout)
         except ChooserUnreachable as failure:
             self.note_failure(address, failure)
             raise
         except AuthError as error:
             raise recast(error, AuthError, self.connection.with_origin(error)) from None
+        self.connection.resume = channel.welcome.get("resume", self.connection.resume)
+        self._was_proved |= channel.welcome["proved"]
         self.current = address
         self._demoted_until.pop(address, None)
         is_best = address == self._addresses[0] or channel.welcome["replicated"]
@@ -166,7 +182,10 @@ class Choosers:
                     cause = failure.cause
             except AuthError as error:
                 refusal = refusal or error
-        raise refusal or ChooserUnreachable("; ".join(problems), cause=cause)
+        # A standby may not know of a login, and the chooser that does may return.
+        if refusal and not (problems and self._was_proved and refusal.cause == "login_unknown"):
+            raise refusal
+        raise ChooserUnreachable("; ".join(problems), cause=cause)
 
     async def fail_back(self) -> None:
         """On a standby, now and then see whether an earlier choice answers again."""
@@ -210,7 +229,9 @@ class Choosers:
             if answer is None:
                 raise
         else:
-            if len(self._idle) < _MAX_IDLE and not self.is_closed:
+            # Once the reporter is back, a new connection will be proved.
+            is_lasting = "reporter_away" not in channel.welcome
+            if is_lasting and len(self._idle) < _MAX_IDLE and not self.is_closed:
                 self._idle.append(channel)
             else:
                 channel.close()
@@ -228,7 +249,8 @@ class Choosers:
         try:
             if isinstance(error, ChooserUnreachable):
                 self.note_failure(channel.address, error)
-                self._close_idle()
+                if error.cause != "reporter_away":
+                    self._close_idle()
             elif request["op"] in _GRANTING and not isinstance(error, GeneratorExit):
                 grant = await channel.withdraw()
         finally:
@@ -278,6 +300,10 @@ class Choosers:
                 is_electing = failure.cause == "not_leader"
                 may_return = (was_answering or is_electing or self.current) and retry
                 if not may_return or monotonic() >= give_up_at:
+                    if failure.cause == "reporter_away":
+                        # Work that is under way waits for a reporter as it does for a chooser.
+                        kind = UnavailableError if self._was_proved else AuthError
+                        raise recast(failure, kind) from None
                     if retry:
                         self.current = None
                     problem = f"no chooser answered ({failure}); {_ADVICE}"

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
+from schedload._client.vouching import ticket_for
 from schedload._model.addresses import Address, format_address
 from schedload._model.errors import AuthError, Error, ProtocolError, error_from_frame
 from schedload._wire import MAX_ANSWER, Decoder, Message, check_revision, encode
@@ -98,6 +99,10 @@ class Channel:
 
     async def _greet(self, hello: Hello, timeout: float) -> None:
         answer = await self.ask(hello, timeout)
+        if answer["op"] == "challenge":
+            read_certificate = getattr(self._socket, "getpeercert", None)
+            certificate = read_certificate(binary_form=True) if read_certificate else b""
+            answer = await self.ask(await ticket_for(answer, certificate), timeout)
         if answer.get("code") in ("auth", "usage"):
             raise error_from_frame(answer)
         if answer["op"] != "welcome":
@@ -144,6 +149,8 @@ class Channel:
                 patience = timeout + frame["next"] if request else timeout
                 if on_waiting:
                     await on_waiting(frame)
+            elif op == "error" and frame.get("cause") == "reporter_away":
+                raise ChooserUnreachable(frame["message"], cause="reporter_away")
             elif op == "error" and frame["code"] in ("not_leader", "protocol"):
                 fields = frame.get("fields", {})
                 raise ChooserUnreachable(frame["message"], cause=frame["code"], **fields)

@@ -7,7 +7,7 @@ import re
 import yaml
 
 from schedload._config import schema
-from schedload._model.addresses import DEFAULT_PORT, parse_choosers, parse_port
+from schedload._model.addresses import DEFAULT_PORT, names_a_file, parse_choosers, parse_port
 from schedload._model.errors import UsageError
 from schedload._model.text import bare_token, parse_text
 from schedload._model.units import brief, parse_duration, parse_switch
@@ -30,7 +30,14 @@ def _variable(text: str, what: str) -> str:
 
 
 def _tls_ca(node: yaml.Node, what: str) -> str:
-    return "system" if node.value == "system" else str(schema.path(node, what))
+    is_path = not isinstance(node.value, str) or names_a_file(node.value)
+    return str(schema.path(node, what) if is_path else node.value)
+
+
+def parse_web_url(text: str, what: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+/?", text):
+        raise UsageError(f"{what} must be like https://farm.example.com, not {brief(text)}")
+    return text.rstrip("/")
 
 
 CONNECTION_KEYS: dict[str, schema.Reader] = {
@@ -47,4 +54,5 @@ CLIENT_KEYS: dict[str, schema.Reader] = {
     "ssh": schema.scalar(parse_text),
     "env": schema.list_of(schema.scalar(_variable)),
     "env_all": schema.scalar(parse_switch),
+    "web_url": schema.scalar(parse_web_url),
 }

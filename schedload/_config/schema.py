@@ -166,7 +166,7 @@ def load(filename: str, read: Reader) -> dict[str, Any]:
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{filename} is larger than the limit of {MAX_FILE_BYTES} bytes")
     try:
-        return _parse(filename, data, read)
+        return parse(filename, data, read)
     except ConfigError as error:
         raise ConfigError(f"{error}{_pasting_slip(data.decode(errors='replace'))}") from None
 
@@ -180,7 +180,7 @@ def _pasting_slip(text: str) -> str:
     return ""
 
 
-def _parse(filename: str, data: bytes, read: Reader) -> dict[str, Any]:
+def parse(filename: str, data: bytes, read: Reader) -> dict[str, Any]:
     try:
         loader = yaml.SafeLoader(data)
         loader.name = filename

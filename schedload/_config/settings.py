@@ -32,6 +32,11 @@ def _places(basename: str, flag: str | None) -> list[str]:
     return [os.path.join(home, "schedload", basename), os.path.join(SYSTEM_CONFIG_DIR, basename)]
 
 
+def own_config(basename: str, flag: str | None) -> str:
+    """Where to write a file so that it is the one that is read."""
+    return _places(basename, flag)[0]
+
+
 def existing_configs(basename: str, flag: str | None) -> list[str]:
     """The first is read, and hides the others."""
     return list(filter(os.path.exists, _places(basename, flag)))
@@ -109,16 +114,34 @@ class Connection:
         tls_ca: str | None,
         user: str | None = None,
         origin: str = "",
+        *,
+        is_relay: bool = False,
+        visitor_uid: int | None = None,
+        is_guest: bool = False,
     ) -> None:
         self.addresses, self.token, self.tls_ca = addresses, token, tls_ca
         # The name to state, if that is not this process's user.
         self.user = user
+        # It calls for someone else, so this process's own account must count for nothing.
+        self.is_relay = is_relay
+        # That person's account, if the kernel knows it. A guest is nobody, whatever the token.
+        self.visitor_uid, self.is_guest = visitor_uid, is_guest
+        # From a welcome: it lets this process connect again after its login has expired.
+        self.resume: bytes | None = None
         # Where all this came from, for the message when a chooser is not reached or refuses us.
         self.origin = origin
         for host, _ in addresses:
             if token and not tls_ca and not is_loopback(host):
                 problem = f"a token is not sent to {host} in the clear; set tls_ca"
                 raise UsageError(self.with_origin(problem), cause="token_in_clear")
+
+    def only(self, address: Address) -> Connection:
+        """The same, for one of the choosers."""
+        from copy import copy
+
+        alone = copy(self)
+        alone.addresses, alone.origin = [address], ""
+        return alone
 
     def with_origin(self, problem: object) -> str:
         return f"{problem} ({self.origin})" if self.origin else str(problem)

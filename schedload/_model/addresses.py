@@ -75,3 +75,8 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def names_a_file(tls_ca: str) -> bool:
+    """Otherwise it is `system`, or the certificates themselves."""
+    return tls_ca != "system" and not tls_ca.startswith("-----BEGIN ")

@@ -21,12 +21,20 @@ class Hello(TypedDict):
     op: Literal["hello"]
     version: int
     role: Literal["client"]
-    user: str
+    user: str | None
     host: str
     pid: int
     token: str | None
     # Lets a chooser that is not the leader answer from its history.
     history: NotRequired[bool]
+    # Asks for a challenge, if this machine has a reporter.
+    machine: NotRequired[str | None]
+    # From an earlier welcome.
+    resume: NotRequired[bytes]
+    # From rweb. See `Connection`.
+    relay: NotRequired[bool]
+    visitor_uid: NotRequired[int | None]
+    guest: NotRequired[bool]
 
 
 class Log(TypedDict):
@@ -140,6 +148,15 @@ class Welcome(TypedDict):
     user: str
     admin: bool
     token: Literal["personal", "shared"] | None
+    # Whether anything proves `user`. If not, its machine may have a reporter that did not answer.
+    proved: bool
+    reporter_away: NotRequired[bool]
+    vouched: NotRequired[bool]
+    # The setting `trust_stated_names` is on.
+    trusts_names: NotRequired[bool]
+    # For a login: its end, and what lets this process connect again after that.
+    expires: NotRequired[Time]
+    resume: NotRequired[bytes]
 
 
 class Waiting(TypedDict):
@@ -330,6 +347,8 @@ class HoldRow(TypedDict):
     expires_in: float | None
     # The ids of the jobs that it is for.
     jobs: list[str]
+    # Of the job that it is for, if any.
+    command: str
 
 
 class JobFacts(TypedDict):
@@ -347,6 +366,8 @@ class JobFacts(TypedDict):
     mem: int
     use: dict[str, int]
     waited: float
+    # Only if its user wrote one.
+    comment: NotRequired[str]
 
 
 class JobRow(JobFacts):
@@ -471,6 +492,8 @@ class Running(TypedDict):
     jobs: list[str]
     pid: int | None
     command: str
+    # Only if its user wrote one.
+    comment: NotRequired[str]
 
 
 ReservationRow = TypedDict(

@@ -3,37 +3,42 @@
 from __future__ import annotations
 
 import argparse
-import fcntl
-import filecmp
 import json
 import os
+import re
 import shlex
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from schedload._chooser.auth.certificates import make_certificate, trust_warning
-from schedload._chooser.auth.tokens import ROLES, Token, mint, read_tokens, write_tokens
+from schedload._chooser.auth.tokens import (
+    ROLES,
+    Token,
+    editing,
+    mint,
+    read_tokens,
+    today,
+    write_tokens,
+)
 from schedload._chooser.config import read_settings
 from schedload._cli.table import print_table
-from schedload._config.settings import (
-    SYSTEM_CONFIG_DIR,
-    find_config,
-    read_client_config,
-    resolve_port,
-)
+from schedload._config.ready_file import ready_file
+from schedload._config.settings import find_config, read_client_config, resolve_port
 from schedload._model.addresses import format_address, parse_choosers
-from schedload._model.errors import RefusedError, UsageError, suggestion
+from schedload._model.errors import Error, RefusedError, UsageError, suggestion
 from schedload._model.fields import parse_hostname
-from schedload._model.text import parse_name
+from schedload._model.text import counted, parse_name, printable
+from schedload._setup.slcreds_farm import ask_farm, left_by, logins
 from schedload._system import program
 from schedload._system.files import PRIVATE, PUBLIC, ids_of, replace_file
 
 PROGRAM = "slcreds"
+_VOUCH_ONLY = {"vouch_only": True}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,8 +47,8 @@ def _parser() -> argparse.ArgumentParser:
         "Make a farm's certificate, tokens and configuration files, and manage its tokens.\n\n"
         "  init DIR      write everything into DIR, for the choosers named by --dhost\n"
         "  add NAME      print a new token, or write it with --output\n"
-        "  list          show the tokens\n"
-        "  revoke NAME   withdraw a token; its connections close within a second\n\n"
+        "  list          show the tokens, and people's logins\n"
+        "  revoke NAME   withdraw a token, a login, or all the logins of a user\n\n"
         "add, list and revoke work on the tokens_file that the chooser's --config names.",
         f"{PROGRAM} init farm --dhost chooser1,chooser2",
     )
@@ -55,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ca", metavar="FILE", help="init: what signed it (default: the system's authorities)")
     add("--role", choices=ROLES, default="user", help="add: the token's role (default user)")
     add("--host", metavar="NAME", help="add: the only host that a reporter token may report as")
-    add("--shared", action="store_true", help="add: a user token that trusts the stated user name")
+    add("--shared", action="store_true", help="add: a user token for everyone, like `users`")
     add("--output", metavar="FILE", help="add: write a ready configuration file with the token")
     add("--json", action="store_true", help="list: print JSON")
     return parser
@@ -88,6 +93,7 @@ def _init(flags: argparse.Namespace) -> None:
     certificate, key, authority = _certificate(flags, [host for host, _ in addresses])
     minted = {
         "reporter": mint("reporters", "reporter"),
+        "voucher": mint("vouchers", "voucher"),
         "client": mint("users", "user", shared=True),
         "admin": mint("admin", "admin"),
     }
@@ -107,6 +113,7 @@ def _init(flags: argparse.Namespace) -> None:
         files["ca.crt"] = (authority, PUBLIC)
     for name, heading, mode in (
         ("reporter", "For each host. Keep it from users.", PRIVATE),
+        ("voucher", "For login machines. Keep it from users.", PRIVATE),
         ("client", "For everyone who may use the farm.", PUBLIC),
         ("admin", "For administrators: rschedule --config admin.yaml", PRIVATE),
     ):
@@ -114,7 +121,7 @@ def _init(flags: argparse.Namespace) -> None:
             "dhost": [format_address(address) for address in addresses],
             "tls_ca": "ca.crt" if authority else "system",
             "token": minted[name][0],
-        }
+        } | (_VOUCH_ONLY if name == "voucher" else {})
         files[f"{name}.yaml"] = (_yaml(heading, values), mode)
     folder.mkdir(0o700, parents=True, exist_ok=True)
     for name, (data, mode) in files.items():
@@ -123,9 +130,10 @@ def _init(flags: argparse.Namespace) -> None:
     word = shlex.quote(str(folder))
     print(
         f"Wrote {folder}. Keep it safe. With a copy of it on each machine, run as root:\n"
-        f"  slsetup chooser {word}    on each chooser\n"
-        f"  slsetup host {word}       on each host\n"
-        f"  slsetup client {word}     where people only type commands"
+        f"  slsetup chooser {word}          on each chooser\n"
+        f"  slsetup host {word}             on each host\n"
+        f"  slsetup client {word} --vouch   on each login machine\n"
+        "On any other machine, people run `rschedule login HOST`."
     )
 
 
@@ -139,37 +147,16 @@ def _tokens_file(flags: argparse.Namespace) -> str:
     return path
 
 
-@contextmanager
-def _editing(path: str) -> Iterator[list[Token]]:
-    folder = os.open(Path(path).resolve().parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)  # Without it, one of two simultaneous edits is lost.
-        tokens = read_tokens(path) if os.path.exists(path) else []
-        yield tokens
-        write_tokens(path, tokens)
-    finally:
-        os.close(folder)
-
-
 def _write_ready_file(flags: argparse.Namespace, token: Token, secret: str) -> None:
     """A personal client.yaml hides the site's, so it needs all of that one's settings."""
     output = Path(flags.output)
     if os.path.lexists(output):
         raise RefusedError(f"{output} exists, and add never overwrites a file")
     site = Path(str(find_config("chooser.yaml", flags.config))).with_name("client.yaml")
-    values = read_client_config(str(site))
-    values.pop("token_file", None)
-    if Path(values.get("tls_ca", "")).parent == site.absolute().parent:
-        # Users cannot read a farm's directory, but slsetup gives them its certificate.
-        installed = Path(SYSTEM_CONFIG_DIR, Path(values["tls_ca"]).name)
-        if installed.exists() and filecmp.cmp(installed, values["tls_ca"], shallow=False):
-            values["tls_ca"] = str(installed)
-        else:
-            program.complain(PROGRAM, f"{output} names {values['tls_ca']}, which they must reach")
+    values = read_client_config(str(site)) | (_VOUCH_ONLY if token.role == "voucher" else {})
     owner = ids_of(token.name) if token.is_personal else None
-    data = _yaml("This has a token. Keep it from others.", values | {"token": secret})
     try:
-        replace_file(output, data, mode=PRIVATE, owner=owner)
+        replace_file(output, ready_file(values, secret), mode=PRIVATE, owner=owner)
     except OSError as error:
         raise RefusedError(f"cannot write {output}: {error.strerror}") from None
 
@@ -182,8 +169,8 @@ def _add(flags: argparse.Namespace) -> None:
     host = flags.host and parse_hostname(flags.host, "--host")
     name = parse_name(flags.name, "a token's name")
     secret, token = mint(name, flags.role, host=host, shared=flags.shared)
-    with _editing(_tokens_file(flags)) as tokens:
-        if any(other.name == name for other in tokens):
+    with editing(_tokens_file(flags)) as tokens:
+        if any(other.name == name and not other.revoked for other in tokens):
             raise RefusedError(f"there is a token named {name}; revoke it first")
         if flags.output:
             _write_ready_file(flags, token, secret)
@@ -197,28 +184,90 @@ def _add(flags: argparse.Namespace) -> None:
             else "put this one in their SCHEDLOAD_TOKEN. With --output FILE, add writes their"
             " client.yaml instead"
         )
-        program.complain(PROGRAM, f"a shared token no longer works for {name}; {step}")
+        program.complain(PROGRAM, f"a shared token or a login no longer works for {name}; {step}")
+
+
+def _warn(text: str) -> None:
+    program.complain(PROGRAM, text)
+
+
+def _logins(flags: argparse.Namespace) -> list[dict[str, Any]] | None:
+    """None if no chooser could be asked."""
+    try:
+        return ask_farm(flags, _warn, logins)
+    except Error as error:
+        _warn(f"the chooser keeps the logins, and could not be asked for them: {error}")
+        return None
+
+
+def _logins_meant(flags: argparse.Namespace, token_names: list[str]) -> list[str]:
+    """The names of a user's logins, or the one login that has this name."""
+    name, rows = flags.name, _logins(flags)
+    if rows is None and re.fullmatch("login-[0-9a-f]{10}", name):
+        return [name]
+    if meant := [row["name"] for row in rows or () if name in (row["name"], row["user"])]:
+        return meant
+    known = [*token_names, *(row[key] for row in rows or () for key in ("name", "user"))]
+    raise RefusedError(f"no token is named {name}{suggestion(name, known)}")
+
+
+def _say_what_is_left(flags: argparse.Namespace, user: str) -> None:
+    try:
+        lines = ask_farm(flags, _warn, lambda api: left_by(api, user))
+    except Error as error:
+        _warn(f"any jobs, holds and reservations of {user} stay, and could not be listed: {error}")
+        _warn("`rschedule ps holds reservations` shows them")
+    else:
+        if lines:
+            print(printable(f"{user} still has these. An administrator ends them as shown."))
+        for line in lines:
+            print("  " + printable(line))
 
 
 def _revoke(flags: argparse.Namespace) -> None:
-    with _editing(_tokens_file(flags)) as tokens:
-        names = [token.name for token in tokens]
-        if flags.name not in names:
-            raise RefusedError(f"no token is named {flags.name}{suggestion(flags.name, names)}")
-        tokens[:] = [token for token in tokens if token.name != flags.name]
+    name = flags.name
+    with editing(_tokens_file(flags)) as tokens:
+        live = [token for token in tokens if not token.revoked]
+        if meant := [token for token in live if token.name == name]:
+            tokens[:] = [one.as_revoked() if one in meant else one for one in tokens]
+        else:
+            names = _logins_meant(flags, [token.name for token in live])
+            tokens += (Token(one, "user", "", today()).as_revoked() for one in names)
+    if any(token.is_personal for token in meant):
+        print(printable(f"Revoked {name}. No token stands for that name until you add one."))
+        _say_what_is_left(flags, name)
+    elif meant or names == [name]:
+        print(printable(f"Revoked {name}."))
+    else:
+        print(printable(f"Revoked {counted(len(names), 'login')}. {name} may log in again."))
+        _say_what_is_left(flags, name)
+
+
+def _date(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(moment))
 
 
 def _list(flags: argparse.Namespace) -> None:
     columns = ("name", "role", "host", "shared", "created")
-    rows = [
+    rows: list[dict[str, Any]] = [
         {column: getattr(token, column) for column in columns}
+        | {"user": token.name if token.is_personal else None, "expires": None}
         for token in read_tokens(_tokens_file(flags))
+        if not token.revoked
     ]
+    for login in _logins(flags) or ():
+        role, created = "admin" if login["admin"] else "user", _date(login["created"])
+        values = login["name"], role, login["origin"], False, created
+        more = {"user": login["user"], "expires": login["expires"]}
+        rows.append(dict(zip(columns, values, strict=True)) | more)
     if flags.json:
         print(json.dumps(rows))
-    else:
-        shown = (row | {"shared": "yes" if row["shared"] else None} for row in rows)
-        print_table(list(map(str.upper, columns)), (list(row.values()) for row in shown))
+        return
+    for row in rows:
+        row["shared"] = "yes" if row["shared"] else None
+        row["expires"] = row["expires"] and _date(row["expires"])
+    headings = [name.upper() for name in (*columns, "user", "expires")]
+    print_table(headings, (list(row.values()) for row in rows))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -36,7 +36,7 @@ def uid_of_peer(peer: tuple[Any, ...], own: tuple[Any, ...]) -> int | None:
     return int(uid) if is_open else None
 
 
-def is_own_or_root(uid: int) -> bool:
+def is_own_or_root(uid: int | None) -> bool:
     return uid in (0, os.geteuid())
 
 

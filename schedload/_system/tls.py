@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import ssl
 
+from schedload._model.addresses import names_a_file
 from schedload._model.errors import UsageError
 
 
 def client_context(tls_ca: str) -> ssl.SSLContext:
-    """Trust the certificates in the file `tls_ca`, or the machine's own if it is `system`."""
     try:
-        return ssl.create_default_context(cafile=None if tls_ca == "system" else tls_ca)
-    except OSError as error:
-        message = f"cannot use tls_ca {tls_ca}: {error.strerror}"
-        raise UsageError(message, cause="unreadable") from None
+        if names_a_file(tls_ca):
+            return ssl.create_default_context(cafile=tls_ca)
+        return ssl.create_default_context(cadata=None if tls_ca == "system" else tls_ca)
+    except (OSError, TypeError) as error:  # A TypeError is for text that is not ASCII.
+        what = f"tls_ca {tls_ca}" if names_a_file(tls_ca) else "the certificate in tls_ca"
+        why = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot use {what}: {why}", cause="unreadable") from None
 
 
-def server_context(certificate: str, key: str) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+class ServerContext(ssl.SSLContext):
+    # The one that it presents, as DER.
+    certificate: bytes
+
+
+def server_context(certificate: str, key: str) -> ServerContext:
+    from cryptography.hazmat.primitives.serialization import Encoding
+    from cryptography.x509 import load_pem_x509_certificate
+
+    context = ServerContext(ssl.PROTOCOL_TLS_SERVER)
     context.num_tickets = 0  # No peer resumes a session, and tickets slow every handshake.
     try:
         context.load_cert_chain(certificate, key, password="")
-    except OSError as error:
-        raise UsageError(
-            f"cannot use tls_cert {certificate} with tls_key {key}: {error.strerror}"
-        ) from None
+        with open(certificate, "rb") as file:
+            context.certificate = load_pem_x509_certificate(file.read()).public_bytes(Encoding.DER)
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot use tls_cert {certificate} with tls_key {key}: {why}") from None
     return context

@@ -9,10 +9,12 @@ import pytest
 import trio
 import trio.testing
 
+from schedload._chooser.auth.identity import Identity
 from schedload._chooser.clients import serve_client
 from schedload._chooser.config import Settings
 from schedload._chooser.ops.table import OPERATIONS
 from schedload._chooser.service import Service
+from schedload._core.request import Caller
 from schedload._model import keywords
 from schedload._model.errors import NotLeaderError
 from schedload._system.link import Link
@@ -99,7 +101,13 @@ async def test_a_chooser_that_is_not_the_leader_answers_only_from_its_history(
     await ours.send({"op": name, "id": "j1"})
     await ours.send({"op": "ping"})
     with pytest.raises(NotLeaderError) as raised:
-        await serve_client(service, theirs, CLIENT | {"history": True}, None, trio.CancelScope())
+        await serve_client(
+            service,
+            theirs,
+            CLIENT | {"history": True},
+            Identity(Caller("ci", admin=True), "ci", "kernel"),
+            trio.CancelScope(),
+        )
     assert raised.value.fields == {"leader": "other:1752", "why": "the leader is other:1752"}
     await theirs.send({"op": "end"})
     answers = [(await ours.receive())["op"] for _ in range(2)]

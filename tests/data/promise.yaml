@@ -18,7 +18,7 @@ groups:
   slot: $login --bind --gpu-mem= --gpu-model= --gpu-shared --gpus= --max-jobs= --use=
   picking: $slot --count= --distinct --hold-key= --jobs-running= --same=
   starting: --cwd= --env-all --env= --grace= --signal= --ssh= --timeout=
-  connection: dhost env env_all port ssh timeout tls_ca token token_file
+  connection: dhost env env_all port ssh timeout tls_ca token token_file web_url
   selection: allow_reserved classes host match mine pool
   part:
     $selection bind count cpus distinct favor_host gpu_mem gpu_model gpu_shared gpus hold_load
@@ -59,7 +59,7 @@ commands:
   slchoosed: $common --fork --insecure --listen= --nofork --state-dir= --state_dir=
   slcreds:
     $common --ca= --cert= --host= --json --key= --output= --role= --shared add admin init list
-    reporter revoke user
+    reporter revoke user voucher
   slpolice:
     $common --cpu-min= --cpu_min= --dry-run --dry_run --renice-min= --renice_min= --reserved-min=
     --reserved_min= --sendmail= --ssh=
@@ -79,6 +79,7 @@ commands:
   rschedule batch:
     $slot $general $starting --detach --max-failures= --output-dir= --restart --resume --retries=
     --shell=
+  rschedule login: $general --print --ssh= --web
   rschedule ssh_config: $login $general
   rschedule ps: $general $selecting --csv --user=
   rschedule cancel: $general --grace= --signal= --ssh=
@@ -136,12 +137,12 @@ configuration:
   client.yaml: $connection
   chooser.yaml:
     $connection accounts average_weight counters daily_quota etcd gpu_idle_after handshake_timeout
-    history host_counters insecure job_lost_after listen max_connections max_holds_per_user
-    max_reservation max_waiters_per_user memory_quantum metrics owner_silence pools queue_limit
+    history host_counters insecure job_lost_after listen login_time max_connections
+    max_holds_per_user max_reservation max_waiters_per_user memory_quantum metrics owner_silence pools queue_limit
     resource_log show_commands starvation_age state_dir tls_cert tls_key tokens_file
     trust_stated_names usage user_limit user_limits
   reporter.yaml:
-    $connection fake fields filesystems interval process_interval sensors stored_filename
+    $connection fake fields filesystems interval process_interval sensors stored_filename vouch_only
   web.yaml: $connection behind_proxy http public server_names tls_cert tls_key
   chooser.yaml etcd: ca cert compact endpoints key lease password_file prefix user
   chooser.yaml metrics: listen port

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
+import fcntl
 import json
 import logging
 import os
-import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from schedload._model.errors import AuthError, UsageError
 from schedload._model.keywords import Choice
-from schedload._model.stored import Complain, OrNone, checker, read_json_file
+from schedload._model.stored import Complain, IfPresent, OrNone, checker, read_json_file
+from schedload._model.tokens import digest_of, new_secret
 from schedload._system.files import replace_file
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-ROLES = ("reporter", "user", "admin")
+ROLES = ("reporter", "voucher", "user", "admin")
 _ENTRY = {
     "name": str,
     "role": Choice(ROLES),
@@ -27,6 +29,13 @@ _ENTRY = {
     "created": str,
     "host": OrNone(str),
     "shared": bool,
+}
+# By a token's role: the roles that its hello may have, and what to say to any other.
+_HELLO_ROLES = {
+    "reporter": (("reporter", "voucher"), "a reporter's token may only report"),
+    "voucher": (("voucher",), "this token may only vouch; its reporter needs vouch_only: true"),
+    "user": (("client",), "a user's token may not report; use a reporter's"),
+    "admin": (("client", "reporter", "voucher"), ""),
 }
 
 
@@ -37,26 +46,35 @@ class Token(NamedTuple):
     created: str = ""
     # The only host name that a reporter may report as.
     host: str | None = None
-    # Whether its holder may state any user name.
+    # Whether it is for everyone, so that it does not say who its holder is.
     shared: bool = False
     # The JSON of an entry that is damaged. It admits nobody, and is written back as it was.
     damaged_entry: str | None = None
+    # The date. A revoked token admits nobody, and is kept so that its name stays closed.
+    revoked: str | None = None
+    # In a connection's copy only: whom a shared token is used for, and by which logins.
+    user: str | None = None
+    logins: tuple[str, ...] = ()
 
     @property
     def is_personal(self) -> bool:
-        return self.role != "reporter" and not self.shared
+        return self.role not in ("reporter", "voucher") and not self.shared
+
+    def as_revoked(self) -> Token:
+        """What is kept of a damaged entry is its name."""
+        role = "user" if self.damaged_entry else self.role
+        return self._replace(role=role, damaged_entry=None, revoked=today())
 
 
-def _digest(secret: str) -> str:
-    # A token is 256 random bits, so a fast hash with no salt is enough.
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+def today() -> str:
+    return time.strftime("%Y-%m-%d")
 
 
 def mint(
     name: str, role: str, *, host: str | None = None, shared: bool = False
 ) -> tuple[str, Token]:
-    secret = "slt_" + secrets.token_urlsafe(32)
-    return secret, Token(name, role, _digest(secret), time.strftime("%Y-%m-%d"), host, shared)
+    secret = new_secret()
+    return secret, Token(name, role, digest_of(secret), today(), host, shared)
 
 
 def _entry(token: Token) -> Any:
@@ -69,14 +87,14 @@ def _entry(token: Token) -> Any:
         "created": token.created,
         "host": token.host,
         "shared": token.shared,
-    }
+    } | ({"revoked": token.revoked} if token.revoked else {})
 
 
 def _read_entry(entry: Any, number: int, path: str, complain: Complain) -> Token:
     """Any fault makes a token unusable. An unknown key might be meant to restrict it."""
     faults: list[str] = []
     try:
-        checker(_ENTRY)(entry, faults)
+        checker(_ENTRY | {"revoked": IfPresent(str)})(entry, faults)
     except UsageError as error:
         faults.append(str(error))
     if faults:
@@ -91,32 +109,57 @@ def _read_entry(entry: Any, number: int, path: str, complain: Complain) -> Token
         created=entry["created"],
         host=entry["host"],
         shared=entry["shared"],
+        revoked=entry.get("revoked"),
     )
 
 
 def read_tokens(path: str, complain: Complain = log.warning) -> list[Token]:
-    shape = {"tokens": [object]}
+    shape = {"tokens": [object], "revoked": IfPresent([object])}
     try:
         contents = read_json_file(Path(path).read_bytes(), FORMAT_VERSION, shape, path, complain)
     except OSError as error:
         raise UsageError(f"cannot read tokens_file {path}: {error.strerror}") from None
     except UsageError as error:
         raise UsageError(f"tokens_file {path} is damaged: {error}") from None
-    entries = enumerate(contents["tokens"], 1)
-    return [_read_entry(entry, number, path, complain) for number, entry in entries]
+    entries = enumerate([*contents["tokens"], *contents.get("revoked", ())], 1)
+    tokens = [_read_entry(entry, number, path, complain) for number, entry in entries]
+    live = len(contents["tokens"])
+    return tokens[:live] + [one._replace(revoked=one.revoked or today()) for one in tokens[live:]]
+
+
+def _text(tokens: list[Token]) -> bytes:
+    contents = {
+        "version": FORMAT_VERSION,
+        "tokens": [_entry(token) for token in tokens if not token.revoked],
+    }
+    if revoked := [_entry(token) for token in tokens if token.revoked]:
+        contents["revoked"] = revoked
+    return (json.dumps(contents, indent=2) + "\n").encode()
 
 
 def write_tokens(path: str, tokens: list[Token]) -> None:
     """Replace the file, keeping its owner so that the chooser can still read it."""
-    contents = {"version": FORMAT_VERSION, "tokens": [_entry(token) for token in tokens]}
     target = Path(path).resolve()
     old = target.stat() if target.exists() else None
     replace_file(
         target,
-        (json.dumps(contents, indent=2) + "\n").encode(),
+        _text(tokens),
         mode=old.st_mode & 0o777 if old else 0o600,
         owner=(old.st_uid, old.st_gid) if old else None,
     )
+
+
+@contextmanager
+def editing(path: str) -> Iterator[list[Token]]:
+    """Change the list in place. It is written if the block does not raise."""
+    folder = os.open(Path(path).resolve().parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)  # Without it, one of two simultaneous edits is lost.
+        tokens = read_tokens(path) if os.path.exists(path) else []
+        yield tokens
+        write_tokens(path, tokens)
+    finally:
+        os.close(folder)
 
 
 def _stamp_of(path: str) -> object:
@@ -139,12 +182,14 @@ class Tokens:
         self._use(read_tokens(source, complain) if isinstance(source, str) else source)
 
     def _use(self, tokens: list[Token]) -> None:
-        self._by_digest = {token.sha256: token for token in tokens if not token.damaged_entry}
-        # The name of a damaged entry counts too, so that no shared token can be used for it.
+        live = [token for token in tokens if not token.revoked]
+        self._by_digest = {token.sha256: token for token in live if not token.damaged_entry}
+        # A damaged or revoked entry counts too, so that no shared token can be used for its name.
         self._personal_names = {token.name for token in tokens if token.is_personal}
+        self._revoked_names = self._personal_names - {token.name for token in live}
 
     def refresh(self) -> bool:
-        """Read the file again if it has changed, and say whether any token was withdrawn."""
+        """Read the file again if it has changed, and say whether it had."""
         if self._path is None or (stamp := _stamp_of(self._path)) == self._stamp:
             return False
         self._stamp, before = stamp, set(self._by_digest.values())
@@ -156,34 +201,51 @@ class Tokens:
         for verb, changed in (("revoked", before - now), ("added", now - before)):
             for token in changed:
                 log.info("token %s (%s) was %s", token.name, token.role, verb)
-        return not before <= now
+        return True
+
+    def find(self, digest: str | None) -> Token | None:
+        return self._by_digest.get(digest or "")
 
     def is_valid(self, token: Token | None) -> bool:
-        return token is not None and self._by_digest.get(token.sha256) == token
+        """Whether a connection that was admitted with it may stay."""
+        if token is None or self.find(token.sha256) != token._replace(user=None, logins=()):
+            return False
+        return self._revoked_names.isdisjoint((token.user, *token.logins))
 
-    def check(self, secret: object) -> Token:
+    def check(self, secret: object, role: str) -> Token:
+        """The token of a hello that has this role."""
         if not isinstance(secret, str) or not secret:
             raise AuthError(
                 "this chooser needs a token; set `token` in the configuration file",
                 cause="token_missing",
             )
-        token = self._by_digest.get(_digest(secret))
-        if token is None:
+        if (token := self.find(digest_of(secret))) is None:
             raise AuthError(
                 "the token is unknown or revoked; ask an administrator for another",
                 cause="token_unknown",
             )
+        roles, problem = _HELLO_ROLES[token.role]
+        if role not in roles:
+            raise AuthError(problem, cause="token_role", role=token.role)
         return token
 
-    def user_of(self, token: Token, stated: str) -> str:
+    def used_by(self, token: Token, user: str) -> Token:
+        """A connection's copy. No shared token stands for a name that has or had its own."""
         if not token.shared:
-            return token.name
-        if stated in self._personal_names:
+            return token
+        if user in self._revoked_names:
             raise AuthError(
-                f"{stated} has a personal token, so the shared one is not accepted; get your own"
+                f"the personal token of {user} was revoked, and no other stands for that name;"
+                " ask an administrator for a new one",
+                cause="token_personal",
+                user=user,
+            )
+        if user in self._personal_names:
+            raise AuthError(
+                f"{user} has a personal token, so the shared one is not accepted; get your own"
                 " client.yaml from an administrator and save it in ~/.config/schedload/,"
                 " or put the token in SCHEDLOAD_TOKEN",
                 cause="token_personal",
-                user=stated,
+                user=user,
             )
-        return stated
+        return token._replace(user=user)

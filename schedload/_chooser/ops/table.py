@@ -15,7 +15,9 @@ from schedload._chooser.ops import (
     hosts,
     jobs,
     listings,
+    logins,
     pick,
+    plain_pick,
     release,
     reserve,
     rounds,
@@ -58,8 +60,9 @@ from schedload._wire import Message
 class Op(NamedTuple):
     handler: Callable[[Session, Message, float], Awaitable[Message | None]]
     arguments: Arguments = takes()
-    # A handler may still refuse a user what belongs to someone else.
-    role: Literal["user", "admin"] = "user"
+    # `anyone` includes a caller whose name nothing proves. A handler may still refuse a `user`
+    # what belongs to someone else.
+    role: Literal["anyone", "user", "admin"] = "user"
     # For an administrator's operation: it completes "only an administrator may".
     action: str = ""
     # Each chooser has a history of its own, so one that is not the leader can answer from that.
@@ -68,12 +71,15 @@ class Op(NamedTuple):
     each_host: bool = False
     # For those: a host of exactly that name beats one that is up under a longer name.
     exact_names: bool = False
+    # For a user's operation: whether anyone may ask for it with these arguments.
+    open_if: Callable[[Session, Message, float], Awaitable[bool]] | None = None
 
 
 _HOSTS = takes(host=parse_host, hosts=keywords.WIRE_SELECTION["hosts"])
 _LIMITED = SELECTION | takes(limit=parse_count)
 _SPAN = takes(since=parse_number, until=parse_number)
 _JOB = needs(id=parse_name) | takes(seconds=parse_duration)
+_SECRET = needs(sha256=logins.parse_digest)
 _PID = needs(pid=bounded(1, 2**31))
 _FIELDS = needs(fields=lambda value, _: check_settable(value))
 _TERMS = takes(
@@ -88,9 +94,9 @@ _CHOICE = takes(
 # fmt: off
 OPERATIONS = {
     # Picking
-    "pick": Op(pick.pick, REQUEST | FEEDBACK),
-    "explain": Op(pick.explain, REQUEST | takes(brief=parse_switch)),
-    "capacity": Op(listings.capacity, REQUEST),
+    "pick": Op(pick.pick, REQUEST | FEEDBACK, open_if=plain_pick.is_plain),
+    "explain": Op(pick.explain, REQUEST | takes(brief=parse_switch), "anyone"),
+    "capacity": Op(listings.capacity, REQUEST, "anyone"),
 
     # Holds, and their owners
     "hold_release": Op(holds.hold_release, HOLD_RELEASE),
@@ -101,7 +107,7 @@ OPERATIONS = {
                       needs(job=parse_name) | takes(results=parse_maps, replicas=parse_switch)),
     "beat": Op(holds.beat, needs(session=parse_name) | takes(
         serial=parse_count, holds=parse_maps, pending=parse_names, running=parse_names)),
-    "away": Op(holds.away),
+    "away": Op(holds.away, role="anyone"),
 
     # Jobs
     "start_job": Op(jobs.start_job, START_JOB),
@@ -111,11 +117,12 @@ OPERATIONS = {
         starts=rounds.parse_entries, ends=rounds.parse_entries, picks=rounds.parse_entries)),
     "end_submission": Op(jobs.end_submission, needs(id=parse_job_id, command=parse_text) | takes(
         status=bounded(0, 255), message=parse_text, batch_log=parse_ended_log)),
-    "ps": Op(jobs.ps, SELECTION | takes(user=parse_name)),
+    "ps": Op(jobs.ps, SELECTION | takes(user=parse_name), "anyone"),
     "cancel": Op(jobs.cancel, _JOB | takes(grace=parse_duration, signal=parse_signal_name)),
-    "find_job": Op(jobs.find_job, _JOB, needs_leader=False),
+    "find_job": Op(jobs.find_job, _JOB, "anyone", needs_leader=False),
     "history": Op(jobs.history, _SPAN | takes(
-        user=parse_name, host=parse_host, app=parse_name, events=parse_switch), needs_leader=False),
+        user=parse_name, host=parse_host, app=parse_name, events=parse_switch),
+                  "anyone", needs_leader=False),
 
     # Reservations and drains
     "reserve": Op(partial(reserve.book, RESERVED), _HOSTS | _TERMS, each_host=True),
@@ -126,7 +133,7 @@ OPERATIONS = {
     "reserve_best": Op(reserve.reserve_best,
                        _HOSTS | _TERMS | _CHOICE | FEEDBACK | needs(id=parse_job_id)),
     "cancel_booking": Op(release.cancel_booking, needs(id=parse_text)),
-    "reservations": Op(listings.reservations, SELECTION),
+    "reservations": Op(listings.reservations, SELECTION, "anyone"),
 
     # Other changes to hosts
     "set_stored": Op(partial(hosts.set_fields, "set_stored"), _HOSTS | _FIELDS,
@@ -141,22 +148,30 @@ OPERATIONS = {
                        "admin", "reset a track record", each_host=True),
     "forget": Op(hosts.forget, _HOSTS, "admin", "forget a host", each_host=True, exact_names=True),
 
+    # Logins
+    "log_in": Op(logins.log_in, _SECRET | needs(resume=logins.parse_resume) | takes(
+        origin=parse_host)),
+    "make_link": Op(logins.make_link, _SECRET),
+    "redeem_link": Op(logins.redeem_link, _SECRET),
+    "logins": Op(logins.list_logins, role="anyone", needs_leader=False),
+
     # Listings
     "hosts": Op(listings.hosts, SELECTION | takes(
         fields=keywords.parse_field_names, form=Choice(("flat", "layers", "classes")),
-        all=parse_switch, if_known=parse_switch, epoch=parse_text, since=parse_count)),
-    "slots": Op(listings.slots, SELECTION),
-    "processes": Op(listings.processes, _LIMITED | takes(large=parse_switch)),
-    "holds": Op(listings.holds, _LIMITED | takes(reasons=parse_switch)),
-    "gpus": Op(listings.gpus, _LIMITED),
-    "counters": Op(listings.counters),
-    "shares": Op(listings.shares),
-    "health": Op(listings.health, takes(host=parse_host, app=parse_name, troubled=parse_switch)),
-    "usage": Op(listings.usage),
+        all=parse_switch, if_known=parse_switch, epoch=parse_text, since=parse_count), "anyone"),
+    "slots": Op(listings.slots, SELECTION, "anyone"),
+    "processes": Op(listings.processes, _LIMITED | takes(large=parse_switch), "anyone"),
+    "holds": Op(listings.holds, _LIMITED | takes(reasons=parse_switch), "anyone"),
+    "gpus": Op(listings.gpus, _LIMITED, "anyone"),
+    "counters": Op(listings.counters, role="anyone"),
+    "shares": Op(listings.shares, role="anyone"),
+    "health": Op(listings.health, takes(host=parse_host, app=parse_name, troubled=parse_switch),
+                 "anyone"),
+    "usage": Op(listings.usage, role="anyone"),
     "usage_samples": Op(usage.usage_samples, _SPAN | takes(
         by=parse_kind, name=parse_any_name, step=partial(parse_number, minimum=1),
-        steps=bounded(1, MAX_STEPS)), needs_leader=False),
-    "status": Op(status.status),
-    "ping": Op(listings.ping),
+        steps=bounded(1, MAX_STEPS)), "anyone", needs_leader=False),
+    "status": Op(status.status, role="anyone"),
+    "ping": Op(listings.ping, role="anyone"),
 }
 # fmt: on

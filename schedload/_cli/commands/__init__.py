@@ -6,7 +6,7 @@ from schedload._cli import options
 from schedload._cli.options import COMMENT, HOST, LOAD, PRINTED_PICK, SELECTION, USER, Option
 from schedload._model import keywords
 from schedload._model.fields import check_settable, class_field, parse_assignment, parse_hostname
-from schedload._model.text import parse_name
+from schedload._model.text import parse_name, parse_text
 from schedload._model.units import parse_duration
 
 
@@ -77,6 +77,9 @@ COMMANDS = {
     "batch": Command(
         "batch:batch", "run each line of a file, or of stdin for -, as a job",
         "rschedule batch tests.txt --retries 1", options.BATCH, "FILE"),
+    "login": Command(
+        "login:login", "prove who you are by ssh to one of the farm's machines, and save a token",
+        "rschedule login sim7", options.LOGIN, "[HOST]", parse_text),
     "ssh_config": Command(
         "ssh_alias:ssh_config", "print ssh settings with which `ssh NAME` reaches the best host",
         "rschedule ssh-config sim --class sim --sticky 8h >> ~/.ssh/config", options.SSH_ALIAS,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -19,6 +20,7 @@ from schedload._version import __version__
 from schedload._wire import CLOCK_SLACK_SECONDS
 
 _EXPIRY_WARNING_SECONDS = 30 * DAY
+_LOGIN_WARNING_SECONDS = 3 * DAY
 _FULL_SHARE = 0.8
 # A disk with this much free has room for the store and the history, however large the disk is.
 _ENOUGH_BYTES = 5 * GB
@@ -42,6 +44,8 @@ class Visit:
                 self.is_follower = bool(failure.fields.get("leader"))
                 code = "standing_by" if self.is_follower else "cannot_lead"
                 self._add(code, why=failure.fields.get("why", str(failure)))
+                if why := failure.fields.get("ignored_store"):
+                    self._add("store_ignored", why=why)
             else:
                 code = known_or(f"chooser_{failure.cause}", "chooser_unreachable")
                 self._add(code, why=str(failure))
@@ -62,6 +66,14 @@ class Visit:
         elif not is_loopback(channel.address[0]):
             self._add("tls_unused")
         self._add("token_accepted" if has_token else "token_not_needed")
+        if welcome["proved"]:
+            self._add("user_proved", user=welcome["user"])
+        else:
+            self._add("reporter_away" if "reporter_away" in welcome else "user_unproved")
+        if welcome.get("expires", math.inf) - now < _LOGIN_WARNING_SECONDS:
+            self._add("login_expiring", until=welcome["expires"])
+        if welcome.get("trusts_names"):
+            self._add("names_trusted")
         if welcome["software"] != __version__:
             self._add("chooser_release", release=__version__)
         if abs(ahead := welcome["time"] - now) > CLOCK_SLACK_SECONDS:
@@ -78,6 +90,11 @@ class Visit:
 def check_store(name: str, chooser: ChooserStatus) -> Iterator[Finding]:
     is_etcd = chooser["store"] == "etcd"
     codes = {"counter": "counter_unread", "store": "etcd_fails" if is_etcd else "file_fails"}
+    codes |= {
+        "ignored_store": "store_ignored",
+        "uncompacted": "etcd_uncompacted",
+        "clock": "fault_clock",
+    }
     for code, problem in zip(chooser["problem_codes"], chooser["problems"], strict=True):
         yield finding(codes.get(code, "file_fails"), chooser=name, why=problem)
     if not (room := chooser["room"]):

@@ -15,7 +15,8 @@ from schedload._model.units import format_duration, format_size
 OK, WARNING, BROKEN = "ok", "warning", "broken"
 
 _ITS_LOG = "`journalctl -u slreportd` there"
-_MEND_ETCD = "see `Access to etcd` and `When etcd is full` in docs/operations.md"
+_MEND_ETCD = "see `Access to etcd` and `When etcd is full` in docs/storage.md"
+_LOG_IN = "run `rschedule login HOST` again"
 _SAME_TOKENS = "each chooser needs the same tokens.json"
 _REPORTER_TOKEN = (
     "put the farm's token in its reporter.yaml, as `slsetup host` does if that is unedited; "
@@ -80,9 +81,24 @@ _GROUPS: list[tuple[str, str, str, dict[str, str | None]]] = [
 
     (OK, "token", "{chooser} accepts the token", {"token_accepted": None}),
     (OK, "token", "{chooser} needs no token", {"token_not_needed": None}),
+    (OK, "identity", "{chooser} knows you as {user}", {"user_proved": None}),
+    (WARNING, "identity", "{chooser} lets you only look and make plain picks", {
+        "user_unproved": "run `rschedule login HOST`, where HOST is one of the farm's machines",
+    }),
+    (BROKEN, "identity", "this machine's reporter does not answer, so nothing vouches for you", {
+        "reporter_away": "read `journalctl -u slreportd`, and start it",
+    }),
+    (WARNING, "identity", "your login ends on {until:date}", {"login_expiring": _LOG_IN}),
+    (WARNING, "identity", "{chooser} believes any name that is stated with a shared token", {
+        "names_trusted": "once every host is upgraded, remove trust_stated_names from chooser.yaml",
+    }),
     (BROKEN, "token", "{chooser} refuses us: {why}", {
         "token_unknown": f"get a new token with `slcreds add`; {_SAME_TOKENS}",
         "token_personal": "use your own client.yaml, which `slcreds add --output` writes",
+        "ticket_refused": "install this farm's client.yaml and reporter.yaml, with `slsetup`",
+        "login_unknown": _LOG_IN,
+        "login_expired": _LOG_IN,
+        "login_revoked": _LOG_IN,
         "token_role": "use client.yaml, not the reporter's file",
         "token_missing": "install the farm's client.yaml, or put your token in its token_file",
     }),
@@ -93,6 +109,12 @@ _GROUPS: list[tuple[str, str, str, dict[str, str | None]]] = [
         "file_fails": "make room in its state directory, or mend the file named",
         "etcd_fails": _MEND_ETCD,
     }),
+    (WARNING, "store", "{chooser} says: {why}", {
+        "store_ignored": "move that file away; to use it instead, see `Moving to etcd` in"
+        " docs/storage.md",
+        "etcd_uncompacted": "set `compact: true` under etcd in chooser.yaml, or run etcd with"
+        " --auto-compaction-retention=1h",
+    }),
     (BROKEN, "sensor", "{chooser} says: {why}", {
         "counter_unread": "mend the sensor that gives its free_field",
     }),
@@ -102,7 +124,7 @@ _GROUPS: list[tuple[str, str, str, dict[str, str | None]]] = [
     }),
     (WARNING, "store", "{chooser} says that {store} is {share:.0%} full, of {limit:size}", {
         "disk_filling": "make room on it",
-        "etcd_filling": "compact and defragment it, and run it with --auto-compaction-retention=1h",
+        "etcd_filling": "see `When etcd is full` in docs/storage.md",
     }),
 
     (OK, "hosts", "{chooser} hears from {count:hosts}", {"hosts_report": None}),
@@ -119,6 +141,10 @@ _GROUPS: list[tuple[str, str, str, dict[str, str | None]]] = [
     (BROKEN, "hosts", "refused by {chooser}: {why}", {
         "refused_other": f"read {_ITS_LOG}",
         "refused_name_in_use": "give each host its own name, or stop the second reporter",
+        "refused_name_bound": "a reinstalled host has a new secret: if this one was, run"
+        " `rschedule forget --host HOST` as an administrator, and it joins within 30 s. If not,"
+        " another machine is using its name",
+        "refused_account": "run it as root or as the chooser's account, or make credentials",
         "refused_token": _REPORTER_TOKEN,
         "refused_connection_limit": "raise max_connections in chooser.yaml",
     }),

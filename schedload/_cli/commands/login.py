@@ -1,0 +1,153 @@
+"""`rschedule login`: getting a token of one's own for another machine, or for a browser."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from schedload._cli.call import Call
+from schedload._client.api import ChooserApi, configured_api, each_chooser
+from schedload._client.blocking import block
+from schedload._client.local_times import show_time
+from schedload._config import keys, schema, settings
+from schedload._config.ready_file import HEADING, ready_file
+from schedload._jobs.job import ssh_command
+from schedload._model.addresses import format_address
+from schedload._model.errors import AuthError, Error, RefusedError, UnavailableError, UsageError
+from schedload._model.text import printable
+from schedload._model.tokens import digest_of, kind_of, new_secret
+from schedload._system.files import PRIVATE, replace_file
+from schedload._system.program import complain
+from schedload._system.ssh.options import ssh_argv
+
+_DEFAULT_WEB_URL = "http://127.0.0.1:1753"
+_FARMS_KEYS = ("dhost", "port", "tls_ca")
+_ERRORS: dict[int, type[Error]] = {4: UnavailableError, 5: AuthError}
+_SSH_FAILED, _NOT_FOUND = 255, 127
+# ssh's PATH is short, so these are tried after it, and then this command's own directory.
+_FIND_AND_PRINT = 'PATH="$PATH:/opt/schedload/bin:$HOME/.local/bin:$0" exec rschedule login --print'
+
+
+def _print_link(call: Call) -> None:
+    given = call.argument or call.api.config.get("web_url", _DEFAULT_WEB_URL)
+    url, secret = keys.parse_web_url(given, "the address of the pages"), new_secret("link")
+    expires = block(call.api.ask("make_link", sha256=digest_of(secret)))["expires"]
+    if not call.print_json({"link": (link := f"{url}/#link={secret}"), "expires": expires}):
+        print(link)
+        complain("rschedule", f"it signs one browser in as you, until {show_time(expires)}")
+
+
+def _new_file(api: ChooserApi) -> bytes:
+    """Log in as whoever `api` proves, and return their client.yaml."""
+    secret, connection = new_secret("login"), api.choosers.connection
+    origin = os.environ.get("SSH_CONNECTION", "").partition(" ")[0] or None
+    asked = {"sha256": digest_of(secret), "resume": os.urandom(16), "origin": origin}
+    if not block(api.ask("log_in", **asked))["welcome"]["replicated"]:
+        with each_chooser(api) as choosers:
+            for one in choosers:
+                try:
+                    block(one.ask("log_in", **asked))
+                except Error as error:
+                    api.warn(f"one chooser will not know this login: {error}")
+    values = {key: value for key, value in api.config.items() if key != "port"}
+    values |= {"dhost": list(map(format_address, connection.addresses))}
+    return ready_file(values | {"tls_ca": connection.tls_ca}, secret)
+
+
+def _print_file(call: Call) -> None:
+    """A shared home may have a login that is no longer good, and it hides the site's file."""
+    try:
+        data = _new_file(call.api)
+    except AuthError:
+        get = call.values.get
+        if len(files := settings.existing_configs("client.yaml", get("config"))) < 2:
+            raise
+        api = configured_api(get("dhost"), get("port"), files[-1])
+        with closing(api.choosers):
+            data = _new_file(api)
+    sys.stdout.write(data.decode())
+
+
+def _fetch_file(ssh: list[str], host: str) -> dict[str, Any]:
+    command = shlex.join(["sh", "-c", _FIND_AND_PRINT, str(Path(sys.argv[0]).resolve().parent)])
+    try:
+        done = subprocess.run(
+            [*ssh_argv(ssh, host), command], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+        )
+    except OSError as error:
+        raise UsageError(
+            f"cannot run {ssh[0]}: {error.strerror}; name your ssh with --ssh"
+        ) from None
+    # The login shell may print things first.
+    _, heading, data = done.stdout.rpartition(HEADING)
+    if done.returncode == _SSH_FAILED:
+        raise RefusedError(f"ssh could not log in to {host}; try `ssh -v {host} true`")
+    if done.returncode == _NOT_FOUND:
+        raise RefusedError(f"{host} has no rschedule on its PATH; name one of the farm's machines")
+    if done.returncode or not heading:
+        raise _ERRORS.get(done.returncode, RefusedError)(
+            f"{host} gave no login; it must run a reporter of this release or a later one"
+        )
+    return schema.parse(f"the client.yaml from {host}", data, schema.section(keys.CLIENT_KEYS))
+
+
+def _save(path: Path, data: bytes, *, keeps_a_copy: bool) -> None:
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if keeps_a_copy:
+            copies = (Path(f"{path}.{number}.bak") for number in itertools.count(1))
+            copy = next(itertools.filterfalse(os.path.lexists, copies))
+            replace_file(copy, path.read_bytes(), mode=PRIVATE)
+            complain("rschedule", f"the earlier {path.name} is kept as {copy}")
+        replace_file(path, data, mode=PRIVATE)
+    except OSError as error:
+        raise RefusedError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _log_in_by_ssh(call: Call) -> None:
+    flag = call.values.get("config")
+    path = Path(settings.own_config("client.yaml", flag)).resolve()
+    old = (
+        settings.read_client_config(flag) if settings.existing_configs("client.yaml", flag) else {}
+    )
+    # Only its `config` is used, since the old file's token may be missing.
+    unconnected = ChooserApi(settings.Connection([], None, None), config=old)
+    theirs = _fetch_file(ssh_command(unconnected, call.values.get("ssh")), call.argument)
+    theirs.pop("ssh", None)  # Another machine must not choose a command that runs here.
+    ours = {key: value for key, value in old.items() if key not in _FARMS_KEYS}
+    is_renewal = kind_of(old.get("token", "")) == "login" and old.get("dhost") == theirs["dhost"]
+    data = ready_file(theirs | ours, theirs["token"])
+    _save(path, data, keeps_a_copy=path.exists() and not is_renewal)
+
+    for variable in ("SCHEDLOAD_TOKEN", "SLCHOOSED_HOST", "SCHEDLOAD_TLS_CA"):
+        if os.environ.get(variable):
+            complain("rschedule", f"{variable} is set, and beats what {path} says")
+    api = configured_api(theirs["dhost"], None, path, theirs["token"], theirs.get("tls_ca"))
+    with closing(api.choosers):
+        try:
+            welcome = block(api.ask("ping"))["welcome"]
+        except UnavailableError as error:
+            raise UnavailableError(f"the login is saved, but from this machine {error}") from None
+    user, expires = welcome["user"], welcome["expires"]
+    if not call.print_json({"user": user, "expires": expires, "file": str(path)}):
+        print(printable(f"Logged in as {user} until {show_time(expires)}. Saved {path}."))
+
+
+def login(call: Call) -> None:
+    is_web, is_print = call.values.get("web"), call.values.get("print")
+    if is_print and (is_web or call.argument):
+        raise UsageError("--print is for this machine, so it takes neither --web nor a host")
+    if is_web:
+        _print_link(call)
+    elif is_print:
+        _print_file(call)
+    elif call.argument:
+        _log_in_by_ssh(call)
+    else:
+        raise UsageError("login needs one of the farm's machines, or --web: rschedule login sim7")
