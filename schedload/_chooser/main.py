@@ -15,6 +15,7 @@ import trio
 
 from schedload._chooser.auth.tokens import Tokens
 from schedload._chooser.config import Settings, read_settings
+from schedload._chooser.primary import with_role
 from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.server import Server, open_listeners, raise_descriptor_limit
 from schedload._chooser.service import Service
@@ -47,7 +48,7 @@ def argument_parser() -> argparse.ArgumentParser:
 
 def _configure(service: Service, server: Server, settings: Settings) -> None:
     """Open everything that the settings name, and only then put any of it in force."""
-    context = tokens = None
+    settings, context, tokens = with_role(settings), None, None
     if settings.tls_cert and settings.tls_key:
         context = tls.server_context(settings.tls_cert, settings.tls_key)
     if settings.tokens_file:

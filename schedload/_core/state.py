@@ -65,7 +65,7 @@ class FarmState:
         self.records = Records(policy, effects)
         self.usage = Usage(effects)
         self.outcomes = Outcomes(table, self.records, self.usage, self.groups)
-        self.hold_meter = HoldMeter(sums, self.owners, effects)
+        self.hold_meter = HoldMeter(sums, effects, self.is_counted_elsewhere)
 
         self.queue = Queue(self.shares)
         self.set_aside = SetAside(changes)

@@ -60,6 +60,7 @@ async def status(session: Session, given: Message, now: float) -> Message:
     await session.send_rows(_status_row(service, key, name, now) for key, name in names)
     room = await service.store.room()
     problems = [
+        ("standby", farm.role.why_standby and farm.role.description),
         ("store", service.store.problem),
         ("history", service.history.problem),
         ("usage", service.usage.problem),
@@ -70,6 +71,7 @@ async def status(session: Session, given: Message, now: float) -> Message:
         "version": __version__,
         "age": now - service.started_at,
         "store": "etcd" if service.settings.etcd else "sqlite",
+        "role": farm.role.name,
         "hosts": farm.table.present_count,
         "clients": len(service.sessions),
         "holds": len(farm.ledger),

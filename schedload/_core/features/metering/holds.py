@@ -7,14 +7,13 @@ exact. Use is sampled from the hosts' reports, and corrected when a job ends wit
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from schedload._core.effects import Effects
 from schedload._core.features.metering.readings import gpu_part, gpu_util
 from schedload._core.features.metering.sums import FARM, Subject, Sums
 from schedload._core.holds.hold import Hold, Slot
-from schedload._core.holds.owners import Owners
 from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.request import UNNAMED_APP
 from schedload._core.work import Pace, Work
@@ -74,8 +73,11 @@ def _sharer(hold: Hold, job: TrackedJob, rank: int) -> Copy | None:
 class HoldMeter:
     """It does not count holds with no key, which exist only to spread picks over hosts."""
 
-    def __init__(self, sums: Sums, owners: Owners, effects: Effects) -> None:
-        self._sums, self._owners, self._effects = sums, owners, effects
+    def __init__(
+        self, sums: Sums, effects: Effects, is_elsewhere: Callable[[Hold, float], bool]
+    ) -> None:
+        """`is_elsewhere` says whether another chooser counts a hold at that time."""
+        self._sums, self._effects, self._is_elsewhere = sums, effects, is_elsewhere
         self._brief_by_holder: dict[_Holder, _Brief] = {}
         self._brief_by_host: dict[str, _Brief] = {}
         self._processes: dict[Hold, _SlotUses] = {}
@@ -127,7 +129,7 @@ class HoldMeter:
         return True
 
     def end(self, hold: Hold, now: float) -> Work[None]:
-        if not hold.is_revoked:
+        if not (hold.is_revoked or self._is_elsewhere(hold, now)):
             yield from self._count(hold, now, Pace())
         self._processes.pop(hold, None)
         self._resumed_at.pop(hold, None)
@@ -143,21 +145,12 @@ class HoldMeter:
             if pace.is_due(_SLOT_COST // 3):
                 yield
         for hold in holds:
-            if self._has_moved(hold, now):
+            if self._is_elsewhere(hold, now):
                 self.resume(hold, now)
             elif hold.request.key and not hold.has_ended:
                 yield from self._count(hold, now, pace)
             if pace.is_due(1):
                 yield
-
-    def _has_moved(self, hold: Hold, now: float) -> bool:
-        """Whether its owner has moved to another chooser, which now counts its use."""
-        if hold.is_disowned or hold.metered_until is None:
-            return False
-        if not hold.jobs or any(job.is_detached for job in hold.jobs):
-            return False
-        owner = self._owners.find(hold.user, hold.request.session)
-        return owner is not None and owner.heartbeat_channel is None and owner.lapses_at <= now
 
     def _add_brief(self, subjects: list[Subject], brief: _Brief | None) -> None:
         if brief:
@@ -253,7 +246,8 @@ class HoldMeter:
     ) -> Work[None]:
         """Call this before the copies are given their endings."""
         pace = Pace()
-        for copy, ending in endings.items() if hold.request.key else ():
+        is_counted = hold.request.key and not self._is_elsewhere(hold, now)
+        for copy, ending in endings.items() if is_counted else ():
             if copy.is_unknown and ending["reason"] != LOST and not hold.has_ended:
                 self._copy_ended(hold, job, copy, ending, now)
                 if pace.is_due(_SLOT_COST):
