@@ -215,7 +215,7 @@ _LOGIN = {
 # How far usage.db has counted: its latest write, the latest sample in that, and times with none.
 _METER = {"serial": int, "sampled_until": float, "gaps": [(float, float)]}
 # What is needed to count an ended job again, if write number `serial` of usage.db was not made.
-_METERING = {"serial": int, "app": str, "since": float, "granted_at": OrNone(float)}
+_METERING = {"serial": int, "app": str, "gpus": float, "since": float, "granted_at": OrNone(float)}
 
 # A record's key is its kind, a slash and its name.
 KINDS: dict[str, Shape] = {
