@@ -119,7 +119,7 @@ class Farm(FarmState):
         self, report: Report, now: float, *, interval: float = 1, topology: Topology = ()
     ) -> HostState:
         name = (report.const or {}).get("hostname", "")
-        self.calendar.drop_stale_release(name.lower(), report.stored or {}, now)
+        self.calendar.drop_outdated(name.lower(), report.stored or {}, now)
         host = self.membership.join(report, interval=interval, topology=topology, now=now)
         self.counters.note_report(host, now, is_back=True)
         self._jobs.host_returned(host, now)

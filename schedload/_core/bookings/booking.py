@@ -9,6 +9,11 @@ from typing import NamedTuple
 
 from schedload._model.fields import CLOSURES, DRAINED, RESERVED, Fields
 from schedload._model.sentences import LAST_DATE
+from schedload._model.units import HOUR
+
+# A user's reservations count as one if the gap between them is less than this part of the longest
+# that is allowed, and less than an hour.
+_TRIVIAL_GAP = 1 / 4
 
 
 def _derived_id(kind: str, key: str, user: str, start: float) -> str:
@@ -117,6 +122,19 @@ def _is_in_the_way(old: Booking, new: Booking, terms: Terms, wall: float) -> boo
         return True
     # A reservation replaces its user's present one. With no end, it runs on through their bookings.
     return terms.if_free if old.start <= wall else terms.has_end
+
+
+def with_neighbours(new: Booking, others: Sequence[Booking], longest: float) -> list[Booking]:
+    """A reservation and those of `others` that count as one with it, in order of their starts."""
+    gap, run, end = min(longest * _TRIVIAL_GAP, HOUR), list[Booking](), -math.inf
+    for one in sorted([new, *(one for one in others if one.is_reservation_of(new.user))]):
+        if one.start >= end + gap:
+            if new in run:
+                break
+            run = []
+        run.append(one)
+        end = max(end, one.end)
+    return run
 
 
 def fit(terms: Terms, key: str, others: Sequence[Booking], wall: float) -> Booking | Overlap:

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from itertools import takewhile
 from typing import Any
 
 from sortedcontainers import SortedList
 
-from schedload._core.bookings.booking import Booking, Overlap, Terms, fit, in_force
+from schedload._core.bookings.booking import Booking, Overlap, Terms, fit, in_force, with_neighbours
 from schedload._core.bookings.words import in_words
 from schedload._core.changes import CALLER_SPECIFIC, Changes
 from schedload._core.clock import TOLERANCE
 from schedload._core.effects import Effects
 from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.table import HostTable
+from schedload._core.nested import remove_from
 from schedload._core.timers import Timers
 from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError
 from schedload._model.fields import CLOSURES, DRAINED, RESERVED, Fields, reopened
 from schedload._model.sentences import sentence
+from schedload._model.units import format_duration
 
 MAX_BOOKINGS = 100_000
 MAX_ON_A_HOST = 1000
+# The topic of a refusal that the end of a reservation could lift.
+RESERVATIONS = ("rule", "reservations")
 # For each kind of booking, the events of its start and its end.
 EVENTS = {RESERVED: ("reserve", "release"), DRAINED: ("drain", "undrain")}
 # For each kind of booking, the kind of record that holds its pending fields in the store.
@@ -67,6 +72,13 @@ class Calendar:
         self.upcoming: SortedList[Booking] = SortedList()
         self.by_host: dict[str, list[Booking]] = {}
         self.by_user: Counter[str] = Counter()
+        # Each user's upcoming reservations, in order.
+        self._booked_by: dict[str, SortedList[Booking]] = {}
+        # The reservation that each host's fields describe: by the host's key, and by its user too.
+        self._reserved: dict[str, Booking] = {}
+        self._reserved_by: dict[str, dict[str, Booking]] = {}
+        self._reserved_ends: Timers[str] = Timers()
+        membership.on_new_fields = self._note_fields
         # Counts the bookings that have been made.
         self.version = 0
         # The last answer of `last_start_before`, with the moments between which it holds.
@@ -112,6 +124,38 @@ class Calendar:
     def fit(self, terms: Terms, key: str, now: float) -> Booking | Overlap:
         return fit(terms, key, self.on_host(key, now), self.wall(now))
 
+    def why_too_long(self, booking: Booking, terms: Terms, now: float) -> str | None:
+        """Whether a new reservation and its user's adjoining ones would pass `terms.longest`."""
+        if terms.longest == math.inf:
+            return None
+        others = self.by_host.get(booking.key, [])
+        if present := self.present(RESERVED, booking.key, now):
+            if booking.start > self.wall(now):
+                others = [present, *others]
+            elif booking.end <= present.end:
+                return None  # It only shortens the one that it replaces.
+        run = with_neighbours(booking, others, terms.longest)
+        length = max(one.end for one in run) - run[0].start
+        # A start at once is rounded down to a whole second.
+        if len(run) == 1 or length <= terms.longest + 1:
+            return None
+        neighbour = next(one for one in run if one is not booking)
+        lasting = "have no end" if length == math.inf else f"last {format_duration(length)}"
+        return (
+            f"a reservation may last {format_duration(terms.longest)}, by max_reservation, and"
+            f" adjoining ones count together; with {neighbour.id} this one would {lasting}"
+        )
+
+    def users(self) -> set[str]:
+        """Those who have a reservation, present or to come."""
+        return self._reserved_by.keys() | self._booked_by.keys()
+
+    def reserved_by(self, user: str, before: float, now: float) -> list[Booking]:
+        """A user's present reservations, and those that start before this time."""
+        wall, present = self.wall(now), self._reserved_by.get(user, {}).values()
+        booked = takewhile(lambda one: one.start < before, self._booked_by.get(user, ()))
+        return [*(one._replace(start=wall) for one in present if one.end > wall), *booked]
+
     def pending(self, key: str) -> dict[str, Fields]:
         """The fields that a host's reporter has yet to store, by the kind of booking."""
         return {kind: its for kind in CLOSURES if (its := self._pending.get((kind, key)))}
@@ -149,6 +193,8 @@ class Calendar:
         if booking.user not in self.by_user:
             self._changes.announce(CALLER_SPECIFIC)
         self.by_user[booking.user] += 1
+        if booking.kind == RESERVED:
+            self._booked_by.setdefault(booking.user, SortedList()).add(booking)
         self._set_bookings(booking.key, sorted([*self.by_host.get(booking.key, ()), booking]))
 
     def _remove(self, booking: Booking) -> None:
@@ -156,11 +202,31 @@ class Calendar:
         self.by_user[booking.user] -= 1
         if not self.by_user[booking.user]:
             del self.by_user[booking.user]
+        if booking.kind == RESERVED:
+            self._booked_by[booking.user].remove(booking)
+            if not self._booked_by[booking.user]:
+                del self._booked_by[booking.user]
+            self._changes.announce(RESERVATIONS)
         self._set_bookings(
             booking.key, [one for one in self.by_host[booking.key] if one != booking]
         )
         self._effects.changes[_store_key(booking)] = None
         self._effects.durable = True
+
+    def _note_fields(self, key: str) -> None:
+        """Keep the index of present reservations in step with a host's fields."""
+        old = self._reserved.get(key)
+        new = in_force(self._membership.closure_fields(key), RESERVED, key, wall=0)
+        if new == old:
+            return
+        if old:
+            del self._reserved[key]
+            remove_from(self._reserved_by, old.user, key)
+            self._reserved_ends.cancel(key)
+        if new:
+            self._reserved[key] = self._reserved_by.setdefault(new.user, {})[key] = new
+            self._reserved_ends.set(key, new.end)
+        self._changes.announce(RESERVATIONS)
 
     def _set_bookings(self, key: str, bookings: list[Booking]) -> None:
         self.by_host[key], self._last_start = bookings, (None, 0, 0)
@@ -205,12 +271,18 @@ class Calendar:
             overlay |= self._asked[key].fields()
         self._membership.set_overlay(key, overlay, now)
 
-    def drop_stale_release(self, key: str, stored: Fields, now: float) -> None:
-        """Drop a joining host's pending release if another chooser has reserved it since."""
-        if self._pending.get((RESERVED, key)) == reopened(RESERVED):
-            host = self._membership.last_known(key)
-            if host and any(host.stored.get(one) != stored.get(one) for one in CLOSURES[RESERVED]):
-                self.set_pending(RESERVED, key, None, now)
+    def drop_outdated(self, key: str, stored: Fields, now: float) -> None:
+        """A joining host may have been reserved or drained through another chooser meanwhile.
+
+        Then a pending release must not end that reservation, nor a pending drain cut that drain.
+        """
+        for kind, fields in self.pending(key).items():
+            host, wall = self._membership.last_known(key), self.wall(now)
+            if host and any(host.stored.get(one) != stored.get(one) for one in CLOSURES[kind]):
+                ours, its = in_force(fields, kind, key, wall), in_force(stored, kind, key, wall)
+                is_shorter_drain = kind == DRAINED and ours and its and ours.end < its.end
+                if is_shorter_drain or fields == reopened(RESERVED):
+                    self.set_pending(kind, key, None, now)
 
     def forget(self, key: str, now: float) -> None:
         for booking in self.by_host.get(key, ()):
@@ -232,6 +304,8 @@ class Calendar:
             self._note(EVENTS[kind][1], key, None, "its time was up")
             if pace.is_due(200):
                 yield
+        for _ in self._reserved_ends.due(wall):  # The fields of a host that is down do not change.
+            self._changes.announce(RESERVATIONS)
 
     def move_back(self, seconds: float, now: float) -> Work[None]:
         """The time was too far on. What is in force and dated in the future keeps its length."""

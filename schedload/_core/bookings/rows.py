@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from schedload._core.bookings.booking import Booking
+from schedload._core.bookings.limits import known_end
 from schedload._core.bookings.rules import near_until
 from schedload._core.holds.hold import Hold
 from schedload._core.request import Selection
@@ -23,8 +24,7 @@ def _runs_into(hold: Hold, booking: Booking, wall: float, now: float) -> bool:
         return False
     if booking.start <= wall:
         return True
-    limit = hold.request.options.get("time_limit")
-    ends_at = hold.granted_at + limit if limit else hold.expires
+    ends_at = known_end(hold)
     return booking.start < (near_until(wall) if ends_at is None else wall + ends_at - now)
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from schedload._core.changes import Changes, Topic
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.holds.ledger import Ledger
+from schedload._core.nested import remove_from
 from schedload._core.placement.attempt import EMPTY, Attempt
 from schedload._core.placement.rule import Quota, Rule
 from schedload._core.policy import Policy
@@ -18,6 +20,7 @@ from schedload._model.keywords import EVERY_CPU
 from schedload._model.units import format_size
 
 HOLD_LIMIT = "hold_limit"
+LIMIT = "limit"
 
 
 class Amounts(NamedTuple):
@@ -32,6 +35,10 @@ class Amounts(NamedTuple):
 NOTHING = Amounts()
 
 
+def shown(kind: str, amount: float) -> str:
+    return format_size(amount) if kind == "mem" else f"{amount:g}"
+
+
 def asked_for(parts: Iterable[Part]) -> Amounts:
     """A slot that takes every CPU counts as one until its host is known."""
     cpus: float = 0
@@ -43,6 +50,11 @@ def asked_for(parts: Iterable[Part]) -> Amounts:
         gpus += needs.gpus * part.slots
         jobs += part.slots
     return Amounts(cpus, mem, gpus, jobs)
+
+
+def asked_by(attempt: Attempt) -> Amounts:
+    asked = asked_for(attempt.request.parts)
+    return asked._replace(cpus=attempt.load_taken) if attempt.load_taken else asked
 
 
 def taken_by(slots: list[Slot], sign: int = 1) -> tuple[float, int, int, int]:
@@ -96,7 +108,7 @@ class _Limit(NamedTuple):
     spare: float
 
     def describe(self, asked: float) -> str:
-        show = format_size if self.kind == "mem" else "{:g}".format
+        show = partial(shown, self.kind)
         return (
             f"{' '.join(self.topic)} is limited to {self.kind} = {show(self.most)},"
             f" holds {show(self.held)} and asks for {show(asked)}"
@@ -104,7 +116,7 @@ class _Limit(NamedTuple):
 
     def quota(self, asked: float) -> Quota:
         return Quota(
-            "limit",
+            LIMIT,
             "a limit on the user or account",
             max(0, int(self.spare / asked)),
             lambda: self.describe(asked),
@@ -144,6 +156,7 @@ class Shares:
         self._by_account: dict[str, Held] = {}
         self._by_user: dict[str, Held] = {}
         self._by_member: dict[tuple[str, str], Held] = {}
+        self._by_holder: dict[Topic, dict[Hold, None]] = {}
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
@@ -156,7 +169,7 @@ class Shares:
         )
         had_sums, self._has_sums = self._has_sums, self.is_fair or self.has_limits
         if self._has_sums and not had_sums:
-            self._by_account, self._by_user, self._by_member = {}, {}, {}
+            self._by_account, self._by_user, self._by_member, self._by_holder = {}, {}, {}, {}
             for hold in self._holds:
                 self._add_to_sums(hold, +1)
 
@@ -174,6 +187,11 @@ class Shares:
         _add(self._by_member, (account, user), cpus, mem, gpus, jobs)
         _add(self._by_account, account, cpus, mem, gpus, jobs)
         _add(self._by_user, user, cpus, mem, gpus, jobs)
+        for holder in ("user", user), ("account", account):
+            if sign > 0:
+                self._by_holder.setdefault(holder, {})[hold] = None
+            else:
+                remove_from(self._by_holder, holder, hold)
         if self.is_fair:
             self._changes.holdings_changed(account, user)
         if self.has_limits and sign < 0:
@@ -197,19 +215,25 @@ class Shares:
     def member_level(self, account: str, user: str) -> float:
         return self._by_member.get((account, user), NOTHING).cpus if self.is_fair else 0
 
+    def holds_of(self, holder: Topic) -> Iterable[Hold]:
+        """The holds of a user or an account. They are known only while there are limits."""
+        return self._by_holder.get(holder, ())
+
+    def limits(self, user: str, account: str) -> list[tuple[Topic, Mapping[str, float]]]:
+        """The user and the account, each with its limit, if it has one."""
+        policy = self._policy
+        both = [
+            (("user", user), policy.limit_for(user)),
+            (("account", account), policy.account(account).limit),
+        ]
+        return [(holder, limit) for holder, limit in both if limit]
+
     def _limits(self, attempt: Attempt) -> Iterator[_Limit]:
         request, old = attempt.request, attempt.replacing
         given_back = Amounts(*taken_by(old.slots)) if old else NOTHING
-        user, account = request.caller.user, request.account
-        for topic, limit, held, gets_back in (
-            (("user", user), self._policy.limit_for(user), self._by_user, True),
-            (
-                ("account", account),
-                self._policy.account(account).limit,
-                self._by_account,
-                old and old.request.account == account,
-            ),
-        ):
+        for topic, limit in self.limits(request.caller.user, request.account):
+            held = self._by_user if topic[0] == "user" else self._by_account
+            gets_back = topic[0] == "user" or (old and old.request.account == request.account)
             for kind, most in limit.items():
                 amount = getattr(held.get(topic[1], NOTHING), kind)
                 amount -= getattr(given_back, kind) if gets_back else 0
@@ -219,9 +243,7 @@ class Shares:
     def quotas(self, attempt: Attempt) -> Iterable[Quota]:
         if not self.has_limits or attempt.request.terms:
             return ()
-        asked = asked_for(attempt.request.parts)
-        if attempt.load_taken:
-            asked = asked._replace(cpus=attempt.load_taken)
+        asked = asked_by(attempt)
         return [
             limit.quota(getattr(asked, limit.kind))
             for limit in self._limits(attempt)

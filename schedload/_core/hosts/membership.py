@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from schedload._core.effects import Effects
@@ -76,6 +76,8 @@ class Membership:
         self._overlays: dict[str, Fields] = {}
         # The table's version when a host that is not in it last changed.
         self.absent_version = 0
+        # It is given a host's key whenever `closure_fields` may have changed.
+        self.on_new_fields: Callable[[str], None] = lambda key: None
 
     def restore_host(self, record: HostRecord) -> None:
         key = record["name"].lower()
@@ -88,6 +90,7 @@ class Membership:
             self._table.set_awaiting(True)
         else:
             self.left_at[key] = record["left_at"]
+        self.on_new_fields(key)
 
     def _check_record(self, key: str) -> None:
         """Call this before reading a record's layers."""
@@ -167,6 +170,7 @@ class Membership:
         host.merge_layers()
         self._table.changed(host)
         self._table.count_fields(host, +1)
+        self.on_new_fields(host.key)
 
     def report(self, host: HostState, report: Report, now: float) -> None:
         const, stored, dynamic, jobs, gpu_processes, sensed, _ = report
@@ -254,6 +258,7 @@ class Membership:
             self._set_layers(host, host.const, host.stored, host.dynamic)
         if key in self.left_at:
             self._expect_back(key, now)
+        self.on_new_fields(key)
 
     def discount_stall(self, stall: float, now: float) -> None:
         for host in self._table.hosts.values():
@@ -299,6 +304,7 @@ class Membership:
         del self.left_at[key], self._last_seen[key]
         self._table.forget_name(key)
         self._effects.changes["host/" + key] = None
+        self.on_new_fields(key)
         self._note_absent_change()
 
 
