@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Unpack
 
 from schedload._client import requests, steps
-from schedload._client.api import REPORTER_SECONDS, ChooserApi
+from schedload._client.api import REPORTER_SECONDS, ChooserApi, each_chooser
 from schedload._client.failover import Waiter
 from schedload._client.local_times import local_sentence, local_text
-from schedload._client.rpc import OnWaiting
+from schedload._client.rpc import ChooserUnreachable, OnWaiting
 from schedload._client.times import Moment, parse_period
 from schedload._model.addresses import format_address
-from schedload._model.errors import Error, RefusedError, UsageError, error_class
+from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError, error_class
 from schedload._model.fields import without_nil
 from schedload._model.text import some_of
 from schedload._model.units import format_duration, parse_switch, parse_wait
@@ -30,8 +31,8 @@ RESERVE_SELECTION = ("classes", "match", "pool")
 
 _POLL_SECONDS = 0.25
 _MOST_NAMED = 10
-# The one notice that the library warns of. The commands and the pages show the others too.
-_WARNING = "ends_early"
+# The notices that the library warns of. The commands and the pages show the others too.
+_WARNINGS = ("ends_early", "shortened", "drain_stands")
 
 
 def _notices(answers: list[Message]) -> list[Message]:
@@ -39,7 +40,7 @@ def _notices(answers: list[Message]) -> list[Message]:
 
 
 def notes_in(answers: list[Message]) -> list[str]:
-    return [local_text(notice) for notice in _notices(answers) if notice["code"] != _WARNING]
+    return [local_text(notice) for notice in _notices(answers) if notice["code"] not in _WARNINGS]
 
 
 def _failure(failed: list[Message], count: int) -> Error:
@@ -52,14 +53,6 @@ def _failure(failed: list[Message], count: int) -> Error:
     causes = {row["hostname"]: row.get("cause", row["code"]) for row in failed}
     message = local_sentence(f"{len(failed)} of {count} hosts failed", *lines)
     return error_class(code)(message, cause="hosts_failed", hosts=causes)
-
-
-def _period(comment: str | None, duration: object, start: object, until: object) -> Message:
-    if duration is not None and until is not None:
-        raise UsageError("give only one of until and duration")
-    name = None if start is None else new_id()
-    start, until = parse_period(start, until)
-    return {"comment": comment, "duration": duration, "from": start, "until": until, "id": name}
 
 
 def rows_in(answers: list[Message]) -> list[Message]:
@@ -80,6 +73,31 @@ class Changes:
         on_waiting: OnWaiting | None = None,
     ) -> None:
         self._api, self._on_done, self._on_waiting = api, on_done, on_waiting
+        # Added to the monotonic clock, this gives the chooser's time. None until that is needed.
+        self._clock_offset: float | None = None
+
+    async def _welcome(self) -> Mapping[str, Any]:
+        """A fresh one. It is empty if no chooser answers; the request that follows says so."""
+        with suppress(ChooserUnreachable), closing(await self._api.choosers.connect()) as channel:
+            return channel.welcome
+        return {}
+
+    async def now(self) -> float:
+        """The chooser's time of day, since this machine's clock may be wrong."""
+        if self._clock_offset is None:
+            now = (await self._welcome()).get("time") or time.time()
+            self._clock_offset = now - time.monotonic()
+        return time.monotonic() + self._clock_offset
+
+    async def _period(
+        self, comment: str | None, duration: object, start: object, until: object
+    ) -> Message:
+        if duration is not None and until is not None:
+            raise UsageError("give only one of until and duration")
+        name = None if start is None else new_id()
+        if (start, until) != (None, None):
+            start, until = parse_period(start, until, now=await self.now())
+        return {"comment": comment, "duration": duration, "from": start, "until": until, "id": name}
 
     async def _request(self, request: Message) -> list[Message]:
         """Each host's answer, with its `hostname` if the request gave one."""
@@ -90,7 +108,7 @@ class Changes:
         answers: list[Message] = answer["rows"] or [answer | {"hostname": request["host"]}]
         done = [one for one in answers if one["op"] == "ok"]
         for notice in _notices(done):
-            if notice["code"] == _WARNING:
+            if notice["code"] in _WARNINGS:
                 warn(local_text(notice))
         failed = [one for one in answers if one["op"] != "ok"]
         # `if_free` is used as a lock, so it takes all or none.
@@ -133,7 +151,7 @@ class Changes:
         you have reserved already. It returns what it made, as `reservations` would list it.
         """
         requests.check_names(selection, RESERVE_SELECTION)
-        request = _period(comment, duration, start, until)
+        request = await self._period(comment, duration, start, until)
         part = without_nil(requests.split({"host": host, **selection})[0])
         seconds = parse_wait(wait or 0, "wait")
         if count is None and part.keys() <= {"host"}:
@@ -174,7 +192,8 @@ class Changes:
 
         It returns what it made, as `reservations` would list it.
         """
-        request, seconds = _period(comment, duration, start, until), parse_wait(wait or 0, "wait")
+        request = await self._period(comment, duration, start, until)
+        seconds = parse_wait(wait or 0, "wait")
         rows = rows_in(await self.apply("drain", host, **request))
         if wait is not None and wait is not False:
             await self._await_idle(rows, seconds)
@@ -187,7 +206,7 @@ class Changes:
         while True:
             bookings = await self._api.reservations(host=list(left))
             rows = [row for row in bookings if row["kind"] == "drain"]
-            ids, now = {row["id"] for row in rows}, time.time()
+            ids, now = {row["id"] for row in rows}, await self.now()
             present = {row["hostname"]: row for row in rows if row["from"] <= now}
             for name, booked in list(left.items()):
                 if booked["from"] > now and booked["id"] in ids:
@@ -215,7 +234,22 @@ class Changes:
 
     async def forget(self, host: Hosts) -> None:
         """Remove hosts that are down for good, with their bookings and track records."""
-        await self.apply("forget", host or "")
+        with each_chooser(self._api) as apis:
+            if not apis or (await self._welcome()).get("replicated"):
+                await self.apply("forget", host or "")
+                return
+            # Choosers without etcd each remember a host, and the secret to which it is bound.
+            errors: dict[str, Error] = {}
+            for api in apis:
+                try:
+                    await Changes(api, self._on_done).apply("forget", host or "")
+                except Error as error:
+                    errors[format_address(api.choosers.connection.addresses[0])] = error
+        if len(errors) == len(apis):
+            raise min(errors.values(), key=lambda one: isinstance(one, UnavailableError))
+        for name, failure in errors.items():
+            if failure.cause != "unknown_host" or requests.is_list(str(host)):
+                self._api.warn(f"the chooser at {name} may need this to be done again: {failure}")
 
     async def set_stored(self, /, host: Hosts | None = None, **fields: Any) -> None:
         """Set fields that a host keeps across reboots. None removes one."""

@@ -183,10 +183,13 @@ def parse_time(value: object, what: str, now: float, base: float) -> float:
 
 
 def parse_period(
-    start: object, until: object, names: tuple[str, str] = ("start", "until")
+    start: object,
+    until: object,
+    names: tuple[str, str] = ("start", "until"),
+    now: float | None = None,
 ) -> tuple[float | None, float | None]:
     """A booking's start and end. None is at once, and no end."""
-    now = time.time()
+    now = now or time.time()
     begins = now if start is None else parse_time(start, names[0], now, now)
     # Accept the start of the present minute, and a time up to 2 s ago.
     if begins < now - (2 if begins % MINUTE else MINUTE):

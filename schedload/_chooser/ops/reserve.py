@@ -18,14 +18,19 @@ from schedload._core.bookings.terms import read_terms
 from schedload._core.request import Request
 from schedload._model.errors import NoHostError, NoMatchError, RefusedError
 from schedload._model.fields import RESERVED
+from schedload._model.messages import Notice
 from schedload._model.sentences import sentence
 from schedload._wire import Message
 
 
-def _answer(service: Service, booking: Booking, terms: Terms) -> Message:
+def _answer(service: Service, booking: Booking, terms: Terms, *notices: Notice) -> Message:
     desk, now = service.farm.desk, service.now()
     row = booking_row(service.farm, booking, service.processes_on, now)
-    return {"op": "ok", "reservation": row, "notices": desk.notices(booking, terms, now)}
+    return {
+        "op": "ok",
+        "reservation": row,
+        "notices": [*notices, *desk.notices(booking, terms, now)],
+    }
 
 
 async def _reserve_now(service: Service, booking: Booking) -> None:
@@ -52,6 +57,10 @@ async def book(kind: str, session: Session, given: Message, now: float) -> Messa
         await persist.store_or_cancel(service, [booking])
         return _answer(service, booking, terms)
     booking = desk.fit(terms, key, now)
+    old = desk.displaced(booking, now)
+    if old and desk.outlasts(old, booking):
+        await persist.store_or_say_so(service, key, "drain")
+        return _answer(service, old, terms, desk.standing_notice(old))
     if desk.is_for_later(booking, now):
         farm.book(booking, now)
         await persist.store_or_cancel(service, [booking])
@@ -63,7 +72,7 @@ async def book(kind: str, session: Session, given: Message, now: float) -> Messa
         farm.book(booking, now)
         session.record(desk.making_event(booking))
         await persist.store_or_say_so(service, key, "drain")
-    return _answer(service, booking, terms)
+    return _answer(service, booking, terms, *[desk.replacing_notice(old, booking)] if old else [])
 
 
 async def _choose(session: Session, request: Request, given: Message, now: float) -> list[Booking]:

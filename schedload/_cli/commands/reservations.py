@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -43,12 +42,14 @@ def _running(row: Message) -> str:
     return some_of(list(map(_one_running, row["running"])), _MOST_RUNNING)
 
 
-def _period(call: Call) -> dict[str, Any]:
+async def _period(call: Call, changes: Changes) -> dict[str, Any]:
     """Read the times once, so that the period that is printed is the one that is booked."""
     get = call.values.get
-    start, until = parse_period(get("from"), get("until"), ("--from", "--until"))
-    if get("from") or get("until"):
-        end = until or (get("for") and (start or time.time()) + call.values["for"])
+    start = until = None
+    if call.given("from", "until"):
+        now = await changes.now()
+        start, until = parse_period(get("from"), get("until"), ("--from", "--until"), now)
+        end = until or (get("for") and (start or now) + call.values["for"])
         ending = f"until {show_time(end)}" if end else "with no end"
         _say(f"from {show_time(start) if start else 'now'} {ending}")
     period = {"duration": get("for"), "start": start, "until": until}
@@ -74,7 +75,7 @@ def _show_booked(call: Call, answers: list[Message], *, prints_names: bool) -> N
 async def reserve(call: Call) -> None:
     # Other options of a selection, such as --mine, are for other commands of the chain.
     chosen = call.selection(("host", *RESERVE_SELECTION)) | call.given("count")
-    period, line = _period(call), WaitLine()
+    line = WaitLine()
 
     def show(answers: list[Message]) -> None:
         line.clear()
@@ -82,13 +83,14 @@ async def reserve(call: Call) -> None:
 
     with line as on_waiting:
         changes = Changes(call.api, show, on_waiting)
-        await changes.reserve(**chosen, **period, **call.given("if_free"))
+        await changes.reserve(**chosen, **await _period(call, changes), **call.given("if_free"))
 
 
 async def drain(call: Call) -> None:
-    period, show = _period(call), partial(_show_booked, call, prints_names=False)
+    show = partial(_show_booked, call, prints_names=False)
     with WaitLine() as on_waiting:
-        await Changes(call.api, show, on_waiting).drain(call.values.get("host"), **period)
+        changes = Changes(call.api, show, on_waiting)
+        await changes.drain(call.values.get("host"), **await _period(call, changes))
 
 
 def _show_released(answers: list[Message]) -> None:

@@ -20,7 +20,7 @@ from schedload._core.request import Caller, Request, build_part
 from schedload._core.state import FarmState
 from schedload._core.work import Work
 from schedload._model.errors import AuthError, RefusedError, UsageError
-from schedload._model.fields import DRAINED, RESERVED, Fields
+from schedload._model.fields import DRAINED, RESERVED, Fields, comment_in
 from schedload._model.messages import Notice
 from schedload._model.sentences import sentence
 from schedload._model.text import MAX_TEXT
@@ -80,6 +80,28 @@ class Desk:
         if isinstance(found, Overlap):
             raise RefusedError(why_taken(host.name, found, wall))
         return found
+
+    def displaced(self, booking: Booking, now: float) -> Booking | None:
+        """The present one of its kind, if a new booking starts now. Only one of them can stand."""
+        present = self._farm.calendar.present(booking.kind, booking.key, now)
+        return None if self.is_for_later(booking, now) else present
+
+    def outlasts(self, old: Booking, new: Booking) -> bool:
+        """Whether a present drain stands. One that ends at the same time can give a new comment."""
+        is_longer = old.end > new.end or (old.end == new.end and not comment_in(new.text))
+        return old.kind == DRAINED and is_longer
+
+    def standing_notice(self, old: Booking) -> Notice:
+        start = (
+            f"{self._farm.table.name_of(old.key)} is drained for at least that long already, so "
+        )
+        return notice("drain_stands", start, in_words(old), " stands")
+
+    def replacing_notice(self, old: Booking, new: Booking) -> Notice:
+        start = f"on {self._farm.table.name_of(old.key)} this replaces "
+        if new.end < old.end:
+            return notice("shortened", start, in_words(old), ", and ends sooner, at ", new.end)
+        return notice("replaced", start, in_words(old))
 
     def is_for_later(self, booking: Booking, now: float) -> bool:
         return booking.start > self._farm.wall(now)
@@ -218,7 +240,7 @@ class Desk:
     ) -> Iterator[tuple[str, float]]:
         """The event and the end of each booking that a report removes because its time is up.
 
-        `stored` has the report's changes. The reporter's clock may be `slack` seconds ahead.
+        `stored` has the report's changes. The reporter may be `slack` seconds early.
         """
         for kind, (_, event) in EVENTS.items():
             until = host.stored.get(f"{kind}_until")
