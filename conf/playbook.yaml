@@ -13,6 +13,7 @@
 #   schedload_python     a Python of 3.11 or newer, with venv (default python3)
 #   schedload_extras     such as gpu, for hosts with NVIDIA GPUs; schedload_web adds web
 #   schedload_pip_args   a list, such as [--no-index, --find-links, /mnt/wheels]
+#   schedload_vouch      true has schedload_clients vouch for their users, as login machines should
 #   schedload_replace    true overwrites files that were edited on a machine, keeping a copy
 #   schedload_root       only write the files, below this directory, as for an image
 
@@ -29,14 +30,19 @@
     extras: "{{ ([schedload_extras | default('')] + ['web'] * ('web' in machine_roles)) | select | join(',') }}"
     requirement: "{{ wheel + ('[' + extras + ']' if extras else '') }}"
     pip: bin/python -m pip install {{ schedload_pip_args | default([]) | map('quote') | join(' ') }}
+    vouches: >-
+      {{ schedload_vouch | default(false) | bool
+         and 'schedload_clients' in group_names and 'schedload_hosts' not in group_names }}
     machine_roles: >-
       {{ ['chooser'] * ('schedload_choosers' in group_names)
          + ['host'] * ('schedload_hosts' in group_names)
-         + ['web'] * ('schedload_web' in group_names) or ['client'] }}
+         + ['web'] * ('schedload_web' in group_names)
+         + ['client'] * (vouches | bool) or ['client'] }}
     # A machine is sent only what its roles need, so no host has the chooser's key.
     patterns: >-
       {{ ['client.*', 'ca.crt']
          + ['reporter.*', 'sensors/*'] * ('host' in machine_roles)
+         + ['voucher.*'] * (vouches | bool)
          + ['web.*'] * ('web' in machine_roles)
          + ['chooser.*', 'tokens.json', 'etcd*'] * ('chooser' in machine_roles) }}
   tasks: &tasks
@@ -45,6 +51,15 @@
         that: schedload_farm is abs and (schedload_farm + '/client.yaml') is file
         fail_msg: schedload_farm must be the absolute path of what `slcreds init` made
         quiet: true
+
+    - name: Check that it has a token for vouching
+      ansible.builtin.assert:
+        that: (schedload_farm + '/voucher.yaml') is file
+        fail_msg: >-
+          Run `slcreds --config {{ schedload_farm }} add vouchers --role voucher
+          --output {{ schedload_farm }}/voucher.yaml`, and then this playbook, on the choosers too
+        quiet: true
+      when: vouches | bool
 
     - name: Make the directories
       ansible.builtin.file: {path: "{{ prefix }}{{ item.0 }}", state: directory, mode: "{{ item.1 }}"}
@@ -95,6 +110,7 @@
       ansible.builtin.command:
         argv: >-
           {{ [prefix + '/bin/slsetup', item, prefix + '/farm']
+             + (['--vouch'] if item == 'client' and vouches | bool else [])
              + (['--root', root] if root else [])
              + (['--replace'] if schedload_replace | default(false) | bool else []) }}
       loop: "{{ machine_roles }}"

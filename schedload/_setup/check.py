@@ -15,12 +15,13 @@ from schedload._cli.doctor.choosers import Visit
 from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
 from schedload._config import schema
-from schedload._config.settings import SYSTEM_CONFIG_DIR, find_config
+from schedload._config.settings import SYSTEM_CONFIG_DIR, Connection, find_config
 from schedload._model.addresses import format_address
 from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError
 from schedload._setup import machine
 from schedload._setup.installer import Step
 from schedload._setup.roles import DAEMONS, USER
+from schedload._system.files import ids_of
 from schedload._web import settings as web_settings
 from schedload_agent import _settings as reporter_settings
 
@@ -84,11 +85,38 @@ def _check_web(api: ChooserApi) -> None:
     block(api.ping())
 
 
+def _check_voucher(api: ChooserApi) -> None:
+    """Ask as the daemon's account, since root may have a personal token."""
+    connection = api.choosers.connection
+    as_user = ChooserApi(
+        Connection(connection.addresses, connection.token, connection.tls_ca), _ANSWER_SECONDS
+    )
+    own_uid = os.geteuid()
+    if own_uid == 0 and (ids := ids_of(USER)):
+        as_user.choosers.connection.user = USER
+        os.seteuid(ids[0])
+    try:
+        welcome = block(as_user.ask("ping"))["welcome"]
+    finally:
+        os.seteuid(own_uid)
+        block(as_user.close())
+    if welcome["token"] != "shared":
+        raise RefusedError(
+            "a reporter vouches only for those who use a shared token in client.yaml"
+        )
+    if not welcome.get("vouched"):
+        raise UnavailableError(
+            "the chooser answers, but this machine's reporter does not vouch; if its token is new,"
+            " run `slsetup chooser` on each chooser"
+        )
+
+
 _CHECKS: dict[str, tuple[str, Callable[[ChooserApi], object]]] = {
     "chooser": ("this chooser answers", _check_chooser),
     "host": ("the chooser has heard from this host", _check_host),
     "web": ("rweb and the chooser answer", _check_web),
     "client": ("the chooser answers", lambda api: block(api.ping())),
+    "voucher": ("this machine's reporter vouches for its users", _check_voucher),
 }
 
 
@@ -113,8 +141,6 @@ def _run(role: str) -> None:
     # The daemons and other users do not have this shell's settings.
     for variable in ("SLCHOOSED_HOST", "SLCHOOSED_PORT", "SCHEDLOAD_TLS_CA"):
         os.environ.pop(variable, None)
-    # If root has a personal token, the chooser refuses the shared token under the name root.
-    os.environ["LOGNAME"] = USER
     try:
         api = configured_api(None, None, SYSTEM_CONFIG_DIR, timeout=_ANSWER_SECONDS)
     except schema.ConfigError:
@@ -122,6 +148,8 @@ def _run(role: str) -> None:
     except UsageError as error:  # For example, client.yaml names a token_file that root lacks.
         print(f"not checked: {error}")
         return
+    # Nothing vouches for a relay. If root has a personal token, it may not use the shared one.
+    api.choosers.connection.is_relay = True
     try:
         _check_with_retries(role, api)
     finally:

@@ -13,9 +13,11 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
+from schedload._chooser.auth.tokens import Token, editing, read_tokens
 from schedload._config.settings import SYSTEM_CONFIG_DIR
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.stored import IfPresent, MapOf, read_json_file
+from schedload._setup import token_merge
 from schedload._setup.roles import UNIT_DIR, File
 from schedload._system.files import PRIVATE, PUBLIC, ids_of, replace_file
 from schedload._system.program import complain
@@ -23,6 +25,8 @@ from schedload._system.program import complain
 # The hashes of what slsetup last wrote. They tell an edited file from one that is only old.
 RECORD = Path(SYSTEM_CONFIG_DIR, ".slsetup.json")
 RECORD_VERSION = 1
+# Under this key, the record has the marks of the farm's tokens.
+_TOKENS = "tokens"
 
 
 class Step(NamedTuple):
@@ -60,13 +64,13 @@ class Installer:
         self._root = Path(root or "/").resolve()
         self._sets_owners = root is None
         self._replaces_edits = replaces_edits
-        self._record = _read_record(self._below_root(RECORD))
+        self._record = _read_record(self.below_root(RECORD))
         self._new_record = dict(self._record)
         self._written: list[Path] = []
         self.steps: list[Step] = []
         self.needs_restart = False
 
-    def _below_root(self, path: Path) -> Path:
+    def below_root(self, path: Path) -> Path:
         target = self._root / path.relative_to("/")
         if not target.resolve().is_relative_to(self._root):
             raise RefusedError(f"{target} leads out of {self._root}, by a symbolic link")
@@ -106,17 +110,19 @@ class Installer:
         replace_file(target, file.data, mode=old.st_mode & 0o777, owner=(old.st_uid, old.st_gid))
 
     def add(self, file: File) -> None:
-        target, wanted = self._below_root(file.path), _digest(file.data)
+        target, wanted = self.below_root(file.path), _digest(file.data)
         if not target.exists():
             text = f"install {target}, {self._rights(file)}"
             self._plan(target, text, partial(self._write, file, target))
         elif not self._update(file, target, wanted):
             return
         self._new_record[str(file.path)] = wanted
+        if file.tokens is not None:
+            self._new_record[_TOKENS] = " ".join(map(token_merge.mark_of, file.tokens))
         self.needs_restart |= file.restarts
 
     def _update(self, file: File, target: Path, wanted: str) -> bool:
-        """Plan for a file that is there already, and say whether it is to be replaced."""
+        """Plan for a file that is there already, and say whether it is to follow the farm's."""
         if not target.is_file():
             is_masked = target.resolve() == Path(os.devnull)
             hint = "; `systemctl unmask` undoes a mask" if is_masked else ""
@@ -126,6 +132,9 @@ class Installer:
             text = f"give {target} {self._rights(file)}"
             self._plan(target, text, partial(self._set_rights, file, target))
         found, recorded = _digest(target.read_bytes()), self._record.get(str(file.path))
+        if file.tokens is not None:
+            self._merge_tokens(file.tokens, target, recorded, is_edited=found != recorded)
+            return True
         if found == wanted:
             self._new_record[str(file.path)] = wanted
             return False
@@ -140,6 +149,31 @@ class Installer:
         self._plan(target, text, partial(self._replace, file, target, copy))
         return True
 
+    def _merge_tokens(
+        self, farm: list[Token], target: Path, recorded: str | None, *, is_edited: bool
+    ) -> None:
+        try:
+            installed = read_tokens(str(target))
+        except UsageError as error:
+            advice = "the farm's does not replace it, since that might bring revoked tokens back"
+            raise UsageError(f"{error}; {advice}") from None
+        if _TOKENS in self._record:
+            known = {*self._record[_TOKENS].split()}
+        else:
+            known = token_merge.marks_by_digest(recorded, installed, farm)
+        prefers_farm = self._replaces_edits or not is_edited
+        merge = partial(token_merge.merge, farm=farm, known=known, prefers_farm=prefers_farm)
+
+        def write() -> None:
+            with editing(str(target)) as tokens:  # slcreds may have changed them meanwhile.
+                tokens[:] = merge(tokens)
+
+        merged = merge(installed)
+        if changes := token_merge.changes(installed, merged):
+            self._plan(target, f"in {target}, {changes}", write)
+        if differences := token_merge.differences(farm, merged):
+            self.steps.append(Step(f"keep {target}, which was changed here: {differences}"))
+
     def note_release(self, daemon: str, shared: list[File]) -> None:
         """Restart the daemon if schedload has been installed anew since the last time.
 
@@ -152,7 +186,7 @@ class Installer:
 
     def enable(self, unit: Path) -> None:
         """Do what `systemctl enable` does. That command may be missing where an image is built."""
-        link = self._below_root(UNIT_DIR / "multi-user.target.wants") / unit.name
+        link = self.below_root(UNIT_DIR / "multi-user.target.wants") / unit.name
 
         def make_link() -> None:
             _make_parents(link)
@@ -165,7 +199,7 @@ class Installer:
         if self._new_record != self._record:
             contents = {"version": RECORD_VERSION, "sha256": self._new_record}
             file = File(RECORD, (json.dumps(contents, indent=2) + "\n").encode(), PUBLIC)
-            target = self._below_root(RECORD)
+            target = self.below_root(RECORD)
             text = f"note in {target} what was installed"
             self._plan(target, text, partial(self._write, file, target))
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from schedload._chooser import config as chooser_config
-from schedload._chooser.auth.tokens import read_tokens
+from schedload._chooser.auth.tokens import Token, read_tokens
 from schedload._config import schema
 from schedload._config.settings import SYSTEM_CONFIG_DIR, read_client_config
 from schedload._model.errors import UsageError
+from schedload._model.text import bare_token
 from schedload._system import tls
 from schedload._system.files import PRIVATE, PROGRAM, PUBLIC
 from schedload._web import settings as web_settings
@@ -41,7 +43,10 @@ DAEMONS = {
     "host": Daemon("slreportd"),
     "web": Daemon("rweb", "schedload-web", hides_homes=True, is_client=True),
     "client": None,
+    # A client with --vouch.
+    "voucher": Daemon("slreportd"),
 }
+_REPORTER_FILE = Path(SYSTEM_CONFIG_DIR, "reporter.yaml")
 
 
 class File(NamedTuple):
@@ -52,6 +57,8 @@ class File(NamedTuple):
     restarts: bool = False
     # A PRIVATE file belongs to its daemon's user. None means root.
     owner: str | None = None
+    # The contents of the chooser's tokens_file, which is merged and never replaced.
+    tokens: list[Token] | None = None
 
 
 # A path that a configuration file names, or None, and the mode that it needs.
@@ -80,6 +87,42 @@ def _named_by_reporter(farm: Path) -> Named:
         yield sensor["command"][0], PROGRAM
 
 
+def _token_in(values: dict[str, Any]) -> str | None:
+    path = values.get("token_file")
+    is_in_file = path and not values.get("token") and os.path.isfile(path)
+    return bare_token(Path(str(path)).read_text()) if is_in_file else values.get("token")
+
+
+def _named_by_voucher(farm: Path) -> Named:
+    path, hosts_file = farm / "voucher.yaml", farm / "reporter.yaml"
+    if not path.exists():
+        raise UsageError(f"{farm} has no voucher.yaml; {_how_to_make_voucher(farm)}")
+    values = schema.load(str(path), reporter_settings.FILE)
+    of_hosts = schema.load(str(hosts_file), reporter_settings.FILE) if hosts_file.exists() else {}
+    token = _token_in(values)
+    if not values.get("vouch_only") or (token and token == _token_in(of_hosts)):
+        problem = f"{path} must have `vouch_only: true`, and a token that is not the hosts'"
+        raise UsageError(f"{problem}; remove it, and {_how_to_make_voucher(farm)}")
+    return _named_by_connection(farm, "voucher.yaml", values, PRIVATE)
+
+
+def _how_to_make_voucher(farm: Path) -> str:
+    word, output = shlex.quote(str(farm)), shlex.quote(str(farm / "voucher.yaml"))
+    return (
+        "to make one, run\n"
+        f"  slcreds --config {word} add vouchers --role voucher --output {output}\n"
+        "and then `slsetup chooser` again on each chooser, with that directory. Or run the same"
+        " `add` on the chooser, without --config, and copy the file here"
+    )
+
+
+def is_host(below_root: Callable[[Path], Path]) -> bool:
+    """Whether the machine has a reporter that does more than vouch."""
+    if (path := below_root(_REPORTER_FILE)).exists():
+        return not schema.load(str(path), reporter_settings.FILE).get("vouch_only")
+    return (below_root(UNIT_DIR) / "slreportd.service").is_file()
+
+
 def _named_by_chooser(farm: Path) -> Named:
     get = schema.load(str(farm / "chooser.yaml"), chooser_config.FILE).get
     yield from [(farm / "chooser.yaml", PUBLIC), (get("tls_cert"), PUBLIC)]
@@ -89,8 +132,12 @@ def _named_by_chooser(farm: Path) -> Named:
         yield from [(etcd.key, PRIVATE), (etcd.password_file, PRIVATE)]
     if _is_in(farm, get("tls_cert")) and _is_in(farm, get("tls_key")):
         tls.server_context(get("tls_cert", ""), get("tls_key", ""))
-    if _is_in(farm, get("tokens_file")):
-        read_tokens(get("tokens_file", ""))
+
+
+def _tokens_in(farm: Path, path: Path) -> list[Token] | None:
+    """None unless this is the chooser's tokens_file."""
+    named = schema.load(str(farm / "chooser.yaml"), chooser_config.FILE).get("tokens_file")
+    return read_tokens(named) if named and Path(named) == path else None
 
 
 def _named_by_web(farm: Path) -> Named:
@@ -116,6 +163,7 @@ _OWN_FILES = {
     "host": ("reporter.yaml", _named_by_reporter),
     "web": ("client.yaml", _named_by_web),
     "client": ("client.yaml", _named_by_client),
+    "voucher": ("client.yaml", _named_by_voucher),
 }
 
 
@@ -139,11 +187,15 @@ def farm_files(role: str, folder: str) -> list[File]:
             for path, mode in named(farm):
                 if _is_in(farm, path):
                     target = SYSTEM_CONFIG_DIR / Path(os.path.normpath(path)).relative_to(farm)
+                    if one == "voucher" and path == farm / "voucher.yaml":
+                        target = _REPORTER_FILE
                     is_read = daemon is not None and (one == role or daemon.is_client)
-                    # The chooser reads tokens.json again when it changes.
-                    restarts = is_read and target.name != "tokens.json"
+                    tokens = _tokens_in(farm, Path(path)) if one == "chooser" else None
+                    # The chooser reads its tokens again when they change.
+                    restarts = is_read and tokens is None
                     owner = daemon.user if daemon and mode == PRIVATE else None
-                    files[target] = File(target, Path(path).read_bytes(), mode, restarts, owner)
+                    data = Path(path).read_bytes()
+                    files[target] = File(target, data, mode, restarts, owner, tokens)
         except OSError as error:
             raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
     return list(files.values())

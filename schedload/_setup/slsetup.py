@@ -25,8 +25,10 @@ def _parser() -> argparse.ArgumentParser:
         f"sudo {PROGRAM} host farm",
     )
     add = parser.add_argument
-    add("role", choices=roles.DAEMONS, help="web runs rweb; a client only asks for hosts")
+    choices = "chooser", "host", "web", "client"
+    add("role", choices=choices, help="web runs rweb; a client only asks for hosts")
     add("farm", metavar="FARM_DIR", help="the farm's directory")
+    add("--vouch", action="store_true", help="client: run a reporter that only vouches for users")
     add("--dry-run", action="store_true", help="print the steps, and change nothing")
     add("--root", metavar="DIR", help="only write the files, below DIR, for an image or a package")
     add("--replace", action="store_true", help="overwrite edited files too, keeping a copy")
@@ -44,8 +46,13 @@ def _installed(daemon: str, root: str | None) -> Path:
 
 def _plan(flags: argparse.Namespace) -> list[Step]:
     """List the steps. Every check is made here, before anything changes."""
-    role, daemon, is_live = flags.role, roles.DAEMONS[flags.role], flags.root is None
-    files = roles.farm_files(role, flags.farm)
+    installer = Installer(flags.root, replaces_edits=flags.replace)
+    role, is_live = flags.role, flags.root is None
+    if flags.vouch and roles.is_host(installer.below_root):
+        installer.steps.append(Step("keep this host's reporter, which vouches too"))
+    elif flags.vouch:
+        role = "voucher"
+    daemon, files = roles.DAEMONS[role], roles.farm_files(role, flags.farm)
     if daemon:
         path = _installed(daemon.name, flags.root)
         files.append(unit := roles.unit_file(path))
@@ -53,7 +60,6 @@ def _plan(flags: argparse.Namespace) -> list[Step]:
             files += roles.first_boot_files(role, daemon, files)
         elif not flags.dry_run:
             machine.check_can_run(daemon, path)
-    installer = Installer(flags.root, replaces_edits=flags.replace)
     for file in files:
         installer.add(file)
     if daemon:
@@ -79,7 +85,7 @@ def _run(flags: argparse.Namespace) -> None:
         raise RefusedError(f"cannot read {error.filename}: {error.strerror}{advice}") from None
     is_change = any(step.action for step in steps)
     if flags.root is None:
-        steps.append(check_step(flags.role))
+        steps.append(check_step("voucher" if flags.vouch else flags.role))
     for step in steps:
         print(printable(without_secrets(step.text)), flush=True)
         if step.action and not flags.dry_run:
@@ -94,4 +100,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
     if flags.root == "":
         parser.error("--root needs a directory")
+    if flags.vouch and flags.role != "client":
+        parser.error("--vouch is for a client; a host's reporter vouches anyway")
     return program.exit_status(PROGRAM, lambda: _run(flags))

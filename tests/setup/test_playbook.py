@@ -14,11 +14,12 @@ from tests.setup.machines import lend_dependencies
 
 pytestmark = pytest.mark.slow
 PLAYBOOK = Path(__file__).parents[2] / "conf/playbook.yaml"
-GROUPS = {"choosers": ["both"], "hosts": ["both", "node"], "web": ["both"], "clients": ["laptop"]}
+GROUPS = {"choosers": ["both"], "hosts": ["both", "node"], "web": ["both"]}
+GROUPS["clients"] = ["laptop", "login", "node"]
 CLIENT = {"ca.crt", "client.yaml"}
 HOST = CLIENT | {"reporter.yaml"}
 CHOOSER = {"chooser.yaml", "chooser.crt", "chooser.key", "tokens.json"}
-FILES = {"both": HOST | CHOOSER | {"web.yaml"}, "node": HOST, "laptop": CLIENT}
+FILES = {"both": HOST | CHOOSER | {"web.yaml"}, "node": HOST, "laptop": CLIENT, "login": HOST}
 
 
 def with_another_unit(wheel, folder):
@@ -40,6 +41,7 @@ def test_it_sets_up_an_inventory_changes_nothing_again_and_upgrades(tmp_path, wh
         "ansible_python_interpreter": f"{tmp_path}/modules/bin/python",
         "schedload_farm": str(farm_dir),
         "schedload_root": f"{tmp_path}/{{{{ inventory_hostname }}}}",
+        "schedload_vouch": "{{ inventory_hostname != 'laptop' }}",
         # The dependencies are lent, so it needs no network. Compiling is slow.
         "schedload_pip_args": ["--no-index", "--no-compile"],
     }
@@ -72,9 +74,12 @@ def test_it_sets_up_an_inventory_changes_nothing_again_and_upgrades(tmp_path, wh
     play(wheel)
     for name, files in FILES.items():
         for folder in ("etc/schedload", "opt/schedload/farm"):
-            assert {path.name for path in (tmp_path / name / folder).glob("[!.]*.*")} == files
+            found = {path.name for path in (tmp_path / name / folder).glob("[!.]*.*")}
+            is_copy = (name, folder) == ("login", "opt/schedload/farm")
+            assert found == (CLIENT | {"voucher.yaml"} if is_copy else files)
         installed = (tmp_path / name / "opt/schedload/installed-wheel").read_text()
         assert installed.endswith("[web]") == (name in GROUPS["web"])
+    assert "vouch_only" in (tmp_path / "login/etc/schedload/reporter.yaml").read_text()
     unit = tmp_path / "node/etc/systemd/system/slreportd.service"
     assert "\nExecStart=/opt/schedload/bin/slreportd\n" in unit.read_text()
 

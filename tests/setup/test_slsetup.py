@@ -1,6 +1,7 @@
 """`slsetup --root`, which needs neither root nor systemd."""
 
 import os
+import shlex
 import shutil
 import stat
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from schedload._chooser.auth.tokens import read_tokens, write_tokens
+from schedload._client.blocking import block
 from schedload._model.errors import UnavailableError, UsageError
 from schedload._setup.check import _check_chooser, _fetch_front_page
 from schedload._setup.roles import unit_file
@@ -143,6 +146,58 @@ def test_a_file_that_was_installed_by_hand_is_kept(slsetup, root):
     (etc / "client.yaml").write_text("dhost: old")
     slsetup("client")
     assert (etc / "client.yaml").read_text() == "dhost: old"
+
+
+def test_a_vouching_client_gets_only_its_own_token_and_can_become_a_host(slsetup, root, farm_dir):
+    etc, hosts_file = root / "etc/schedload", (farm_dir / "reporter.yaml").read_text()
+    slsetup("client", "--vouch")
+    assert modes(etc) == ROLES["host"]
+    assert (etc / "reporter.yaml").read_text() == (farm_dir / "voucher.yaml").read_text()
+    assert (root / "etc/systemd/system/multi-user.target.wants/slreportd.service").is_symlink()
+    assert slsetup("client", "--vouch").stdout == "Nothing has changed.\n"
+    slsetup("host")
+    assert (etc / "reporter.yaml").read_text() == hosts_file
+
+    # A host is left alone, even one whose reporter has only flags.
+    for _ in range(2):
+        before = snapshot(root)
+        assert "keep this host's reporter" in slsetup("client", "--vouch", "--replace").stdout
+        assert snapshot(root) == before
+        (etc / "reporter.yaml").unlink(missing_ok=True)
+
+
+def test_vouching_never_installs_the_hosts_token(slsetup, root, farm_dir):
+    hosts_file = (farm_dir / "reporter.yaml").read_text()
+    (farm_dir / "token").write_text(yaml.safe_load(hosts_file)["token"] + "\n")
+    by_file = "{dhost: a, vouch_only: true, token_file: token}"
+    for text in hosts_file, hosts_file + "vouch_only: true", by_file:
+        (farm_dir / "voucher.yaml").write_text(text)
+        assert "not the hosts'" in slsetup("client", "--vouch", status=2).stderr
+    assert "--vouch is for a client" in slsetup("host", "--vouch", status=2).stderr
+    assert not root.exists()
+
+
+def test_the_advice_for_a_farm_with_no_voucher_works(cluster, slsetup, root, farm_dir):
+    (farm_dir / "voucher.yaml").unlink()
+    tokens = read_tokens(str(farm_dir / "tokens.json"))
+    write_tokens(str(farm_dir / "tokens.json"), [one for one in tokens if one.role != "voucher"])
+    slsetup("chooser")
+    advice = slsetup("client", "--vouch", status=2).stderr
+    program, *words = shlex.split(advice.splitlines()[1])
+    cluster.run(*words, program=program)
+    assert "slsetup chooser" in advice and "add vouchers" in slsetup("chooser").stdout
+    slsetup("client", "--vouch")
+    etc = root / "etc/schedload"
+    argv = [BIN / "slchoosed", "--config", etc, "--listen", "127.0.0.1"]
+    cluster.start_daemon(argv, port=cluster.ports[0])
+    cluster.start_daemon([BIN / "slreportd", "--config", etc])
+
+    def is_vouched():
+        with cluster.client(config=str(etc)) as client:
+            return block(client._api.ask("ping"))["welcome"].get("vouched")
+
+    eventually(is_vouched)
+    assert cluster.client(config=str(etc)).hostnames() == []
 
 
 def test_wrong_modes_are_mended_but_a_token_kept_to_a_group_stays_so(slsetup, root):

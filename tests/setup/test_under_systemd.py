@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.accounts import OTHER
 from tests.daemons import eventually
 from tests.setup.machines import PYTHON, Machine, why_not
 
@@ -20,6 +21,10 @@ FETCH = f"""
 import ssl, urllib.request
 context = ssl.create_default_context(cafile="{FARM}/web.crt")
 print(urllib.request.urlopen("https://chooser1:1753/", context=context).read())
+"""
+VIEWER = """
+import json, urllib.request
+print(json.dumps(json.load(urllib.request.urlopen("http://127.0.0.1:1753/live/farm"))["viewer"]))
 """
 PORT_HOLDER = """
 import os, socket, time
@@ -38,6 +43,25 @@ def install(machine, prefix="/opt/schedload", options=""):
     )
 
 
+def run_as(machine, account, command, status=0):
+    """With LOGNAME saying root."""
+    ids = f"--reuid {account} --regid $(id -g {account}) --clear-groups"
+    return machine.run(f"LOGNAME=root USER=root setpriv {ids} {command}", status)
+
+
+def override(machine, unit, line):
+    folder = f"/etc/systemd/system/{unit}.service.d"
+    machine.run(f"mkdir {folder} && printf '[Service]\\n{line}\\n' > {folder}/test.conf")
+    machine.run("systemctl daemon-reload")
+
+
+def holder(machine, account, key):
+    """Whose the chooser says a hold is that this account makes."""
+    run_as(machine, account, f"rschedule hold --hold-key {key}")
+    holds = json.loads(run_as(machine, account, "rschedule --json holds").stdout)
+    return next(hold["user"] for hold in holds if hold["key"] == key)
+
+
 @pytest.fixture
 def machines(tmp_path, wheel, spawn):
     if reason := why_not():
@@ -45,16 +69,16 @@ def machines(tmp_path, wheel, spawn):
     (tmp_path / "shared").mkdir()
     shutil.copy(wheel, tmp_path / "shared")
     script = "ip link set lo up && echo up && exec sleep 3600"
-    holder = spawn("unshare", "--net", "sh", "-c", script, stdout=subprocess.PIPE)
-    assert holder.stdout.readline() == b"up\n"
+    network = spawn("unshare", "--net", "sh", "-c", script, stdout=subprocess.PIPE)
+    assert network.stdout.readline() == b"up\n"
     with ExitStack() as stack:
         started = [
-            stack.enter_context(closing(Machine(name, tmp_path, f"/proc/{holder.pid}/ns/net")))
+            stack.enter_context(closing(Machine(name, tmp_path, f"/proc/{network.pid}/ns/net")))
             for name in ("chooser1", "node1", "laptop")
         ]
         for machine in started:
             machine.await_boot()
-            machine.run("echo 127.0.0.9 chooser1 > /etc/hosts")
+            machine.run("(echo 127.0.0.1 localhost; echo 127.0.0.9 chooser1) > /etc/hosts")
             install(machine)
         yield started
 
@@ -113,18 +137,23 @@ def test_init_and_one_slsetup_for_each_role_give_a_working_farm(machines):
     client.run("systemctl stop slreportd")
 
     # A token that is added on the chooser outlasts the next run, and works elsewhere.
+    # Once it is revoked, nothing brings it back. The checks need no token for root.
     chooser.run("slcreds add root --output /mnt/shared/mine.yaml")
     assert "keep /etc/schedload/tokens.json" in chooser.run(f"slsetup chooser {FARM}").stdout
-    client.run("rschedule status", 5)
+    host.run("rschedule status", 5)
+    host.run(f"slsetup host {FARM}")
     client.run("rschedule status --config /mnt/shared/mine.yaml")
-    chooser.run("slcreds revoke root")
-    chooser.run(f"cp -r {FARM} /root/farm && slcreds --config /root/farm add u --output /root/u")
-    assert "tls_ca: /etc/schedload/ca.crt" in chooser.run("cat /root/u").stdout
+    chooser.run(f"slcreds revoke root && slsetup chooser {FARM} --replace")
+    eventually(
+        lambda: client.run("rschedule status --config /mnt/shared/mine.yaml", None).returncode == 5
+    )
+
+    looking = f"{as_nobody} rschedule"
 
     # A change in the farm's directory, or a new installation, restarts the daemon.
     host.run(f"echo 'fields: {{class_sim: true}}' >> {FARM}/reporter.yaml")
     assert "restart slreportd" in host.run(f"slsetup host {FARM}").stdout
-    eventually(lambda: client.run("rschedule hostnames --class sim", None).stdout == "node1\n")
+    eventually(lambda: client.run(f"{looking} hostnames --class sim", None).stdout == "node1\n")
     install(host, options="--compile")
     assert "restart slreportd" in host.run(f"slsetup host {FARM}").stdout
 
@@ -134,9 +163,55 @@ def test_init_and_one_slsetup_for_each_role_give_a_working_farm(machines):
     chooser.run("systemctl start --no-block slchoosed")
     eventually(lambda: "in use; trying again" in chooser.run("journalctl -u slchoosed").stdout)
     chooser.run("systemctl stop other")
-    eventually(lambda: not client.run("rschedule status", None).returncode)
+    eventually(lambda: not client.run(f"{looking} status", None).returncode)
 
     # A daemon that does not start is explained by its log.
     chooser.run("systemctl stop slchoosed && echo 'colour: red' >> /etc/schedload/chooser.yaml")
     assert "unknown key colour" in chooser.run(f"slsetup chooser {FARM}", 1).stderr
     assert "chooser.yaml.1.bak" in chooser.run(f"slsetup chooser {FARM} --replace").stdout
+
+
+def test_an_ordinary_account_is_proved_through_the_sandboxes(machines):
+    chooser, host, client = machines
+    chooser.run(f"slcreds init {FARM} --dhost chooser1 && slsetup chooser {FARM}")
+    host.run(f"slsetup host {FARM}")
+    assert holder(host, OTHER, "plain") == OTHER
+    # The unit has a /proc of its own.
+    host.run("mount -o remount,hidepid=invisible /proc")
+    override(host, "slreportd", "ProtectProc=invisible")
+    host.run(f"systemctl restart slreportd && slsetup host {FARM}")
+    run_as(host, OTHER, "test -e /proc/1", 1)
+    assert holder(host, OTHER, "hidden") == OTHER
+    assert "keep this host's reporter" in host.run(f"slsetup client {FARM} --vouch").stdout
+
+    client.run(f"slsetup client {FARM}")
+    assert "rschedule login" in run_as(client, OTHER, "rschedule hold --hold-key k", 5).stderr
+    # The check fails until the chooser has the token, and does not mind that root has its own.
+    chooser.run(
+        f"slcreds add root && rm {FARM}/voucher.yaml"
+        f" && slcreds --config {FARM} add more --role voucher --output {FARM}/voucher.yaml"
+    )
+    assert "does not vouch" in client.run(f"slsetup client {FARM} --vouch", 1).stderr
+    chooser.run(f"slsetup chooser {FARM}")
+    client.run(f"systemctl restart slreportd && slsetup client {FARM} --vouch")
+    assert holder(client, OTHER, "vouched") == OTHER
+    assert run_as(client, OTHER, "rschedule hostnames").stdout == "node1\n"
+
+    client.run(f"slsetup host {FARM}")
+    assert run_as(client, OTHER, "rschedule hostnames").stdout == "laptop node1\n"
+    assert holder(client, OTHER, "promoted") == OTHER
+
+    # With no credentials, the chooser and rweb ask the kernel.
+    for machine in (host, client):
+        machine.run("systemctl stop slreportd")
+    chooser.run(
+        f"slsetup web {FARM} && slsetup host {FARM} && systemctl stop slchoosed slreportd rweb"
+        " && rm -r /etc/schedload /var/lib/schedload"
+    )
+    override(chooser, "rweb", "User=schedload")
+    chooser.run("systemctl start slchoosed slreportd rweb")
+    eventually(lambda: chooser.run("rschedule hostnames").stdout)
+    assert holder(chooser, OTHER, "kernel") == OTHER
+    for account in (OTHER, "root"):
+        viewer = json.loads(run_as(chooser, account, f"{PYTHON} -c '{VIEWER}'").stdout)
+        assert (viewer["user"], viewer["admin"]) == (account, account == "root")
