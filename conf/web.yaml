@@ -15,5 +15,6 @@ http: 127.0.0.1:1753
 # server_names: [farm.example.com]
 
 # Let visitors look without signing in. rweb reads for them with client.yaml's token, or this one.
+# They get none of that token's rights.
 # public: true
 # token_file: web.token

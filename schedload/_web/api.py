@@ -165,10 +165,11 @@ async def _unless_they_leave(request: Request, work: Awaitable[Any]) -> Any:
 
 
 async def _check_name(caller: Caller) -> None:
-    """The chooser ignores a name that comes with a personal token."""
-    stated = caller.identity.user
-    if stated and (user := (await caller.welcome())["user"]) != stated:
-        raise AuthError(f"this token is {user}'s, and {USER_HEADER} says {stated}")
+    """The chooser ignores a stated name when it knows better."""
+    if stated := caller.identity.user:
+        welcome = await caller.welcome()
+        if welcome["proved"] and welcome["user"] != stated:
+            raise AuthError(f"you are {welcome['user']}, and {USER_HEADER} says {stated}")
 
 
 def _as_response(endpoint: Endpoint, call: Call, answer: Any) -> Response:
@@ -192,10 +193,11 @@ async def _read_values(endpoint: Endpoint, request: Request) -> dict[str, Any]:
 
 async def _answer(by_method: dict[str, Endpoint], request: Request) -> Response:
     endpoint, access = by_method[request.method.replace("HEAD", "GET")], access_of(request)
+    identity = access.identify(request)
     warnings.set([])
     values = await _read_values(endpoint, request)
     argument = next((parse_name(its, name) for name, its in request.path_params.items()), None)
-    async with access.caller(access.identify(request), is_read_only=not endpoint.changes) as caller:
+    async with access.caller(request, identity, is_read_only=not endpoint.changes) as caller:
         if endpoint.changes:
             await _check_name(caller)
         call = Call(lambda: caller.api, values, argument)

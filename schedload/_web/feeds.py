@@ -1,7 +1,7 @@
 """What the pages show, fetched once for all who are looking.
 
-Every user may see the same of a farm, so whoever finds an answer too old fetches the next, with
-their own token. With no page open, nothing is fetched.
+Whoever finds an answer too old fetches the next. With no page open, nothing is fetched. `look`
+chooses the keys, so that an answer is shared only among those who may see it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from schedload._web.replies import warnings
 _REST = 10
 _LONGEST_REST_SECONDS = 60
 _RETRY_SECONDS = 1
-_MOST_FEEDS = 500
+_MOST_FEEDS = 2000
 _UNUSED_SECONDS = 60
 # A feed that was read this recently is in use. Every page polls more often.
 _ON_SHOW_SECONDS = 11

@@ -31,7 +31,7 @@ def too_large() -> UsageError:
     return UsageError(message, cause="body_too_large")
 
 
-def _name_in(authority: str) -> str | None:
+def name_in(authority: str) -> str | None:
     try:
         return None if "@" in authority else urlsplit(f"//{authority}").hostname
     except ValueError:
@@ -49,7 +49,7 @@ class Guard:
     def _check_host(self, request: HTTPConnection) -> None:
         """Another site can point a name of its own at this address, and so be the same origin."""
         host = request.headers.get("host", "")
-        if _name_in(host) not in {*self._names, request.scope["server"][0]}:
+        if name_in(host) not in {*self._names, request.scope["server"][0]}:
             problem = f"this server is not {brief(host)}; --server-name gives it another name"
             raise AuthError(problem, cause="server_name")
 

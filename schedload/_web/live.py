@@ -32,8 +32,9 @@ _VIEWS: dict[str, View] = {
 async def _answer(view: View, request: Request) -> Response:
     access = access_of(request)
     try:
-        async with access.caller(access.identify(request), is_read_only=True) as caller:
-            who, look = await viewer(caller, TOKEN_SECONDS), Look(request, caller)
+        async with access.caller(request, access.identify(request), is_read_only=True) as caller:
+            welcome = await caller.welcome(TOKEN_SECONDS)
+            who, look = viewer(request, caller, welcome), Look(request, caller, welcome)
             data = await view(look)
     except AuthError as error:
         if error.cause == "not_signed_in":  # If rweb is public, they can go on looking as a guest.

@@ -1,4 +1,8 @@
-"""One poll by one page: its parameters, and the feeds that it reads."""
+"""One poll by one page: its parameters, and the feeds that it reads.
+
+All viewers share what is fetched with `api`, which has a guest's rights. A user also sees the
+arguments of their own commands, and an administrator everyone's; those are fetched apart.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,16 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
+from schedload._client.api import ChooserApi
 from schedload._model.errors import RefusedError
+from schedload._model.messages import Welcome
 from schedload._web.access import Caller
 from schedload._web.feeds import Feeds
 from schedload._web.host_table import HostTable
 from schedload._wire import Message
 
 T = TypeVar("T")
+Fetch = Callable[[ChooserApi], Coroutine[Any, Any, T]]
 
 # A page takes this long at most to notice that its token has been revoked.
 TOKEN_SECONDS = 5
@@ -25,8 +32,9 @@ LISTING_SECONDS = 1.9
 
 
 class Look:
-    def __init__(self, request: Request, caller: Caller) -> None:
-        self.query, self.caller, self.api = request.query_params, caller, caller.api
+    def __init__(self, request: Request, caller: Caller, welcome: Welcome) -> None:
+        self.query, self.api, self._own_api = request.query_params, caller.guest_api, caller.api
+        self._welcome = welcome
         self.warnings: dict[str, None] = {}
         # The age, in seconds, of the oldest live figures in the answer.
         self.age = 0.0
@@ -53,6 +61,45 @@ class Look:
         value: T = feed.value
         return value
 
+    async def fetch_as_caller(
+        self, key: Hashable, fetch: Fetch[T], period: float = LISTING_SECONDS
+    ) -> T:
+        """For an answer that depends on who asks. Only that user's own pages share it."""
+        caller = self._welcome["user"], self._welcome["proved"], self._welcome["admin"]
+        return await self.fetch((caller, key), partial(fetch, self._own_api), period)
+
+    async def fetch_in_full(
+        self, key: Hashable, fetch: Fetch[T], period: float = LISTING_SECONDS
+    ) -> T:
+        """With every command that the viewer may see. Administrators all see the same."""
+        if self._welcome["admin"]:
+            return await self.fetch(("admin", key), partial(fetch, self._own_api), period)
+        if self._welcome["proved"]:
+            return await self.fetch_as_caller(key, fetch, period)
+        return await self.fetch(key, partial(fetch, self.api), period)
+
+    async def rows(
+        self,
+        key: Hashable,
+        fetch: Callable[[ChooserApi, str | None], Coroutine[Any, Any, list[Message]]],
+        name: str,
+        period: float = LISTING_SECONDS,
+    ) -> list[Message]:
+        """Like `fetch_in_full`, but cheaper: the shared rows, with the viewer's own put in.
+
+        `fetch` may leave out the rows of all but the user that it is given. The column `name`
+        tells one user's rows apart.
+        """
+        if self._welcome["admin"]:
+            return await self.fetch_in_full(key, lambda api: fetch(api, None), period)
+        rows = await self.fetch(key, partial(fetch, self.api, None), period)
+        user = self._welcome["user"]
+        if not (self._welcome["proved"] and any(row["user"] == user for row in rows)):
+            return rows
+        own = await self.fetch_as_caller(("own", key), lambda api: fetch(api, user), period)
+        by_name = {row[name]: row for row in own if row["user"] == user}
+        return [by_name.get(row[name], row) if row["user"] == user else row for row in rows]
+
     async def optional(self, part: Coroutine[Any, Any, list[T]]) -> list[T]:
         """Fetch a part that a page can do without. If it is refused, warn and give no rows."""
         try:
@@ -67,7 +114,7 @@ class Look:
         return self._feeds.hosts
 
     async def jobs(self) -> list[Message]:
-        return await self.fetch("ps", self.api.ps)
+        return await self.rows("ps", lambda api, user: api.ps(user=user), "id")
 
     async def reservations(self) -> list[Message]:
         return await self.fetch("reservations", self.api.reservations)

@@ -81,8 +81,8 @@ _OTHER_KEYS = {
 }
 _ERRORS = {
     "400": "a bad value, which `field` names where it can",
-    "401": "no token, or one that is unknown or revoked",
-    "403": "the token's user may not do this",
+    "401": "no token, or one that is unknown, expired or revoked",
+    "403": "the caller may not do this, or has not proved who they are",
     "404": "no such host, hold, job or reservation",
     "409": "refused, or no host is free now",
     "422": "no host could ever satisfy the request",
@@ -179,7 +179,7 @@ def describe() -> Schema:
             method.lower(): _operation(one, path, schemas) for method, one in endpoints.items()
         }
     user = {"name": USER_HEADER, "in": "header", "schema": {"type": "string"}}
-    user["description"] = "the caller's name, with a shared token or with none"
+    user["description"] = "the caller's name, where the chooser believes a stated one"
     return {
         "openapi": "3.1.0",
         "info": {"title": "schedload", "version": __version__},

@@ -59,6 +59,7 @@ def test_each_change_is_refused_with_no_token_a_revoked_one_and_another_users(id
             (revoked, None, 401),
             (secure.tokens["reporter"], None, 401),
             (secure.tokens["client"], "ci", 401),
+            (secure.tokens["client"], None, 403),
             (qa, name, 403),
         ]:
             answer = site.ask(method, path, body, token=token, user=user, status=status)
@@ -74,14 +75,15 @@ def test_each_change_is_refused_with_no_token_a_revoked_one_and_another_users(id
         token = shop.tokens["admin"] if path == "drains" else ci
         assert site.ask(method, path, body, token=token).is_success, path
 
-    # A stated name cannot end a running job, and rweb does not log in to do it.
+    # A stated name cannot end a running job, though a reporter vouches for rweb's account.
     site.ask(
         "DELETE", f"reservations/{site.json('reservations')[0]['id']}", token=shop.tokens["admin"]
     )
-    shared = shop.detach("--", *gated("shared"), env={"LOGNAME": "eval"})
-    started("shared")
-    path, token = f"jobs/{shared}/cancel", secure.tokens["client"]
-    assert "rschedule cancel" in site.ask("POST", path, token=token, user="eval", status=403).text
+    vouched = shop.detach("--", *gated("vouched"))
+    started("vouched")
+    for user in (None, site.json("ps")[0]["user"]):
+        path = f"jobs/{vouched}/cancel"
+        site.ask("POST", path, token=secure.tokens["client"], user=user, status=403)
     assert shop.states() == ["running"]
     assert not [token for token in (ci, qa, revoked) if token in site.daemon.log]
 
@@ -99,8 +101,6 @@ def test_looking_needs_a_token_by_default_and_a_cookie_stands_for_one(secure):
     assert {site.ask("GET", path, token=token).status_code for path in paths} == {200}
     assert statuses() == {401}
     assert site.ask("POST", "explain", {}, status=401).headers["WWW-Authenticate"] == "Bearer"
-    shared = {"token": secure.tokens["client"]}
-    assert site.ask("POST", "/live/sign-in", shared, status=400).json()["field"] == "user"
     assert site.ask("POST", "/live/sign-in", {"token": "x"}, status=401).json()["field"] == "token"
 
     cookie = site.ask("POST", "/live/sign-in", {"token": f' "{token}"\n'}).headers["Set-Cookie"]
@@ -111,9 +111,6 @@ def test_looking_needs_a_token_by_default_and_a_cookie_stands_for_one(secure):
     assert [hold["user"] for hold in site.json("holds")] == ["ci"]
     site.ask("POST", "/live/sign-out")
     site.ask("GET", "hosts", headers={"Cookie": cookie.partition(";")[0]}, status=401)
-
-    site.ask("POST", "holds", {}, **shared, status=201)
-    assert site.json("holds", **shared)[-1]["user"] == "nobody"
 
 
 def test_other_origins_and_foreign_hosts_are_refused(farm):

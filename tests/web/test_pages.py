@@ -11,8 +11,9 @@ import pytest
 
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, gated, started
+from tests.secure import Secure
 from tests.web.conftest import HERE
-from tests.web.site import Site, chromium
+from tests.web.site import Site, chromium, link_for
 
 pytestmark = pytest.mark.slow(needs="chromium")
 
@@ -55,7 +56,7 @@ def follow(page, name):
 
 def sign_in(page, shop, user):
     if token := shop.tokens[user]:
-        page.get_by_label("Token", exact=True).fill(token)
+        page.get_by_label("Link or token").fill(token)
     else:
         page.get_by_title("Change your name").click()
         page.get_by_label("User name").fill(user)
@@ -217,7 +218,7 @@ def test_every_page(shop, page):
     waiting = shop.submit("qa", *SEAT, "--", "sh", "-c", "exit 3")
     page.goto(site.url)
     if shop.tokens["ci"]:
-        page.get_by_label("Token", exact=True).fill("mistyped")
+        page.get_by_label("Link or token").fill("mistyped")
         page.keyboard.press("Enter")
         expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
     sign_in(page, shop, "ci")
@@ -329,3 +330,46 @@ def test_an_empty_farm_a_lost_chooser_a_guest_and_a_revoked_token(secure, page):
     expect(page.locator("td.name")).to_have_text(["a"])
     site.daemon.freeze()
     check_stale_until(site.daemon.thaw, "The figures below are from")
+
+
+def test_a_link_signs_in_once_and_leaves_no_trace(secure, page):
+    cluster, token, addresses = secure.cluster, secure.slcreds("add", "ci"), []
+    site, account = Site(cluster), page.locator(".account")
+    page.on("request", lambda request: addresses.append(request.url + str(request.headers)))
+
+    def history():
+        entries = page.context.new_cdp_session(page).send("Page.getNavigationHistory")["entries"]
+        return [entry["url"] for entry in entries]
+
+    page.goto(link := link_for(site, cluster, token))
+    expect(account).to_contain_text("ci")
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.locator("pre")).to_have_text(f"rschedule login --web {site.url}")
+
+    # A used link, in the tab that shows the site, and in a new one.
+    for _ in range(2):
+        page.goto(link)
+        expect(page.get_by_role("alert")).to_contain_text("has been used")
+        assert page.url == f"{site.url}/" and not [url for url in history() if "link" in url]
+        page.goto("about:blank")
+
+    page.goto(f"{site.url}/jobs")
+    page.get_by_label("Link or token").fill(secure.tokens["client"])
+    page.keyboard.press("Enter")
+    expect(page.locator(".banner")).to_contain_text("may only look")
+    page.get_by_role("button", name="Sign in").click()
+    page.keyboard.type(link_for(site, cluster, token) + "\n")
+    expect(account).to_contain_text("ci")
+    page.goto(link_for(site, cluster, secure.tokens["admin"]).replace("/#", "/jobs#"))
+    expect(account).to_contain_text("admin")
+    assert not [address for address in addresses if "slt_" in address]
+
+
+def test_the_form_asks_for_a_name_where_stated_ones_are_trusted(cluster, page):
+    secure = Secure(cluster, settings={"trust_stated_names": True})
+    page.goto(Site(cluster).url)
+    page.get_by_label("Link or token").fill(secure.tokens["client"])
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("User name")).to_be_focused()
+    page.keyboard.type("ci\n")
+    expect(page.locator(".account")).to_contain_text("ci")

@@ -1,9 +1,8 @@
-// Asking before a change, making it, and saying what came of it. Signing in is one too.
+// Asking before a change, making it, and saying what came of it.
 
 import { h, render } from "./dom.js";
 import { request } from "./server.js";
 import { poll, redraw, state } from "./state.js";
-import { field, formError, formValues, showFault } from "./forms.js";
 
 const dialog = document.querySelector("dialog");
 
@@ -53,30 +52,16 @@ export function confirmButton({ label, what, detail, method, path, done }) {
   return h("button.small", { onclick, "aria-label": `${label} ${what}` }, label);
 }
 
-export function signInForm(onDone = () => {}) {
-  const needsToken = state.viewer?.credentials ?? true;
-  const error = state.own.signInError;
-  async function submit(event) {
-    event.preventDefault();
-    const form = event.target;
-    state.own.signInError = (await request("POST", "/live/sign-in", formValues(form))).error;
-    if (!state.own.signInError) onDone();
-    await poll();
-    showFault(form);
+// A command, with a button that copies it.
+export function copyable(command) {
+  async function copy({ target }) {
+    try {
+      await navigator.clipboard.writeText(command);
+      notify("Copied.");
+    } catch {
+      getSelection().selectAllChildren(target.previousSibling);
+      notify("The browser would not copy it. It is selected: press Ctrl-C.", true);
+    }
   }
-  return h("form.card.narrow", { key: "sign-in", onsubmit: submit, novalidate: true },
-    h("h1", needsToken ? "Sign in" : "Your name"),
-    needsToken
-      ? h("p", "Use the token in your client.yaml, or ask an administrator for one.")
-      : h("p", "This farm needs no sign-in. Your name goes on what you book."),
-    needsToken && field("Token", "token", error, { type: "password", autocomplete: "current-password" }),
-    field(needsToken ? "User name, only for a shared token" : "User name", "user", error,
-      { autocomplete: "username" }),
-    formError(error, ["token", "user"]),
-    h("button.primary", needsToken ? "Sign in" : "Use this name"));
-}
-
-export async function signOut() {
-  await request("POST", "/live/sign-out");
-  poll();
+  return h("div.copy", h("pre", command), h("button", { type: "button", onclick: copy }, "Copy"));
 }

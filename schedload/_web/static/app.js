@@ -1,6 +1,5 @@
 // The frame around every page: the links, who is looking, and whether the figures are live.
 
-import { signInForm, signOut } from "./actions.js";
 import { h, render } from "./dom.js";
 import { duration, exactClock } from "./format.js";
 import farm from "./pages/farm.js";
@@ -10,7 +9,8 @@ import jobs from "./pages/jobs.js";
 import reservations from "./pages/reservations.js";
 import usage from "./pages/usage.js";
 import where from "./pages/where.js";
-import { go, isStale, redraw, start, state } from "./state.js";
+import { hasLink, setSigningIn, showRefusal, signInForm, signOut, spendLink } from "./sign_in.js";
+import { go, isStale, poll, redraw, start, state } from "./state.js";
 
 // A page has a `title`, the route of its data (`live`) and the milliseconds between polls
 // (`every`). Its `head` is drawn at once, and its `body` when there is data.
@@ -31,18 +31,14 @@ function findPage(path) {
   return { page: host, name: new URLSearchParams(`name=${path.slice(7)}`).get("name") };
 }
 
-function setSigningIn(isOn) {
-  state.own.isSigningIn = isOn;
-  redraw();
-  document.querySelector(isOn ? "form.narrow input" : "main").focus();
-}
-
 function account() {
-  const { user, credentials, signed_in: isSignedIn } = state.viewer;
+  const { user, admin, credentials, signed_in: isSignedIn } = state.viewer;
   const toggle = () => setSigningIn(!state.own.isSigningIn);
-  if (!credentials) return h("button.plain", { onclick: toggle, title: "Change your name" }, user ?? "Name");
-  if (!isSignedIn) return h("button.small", { onclick: toggle }, "Sign in");
-  return [h("span.user", user), h("button.small", { onclick: signOut }, "Sign out")];
+  if (!credentials && admin) return h("button.plain", { onclick: toggle, title: "Change your name" }, user);
+  return [
+    user ? h("span.user", user) : credentials && h("button.small", { onclick: toggle }, "Sign in"),
+    credentials && isSignedIn && h("button.small", { onclick: signOut }, "Sign out"),
+  ];
 }
 
 function pulse() {
@@ -70,10 +66,10 @@ function content() {
   const isSigningIn = Boolean(error?.status === 401 || state.own.isSigningIn);
   // It is hidden and not removed, so that its form keeps what was typed.
   const head = h("div.head", { key: page.live, hidden: isSigningIn }, page.head(state));
-  if (isSigningIn) return [signInForm(() => setSigningIn(false)), head];
+  if (isSigningIn) return [signInForm(), head];
   return [
     banner(),
-    state.warnings.map((text) => h("p.banner.mild", text)),
+    [state.viewer?.advice, ...state.warnings].filter(Boolean).map((text) => h("p.banner.mild", text)),
     head,
     data ? h("div.body", { key: `${page.live} body`, class: isStale() && "stale" }, page.body(state))
       : !error && h("p.empty", "Loading…"),
@@ -120,4 +116,13 @@ addEventListener("keydown", (event) => {
   }
 });
 
+// A link that is opened in a tab which already shows the site does not load the page again.
+addEventListener("hashchange", async () => {
+  if (!hasLink()) return;
+  showRefusal(await spendLink());
+  poll();
+});
+
+const refusal = hasLink() && (await spendLink());
 start(findPage, draw);
+showRefusal(refusal || null);

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from schedload._client.api import ChooserApi
 from schedload._model.fields import unit_of
 from schedload._model.units import DAY
 from schedload._web.host_table import summarise
@@ -29,7 +30,10 @@ async def host(look: Look) -> dict[str, Any]:
     name = fields["hostname"]
     since = look.query.get("since", "1d")
     jobs, bookings = await look.jobs(), await look.reservations()
-    busiest = partial(api.processes, {"host": name}, _MOST_PROCESSES)
+
+    async def busiest(api: ChooserApi, user: str | None) -> list[Any]:
+        return await api.processes({"host": name}, _MOST_PROCESSES)
+
     has_gpus = fields.get("gpus") and not fields.get("down")
     gpus = await look.fetch(("gpus", name), partial(api.gpus, host=name)) if has_gpus else []
     return {
@@ -40,6 +44,6 @@ async def host(look: Look) -> dict[str, Any]:
         "ended": first(await look.optional(latest_ended(look, DAY, _MOST_ENDED, host=name))),
         "reservations": [row for row in bookings if row["hostname"] == name],
         "gpus": gpus,
-        "processes": await look.fetch(("processes", name), busiest, _PROCESSES_SECONDS),
+        "processes": await look.rows(("processes", name), busiest, "pid", _PROCESSES_SECONDS),
         "series": await look.optional(spans(look, since, None, "host", name, in_steps=True)),
     }

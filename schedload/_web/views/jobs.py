@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
+from schedload._client.api import ChooserApi
 from schedload._client.history import Row, read_history
 from schedload._model.units import MINUTE, parse_duration
 from schedload._web.inputs import reading
@@ -29,10 +29,10 @@ async def latest_ended(look: Look, seconds: float, most: int, host: str | None =
     """Newest first. A busy farm's day has too many to read, so this looks back in stages."""
     user, only_failed = look.query.get("user") or None, bool(look.query.get("failed"))
 
-    async def fetch() -> list[Row]:
+    async def fetch(api: ChooserApi, whose: str | None = None) -> list[Row]:
         span = min(seconds, 5 * MINUTE)
         while True:
-            rows = await read_history(look.api, span, None, user=user, host=host)
+            rows = await read_history(api, span, None, user=whose or user, host=host)
             rows = [row for row in rows if not (only_failed and row["status"] == 0)]
             rows = [row for row in rows if _is_wanted(look, row)]
             if len(rows) >= most or span >= seconds:
@@ -40,17 +40,23 @@ async def latest_ended(look: Look, seconds: float, most: int, host: str | None =
             span = min(seconds, 8 * span)
 
     key = "history", seconds, most, host, user, only_failed, look.query.get("q")
-    return await look.fetch(key, fetch, _HISTORY_SECONDS)
+    if look.query.get("q"):  # A search may be for an argument, which the shared rows lack.
+        return await look.fetch_in_full(key, fetch, _HISTORY_SECONDS)
+    return await look.rows(key, fetch, "id", _HISTORY_SECONDS)
+
+
+async def _holds_with_no_job(api: ChooserApi, user: str | None) -> list[Row]:
+    listing = await api.listing("holds", {}, limit=_MOST_HOLDS, reasons=True)
+    return [hold for hold in listing["rows"] if not hold.get("jobs")]
 
 
 async def view(look: Look) -> dict[str, Any]:
     with reading("since"):
         seconds = parse_duration(look.query.get("since", "1d"), "since")
     jobs = [job for job in await look.jobs() if _is_wanted(look, job)]
-    listing = await look.fetch(
-        "holds", partial(look.api.listing, "holds", {}, limit=_MOST_HOLDS, reasons=True)
-    )
-    holds = [one for one in listing["rows"] if not one.get("jobs") and _is_wanted(look, one)]
+    holds = [
+        one for one in await look.rows("holds", _holds_with_no_job, "key") if _is_wanted(look, one)
+    ]
     ended = await look.optional(latest_ended(look, seconds, MOST_ROWS + 1))
     return {
         "waiting": first([job for job in jobs if job["state"] == "waiting"]),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import shlex
-from functools import partial
 from typing import Any
 
 from schedload._cli.call import Call
@@ -57,13 +56,16 @@ async def view(look: Look) -> dict[str, Any]:
     request = call.request() | {"allow_none": True, "favor_host": None}
     sized = call.selection(row.name for row in keywords.TABLE if row.capacity)
     limit = {"time_limit": call.values.get("timeout")}
-    explain = partial(look.api.consider, "explain", request | limit)
-    key = look.caller.identity, *typed  # Limits and reservations make it differ by user.
+    # Limits and reservations make the answers differ by user.
     try:
-        explanation = (await look.fetch(("explain", *key), explain))["explanation"]
-        fits = 0
+        answer = await look.fetch_as_caller(
+            ("explain", *typed), lambda api: api.consider("explain", request | limit)
+        )
+        explanation, fits = answer["explanation"], 0
         if explanation["outcome"] == "chosen":
-            fits = await look.fetch(("capacity", *key), partial(look.api.capacity, **sized))
+            fits = await look.fetch_as_caller(
+                ("capacity", *typed), lambda api: api.capacity(**sized)
+            )
     except (UsageError, NoMatchError) as error:
         if row := keywords.PUBLIC.get(error.fields.get("keyword", "")):
             error.fields["field"] = row.flag

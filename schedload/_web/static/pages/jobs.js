@@ -36,7 +36,7 @@ function result(job) {
   return [badge(words, job.cancelled_by ? "drained" : "failed"), job.message && h("small", job.message)];
 }
 
-const JOB = { title: "Job", kind: "wrap main", cell: (job) => [h("code.command", { title: job.command }, job.command), h("small", job.id)] };
+const JOB = { title: "Job", kind: "wrap main", cell: (job) => [h("code.command", { title: job.command }, job.command), h("small", [job.id, job.comment].filter(Boolean).join(" · "))] };
 const USER = { title: "User", cell: (job) => h("a", { href: url("/jobs", { user: job.user }) }, job.user) };
 const HOSTS = { title: "Host", cell: (job) => hostLinks(job.hostnames) };
 const ASKED = { title: "Asked for", cell: asked };
@@ -56,7 +56,7 @@ const ENDED = [
   { title: "Used", cell: (job) => used(job.elapsed && job.cpu_time !== null ? job.cpu_time / job.elapsed : null, job.peak_mem) },
   timed("Waited", "waited"), timed("Ran", "elapsed"), { title: "Ended", cell: (job) => time(job.ended) },
 ];
-const HOLD = { title: "Hold", kind: "wrap main", cell: (hold) => [hold.comment, h("small", hold.key)] };
+const HOLD = { title: "Hold", kind: "wrap main", cell: (hold) => [hold.comment || hold.command, h("small", hold.key)] };
 const HOLDS = [HOLD, USER, HOSTS, { title: "Load", kind: "number", cell: (hold) => number(hold.load) }, timed("Age", "age")];
 const WAITING_HOLDS = [PLACE, HOLD, USER, REASON, timed("Waited", "waited")];
 

@@ -1,11 +1,11 @@
 // "Where would this run?": a request, its explanation, and the command.
 
-import { notify } from "../actions.js";
+import { copyable } from "../actions.js";
 import { h } from "../dom.js";
 import { counted, number } from "../format.js";
 import { field, formError, formValues, showFault } from "../forms.js";
 import { url } from "../server.js";
-import { go, poll, state } from "../state.js";
+import { go, poll } from "../state.js";
 import { bar, hostLink, hostLinks, section } from "../widgets.js";
 
 const FIELDS = [
@@ -59,16 +59,6 @@ function reasons({ hosts, remaining, conditions, nearest, winner, runner_up: sec
   ];
 }
 
-async function copy() {
-  try {
-    await navigator.clipboard.writeText(state.data.command);
-    notify("Copied.");
-  } catch {
-    getSelection().selectAllChildren(document.querySelector("pre"));
-    notify("The browser would not copy it. It is selected: press Ctrl-C.", true);
-  }
-}
-
 export default {
   title: "Where would this run?",
   live: "/live/where",
@@ -77,6 +67,6 @@ export default {
   head: (current) => [h("h1", "Where would this run?"), form(current)],
   body: ({ data }) => [
     section("Answer", "nothing is started or held", verdict(data), reasons(data.explanation)),
-    section("Command", null, h("div.copy", h("pre", data.command), h("button", { onclick: copy }, "Copy"))),
+    section("Command", null, copyable(data.command)),
   ],
 };
