@@ -40,13 +40,14 @@ async def release_hold(call: Call) -> Release:
     return {"released": answer["released"], "jobs": answer.get("jobs", [])}
 
 
-def _with_times(body: dict[str, Any]) -> dict[str, Any]:
+async def _with_times(changes: Changes, body: dict[str, Any]) -> dict[str, Any]:
     """The library's keywords for a body. Each time is read alone, so that an error can name it."""
     given = dict(body)
+    now = await changes.now() if body.keys() & {"from", "until"} else None
     with reading("from"):
-        start, _ = parse_period(given.pop("from", None), None, ("from", "until"))
+        start, _ = parse_period(given.pop("from", None), None, ("from", "until"), now=now)
     with reading("until"):
-        _, until = parse_period(start, given.get("until"), ("from", "until"))
+        _, until = parse_period(start, given.get("until"), ("from", "until"), now=now)
     return given | {"start": start, "until": until}
 
 
@@ -73,14 +74,14 @@ async def reserve(call: Call) -> list[Message]:
     if not call.given("host", "count", *RESERVE_SELECTION):
         raise UsageError("name a host, or give classes, match, pool or count", field="host")
     with _reporting(call) as changes:
-        return await changes.reserve(**_with_times(call.values))
+        return await changes.reserve(**await _with_times(changes, call.values))
 
 
 async def drain(call: Call) -> list[Message]:
     if "host" not in call.values:
         raise UsageError("name a host", field="host")
     with _reporting(call) as changes:
-        return await changes.drain(**_with_times(call.values))
+        return await changes.drain(**await _with_times(changes, call.values))
 
 
 async def release_booking(call: Call) -> None:
