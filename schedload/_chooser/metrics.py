@@ -17,6 +17,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from schedload._chooser.config import MetricsSettings
+from schedload._chooser.privacy import shown_app
 from schedload._chooser.service import Service
 from schedload._chooser.startup import listening_error
 from schedload._core.features.track_records.rows import health_rows
@@ -93,7 +94,8 @@ class Metrics(Collector):
             yield
         states["gone"] = len(farm.table.names) - len(load)
         health = yield from collect(health_rows(farm, troubled_only=True), 5)
-        used, troubled = farm.resources.counters_held(), Tally(row["app"] for row in health if row)
+        used = farm.resources.counters_held()
+        troubled = Tally(shown_app(row["app"]) for row in health if row)
         pools: Any = yield from listings.pool_rows()
         accounts: Any = (yield from listings.share_rows(now)) if farm.policy.accounts else []
         gauges: list[_Gauge] = [

@@ -9,17 +9,24 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import msgpack
 
 from schedload._core.request import is_own_name
-from schedload._model.command_lines import program_of_job, program_of_process, without_env_values
+from schedload._model.command_lines import (
+    may_have_env,
+    program_of_job,
+    program_of_process,
+    without_env_values,
+)
 from schedload._wire import Message
 
 # It is given a user, and says whether the reader may see the arguments of that user's commands.
 Sees = Callable[[str], bool]
+# No reader is this user, so whoever sees its commands sees everyone's.
+_NOBODY: Any = None
 
 # The keys under which a row holds other rows: one, a list of them, or a packed list.
 NESTED = frozenset(("holds", "processes", "running", "reservation", "apps"))
@@ -52,10 +59,13 @@ def shown(row: Any, sees: Sees) -> Any:
     # A command that is the row's comment was written for others to read.
     if (text := row.get("command")) and text != row.get("comment"):
         is_process = row.get("pid") is not None
-        row = {**row, "command": _command(text, row.get("user"), sees, is_process=is_process)}
-    if (app := row.get("app")) and is_own_name(app) and not sees(""):
+        row = {
+            **row,
+            "command": _command(text, row.get("user", _NOBODY), sees, is_process=is_process),
+        }
+    if (app := row.get("app")) and is_own_name(app) and not sees(_NOBODY):
         row = {**row, "app": shown_app(app)}
-    elif row.get("kind") == "app" and not sees(""):
+    elif row.get("kind") == "app" and not sees(_NOBODY):
         row = {**row, "name": shown_app(row["name"])}
     return row if NESTED.isdisjoint(row) else _with_nested_shown(row, sees)
 
@@ -65,21 +75,43 @@ def _with_nested_shown(row: Message, sees: Sees) -> Message:
     for key in NESTED.intersection(row):
         if type(inner := row[key]) is list:
             row[key] = [shown(one, sees) for one in inner]
-        elif inner and type(inner) is bytes:
-            row[key] = msgpack.packb([shown(one, sees) for one in msgpack.unpackb(inner)])
+        elif inner and isinstance(inner, bytes):
+            row[key] = (inner if type(inner) is PackedRows else PackedRows(inner)).shown(sees)
         else:
             row[key] = shown(inner, sees)
     return row
 
 
+class PackedRows(bytes):
+    """A host's processes in msgpack. Most readers own none, and share one filtered copy."""
+
+    def shown(self, sees: Sees) -> bytes:
+        if not sees(_NOBODY):
+            users, for_others = self._users_and_copy
+            if not any(map(sees, users)):
+                return for_others
+        elif not may_have_env(self.decode("latin-1")):
+            return self
+        return bytes(msgpack.packb([shown(row, sees) for row in msgpack.unpackb(self)]))
+
+    @cached_property
+    def _users_and_copy(self) -> tuple[tuple[str, ...], bytes]:
+        rows = msgpack.unpackb(self)
+        for row in rows:
+            row["command"] = program_of_process(row["command"])
+        return tuple({row["user"] for row in rows}), msgpack.packb(rows)
+
+
 def shown_page(page: str, sees: Sees) -> str:
     """The same for a page of the history, which is JSON. Decoding it all would take too long."""
+    if sees(_NOBODY) and not may_have_env(page):
+        return page
 
     @cache
-    def user_in(text: str) -> str:
+    def user_in(text: str) -> Any:
         """A command that does not come straight after its user counts as nobody's."""
         found = _JSON_USER.fullmatch(text)
-        return json.loads(found[1]) if found else ""
+        return json.loads(found[1]) if found else _NOBODY
 
     def command(before: str, text: str) -> str:
         user = user_in(before.rpartition('"user"')[2])

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgpack
 
+from schedload._chooser.privacy import PackedRows
 from schedload._core.hosts.gpus import DeviceProcess
 from schedload._core.hosts.membership import Report
 from schedload._core.hosts.state import JobSocket, Topology
@@ -124,7 +125,7 @@ def packed_processes(processes: object) -> bytes:
     if not isinstance(processes, list) or len(processes) > MAX_PROCESSES:
         raise UsageError(f"processes must be a list of at most {MAX_PROCESSES}")
     rows = [_BLANK_PROCESS | keywords.read_keywords(process, _PROCESS) for process in processes]
-    return bytes(msgpack.packb(rows)) if rows else b""
+    return PackedRows(msgpack.packb(rows)) if rows else b""
 
 
 def read_topology(sockets: Any) -> Topology:

@@ -18,6 +18,7 @@ import psutil
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._config.settings import Connection
+from schedload._model.command_lines import program_of_process
 from schedload._model.errors import Error, RefusedError
 from schedload._model.text import MAX_TEXT
 
@@ -61,7 +62,8 @@ def _main() -> None:
     os.chdir("/")
     try:
         process = psutil.Process(request["fixed_pid"])
-        hold = block(api.hold(request | {"comment": process.name()[:MAX_TEXT]}))
+        comment = program_of_process(process.name())[:MAX_TEXT]
+        hold = block(api.hold(request | {"comment": comment}))
     except psutil.Error:
         _answer(RefusedError(f"there is no process {request['fixed_pid']} here"))
     except Error as error:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.starting import End
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, Job, RunnerLeft, StartError
+from schedload._model.command_lines import program_of_process
 from schedload._model.endings import CANCELLED, INTERRUPTED, UNSTARTED, Ending
 from schedload._model.errors import NoMatchError, RefusedError, UnavailableError
 from schedload._model.units import FOREVER
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 # If a job fails to start this often, the cause is probably not the hosts.
 MAX_FAILED_STARTS = 10
-_COMMENT_LENGTH = 200
 _PROGRAM_LENGTH = 60
 
 
@@ -79,11 +79,13 @@ class Actions(Protocol):
     def conclude(self, attempt: Attempt) -> None: ...
 
 
-def job_request(given: dict[str, Any], command: str, program: str) -> dict[str, Any]:
+def job_request(given: dict[str, Any], program: str) -> dict[str, Any]:
     """The keywords for every try at a job."""
-    defaults = {"allow_none": True, "comment": command[:_COMMENT_LENGTH]}
-    name = os.path.basename(program)[:_PROGRAM_LENGTH] or None
-    return defaults | {"program": name} | given | {"real": True, "job": os.urandom(8).hex()}
+    # Everybody can read the name, and by mistake `program` may be a whole command.
+    if (first := program_of_process(program)) != program and not os.path.isfile(program):
+        program = first
+    defaults = {"allow_none": True, "program": os.path.basename(program)[:_PROGRAM_LENGTH] or None}
+    return defaults | given | {"real": True, "job": os.urandom(8).hex()}
 
 
 class Task:

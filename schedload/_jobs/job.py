@@ -15,6 +15,7 @@ from schedload._client.owned_hold import OwnedHold
 from schedload._jobs import environment
 from schedload._jobs.wrapper import frames
 from schedload._jobs.wrapper.context import matching, platform
+from schedload._model.command_lines import words_without_env_values
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief, format_duration, parse_duration, parse_time_limit
@@ -243,7 +244,7 @@ def command_and_argv(words: Sequence[str]) -> tuple[str, list[bytes]]:
     if not words or not words[0]:
         raise UsageError("the command to run is empty")
     check_words(words)
-    return shlex.join(words)[:MAX_TEXT], list(map(os.fsencode, words))
+    return shlex.join(words_without_env_values(words))[:MAX_TEXT], list(map(os.fsencode, words))
 
 
 def window_frame(window: os.terminal_size) -> bytes:

@@ -44,9 +44,13 @@ def program_of_job(command: str) -> str:
     return (found[1] or "") + found[2] if found else command and UNKNOWN_PROGRAM
 
 
+def may_have_env(text: str) -> bool:
+    return "-env" in text.lower()
+
+
 def without_env_values(text: str) -> str:
     """Write `--env NAME=VALUE` as `--env NAME=...`, wherever it stands in the text."""
-    if "-env" not in text.lower():
+    if not may_have_env(text):
         return text
     text = _PLAIN_ENV_SETTING.sub(rf"\1{_LEFT_OUT}", text)
     return _ENV_SETTING.sub(

@@ -46,6 +46,10 @@ def _held_on(hold: Row) -> str:
     return ",".join(dict.fromkeys(hold["hostnames"]))
 
 
+def _comment(hold: Row) -> str:
+    return str(hold["comment"] or hold["command"])
+
+
 def _job_ids(hold: Row) -> str:
     return ",".join(hold.get("jobs", ()))
 
@@ -122,7 +126,7 @@ _HOLDS = [
     text_column("APP", "app", 10, optional=1),
     text_column("FROM", "user_host", 16, optional=5),
     text_column("KEY", "key", 16, optional=3),
-    text_column("COMMENT", "comment", 20),
+    text_column("COMMENT", _comment, 20),
 ]
 _WAITERS = [
     number_column("#", "place", 3)._replace(descending=False),
@@ -134,7 +138,7 @@ _WAITERS = [
     text_column("APP", "app", 10, optional=1),
     text_column("FROM", "user_host", 16, optional=4),
     text_column("KEY", "key", 16, optional=3),
-    text_column("COMMENT", "comment", 20),
+    text_column("COMMENT", _comment, 20),
 ]
 _POOLS = [
     text_column("POOL", "indented", 24)._replace(sort_key=lambda pool: 0),

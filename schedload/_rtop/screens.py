@@ -80,7 +80,7 @@ def _rating(host: Host, explanation: Explanation) -> Iterator[RenderableType]:
 def _hold(hold: Row) -> Text:
     age = format_duration(hold["age"])
     words = [*hold.get("jobs", ()), hold["user"], f"load {hold['load']:g} for {age}"]
-    return plain("  ".join([*words, hold["comment"] or hold["key"]]))
+    return plain("  ".join([*words, hold["comment"] or hold["command"] or hold["key"]]))
 
 
 def _process(process: Row) -> Text:

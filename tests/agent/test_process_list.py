@@ -95,3 +95,21 @@ def test_a_long_list_keeps_fixed_loads_and_the_busiest(linux, scan, monkeypatch)
     linux.run(10)
     rows = scan({linux.read(fixed).key: FixedLoad(1, "")})
     assert rows.keys() == {fixed.pid, *(process.pid for process in busy[6:])}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "command"),
+    [
+        (b"rschedule\0batch\0--env\0KEY=a b\0jobs\0", "rschedule batch --env KEY=... jobs"),
+        (b"sh\0-c\0rschedule run --env='KEY=a b' -- x\0", "sh -c rschedule run --env='KEY=..."),
+        (b"x\0--env=KEY=" + b"a " * 9000 + b"\0y\0", "x --env=KEY=... y"),
+        (b"\0secret\0", "sim secret"),
+        (b"", "sim"),
+    ],
+    ids=["env", "env-in-a-script", "long-env", "no-name", "no-arguments"],
+)
+def test_a_command_starts_with_a_program_and_has_no_value_of_env(linux, scan, arguments, command):
+    busy = linux.start(busy=1)
+    linux.run(2)
+    linux.write(f"proc/{busy.pid}/cmdline", arguments)
+    assert scan()[busy.pid]["command"] == command

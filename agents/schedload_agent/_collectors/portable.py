@@ -52,11 +52,11 @@ class PortableProcessTable(ProcessTable):
         except psutil.Error:
             return None
 
-    def arguments(self, pid: int) -> bytes:
+    def arguments(self, pid: int) -> list[bytes]:
         try:
-            return os.fsencode(" ".join(psutil.Process(pid).cmdline()))
+            return list(map(os.fsencode, psutil.Process(pid).cmdline()))
         except psutil.Error:
-            return b""
+            return []
 
     def private_memory(self, process: Process) -> int:
         return process.resident

@@ -9,6 +9,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from schedload._model.command_lines import words_without_env_values
 from schedload._model.units import MB
 from schedload_agent._collectors.procfs import Process, ProcessKey, ProcessTable
 from schedload_agent._collectors.trees import FixedLoad
@@ -37,7 +38,11 @@ class _Baseline(NamedTuple):
 
 def command_line(table: ProcessTable, process: Process) -> str:
     """This may block on a stuck process."""
-    return (table.arguments(process.pid) or process.name)[:MAX_COMMAND].decode(errors="replace")
+    program, *arguments = table.arguments(process.pid)[:MAX_COMMAND] or [b""]
+    # With no name in front, the first argument would be shown to others as the program.
+    words = (word[:MAX_COMMAND] for word in (program.lstrip() or process.name, *arguments))
+    text = " ".join(words_without_env_values(word.decode(errors="replace") for word in words))
+    return text.rstrip()[:MAX_COMMAND]
 
 
 class ProcessLister:

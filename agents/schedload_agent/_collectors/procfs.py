@@ -137,9 +137,9 @@ class ProcessTable:
             return None
         return int(status[b"Uid"].split()[0])
 
-    def arguments(self, pid: int) -> bytes:
+    def arguments(self, pid: int) -> list[bytes]:
         """This blocks while the process is stuck on a dead mount."""
-        return read_file(f"{self._proc}/{pid}/cmdline").replace(b"\0", b" ").strip()
+        return read_file(f"{self._proc}/{pid}/cmdline").rstrip(b"\0").split(b"\0")
 
     def private_memory(self, process: Process) -> int:
         """Resident bytes less mapped files, which the kernel counts as available."""

@@ -11,6 +11,7 @@ import msgpack
 import trio
 
 from schedload._chooser.ops.pick import with_reasons
+from schedload._chooser.privacy import shown_page
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
 from schedload._chooser.storage.history_file import HistoryQuery
@@ -238,6 +239,8 @@ async def history(session: Session, given: Message, now: float) -> Message:
     while query:
         page, query = await service.history.page(query)
         if page != "[]":
-            await session.link.send({"op": "rows", "rows": [page]})
+            await session.link.send(
+                {"op": "rows", "rows": [shown_page(page, session.sees_commands_of)]}
+            )
         await session.keep_alive()
     return {"op": "ok", "problem": service.history.problem}

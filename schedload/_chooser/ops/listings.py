@@ -101,7 +101,7 @@ async def hosts(session: Session, given: Message, now: float) -> Message:
             for one in listings.down(selection, absent if is_update else None):
                 yield _down_row(service, one, given) if one else None
 
-    await session.send_rows(rows())
+    await session.send_rows(rows(), are_fields=given.get("form") != "layers")
     return {"op": "ok", "epoch": farm.epoch, "version": version, "update": is_update, "gone": gone}
 
 

@@ -25,6 +25,7 @@ from schedload._jobs.batch.precheck import check_possible
 from schedload._jobs.job import Context, Job, current_directory, parse_warning, read_timing, warn
 from schedload._jobs.single import own_dispatcher
 from schedload._jobs.wrapper.job_io import log_sum
+from schedload._model.command_lines import without_env_values
 from schedload._model.errors import UsageError
 from schedload._model.messages import EndedLog, EndedSubmission, Log
 from schedload._model.text import MAX_TEXT, counted
@@ -46,15 +47,15 @@ def _task(call: Call, line: Line, context: Context, shared: dict[str, Any]) -> L
     # The shell gets the file's own bytes, whatever the locale.
     command = line.command.encode(errors="surrogateescape")
     argv, for_bash = argv_and_line(command, os.fsencode(get("shell", "")).split())
-    shown = (f"{line.name}: {line.command}" if line.name else line.command)[:MAX_TEXT]
+    shown = without_env_values(f"{line.name}: {line.command}" if line.name else line.command)
     job_id = f"{shared['batch']}.{line.number}"
-    job = Job(job_id, shown, argv, context, timing, for_bash, is_logged=True)
+    job = Job(job_id, shown[:MAX_TEXT], argv, context, timing, for_bash, is_logged=True)
     if line.options.get("gpus") == 0:
         shared = {name: value for name, value in shared.items() if not name.startswith("gpu_")}
     request = shared | {key: value for key, value in line.options.items() if key not in _OF_THE_JOB}
     if "cpus" in line.options:
         request.pop("hold_load", None)
-    request = job_request(request, line.name or line.command, filename)
+    request = job_request(request, filename)
     return LineTask(line, job, request, call.values.get("retries", 0))
 
 

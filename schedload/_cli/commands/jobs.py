@@ -48,6 +48,10 @@ def _use_cells(rows: list[JobRow]) -> list[str | None]:
     ]
 
 
+def _command(row: Mapping[str, Any]) -> str:
+    return "  # ".join(filter(None, [row["command"], row.get("comment")]))
+
+
 def _why(row: JobRow) -> str:
     place = f"number {row['place']} in line: " if row["place"] else ""
     return f"{place}{row['reason']}"
@@ -63,7 +67,7 @@ def _job_line(row: JobRow) -> list[object]:
         _hosts(row["hostnames"]),
         *_use_cells([row]),
         _devices(row),
-        row["command"] if is_running else f"({_why(row)}) {row['command']}",
+        _command(row) if is_running else f"({_why(row)}) {_command(row)}",
     ]
 
 
@@ -153,7 +157,7 @@ def _ended_line(row: dict[str, Any]) -> list[object]:
         _beside(used, f"{row['cpus']:g}"),
         _beside(_size(row["peak_mem"]), _size(row["mem"])),
         _devices(row),
-        row["command"],
+        _command(row),
     ]
 
 

@@ -167,7 +167,7 @@ async def holds(call: Call) -> None:
                 "A" if row["state"] == "held" else "P",
                 format_duration(row["age"]),
                 ",".join(dict.fromkeys(row["hostnames"])),
-                row["comment"],
+                row["comment"] or row["command"],
                 row["key"],
             ]
             for row in rows

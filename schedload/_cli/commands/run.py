@@ -161,7 +161,7 @@ def shell(call: Call) -> int:
 def _run(call: Call, job: Job, how: Callable[[Call, Job, dict[str, Any]], int]) -> int:
     program = "shell" if job.is_interactive else os.fsdecode(job.argv[0])
     try:
-        return how(call, job, job_request(call.request(), job.command, program))
+        return how(call, job, job_request(call.request(), program))
     except BrokenPipeError:
         raise
     except OSError as error:  # As an Error it exits 125. Status 1 could be the job's own.

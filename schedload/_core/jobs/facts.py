@@ -6,6 +6,7 @@ from collections import Counter
 
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.request import Request
+from schedload._model.command_lines import command_and_comment
 from schedload._model.messages import HistoryRow, JobFacts
 
 
@@ -14,11 +15,12 @@ def asked_facts(request: Request, now: float) -> JobFacts:
     for part in request.parts:
         for name, amount in part.query.needs.host_use + part.query.needs.farm_use:
             use[name] += amount * part.slots
-    return {
+    command, comment = command_and_comment(request.options)
+    facts: JobFacts = {
         "id": request.job_id or "",
         "batch": request.options.get("batch"),
         "user": request.caller.user,
-        "command": request.options.get("command", ""),
+        "command": command,
         "app": request.named_app,
         "account": request.account,
         "hostnames": [],
@@ -28,6 +30,9 @@ def asked_facts(request: Request, now: float) -> JobFacts:
         "use": dict(use),
         "waited": max(0, now - request.since),
     }
+    if comment:
+        facts["comment"] = comment
+    return facts
 
 
 def held_facts(hold: Hold, slots: list[Slot]) -> JobFacts:

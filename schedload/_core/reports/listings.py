@@ -19,6 +19,7 @@ from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.request import Caller, Needs, Part, Query, Request, Selection
 from schedload._core.state import FarmState
 from schedload._core.work import Pace, Stream, Work
+from schedload._model.command_lines import command_and_comment
 from schedload._model.errors import NoMatchError, RefusedError, recast
 from schedload._model.fields import Fields
 from schedload._model.keywords import parse_host
@@ -30,13 +31,14 @@ _MOST_NAMED = 20
 
 
 def waiting_row(request: Request, key: str, now: float) -> HoldRow:
+    command, comment = command_and_comment(request.options)
     return {
         "key": key,
         "user": request.caller.user,
         "user_host": request.caller.host,
         "user_pid": request.caller.pid,
         "priority": request.priority,
-        "comment": request.comment,
+        "comment": comment,
         "account": request.account,
         "app": request.named_app,
         "owned": bool(request.session),
@@ -48,6 +50,7 @@ def waiting_row(request: Request, key: str, now: float) -> HoldRow:
         "age": now - request.since,
         "expires_in": None,
         "jobs": [request.job_id] if request.job_id else [],
+        "command": command,
     }
 
 
@@ -187,7 +190,7 @@ class Listings:
                 "pid": hold.request.fixed_pid,
                 "user": hold.user,
                 "state": "",
-                "command": hold.request.comment,
+                **dict.fromkeys(("command", "comment"), hold.request.comment),
                 "fixed_load": hold.slots[0].load,
                 "req_host": hold.request.caller.host,
                 "remote": True,

@@ -53,7 +53,7 @@ def _submission(api: ChooserApi, argv: Argv, given: Mapping[str, Any]) -> Submis
     if "wait" in asked:
         asked["wait"] = parse_wait(asked["wait"], "wait")
     command = Command(api, argv, **{name: given[name] for name in _COMMAND_KEYWORDS & given.keys()})
-    return Submission(command, job_request(asked, command.job.command, command.program))
+    return Submission(command, job_request(asked, command.program))
 
 
 def _likeness(value: object) -> object:

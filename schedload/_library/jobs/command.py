@@ -18,6 +18,7 @@ from schedload._jobs.job import (
 )
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._jobs.wrapper.frames import CHUNK
+from schedload._model.command_lines import program_of_job
 from schedload._model.errors import UsageError
 from schedload._system.ids import new_id
 
@@ -71,14 +72,17 @@ class Command:
         self.is_text = bool(text or encoding or errors)
         self.encoding, self.errors = encoding or locale.getpreferredencoding(False), errors
         words = [argv] if isinstance(argv, str | bytes | os.PathLike) else argv
-        self._words, self._has_shell = [os.fsdecode(word) for word in words], shell
+        texts = [os.fsdecode(word) for word in words]
+        first = texts[0] if texts else ""
+        # What its track record goes by.
+        self.program = program_of_job(first) if shell else first
         directory = os.fsdecode(cwd) if cwd else ""
         if not os.path.isabs(directory):
             directory = os.path.join(current_directory(), directory).rstrip("/") or "/"
         settings = {os.fsencode(name): os.fsencode(value) for name, value in (env or {}).items()}
         self.job = Job(
             new_id(),
-            *command_and_argv(["/bin/sh", "-c", *self._words] if shell else self._words),
+            *command_and_argv(["/bin/sh", "-c", *texts] if shell else texts),
             current_context(
                 api, ssh_command(api, ssh), directory, env_all=env_all, settings=settings
             ),
@@ -97,12 +101,6 @@ class Command:
         except BaseException:
             self.close()
             raise
-
-    @property
-    def program(self) -> str:
-        """What its track record goes by."""
-        words = self._words[0].split() if self._has_shell and self._words else self._words
-        return words[0] if words else ""
 
     @property
     def file_count(self) -> int:
