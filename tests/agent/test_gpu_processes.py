@@ -81,12 +81,12 @@ async def test_any_command_becomes_short_text(lister, spawn):
 async def test_a_hung_look_up_delays_only_the_user_and_command(lister, monkeypatch):
     answering, calls = threading.Event(), []
 
-    def user_name(uid):
+    def account_name(uid):
         calls.append(uid)
         answering.wait(PATIENCE)
         return "ann"
 
-    monkeypatch.setattr(gpu_processes, "user_name", user_name)
+    monkeypatch.setattr(gpu_processes, "account_name", account_name)
     monkeypatch.setattr(gpu_processes, "LOOK_UP_SECONDS", 0.01)
     rows = [{"gpu": 0, "pid": os.getpid()}]
     with trio.fail_after(PATIENCE):
@@ -97,5 +97,5 @@ async def test_a_hung_look_up_delays_only_the_user_and_command(lister, monkeypat
         answering.set()
         while "user" not in (await lister.describe(rows))[0]:
             pass
-    monkeypatch.setattr(gpu_processes, "user_name", None)
+    monkeypatch.setattr(gpu_processes, "account_name", None)
     assert (await lister.describe(rows))[0]["user"] == "ann"

@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
+from schedload._system.peers import account_name
 from schedload_agent._collectors.process_list import MAX_ROWS, command_line
 from schedload_agent._collectors.procfs import Process, ProcessKey, ProcessTable
-from schedload_agent._collectors.users import user_name
 from schedload_agent._collectors.worker_thread import WorkerThread
 
 # The GPUs' fields are delayed by up to this long. A slower look-up goes in a later report.
@@ -48,7 +48,7 @@ class GpuProcessLister:
 
     def _look_up(self, processes: list[Process]) -> None:
         """This may block on a stuck process or a directory server."""
-        name_of = cache(user_name)
+        name_of = cache(account_name)
         for process in processes:
             if (uid := self._table.uid(process.pid)) is not None:
                 command = command_line(self._table, process)

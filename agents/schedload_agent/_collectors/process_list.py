@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from schedload._model.command_lines import words_without_env_values
 from schedload._model.units import MB
+from schedload._system.peers import account_name
 from schedload_agent._collectors.procfs import Process, ProcessKey, ProcessTable
 from schedload_agent._collectors.trees import FixedLoad
-from schedload_agent._collectors.users import user_name
 
 NOTABLE_PCTCPU = 3
 MAX_ROWS = 200
@@ -65,7 +65,7 @@ class ProcessLister:
             pctcpu, key = self._pctcpu(process, now), process.key
             if pctcpu >= NOTABLE_PCTCPU or key in fixed or key in comments:
                 notable.append((key in fixed, key in comments, pctcpu, process))
-        name_of = cache(user_name)
+        name_of = cache(account_name)
 
         def described(chosen: Iterable[Process]) -> Iterator[tuple[ProcessKey, dict[str, Any]]]:
             for process in chosen:

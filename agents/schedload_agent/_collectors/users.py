@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-import pwd
-
 from schedload._model.errors import RefusedError
+from schedload._system.peers import account_name
 from schedload_agent._collectors.worker_thread import WorkerThread
 
 LOOK_UP_SECONDS = 3
-
-
-def user_name(uid: int) -> str:
-    """This may block."""
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
 
 
 class UserNames:
@@ -29,7 +20,7 @@ class UserNames:
         if uid in self._names:
             return self._names[uid]
         try:
-            name = await self._worker.call(lambda: user_name(uid), LOOK_UP_SECONDS)
+            name = await self._worker.call(lambda: account_name(uid), LOOK_UP_SECONDS)
         except TimeoutError as error:
             raise RefusedError(f"cannot look up user {uid}: {error}") from None
         if name != str(uid):
