@@ -39,7 +39,6 @@ _LOGINS_AT_ONCE = 8
 # While an earlier try may still run, a login on its host is tried this often.
 _LOGIN_SECONDS = 15
 _OBSTACLES = {
-    "token": "with a shared token, that takes a login as the job's user",
     "unsupervised": "the reporter there cannot see its processes",
     "silent_host": "the reporter there is silent, and will pass this on when it returns",
     None: "its runner does not answer",
@@ -85,7 +84,7 @@ def _try_logins(
 def _raise_failure(rows: list[CancelRow], failures: Mapping[_Copy, str | None], what: str) -> None:
     for row in rows:
         if failure := failures[_copy(row)]:
-            raise (AuthError if row["obstacle"] == "token" else RefusedError)(
+            raise RefusedError(
                 f"job {row['id']} {what} on {row['host']}: {_OBSTACLES[row['obstacle']]}; {failure}"
             )
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import yaml
 
 import schedload
 from schedload._client.blocking import block
@@ -142,39 +141,6 @@ def test_cancelling_one_copy_of_a_quorum_cancels_the_vote(lab):
     (row,) = eventually(lambda: [row for row in lab.client.ps() if row["state"] == "running"])
     lab.run("cancel", row["id"])
     assert run.wait(PATIENCE) == 143 and len(lab.client.history()) == 1
-
-
-def test_with_credentials_a_stated_name_ends_no_running_job(idle_lab, ssh, tmp_path):
-    cluster, folder = idle_lab.cluster, tmp_path / "farm"
-    cluster.run("init", folder, "--dhost", "localhost", program="slcreds")
-    tokens = {
-        name: yaml.safe_load((folder / f"{name}.yaml").read_text())["token"]
-        for name in ("client", "admin", "reporter")
-    }
-    cluster.client_settings["token"] = tokens["admin"]
-    cluster.reporter_settings["token"] = tokens["reporter"]
-    lab = idle_lab.start(tokens_file=str(folder / "tokens.json"))
-
-    def as_user(name, token="client", ssh="false"):
-        return {"env": {"LOGNAME": name, "SCHEDLOAD_TOKEN": tokens[token], "SCHEDLOAD_SSH": ssh}}
-
-    ci = as_user("ci", ssh=ssh)
-    jobs = [lab.detach(*SEAT, "--hold-key", "k", "--", *gated("j0"), **ci)]
-    jobs += [lab.detach("--", *gated(f"j{n}"), **ci) for n in (1, 2)]
-    waiter = lab.detach(*SEAT, "--", "true", **ci)
-    assert "is ci's" in lab.run("cancel", waiter, status=5, **as_user("qa")).stderr
-    lab.run("cancel", waiter, **as_user("ci"))
-    lab.run("cancel", jobs[0], status=5, **as_user("qa", ssh=ssh))
-    assert "shared token" in lab.run("cancel", jobs[0], status=5, **as_user("ci")).stderr
-    lab.run("hold_release", "k", "--force", status=5, **as_user("ci"))
-    assert lab.states() == ["running"] * 3
-
-    lab.run("cancel", jobs[0], **ci)
-    lab.run("cancel", jobs[1], **as_user("admin", "admin"))
-    added = cluster.run("add", "ci", "--config", lab.chooser.config, program="slcreds")
-    tokens["ci"] = re.search(r"slt_\S+", added.stdout)[0]
-    lab.run("cancel", jobs[2], **as_user("ci", "ci"))
-    assert [lab.row(one)["cancelled_by"] for one in jobs] == ["ci", "admin", "ci"]
 
 
 @with_each_ssh

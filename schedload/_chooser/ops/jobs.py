@@ -78,9 +78,16 @@ async def end_job(session: Session, given: Message, now: float) -> None:
 
 
 async def end_submission(session: Session, given: Message, now: float) -> None:
+    service, name = session.service, given["id"]
+    if service.farm.job_control.user_of(name) is None:
+        row, user = None, None
+        with suppress(RefusedError):  # A history that cannot be read must not cost it its status.
+            row, user = await service.history.find(name)
+        if (row["user"] if row else user) not in (None, session.caller.user):
+            raise RefusedError(f"the id {name} is in use")
     submission: Any = given
-    session.service.farm.job_control.end_submission(submission, session.caller, now)
-    await session.service.commit()
+    service.farm.job_control.end_submission(submission, session.caller, service.now())
+    await service.commit()
 
 
 async def ps(session: Session, given: Message, now: float) -> None:
@@ -153,9 +160,7 @@ async def find_job(session: Session, given: Message, now: float) -> Message:
     return {"op": "ok", **state}
 
 
-def _cancel_row(
-    service: Service, job: TrackedJob, copy: Copy, *, is_allowed: bool, is_supervised: bool
-) -> CancelRow:
+def _cancel_row(service: Service, job: TrackedJob, copy: Copy, *, is_supervised: bool) -> CancelRow:
     reporter = service.reporters.get(copy.host.lower())
     row: CancelRow = {
         **copy.start,
@@ -164,24 +169,18 @@ def _cancel_row(
         "address": copy.address,
         "obstacle": None,
     }
-    if not is_allowed:
-        row["obstacle"] = "token"
-    elif not is_supervised:
+    if not is_supervised:
         row["obstacle"] = "unsupervised"
     elif not (reporter and reporter.host.answering and reporter.host.job_socket):
         row["obstacle"] = "silent_host"
     return row
 
 
-def _signal(
-    service: Service, jobs: list[TrackedJob], name: str, *, is_allowed: bool
-) -> Iterator[CancelRow]:
+def _signal(service: Service, jobs: list[TrackedJob], name: str) -> Iterator[CancelRow]:
     """Send the signal to each copy that it can reach, as that copy's row is taken."""
     for job in jobs:
         for copy in job.unended:
-            row = _cancel_row(
-                service, job, copy, is_allowed=is_allowed, is_supervised=copy.takes_signals
-            )
+            row = _cancel_row(service, job, copy, is_supervised=copy.takes_signals)
             if copy.ending:  # Its reporter is back, but cannot see it.
                 row["obstacle"] = row["obstacle"] or "unsupervised"
             if not row["obstacle"]:
@@ -196,7 +195,7 @@ async def cancel(session: Session, given: Message, now: float) -> None:
     With a `signal`, only send that.
     """
     service, seconds = session.service, min(given.get("seconds", 0), _LONGEST_POLL_SECONDS)
-    name, caller, token = given["id"], session.caller, session.token
+    name, caller = given["id"], session.caller
     control = service.farm.job_control
     if (user := control.user_of(name)) is None:
         return
@@ -204,25 +203,20 @@ async def cancel(session: Session, given: Message, now: float) -> None:
         raise AuthError(
             f"{name} is {user}'s; only they or an administrator may cancel it", cause="not_admin"
         )
-    # A shared token does not prove its user's name, so it cannot end a running job.
-    is_proven = caller.admin or not (token and token.shared)
     jobs = [job for job in control.unended(name) if job.user == user]
     if "signal" in given:
-        if jobs and is_proven:
+        if jobs:
             session.audit("signal", f"sent {given['signal']} to {name} of {user}")
-        await session.send_rows(_signal(service, jobs, given["signal"], is_allowed=is_proven))
+        await session.send_rows(_signal(service, jobs, given["signal"]))
         return
-    doomed, grace = jobs if is_proven else [], given.get("grace")
-    if await service.run(control.cancel(name, caller.user, doomed, service.now(), grace)):
+    if await service.run(control.cancel(name, caller.user, jobs, now, given.get("grace"))):
         session.audit("cancel", f"cancelled {name} of {user}")
     with suppress(RefusedError):  # It is cancelled, and the store is mended when it can be.
         await service.commit()
     if seconds and (running := control.unended(name)):
         await service.history.await_ending(running[0].id, seconds)
     await session.send_rows(
-        _cancel_row(
-            service, job, copy, is_allowed=bool(job.cancelled_by), is_supervised=copy.is_supervised
-        )
+        _cancel_row(service, job, copy, is_supervised=copy.is_supervised)
         for job in control.unended(name)
         for copy in job.unended
         if job.user == user
