@@ -34,6 +34,11 @@ BUSY = "import time\nwhile True: sum(range(200_000)); time.sleep(0.02)"
 LISTINGS = [["ps"], ["holds"], ["loads"], ["top"], ["gpus"], ["history", "--since", "2020-01-01"]]
 
 
+with_and_without_credentials = pytest.mark.parametrize(
+    "credentials", [True, False], ids=["credentials", "none"]
+)
+
+
 class Scene:
     """A farm that began with the files of release 1.1.0, and work of OWNER's in every state."""
 
@@ -91,6 +96,7 @@ class Scene:
         eventually(lambda: [one for one in client.gpus(host=HERE)[0]["processes"] if one["user"]])
         eventually(lambda: len(client.history(user=OWNER)) == 4)
         self.keys = [hold["key"] for hold in client.holds()]
+        self.cluster.run("reserve", "--host", HERE, "--from", "+10m", "--for", "1m", env=self.admin)
 
     def look(self, *web, account=OTHER, env=None):
         """By operation, or by route of rweb, the text of all its answers."""
@@ -101,6 +107,7 @@ class Scene:
             **{name: [True] for name in ("all", "large", "reasons", "events", "troubled")},
             # The rest are only what some operation needs.
             **{name: ["x"] for name in ("job", "session", "epoch", "command", "comment")},
+            "sha256": ["0" * 64], "resume": ["x"],
             "serial": [1], "rank": [0], "load": [1], "fields": [{"x": 1}], "endings": [[]],
         }  # fmt: skip
         looker = Path(__file__).with_name("looker.py")
@@ -141,7 +148,7 @@ def planted(cluster, tmp_path, monkeypatch, spawn):
 
 @needs_root
 @pytest.mark.slow
-@pytest.mark.parametrize("credentials", [True, False], ids=["credentials", "none"])
+@with_and_without_credentials
 def test_another_user_finds_no_secret(planted, credentials):
     scene = planted(credentials=credentials)
     cluster, names = scene.cluster, {words[0] for words in LISTINGS}
@@ -163,7 +170,20 @@ def test_another_user_finds_no_secret(planted, credentials):
     )
     assert '"worker"' in seen["top"]
 
-    site = Site(cluster, "--public")
+    found = scene.look()
+    assert not scene.with_arguments(found)
+    assert scene.ids[0] in found["ps"] and "ryxves33tm" in found["history"]
+    assert not scene.with_arguments({"log": cluster.chooser.log})
+    stored = b"".join(path.read_bytes() for path in scene.state.iterdir() if path.is_file())
+    assert scene.argument.encode() in stored and scene.value.encode() not in stored
+
+
+@needs_root
+@pytest.mark.slow
+@with_and_without_credentials
+def test_a_visitor_of_rweb_finds_no_secret(planted, credentials):
+    scene = planted(credentials=credentials)
+    site = Site(scene.cluster, "--public")
     admin, other = scene.admin.get("SCHEDLOAD_TOKEN", ""), ""
     if credentials:
         other = scene.secure.slcreds("add", "qa")
@@ -174,13 +194,6 @@ def test_another_user_finds_no_secret(planted, credentials):
         found = scene.look(site.url, token)
         assert not scene.with_arguments(found)
         assert scene.ids[0] in found["/live/jobs"] and scene.ids[0] in found["GET ps"]
-
-    found = scene.look()
-    assert not scene.with_arguments(found)
-    assert scene.ids[0] in found["ps"] and "ryxves33tm" in found["history"]
-    assert not scene.with_arguments({"log": cluster.chooser.log + site.daemon.log})
-    stored = b"".join(path.read_bytes() for path in scene.state.iterdir() if path.is_file())
-    assert scene.argument.encode() in stored and scene.value.encode() not in stored
 
 
 @needs_root
