@@ -1,13 +1,15 @@
 // A week's calendar in the viewer's zone, and the form that books or drains.
 
-import { change, confirmButton, mayChange } from "../actions.js";
+import { ask, change, confirmButton, mayChange } from "../actions.js";
 import { h } from "../dom.js";
 import { HOUR, counted, day, inputValue, midnight, now, number, shortModel, time, zone } from "../format.js";
 import { field, formError, formValues, search, showFault, whose } from "../forms.js";
+import { request, url } from "../server.js";
 import { redraw, state, withParams } from "../state.js";
 import { badge, empty, hostLink, isFiltered, section, someOf, table } from "../widgets.js";
 
 const DAYS = 7;
+const MOST_NAMED = 5;
 const WORKING_DAY = ["09:00", "17:00"];
 const dateOf = (seconds) => inputValue(seconds).slice(0, 10);
 const midnights = (params) => Array.from({ length: DAYS + 1 }, (_, later) => midnight(params.start, later));
@@ -46,20 +48,45 @@ function moment(input) {
   return seconds;
 }
 
-async function submit(event) {
+// The hosts on which this would replace the viewer's present reservation.
+async function replacedBy({ host, from }) {
+  if (!host || from > now()) return [];
+  const { answer, error } = await request("GET", url("/api/v1/hosts", { host, mine: 1 }));
+  if (error) throw error;
+  return answer;
+}
+
+function askToReplace(hosts, { until }, proceed) {
+  const end = (seconds) => (seconds ? `until ${time(seconds)}` : "with no end");
+  const had = hosts.slice(0, MOST_NAMED).map((one) => `${one.hostname} ${end(one.reserved_until)}`);
+  if (hosts.length > MOST_NAMED) had.push(`and ${number(hosts.length - MOST_NAMED)} more`);
+  ask({
+    label: "Replace",
+    what: `your reservation of ${hosts.length > 1 ? counted(hosts.length, "host") : hosts[0].hostname}`,
+    detail: `You have ${had.join(", ")}. The new reservation would take its place, ${end(until)}.`,
+  }, proceed);
+}
+
+function submit(event) {
   event.preventDefault();
-  const [form, isDrain] = [event.target, event.submitter?.name === "drain"];
+  book(event.target, { isDrain: event.submitter?.name === "drain" });
+}
+
+async function book(form, { isDrain, mayReplace }) {
   if (state.own.isBooking) return;
   state.own.isBooking = true;
   try {
     const body = { ...formValues(form), from: moment(form.elements.from), until: moment(form.elements.until) };
     const done = `${isDrain ? "Drained" : "Booked"} ${body.host}.`;
-    state.own.error = await change("POST", isDrain ? "drains" : "reservations", body, done);
+    const replaced = isDrain || mayReplace ? [] : await replacedBy(body);
+    state.own.error = undefined;
+    if (replaced.length) askToReplace(replaced, body, () => book(form, { mayReplace: true }));
+    else state.own.error = await change("POST", isDrain ? "drains" : "reservations", body, done);
+    if (!replaced.length && !state.own.error) form.reset();
   } catch (error) {
     state.own.error = error;
   }
   if (state.own.error?.status === 404) state.own.error.field = "host";
-  if (!state.own.error) form.reset();
   state.own.isBooking = false;
   redraw();
   showFault(form);
