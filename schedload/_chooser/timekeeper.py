@@ -136,6 +136,7 @@ class Timekeeper:
         if is_leading and (has_moved or reading.uptime >= self._save_at):
             self._save_at = reading.uptime + _SAVE_SECONDS
             farm.effects.changes[CLOCK] = self._clock.record()
+        farm.ageing_lag = self.wall() - self.aged()
         yield from farm.set_wall_offset(self.offset(), trio.current_time(), missed)
         for reporter in list(reporters.values()) if is_leading and has_moved else ():
             if reporter.can_administer and reporter.clock.time() is not None:

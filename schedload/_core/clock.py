@@ -45,7 +45,7 @@ class Witnesses(NamedTuple):
 
 
 def by_how_much(ahead: float) -> str:
-    return f"{format_duration(abs(ahead))} {'ahead' if ahead > 0 else 'behind'}"
+    return f"{format_duration(round(abs(ahead)))} {'ahead' if ahead > 0 else 'behind'}"
 
 
 class Clock:
@@ -123,8 +123,8 @@ class Clock:
         if count and abs(theirs - system) <= TOLERANCE:
             self._is_checked = True
             self._believe(f"{moved}, since the hosts' clocks agree with that")
-        elif count and self._is_resumed and wall < theirs and not wall < system < theirs:
-            # Of two times that are both possible, the earlier ends fewer things.
+        elif self._is_resumed and wall < theirs and (count > 1 or not wall < system < theirs):
+            # Between one host's time and ours, both possible, the earlier ends fewer things.
             self._is_resumed = False
             self._move_to(theirs)
             self._note("the farm's time is taken from the hosts, which contradict the chooser")

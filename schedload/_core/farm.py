@@ -64,6 +64,8 @@ class Farm(FarmState):
         # The wall clock's offset when the stored holds were last all written.
         self._stored_offset = wall_offset
         self._restored_at: float = 0
+        # The seconds of the wall clock's jumps by which hosts that are down have not aged yet.
+        self.ageing_lag: float = 0
         self.placer = Placer(self.table, policy, build_pipeline(self))
         self.sticky.is_offered = self.placer.is_offered
         grants = self._grants = Grants(self)
@@ -412,7 +414,7 @@ class Farm(FarmState):
         self._grants.latest, pace = now, Pace()
         yield from self.calendar.tick(now)
         yield from self.membership.tick(now)
-        for key in self.membership.overdue(now):
+        for key in self.membership.overdue(self.wall(now) - self.ageing_lag):
             self._forget(key, now)
             yield
         for end, event, holds in (

@@ -333,6 +333,18 @@ def test_a_booking_follows_a_step_of_the_clock(lab):
     assert lab.best(user="ann", mine=True) == "fast"
 
 
+@pytest.mark.parametrize("was_known", [False, True])
+def test_a_short_drain_does_not_cut_one_that_another_chooser_made_meanwhile(lab, was_known):
+    endless = {"drained": "bad disk", "drained_by": "ops", "drained_at": 1}
+    if was_known:
+        lab.report("fast", stored=endless)
+    lab.leave("fast")
+    lab.set_drain("fast", drained=0)
+    lab.book("fast", "ann", "drained", duration=MINUTE)
+    drained = lab.add("fast", stored=endless).fields["drained"]
+    assert drained == ("ann's" if was_known else "bad disk")
+
+
 def drain_and_shut_down(core, **terms):
     core.add("other")
     core.add("a", class_sim=1, dynamic={"mem_free": 2**30})

@@ -286,12 +286,12 @@ class Membership:
             self._table.remove(host)
             self._note_absent_change()
 
-    def overdue(self, now: float) -> Iterator[str]:
+    def overdue(self, wall: float) -> Iterator[str]:
         """The hosts that have been down too long to be remembered. Forget each before the next."""
         while self.left_at:
             key, left_at = next(iter(self.left_at.items()))
             has_room = len(self.left_at) <= MAX_REMEMBERED
-            if has_room and left_at + REMEMBERED_SECONDS > now + self._effects.wall_offset:
+            if has_room and left_at + REMEMBERED_SECONDS > wall:
                 return
             yield key
 
