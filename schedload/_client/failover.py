@@ -216,7 +216,8 @@ class Choosers:
     async def _attempt(self, request: Message, timeout: float, waiter: Waiter | None) -> Any:
         if self._fail_back_at is not None and not self.is_closed:
             await self.fail_back()
-        channel = self._idle_channel() or await self.connect()
+        kept = self._idle_channel()
+        channel = kept or await self.connect()
         self._busy.add(channel)
         if waiter and waiter.is_retrying:
             request = waiter.with_time_waited(request)
@@ -237,6 +238,9 @@ class Choosers:
                 channel.close()
         finally:
             self._busy.discard(channel)
+        if kept and answer.get("cause") == "not_proved" and not self.connection.is_relay:
+            self._close_idle()  # This machine may have gained a reporter since they were opened.
+            return await self._attempt(request, timeout, waiter)
         if answer["op"] == "error":
             raise error_from_frame(answer, show_time)
         answer["welcome"] = channel.welcome

@@ -433,7 +433,7 @@ class CancelRow(CopyStart):
     host: str
     address: str | None
     # Why the chooser cannot have it ended or signalled, if it cannot.
-    obstacle: Literal["token", "unsupervised", "silent_host"] | None
+    obstacle: Literal["unsupervised", "silent_host"] | None
 
 
 class GpuHold(TypedDict):

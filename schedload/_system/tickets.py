@@ -15,7 +15,9 @@ def this_machine() -> str | None:
     """The same for all processes that can reach each other's abstract sockets. Linux only."""
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb") as file:
-            return f"{file.read().decode().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+            # The reporter's unit sets this, since its sandbox hides a container's own boot id.
+            boot = os.environ.get("SCHEDLOAD_BOOT_ID") or file.read().decode().strip()
+        return f"{boot.replace('-', '')}/{os.stat('/proc/self/ns/net').st_ino}"
     except OSError:
         return None
 
