@@ -1,9 +1,10 @@
 """Fetch all that the caller can, and print each answer by its source: looker.py VALUES [URL TOKEN]
 
-VALUES is JSON, and has the values to try for each argument of an operation. With a URL it asks
-rweb, and otherwise the chooser. It is a program so that it can run as another account.
+VALUES is a Python literal with the values to try for each argument of an operation. With a URL it
+asks rweb, and otherwise the chooser. It is a program so that it can run as another account.
 """
 
+import ast
 import json
 import sys
 from collections import defaultdict
@@ -12,7 +13,7 @@ from itertools import product
 
 import httpx
 
-from schedload import Error
+from schedload import Error, UsageError
 from schedload._chooser.ops.table import OPERATIONS
 from schedload._client.api import configured_api
 from schedload._client.blocking import block
@@ -39,7 +40,8 @@ def from_chooser(values):
                 try:
                     yield name, block(chooser.ask(name, **given))
                 except Error as error:
-                    yield name, (str(error), vars(error))
+                    source = f"{name}, misused" if isinstance(error, UsageError) else name
+                    yield source, (str(error), vars(error))
 
 
 def from_web(values, url, token):
@@ -61,7 +63,7 @@ def from_web(values, url, token):
 
 
 if __name__ == "__main__":
-    found, values = defaultdict(str), json.loads(sys.argv[1])
+    found, values = defaultdict(str), ast.literal_eval(sys.argv[1])
     for source, answer in from_web(values, *sys.argv[2:]) if sys.argv[2:] else from_chooser(values):
         found[source] += f"{answer!r}\n"
     print(json.dumps(found))

@@ -11,12 +11,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from schedload._chooser.ops.table import OPERATIONS
 from tests.accounts import OTHER, OWNER, as_account, needs_root
 from tests.daemons import eventually
-from tests.jobs.lab import Lab, gated, started
+from tests.jobs.lab import Lab, gated, let_end, started
 from tests.jobs.scripts import special_ssh
 from tests.nvml import GIB, Nvml
 from tests.secure import Secure
+from tests.stored.samples import execute
 from tests.stored.test_upgrade import FOR_EVER, leave_files
 from tests.web.site import Site
 
@@ -31,6 +33,8 @@ SETTINGS = {
 OLD_ARGUMENTS = ["-e five", "-e all", "exit 3", "twice", "-e never"]
 COMMENT = "the nightly run"
 BUSY = "import time\nwhile True: sum(range(200_000)); time.sleep(0.02)"
+COPY = dict.fromkeys(("rank", "uid", "pid", "born", "session", "session_born"), 2) | {"namespace": "x"}
+START = {"id": "x", "command": "x", "serial": 1, "copies": [COPY]}
 LISTINGS = [["ps"], ["holds"], ["loads"], ["top"], ["gpus"], ["history", "--since", "2020-01-01"]]
 
 
@@ -43,9 +47,11 @@ class Scene:
     """A farm that began with the files of release 1.1.0, and work of OWNER's in every state."""
 
     def __init__(self, cluster, work, monkeypatch, *, credentials, **settings):
-        self.cluster, self.lab, self._work = cluster, Lab(cluster, work), work
+        self.cluster, self.lab = cluster, Lab(cluster, work)
         self.argument, self.value = secrets.token_hex(8), secrets.token_hex(8)
         self.state = leave_files(cluster)
+        # Otherwise each refusal would first wait for the sample's hosts to return.
+        execute(self.state / "chooser.db", "DELETE FROM records WHERE key LIKE 'host/%'")
         if credentials:
             self.secure = Secure(cluster, settings=SETTINGS | settings)
             self.admin = {"SCHEDLOAD_TOKEN": self.secure.tokens["admin"]}
@@ -106,14 +112,14 @@ class Scene:
             "by": ["app"], "pid": [1], "limit": [50],
             **{name: [True] for name in ("all", "large", "reasons", "events", "troubled")},
             # The rest are only what some operation needs.
-            **{name: ["x"] for name in ("job", "session", "epoch", "command", "comment")},
-            "sha256": ["0" * 64], "resume": ["x"],
+            **{name: ["x"] for name in ("session", "epoch", "command", "comment")},
+            "sha256": ["0" * 64], "resume": [bytes(16)], "job": ["x", START],
             "serial": [1], "rank": [0], "load": [1], "fields": [{"x": 1}], "endings": [[]],
         }  # fmt: skip
         looker = Path(__file__).with_name("looker.py")
         return json.loads(
             self.cluster.run(
-                looker, json.dumps(values), *web, program="python", account=account, env=env
+                looker, repr(values), *web, program="python", account=account, env=env
             ).stdout
         )
 
@@ -171,6 +177,8 @@ def test_another_user_finds_no_secret(planted, credentials):
     assert '"worker"' in seen["top"]
 
     found = scene.look()
+    untried = sorted(OPERATIONS.keys() - found.keys())
+    assert not untried, "`look` has no good arguments for these"
     assert not scene.with_arguments(found)
     assert scene.ids[0] in found["ps"] and "ryxves33tm" in found["history"]
     assert not scene.with_arguments({"log": cluster.chooser.log})
@@ -203,6 +211,27 @@ def test_a_site_can_show_every_command_to_all(planted):
     scene = planted(credentials=False, show_commands="all")
     listings = {"ps", "history", "holds", "hosts", "processes", "gpus", "reservations", "reserve"}
     assert scene.with_arguments(scene.look()) >= listings
+
+
+def test_a_written_comment_is_for_all_and_outlasts_a_restart(secure, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cluster, lab = secure.cluster, Lab(secure.cluster, tmp_path)
+    ci, qa = ({"SCHEDLOAD_TOKEN": secure.slcreds("add", name)} for name in ("ci", "qa"))
+    lab.add_host(HERE)
+    job_id = lab.detach("--comment", COMMENT, "--", *gated("j"), env=ci)
+    started("j")
+    cluster.chooser.restart()
+    assert lab.run("ps", env=qa).stdout.endswith(f" sh  # {COMMENT}\n")
+    let_end("j")
+    lab.run("wait", job_id, env=qa)
+    assert lab.run("history", env=qa).stdout.endswith(f" sh  # {COMMENT}\n")
+    assert lab.json("history", env=ci)[0]["command"] == shlex.join(gated("j"))
+
+
+def test_a_hosts_fields_are_not_taken_for_a_command(secure):
+    secure.cluster.start_reporter("a", "user=qa", "command=sim -v")
+    assert secure.cluster.json("hosts")[0]["command"] == "sim -v"
+    assert secure.cluster.client().get_host("a").command == "sim -v"
 
 
 def test_a_value_of_env_is_in_no_argument_list_on_its_way(farm, ssh, tmp_path, monkeypatch):
