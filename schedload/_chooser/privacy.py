@@ -58,11 +58,8 @@ def shown(row: Any, sees: Sees) -> Any:
         return row
     # A command that is the row's comment was written for others to read.
     if (text := row.get("command")) and text != row.get("comment"):
-        is_process = row.get("pid") is not None
-        row = {
-            **row,
-            "command": _command(text, row.get("user", _NOBODY), sees, is_process=is_process),
-        }
+        user, is_process = row.get("user", _NOBODY), row.get("pid") is not None
+        row = {**row, "command": _command(text, user, sees, is_process=is_process)}
     if (app := row.get("app")) and is_own_name(app) and not sees(_NOBODY):
         row = {**row, "app": shown_app(app)}
     elif row.get("kind") == "app" and not sees(_NOBODY):

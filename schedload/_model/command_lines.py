@@ -14,10 +14,10 @@ _DEFAULT_COMMENT_LENGTH = 200
 # It ends at a space or at punctuation, since a process can put any text in its title.
 _PROGRAM = r"(-?[\w./~$@+][\w./~$@+-]*+)(?!=)"
 # One whose value has an escape or runs a command does not match, since its end is hard to find.
-_ASSIGNMENT = r"""\w+=(?:[^\s'"`\\$(;]|\$\w|'[^']*'|"(?:[^"`\\$]|\$\w)*+")*+[\s;]+"""
+_ASSIGNMENT = r"""\w+=(?:[^ \t\n'"`\\$();&|<>]|\$\w|'[^']*'|"(?:[^"`\\$]|\$\w)*+")*+[ \t\n;&|]+"""
 _OF_A_PROCESS = re.compile(_PROGRAM)
-# A line of a batch may have its name in front.
-_OF_A_JOB = re.compile(rf"""(\w[\w.+=@,-]*: )?+(?:[\s({{!]|{_ASSIGNMENT})*+['"]?{_PROGRAM}""")
+# A line of a batch may have its name in front. A name with `=` is taken for an assignment.
+_OF_A_JOB = re.compile(rf"""(\w[\w.+@,-]*: )?+(?:[\s({{!]|{_ASSIGNMENT})*+['"]?{_PROGRAM}""")
 
 # These take every spelling that `rschedule` does.
 _ENV_FLAG = re.compile("--?env", re.IGNORECASE)
@@ -25,11 +25,13 @@ _ENV_SETTING = re.compile(
     r"""
     ( (?<![\w-]) --?env [\s='",\\]+ [^\s=-][^\s=]* = )
     # A value with quotes, or in them, may end anywhere. So it takes the rest of the text along.
-    ( \.\.\.['"]*(?!\S) | .* )
+    ( \.\.\.['"]*(?![^ \t\n]) | .* )
     """,
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
-_PLAIN_ENV_SETTING = re.compile(r"(?<!\S)(--?env[ =]\w+=)[\w./:,@%+=~-]*(?!\S)", re.IGNORECASE)
+_PLAIN_ENV_SETTING = re.compile(
+    r"(?<!\S)(--?env[ =]\w+=)[\w./:,@%+=~-]*(?![^ \t\n])", re.IGNORECASE
+)
 
 
 def program_of_process(command: str) -> str:

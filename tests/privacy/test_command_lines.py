@@ -25,9 +25,9 @@ from tests.history_rows import ended_job
 
 # Each piece of such a value has the mark, so that no part of it can get out unnoticed.
 MARK = "Z9"
-secrets = st.lists(st.text(" \t\n'\"\\$`(){};=/-:#é", max_size=3), min_size=1, max_size=4).map(
-    lambda gaps: MARK.join(gaps) + MARK
-)
+secrets = st.lists(
+    st.text(" \t\n'\"\\$`(){};&|<>=/-:#é\xa0", max_size=3), min_size=1, max_size=4
+).map(lambda gaps: MARK.join(gaps) + MARK)
 quotings = st.sampled_from(
     [
         shlex.quote,
@@ -61,7 +61,11 @@ def only_ci(user):
         ("(cd Z9 && make)", "cd"),
         ("make>Z9", "make"),
         ("<<<Z9 ./train", "?"),
-        ("seed=7: KEY=Z9 ./train Z9", "seed=7: ./train"),
+        ("big: KEY=Z9 ./train Z9", "big: ./train"),
+        ("KEY=Z9: ./train", "./train"),
+        ("KEY=Z9&&./train Z9", "./train"),
+        ("KEY=Z9> Z9 ./train", "?"),
+        ("KEY=Z9\xa0Z9 ./train", "./train"),
         ("", ""),
     ],
 )
@@ -127,6 +131,7 @@ def test_no_value_of_env_is_left_however_it_is_spelt_or_nested(secret, flag, is_
     ("text", "left"),
     [
         ("x --env A=Z9 --env B --env=C=Z9 -- y D=1", "x --env A=... --env B --env=C=... -- y D=1"),
+        ("x --env A=Z9\xa0Z9 y", "x --env A=..."),
         ("run(['x', '--env', 'A=Z9 Z9'])", "run(['x', '--env', 'A=..."),
         ("x --env prod --seed=1 --env-all A=1 --no-env B=2 my-env C=3", None),
     ],

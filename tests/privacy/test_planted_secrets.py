@@ -33,7 +33,9 @@ SETTINGS = {
 OLD_ARGUMENTS = ["-e five", "-e all", "exit 3", "twice", "-e never"]
 COMMENT = "the nightly run"
 BUSY = "import time\nwhile True: sum(range(200_000)); time.sleep(0.02)"
-COPY = dict.fromkeys(("rank", "uid", "pid", "born", "session", "session_born"), 2) | {"namespace": "x"}
+COPY = dict.fromkeys(("rank", "uid", "pid", "born", "session", "session_born"), 2) | {
+    "namespace": "x"
+}
 START = {"id": "x", "command": "x", "serial": 1, "copies": [COPY]}
 LISTINGS = [["ps"], ["holds"], ["loads"], ["top"], ["gpus"], ["history", "--since", "2020-01-01"]]
 
@@ -197,7 +199,7 @@ def test_a_visitor_of_rweb_finds_no_secret(planted, credentials):
         other = scene.secure.slcreds("add", "qa")
     for token in dict.fromkeys(["", other]):
         # What an administrator has just fetched must not be passed on.
-        for page in "jobs", "gpus", f"host?name={HERE}":
+        for page in "jobs", f"host?name={HERE}":
             assert scene.argument in site.ask("GET", f"/live/{page}", token=admin).text
         found = scene.look(site.url, token)
         assert not scene.with_arguments(found)

@@ -233,8 +233,7 @@ async def history(session: Session, given: Message, now: float) -> Message:
     while query:
         page, query = await service.history.page(query)
         if page != "[]":
-            await session.link.send(
-                {"op": "rows", "rows": [shown_page(page, session.sees_commands_of)]}
-            )
+            page = shown_page(page, session.sees_commands_of)
+            await session.link.send({"op": "rows", "rows": [page]})
         await session.keep_alive()
     return {"op": "ok", "problem": service.history.problem}
