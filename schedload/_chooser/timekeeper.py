@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from schedload._core.clock import PATIENCE, TOLERANCE, Clock, Reading, Witnesses
+from schedload._chooser.host_clock import HostClock as HostClock
+from schedload._chooser.host_clock import uptime
+from schedload._core.clock import Clock, Reading, Witnesses
 from schedload._core.farm import Farm
 from schedload._core.store_format import CLOCK, read_clock
 from schedload._core.work import Work
@@ -26,38 +28,9 @@ _SAVE_SECONDS = 30
 _MOVE_SECONDS = 1
 _MOST_WITNESSES = 100
 
-# Unlike trio's clock, this one goes on while the machine sleeps.
-_uptime = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
-
 
 def _read() -> Reading:
-    return Reading(_uptime(), time.time())
-
-
-class HostClock:
-    """A host's own clock, from the times in its reporter's frames."""
-
-    __slots__ = ("_offset", "_last", "_jumped_at")
-
-    def __init__(self) -> None:
-        self._offset: float | None = None
-        self._last = self._jumped_at = -math.inf
-
-    def hear(self, its_time: float) -> None:
-        """A delayed frame makes a clock seem behind, so use the later of the last two readings."""
-        offset = its_time - _uptime()
-        if self._offset is not None and abs(offset - self._last) > TOLERANCE:
-            self._jumped_at = _uptime()
-        self._offset, self._last = max(offset, self._last), offset
-
-    def time(self) -> float | None:
-        """None if its reporter does not tell the time."""
-        return None if self._offset is None else _uptime() + self._offset
-
-    @property
-    def is_steady(self) -> bool:
-        """A clock that has just jumped may have been set by the same bad source as ours."""
-        return _uptime() >= self._jumped_at + PATIENCE
+    return Reading(uptime(), time.time())
 
 
 class Timekeeper:
@@ -73,11 +46,11 @@ class Timekeeper:
         self._began_unchecked = -math.inf
 
     def wall(self) -> float:
-        return self._clock.wall(_uptime())
+        return self._clock.wall(uptime())
 
     def aged(self) -> float:
         """The time from which to measure the age of a record that is to be thinned or deleted."""
-        return self._clock.aged(_uptime())
+        return self._clock.aged(uptime())
 
     def offset(self) -> float:
         """Added to trio's time, this gives the time of day."""

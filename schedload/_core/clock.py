@@ -21,6 +21,8 @@ PATIENCE = 5 * MINUTE
 _LIKELY_ABSENCE = 45 * DAY
 # After a jump forwards, old records age this many times faster until they have caught up.
 _CATCH_UP_RATE = 24
+# They catch up at once when it has lasted this long.
+_LONGEST_LAG = 7 * DAY
 
 
 class Reading(NamedTuple):
@@ -54,6 +56,7 @@ class Clock:
         self._offset = reading.system - reading.uptime
         # The seconds of jumps forwards by which old records have not aged yet.
         self._lag: float = 0
+        self._lag_ends: float = 0
         # False until the time has been compared with a store's, or with the hosts'.
         self._is_checked = False
         # The uptime at which the system's clock last jumped, or the chooser started.
@@ -70,7 +73,7 @@ class Clock:
         return self.wall(uptime) - self._lag if self._is_checked else 0
 
     def record(self) -> dict[str, float]:
-        return {"time": self.wall(self._last.uptime), "lag": self._lag}
+        return {"time": self.wall(self._last.uptime), "lag": self._lag, "lag_ends": self._lag_ends}
 
     @property
     def problem(self) -> str | None:
@@ -89,7 +92,8 @@ class Clock:
         was_checked, self._is_checked = self._is_checked, True
         if was_checked or not record:
             return
-        self._last, self._steady_since, self._lag = reading, reading.uptime, record["lag"]
+        self._last, self._steady_since = reading, reading.uptime
+        self._lag, self._lag_ends = record["lag"], record["lag_ends"]
         self._offset = record["time"] - reading.uptime
         gap = reading.system - record["time"]
         if abs(gap) <= TOLERANCE or (is_alone and 0 < gap < _LIKELY_ABSENCE):
@@ -102,11 +106,13 @@ class Clock:
         """Call this often. It returns how long the chooser has just learnt that it was off."""
         last, self._last = self._last, reading
         passed = reading.uptime - last.uptime
-        self._lag = max(0, self._lag - passed * (_CATCH_UP_RATE - 1))
+        before, was_resumed = self.wall(reading.uptime), self._is_resumed
+        self._lag = (
+            max(0, self._lag - passed * (_CATCH_UP_RATE - 1)) if before < self._lag_ends else 0
+        )
         has_jumped = abs(reading.system - last.system - passed) > TOLERANCE
         if has_jumped:
             self._steady_since = reading.uptime
-        before, was_resumed = self.wall(reading.uptime), self._is_resumed
         if abs(reading.system - before) <= TOLERANCE:
             self._believe("the chooser's clock agrees with the farm's time again")
         elif has_jumped or not self._is_in_doubt:
@@ -145,5 +151,5 @@ class Clock:
     def _move_to(self, time: float) -> None:
         jump = time - self.wall(self._last.uptime)
         if abs(jump) > TOLERANCE:
-            self._lag = max(0, self._lag + jump)
+            self._lag, self._lag_ends = max(0, self._lag + jump), time + _LONGEST_LAG
         self._offset += jump

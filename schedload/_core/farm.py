@@ -398,6 +398,8 @@ class Farm(FarmState):
         if abs(step) <= _CLOCK_STEP_SECONDS:
             return
         self._stored_offset = offset
+        if missed or step < -TOLERANCE:
+            self.calendar.note_jump(step, now, was_behind=bool(missed))
         for hold in [hold for hold in self.ledger if hold.stored]:
             if hold in self.ledger:
                 if hold.granted_at <= self._restored_at:
@@ -407,8 +409,6 @@ class Farm(FarmState):
                         hold.expires -= missed
                 self.ledger.amended(hold)
                 yield
-        if step < -TOLERANCE:
-            yield from self.calendar.move_back(-step, now)
 
     def tick(self, now: float) -> Work[None]:
         self._grants.latest, pace = now, Pace()

@@ -219,8 +219,8 @@ _METERING = {"serial": int, "app": str, "gpus": float, "since": float, "granted_
 
 # A record's key is its kind, a slash and its name.
 KINDS: dict[str, Shape] = {
-    # When a chooser last ran, and the seconds by which old records have yet to age.
-    "clock": {"time": float, "lag": OrElse(float, 0)},
+    # When a chooser last ran; and the seconds by which old records have yet to age, until when.
+    "clock": {"time": float, **dict.fromkeys(("lag", "lag_ends"), OrElse(float, 0))},
     "host": _HOST,
     "reporter": _REPORTER,
     "login": _LOGIN,

@@ -150,6 +150,9 @@ def test_old_records_age_slowly_even_if_a_jump_is_believed():
     it.restart(off_for=MONTH)
     it.run(2 * DAY, step=60)
     assert it.ageing_error == 0
+    it.restart(off_for=YEARS)
+    it.run(8 * DAY, step=HOUR)
+    assert it.ageing_error == 0
 
 
 def test_a_chooser_that_has_read_no_store_ages_nothing_until_the_hosts_agree():
@@ -196,6 +199,19 @@ def test_time_off_counts_against_the_holds_that_were_restored_and_not_renewed(ma
     assert {hold.key for hold in new.holds()} == {"left", "renewed", "new"}
     new.advance(1)
     assert {hold.key for hold in new.holds()} == {"renewed", "new"}
+
+
+def test_time_off_counts_against_a_drain_only_if_it_was_made_before(make):
+    old, new = make(), make()
+    old.step_clock(T)
+    old.add("a")
+    old.add("b")
+    old.book("a", "ops", "drained", duration=HOUR)
+    new.restore_from(old)
+    new.book("b", "ops", "drained", duration=HOUR)
+    learn_of_absence(new, MONTH)
+    new.advance(1)
+    assert [one.end for key in "ab" for one in new.bookings(key)] == [T + MONTH + HOUR]
 
 
 def test_a_host_that_is_down_ages_like_the_history(core):

@@ -88,6 +88,8 @@ class Calendar:
         self._pending_ends: Timers[tuple[str, str]] = Timers()
         # Reservations that a reporter is being asked for. Meanwhile nobody else gets the host.
         self._asked: dict[str, Booking] = {}
+        # By kind and key, the id of the last booking that started when it was made.
+        self._made_at_once: dict[tuple[str, str], str] = {}
 
     def wall(self, now: float) -> float:
         return now + self._effects.wall_offset
@@ -175,6 +177,7 @@ class Calendar:
     def add(self, booking: Booking, now: float) -> None:
         """Add the booking that `fit()` returned."""
         if booking.start <= self.wall(now):
+            self._made_at_once[booking.kind, booking.key] = booking.id
             self.set_pending(booking.kind, booking.key, booking.fields(), now)
             return
         is_limited = booking.kind == RESERVED  # So that users cannot crowd out maintenance.
@@ -258,7 +261,10 @@ class Calendar:
 
     def set_asked(self, booking: Booking, now: float, *, is_asked: bool) -> None:
         if is_asked:
-            self._asked[booking.key] = booking
+            self._asked[booking.key], self._made_at_once[RESERVED, booking.key] = (
+                booking,
+                booking.id,
+            )
         elif self._asked.get(booking.key) is booking:
             del self._asked[booking.key]
         self._set_overlay(booking.key, now)
@@ -307,16 +313,21 @@ class Calendar:
         for _ in self._reserved_ends.due(wall):  # The fields of a host that is down do not change.
             self._changes.announce(RESERVATIONS)
 
-    def move_back(self, seconds: float, now: float) -> Work[None]:
-        """The time was too far on. What is in force and dated in the future keeps its length."""
+    def note_jump(self, seconds: float, now: float, *, was_behind: bool) -> None:
+        """Keep the length of each present booking that is known to be dated by a wrong time.
+
+        `was_behind` says that the time has been too early ever since this chooser started.
+        """
+        made, self._made_at_once = self._made_at_once, {}
         for key in list(self._table.names):
-            for kind in CLOSURES:
-                start = self._membership.closure_fields(key).get(f"{kind}_at", 0)
-                if start > self.wall(now) + TOLERANCE and (one := self.present(kind, key, now)):
-                    moved = one._replace(start=start - seconds, end=one.end - seconds)
-                    self.set_pending(kind, key, moved.fields(), now)
+            fields = self._membership.closure_fields(key)
+            for old in filter(None, [in_force(fields, kind, key, 0) for kind in CLOSURES]):
+                start = fields.get(f"{old.kind}_at", 0)
+                is_new = made.get((old.kind, key)) == old.id
+                if (was_behind and is_new) or (seconds < 0 and start > self.wall(now) + TOLERANCE):
+                    moved = old._replace(start=start + seconds, end=old.end + seconds)
+                    self.set_pending(old.kind, key, moved.fields(), now)
                     self._effects.hand_overs.append(key)
-            yield
 
     def start_adjoining(self, key: str, end: float, now: float) -> None:
         """A reporter has just ended a booking. Leave no gap before one that adjoins."""

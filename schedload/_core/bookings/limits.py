@@ -185,9 +185,7 @@ class BookingLimits:
 
         def could_fit(host: HostState, table: object) -> bool:
             size = self._size(host.key)
-            return all(
-                getattr(size, one.kind) <= one.most for one in standings if one.delay <= first
-            )
+            return all(getattr(size, one.kind) <= one.most for one in standings)
 
         def rank(host: HostState) -> int:
             asked = self._asked(standings, self._fitted(terms, [host.key], now), now)
@@ -197,7 +195,6 @@ class BookingLimits:
         if terms.longest < math.inf:
             yield rule("no reservation of yours next to it, by max_reservation", too_long)
         if standings:
-            first = standings[0].delay
             within = rule("a size within your limits", partial(self._excess, standings, now=now))
             yield within._replace(could_pass_later=could_fit, rank=rank if count > 1 else None)
 
