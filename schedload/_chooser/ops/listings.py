@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import time
 from collections.abc import Callable
 from itertools import islice
 from operator import itemgetter
@@ -43,7 +42,8 @@ def _layers(service: Service, host: HostState, derived: Fields) -> Fields:
 
 def _down_row(service: Service, host: HostState, given: Message) -> Fields:
     """What was last known of a host, as a row of the same form as the others."""
-    stored = without_expired(without_nil(host.stored | (host.overlay or {})), time.time())
+    wall = service.farm.wall(service.now())
+    stored = without_expired(without_nil(host.stored | (host.overlay or {})), wall)
     derived = {name: host.fields[name] for name in ("down", "down_since")} | {"rating_text": "down"}
     if given.get("form") == "layers":
         return _layers(service, host, {}) | {"stored": stored, "derived": derived}
