@@ -1,10 +1,11 @@
 """How soon the farm page is usable and shows a change, and what open pages cost the chooser."""
 
 import random
+import ssl
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +14,7 @@ import yaml
 
 from benchmarks import picks
 from benchmarks.fleet import const_fields
-from benchmarks.rig import Rig
+from benchmarks.rig import LONGEST_SECONDS, NEVER_FREE, Rig
 from schedload._chooser.auth.tokens import mint, read_tokens, write_tokens
 from tests.web.site import CHROMIUM, Site, chromium
 
@@ -22,7 +23,8 @@ PAGES = 50
 REPORTS_A_SECOND = 1000
 # Opening a window keeps the browser busy for about a second, whatever the page.
 WINDOW_SECONDS = 2
-FARM = "/live/farm"
+JOBS_EACH = 10
+FARM, JOBS = "/live/farm", "/live/jobs"
 OTHER_PAGES = ("gpus", "jobs", "where?cpus=4", "reservations", "usage")
 
 
@@ -124,9 +126,35 @@ def _cpu_percents(processes, seconds=8):
     return [100 * (end - start) / seconds for start, end in zip(before, used(), strict=True)]
 
 
-def _cost(rig, site, tokens):
+@contextmanager
+def _waiting_jobs(rig, tokens):
+    """Each viewer has some, whose arguments must be fetched for that viewer alone."""
+    tls = ssl.create_default_context(cafile=rig.credentials / "ca.crt")
+    with ExitStack() as stack:
+        for number, token in enumerate(tokens * JOBS_EACH):
+            wire = stack.enter_context(closing(rig.cluster.wire(tls)))
+            wire.ask({"op": "hello", "version": 1, "role": "client", "token": token})
+            job = {"job_id": f"job{number}", "command": f"sim --seed {number}", "wait": "1h"}
+            wire.send({"op": "pick", "parts": [{"mem": NEVER_FREE}]} | job)
+            assert (answer := wire.receive())["op"] == "waiting", answer
+        yield
+
+
+def _cost_of_jobs(rig, site, tokens):
+    with _waiting_jobs(rig, tokens):
+        cost = _cost(rig, site, tokens, {"one": [JOBS], "fifty": [JOBS] * PAGES})
+        with _open_pages(site, tokens, [JOBS] * PAGES):
+            ages = []
+            for token in tokens:
+                time.sleep(0.3)
+                ages.append(site.json(JOBS, token=token)["age"])
+    return cost | {
+        "age among fifty": {"median s": round(median(ages), 1), "worst s": round(max(ages), 1)}
+    }
+
+
+def _cost(rig, site, tokens, cases):
     """The chooser's CPU time, in rounds taken in turn. It includes taking in the reports."""
-    cases = {"none": [], "one": [FARM], "fifty": [FARM] * PAGES, "fifty mixed": _mixed()}
     processes = [rig.chooser, site.daemon]
     found = {name: [] for name in cases}
     for _ in range(5):
@@ -150,6 +178,7 @@ def measure():
         return "needs the package chromium"
     with Rig(HOSTS, tls=True) as rig:
         tokens, site = _add_tokens(rig), Site(rig.cluster)
+        rig.client = rig.cluster.client(token=tokens[0], timeout=LONGEST_SECONDS)
         rig.fleet.set_rate(REPORTS_A_SECOND)
         with chromium() as browser:
             times = [_time_to_use(rig, browser, tokens[0]) for _ in range(5)]
@@ -163,7 +192,9 @@ def measure():
                 found["a change, among fifty"] = _time_to_show_changes(
                     rig, browser, site, tokens[0]
                 )
-        found["cost"] = _cost(rig, site, tokens)
+        cases = {"none": [], "one": [FARM], "fifty": [FARM] * PAGES, "fifty mixed": _mixed()}
+        found["cost"] = _cost(rig, site, tokens, cases)
+        found["cost of the jobs page"] = _cost_of_jobs(rig, site, tokens)
         rig.fleet.set_rate(0)
         found["under traffic, with none"] = picks.under_traffic(rig)
         with _open_pages(site, tokens, _mixed()):
