@@ -29,6 +29,7 @@ TOKEN_SECONDS = 5
 # A little less than the time between a page's polls, so that each poll finds news.
 _HOSTS_SECONDS = 0.9
 LISTING_SECONDS = 1.9
+_COMMANDS_SECONDS = 30
 
 
 class Look:
@@ -85,7 +86,7 @@ class Look:
         name: str,
         period: float = LISTING_SECONDS,
     ) -> list[Message]:
-        """Like `fetch_in_full`, but cheaper: the shared rows, with the viewer's own put in.
+        """Like `fetch_in_full`, but cheaper: the shared rows, with the viewer's own commands.
 
         `fetch` may leave out the rows of all but the user that it is given. The column `name`
         tells one user's rows apart.
@@ -93,12 +94,23 @@ class Look:
         if self._welcome["admin"]:
             return await self.fetch_in_full(key, lambda api: fetch(api, None), period)
         rows = await self.fetch(key, partial(fetch, self.api, None), period)
-        user = self._welcome["user"]
-        if not (self._welcome["proved"] and any(row["user"] == user for row in rows)):
+        user = self._welcome["user"] if self._welcome["proved"] else None
+        own = frozenset(row[name] for row in rows if row["user"] == user and row["command"])
+        if not own:
             return rows
-        own = await self.fetch_as_caller(("own", key), lambda api: fetch(api, user), period)
-        by_name = {row[name]: row for row in own if row["user"] == user}
-        return [by_name.get(row[name], row) if row["user"] == user else row for row in rows]
+
+        async def fetch_commands(api: ChooserApi) -> dict[object, str]:
+            found = await fetch(api, user)
+            return {row[name]: row["command"] for row in found if row["user"] == user}
+
+        # A command seldom changes, so they are fetched again when the viewer's rows do.
+        commands = await self.fetch_as_caller((key, own), fetch_commands, _COMMANDS_SECONDS)
+        return [
+            row | {"command": commands.get(row[name], row["command"])}
+            if row["user"] == user
+            else row
+            for row in rows
+        ]
 
     async def optional(self, part: Coroutine[Any, Any, list[T]]) -> list[T]:
         """Fetch a part that a page can do without. If it is refused, warn and give no rows."""

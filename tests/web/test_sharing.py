@@ -25,7 +25,7 @@ class Chooser:
     def view(self, user=None):
         who = self._welcome or {"admin": False, "proved": False}
         return [
-            job
+            dict(job)
             if who["admin"] or (who["proved"] and who["user"] == job["user"])
             else job | {"command": "p"}
             for job in self._jobs
@@ -48,15 +48,19 @@ async def test_each_viewer_gets_what_the_chooser_would_tell_them_at_little_cost(
     request = SimpleNamespace(app=app, query_params={})
     rights = (True, True), (True, False), (False, False)
     welcomes = [{"user": u, "proved": p, "admin": a} for u in USERS for p, a in rights]
-    for _ in range(20):
-        jobs = [{"id": n, "user": chance.choice(USERS), "command": f"p {n}"} for n in range(12)]
+    for turn in range(20):
+        if is_new := turn % 2 == 0:
+            ids = range(12 * turn, 12 * turn + 12)
+            jobs = [{"id": n, "user": chance.choice(USERS), "command": f"p {n}"} for n in ids]
+        for job in jobs:
+            job["elapsed"] = turn
         sent.clear()
         for welcome in chance.sample(welcomes * 2, 2 * len(welcomes)):
             own = Chooser(jobs, sent, welcome)
             caller = SimpleNamespace(api=own, guest_api=Chooser(jobs, sent))
             assert await Look(request, caller, welcome).jobs() == own.view()
-        # Once as a guest, once for the administrators, and once for its user.
-        assert len(sent) == 3 * len(jobs)
+        # Once as a guest, once for the administrators, and if it is new, once for its user.
+        assert len(sent) == (3 if is_new else 2) * len(jobs)
         await trio.sleep(2)
 
 
