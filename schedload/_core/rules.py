@@ -26,6 +26,7 @@ def build_pipeline(farm: FarmState) -> Pipeline:
             farm.counters.quotas,
             farm.set_aside.counter_quotas,
             farm.shares.quotas,
+            farm.booking_limits.quotas,
         ],
         refiners=[
             farm.groups.keep_to_platform,
@@ -72,6 +73,7 @@ def build_pipeline(farm: FarmState) -> Pipeline:
             track_records.rules,
             farm.set_aside.host_rule,
             farm.booking_rules.rules,
+            farm.booking_limits.rules,
             farm.groups.choose_platform,
             same.rules,
         ],

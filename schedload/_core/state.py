@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from schedload._core.bookings.calendar import Calendar
+from schedload._core.bookings.limits import BookingLimits
 from schedload._core.bookings.rules import BookingRules
 from schedload._core.changes import Changes
 from schedload._core.credentials import Credentials
@@ -60,6 +61,7 @@ class FarmState:
 
         self.counters = Counters(table, policy, changes)
         self.shares = Shares(policy, changes)
+        self.booking_limits = BookingLimits(self.calendar, self.membership, self.shares)
         self.groups = Groups(effects, changes)
         self.sticky = Sticky(effects, changes)
         self.records = Records(policy, effects)

@@ -110,6 +110,9 @@ class Grants:
             booking = self._farm.calendar.fit(own, slot.host.key, max(now, self.latest))
             if not (isinstance(booking, Booking) and slot.host.joined):
                 return
+            limits, policy = self._farm.booking_limits, self._farm.policy
+            if why := limits.why_refused(own, booking, policy, max(now, self.latest)):
+                raise RefusedError(why, cause="limit")
             self._farm.calendar.add(booking, max(now, self.latest))
             hold.bookings += (booking,)
             if index % 4 == 3:
