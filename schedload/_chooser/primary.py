@@ -73,8 +73,7 @@ def is_here(primary: Primary, listen: list[str], port: int) -> bool:
 
 def with_role(settings: Settings) -> Settings:
     """Fill in the policy's `is_replicated`, and `is_here` of its primary. This may ask DNS."""
-    primary = None if settings.etcd else settings.policy.primary
-    if primary:
+    if primary := settings.policy.primary:
         primary = primary._replace(is_here=is_here(primary, settings.listen, settings.port))
     is_replicated = settings.etcd is not None
     policy = dataclasses.replace(settings.policy, primary=primary, is_replicated=is_replicated)

@@ -64,7 +64,8 @@ class Role:
         self._lists: dict[str, ChooserList] = {}
         self._hosts: dict[ChooserList, dict[str, None]] = {}
         # Why this chooser is a standby, in words that say who the primary is. None if it is not.
-        self.why_standby = self._find_why()
+        self.why_standby: str | None = None
+        self._decide()
 
     def set_policy(self, policy: Policy) -> None:
         self._policy = policy
@@ -99,10 +100,14 @@ class Role:
         self._lists[key] = listed
         self._hosts.setdefault(listed, {})[key] = None
 
-    def _find_why(self) -> str | None:
+    @property
+    def is_known(self) -> bool:
+        """Whether chooser.yaml or any reporter has said which chooser is first."""
+        return bool(self._policy.primary or self._lists)
+
+    def why_second(self) -> str | None:
+        """Why this chooser would be a standby without etcd."""
         primary = self._policy.primary
-        if self._policy.is_replicated:
-            return None
         if primary and not (primary.is_here or any(_is_named(primary, one) for one in self._hosts)):
             return f"chooser.yaml names {primary} as the primary"
         for listed, keys in self._hosts.items():
@@ -113,7 +118,8 @@ class Role:
         return None
 
     def _decide(self) -> None:
-        was, self.why_standby = self.why_standby, self._find_why()
+        was = self.why_standby
+        self.why_standby = None if self._policy.is_replicated else self.why_second()
         if bool(was) != bool(self.why_standby):
             self._changes.announce(_TOPICS[0])
             self._effects.note("role", self.description)
