@@ -16,7 +16,7 @@ import trio
 
 from schedload._chooser import reports
 from schedload._chooser.auth.tokens import Token
-from schedload._chooser.timekeeper import HostClock
+from schedload._chooser.host_clock import HostClock
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
 from schedload._model.errors import AuthError, Error, RefusedError, UsageError, error_class
