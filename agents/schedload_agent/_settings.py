@@ -140,9 +140,10 @@ def _choosers(
     connection = settings.read_connection(file, about_file, dhost=flags.dhost, port=flags.port)
     if connection.tls_ca:
         client_context(connection.tls_ca)  # Refuse a bad file now, and not at each connection.
+    listed = tuple(connection.addresses)
     return tuple(
-        Chooser(address, interval, connection.tls_ca, connection.token, connection.origin)
-        for address in connection.addresses
+        Chooser(address, interval, connection.tls_ca, connection.token, listed, connection.origin)
+        for address in listed
     )
 
 

@@ -52,6 +52,8 @@ class Chooser:
     interval: float
     tls_ca: str | None = None
     token: str | None = field(default=None, repr=False)
+    # All of `dhost`. Without `primary` in chooser.yaml, the first is the primary.
+    listed: tuple[tuple[str, int], ...] = ()
     # Where these settings came from.
     origin: str = field(default="", compare=False)
 
@@ -86,6 +88,8 @@ class _Connection:
         }
         for layer, fields in self._sent_layers.items():
             hello[layer] = fields
+        if listed := self._chooser.listed:
+            hello |= {"choosers": listed, "place": listed.index(self._chooser.address)}
         if self._state.topology:
             hello["topology"] = self._state.topology
         if self._state.job_socket:

@@ -56,6 +56,7 @@ def _welcome(session: Session) -> Message:
         "epoch": service.farm.epoch,
         "store": service.store_id,
         "replicated": service.settings.etcd is not None,
+        "standby": bool(service.farm.role.why_standby),
         "user": identity.name,
         "admin": identity.caller.admin,
         "token": token and ("shared" if token.shared and not token.logins else "personal"),

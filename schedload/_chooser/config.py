@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 
 from schedload._config import keys, schema, settings
-from schedload._core.policy import Account, CounterSensor, Policy, Pool
+from schedload._core.policy import Account, CounterSensor, Policy, Pool, Primary
 from schedload._core.request import FASTEST, PACK
 from schedload._expr.expression import compile_expression
-from schedload._model.addresses import DEFAULT_PORT, is_loopback, parse_port
+from schedload._model.addresses import DEFAULT_PORT, is_loopback, parse_choosers, parse_port
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.fields import parse_address, parse_field_name
 from schedload._model.keywords import Choice, bounded
@@ -132,6 +132,15 @@ def _endpoint(text: str, what: str) -> str:
     return text.rstrip("/")
 
 
+def _primary(text: str, what: str) -> Primary:
+    try:
+        ((host, port),) = parse_choosers(text, default_port=0)
+    except (UsageError, ValueError):
+        problem = f"{what} must name one chooser, as HOST or HOST:PORT, not {brief(text)}"
+        raise UsageError(problem) from None
+    return Primary(host.lower(), port or None)
+
+
 def _built(kind: Any, readers: dict[str, schema.Reader], *required: str) -> schema.Reader:
     read = schema.section(readers, required=required)
     return lambda node, what: kind(**read(node, what))
@@ -222,6 +231,7 @@ def _counter(node: yaml.Node, what: str) -> tuple[int, CounterSensor | None]:
 
 
 _POLICY_KEYS: dict[str, schema.Reader] = {
+    "primary": schema.scalar(_primary),
     "pools": _pools,
     "accounts": schema.named(_ACCOUNT),
     "user_limit": _LIMIT,

@@ -10,6 +10,7 @@ import trio
 from schedload._chooser import reports
 from schedload._chooser.auth.bindings import Bindings, Claim, bound_error, read_record
 from schedload._chooser.auth.tokens import Token
+from schedload._chooser.primary import read_chooser_list
 from schedload._chooser.refusals import claimed_name
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.service import WELCOME, Service
@@ -122,6 +123,7 @@ async def _join(service: Service, bindings: Bindings, reporter: Reporter, hello:
     if interval > 60:
         raise UsageError(f"interval must be 1 to 60 seconds, not {interval:g}")
     topology = reports.read_topology(hello.get("topology"))
+    listed = read_chooser_list(hello)
     given = keywords.read_keywords(hello, dict.fromkeys(("id", "instance", "software"), parse_name))
     reporter.identity = given.get("id"), given.get("instance")
     reporter.software = given.get("software")
@@ -139,12 +141,15 @@ async def _join(service: Service, bindings: Bindings, reporter: Reporter, hello:
         if rival.is_gone:
             continue
         if reporter.identity == rival.identity and all(rival.identity):
+            service.farm.role.set_second_place(rival.host.key, listed)
             raise ConnectedAlready(
                 "it is connected already, so dhost names this chooser twice",
                 cause="connected_already",
             )
         raise _name_in_use(service, name)
     _check_claim(service, bindings, claim, name)  # Another may have bound the name meanwhile.
+    # This comes first, since joining serves the waiters.
+    service.farm.role.set_list(name.lower(), listed)
     host = service.farm.join(report, trio.current_time(), interval=interval, topology=topology)
     reporter.host = host
     bindings.bind(claim)

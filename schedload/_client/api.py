@@ -189,10 +189,10 @@ class ChooserApi(Listings):
         return self._heartbeat.find(key) if self._heartbeat else None
 
     async def is_lost(self, hold: OwnedHold) -> bool:
-        """`hold.is_lost`, after waiting for a beat if the last one is too old to rely on."""
+        """`hold.may_be_lost`, after waiting for a beat if the last one is too old to rely on."""
         if self._heartbeat and not hold.is_lost and not hold.is_released:
             await self._heartbeat.await_confirmation(hold)
-        return hold.is_lost
+        return hold.may_be_lost
 
     async def release(
         self, hold: OwnedHold, outcome: str | None = None, elapsed: float | None = None

@@ -1,4 +1,4 @@
-"""Choosing which chooser to call: failing over to the next, and back to an earlier one."""
+"""Choosing which chooser to call: failing over to the next, and back to the primary."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import getpass
 import os
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,7 @@ DEFAULT_TIMEOUT = 10
 # If there are several choosers, fail over after this long without an answer.
 _STANDBY_TIMEOUT = 3
 _RETRY_SECONDS = 0.1
-# On a standby, try the earlier choosers this often. The timeout is short, as it delays a call.
+# On a standby, look for the primary this often. The timeout is short, as it delays a call.
 _FAIL_BACK_SECONDS = 1
 _FAIL_BACK_TIMEOUT = 0.3
 # A chooser that timed out is tried last for this long.
@@ -63,7 +63,7 @@ def _undoing(request: Message, grant: Message) -> Message:
 
 
 class _FailedBack(Exception):
-    """An earlier chooser answers again, so a waiting request must be sent there instead."""
+    """The primary answers again, so a waiting request must be sent there instead."""
 
 
 class Outdated(Exception):
@@ -113,7 +113,10 @@ class Choosers:
         # Counts calls that got no answer. Each may have placed a hold that we do not know of.
         self.failed_calls = 0
         self._fail_back_at: float | None = None
+        self._is_on_standby = False
         self._demoted_until: dict[Address, float] = {}
+        # When each chooser's machine last said that nothing listens on its port.
+        self.down_at: dict[Address, float] = {}
         self._idle: list[Channel] = []
         self._busy: set[Channel] = set()
         self._pid = os.getpid()
@@ -154,49 +157,82 @@ class Choosers:
             raise recast(error, AuthError, self.connection.with_origin(error)) from None
         self.connection.resume = channel.welcome.get("resume", self.connection.resume)
         self._was_proved |= channel.welcome["proved"]
-        self.current = address
         self._demoted_until.pop(address, None)
-        is_best = address == self._addresses[0] or channel.welcome["replicated"]
+        return channel
+
+    def _use(self, channel: Channel) -> Channel:
+        self.current, self._is_on_standby = channel.address, channel.welcome["standby"]
+        is_first = channel.address == self._addresses[0] or channel.welcome["replicated"]
+        is_best = is_first and not self._is_on_standby
         self._fail_back_at = None if is_best else monotonic() + _FAIL_BACK_SECONDS
         return channel
+
+    def note_standby(self, channel: Channel) -> None:
+        """Its chooser is a standby, whatever the welcome said, so look for the primary at once."""
+        if channel.address == self.current:
+            self._is_on_standby, self._fail_back_at = True, 0
 
     def note_failure(self, address: Address, failure: ChooserUnreachable) -> None:
         if failure.cause == "timed_out":
             self._demoted_until[address] = monotonic() + _DEMOTE_SECONDS
+        elif failure.cause == "connection_refused":
+            self.down_at[address] = monotonic()
 
     def _is_demoted(self, address: Address) -> bool:
         return self._demoted_until.get(address, 0) > monotonic()
 
     async def connect(self) -> Channel:
-        """A new connection to the first chooser that answers."""
-        problems, cause, refusal = [], "", None
+        """A new connection: to the chooser in use, else the primary, else the first standby."""
+        problems, cause, refusal, was_using = [], "", None, self.current
         order = sorted(
             self._addresses, key=lambda one: (self._is_demoted(one), one != self.current)
         )
-        for address in order:
+        for place, address in enumerate(order, 1):
             try:
-                return await self.open(address, self.answer_timeout)
+                channel = await self.open(address, self.answer_timeout)
             except ChooserUnreachable as failure:
                 problems.append(f"{format_address(address)}: {failure}")
                 if failure.cause == "not_leader":  # An election may be under way.
                     cause = failure.cause
             except AuthError as error:
                 refusal = refusal or error
+            else:
+                if channel.welcome["standby"] and address != was_using:
+                    channel = await self._primary_or(channel, order[place:])
+                return self._use(channel)
         # A standby may not know of a login, and the chooser that does may return.
         if refusal and not (problems and self._was_proved and refusal.cause == "login_unknown"):
             raise refusal
         raise ChooserUnreachable("; ".join(problems), cause=cause)
 
+    async def _find_primary(self, addresses: list[Address], timeout: float) -> Channel | None:
+        for address in addresses:
+            if not self._is_demoted(address):
+                with suppress(ChooserUnreachable, AuthError, ChooserTooOld):
+                    channel = await self.open(address, timeout)
+                    if not channel.welcome["standby"]:
+                        return channel
+                    channel.close()
+        return None
+
+    async def _primary_or(self, standby: Channel, others: list[Address]) -> Channel:
+        with ExitStack() as unused:
+            unused.callback(standby.close)
+            if primary := await self._find_primary(others, self.answer_timeout):
+                return primary
+            unused.pop_all()
+        return standby
+
     async def fail_back(self) -> None:
-        """On a standby, now and then see whether an earlier choice answers again."""
+        """Now and then look for the primary. Of two that each claim to be it, use the earlier."""
         if self._fail_back_at is None or monotonic() < self._fail_back_at or not self.current:
             return
         self._fail_back_at = monotonic() + _FAIL_BACK_SECONDS
-        for address in self._addresses[: self._addresses.index(self.current)]:
-            if not self._is_demoted(address):
-                with suppress(ChooserUnreachable, AuthError, ChooserTooOld):
-                    self._idle.append(await self.open(address, _FAIL_BACK_TIMEOUT))
-                    return
+        place = self._addresses.index(self.current)
+        later = self._addresses[place + 1 :] if self._is_on_standby else ()
+        others = [*self._addresses[:place], *later]
+        if channel := await self._find_primary(others, _FAIL_BACK_TIMEOUT):
+            self._idle.append(self._use(channel))
 
     def _idle_channel(self) -> Channel | None:
         if self.is_closed:
@@ -242,9 +278,18 @@ class Choosers:
             self._close_idle()  # This machine may have gained a reporter since they were opened.
             return await self._attempt(request, timeout, waiter)
         if answer["op"] == "error":
+            if answer.get("cause") == "standby":
+                self.note_standby(channel)
+                await self._follow_primary(channel)
             raise error_from_frame(answer, show_time)
         answer["welcome"] = channel.welcome
         return answer
+
+    async def _follow_primary(self, channel: Channel) -> None:
+        """Raise _FailedBack if the primary is back, so that the request is sent there."""
+        await self.fail_back()
+        if channel.address != self.current:
+            raise _FailedBack
 
     async def _give_up(self, channel: Channel, request: Message, error: BaseException) -> Any:
         """Close the channel of a call that has raised. Return a grant that is still wanted."""
@@ -272,9 +317,9 @@ class Choosers:
             waiter.on_waiting(progress)
         if waiter.is_outdated and await waiter.is_outdated():
             raise Outdated
-        await self.fail_back()
-        if channel.address != self.current:
-            raise _FailedBack
+        if progress.get("standby"):
+            self.note_standby(channel)
+        await self._follow_primary(channel)
 
     async def call(
         self,

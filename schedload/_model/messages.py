@@ -144,6 +144,7 @@ class Welcome(TypedDict):
     epoch: str
     store: str
     replicated: bool
+    standby: bool
     # Whom it takes the caller for, and by what kind of token; None if it has no credentials.
     user: str
     admin: bool
@@ -165,6 +166,8 @@ class Waiting(TypedDict):
     # Only for a request with `progress`.
     reason: NotRequired[str]
     place: NotRequired[int]
+    # Only from a standby.
+    standby: NotRequired[bool]
 
 
 class Slot(TypedDict):
@@ -189,6 +192,8 @@ class Grant(TypedDict):
     key: str
     slots: list[Slot]
     exclusive: bool
+    # Whether it has something that a standby would not grant.
+    needs_primary: NotRequired[bool]
     # The request was granted, but may not have got what its author meant.
     warning: NotRequired[str]
     # Not sent: the client adds the welcome of the connection that the answer came by.
@@ -202,6 +207,7 @@ class BeatAnswer(TypedDict):
     # Seconds: until the chooser would end the holds, and until the next beat is due.
     silence: float
     next: float
+    standby: bool
 
 
 class Release(TypedDict):
@@ -215,6 +221,8 @@ class Started(TypedDict):
     state: Literal["started", "later", "lapsed", "unsupervised"]
     # For each copy, its reporter's socket and user, and its name there; or None.
     reporters: NotRequired[list[tuple[str, int, str] | None]]
+    # For `later` from a standby: the reason, in words.
+    why: NotRequired[str]
     # The hosts that cannot supervise a detached job.
     hosts: NotRequired[list[str]]
 
@@ -652,6 +660,7 @@ class ChooserStatus(TypedDict):
     version: str
     age: float
     store: str
+    role: Literal["primary", "standby", "leader"]
     hosts: int
     clients: int
     holds: int

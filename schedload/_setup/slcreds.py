@@ -29,7 +29,7 @@ from schedload._chooser.config import read_settings
 from schedload._cli.table import print_table
 from schedload._config.ready_file import ready_file
 from schedload._config.settings import find_config, read_client_config, resolve_port
-from schedload._model.addresses import format_address, parse_choosers
+from schedload._model.addresses import Address, format_address, parse_choosers
 from schedload._model.errors import Error, RefusedError, UsageError, suggestion
 from schedload._model.fields import parse_hostname
 from schedload._model.text import counted, parse_name, printable
@@ -83,6 +83,12 @@ def _certificate(flags: argparse.Namespace, hosts: list[str]) -> tuple[bytes, by
     return Path(flags.cert).read_bytes(), Path(flags.key).read_bytes(), authority
 
 
+def _primary(addresses: list[Address]) -> str:
+    """The first chooser. It has no port unless it needs one, so that `port` can be changed."""
+    (host, _), *others = addresses
+    return format_address(addresses[0]) if host in dict(others) else host
+
+
 def _init(flags: argparse.Namespace) -> None:
     folder = Path(flags.name)
     if folder.exists() and any(folder.iterdir()):
@@ -100,6 +106,7 @@ def _init(flags: argparse.Namespace) -> None:
     chooser = {
         "listen": ["0.0.0.0", "::"],
         "port": addresses[0][1],
+        "primary": _primary(addresses),
         "tls_cert": "chooser.crt",
         "tls_key": "chooser.key",
         "tokens_file": "tokens.json",

@@ -36,6 +36,7 @@ def _whose(session: Session, given: Message) -> str:
 def _own_hold(session: Session, given: Message) -> Hold:
     hold = session.service.farm.ledger.find(_whose(session, given), given["key"])
     if hold is None:
+        session.service.farm.role.check_knows_all(f"the hold {given['key']}")
         raise RefusedError(
             f"there is no hold {given['key']} of yours; it may have expired",
             cause="unknown_hold",
@@ -74,6 +75,7 @@ async def _answer_release(session: Session, given: Message, *, released: bool) -
     if hold := service.farm.ledger.find(given.get("user", session.caller.user), given["key"]):
         answer["jobs"] = [job.id for job in hold.jobs]
     elif not released and "session" not in given:
+        service.farm.role.check_knows_all(f"the hold {given['key']}")
         answer["others"] = service.farm.users_of_key(given["key"])
     if service.flush():
         with suppress(RefusedError):  # It is released, and the store is mended when it can be.
@@ -141,6 +143,7 @@ async def beat(session: Session, given: Message, now: float) -> Message:
         "lapses": owner.lapses,
         "silence": silence,
         "next": min(silence / 6, max(1, len(farm.owners) / _BEATS_A_SECOND)),
+        "standby": bool(farm.role.why_standby),
     }
 
 
@@ -154,9 +157,9 @@ def _watch_again(service: Service, holds: list[Hold]) -> Work[None]:
 
 async def away(session: Session, given: Message, now: float) -> None:
     """The owner is about to hang up and look for a chooser that answers. It is not dead."""
-    if name := session.heartbeat_of:  # The meter takes an owner with no channel to have moved.
-        session.service.farm.heartbeat(session.caller.user, name, None, now)
-    session.heartbeat_of = None
+    service, name, session.heartbeat_of = session.service, session.heartbeat_of, None
+    if name:
+        await service.run(service.farm.reconciler.owner_left(session.caller.user, name, now))
 
 
 def heartbeat_closed(session: Session) -> None:

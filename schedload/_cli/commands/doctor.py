@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from schedload._cli.call import Call
-from schedload._cli.doctor.choosers import Visit
+from schedload._cli.doctor.choosers import Visit, check_primary
 from schedload._cli.doctor.findings import BROKEN, WARNING, Finding, finding, gathered
 from schedload._cli.doctor.hosts import check_hosts
 from schedload._cli.doctor.logins import check_login
@@ -64,6 +64,8 @@ def _findings(call: Call) -> Iterator[Finding]:
     visits = _in_parallel(partial(Visit, call.api), connection.addresses)
     for one in visits:
         yield from one.findings
+    yield from check_primary(visits)
+    visits.sort(key=lambda one: bool(one.status and one.status["chooser"]["role"] == "standby"))
     if serving := {one.name: one.status for one in visits if one.status}:
         yield from check_hosts(serving)
         if selection := call.selection():

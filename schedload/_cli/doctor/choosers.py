@@ -34,6 +34,8 @@ class Visit:
         self.findings: list[Finding] = []
         self.status: Status | None = None
         self.is_follower = False
+        # Tells two choosers from two addresses of one.
+        self.epoch = ""
         choosers = api.alone(address).choosers
         try:
             with closing(block(choosers.open(address, choosers.answer_timeout))) as channel:
@@ -57,6 +59,7 @@ class Visit:
 
     def _check_welcome(self, channel: Channel, *, has_token: bool) -> None:
         welcome, now = channel.welcome, time.time()
+        self.epoch = welcome["epoch"]
         self._add("chooser_answers", release=welcome["software"])
         if expiry := channel.certificate_expiry():
             is_expiring = expiry - now < _EXPIRY_WARNING_SECONDS
@@ -87,6 +90,19 @@ class Visit:
         self.findings += check_store(self.name, answer["chooser"])
 
 
+def check_primary(visits: list[Visit]) -> Iterator[Finding]:
+    """A chooser that knows of no host has not been told its role, and can grant nothing."""
+    serving = [(one, one.status) for one in visits if one.status and one.status["rows"]]
+    roles = {one.epoch: (one.name, status["chooser"]["role"]) for one, status in serving}
+    primaries = [name for name, role in roles.values() if role != "standby"]
+    if len(primaries) > 1:
+        yield finding("two_primaries", choosers=" and ".join(primaries))
+    elif roles and not primaries:
+        yield finding("no_primary")
+    elif len(roles) > 1:
+        yield finding("is_primary", chooser=primaries[0])
+
+
 def check_store(name: str, chooser: ChooserStatus) -> Iterator[Finding]:
     is_etcd = chooser["store"] == "etcd"
     codes = {"counter": "counter_unread", "store": "etcd_fails" if is_etcd else "file_fails"}
@@ -94,6 +110,7 @@ def check_store(name: str, chooser: ChooserStatus) -> Iterator[Finding]:
         "ignored_store": "store_ignored",
         "uncompacted": "etcd_uncompacted",
         "clock": "fault_clock",
+        "standby": "is_standby",
     }
     for code, problem in zip(chooser["problem_codes"], chooser["problems"], strict=True):
         yield finding(codes.get(code, "file_fails"), chooser=name, why=problem)

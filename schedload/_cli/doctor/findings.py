@@ -49,6 +49,16 @@ _GROUPS: list[tuple[str, str, str, dict[str, str | None]]] = [
     (BROKEN, "chooser", "none that answers is the leader", {
         "no_leader": "list every chooser in dhost; in an election, try again in a few seconds",
     }),
+    (OK, "primary", "{chooser} is the primary", {"is_primary": None}),
+    (OK, "primary", "{chooser} says: {why}", {"is_standby": None}),
+    (BROKEN, "primary", "none that answers is the primary, so none grants GPUs, counters or"
+     " bookings", {
+        "no_primary": "start the primary, or name one of these as `primary` in every chooser.yaml;"
+        " see `Promoting a standby` in docs/operations.md",
+    }),
+    (BROKEN, "primary", "{choosers} each grant GPUs and counters, so one may be given twice", {
+        "two_primaries": "give every chooser.yaml the same `primary`, or the same `etcd`",
+    }),
     (BROKEN, "version", "{why}", {"chooser_too_old": "upgrade slchoosed there"}),
     (WARNING, "version", "{chooser} differs from this, {release}", {
         "chooser_release": "upgrade the older one",
