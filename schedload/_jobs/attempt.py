@@ -263,7 +263,8 @@ class Attempt:
                 why = f"the reporter of {copy.host} cannot see its jobs, which --detach needs"
                 copy.problem = StartError(why, is_hosts_fault=False)
         if started["state"] != "started" and not self.problem:
-            self._problem = HoldLapsed(f"the hold {self.hold.key} has ended; take another")
+            has_ended = f"the hold {self.hold.key} has ended; take another"
+            self._problem = HoldLapsed(started.get("why", has_ended))
         self.reporters = started.get("reporters", [])
         self._move(Event.FAILED if self.problem else Event.CONFIRMED)
 

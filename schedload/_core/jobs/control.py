@@ -133,6 +133,10 @@ class JobControl:
         hosts = [hold.slots[copy.start["rank"]].host for copy in copies]
         if hold not in self._farm.ledger or hold.is_released:
             return {"state": "lapsed"}
+        if self._farm.role.why_standby and hold.needs_primary:
+            # The primary would not know of the job, and could give its units to another.
+            why = self._farm.role.only_primary(f"starts a job under the hold {key}")
+            return {"state": "later", "why": why}
         if not all(host.joined for host in hosts):
             return {"state": "later"}  # Only its reporter's hello says whether it supervises.
         unsupervised = [one.host for one in copies if not one.is_supervised]
