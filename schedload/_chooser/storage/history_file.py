@@ -59,11 +59,11 @@ THEN (SELECT group_concat(coalesce(key, '') || type) FROM json_tree(row)) ELSE r
 """
 # SQLite sorts every number before every text. So this is true of all but a damaged time.
 _HAS_TIME = "time < ''"
-# A row with a status is final. One without may be a guess, which a later row corrects.
+# A row with a status is final. One without may be a guess, which the same user's later row corrects.
 _ADD_JOB = """
 REPLACE INTO jobs (id, batch, user, app, hosts, status, started, time, row)
 SELECT :id, :batch, :user, :app, :hosts, :status, :started, :ended, :row
-WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE id = :id AND status IS NOT NULL)
+WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE id = :id AND (status IS NOT NULL OR user != :user))
 """
 _OLDEST = f"""
 SELECT max(time) FROM (SELECT time FROM jobs UNION ALL SELECT time FROM events ORDER BY 1 LIMIT 100)

@@ -16,6 +16,10 @@ _MOST_PENDING = 50
 _PENDING_SECONDS = 1
 
 
+def _keys(user: str, account: str, host: str) -> tuple[str, ...]:
+    return "usage/user/" + user, "usage/account/" + account, "usage/host/" + host
+
+
 class Usage:
     def __init__(self, effects: Effects) -> None:
         self._effects = effects
@@ -35,11 +39,20 @@ class Usage:
             self._pending_since = now
         pending[names] = pending.get(names, 0) + seconds
 
+    def wall(self, now: float) -> float:
+        return now + self._effects.wall_offset
+
+    def save_at_once(self, user: str, account: str, host: str) -> None:
+        """Have these totals go into the store with the next changes."""
+        self.add_pending()
+        for key in _keys(user, account, host):
+            self._effects.changes[key] = self.rows.get(key)
+
     def add_pending(self) -> None:
         then = self._pending_since
-        wall, read = then + self._effects.wall_offset, self.rows.get
+        wall, read = self.wall(then), self.rows.get
         for (user, account, host), seconds in self._pending.items():
-            for key in ("usage/user/" + user, "usage/account/" + account, "usage/host/" + host):
+            for key in _keys(user, account, host):
                 row = read(key)
                 if row is None:
                     self._make_room()
@@ -59,7 +72,7 @@ class Usage:
 
     def listing(self, now: float) -> Iterator[UsageRow]:
         self.add_pending()
-        wall = now + self._effects.wall_offset
+        wall = self.wall(now)
         for key, row in list(self.rows.items()):
             _, kind, name = key.split("/", 2)
             yield {

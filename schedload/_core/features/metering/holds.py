@@ -11,17 +11,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from schedload._core.effects import Effects
+from schedload._core.features.metering.gaps import Gaps, Metering
 from schedload._core.features.metering.readings import gpu_part, gpu_util
-from schedload._core.features.metering.sums import FARM, Subject, Sums
+from schedload._core.features.metering.sums import FARM, Holder, Subject, Sums, holder_subjects
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.request import UNNAMED_APP
 from schedload._core.work import Pace, Work
 from schedload._model.endings import LOST
-from schedload._model.messages import CopyEnding
-
-# A user, an account and an app.
-_Holder = tuple[str, str, str]
+from schedload._model.messages import CopyEnding, HistoryRow
 
 _SLOT_COST = 100
 _MOST_BRIEF_HOLDERS = 1000
@@ -54,14 +52,10 @@ class _Brief:
         self.cpu = self.mem = self.grants = self.wait_total = self.wait_max = 0.0
 
 
-def _holder(hold: Hold) -> _Holder:
+def _holder(hold: Hold) -> Holder:
     request = hold.request
     get = request.options.get
     return hold.user, request.account, get("app") or get("program") or UNNAMED_APP
-
-
-def _subjects(holder: _Holder) -> list[Subject]:
-    return [("user", holder[0], ""), ("account", holder[1], ""), ("app", holder[2], "")]
 
 
 def _sharer(hold: Hold, job: TrackedJob, rank: int) -> Copy | None:
@@ -78,16 +72,26 @@ class HoldMeter:
     ) -> None:
         """`is_elsewhere` says whether another chooser counts a hold at that time."""
         self._sums, self._effects, self._is_elsewhere = sums, effects, is_elsewhere
-        self._brief_by_holder: dict[_Holder, _Brief] = {}
+        self._brief_by_holder: dict[Holder, _Brief] = {}
         self._brief_by_host: dict[str, _Brief] = {}
         self._processes: dict[Hold, _SlotUses] = {}
         self._resumed_at: dict[Hold, float] = {}
+        self.gaps = Gaps(sums, effects)
+        # The holds that another store's chooser has counted so far, gaps included.
+        self._taken_over: set[Hold] = set()
+        # When each hold's latest job ended; and those holds that are not yet counted that far.
+        self._job_ended_at: dict[Hold, float] = {}
+        self._behind: dict[Hold, None] = {}
 
     def resume(self, hold: Hold, now: float) -> None:
         """Count a hold from now. Another chooser, or an earlier run, has counted it so far."""
         hold.metered_until = now
         if hold.request.key:
             self._resumed_at[hold] = now
+
+    def take_over(self, hold: Hold) -> None:
+        """Note that a resumed hold comes from a chooser with another store."""
+        self._taken_over.add(hold)
 
     def attached(self, hold: Hold, slot: Slot, now: float) -> None:
         """Count the use of a process that has just been attached to a slot."""
@@ -105,8 +109,8 @@ class HoldMeter:
             or len(by_holder) >= _MOST_BRIEF_HOLDERS
         ):
             return False
-        if self._processes:
-            self._processes.pop(hold, None)
+        if self._processes or self._job_ended_at:
+            self._forget(hold)
         host, start, holder = slot.host, hold.granted_at, _holder(hold)
         seconds = now - start if now > start else 0
         cpu = slot.load * seconds if host.general else 0
@@ -131,19 +135,77 @@ class HoldMeter:
     def end(self, hold: Hold, now: float) -> Work[None]:
         if not (hold.is_revoked or self._is_elsewhere(hold, now)):
             yield from self._count(hold, now, Pace())
-        self._processes.pop(hold, None)
-        self._resumed_at.pop(hold, None)
+        self._forget(hold)
 
-    def sample(self, holds: list[Hold], now: float) -> Work[None]:
+    def _forget(self, hold: Hold) -> None:
+        for table in self._processes, self._resumed_at, self._job_ended_at, self._behind:
+            table.pop(hold, None)
+        self._taken_over.discard(hold)
+
+    def job_ended(self, hold: Hold, row: HistoryRow, now: float) -> bool:
+        """Call this once the store has been given the row. False if the job was counted before."""
+        gaps, effects = self.gaps, self._effects
+        is_new = row["id"] not in gaps.counted
+        if is_new and self._is_elsewhere(hold, now):
+            return True
+        metering = self._metering(hold, row) if is_new else gaps.counted[row["id"]]
+        effects.changes["ended/" + row["id"]] = {**row, "metering": metering}
+        self._job_ended_at[hold], self._behind[hold] = now, None
+        if is_new and hold in self._resumed_at:
+            is_whole = self._has_all_samples(hold, row["started"] or 0)
+            gaps.count(row, metering, self._resumed_at[hold], with_cpu_time=not is_whole)
+            if row["status"] is None:  # Its end is a guess, so it may end again.
+                gaps.counted[row["id"]] = metering
+        return is_new
+
+    def _metering(self, hold: Hold, row: HistoryRow) -> Metering:
+        offset, earlier = self._effects.wall_offset, self._job_ended_at.get(hold)
+        since, granted_at = row["started"] or 0, None
+        if hold in self._taken_over:
+            since = max(since, self._resumed_at[hold] + offset)
+        elif row["id"] == hold.request.job_id:  # The hold was granted for this job.
+            granted_at = hold.granted_at + offset
+        if earlier is not None and not hold.request.job_id:  # Such jobs may overlap in a slot.
+            since = max(since, earlier + offset)
+        gpus: float = sum(map(len, row["gpus"]))
+        if gpus:
+            parts = [gpu_part(one.host, one, index) for one in hold.slots for index in one.gpus]
+            gpus *= sum(parts) / len(parts)
+        return {
+            "serial": self.gaps.next_serial,
+            "app": _holder(hold)[2],
+            "gpus": gpus,
+            "since": since,
+            "granted_at": granted_at,
+        }
+
+    def _has_all_samples(self, hold: Hold, started: float) -> bool:
+        """Whether no other run or chooser has sampled a job that started at this time of day."""
+        if started >= self._resumed_at.get(hold, -math.inf) + self._effects.wall_offset:
+            return True
+        return hold not in self._taken_over and self.gaps.has_no_samples(started)
+
+    def catch_up(self) -> Work[None]:
+        """Put in the sums all the use of the holds and the jobs that have ended."""
         pace = Pace()
+        for hold in list(self._behind):
+            if hold in self._behind:
+                del self._behind[hold]
+                yield from self._count(hold, self._job_ended_at[hold], pace)
         for holder in list(self._brief_by_holder):
-            self._add_brief([*_subjects(holder), FARM], self._brief_by_holder.pop(holder, None))
+            self._add_brief(
+                [*holder_subjects(holder), FARM], self._brief_by_holder.pop(holder, None)
+            )
             if pace.is_due(_SLOT_COST):
                 yield
         for key in list(self._brief_by_host):
             self._add_brief([("host", key, "")], self._brief_by_host.pop(key, None))
             if pace.is_due(_SLOT_COST // 3):
                 yield
+
+    def sample(self, holds: list[Hold], now: float) -> Work[None]:
+        pace = Pace()
+        yield from self.catch_up()
         for hold in holds:
             if self._is_elsewhere(hold, now):
                 self.resume(hold, now)
@@ -170,7 +232,7 @@ class HoldMeter:
         start, is_new = hold.metered_until, hold.metered_until is None
         start = hold.granted_at if start is None else start
         now = hold.metered_until = max(now, start)
-        holder, granted = _subjects(_holder(hold)), set[Subject]()
+        holder, granted = holder_subjects(_holder(hold)), set[Subject]()
         when = hold.granted_at + self._effects.wall_offset
         wait = max(0, hold.granted_at - hold.request.since)
         # Looked up once, since the hold may end between two steps.
@@ -258,7 +320,7 @@ class HoldMeter:
     ) -> None:
         """Replace the samples of a copy's CPU use with its CPU time."""
         slot, pid = hold.slots[copy.start["rank"]], copy.start["session"]
-        holder, processes = _subjects(_holder(hold)), self._processes.setdefault(hold, {})
+        holder, processes = holder_subjects(_holder(hold)), self._processes.setdefault(hold, {})
         counted = hold.granted_at if hold.metered_until is None else hold.metered_until
         sharer = _sharer(hold, job, copy.start["rank"])
         heir = sharer and self._process_in(hold, slot, sharer.start["session"], processes, counted)
@@ -270,7 +332,7 @@ class HoldMeter:
         process.ended, process.ended_job = copy, job
         started = job.started - self._effects.wall_offset
         # Samples that an earlier chooser took are not known here, so they must stand.
-        is_whole = started >= self._resumed_at.get(hold, -math.inf)
+        is_whole = self._has_all_samples(hold, job.started) and job.id not in self.gaps.counted
         if not (is_whole and slot.host.general and "cpu_time" in ending):
             return
         cpu_time, elapsed = ending["cpu_time"], ending.get("elapsed", now - started)

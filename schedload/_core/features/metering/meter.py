@@ -39,8 +39,7 @@ class Meter:
             start, self._holds_at = self._holds_at, now
             self._sample_counters(start, now)
             yield from farm.hold_meter.sample(list(farm.ledger), now)
-        elif for_report:
-            yield from farm.hold_meter.sample([], now)
+            farm.hold_meter.gaps.sampled(now)
         if is_due(self._hosts_at, len(farm.table.hosts) * _SECONDS_A_HOST, _LONGEST_FOR_HOSTS):
             start, self._hosts_at = self._hosts_at, now
             yield from self._sample_hosts(start, now)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from schedload._model.units import DAY
@@ -12,7 +12,7 @@ FINE, HOURLY, DAILY = 300, 3600, int(DAY)
 # When the sums are full, the use of further users, accounts, apps and hosts goes under this name.
 OTHER = "(other)"
 MOST_HOST_ROWS = 60_000
-MOST_OTHER_ROWS = 30_000
+MOST_OTHER_ROWS = 60_000
 
 # A kind, a name, and a counter. A row with a counter has only `licence_held`, for that counter.
 Subject = tuple[str, str, str]
@@ -21,9 +21,16 @@ Key = tuple[Subject, int, int]
 # Only what was measured is present. `first` and `last` are the times between which it fell.
 Row = dict[str, float]
 
+# A user, an account and an app.
+Holder = tuple[str, str, str]
+
 FARM: Subject = "farm", "", ""
 # An event gets this length, so that every row can be shared out by time.
 _INSTANT = 0.001
+
+
+def holder_subjects(holder: Holder) -> list[Subject]:
+    return [("user", holder[0], ""), ("account", holder[1], ""), ("app", holder[2], "")]
 
 
 def _pieces(start: float, end: float) -> Iterator[tuple[int, int, float, float]]:
@@ -37,7 +44,7 @@ def _pieces(start: float, end: float) -> Iterator[tuple[int, int, float, float]]
 
 class Sums:
     def __init__(self) -> None:
-        # The hosts' rows are kept apart, because they are many and are written less often.
+        # The hosts' own totals are kept apart, because they are many and are written less often.
         self.hosts: dict[Key, Row] = {}
         self.others: dict[Key, Row] = {}
 
@@ -49,7 +56,8 @@ class Sums:
         for length, period, first, last in _pieces(start, end):
             part = (last - first) / (end - start)
             for subject in subjects:
-                row = self._row(subject, length, period, first, last)
+                rows = self.hosts if subject[0] == "host" and "covered" in amounts else self.others
+                row = self._row(rows, (subject, length, period), first, last)
                 for name, amount in amounts.items():
                     row[name] = row.get(name, 0) + amount * part
 
@@ -57,23 +65,17 @@ class Sums:
         self, subjects: Iterable[Subject], when: float, count: float, total: float, longest: float
     ) -> None:
         for subject in subjects:
-            row = self._row(subject, FINE, int(when // FINE) * FINE, when, when + _INSTANT)
+            key = subject, FINE, int(when // FINE) * FINE
+            row = self._row(self.others, key, when, when + _INSTANT)
             row["grants"] = row.get("grants", 0) + count
             row["wait_total"] = row.get("wait_total", 0) + total
             row["wait_max"] = max(row.get("wait_max", 0), longest)
 
-    def hasten(self, hosts: Container[str]) -> None:
-        """Have these hosts' rows written with the others, and not wait for the rest."""
-        for key in [key for key in self.hosts if key[0][1] in hosts and key not in self.others]:
-            self.others[key] = self.hosts.pop(key)
-
-    def _row(self, subject: Subject, length: int, period: int, first: float, last: float) -> Row:
-        is_host = subject[0] == "host"
-        rows, key = self.hosts if is_host else self.others, (subject, length, period)
+    def _row(self, rows: dict[Key, Row], key: Key, first: float, last: float) -> Row:
         row = rows.get(key)
         if row is None:
-            if len(rows) >= (MOST_HOST_ROWS if is_host else MOST_OTHER_ROWS):
-                kind, name, counter = subject
+            if len(rows) >= (MOST_HOST_ROWS if rows is self.hosts else MOST_OTHER_ROWS):
+                (kind, name, counter), _, period = key
                 name = name if kind in ("farm", "licence") else OTHER
                 key = (kind, name, counter), DAILY, period - period % DAILY
             row = rows.setdefault(key, {"first": first, "last": last})

@@ -11,11 +11,12 @@ from schedload._core.features.platform_groups import Groups
 from schedload._core.features.track_records.apps import ANY_APP
 from schedload._core.features.track_records.records import Records
 from schedload._core.features.usage import Usage
-from schedload._core.holds.hold import Hold
+from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
 from schedload._core.request import UNNAMED_APP, Request, is_default_name
 from schedload._core.work import Pace, Work
+from schedload._model.messages import HistoryRow
 from schedload._model.units import DAY
 
 # Outcomes that only `run` and `batch` give: the job never began; its answer was outvoted.
@@ -61,9 +62,15 @@ class Outcomes:
         self._by_key: _Runs = OrderedDict()
         # For holds that have not ended, the hosts on which the last start failed.
         self._unstarted: dict[Hold, set[HostState]] = {}
+        # The time up to which the totals have each hold under which a job has ended.
+        self._credited_until: dict[Hold, float] = {}
+        # When each job's hold from an earlier run was entered. That run credited its ended jobs.
+        self._resumed_at: dict[Hold, float] = {}
 
     def started(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:
         request = hold.request
+        if request.job_id and not is_new:
+            self._resumed_at[hold] = now
         if request.group:  # Do this first, before another hold can choose another platform.
             self._groups.started(hold)
         if request.app:
@@ -92,9 +99,49 @@ class Outcomes:
         if self._table.hosts.get(host.key) is host:
             self._table.changed(host)
 
+    def _rate(self, hold: Hold, slot: Slot) -> float:
+        """The credit for a second of a slot. A hold with no key only spaces out picks."""
+        host = slot.host
+        if hold.request.key and host.general and host.key in self._table.names:
+            return slot.load * self._records.speed(hold.request.app, host)
+        return 0
+
+    def _credit(self, hold: Hold, slot: Slot, seconds: float, now: float, *, is_job: bool) -> None:
+        if rate := self._rate(hold, slot):
+            names = hold.user, hold.request.account, slot.host.name
+            self._usage.credit(*names, rate * max(0, seconds), now)
+            if is_job:
+                self._usage.save_at_once(*names)
+
+    def job_ended(self, hold: Hold, row: HistoryRow, now: float) -> None:
+        """Credit a job's own hold so far, so that the store gets that together with the row."""
+        if not hold.request.job_id:  # It is credited at its end.
+            self._credited_until[hold] = hold.granted_at
+            return
+        resumed_at = self._resumed_at.get(hold)
+        began = hold.granted_at if resumed_at is None else resumed_at
+        seconds = now - self._credited_until.get(hold, began)
+        if resumed_at is not None:
+            before = self._usage.wall(resumed_at) - (row["started"] or 0)
+            seconds += max(0, min(before, row["elapsed"] or 0))
+        self._credited_until[hold] = now
+        for slot in hold.slots:
+            self._credit(hold, slot, seconds, now, is_job=True)
+
+    def _uncredited_since(self, hold: Hold) -> float:
+        resumed_at = self._resumed_at.pop(hold, None)
+        if hold in self._credited_until:
+            return self._credited_until.pop(hold)
+        # A slot that still has its job was freed by force.
+        if resumed_at is None or any(slot.job for slot in hold.slots):
+            return hold.granted_at
+        return resumed_at
+
     def ended(self, hold: Hold, now: float) -> Work[None]:
         request = hold.request
         held = max(0.0, now - hold.granted_at)
+        had_jobs = hold in self._credited_until and not request.job_id
+        uncredited = now - self._uncredited_since(hold)
         runs: dict[HostState, _Run] = {}
         unstarted = self._unstarted.pop(hold, ())
         for count, slot in enumerate(hold.slots, 1):
@@ -105,14 +152,11 @@ class Outcomes:
                 self._records.ended(request.app, host.key)
             if not host.general:  # A licence has no CPUs to use and no jobs to fail.
                 continue
-            credit = 0.0
-            # A hold with no key only spaces out picks.
-            if request.key and host.key in self._table.names:
-                credit = slot.load * held * self._records.speed(request.app, host)
-                self._usage.credit(hold.user, request.account, host.name, credit, now)
+            if request.key:
+                self._credit(hold, slot, uncredited, now, is_job=had_jobs)
             if request.app or request.group:
                 run = _Run(host, request, held, now - request.since, 0, now, host in unstarted)
-                runs.setdefault(host, run).credit += credit
+                runs.setdefault(host, run).credit += held * self._rate(hold, slot)
         if request.group:
             self._groups.ended(hold, now)
             self._groups.judge(request, ok=None)
