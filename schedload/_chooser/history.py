@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
@@ -15,6 +14,7 @@ import trio
 from schedload._chooser.config import HistorySettings
 from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
 from schedload._chooser.storage.history_file import HistoryFile, HistoryQuery
+from schedload._chooser.timekeeper import Timekeeper
 from schedload._model.messages import HistoryEvent, HistoryRow
 from schedload._model.sentences import times_in
 
@@ -29,11 +29,15 @@ class History(FileThreads[HistoryFile]):
     """`forget` is given the id of each job that the store need no longer keep."""
 
     def __init__(
-        self, path: Path, note: Callable[[str, int], None], forget: Callable[[str], None]
+        self,
+        path: Path,
+        note: Callable[[str, int], None],
+        forget: Callable[[str], None],
+        clock: Timekeeper,
     ) -> None:
         super().__init__(HistoryFile(path), "the history", note)
         self.settings = HistorySettings()
-        self._forget = forget
+        self._forget, self._clock = forget, clock
         self._jobs: dict[str, HistoryRow] = {}
         self._events: deque[HistoryEvent] = deque(maxlen=_MOST_UNWRITTEN)
         self._trim_at = 0.0
@@ -47,7 +51,7 @@ class History(FileThreads[HistoryFile]):
             ended.set()
 
     def add_event(self, event: str, hostname: str, user: str | None = None, text: str = "") -> None:
-        row = {"time": time.time(), "event": event, "hostname": hostname, "user": user}
+        row = {"time": self._clock.wall(), "event": event, "hostname": hostname, "user": user}
         self._events.append(cast("HistoryEvent", row | {"text": text, **times_in(text)}))
 
     def _done_with(self, row: HistoryRow) -> None:
@@ -84,7 +88,7 @@ class History(FileThreads[HistoryFile]):
     async def _write_some(self) -> None:
         jobs = list(islice(self._jobs.values(), _ROWS_A_WRITE))
         events = [self._events.popleft() for _ in range(min(len(self._events), _ROWS_A_WRITE))]
-        bounds = time.time() - self.settings.max_age, self.settings.max_size
+        bounds = self._clock.aged() - self.settings.max_age, self.settings.max_size
         self._trim_at = trio.current_time() + _TRIM_SECONDS
         if await self._write_in_thread(self._file.write, jobs, events, *bounds) or self.problem:
             self._trim_at = 0

@@ -22,6 +22,7 @@ from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.storage.history_file import FILENAME as HISTORY_FILE
 from schedload._chooser.storage.sqlite import NoStore, Store, Writes
 from schedload._chooser.storage.usage_file import FILENAME as USAGE_FILE
+from schedload._chooser.timekeeper import Timekeeper
 from schedload._chooser.usage_log import UsageLog
 from schedload._core.farm import Farm
 from schedload._core.hosts.membership import last_report
@@ -85,6 +86,7 @@ class Service:
         # `trio.current_time`, at a third of its cost, for the code that every request runs.
         self.now = trio.lowlevel.current_clock().current_time
         self.started_at = self.now()
+        self.clock = Timekeeper(partial(self.note, level=logging.WARNING, code="clock"))
         # A cache of the parts of requests, by their packed bytes.
         self.known_parts: dict[bytes, tuple[Part, ...]] = {}
         self.why_not_leader = "it is starting"
@@ -104,16 +106,19 @@ class Service:
         # Each is called after the farm has been replaced by one from a store.
         self.on_taking_charge: list[Callable[[], None]] = []
         self.usage = UsageLog(
-            Path(settings.state_dir, USAGE_FILE), partial(self.note, code="usage")
+            Path(settings.state_dir, USAGE_FILE), partial(self.note, code="usage"), self.clock
         )
         self.farm = self._new_farm()
         self._kept_endings: OrderedDict[str, None] = OrderedDict()
         self.history = History(
-            Path(settings.state_dir, HISTORY_FILE), partial(self.note, code="history"), self._forget
+            Path(settings.state_dir, HISTORY_FILE),
+            partial(self.note, code="history"),
+            self._forget,
+            self.clock,
         )
 
     def _new_farm(self) -> Farm:
-        offset = time.time() - trio.current_time()
+        offset = self.clock.offset()
         epoch = os.urandom(4).hex()
         return Farm(self.settings.policy, epoch=epoch, wall_offset=offset, sums=self.usage.sums)
 
@@ -137,6 +142,7 @@ class Service:
         about = read_about(saved, os.urandom(8).hex(), partial(self.note, code="damaged"))
         self.store, self.store_id = store, about["id"]
         self._is_leading, self._term, self.leader = True, term, None
+        self.clock.resume(saved)
         self._replace_farm(saved)
         self.farm.effects.changes[ABOUT] = about
         for call in self.on_taking_charge:
@@ -172,7 +178,7 @@ class Service:
 
     def note(self, text: str, level: int = logging.INFO, *, code: str) -> None:
         """Log an event, and keep it for `status`. Those of the commonest code are dropped first."""
-        self.events.append((time.time(), code, text))
+        self.events.append((self.clock.wall(), code, text))
         if len(self.events) > _RECENT_EVENTS:
             codes = [code for _, code, _ in self.events]
             del self.events[codes.index(Counter(codes).most_common(1)[0][0])]
@@ -366,7 +372,7 @@ class Service:
 
     def _tick(self, now: float) -> Work[None]:
         farm = self.farm
-        yield from farm.set_wall_offset(time.time() - trio.current_time())
+        yield from self.clock.tick(farm, self.reporters, is_leading=self._is_leading)
         yield from farm.tick(now)
         yield from self._write_resource_log()
 
@@ -392,7 +398,7 @@ class Service:
 
     def save_everything(self) -> None:
         now = trio.current_time()
-        finish(self.farm.set_wall_offset(time.time() - now))
+        finish(self.farm.set_wall_offset(self.clock.offset(), now))
         self.farm.save_figures(now, everything=True)
         self.flush()
         finish(self._write_resource_log())

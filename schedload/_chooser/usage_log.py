@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from schedload._chooser.config import UsageSettings
 from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
 from schedload._chooser.storage.usage_file import UsageFile
 from schedload._chooser.storage.usage_query import UsageQuery
+from schedload._chooser.timekeeper import Timekeeper
 from schedload._core.features.metering.sums import Key, Row, Sums, take
 
 _WRITE_SECONDS = 30
@@ -23,10 +23,11 @@ _ROWS_A_WRITE = 1000
 class UsageLog(FileThreads[UsageFile]):
     """While the file cannot be written, the rows stay in `sums`, which bounds them."""
 
-    def __init__(self, path: Path, note: Callable[[str, int], None]) -> None:
+    def __init__(self, path: Path, note: Callable[[str, int], None], clock: Timekeeper) -> None:
         super().__init__(UsageFile(path), "the usage file", note)
         self.settings = UsageSettings()
         self.sums = Sums()
+        self._clock = clock
         # Taken from `sums`, and not written yet.
         self._taken: list[tuple[Key, Row]] = []
         self._has_more_to_thin = False
@@ -61,7 +62,7 @@ class UsageLog(FileThreads[UsageFile]):
 
     async def _write_taken(self) -> None:
         has_more = await self._write_in_thread(
-            self._file.write, self._taken, time.time(), self.settings
+            self._file.write, self._taken, self._clock.aged(), self.settings
         )
         self._has_more_to_thin = bool(has_more)
         if not self.problem:

@@ -10,6 +10,7 @@ from schedload._chooser.config import HistorySettings
 from schedload._chooser.history import History
 from schedload._chooser.storage.history_file import HistoryFile, HistoryQuery
 from schedload._chooser.storage.usage_file import UsageFile
+from schedload._chooser.timekeeper import Timekeeper
 from schedload._core.features.metering.sums import Sums
 from schedload._model.sentences import sentence
 from schedload._model.usage import AMOUNTS
@@ -110,7 +111,9 @@ def test_a_row_whose_time_is_damaged_is_named_and_kept(history):
 async def test_an_event_keeps_its_times_and_a_damaged_row_is_noted_once(history):
     execute(history.path, "UPDATE events SET row = '{' WHERE rowid = 1")
     notes = []
-    service = History(history.path, lambda text, level: notes.append(text), print)
+    service = History(
+        history.path, lambda text, level: notes.append(text), print, Timekeeper(print)
+    )
     service.settings = HistorySettings(max_age=100 * 365 * DAY)
     service.add_event("book", "new", "ann", sentence("from ", 86400.0))
     service.add_event("join", "new")

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import socket
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
-from schedload._core.policy import Policy
+from schedload._core.clock import by_how_much
 from schedload._core.reports.resources import gpu_problems
 from schedload._model.fields import CLOSURES, Fields
 from schedload._model.sentences import times_in
-from schedload._model.units import format_duration
 from schedload._version import __version__
 from schedload._wire import CLOCK_SLACK_SECONDS, Message
 
@@ -25,28 +23,27 @@ def _problems(found: Iterable[tuple[str, str | None]]) -> Message:
     return {"problems": [text for _, text in pairs], "problem_codes": [code for code, _ in pairs]}
 
 
-def _host_problems(reporter: Reporter, policy: Policy) -> Iterator[tuple[str, str]]:
-    pool = reporter.host.fields.get("pool")
+def _host_problems(reporter: Reporter, service: Service) -> Iterator[tuple[str, str]]:
+    pool, policy = reporter.host.fields.get("pool"), service.farm.policy
     if pool is not None and policy.pools and pool not in policy.pools:
         yield "unknown_pool", f"unknown pool {pool}"
     yield from (("gpu", text) for text in gpu_problems(reporter.host))
     yield from reporter.faults
-    if abs(ahead := reporter.clock_ahead) > CLOCK_SLACK_SECONDS:
-        way = "ahead" if ahead > 0 else "behind"
-        yield "clock", f"clock is {format_duration(abs(ahead))} {way}"
+    if abs(ahead := service.clock.ahead(reporter)) > CLOCK_SLACK_SECONDS:
+        yield "clock", f"clock is {by_how_much(ahead)}"
 
 
 def _status_row(service: Service, key: str, name: str, now: float) -> Fields:
     farm, reporter = service.farm, service.reporters.get(key)
     row: dict[str, Any] = {"hostname": name, "state": "gone", "version": None}
-    row |= _problems(_host_problems(reporter, farm.policy) if reporter else ())
+    row |= _problems(_host_problems(reporter, service) if reporter else ())
     if reporter:
         host = reporter.host
         row |= {"state": "slow" if host.slow else "up", "version": reporter.software}
         row |= {"age": now - host.joined_at, "silence": now - host.heard_at}
     else:
         left_at = farm.membership.left_at.get(key)
-        row |= {"age": None, "silence": left_at and max(0, time.time() - left_at)}
+        row |= {"age": None, "silence": left_at and max(0, farm.wall(now) - left_at)}
         row["down_since"] = left_at
     for kind in CLOSURES:
         if booking := farm.calendar.present(kind, key, now):
@@ -62,6 +59,7 @@ async def status(session: Session, given: Message, now: float) -> Message:
     problems = [
         ("standby", farm.role.why_standby and farm.role.description),
         ("store", service.store.problem),
+        ("clock", service.clock.problem),
         ("history", service.history.problem),
         ("usage", service.usage.problem),
         *(("counter", text) for text in farm.resources.problems(now)),
