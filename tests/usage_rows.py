@@ -5,7 +5,6 @@ import math
 from schedload._chooser.config import UsageSettings
 from schedload._chooser.storage.usage_query import COLUMNS, UsageQuery
 from schedload._client.usage import add_up
-from schedload._core.features.metering.sums import take
 from schedload._model.usage import KINDS
 
 # A midnight in UTC.
@@ -14,7 +13,8 @@ MIDNIGHT = 20_000 * 86400
 
 def write(file, sums, wall, **bounds):
     """Write everything, and thin until the file is within its bounds."""
-    rows = take(sums.others, len(sums.others)) + take(sums.hosts, len(sums.hosts))
+    rows = sums.take_others() + list(sums.hosts.items())
+    sums.hosts.clear()
     while file.write(rows, wall, UsageSettings(**bounds)):
         rows = []
 

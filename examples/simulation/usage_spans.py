@@ -5,7 +5,7 @@ from contextlib import closing
 from schedload._chooser.config import UsageSettings
 from schedload._chooser.storage.usage_file import UsageFile
 from schedload._chooser.storage.usage_query import AMOUNTS
-from schedload._core.features.metering.sums import Sums, take
+from schedload._core.features.metering.sums import Sums
 
 
 def _rows(spans):
@@ -22,7 +22,8 @@ def _rows(spans):
             waits = span.get("wait_total", 0), span.get("wait_max", 0)
             sums.add_grants([(kind, name, "")], start, span["grants"], *waits)
         for rows in sums.hosts, sums.others:
-            yield from take(rows, len(rows))
+            yield from rows.items()
+            rows.clear()
 
 
 def add_past(path, spans):

@@ -67,13 +67,14 @@ class History(FileThreads[HistoryFile]):
     async def keep_writing(self) -> None:
         try:
             while True:
-                if self._jobs or self._events or trio.current_time() >= self._trim_at:
+                is_due = self._file.is_behind_log or trio.current_time() >= self._trim_at
+                if self._jobs or self._events or is_due:
                     await self.write()
                 await trio.sleep(RETRY_SECONDS if self.problem else _WRITE_SECONDS)
         finally:
             with trio.CancelScope(shield=True):
                 await self.write()
-                self._file.close()
+                await self.close()
 
     async def write(self) -> None:
         """Write all that has been gathered, or set `problem`."""

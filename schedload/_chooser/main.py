@@ -13,6 +13,7 @@ from functools import partial
 
 import trio
 
+from schedload._chooser import metering
 from schedload._chooser.auth.tokens import Tokens
 from schedload._chooser.config import Settings, read_settings
 from schedload._chooser.primary import with_role
@@ -118,7 +119,7 @@ async def _serve(
             _start_store(service, cleanups)
             nursery.start_soon(service.keep_time)
             nursery.start_soon(service.history.keep_writing)
-            nursery.start_soon(service.keep_metering)
+            nursery.start_soon(metering.keep_metering, service)
             for listener in listeners:
                 nursery.start_soon(server.accept_forever, listener)
             where = " ".join(listener.socket.getsockname()[0] for listener in listeners)
@@ -127,6 +128,7 @@ async def _serve(
                 code="start",
             )
             await daemon.run_until_stopped(partial(_reload, service, server, flags), started)
+            await metering.bring_up_to_date(service, is_last=True)
             service.save_everything()
             with trio.move_on_after(1), suppress(Error):  # The store has logged why.
                 await service.store.settled()

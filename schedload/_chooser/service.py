@@ -25,6 +25,7 @@ from schedload._chooser.storage.usage_file import FILENAME as USAGE_FILE
 from schedload._chooser.timekeeper import Timekeeper
 from schedload._chooser.usage_log import UsageLog
 from schedload._core.farm import Farm
+from schedload._core.features.metering.gaps import PROGRESS
 from schedload._core.hosts.membership import last_report
 from schedload._core.hosts.table import not_connected
 from schedload._core.request import Part
@@ -50,9 +51,8 @@ TICK_SECONDS = 0.05
 SLICE_SECONDS = 0.001
 # A gap between ticks this long means that the chooser itself was stopped or starved.
 _STALL_SECONDS = 1
-_METER_SECONDS = 1
 _RECENT_EVENTS = 100
-_LOG_ROWS_A_STEP = 100
+_LOG_ROWS_A_STEP = _DROPS_A_STEP = 100
 # etcd keeps this many rows of the history, so that a new leader knows the latest jobs.
 _REPLICATED_ENDINGS = 2000
 
@@ -110,10 +110,12 @@ class Service:
         )
         self.farm = self._new_farm()
         self._kept_endings: OrderedDict[str, None] = OrderedDict()
+        # The ids of the jobs that the history has taken since the usage file was last written.
+        self.in_history: list[str] = []
         self.history = History(
             Path(settings.state_dir, HISTORY_FILE),
             partial(self.note, code="history"),
-            self._forget,
+            self._note_in_history,
             self.clock,
         )
 
@@ -126,6 +128,8 @@ class Service:
         """Start afresh from a store. Reporters stay connected, so their hosts carry over."""
         self.farm, now = self._new_farm(), trio.current_time()
         self._kept_endings.clear()
+        self.in_history = []
+        self.usage.sums.others.clear()  # The next leader counts the jobs in these from the store.
         self.farm.restore(saved, now)
         for reporter in self.reporters.values():
             old = reporter.host
@@ -143,8 +147,10 @@ class Service:
         self.store, self.store_id = store, about["id"]
         self._is_leading, self._term, self.leader = True, term, None
         self.clock.resume(saved)
-        self._replace_farm(saved)
+        self._replace_farm(self.usage.with_progress(saved, self.store_id))
         self.farm.effects.changes[ABOUT] = about
+        if PROGRESS not in saved:
+            self.farm.effects.changes[PROGRESS] = self.farm.hold_meter.gaps.next_write()
         for call in self.on_taking_charge:
             call()
         self.flush()
@@ -189,13 +195,20 @@ class Service:
         if self._is_leading:
             self.history.add_event(event, hostname, user, text)
 
-    def _forget(self, job_id: str) -> None:
-        """The history has this job's row, so the store need no longer keep it."""
-        if self._is_leading:
-            kept = self._kept_endings
+    def _note_in_history(self, job_id: str) -> None:
+        if not isinstance(self.store, NoStore):
+            self.in_history.append(job_id)
+
+    def drop_endings(self, job_ids: list[str]) -> Work[None]:
+        """The history and the usage file have these jobs, so the store need no longer keep them."""
+        kept, effects = self._kept_endings, self.farm.effects
+        for count, job_id in enumerate(job_ids, 1):
             kept[job_id] = None
             if len(kept) > (_REPLICATED_ENDINGS if self.settings.etcd else 0):
-                self.farm.effects.changes["ended/" + kept.popitem(last=False)[0]] = None
+                effects.changes["ended/" + kept.popitem(last=False)[0]] = None
+            if not count % _DROPS_A_STEP:
+                self.flush()
+                yield
 
     @property
     def is_stopping(self) -> bool:
@@ -376,19 +389,6 @@ class Service:
         yield from farm.tick(now)
         yield from self._write_resource_log()
 
-    async def keep_metering(self) -> None:
-        self.nursery.start_soon(self.usage.keep_writing)
-        while True:
-            await self.sample_use()
-            await trio.sleep(_METER_SECONDS)
-
-    async def sample_use(self, *, for_report: bool = False) -> None:
-        if self.is_leading(now := self.now()):
-            try:
-                await self.run(self.farm.meter.sample(now, for_report=for_report))
-            except Exception:  # Picks must go on, whatever one host or hold has caused.
-                log.exception("sampling use met an internal error")
-
     def _write_resource_log(self) -> Work[None]:
         events = self.farm.effects.resource_events
         while events and self.resource_log:
@@ -402,5 +402,3 @@ class Service:
         self.farm.save_figures(now, everything=True)
         self.flush()
         finish(self._write_resource_log())
-        if self.is_leading(now):
-            finish(self.farm.meter.sample(now, is_last=True))

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import trio
 
 from schedload._chooser.config import UsageSettings
-from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
-from schedload._chooser.storage.usage_file import UsageFile
+from schedload._chooser.storage.file_threads import FileThreads
+from schedload._chooser.storage.sqlite import Writes
+from schedload._chooser.storage.usage_file import Progress, UsageFile
 from schedload._chooser.storage.usage_query import UsageQuery
 from schedload._chooser.timekeeper import Timekeeper
-from schedload._core.features.metering.sums import Key, Row, Sums, take
+from schedload._core.features.metering.gaps import PROGRESS
+from schedload._core.features.metering.sums import Key, Row, Sums
 
-_WRITE_SECONDS = 30
-_HOSTS_SECONDS = 300
-_ROWS_A_WRITE = 1000
+_HOSTS_A_WRITE = 1000
+# The time of day of one sample may differ by this much between two writes.
+_DRIFT_SECONDS = 1
 
 
 class UsageLog(FileThreads[UsageFile]):
@@ -27,49 +30,53 @@ class UsageLog(FileThreads[UsageFile]):
         super().__init__(UsageFile(path), "the usage file", note)
         self.settings = UsageSettings()
         self.sums = Sums()
+        # Held during a sample of the holds, and while their sums are saved.
+        self.saving = trio.Lock()
         self._clock = clock
-        # Taken from `sums`, and not written yet.
-        self._taken: list[tuple[Key, Row]] = []
         self._has_more_to_thin = False
 
-    async def keep_writing(self) -> None:
-        hosts_at = trio.current_time() + _HOSTS_SECONDS
-        try:
-            while True:
-                if with_hosts := trio.current_time() >= hosts_at:
-                    hosts_at = trio.current_time() + _HOSTS_SECONDS
-                await self.write(with_hosts=with_hosts)
-                while self._has_more_to_thin:
-                    await self.write(with_hosts=False)
-                await trio.sleep(RETRY_SECONDS if self.problem else _WRITE_SECONDS)
-        finally:
-            with trio.CancelScope(shield=True):
-                await self.write(with_hosts=True)
-                self._file.close()
+    def with_progress(self, saved: Writes, store_id: str) -> Writes:
+        """A store's records. The file is written before the store, so its progress may be later."""
+        written = self._file.progress(store_id)
+        with suppress(TypeError, KeyError):  # One of the two is missing or damaged.
+            stored = saved[PROGRESS]
+            is_later = written["sampled_until"] > stored["sampled_until"] - _DRIFT_SECONDS
+            if is_later and written["serial"] > stored["serial"]:
+                return saved | {PROGRESS: written}
+        return saved
 
-    async def write(self, *, with_hosts: bool) -> None:
-        """Write all that has been summed, or set `problem`."""
-        async with self._writing:
-            for rows in [self.sums.others, self.sums.hosts] if with_hosts else [self.sums.others]:
-                # Rows that an earlier write left take one more write.
-                for _ in range((2 if self._taken else 1) + len(rows) // _ROWS_A_WRITE):
-                    self._taken = self._taken or take(rows, _ROWS_A_WRITE)
-                    # A write adds, so one that was cancelled could not be tried again.
-                    with trio.CancelScope(shield=True):
-                        await self._write_taken()
-                    if self.problem:
-                        return
-
-    async def _write_taken(self) -> None:
-        has_more = await self._write_in_thread(
-            self._file.write, self._taken, self._clock.aged(), self.settings
-        )
+    async def write(self, rows: list[tuple[Key, Row]], progress: Progress | None = None) -> bool:
+        """Add the rows in one transaction. If that fails, set `problem` and return False."""
+        # A write adds, so one that was cancelled could not be tried again.
+        with trio.CancelScope(shield=True):
+            async with self._writing:
+                has_more = await self._write_in_thread(
+                    self._file.write, rows, self._clock.aged(), self.settings, progress
+                )
         self._has_more_to_thin = bool(has_more)
-        if not self.problem:
-            self._taken = []
+        return has_more is not None
+
+    async def write_hosts(self, names: Container[str] = ()) -> None:
+        """Write the hosts' own totals: of those with these keys, or of all."""
+        sums = self.sums
+        keys = [key for key in sums.hosts if not names or key[0][1] in names]
+        for start in range(0, len(keys), _HOSTS_A_WRITE):
+            some = keys[start : start + _HOSTS_A_WRITE]
+            rows = [(key, sums.hosts.pop(key)) for key in some if key in sums.hosts]
+            if not await self.write(rows):
+                return sums.put_back(sums.hosts, rows)
+
+    async def tidy(self) -> None:
+        """Finish what earlier writes left: thinning, and emptying the write-ahead log."""
+        if self._file.is_behind_log:
+            await self.write([])
+        while self._has_more_to_thin:
+            await trio.lowlevel.checkpoint()
+            await self.write([])
 
     async def read(self, query: UsageQuery) -> list[tuple[Any, ...]]:
-        if hosts := query.names.get("host"):
-            self.sums.hasten(hosts)
-        await self.write(with_hosts=hosts == ())
+        if "host" in query.names:
+            await self.write_hosts(query.names["host"])
+        if self._file.is_missing:
+            await self.write([])
         return await self._read_in_thread(self._file.read, query, trio.from_thread.check_cancelled)

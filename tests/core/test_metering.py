@@ -266,24 +266,3 @@ def test_jobs_that_share_a_slot_count_their_use_and_its_spare_time_once(core, fi
     end(core, "alone", "s", elapsed=20, cpu_time=20)
     span = spans(core, file)[USER]
     assert figures(span, "cpu_held", "cpu_used", "cpu_unused", "mem_used") == [560, 160, 320, 800]
-
-
-@pytest.mark.parametrize(("has_left", "seconds"), [(True, 100), (False, 300)])
-def test_a_job_is_not_counted_once_its_owner_has_left_for_another_chooser(
-    make, file, has_left, seconds
-):
-    core, channel = begin(make()), object()
-    join(core)
-    start(core, ask(core, "j", cpus=1))
-    core.introduce_jobs()
-    core.advance(100)
-    core.farm.heartbeat("user", "j", channel, core.now)
-    core.sample_use()
-    if has_left:  # Otherwise it is only silent, as a suspended submitter is.
-        core.farm.heartbeat("user", "j", None, core.now)
-    core.advance(200)
-    core.sample_use()
-    end(core, "j", elapsed=300, cpu_time=0)
-    found = spans(core, file)[USER]
-    assert found["cpu_held"] == pytest.approx(seconds)
-    assert (found["cpu_unused"] or 0) <= seconds + 0.01

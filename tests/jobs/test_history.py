@@ -162,8 +162,7 @@ def test_a_full_disk_is_reported_and_stops_no_pick(here):
     here.run("run", "--", "true")
     assert len(here.json("history")) == 1
     limit = resource.prlimit(here.chooser.pid, resource.RLIMIT_FSIZE)
-    full = (state_dir(here) / "history.db-wal").stat().st_size
-    resource.prlimit(here.chooser.pid, resource.RLIMIT_FSIZE, (full, limit[1]))
+    resource.prlimit(here.chooser.pid, resource.RLIMIT_FSIZE, (4096, limit[1]))
     here.run("run", "--", "true")
     assert "cannot write the history" in here.run("history", status=None).stderr
     here.run("best")

@@ -157,7 +157,8 @@ def test_a_damaged_token_is_named_refused_and_kept_and_costs_no_other(path, plac
     path.write_text(json.dumps(contents))
     named, entry = [], contents["tokens"][place]
     tokens = Tokens(str(path), named.append)
-    assert tokens.check(secret).name == entry["name"]
+    role = "reporter" if entry["role"] == "reporter" else "client"
+    assert tokens.check(secret, role).name == entry["name"]
     for damage in damages(entry):
         contents["tokens"][place] = damage.record
         path.write_text(json.dumps(contents))
@@ -168,10 +169,8 @@ def test_a_damaged_token_is_named_refused_and_kept_and_costs_no_other(path, plac
         name = f"entry-{place + 1}" if damage.key in ("", "name") else entry["name"]
         assert f"the token {name} in {path}" in named[-1] and damage.key in named.pop()
         with pytest.raises(AuthError, match="unknown or revoked"):
-            tokens.check(secret)
-        shared = tokens.check("sample-shared")
-        with pytest.raises(AuthError, match="has a personal token"):
-            tokens.user_of(shared, name)
+            tokens.check(secret, role)
+        assert tokens.check("sample-shared", "client").shared
 
 
 def test_only_a_tokens_file_with_no_version_or_list_is_refused(path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from schedload._chooser import metering
 from schedload._chooser.session import Session
 from schedload._chooser.storage.usage_query import COLUMNS, UsageQuery
 from schedload._model.errors import UsageError
@@ -27,7 +28,7 @@ def _query(session: Session, given: Message) -> UsageQuery:
 async def usage_samples(session: Session, given: Message, now: float) -> Message:
     service, query = session.service, _query(session, given)
     async with session.kept_alive():
-        await service.sample_use(for_report=True)
+        await metering.bring_up_to_date(service)
         rows = await service.usage.read(query)
 
     def as_map(values: tuple[Any, ...]) -> Message:

@@ -1,17 +1,20 @@
-"""A SQLite file of records about the past, which has a limit on its size and may be moved away."""
+"""A SQLite file of records about the past, which has a limit on its size and may be moved away.
+
+The write-ahead log is emptied into the file after each write, so the file alone holds every row.
+"""
 
 from __future__ import annotations
 
-import os
 import sqlite3
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 PROBLEMS = (sqlite3.Error, OSError, ValueError)
 
 _PAGE_BYTES = 4096
+_BUSY_SECONDS = 1
 
 
 def bytes_in_use(db: sqlite3.Connection) -> int:
@@ -29,6 +32,32 @@ class BoundedFile:
         self._tables, self._version = tables, version
         self._writer: sqlite3.Connection | None = None
         self._inode = 0
+        # Whether rows are still only in the log, because a reader was using the file.
+        self.is_behind_log = False
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether the path leads to no file, or to another than the one that was last written."""
+        try:
+            return self.path.stat().st_ino != self._inode
+        except OSError:
+            return True
+
+    def _empty_log(self, db: sqlite3.Connection) -> None:
+        self.is_behind_log = True
+        db.execute("PRAGMA busy_timeout = 0")
+        self.is_behind_log = bool(db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
+        db.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
+
+    def _leave_moved_file(self, db: sqlite3.Connection) -> None:
+        """The log keeps its name when the file is moved, so the next file must not find it."""
+        if self.is_behind_log:
+            self._empty_log(db)
+        if self.is_behind_log:
+            raise sqlite3.OperationalError("the file that was moved away is still being read")
+        self.close()
+        for suffix in "-wal", "-shm":
+            Path(f"{self.path}{suffix}").unlink(missing_ok=True)
 
     def _check_version(self, db: sqlite3.Connection) -> None:
         (version,) = db.execute("PRAGMA user_version").fetchone()
@@ -38,7 +67,7 @@ class BoundedFile:
     def _open(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.touch(0o600)
-        db = sqlite3.connect(self.path, timeout=1, check_same_thread=False)
+        db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, check_same_thread=False)
         try:
             if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
                 db.executescript(
@@ -56,24 +85,26 @@ class BoundedFile:
     @contextmanager
     def _transaction(self, max_size: int) -> Iterator[tuple[sqlite3.Connection, int]]:
         """Yield the connection, and how much of `max_size` the tables may take."""
-        if not (os.path.exists(self.path) and self.path.stat().st_ino == self._inode):
-            self.close()  # It has been moved away.
+        if self._writer and self.is_missing:
+            self._leave_moved_file(self._writer)
         self._writer = db = self._writer or self._open()
         try:
             # The write-ahead log gets an eighth of the room.
             log_bytes = min(max_size // 8, 1000 * _PAGE_BYTES)
-            db.execute(f"PRAGMA wal_autocheckpoint = {log_bytes // _PAGE_BYTES // 2}")
-            db.execute(f"PRAGMA journal_size_limit = {log_bytes}")
             with db:
                 yield db, max_size - log_bytes
         except sqlite3.Error:
             self.close()
             raise
+        with suppress(sqlite3.Error):  # The rows are safe in the log, and must not be added again.
+            self._empty_log(db)
 
     def _reader(self) -> closing[sqlite3.Connection]:
         return closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True))
 
     def close(self) -> None:
         if self._writer:
+            with suppress(sqlite3.Error):  # Closing does not do this for a file that was moved.
+                self._empty_log(self._writer)
             self._writer.close()
             self._writer = None

@@ -57,6 +57,10 @@ class FileThreads(Generic[File]):
         finally:
             self._name_damage()
 
+    async def close(self) -> None:
+        async with self._writing:
+            self._file.close()
+
     def _name_damage(self) -> None:
         while self._file.damage:
             text = self._file.damage.popleft()

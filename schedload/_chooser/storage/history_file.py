@@ -59,7 +59,7 @@ THEN (SELECT group_concat(coalesce(key, '') || type) FROM json_tree(row)) ELSE r
 """
 # SQLite sorts every number before every text. So this is true of all but a damaged time.
 _HAS_TIME = "time < ''"
-# A row with a status is final. One without may be a guess, which the same user's later row corrects.
+# A row with a status is final. One without may be a guess, which its user's later row corrects.
 _ADD_JOB = """
 REPLACE INTO jobs (id, batch, user, app, hosts, status, started, time, row)
 SELECT :id, :batch, :user, :app, :hosts, :status, :started, :ended, :row

@@ -6,14 +6,16 @@ that of a longer period, so neither changes a total. Periods of different length
 
 from __future__ import annotations
 
+import json
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from schedload._chooser.config import UsageSettings
-from schedload._chooser.storage.bounded_file import BoundedFile, bytes_in_use
+from schedload._chooser.storage.bounded_file import PROBLEMS, BoundedFile, bytes_in_use
 from schedload._chooser.storage.usage_query import (
     AMOUNTS,
     DAMAGED_COLUMN,
@@ -39,6 +41,8 @@ CREATE TABLE samples (
     PRIMARY KEY ({_KEY})
 ) WITHOUT ROWID;
 """
+# Files of earlier releases lack this table, so it is made when it is first written.
+_PROGRESS = "CREATE TABLE IF NOT EXISTS progress (store TEXT PRIMARY KEY, record TEXT)"
 # NULL means "not measured", so adding it to a number gives that number.
 _OR_ADD = f"""
 ON CONFLICT ({_KEY}) DO UPDATE SET
@@ -65,6 +69,8 @@ _PERIOD_ROWS = 40
 
 # A kind, a length and a start.
 _Period = tuple[str, int, int]
+# A store's id, and the record of how far its holds and jobs are counted.
+Progress = tuple[str, dict[str, Any]]
 
 
 def _oldest(
@@ -134,10 +140,27 @@ class UsageFile(BoundedFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path, _TABLES, FORMAT_VERSION)
 
-    def write(self, rows: Iterable[tuple[Key, Row]], now: float, settings: UsageSettings) -> bool:
+    def progress(self, store_id: str) -> Any:
+        """The unchecked record that was last written for this store, or None."""
+        with suppress(*PROBLEMS), self._reader() as db:
+            for (record,) in db.execute("SELECT record FROM progress WHERE store = ?", [store_id]):
+                return json.loads(str(record))
+        return None
+
+    def write(
+        self,
+        rows: Iterable[tuple[Key, Row]],
+        now: float,
+        settings: UsageSettings,
+        progress: Progress | None = None,
+    ) -> bool:
         """Add rows, and thin or drop some that are past the bounds. Say whether there are more."""
         with self._transaction(settings.max_size) as (db, room):
             _insert(db, rows)
+            if progress:
+                db.execute(_PROGRESS)
+                values = progress[0], json.dumps(progress[1])
+                db.execute("REPLACE INTO progress VALUES (?, ?)", values)
             is_mostly_hosts, done = cache(lambda: _is_mostly_hosts(db)), 0
             while done < _ROWS_A_CALL:
                 period, keep_sums = _next_to_go(db, now, settings.max_age, room, is_mostly_hosts)

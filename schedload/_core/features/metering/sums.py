@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
 
 from schedload._model.units import DAY
 
@@ -71,6 +70,18 @@ class Sums:
             row["wait_total"] = row.get("wait_total", 0) + total
             row["wait_max"] = max(row.get("wait_max", 0), longest)
 
+    def take_others(self) -> list[tuple[Key, Row]]:
+        rows, self.others = list(self.others.items()), {}
+        return rows
+
+    def put_back(self, rows: dict[Key, Row], taken: Iterable[tuple[Key, Row]]) -> None:
+        """Add rows that could not be written to `rows`, which is `hosts` or `others`."""
+        for key, old in taken:
+            row = self._row(rows, key, old["first"], old["last"])
+            for name in old.keys() - {"first", "last"}:
+                pair = row.get(name, 0), old[name]
+                row[name] = max(pair) if name == "wait_max" else sum(pair)
+
     def _row(self, rows: dict[Key, Row], key: Key, first: float, last: float) -> Row:
         row = rows.get(key)
         if row is None:
@@ -84,8 +95,3 @@ class Sums:
         if last > row["last"]:
             row["last"] = last
         return row
-
-
-def take(rows: dict[Key, Row], most: int) -> list[tuple[Key, Row]]:
-    """Remove and return the oldest rows."""
-    return [(key, rows.pop(key)) for key in list(islice(rows, most))]
