@@ -9,8 +9,9 @@ import schedload
 from benchmarks.picks import LARGEST, by_request
 from benchmarks.rig import LONGEST_SECONDS, Rig, against, interleaved
 from benchmarks.stalls import Bystander
-from schedload._chooser.storage.history_file import FILENAME, HistoryFile
+from schedload._chooser.storage.history_file import HistoryFile
 from schedload._client.blocking import block
+from schedload._model.backups import HISTORY
 from tests.daemons import eventually
 from tests.history_rows import ended_job
 
@@ -23,7 +24,7 @@ def _fill(rig, count):
     """The same last hour, which stays so for half an hour, after a longer or shorter past."""
     rig.chooser.stop()
     now, older = time.time(), count - IN_THE_LAST_HOUR
-    path = rig.cluster.folder / f"state-{rig.cluster.ports[0]}" / FILENAME
+    path = rig.cluster.folder / f"state-{rig.cluster.ports[0]}" / HISTORY
 
     def ended(number):
         if number < older:

@@ -4,7 +4,8 @@ import random
 import time
 from contextlib import closing
 
-from schedload._chooser.storage import history_file, usage_file
+from schedload._chooser.storage import history_file
+from schedload._model.backups import HISTORY, USAGE
 from schedload._model.units import GB
 from schedload._system.ids import new_id
 from simulation import past_usage, past_week
@@ -44,6 +45,6 @@ def write(folder):
     now = time.time()
     moments = list(past_week.moments(now))
     runs = {id(run): run for moment in moments for run in moment.running if run.ended < now}
-    with closing(history_file.HistoryFile(folder / history_file.FILENAME)) as history:
+    with closing(history_file.HistoryFile(folder / HISTORY)) as history:
         history.write([_history_row(run) for run in runs.values()], [], oldest=0, max_size=GB)
-    add_past(folder / usage_file.FILENAME, past_usage.spans(moments, now))
+    add_past(folder / USAGE, past_usage.spans(moments, now))

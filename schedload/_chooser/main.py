@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from pathlib import Path
 
 import trio
 
@@ -21,6 +22,7 @@ from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.server import Server, open_listeners, raise_descriptor_limit
 from schedload._chooser.service import Service
 from schedload._chooser.startup import is_systemd_service, keep_trying
+from schedload._chooser.state_dir import used_by_chooser
 from schedload._chooser.storage.sqlite import SqliteStore
 from schedload._model.errors import Error, UsageError, first_in
 from schedload._system import background, daemon, program, tls
@@ -43,6 +45,8 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--listen", action="append", metavar="ADDR", help="where to listen (default: loopback)")
     add("--state-dir", "--state_dir", metavar="DIR", help="where the store is kept")
     add("--insecure", action="store_true", help="listen beyond loopback without credentials")
+    add("--restore", metavar="FILE", help="put back what `rschedule backup` saved, and exit")
+    add("--replace", action="store_true", help="let --restore move aside what is there")
     daemon.add_fork_flags(parser)
     return parser
 
@@ -95,7 +99,7 @@ def _start_store(service: Service, cleanups: ExitStack) -> None:
     else:
         store = cleanups.enter_context(closing(SqliteStore(settings.state_dir)))
         service.take_charge(store, store.saved)
-        store.saved = {}
+        store.saved, service.read_pages = {}, store.pages
         service.nursery.start_soon(_retry_writes, store)
 
 
@@ -106,6 +110,7 @@ async def _serve(
     with ExitStack() as cleanups:
         for listener in listeners:
             cleanups.callback(listener.socket.close)
+        cleanups.enter_context(used_by_chooser(Path(settings.state_dir)))
         async with trio.open_nursery() as nursery:
             service = Service(settings, nursery)
             server = Server(service)
@@ -148,6 +153,12 @@ def _run_loop(
 
 def _run(flags: argparse.Namespace) -> None:
     settings = read_settings(flags)
+    if flags.restore is not None:
+        from schedload._chooser.restore import restore
+
+        return restore(settings, flags.restore, may_replace=flags.replace)
+    if flags.replace:
+        raise UsageError("--replace goes with --restore")
     daemon.start_logging(PROGRAM, debug=flags.debug)
     is_service = is_systemd_service()  # Forking changes the process id.
     started = background.detach() if flags.fork else None

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections import Counter, OrderedDict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -19,9 +19,7 @@ from schedload._chooser.history import History
 from schedload._chooser.refusals import Refusals
 from schedload._chooser.reporter import Reporter
 from schedload._chooser.resource_log import ResourceLog
-from schedload._chooser.storage.history_file import FILENAME as HISTORY_FILE
-from schedload._chooser.storage.sqlite import NoStore, Store, Writes
-from schedload._chooser.storage.usage_file import FILENAME as USAGE_FILE
+from schedload._chooser.storage.sqlite import NoStore, Packed, Store, Writes, packed
 from schedload._chooser.timekeeper import Timekeeper
 from schedload._chooser.usage_log import UsageLog
 from schedload._core.farm import Farm
@@ -31,6 +29,7 @@ from schedload._core.hosts.table import not_connected
 from schedload._core.request import Part
 from schedload._core.store_format import ABOUT, read_about
 from schedload._core.work import T, Work, finish
+from schedload._model.backups import HISTORY, USAGE
 from schedload._model.errors import Error, NotLeaderError
 from schedload._model.fields import Fields
 from schedload._version import __version__
@@ -103,17 +102,25 @@ class Service:
         self.store_id = ""
         # With etcd: reads the stored records of one kind, whether or not this chooser leads.
         self.read_shared: Callable[[str], Awaitable[Writes]] | None = None
+        # For a leader with etcd: says why etcd will fill, if nobody compacts it.
+        self.why_uncompacted: Callable[[], Awaitable[str | None]] | None = None
+        # A chooser.db that is not used, because etcd has a store.
+        self.ignored_file: Path | None = None
+        # For a backup: its lock, a reader of all the records, and those that have changed since.
+        self.backing_up = trio.Lock()
+        self.read_pages: Callable[[], AsyncIterator[Packed]] | None = None
+        self.changed: Packed | None = None
         # Each is called after the farm has been replaced by one from a store.
         self.on_taking_charge: list[Callable[[], None]] = []
         self.usage = UsageLog(
-            Path(settings.state_dir, USAGE_FILE), partial(self.note, code="usage"), self.clock
+            Path(settings.state_dir, USAGE), partial(self.note, code="usage"), self.clock
         )
         self.farm = self._new_farm()
         self._kept_endings: OrderedDict[str, None] = OrderedDict()
         # The ids of the jobs that the history has taken since the usage file was last written.
         self.in_history: list[str] = []
         self.history = History(
-            Path(settings.state_dir, HISTORY_FILE),
+            Path(settings.state_dir, HISTORY),
             partial(self.note, code="history"),
             self._note_in_history,
             self.clock,
@@ -173,8 +180,17 @@ class Service:
         if not self.is_leading(now):
             why = self.why_not_leader
             raise NotLeaderError(
-                f"this chooser is not the leader: {why}", leader=self.leader, why=why
+                f"this chooser is not the leader: {why}",
+                leader=self.leader,
+                why=why,
+                ignored_store=self.ignored_store,
             )
+
+    @property
+    def ignored_store(self) -> str | None:
+        if self.ignored_file and os.path.exists(self.ignored_file):
+            return f"{self.ignored_file} is ignored, since etcd has a store already"
+        return None
 
     def set_resource_log(self, resource_log: ResourceLog | None) -> None:
         if self.resource_log and self.resource_log is not resource_log:
@@ -295,6 +311,8 @@ class Service:
             return False
         changes, durable = effects.changes, effects.durable
         effects.changes, effects.durable = {}, False
+        if self.changed is not None:
+            self.changed |= packed(changes)
         self.store.submit(changes, durable=durable)
         return True
 

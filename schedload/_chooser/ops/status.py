@@ -60,6 +60,8 @@ async def status(session: Session, given: Message, now: float) -> Message:
         ("standby", farm.role.why_standby and farm.role.description),
         ("store", service.store.problem),
         ("clock", service.clock.problem),
+        ("ignored_store", service.ignored_store),
+        ("uncompacted", await service.why_uncompacted() if service.why_uncompacted else None),
         ("history", service.history.problem),
         ("usage", service.usage.problem),
         *(("counter", text) for text in farm.resources.problems(now)),

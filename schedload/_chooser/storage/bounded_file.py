@@ -8,7 +8,7 @@ from __future__ import annotations
 import sqlite3
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 PROBLEMS = (sqlite3.Error, OSError, ValueError)
@@ -20,6 +20,20 @@ _BUSY_SECONDS = 1
 def bytes_in_use(db: sqlite3.Connection) -> int:
     pages: list[int] = [db.execute(f"PRAGMA {n}_count").fetchone()[0] for n in ("page", "freelist")]
     return (pages[0] - pages[1]) * _PAGE_BYTES
+
+
+def check_sound(path: Path) -> None:
+    with closing(sqlite3.connect(path)) as db:
+        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(f"{path.name} is damaged: {verdict.splitlines()[-1]}")
+
+
+def copy_snapshot(snapshot: sqlite3.Connection, path: Path) -> None:
+    """The copy is checked, so that a damaged file never takes the place of a good backup."""
+    with closing(sqlite3.connect(path)) as copy:
+        copy.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+        snapshot.backup(copy)
+    check_sound(path)
 
 
 class BoundedFile:
@@ -100,7 +114,21 @@ class BoundedFile:
             self._empty_log(db)
 
     def _reader(self) -> closing[sqlite3.Connection]:
-        return closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True))
+        uri = f"{self.path.absolute().as_uri()}?mode=ro"
+        return closing(sqlite3.connect(uri, uri=True, check_same_thread=False))
+
+    def check_version(self) -> None:
+        with closing(sqlite3.connect(self.path)) as db:
+            self._check_version(db)
+
+    def snapshot(self) -> sqlite3.Connection:
+        """A connection that goes on seeing the file as it is now. The caller closes it."""
+        with ExitStack() as cleanups:
+            db = cleanups.enter_context(self._reader())
+            db.execute("BEGIN")
+            self._check_version(db)
+            cleanups.pop_all()
+        return db
 
     def close(self) -> None:
         if self._writer:

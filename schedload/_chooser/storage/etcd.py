@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ssl
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +45,11 @@ def encoded(value: str | bytes) -> str:
     return b64encode(value.encode() if isinstance(value, str) else value).decode()
 
 
+def text_of(pair: Json) -> str:
+    """The value in one of etcd's pairs. An empty pair has an empty one."""
+    return b64decode(pair.get("value", "")).decode(errors="replace")
+
+
 def _tls(settings: EtcdSettings) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=settings.ca)
@@ -72,6 +77,7 @@ class Etcd:
 
     def __init__(self, settings: EtcdSettings) -> None:
         self.prefix = settings.prefix.rstrip("/") + "/"
+        self.lease = settings.lease
         self.endpoints = [_endpoint(*one) for one in enumerate(settings.endpoints, 1)]
         self._user, self._password_file = settings.user, settings.password_file
         if self._password_file:
@@ -88,6 +94,23 @@ class Etcd:
     def put(self, name: str, value: str | bytes, **more: str) -> Json:
         """An operation for a transaction."""
         return {"request_put": {"key": self.key(name), "value": encoded(value), **more}}
+
+    def delete(self, name: str) -> Json:
+        """An operation for a transaction."""
+        return {"request_delete_range": {"key": self.key(name)}}
+
+    def folder(self, name: str) -> Json:
+        """The range of the keys that start with this name and a slash."""
+        return {"key": self.key(name + "/"), "range_end": self.key(name + "0")}
+
+    async def get(self, name: str) -> Json:
+        """The key's pair, which is empty if there is no such key."""
+        pair: Json = (await self.call("kv/range", {"key": self.key(name)})).get("kvs", [{}])[0]
+        return pair
+
+    async def has_records(self) -> bool:
+        first = self.folder("records") | {"limit": 1, "keys_only": True}
+        return "kvs" in await self.call("kv/range", first)
 
     async def call(self, method: str, body: Json) -> Json:
         """Try each endpoint once, starting with the last that worked."""

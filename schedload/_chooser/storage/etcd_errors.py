@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 
 TOO_LARGE, NO_TOKEN, AUTH_IS_OFF = "too large", "no token", "auth is off"
+DENIED, COMPACTED = "role", "compacted"
 
 _RAISE_LIMITS = "raise etcd's --max-request-bytes or --max-txn-ops"
 _LOG_IN = "set user and password_file under etcd; etcd takes no password in a URL"
@@ -23,7 +24,8 @@ _REFUSALS = (
     ("revision in header is old", NO_TOKEN, _LOG_IN),
     ("authentication is not enabled", AUTH_IS_OFF, ""),
     ("authentication failed", "password", "check user and password_file under etcd"),
-    ("permission denied", "role", "give the user's role readwrite on the prefix"),
+    ("permission denied", DENIED, "give the user's role readwrite on the prefix"),
+    ("revision has been compacted", COMPACTED, "try again"),
     ("corrupt cluster", "corrupt", "restore the member that `etcdctl alarm list` names"),
 )  # fmt: skip
 _USE_HTTPS = "if it speaks TLS, write https://"

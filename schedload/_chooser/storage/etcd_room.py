@@ -43,16 +43,16 @@ class RoomGauge:
     async def room(self) -> Room | None:
         with trio.move_on_after(_PATIENCE_SECONDS):
             await self._measure()
-        return self._fullest()
+        return self.fullest()
 
-    def _fullest(self) -> Room | None:
+    def fullest(self) -> Room | None:
         return max(self._members.values(), key=lambda one: (_share(one), one["used"]), default=None)
 
     async def _measure(self) -> None:
         async with trio.open_nursery() as nursery:
             for endpoint in self._etcd.endpoints:
                 nursery.start_soon(self._measure_member, endpoint)
-        if not (room := self._fullest()):
+        if not (room := self.fullest()):
             return
         if _share(room) > _HIGH and not self._has_warned:
             self._note(

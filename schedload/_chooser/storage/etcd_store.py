@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import logging
 from base64 import b64decode
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from itertools import islice
 
-import msgpack
 import trio
 
-from schedload._chooser.storage.etcd import Etcd, Json, encoded
+from schedload._chooser.storage.etcd import Etcd, Json, encoded, text_of
 from schedload._chooser.storage.etcd_errors import TOO_LARGE, EtcdError
 from schedload._chooser.storage.etcd_room import RoomGauge
-from schedload._chooser.storage.sqlite import Writes, cannot_write
+from schedload._chooser.storage.sqlite import Packed, Writes, cannot_write, packed
 from schedload._core.store_format import unpack
 from schedload._model.errors import NotLeaderError, RefusedError
 from schedload._model.messages import Room
@@ -21,19 +20,22 @@ from schedload._model.messages import Room
 # By default, etcd's limits on one transaction are 128 operations and 1.5 MiB.
 _BATCH_RECORDS = 100
 _BATCH_BYTES = 512 * 1024
-_PAGE_RECORDS = 2000
+_PAGE_RECORDS = 500
+# What etcd stores for each revision of a key, beside the key and its value.
+_REVISION_BYTES = 150
 _RETRY_SECONDS = 0.2
 _REFUSED_RETRY_SECONDS = 1
 
-_Packed = dict[str, bytes | None]
+# While this key exists, the records are only a part of a store that is being copied in.
+INCOMING = "incoming"
 
 
 class Deposed(Exception):
     """This chooser's term as leader is over."""
 
 
-def _next_batch(changes: _Packed, most: int) -> _Packed:
-    batch: _Packed = {}
+def _next_batch(changes: Packed, most: int) -> Packed:
+    batch: Packed = {}
     size = 0
     for name, value in islice(changes.items(), most):
         size += len(value or b"")
@@ -43,22 +45,38 @@ def _next_batch(changes: _Packed, most: int) -> _Packed:
     return batch
 
 
-async def read_records(etcd: Etcd, kind: str = "") -> Writes:
-    """All the store's records, or those of one kind."""
-    folder = f"records/{kind}" if kind else "records"
-    start, end = f"{etcd.prefix}{folder}/".encode(), etcd.key(folder + "0")
-    skipped, records = len(f"{etcd.prefix}records/".encode()), {}
+async def read_pages(
+    etcd: Etcd, kind: str = "", *, keys_only: bool = False, is_one_moment: bool = False
+) -> AsyncIterator[Packed]:
+    """All the store's records, or those of one kind. `is_one_moment` fails if etcd is compacted."""
+    asked = etcd.folder(f"records/{kind}" if kind else "records")
+    asked |= {"limit": _PAGE_RECORDS, "keys_only": keys_only}
+    skipped = len(f"{etcd.prefix}records/".encode())
     while True:
-        page = await etcd.call(
-            "kv/range", {"key": encoded(start), "range_end": end, "limit": _PAGE_RECORDS}
-        )
-        for pair in page.get("kvs", ()):
-            start = b64decode(pair["key"])
-            name = start[skipped:].decode(errors="replace")
-            records[name] = unpack(b64decode(pair.get("value", "")))
+        page = await etcd.call("kv/range", asked)
+        pairs = {b64decode(one["key"]): one.get("value", "") for one in page.get("kvs", ())}
+        yield {key[skipped:].decode(errors="replace"): b64decode(pairs[key]) for key in pairs}
         if not page.get("more"):
-            return records
-        start += b"\0"
+            return
+        asked["key"] = encoded(max(pairs) + b"\0")
+        if is_one_moment:
+            asked.setdefault("revision", page["header"]["revision"])
+
+
+async def read_records(etcd: Etcd, kind: str = "") -> Writes:
+    pages = read_pages(etcd, kind)
+    return {key: unpack(value or b"") async for page in pages for key, value in page.items()}
+
+
+async def backup_pages(etcd: Etcd, *, is_one_moment: bool = True) -> AsyncIterator[Packed]:
+    """The records of a store that is whole. A failure is a RefusedError."""
+    try:
+        if await etcd.get(INCOMING) or not await etcd.has_records():
+            raise RefusedError("etcd has no whole store yet")
+        async for page in read_pages(etcd, is_one_moment=is_one_moment):
+            yield page
+    except EtcdError as error:
+        raise RefusedError(f"the chooser cannot read its store: {error}") from None
 
 
 class EtcdStore:
@@ -74,7 +92,9 @@ class EtcdStore:
         self.fence = f"{term}:0"
         self.problem: str | None = None
         self._transactions = 0
-        self._unwritten: _Packed = {}
+        self._unwritten: Packed = {}
+        self._being_written: Packed = {}
+        self._bytes_left, self._has_written = 0.0, trio.Event()
         # How many submissions there have been, and the last that was written, or refused.
         self._submitted = self._written = self._refused = 0
         self._work, self._progress, self._retry = trio.Event(), trio.Event(), trio.Event()
@@ -83,9 +103,14 @@ class EtcdStore:
     async def room(self) -> Room | None:
         return await self.gauge.room()
 
+    async def pages(self) -> AsyncIterator[Packed]:
+        unwritten = self._being_written | self._unwritten
+        async for page in backup_pages(self._etcd, is_one_moment=False):
+            yield page
+        yield unwritten
+
     def submit(self, changes: Writes, *, durable: bool) -> None:
-        for key, value in changes.items():
-            self._unwritten[key] = None if value is None else msgpack.packb(value)
+        self._unwritten |= packed(changes)
         self._submitted += 1
         self._work.set()
 
@@ -110,6 +135,7 @@ class EtcdStore:
                 await self._work.wait()
                 self._work, self._retry = trio.Event(), trio.Event()
                 changes, self._unwritten, covered = self._unwritten, {}, self._submitted
+                self._being_written = changes
                 try:
                     await self._write(changes)
                 except EtcdError as error:
@@ -142,28 +168,47 @@ class EtcdStore:
         self._progress.set()
         self._progress = trio.Event()
 
-    async def _write(self, changes: _Packed) -> None:
+    async def _write(self, changes: Packed) -> None:
         """Write `changes`, and remove each from it once it is written."""
         most = _BATCH_RECORDS
         while batch := _next_batch(changes, most):
             try:
-                await self._commit(batch)
+                await self._commit([self._operation(*record) for record in batch.items()])
             except EtcdError as error:
                 if error.kind != TOO_LARGE or len(batch) == 1:
                     raise
                 most = len(batch) // 2
             else:
-                for name in batch:
+                self._bytes_left -= _REVISION_BYTES
+                for name, value in batch.items():
                     del changes[name]
+                    self._bytes_left -= _REVISION_BYTES + len(name) + len(value or b"")
+                if self._bytes_left <= 0:
+                    self._has_written.set()
 
     def _operation(self, name: str, value: bytes | None) -> Json:
-        if value is None:
-            return {"request_delete_range": {"key": self._etcd.key(name)}}
-        return self._etcd.put(name, value)
+        key = "records/" + name
+        return self._etcd.delete(key) if value is None else self._etcd.put(key, value)
 
-    async def _commit(self, batch: _Packed) -> None:
+    async def replace_all(self, records: Packed, mark: str) -> None:
+        """Set INCOMING to `mark`, and write a whole store in place of any other.
+
+        This empties `records`. Call `mark_whole` next, and only then `write_forever`.
+        """
+        everything = {"request_delete_range": self._etcd.folder("records")}
+        await self._commit([self._etcd.put(INCOMING, mark), everything])
+        await self._write(records)
+
+    async def mark_whole(self, *operations: Json) -> None:
+        await self._commit([self._etcd.delete(INCOMING), *operations])
+
+    def after_writing(self, size: float) -> trio.Event:
+        """An event that is set once about this many more bytes have gone into etcd."""
+        self._bytes_left, self._has_written = size, trio.Event()
+        return self._has_written
+
+    async def _commit(self, operations: list[Json]) -> None:
         key = self._etcd.key("fence")
-        operations = [self._operation("records/" + name, value) for name, value in batch.items()]
         self._transactions += 1
         fence = f"{self._term}:{self._transactions}"
         while self.fence != fence:
@@ -177,7 +222,7 @@ class EtcdStore:
             if not answer.get("succeeded"):
                 # One of ours may have landed though it failed: etcd does that as it fills up.
                 pair = answer["responses"][0]["response_range"].get("kvs", [{}])[0]
-                found = b64decode(pair.get("value", "")).decode(errors="replace")
+                found = text_of(pair)
                 if not found.startswith(f"{self._term}:"):
                     raise Deposed("another chooser has written to the store")
             self.fence = found

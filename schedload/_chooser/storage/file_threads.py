@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sqlite3
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -56,6 +57,13 @@ class FileThreads(Generic[File]):
             raise RefusedError(self.problem or self._describe("read", error)) from None
         finally:
             self._name_damage()
+
+    def paused(self) -> trio.Lock:
+        """Nothing is written while the caller holds this."""
+        return self._writing
+
+    async def snapshot(self) -> sqlite3.Connection:
+        return await self._read_in_thread(self._file.snapshot)
 
     async def close(self) -> None:
         async with self._writing:

@@ -30,7 +30,6 @@ from schedload._model.stored import (
 )
 
 FORMAT_VERSION = 1
-FILENAME = "history.db"
 
 _TABLES = """
 CREATE TABLE jobs (

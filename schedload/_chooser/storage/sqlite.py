@@ -7,6 +7,8 @@ import os
 import shutil
 import sqlite3
 import time
+from collections.abc import AsyncIterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,18 +17,36 @@ import trio
 
 from schedload._chooser.startup import NotYetError
 from schedload._core.store_format import check_version, unpack
+from schedload._model.backups import STORE
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.messages import Room
 
 log = logging.getLogger(__name__)
 
-FILENAME = "chooser.db"
+_TABLE = "CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, value BLOB) WITHOUT ROWID"
+# As bytes, so that one damaged row cannot stop the reading of the others.
+_ROWS = "SELECT CAST(key AS BLOB), CAST(value AS BLOB) FROM records"
+_PAGE_RECORDS = 500
 # Handing a sync to a thread costs about this much, so a quicker one is done in the event loop.
 _QUICK_SYNC_SECONDS = 0.0005
 # fdatasync skips the file's times, as SQLite does. macOS has only fsync.
 _sync_data = getattr(os, "fdatasync", os.fsync)
 
 Writes = dict[str, Any]
+# Records as they are stored. None deletes one.
+Packed = dict[str, bytes | None]
+
+
+def packed(changes: Writes) -> Packed:
+    return {key: None if value is None else msgpack.packb(value) for key, value in changes.items()}
+
+
+def _write_packed(db: sqlite3.Connection, records: Packed) -> None:
+    for key, value in records.items():
+        if value is None:
+            db.execute("DELETE FROM records WHERE key = ?", (key,))
+        else:
+            db.execute("REPLACE INTO records VALUES (?, ?)", (key, value))
 
 
 class Store(Protocol):
@@ -68,7 +88,7 @@ class SqliteStore:
     the disk: in a thread unless the disk is quick, so that other requests go on meanwhile."""
 
     def __init__(self, folder: str) -> None:
-        self._path = Path(folder, FILENAME)
+        self._path = Path(folder, STORE)
         self._unwritten: Writes = {}
         self._problem: str | None = None
         self._sync_problem: str | None = None
@@ -84,12 +104,9 @@ class SqliteStore:
             self._db = sqlite3.connect(self._path, isolation_level=None, timeout=1)
             self._db.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
-                " PRAGMA synchronous = NORMAL;"
-                " CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, value BLOB)"
-                " WITHOUT ROWID;"
+                f" PRAGMA synchronous = NORMAL; {_TABLE}"
             )
-            # As bytes, so that one damaged row cannot stop the reading of the others.
-            rows = self._db.execute("SELECT CAST(key AS BLOB), CAST(value AS BLOB) FROM records")
+            rows = self._db.execute(_ROWS)
             self.saved: Writes = {
                 key.decode(errors="replace"): unpack(value or b"") for key, value in rows
             }
@@ -123,6 +140,17 @@ class SqliteStore:
         # The total would include the blocks that only root may use.
         return {"used": disk.used, "limit": disk.used + disk.free or None}
 
+    async def pages(self) -> AsyncIterator[Packed]:
+        """Every record, a few at a time. One that changes meanwhile may come in either state."""
+        unwritten = packed(self._unwritten)
+        with closing(self._db.execute(_ROWS)) as cursor:
+            while rows := cursor.fetchmany(_PAGE_RECORDS):
+                yield {key.decode(errors="replace"): value or b"" for key, value in rows}
+        yield unwritten
+
+    async def records(self) -> Packed:
+        return {key: value async for page in self.pages() for key, value in page.items()}
+
     def submit(self, changes: Writes, *, durable: bool) -> None:
         self._unwritten.update(changes)
         if durable:
@@ -135,11 +163,7 @@ class SqliteStore:
         try:
             if several:
                 db.execute("BEGIN")
-            for key, value in self._unwritten.items():
-                if value is None:
-                    db.execute("DELETE FROM records WHERE key = ?", (key,))
-                else:
-                    db.execute("REPLACE INTO records VALUES (?, ?)", (key, msgpack.packb(value)))
+            _write_packed(db, packed(self._unwritten))
             if several:
                 db.execute("COMMIT")
         except sqlite3.Error as error:
@@ -190,3 +214,27 @@ class SqliteStore:
         self._db.close()
         if self._log is not None:
             os.close(self._log)
+
+
+class StoreCopy:
+    """A new file in the format of chooser.db, which a thread writes. Closing does not sync it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.touch(0o600)
+        self._db = sqlite3.connect(path, check_same_thread=False)
+        self._db.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_TABLE}")
+
+    async def add(self, records: Packed) -> None:
+        def write() -> None:
+            with self._db:
+                _write_packed(self._db, records)
+
+        await trio.to_thread.run_sync(write)
+
+    async def add_pages(self, pages: AsyncIterator[Packed]) -> None:
+        async for page in pages:
+            await self.add(page)
+
+    def close(self) -> None:
+        self._db.close()

@@ -28,7 +28,6 @@ from schedload._model.stored import Complain
 from schedload._model.usage import KINDS
 
 FORMAT_VERSION = 1
-FILENAME = "usage.db"
 
 _SUMMED = (*AMOUNTS, "grants", "wait_total")
 _VALUES = ("first", "last", *_SUMMED, "wait_max")

@@ -300,6 +300,8 @@ class Jobs:
         row = job.history_row(self._farm.wall(now))
         if row["reason"] != UNSTARTED:
             self._farm.effects.record_ending(row)
+            if (hold := self.hold_of(job)) and self._farm.hold_meter.job_ended(hold, row, now):
+                self._farm.outcomes.job_ended(hold, row, now)
         if job.cancelled_by and job.copies[0].ending == {"reason": UNSTARTED}:
             self.submissions.cancel(job.id, job.cancelled_by)  # Its submitter may ask again.
         hold, job.is_charged = self.hold_of(job), False

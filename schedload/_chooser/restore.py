@@ -1,0 +1,244 @@
+"""`slchoosed --restore`: putting a backup into the state directory, and into etcd if that is used.
+
+Nothing is changed until the backup is unpacked and checked. From then to the end, the folder
+`restore.old` and etcd's key `incoming` keep choosers away, and let the command be run again.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import sqlite3
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from schedload._chooser.config import EtcdSettings, Settings
+from schedload._chooser.state_dir import BEING_REPLACED, locked
+from schedload._chooser.storage.bounded_file import check_sound
+from schedload._chooser.storage.etcd import Etcd, text_of
+from schedload._chooser.storage.etcd_errors import EtcdError
+from schedload._chooser.storage.etcd_store import INCOMING, Deposed, read_pages
+from schedload._chooser.storage.etcd_term import Seen, take_term
+from schedload._chooser.storage.history_file import HistoryFile
+from schedload._chooser.storage.sqlite import Packed, SqliteStore, StoreCopy
+from schedload._chooser.storage.usage_file import UsageFile
+from schedload._core.store_format import ABOUT
+from schedload._core.store_format import FORMAT_VERSION as STORE_VERSION
+from schedload._model.backups import FILES, FORMAT_VERSION, HISTORY, MANIFEST, STORE, USAGE
+from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError, first_in
+from schedload._model.stored import version_of
+from schedload._system.files import PRIVATE, sync_path, unused_path
+
+_UNPACKED = "restore.new"
+# What the store in etcd is kept as, beside the files that are replaced.
+_FROM_ETCD = "etcd.db"
+# SQLite's own files lie beside a database under these endings.
+_SUFFIXES = ("", "-wal", "-shm", "-journal")
+_MARK = "restore"
+_POLL_SECONDS = 0.2
+_MOST_MANIFEST_BYTES = 65536
+# What zipfile raises for bytes that are not as it wrote them.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, OSError)
+
+
+def _check_archive(archive: zipfile.ZipFile) -> None:
+    methods = {member.compress_type for member in archive.infolist()}
+    if methods - {zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED}:
+        raise ValueError("it is packed in an unknown way")
+    if MANIFEST not in archive.namelist():
+        raise ValueError(f"it has no {MANIFEST}")
+    with archive.open(MANIFEST) as manifest:
+        version = version_of(json.loads(manifest.read(_MOST_MANIFEST_BYTES)))
+    if version != FORMAT_VERSION:
+        raise ValueError(f"it has format {version}, and this slchoosed reads {FORMAT_VERSION}")
+    for name in set(FILES) - set(archive.namelist()):
+        raise ValueError(f"it has no {name}")
+    if damaged := archive.testzip():
+        raise ValueError(f"its {damaged} is damaged")
+
+
+def _not_usable(backup: str, cause: object) -> UsageError:
+    return UsageError(f"{backup} is not a whole backup: {cause}. Nothing was changed")
+
+
+@contextmanager
+def _opened(backup: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        file = open(backup, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise UsageError(f"cannot read {backup}: {error.strerror}") from None
+    with file:
+        try:
+            _check_archive(archive := zipfile.ZipFile(file))
+        except zipfile.BadZipFile:
+            raise _not_usable(backup, "it is cut short, damaged, or another kind of file") from None
+        except _DAMAGE as error:
+            raise _not_usable(backup, error) from None
+        yield archive
+
+
+def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(0o700)
+    for name in FILES:
+        (folder / name).touch(PRIVATE)
+        with archive.open(name) as member, open(folder / name, "wb") as file:
+            shutil.copyfileobj(member, file)
+
+
+async def _prepare(folder: Path) -> Packed:
+    """Check the unpacked files, and return the store's records."""
+    for name in FILES:
+        check_sound(folder / name)
+    for file in HistoryFile(folder / HISTORY), UsageFile(folder / USAGE):
+        file.check_version()
+    with closing(SqliteStore(str(folder))) as store:
+        # An owner's claim to a GPU or a counter is refused by the store that should have kept it.
+        # This one lacks what was granted after the backup, so it must count as another store.
+        store.submit({ABOUT: {"version": STORE_VERSION, "id": os.urandom(8).hex()}}, durable=False)
+        await store.settled()
+        return await store.records()
+
+
+def _in_use(state: Path) -> RefusedError:
+    return RefusedError(f"a chooser is using {state}; stop it first")
+
+
+def _check_unused(path: Path) -> None:
+    """Ask SQLite too, since the directory's lock may be missing. Opening would change the file."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise _in_use(path.parent) from None
+
+
+def _give_to_owner(path: Path, state: Path) -> None:
+    """Root may restore for a chooser that runs as another account."""
+    if os.geteuid() == 0:
+        owner = state.stat()
+        os.chown(path, owner.st_uid, owner.st_gid)
+
+
+def _begin(state: Path) -> Path:
+    (old := state / BEING_REPLACED).mkdir(0o700, exist_ok=True)
+    _give_to_owner(old, state)
+    sync_path(state)
+    return old
+
+
+def _put_in_place(state: Path, names: tuple[str, ...]) -> Path | None:
+    """Return the folder that has what was replaced, if anything was."""
+    old = _begin(state)
+    for name in (name + suffix for name in FILES for suffix in _SUFFIXES):
+        # If the name is taken, this file comes from an earlier try.
+        with suppress(FileNotFoundError):
+            (state / name).rename(unused_path(old / name))
+    sync_path(old)
+    for name in names:
+        _give_to_owner(state / _UNPACKED / name, state)
+        sync_path(state / _UNPACKED / name)
+        (state / _UNPACKED / name).rename(state / name)
+    sync_path(state)
+    kept = unused_path(state / time.strftime("replaced-%Y%m%d-%H%M%S"))
+    if is_needed := any(old.iterdir()):
+        old.rename(kept)
+    else:
+        old.rmdir()
+    sync_path(state)
+    return kept if is_needed else None
+
+
+async def _await_no_leader(etcd: Etcd) -> None:
+    """A chooser that was killed keeps the key until its lease ends."""
+    ends_at = trio.current_time() + etcd.lease + 1
+    while leader := await etcd.get("leader"):
+        if trio.current_time() > ends_at:
+            raise RefusedError(f"{text_of(leader)} is using the store in etcd; stop every chooser")
+        await trio.sleep(_POLL_SECONDS)
+
+
+async def _into_etcd(
+    settings: EtcdSettings,
+    state: Path,
+    records: Packed,
+    check_may_replace: Callable[[list[str]], None],
+) -> Path | None:
+    etcd = Etcd(settings)
+    async with etcd.http:
+        await _await_no_leader(etcd)
+        seen = Seen({}, await etcd.get("fence"))
+        incoming = text_of(await etcd.get(INCOMING))
+        has_store = not incoming and await etcd.has_records()
+        if incoming.partition(" ")[0] != _MARK:
+            check_may_replace([f"the store in etcd under {etcd.prefix}"] if has_store else [])
+        async with take_term(etcd, "slchoosed --restore", seen, lambda text, level: None) as term:
+            if term is None:
+                raise RefusedError("a chooser is using the store in etcd; stop every chooser")
+            if has_store:
+                with closing(StoreCopy(state / _UNPACKED / _FROM_ETCD)) as copy:
+                    await copy.add_pages(read_pages(etcd))
+                _give_to_owner(copy.path, state)
+                sync_path(copy.path)
+                sync_path(copy.path.rename(unused_path(_begin(state) / _FROM_ETCD)).parent)
+            await term.store.replace_all(records, f"{_MARK} run `slchoosed --restore FILE` again")
+            kept = await trio.to_thread.run_sync(_put_in_place, state, (HISTORY, USAGE))
+            await term.store.mark_whole()
+    return kept
+
+
+def _check_may_replace(state: Path, others: list[str], *, is_asked: bool) -> None:
+    is_resumed = (state / BEING_REPLACED).exists()
+    files = [] if is_resumed else [str(state / name) for name in FILES if (state / name).exists()]
+    if (found := [*others, *files]) and not is_asked:
+        raise RefusedError(
+            f"this would replace {', '.join(found)}; add --replace, which keeps them"
+        )
+
+
+async def _restore(
+    settings: Settings, backup: str, archive: zipfile.ZipFile, may_replace: bool
+) -> Path | None:
+    state = Path(settings.state_dir)
+    check_may_replace = partial(_check_may_replace, state, is_asked=may_replace)
+    _unpack(archive, state / _UNPACKED)
+    try:
+        records = await _prepare(state / _UNPACKED)
+    except (sqlite3.Error, ValueError) as error:
+        raise _not_usable(backup, error) from None
+    if settings.etcd:
+        return await _into_etcd(settings.etcd, state, records, check_may_replace)
+    check_may_replace([])
+    return _put_in_place(state, FILES)
+
+
+def restore(settings: Settings, backup: str, *, may_replace: bool) -> None:
+    state = Path(settings.state_dir)
+    with _opened(backup) as archive, locked(state, fcntl.LOCK_EX) as is_free:
+        if not is_free:
+            raise _in_use(state)
+        try:
+            _check_unused(state / STORE)
+            kept = trio.run(_restore, settings, backup, archive, may_replace)
+        except Exception as caught:
+            error = first_in(caught)
+            if isinstance(error, EtcdError | Deposed):
+                raise UnavailableError(f"cannot restore into etcd: {error}") from None
+            if isinstance(error, OSError | sqlite3.Error):
+                cause = getattr(error, "strerror", None) or error
+                raise Error(f"cannot restore into {state}: {cause}") from None
+            raise error from None
+        finally:
+            shutil.rmtree(state / _UNPACKED, ignore_errors=True)
+    print(f"restored {backup} into {state}{' and etcd' if settings.etcd else ''}")
+    if kept:
+        print(f"what it replaced is in {kept}")
