@@ -2,6 +2,7 @@
 
 import os
 import pwd
+from contextlib import contextmanager
 
 import pytest
 
@@ -20,3 +21,14 @@ def as_account(name):
     account, rights = pwd.getpwnam(name), "+dac_read_search"
     ids = [f"--reuid={account.pw_uid}", f"--regid={account.pw_gid}", "--clear-groups"]
     return ["setpriv", *ids, f"--inh-caps={rights}", f"--ambient-caps={rights}"]
+
+
+@contextmanager
+def acting_as(name):
+    """A socket that is made or connected in the block is this account's. Import nothing there."""
+    own = os.geteuid()
+    os.seteuid(pwd.getpwnam(name).pw_uid if name else own)
+    try:
+        yield
+    finally:
+        os.seteuid(own)

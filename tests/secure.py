@@ -26,7 +26,7 @@ class Secure:
         self.ca = str(self.folder / "ca.crt")
         self.tokens = {
             name: yaml.safe_load((self.folder / f"{name}.yaml").read_text())["token"]
-            for name in ("reporter", "client", "admin")
+            for name in ("reporter", "voucher", "client", "admin")
         }
         cluster.start_chooser(FILES | (settings or {}))
         cluster.client_settings = {"tls_ca": self.ca, "token": self.tokens["client"]}

@@ -9,79 +9,30 @@ import schedload
 from schedload._chooser.auth.certificates import make_certificate
 from schedload._chooser.ops.table import OPERATIONS
 from tests.daemons import eventually, hello
+from tests.identity.callers import ELSEWHERE
 from tests.secure import Secure
 
-# The least role that may do each thing, with arguments that make it a valid request.
-RULES = [
-    *(("user", op, {}) for op in ("pick", "explain", "capacity", "hosts", "slots", "processes")),
-    *(("user", op, {}) for op in ("holds", "shares", "health", "usage", "status", "ping", "away")),
-    ("user", "hold_release", {"key": "k"}),
-    ("user", "hold_renew", {"key": "k"}),
-    ("user", "attach", {"key": "k", "pid": 1}),
-    ("user", "job_results", {"job": "j"}),
-    ("user", "beat", {"session": "s"}),
-    *(("user", op, {}) for op in ("ps", "history", "start_job", "end_job")),
-    *(("user", op, {"id": "j"}) for op in ("find_job", "cancel", "end_submission")),
-    *(("user", op, {}) for op in ("gpus", "counters", "usage_samples")),
-    ("user", "start_failed", {"key": "k", "rank": 0}),
-    ("user", "batch_round", {"session": "s"}),
-    ("admin", "batch_round", {"session": "s", "picks": [{"hold_key": "k", "priority": -1}]}),
-    ("admin", "batch_round", {"session": "s", "ends": [{"key": "k", "user": "other"}]}),
-    ("admin", "force_release", {"key": "k"}),
-    ("user", "reserve", {"host": "a"}),
-    ("user", "release", {"host": "a"}),
-    ("user", "reserve_best", {"id": "r", "classes": ["none"]}),
-    ("user", "reservations", {}),
-    ("user", "cancel_booking", {"id": "unknown"}),
-    ("admin", "forget", {"host": "a"}),
-    ("admin", "pick", {"priority": -1}),
-    ("admin", "hold_release", {"key": "k", "user": "other"}),
-    ("admin", "hold_renew", {"key": "k", "user": "other"}),
-    ("admin", "release", {"host": "theirs"}),
-    ("admin", "fixed_load", {"host": "a", "pid": 1, "load": 1}),
-    ("admin", "cmnd_comment", {"host": "a", "pid": 1, "comment": "not mine"}),
-    ("admin", "drain", {"host": "a"}),
-    ("admin", "drain", {"hosts": ["a"]}),
-    ("admin", "undrain", {"host": "a"}),
-    ("admin", "set_stored", {"host": "a", "fields": {"x": 1}}),
-    ("admin", "set_const", {"host": "a", "fields": {"x": 1}}),
-    ("admin", "health_reset", {"host": "a"}),
-]
 
-
-def test_every_operation_with_no_token_a_revoked_one_and_each_role(secure):
-    for_users = {op for least, op, _ in RULES if least == "user"} | {"fixed_load", "cmnd_comment"}
-    roles = {op: "user" if op in for_users else "admin" for _, op, _ in RULES}
-    assert roles == {name: op.role for name, op in OPERATIONS.items()}
-    cluster = secure.cluster
-    cluster.start_reporter("a", "reservable=1", fake=False)
-    cluster.start_reporter("theirs", "reservable=1")
-    cluster.run("reserve", "--host", "theirs", env={"LOGNAME": "other"})
-    as_admin = {"SCHEDLOAD_TOKEN": secure.tokens["admin"]}
-    (later,) = cluster.json("drain", "--host", "theirs", "--from", "+1d", env=as_admin)
-    rules = [*RULES, ("admin", "cancel_booking", {"id": later["id"]})]
+def test_a_hello_needs_a_token_that_is_in_force_and_of_its_role(secure):
     revoked = secure.slcreds("add", "leaver", "--role", "admin")
     secure.slcreds("revoke", "leaver")
-    for token, may, cause in [
-        (None, (), "token_missing"),
-        (revoked, (), "token_unknown"),
-        (secure.tokens["reporter"], (), "token_role"),
-        (secure.tokens["client"], ("user",), "not_admin"),
-        (secure.slcreds("add", "builder"), ("user",), "not_admin"),
-        (secure.tokens["admin"], ("user", "admin"), None),
-    ]:
-        for least, op, arguments in rules:
-            wire = secure.wire()
-            wire.send({"op": "hello", "version": 1, "role": "client", "user": "ci", "token": token})
-            answer = wire.ask({"op": op, **arguments})
-            if answer["op"] == "welcome":
-                while (answer := wire.receive())["op"] == "rows":
-                    pass
-            assert (answer.get("code") != "auth") == (least in may), (may, op, answer)
-            assert least in may or answer["cause"] == cause, (may, op, answer)
-        reported = secure.wire().ask(hello("new") | {"token": token})["op"] == "welcome"
-        assert reported == (token in (secure.tokens["reporter"], secure.tokens["admin"])), may
-        cluster._closeables.pop().close()
+    tokens = secure.tokens | {"none": None, "revoked": revoked}
+    tokens["personal"] = secure.slcreds("add", "builder")
+    # What refuses each as a client, and as a reporter.
+    causes = {
+        "none": ("token_missing", "token_missing"),
+        "revoked": ("token_unknown", "token_unknown"),
+        "reporter": ("token_role", None),
+        "voucher": ("token_role", "token_role"),
+        "client": (None, "token_role"),
+        "personal": (None, "token_role"),
+        "admin": (None, None),
+    }
+    for name, token in tokens.items():
+        first = hello(name) | {"token": token}
+        answers = [secure.wire().ask(first | {"role": role}) for role in ("client", "reporter")]
+        assert tuple(answer.get("cause") for answer in answers) == causes[name], name
+        assert answers[0].get("admin", False) == (name == "admin")
 
 
 def test_a_reporters_token_can_be_bound_to_a_host_and_may_only_report(secure):
@@ -101,7 +52,7 @@ def test_a_personal_token_names_its_user_and_revoking_it_ends_its_connections(se
     assert "builder@" in cluster.chooser.log and "(token builder) reserved a" in cluster.chooser.log
     assert (
         "personal token"
-        in cluster.run("release", "--host", "a", env={"LOGNAME": "builder"}, status=5).stderr
+        in cluster.run("release", "--host", "a", env=ELSEWHERE | {"LOGNAME": "builder"}, status=5).stderr
     )
     secure.slcreds("revoke", "builder")
     secure.slcreds("revoke", "reporters")
@@ -115,7 +66,7 @@ def test_the_files_of_init_work_as_they_are_and_no_token_leaks(secure, spawn):
     cluster = secure.cluster
     cluster.client_settings = {}
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in secure.folder.iterdir()}
-    private = {"chooser.key", "tokens.json", "reporter.yaml", "admin.yaml"}
+    private = {"chooser.key", "tokens.json", "reporter.yaml", "voucher.yaml", "admin.yaml"}
     assert modes == {name: 0o600 if name in private else 0o644 for name in modes}
     environment = {"SCHEDLOAD_CONFIG": str(secure.folder), "SLCHOOSED_HOST": ""}
     reporter = cluster.start_daemon(

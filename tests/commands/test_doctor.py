@@ -13,6 +13,7 @@ from schedload._cli.main import rschedule
 from schedload._config import settings
 from tests.daemons import eventually, free_port, hello
 from tests.etcd import Operator, needs_etcd
+from tests.identity.callers import ELSEWHERE
 from tests.secure import FILES, Secure, site_certificate
 
 NEVER_SLOW = ("--interval", "60")
@@ -119,7 +120,7 @@ def a_revoked_token(it):
 @breakage
 def a_user_with_a_personal_token(it):
     it.secure.slcreds("add", "builder")
-    it.env = {"LOGNAME": "builder"}
+    it.env = ELSEWHERE | {"LOGNAME": "builder"}
     return "broken token .*builder has a personal token.* -> .*--output"
 
 
@@ -223,7 +224,7 @@ def test_a_healthy_farm_in_words(cluster):
     cluster.client_settings = {}
     lines = cluster.run("doctor", "--config", folder).stdout.splitlines()
     assert lines[0].split(maxsplit=2)[2] == f"read {folder}/client.yaml; SLCHOOSED_HOST is set"
-    checks = ["config", "chooser", "certificate", "token", "store", "hosts"]
+    checks = ["config", "chooser", "certificate", "token", "identity", "store", "hosts"]
     assert [line.split()[1] for line in lines if line[:1].islower()] == checks
     assert lines[-1].startswith("Nothing broken, ")
 
@@ -294,7 +295,9 @@ def test_a_sites_certificate(cluster, site, pattern):
 
 def test_a_standby_that_is_down_or_unheard(cluster):
     cluster.add_standby_ports(1)
-    Secure(cluster).wire().ask(hello("a") | cluster.reporter_settings)
+    secure = Secure(cluster)
+    secure.wire().ask(hello("a") | cluster.reporter_settings)
+    cluster.client_settings["token"] = secure.slcreds("add", "ci")
     standby = f"127.0.0.1:{cluster.ports[1]}"
     (found,) = troubles(cluster)
     assert found.startswith(f"broken chooser : {standby} does not answer")

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from tests.identity.callers import ELSEWHERE
+
 WITHOUT_UNIX = """
 import os, select, signal, socket, sys
 
@@ -37,5 +39,6 @@ COMMANDS = """best, best_or_none --address, hold, explain --similar, hosts, host
 def test_with_its_modules_and_functions_taken_away(secure):
     secure.cluster.start_reporter("a", "cpus=8")
     argv = [sys.executable, "-c", WITHOUT_UNIX, *COMMANDS.split(",")]
-    done = subprocess.run(argv, env=secure.cluster.environment(), capture_output=True, text=True)
+    own = ELSEWHERE | {"SCHEDLOAD_TOKEN": secure.slcreds("add", "laptop")}
+    done = subprocess.run(argv, env=secure.cluster.environment(**own), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
