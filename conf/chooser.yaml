@@ -11,12 +11,23 @@ port: 1752
 # tls_key: chooser.key
 # tokens_file: tokens.json
 
+# Believe the user name that comes with a shared token, as during an upgrade.
+# trust_stated_names: true
+# How long `rschedule login` lasts; this is the default.
+login_time: 30d
+# With `all`, everyone sees the arguments of everyone's commands.
+show_commands: own
+
+# Of several choosers without etcd, the one that grants GPUs, counters and bookings.
+# primary: chooser1
+
 # Several choosers with the same etcd elect one leader, and keep their store there.
 # etcd:
 #   endpoints: [https://etcd1:2379, https://etcd2:2379, https://etcd3:2379]
 #   ca: etcd-ca.crt
 #   user: schedload
 #   password_file: etcd-password
+#   compact: true    # though others use this etcd too
 
 # metrics: {port: 9752, listen: 127.0.0.1}
 # resource_log: {path: /var/lib/schedload/resources.csv, max_size: 100M, keep: 5}

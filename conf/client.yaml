@@ -9,6 +9,9 @@ port: 1752
 # token: slt_...
 # token_file: ~/.config/schedload/token
 
+# Where the link of `rschedule login --web` leads.
+# web_url: https://farm.example.com
+
 # How long a call keeps trying a chooser that has stopped answering.
 timeout: 10s
 

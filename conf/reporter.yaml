@@ -9,6 +9,9 @@ port: 1752
 # tls_ca: ca.pem
 # token_file: reporter.token
 
+# For a login machine: vouch for its users, and report no host.
+# vouch_only: true
+
 # The longest gap between reports, 1 to 60 s. A change of load is sent at once whatever this is.
 interval: 1
 

@@ -7,7 +7,6 @@ import pytest
 
 import schedload
 from schedload._chooser.auth.certificates import make_certificate
-from schedload._chooser.ops.table import OPERATIONS
 from tests.daemons import eventually, hello
 from tests.identity.callers import ELSEWHERE
 from tests.secure import Secure
@@ -52,7 +51,9 @@ def test_a_personal_token_names_its_user_and_revoking_it_ends_its_connections(se
     assert "builder@" in cluster.chooser.log and "(token builder) reserved a" in cluster.chooser.log
     assert (
         "personal token"
-        in cluster.run("release", "--host", "a", env=ELSEWHERE | {"LOGNAME": "builder"}, status=5).stderr
+        in cluster.run(
+            "release", "--host", "a", env=ELSEWHERE | {"LOGNAME": "builder"}, status=5
+        ).stderr
     )
     secure.slcreds("revoke", "builder")
     secure.slcreds("revoke", "reporters")

@@ -111,7 +111,7 @@ async def test_a_chooser_that_is_not_the_leader_answers_only_from_its_history(
     assert raised.value.fields == {"leader": "other:1752", "why": "the leader is other:1752"}
     await theirs.send({"op": "end"})
     answers = [(await ours.receive())["op"] for _ in range(2)]
-    is_answered = name in ("history", "find_job", "usage_samples")
+    is_answered = name in ("history", "find_job", "usage_samples", "logins")
     assert answers == ["welcome", "ok" if is_answered else "end"]
 
 

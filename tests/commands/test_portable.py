@@ -40,5 +40,7 @@ def test_with_its_modules_and_functions_taken_away(secure):
     secure.cluster.start_reporter("a", "cpus=8")
     argv = [sys.executable, "-c", WITHOUT_UNIX, *COMMANDS.split(",")]
     own = ELSEWHERE | {"SCHEDLOAD_TOKEN": secure.slcreds("add", "laptop")}
-    done = subprocess.run(argv, env=secure.cluster.environment(**own), capture_output=True, text=True)
+    done = subprocess.run(
+        argv, env=secure.cluster.environment(**own), capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr

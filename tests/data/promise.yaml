@@ -45,8 +45,8 @@ groups:
   booking: comment from hostname id kind running until user
   process_row: command comment cpu_time fixed_load mem nice pctcpu pid req_host state user
   hold_row:
-    account age app comment expires_in hostnames jobs key load owned priority slots slots.gpus
-    slots.host slots.load slots.mem slots.use state user user_host user_pid waited
+    account age app command comment expires_in hostnames jobs key load owned priority slots
+    slots.gpus slots.host slots.load slots.mem slots.use state user user_host user_pid waited
     (slots.born) (slots.pid)
 
 # A flag that ends in = takes a value. A plain word is a choice of an argument.
@@ -65,7 +65,7 @@ commands:
     --reserved_min= --sendmail= --ssh=
   slreportd: $common --fake --fork --interval= --nofork --stored-filename= --stored_filename=
   slrsh: $common --fanout= --hosts= --no-prefix --noprefix --parallel --ssh= --stdin --summary
-  slsetup: --dry-run --help --replace --root= --version -h chooser client host web
+  slsetup: --dry-run --help --replace --root= --version --vouch -h chooser client host web
   rschedule best: $picking $general --address
   rschedule best_or_none: $picking $general --address
   rschedule explain: $picking $general --timeout=
@@ -138,7 +138,8 @@ configuration:
   chooser.yaml:
     $connection accounts average_weight counters daily_quota etcd gpu_idle_after handshake_timeout
     history host_counters insecure job_lost_after listen login_time max_connections
-    max_holds_per_user max_reservation max_waiters_per_user memory_quantum metrics owner_silence pools queue_limit
+    max_holds_per_user max_reservation max_waiters_per_user memory_quantum metrics owner_silence pools primary
+    queue_limit
     resource_log show_commands starvation_age state_dir tls_cert tls_key tokens_file
     trust_stated_names usage user_limit user_limits
   reporter.yaml:

@@ -67,7 +67,7 @@ def ask(cluster, request, account=None, **hello):
         if answer["op"] == "welcome":
             wire.send(request)
             while (answer := wire.receive())["op"] not in ("ok", "error"):
-                if answer["op"] == "rows" and type(row := answer["rows"][0]) is dict:
-                    if row.get("op") == "error":
-                        return row
+                row = answer.get("rows", [None])[0]
+                if type(row) is dict and row.get("op") == "error":
+                    return row
         return answer

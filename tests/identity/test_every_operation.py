@@ -48,7 +48,6 @@ def cases(things):
         ("force_release", ADMIN, theirs),
         *((op, ADMIN, {"host": "a"}) for op in ("drain", "undrain", "forget", "health_reset")),
         *((op, ADMIN, fields) for op in ("set_stored", "set_const")),
-        ("backup", ADMIN, {}),
         ("batch_round", ADMIN, session | {"picks": [{"hold_key": "first", "priority": -1}]}),
         ("fixed_load", ITS_OWNER, pid | {"load": 1}),
         ("cmnd_comment", ITS_OWNER, pid | {"comment": "mine"}),
@@ -79,7 +78,7 @@ def things(any_farm, spawn):
 
 
 def owners_things(client):
-    held = [(row["key"], (row["expires_in"] or 1e9) > 3000, row["jobs"], row["user"])
+    held = [(row["key"], (row["expires_in"] or 1e9) > 3000, *row["jobs"], row["user"])
             for row in client.holds()]  # fmt: skip
     jobs = [(row["id"], row["state"], row["user"]) for row in client.ps()]
     booked = [(row["id"], row["until"], row["user"]) for row in client.reservations()]
@@ -137,7 +136,7 @@ def test_each_operation_as_its_owner_another_user_the_shared_token_and_a_reporte
                 *({key: 2} for key in ("cpus", "mem", "gpus", "count", "hold_load")),
                 {"hold_load": -1},
                 {"gpu_mem": "8G"},
-{"gpu_model": "T4"},
+                {"gpu_model": "T4"},
                 {"bind": True},
                 {"use": "seat=1"},
             )

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 import schedload
-from schedload._client.blocking import block
 from schedload._client.api import configured_api
+from schedload._client.blocking import block
 from tests.accounts import OWNER, needs_root
 from tests.daemons import eventually
 from tests.identity.callers import ELSEWHERE, greet
@@ -168,7 +168,7 @@ def test_a_link_expires(cluster):
     secure = Secure(cluster, settings={"login_time": "1s"})
     link = link_of(cluster, secure.tokens["admin"])
     eventually(lambda: greet(cluster, token=link)[1].get("cause") == "login_expired")
-    with pytest.raises(schedload.AuthError, match="has expired.*login --web"):
+    with pytest.raises(schedload.AuthError, match=r"has expired.*login --web"):
         redeem(cluster, link)
 
 

@@ -101,9 +101,11 @@ def test_a_restart_of_the_reporter_or_the_chooser_stops_nobody(secure):
     assert holding.wait(30) == 0
 
     # The store has the reporter's key, so its tickets are good before it has reconnected.
-    wire, challenge, certificate = challenged(cluster)
+    sockets = challenged(cluster)[1]["sockets"]
+    reporter.freeze()
     cluster.chooser.restart()
-    assert challenged(cluster)[1]["sockets"] == challenge["sockets"]
+    assert challenged(cluster)[1]["sockets"] == sockets
+    reporter.thaw()
     cluster.run("hold_release", "k")
 
 
