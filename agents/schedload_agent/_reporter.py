@@ -135,6 +135,7 @@ class Reporter:
         self._start_vouching(nursery)
         state, settings = self._state, self._settings
         wanted: dict[Hashable, Task] = {}
+        state.farm_time.choosers = settings.choosers
         for chooser in settings.choosers:
             uplink = Uplink(chooser, state, self._identity, self._requests.answer)
             wanted[chooser] = partial(self._report_once_measured, uplink)

@@ -107,6 +107,7 @@ class _Connection:
         if welcome["op"] != "welcome":
             raise ProtocolError("the answer to our hello was not a welcome")
         check_revision(welcome, format_address(self._chooser.address))
+        self._state.farm_time.hear(self._chooser, welcome.get("time"))
 
     async def run(self, answer: Callable[[Message], Awaitable[Message]]) -> None:
         """Report and answer until the connection fails, and raise the reason."""
@@ -129,6 +130,7 @@ class _Connection:
             raise error from error.__cause__
         finally:
             del self._state.unsent_endings[self]
+            self._state.farm_time.hear(self._chooser, None)
 
     async def _receive(self) -> Message:
         message = await self._link.receive()
@@ -145,6 +147,8 @@ class _Connection:
                 if message["op"] == "ping" and "id" in message:
                     # Answer at once. Otherwise the chooser may give our name to another reporter.
                     await self._send_changes(then={"op": "done", "id": message["id"]})
+                elif message["op"] == "pong":
+                    self._state.farm_time.hear(self._chooser, message.get("time"))
                 elif "id" in message:
                     await inbox.send(message)
             if silence.cancelled_caught:

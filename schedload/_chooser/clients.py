@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 import trio
 
 from schedload._chooser.auth import logins
@@ -52,7 +50,7 @@ def _welcome(session: Session) -> Message:
     service, identity, token = session.service, session.identity, session.token
     welcome = {
         **WELCOME,
-        "time": time.time(),
+        "time": service.clock.wall(),
         "epoch": service.farm.epoch,
         "store": service.store_id,
         "replicated": service.settings.etcd is not None,

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -66,10 +64,7 @@ class Reporter:
     packed_large: bytes = b""
     # The code and the text of each.
     faults: tuple[tuple[str, str], ...] = ()
-    # Seconds by which its clock is ahead of ours; 0 if it does not tell the time.
-    clock_ahead: float = 0
     clock: HostClock = field(default_factory=HostClock)
-    _last_ahead: float = math.inf
     _unsent: deque[Message] = field(default_factory=deque)
     _awaited: dict[int, Callable[[Message], None]] = field(default_factory=dict)
 
@@ -82,13 +77,7 @@ class Reporter:
         if "faults" in frame:
             self.faults = reports.read_faults(frame["faults"], frame.get("fault_codes"))
         if "time" in frame:
-            self._read_clock(frame["time"])
             self.clock.hear(parse_number(frame["time"], "time"))
-
-    def _read_clock(self, its_time: object) -> None:
-        """A delayed frame makes a clock seem behind, so use the smaller of the last two gaps."""
-        ahead = parse_number(its_time, "time") - time.time()
-        self.clock_ahead, self._last_ahead = min(ahead, self._last_ahead, key=abs), ahead
 
     def drop(self) -> None:
         self._scope.cancel()

@@ -46,7 +46,7 @@ async def serve_reporter(
     service.refusals.clear(address, reporter.host.name)
     hello.clear()
     try:
-        reporter.post(WELCOME)
+        reporter.post(WELCOME | _farm_time(service, reporter))
         service.flush()  # After the welcome, since it may have requests for this reporter.
         service.bring_up_to_date(reporter)
         link.decoder.limit = MAX_FRAME
@@ -64,6 +64,11 @@ async def serve_reporter(
         with trio.move_on_after(_HANGUP_SECONDS):
             while reporter.is_sending:
                 await trio.sleep(0.01)
+
+
+def _farm_time(service: Service, reporter: Reporter) -> Message:
+    """A reporter ends its reservation and its drain by this time, and not by its own clock."""
+    return {"time": service.clock.time_for(reporter)} if service.is_leading(service.now()) else {}
 
 
 async def serve_voucher(
@@ -189,7 +194,7 @@ async def _handle(service: Service, reporter: Reporter, frame: Message) -> None:
                 await service.run(_end_copies(service, reporter, frame["ended"]))
             service.flush()
         if frame.get("ping"):
-            reporter.post({"op": "pong"})
+            reporter.post({"op": "pong"} | _farm_time(service, reporter))
     elif op in ("done", "failed"):
         reporter.take_answer(frame)
     else:
@@ -205,8 +210,8 @@ def _end_copies(service: Service, reporter: Reporter, ended: object) -> Work[Non
 def _note_expiries(service: Service, reporter: Reporter, stored: Fields) -> None:
     """Record the reservation or drain that a reporter has ended because its time was up."""
     host = reporter.host
-    # If it has been asked for something, an early end is more likely a release than a fast clock.
-    slack = max(0, reporter.clock_ahead) + (0 if reporter.is_asked else CLOCK_SLACK_SECONDS)
+    # If it has been asked for something, an early end is more likely a release than a time-out.
+    slack = 0 if reporter.is_asked else CLOCK_SLACK_SECONDS
     now = service.now()
     for event, until in service.farm.desk.timed_out(host, stored, slack, now):
         service.record(event, host.name, text="its time was up")

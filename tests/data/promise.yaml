@@ -56,7 +56,7 @@ commands:
   rschedule: $general
   rtop: $common --class= --local --match= --mine --once --pool=
   rweb: $common --behind-proxy --http= --public --server-name= --tls-cert= --tls-key=
-  slchoosed: $common --fork --insecure --listen= --nofork --state-dir= --state_dir=
+  slchoosed: $common --fork --insecure --listen= --nofork --replace --restore= --state-dir= --state_dir=
   slcreds:
     $common --ca= --cert= --host= --json --key= --output= --role= --shared add admin init list
     reporter revoke user voucher
@@ -101,6 +101,7 @@ commands:
   rschedule counters: $general --csv
   rschedule status: $general --csv
   rschedule doctor: $general $selecting --csv --ssh=
+  rschedule backup: $general
   rschedule shares: $general --csv
   rschedule health: $general --app= --csv --host= --reset
   rschedule usage: $general --by= --csv --name= --since= --step= --until=
@@ -289,7 +290,7 @@ json:
   DELETE reservations/{id} -> 200: OBJECT
   POST drains -> 201: ARRAY $booking
   rschedule ssh_config: TEXT
-  slcreds list: ARRAY (created) (host) (name) (role) (shared)
+  slcreds list: ARRAY (created) (expires) (host) (name) (role) (shared) (user)
   rschedule reserve:
     ARRAY $booking running.command running.jobs running.key running.pid running.user
   rschedule drain: ARRAY $booking
@@ -327,8 +328,8 @@ json:
   rschedule status, GET status:
     OBJECT chooser chooser.age chooser.clients chooser.holds chooser.hostname chooser.hosts
     chooser.problems chooser.refused chooser.refused.address chooser.refused.hostname
-    chooser.refused.reason chooser.room chooser.room.limit chooser.room.used chooser.store
-    chooser.version chooser.waiters events events.text events.time hosts hosts.age hosts.down_since
+    chooser.refused.reason chooser.role chooser.room chooser.room.limit chooser.room.used
+    chooser.store chooser.version chooser.waiters events events.text events.time hosts hosts.age hosts.down_since
     hosts.drained hosts.drained_until hosts.hostname hosts.problems hosts.reserved
     hosts.reserved_until hosts.silence hosts.state hosts.version
     chooser.problem_codes (chooser.refused.cause) hosts.problem_codes

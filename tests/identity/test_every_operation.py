@@ -48,6 +48,7 @@ def cases(things):
         ("force_release", ADMIN, theirs),
         *((op, ADMIN, {"host": "a"}) for op in ("drain", "undrain", "forget", "health_reset")),
         *((op, ADMIN, fields) for op in ("set_stored", "set_const")),
+        ("backup", ADMIN, {}),
         ("batch_round", ADMIN, session | {"picks": [{"hold_key": "first", "priority": -1}]}),
         ("fixed_load", ITS_OWNER, pid | {"load": 1}),
         ("cmnd_comment", ITS_OWNER, pid | {"comment": "mine"}),

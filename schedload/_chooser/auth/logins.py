@@ -69,7 +69,9 @@ def usable_until(login: Record) -> float:
 def check_unexpired(farm: FarmState, login: Record, resume: object, now: float) -> None:
     """Only a welcome has `resume`, so a saved login is not enough once it has expired."""
     is_resumed = isinstance(resume, bytes) and hmac.compare_digest(resume, login.get("resume", b""))
-    if farm.wall(now) >= (usable_until(login) if is_resumed else login["expires"]):
+    # One that is dated later than now was made by a wrong clock, and would last too long.
+    begins, ends = login["created"] - HOUR, usable_until(login) if is_resumed else login["expires"]
+    if not begins <= farm.wall(now) < ends:
         raise expired(login)
 
 
@@ -78,15 +80,15 @@ def note_use(farm: FarmState, digest: str, login: Record, now: float) -> None:
         farm.credentials.set_login(digest, login | {"used": farm.wall(now)})
 
 
-def add(farm: FarmState, digest: str, login: Record) -> Record:
-    """Keep a new login, and drop those that are of no more use. A repeat gets the first."""
+def add(farm: FarmState, digest: str, login: Record, aged: float) -> Record:
+    """Keep a new login, and drop those that ended before `aged`. A repeat gets the first."""
     credentials, user = farm.credentials, login["user"]
     if (known := credentials.logins.get(digest)) is not None:
         if known["user"] != user:
             raise RefusedError("that login is another user's")
         return known
     for its_digest, one in list(credentials.logins.items()):
-        if usable_until(one) <= login["created"]:
+        if usable_until(one) <= aged:
             credentials.set_login(its_digest, None)
     if sum(one["user"] == user for one in credentials.logins.values()) >= _MOST_PER_USER:
         raise RefusedError(

@@ -52,7 +52,7 @@ def _new(session: Session, kind: str, seconds: float, now: float) -> Record:
 
 
 async def _add(session: Session, digest: str, login: Record) -> Message:
-    login = logins.add(session.service.farm, digest, login)
+    login = logins.add(session.service.farm, digest, login, session.service.clock.aged())
     await session.service.sync()
     return {"op": "ok", "name": login_name(digest), "expires": login["expires"]}
 

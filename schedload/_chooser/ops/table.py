@@ -11,6 +11,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from schedload._chooser.ops import (
+    backup,
     holds,
     hosts,
     jobs,
@@ -172,6 +173,7 @@ OPERATIONS = {
         by=parse_kind, name=parse_any_name, step=partial(parse_number, minimum=1),
         steps=bounded(1, MAX_STEPS)), "anyone", needs_leader=False),
     "status": Op(status.status, role="anyone"),
+    "backup": Op(backup.backup, takes(), "admin", "take a backup", needs_leader=False),
     "ping": Op(listings.ping, role="anyone"),
 }
 # fmt: on

@@ -141,6 +141,9 @@ COMMANDS = {
     "doctor": Command(
         "doctor:doctor", "find what is wrong; with a selection, try ssh to those hosts too",
         "rschedule doctor --host sim7", SELECTION | options.SSH),
+    "backup": Command(
+        "backup:backup", "save the chooser's store, history and usage in a file",
+        "rschedule backup farm.backup", {}, "FILE"),
     "shares": Command(
         "reports:shares", "show what each account holds and deserves", "rschedule shares", {}),
     "health": Command(
