@@ -115,14 +115,6 @@ class Changes:
         if done and failed and request.get("if_free"):
             await Changes(self._api).release(id=request["id"])
             done = []
-        has_standbys = (
-            len(choosers.connection.addresses) > 1 and not answer["welcome"]["replicated"]
-        )
-        if done and request.get("from") and has_standbys and (address := choosers.current):
-            warn(
-                f"only the chooser at {format_address(address)} knows of this booking until it"
-                " starts, since the choosers do not share a store"
-            )
         self._on_done(done)
         if failed:
             raise _failure(failed, len(answers))

@@ -81,6 +81,7 @@ class Farm(FarmState):
 
     def set_policy(self, policy: Policy, now: float) -> None:
         self.policy = self.records.policy = policy
+        self.role.set_policy(policy)
         self.shares.set_policy(policy)
         self.counters.set_policy(policy, now)
         self.placer.set_policy(policy)
@@ -97,6 +98,7 @@ class Farm(FarmState):
             membership.restore_host({"name": name, "left_at": self.wall(now)})
         self.records.restore(stored["app"], stored["record"])
         self.credentials.restore(stored)
+        self.role.restore(stored["later"])
         self.groups.restore(stored["group"])
         self.sticky.restore(stored["sticky"])
         self.usage.restore(stored)
@@ -153,6 +155,7 @@ class Farm(FarmState):
         self.calendar.forget(key, now)
         self.membership.forget(key, now)
         self.credentials.set_reporter(key, None)
+        self.role.set_list(key, None)
         self._jobs.host_forgotten(key)
 
     # Reservations and drains

@@ -224,6 +224,8 @@ KINDS: dict[str, Shape] = {
     "host": _HOST,
     "reporter": _REPORTER,
     "login": _LOGIN,
+    # The dhost of a reporter that does not list this chooser first, as far as this chooser.
+    "later": {"choosers": NotEmpty([(str, int)])},
     "booking": _BOOKING,
     "reserve": _pending(RESERVED),
     "drain": _pending(DRAINED),

@@ -45,8 +45,7 @@ def test_a_booking_that_has_started_is_on_its_hosts_disk_and_so_at_a_standby(clu
     first, _ = cluster.start_chooser(), cluster.start_chooser()
     cluster.start_reporter("a", "reservable=1")
     client = cluster.client()
-    with pytest.warns(RuntimeWarning, match="only the chooser at .* knows of this booking"):
-        (booking,) = client.reserve("a", start=time.time() + 1, duration="1h")
+    (booking,) = client.reserve("a", start=time.time() + 1, duration="1h")
     eventually(lambda: booking["id"] in (cluster.folder / "stored-a.json").read_text())
     first.kill()
     assert eventually(client.reservations) == [booking]

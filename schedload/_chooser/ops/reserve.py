@@ -53,6 +53,8 @@ async def book(kind: str, session: Session, given: Message, now: float) -> Messa
     service, farm, key = session.service, session.service.farm, given["host"]
     desk = farm.desk
     terms = read_terms(farm, kind, session.caller, given, now, time.localtime)
+    if kind == RESERVED or terms.start:  # A drain that starts now takes nothing from anyone.
+        farm.role.check_may_book()
     if booking := desk.made_before(terms, key, now):
         await persist.store_or_cancel(service, [booking])
         return _answer(service, booking, terms)

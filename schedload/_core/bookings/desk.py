@@ -195,6 +195,7 @@ class Desk:
     def to_cancel(self, caller: Caller, name: str, now: float) -> Work[list[Booking]]:
         """The bookings of this id that the caller may end. It raises if there are none."""
         if not (named := (yield from self._farm.calendar.named(name, now))):
+            self._farm.role.check_knows_all(f"the booking {name}")
             raise RefusedError(
                 f"no reservation has the id {name}; it may have ended, and `rschedule reservations`"
                 " lists the rest",
