@@ -103,6 +103,7 @@ class Farm(FarmState):
         self.sticky.restore(stored["sticky"])
         self.usage.restore(stored)
         self._jobs.submissions.cancelled |= stored["cancelled"]
+        self.hold_meter.gaps.restore(stored, self.wall(now))
         effects.endings.extend(sorted(stored["ended"].values(), key=lambda row: row["ended"]))
         self.calendar.restore(stored, now)
         membership.finish_restoring(now)
