@@ -8,20 +8,17 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
-from schedload._chooser.host_clock import HostClock as HostClock
 from schedload._chooser.host_clock import uptime
+from schedload._chooser.reporter import Reporter
 from schedload._core.clock import Clock, Reading, Witnesses
 from schedload._core.farm import Farm
 from schedload._core.store_format import CLOCK, read_clock
 from schedload._core.work import Work
 from schedload._model.fields import CLOSURES
-
-if TYPE_CHECKING:
-    from schedload._chooser.reporter import Reporter
 
 _SAVE_SECONDS = 30
 # When the farm's time moves by more than this, it is stored and the reporters are told at once.
