@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import trio
 
@@ -12,7 +12,7 @@ class FarmTime:
         # The choosers, in the order of the settings. The first that has told its time is believed.
         self.choosers: Sequence[Hashable] = ()
         self._offsets: dict[Hashable, float] = {}
-        self.changed = trio.Event()  # Set and replaced at each change.
+        self.on_change: Callable[[], None] = lambda: None
 
     def hear(self, chooser: Hashable, time: object) -> None:
         """`time` is from a welcome or a pong. It is None if there is none, or the link is lost."""
@@ -20,8 +20,7 @@ class FarmTime:
             self._offsets[chooser] = time - trio.current_time()
         else:
             self._offsets.pop(chooser, None)
-        self.changed.set()
-        self.changed = trio.Event()
+        self.on_change()
 
     def now(self) -> float | None:
         """None while no chooser tells the time."""

@@ -7,7 +7,6 @@ import json
 import logging
 import math
 import os
-import time
 from pathlib import Path
 
 import trio
@@ -24,8 +23,6 @@ from schedload_agent._state import HostState, Rank, Source
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# The wall clock can be stepped, so it is looked at this often while something is due to expire.
-CLOCK_CHECK_SECONDS = 1
 
 _OPEN = {"reserved": 0, "drained": 0}
 _SOURCE = Source("stored", Rank.REQUESTED, "stored")
@@ -120,7 +117,8 @@ class StoredFields:
         self._state = state
         self._lock = trio.Lock()
         self._changed = trio.Event()
-        state.publish(_SOURCE, without_expired(file.fields_at_start, time.time()))
+        state.publish(_SOURCE, file.fields_at_start)
+        state.farm_time.on_change = lambda: self._changed.set()
         warn_if_closing(file.fields_at_start, str(file.path))
 
     @property
@@ -143,17 +141,19 @@ class StoredFields:
             warn_if_closing(changes, "set_stored")
 
     async def expire_when_due(self) -> None:
+        """End a reservation or a drain by the farm's time. Nothing ends while that is unknown."""
         while True:
             self._changed = trio.Event()
             async with self._lock:
                 await self._expire()
+            now = self._state.farm_time.now()
             ends = [self._fields.get(name) for name in ("reserved_until", "drained_until")]
-            waits = [min(end - time.time(), CLOCK_CHECK_SECONDS) for end in ends if end]
+            waits = [end - now for end in ends if end and now is not None]
             with trio.move_on_after(max(0, min(waits, default=math.inf))):
                 await self._changed.wait()
 
     async def _expire(self) -> None:
-        fields = without_expired(self._fields, time.time())
+        fields = without_expired(self._fields, self._state.farm_time.now() or 0)
         if fields == self._fields:
             return
         log.info("a reservation or drain has run out")

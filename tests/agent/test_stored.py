@@ -4,13 +4,12 @@ import os
 import shutil
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import trio
+import trio.testing
 
 from schedload._model.errors import RefusedError, UsageError
-from schedload_agent import _stored
 from schedload_agent._state import HostState
 from schedload_agent._stored import StoredFields, StoredFile
 from tests.agent.waiting import until
@@ -143,7 +142,8 @@ def closure(kind, until):
 async def test_reservations_and_drains_expire_each_in_its_time(
     path, state, stored, nursery, mock_clock, monkeypatch, disk_is_full
 ):
-    monkeypatch.setattr(_stored, "time", SimpleNamespace(time=trio.current_time))
+    state.farm_time.choosers = ["only"]
+    state.farm_time.hear("only", 0)
     mock_clock.rate = 1
     nursery.start_soon(stored.expire_when_due)
     await stored.change(closure("reserved", 3600) | closure("drained", 7200), {})
@@ -157,9 +157,25 @@ async def test_reservations_and_drains_expire_each_in_its_time(
     assert (on_disk(path) == OPEN) != disk_is_full
 
 
-def test_what_ran_out_while_the_reporter_was_down_is_never_reported(path, state):
+async def test_only_the_first_chooser_that_tells_the_time_ends_anything(
+    path, state, nursery, mock_clock
+):
+    async def reported(standby, primary):
+        state.farm_time.hear("standby", standby)
+        state.farm_time.hear("primary", primary)
+        await trio.testing.wait_all_tasks_blocked()
+        await stored.change({}, {})  # This waits for an expiry that is being written.
+        return state.layers["stored"]
+
+    both = closure("reserved", 1000) | closure("drained", 2000)
     with closing(StoredFile(path)) as file:
-        file.write(closure("reserved", 1000) | closure("drained", 2**40))
+        file.write(both)
     with closing(StoredFile(path)) as file:
-        StoredFields(file, state)
-    assert state.layers["stored"] == {"reserved": 0} | closure("drained", 2**40)
+        stored, state.farm_time.choosers = StoredFields(file, state), ["primary", "standby"]
+        nursery.start_soon(stored.expire_when_due)
+        assert await reported(standby=None, primary=None) == both
+        assert await reported(standby=5000, primary=999) == both
+        assert await reported(standby=1000, primary=None) == {"reserved": 0} | closure(
+            "drained", 2000
+        )
+        assert await reported(standby=1000, primary=2000) == OPEN
