@@ -79,6 +79,9 @@ class Desk:
         found = self._farm.calendar.fit(terms, key, now)
         if isinstance(found, Overlap):
             raise RefusedError(why_taken(host.name, found, wall))
+        limits, policy = self._farm.booking_limits, self._farm.policy
+        if is_reservation and (why := limits.why_refused(terms, found, policy, now)):
+            raise RefusedError(why, cause="limit")
         return found
 
     def displaced(self, booking: Booking, now: float) -> Booking | None:
