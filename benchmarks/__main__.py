@@ -39,6 +39,7 @@ BENCHMARKS = {
     "largest": partial(picks.largest_farm, tls=False),
     "largest-tls": partial(picks.largest_farm, tls=True),
     "command": picks.command_with_tls,
+    "proving": picks.proving,
     "sizes": picks.by_farm_size,
     "shapes": shapes.measure,
     "gpus": gpus.measure,

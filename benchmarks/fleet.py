@@ -92,6 +92,13 @@ def hello(number, token):
         "interval": INTERVAL,
         "token": token,
         "id": f"fleet-{number}",
+        "secret": f"secret-{number}",
+        "voucher": {
+            "machine": f"{number:043}",
+            "socket": f"{number:032}",
+            "uid": 1,
+            "key": bytes(32),
+        },
         "const": const,
         "stored": {"reserved": 0, "drained": 0},
         "dynamic": {name: chance.randrange(10**6) for name in OTHER_FIELDS}

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
@@ -196,6 +197,27 @@ def whole_command(rig):
 def command_with_tls():
     with Rig(100, tls=True) as rig:
         return whole_command(rig)
+
+
+def proving():
+    """The whole command where a reporter vouches for its user, and where nothing does."""
+    with Rig(100, tls=True, settings={"trust_stated_names": False}) as rig:
+        rig.cluster.start_reporter("here")
+        here = os.environ | {"SCHEDLOAD_CONFIG": str(rig.credentials)}
+        environments = {"not proved": here | {"SCHEDLOAD_BOOT_ID": "elsewhere"}, "vouched": here}
+        actions = {
+            name: partial(
+                subprocess.run,
+                [BIN / "rschedule", "best"],
+                env=its,
+                check=True,
+                stdout=subprocess.DEVNULL,
+            )
+            for name, its in environments.items()
+        }
+        times = interleaved(actions, rounds=301, repeats=1)
+        assert len({row["user"] for row in rig.client.holds()}) == len(actions)
+        return against("not proved", times)
 
 
 def largest_farm(*, tls):

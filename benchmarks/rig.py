@@ -21,7 +21,10 @@ MB = 2**20
 
 
 class Rig(ExitStack):
-    """With `tls`, the chooser also checks tokens, as it would on a real network."""
+    """With `tls`, the chooser also checks tokens, as it would on a real network.
+
+    It then trusts stated names unless `settings` says otherwise, so that one process is many users.
+    """
 
     def __init__(self, hosts, *, tls=False, settings=None, gpus=0):
         super().__init__()
@@ -52,6 +55,7 @@ class Rig(ExitStack):
         ]:
             settings["token"] = yaml.safe_load((folder / f"{name}.yaml").read_text())["token"]
             settings["tls_ca"] = str(folder / "ca.crt")
+        self._settings.setdefault("trust_stated_names", True)
         files = {"tls_cert": "chooser.crt", "tls_key": "chooser.key", "tokens_file": "tokens.json"}
         self._settings |= {key: str(folder / name) for key, name in files.items()}
 

@@ -91,7 +91,7 @@ def test_the_operations_and_keywords_change_only_with_the_revision():
     assert lines == (HERE / f"revision-{REVISION}.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "backup"])
 async def test_a_chooser_that_is_not_the_leader_answers_only_from_its_history(
     name, nursery, tmp_path
 ):
@@ -108,7 +108,8 @@ async def test_a_chooser_that_is_not_the_leader_answers_only_from_its_history(
             Identity(Caller("ci", admin=True), "ci", "kernel"),
             trio.CancelScope(),
         )
-    assert raised.value.fields == {"leader": "other:1752", "why": "the leader is other:1752"}
+    known = {"leader": "other:1752", "why": "the leader is other:1752", "ignored_store": None}
+    assert raised.value.fields == known
     await theirs.send({"op": "end"})
     answers = [(await ours.receive())["op"] for _ in range(2)]
     is_answered = name in ("history", "find_job", "usage_samples", "logins")

@@ -13,7 +13,8 @@ import schedload
 from schedload._client.api import configured_api
 from schedload._client.blocking import block
 from tests.accounts import OWNER, needs_root
-from tests.daemons import eventually
+from tests.daemons import eventually, free_port, hello
+from tests.etcd import Operator, needs_etcd
 from tests.identity.callers import ELSEWHERE, greet
 from tests.secure import Secure
 from tests.sshd import with_each_ssh
@@ -191,3 +192,28 @@ def test_a_file_from_slcreds_add_is_complete_in_itself(secure, tmp_path):
     ready.write_text(ready.read_text().replace("MII", "???"))
     said = secure.cluster.run("hosts", "--config", ready, env=LAPTOP, status=2).stderr
     assert "the certificate in tls_ca" in said
+
+
+@needs_etcd
+def test_replicated_choosers_share_logins_and_bound_names(cluster):
+    cluster.add_standby_ports(1)
+    secure = Secure(cluster, settings={"etcd": {"endpoints": [Operator(cluster).url], "lease": 2}})
+    eventually(lambda: "is the leader" in cluster.chooser.log)
+    cluster.start_reporter("gone").kill()
+    cluster.start_reporter(socket.gethostname(), "cpus=64", fake=False)
+    env = ELSEWHERE | {"SCHEDLOAD_TOKEN": log_in(cluster)}
+    cluster.run("run", "--", "echo", "argument", env=env)
+    eventually(cluster.client().history)
+
+    # The first chooser comes back as a follower, and only it has that job's history.
+    cluster.start_chooser(cluster.chooser.config.read_text())
+    cluster.chooser.stop()
+    eventually(lambda: "is the leader" in cluster.choosers[1].log)
+    cluster.chooser.start()
+    claim = hello("gone") | {"token": secure.tokens["reporter"], "secret": "another"}
+    assert secure.wire().ask(claim)["cause"] == "name_bound"
+    follower = {"SLCHOOSED_HOST": f"127.0.0.1:{cluster.ports[0]},127.0.0.1:{free_port()}"}
+    for proof in env, {}:
+        assert "echo argument" in cluster.run("history", env=proof | follower).stdout
+    assert "argument" not in cluster.run("history", env=ELSEWHERE | follower).stdout
+    cluster.run("hold_release", "k", env=env)

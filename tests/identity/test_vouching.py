@@ -124,6 +124,13 @@ def test_a_reporter_that_stays_away_is_named(secure):
     eventually(lambda: working.hold_release("k") is None)
 
 
+def test_a_frozen_reporter_is_not_offered(secure):
+    voucher = {"machine": machine(), "socket": "s", "uid": 0, "key": bytes(32)}
+    first = {"token": secure.tokens["reporter"], "voucher": voucher, "secret": "s"}
+    secure.wire().ask(hello("a", interval=1) | first)
+    eventually(lambda: greet(secure.cluster, machine=machine())[1].get("reporter_away"))
+
+
 def test_a_client_that_is_older_than_its_machines_reporter_comes_to_be_proved(secure):
     client = secure.cluster.client()
     with pytest.raises(schedload.AuthError):

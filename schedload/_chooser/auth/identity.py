@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import trio
@@ -93,15 +94,17 @@ async def by_kernel(service: Service, hello: Message, uid: int | None) -> Identi
     return _identity(given, account, "kernel")
 
 
-def _vouchers(service: Service, tokens: Tokens, machine: str | None) -> list[Record]:
-    """Those that may vouch on a machine, the latest first. One may be restarting."""
-    credentials = service.farm.credentials
-    names = reversed(credentials.on_machine.get(machine or "", {}))
-    found: list[Record] = []
-    for record in map(credentials.reporters.__getitem__, names):
-        if tokens.find(record["token"]) and len(found) < _MOST_SOCKETS:
-            found.append(record["voucher"])
-    return found
+def _vouchers(service: Service, tokens: Tokens, machine: str | None) -> dict[str, Record]:
+    """By name, the reporters that may vouch on a machine, the latest first. One may be away."""
+    records = service.farm.credentials.reporters
+    names = reversed(service.farm.credentials.on_machine.get(machine or "", {}))
+    valid = (name for name in names if tokens.find(records[name]["token"]))
+    return {name: records[name]["voucher"] for name in islice(valid, _MOST_SOCKETS)}
+
+
+def _is_frozen(service: Service, name: str) -> bool:
+    """Its socket is open, so each command would wait for it."""
+    return name in service.reporters and service.reporters[name].host.slow
 
 
 def _own_certificate(link: Link) -> bytes:
@@ -137,9 +140,10 @@ async def by_token(service: Service, tokens: Tokens, link: Link, hello: Message)
     given, secret = keywords.read_keywords(hello, _HELLO), hello.pop("token", None)
     digest, login = logins.find(service.farm, secret)
     token = logins.token_behind(tokens, digest, login) if login else tokens.check(secret, "client")
-    vouchers = _vouchers(service, tokens, given.get("machine")) if token.shared else []
+    vouchers = _vouchers(service, tokens, given.get("machine")) if token.shared else {}
+    awake = [one for name, one in vouchers.items() if not _is_frozen(service, name)]
     seconds = service.settings.handshake_timeout
-    vouched = await _vouched_name(link, vouchers, seconds) if vouchers else None
+    vouched = await _vouched_name(link, awake, seconds) if awake else None
 
     name = given.get("user", "nobody")
     proof: Proof | None = None
