@@ -7,6 +7,7 @@ for an AsyncClient too, so that a busy event loop loses no hold.
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from schedload._client.failover import Choosers
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.requests import Keywords
 from schedload._client.rpc import Channel, ChooserUnreachable
+from schedload._model.addresses import Address
 from schedload._model.errors import Error
 from schedload._wire import MAX_FRAME
 
@@ -91,6 +93,10 @@ class Heartbeat:
         self._agreed: tuple[object, ...] = ()
         self._pause = 1.0
         self._confirmed_until = self._beat_at = self._needed_at = 0.0
+        # The last chooser to answer a beat that was no standby, and until when it keeps the holds.
+        self._primary: Address | None = None
+        self._kept_until = 0.0
+        self._is_on_standby = False
 
     async def begin(self, options: Keywords) -> Keywords:
         """Note a request, and add the owner's keys to it. Then call `keep` or `abandon`."""
@@ -164,7 +170,8 @@ class Heartbeat:
         """If a hold may have lapsed unnoticed, as while this process was stopped, find out."""
 
         def is_known() -> bool:
-            return hold.is_lost or (monotonic() <= self._confirmed_until and not hold.is_in_doubt)
+            is_fresh = monotonic() <= min(self._confirmed_until, hold.lapses_at)
+            return hold.is_lost or (is_fresh and not hold.is_in_doubt)
 
         def wait() -> None:
             with self._tried:
@@ -246,8 +253,28 @@ class Heartbeat:
         miscounted = changes == self._changes and not held <= answer["holds"] <= held + pending
         if miscounted or self._agreed != (answer["lapses"], self._choosers.failed_calls):
             await self._compare_lists(channel, answer["lapses"])
+        self._note_role(channel, answer, sent_at)
         self._pause = answer["next"]
         self._beat_at, self._confirmed_until = sent_at, sent_at + answer["silence"]
+
+    def _note_role(self, channel: Channel, answer: BeatAnswer, sent_at: float) -> None:
+        """A standby cannot keep what only the primary grants: the primary may be up and end it."""
+        if not answer["standby"]:
+            self._primary, self._kept_until = channel.address, sent_at + answer["silence"]
+            for hold in self.holds() if self._is_on_standby else ():
+                hold.lapses_at = math.inf
+            self._is_on_standby = False
+            return
+        self._is_on_standby, holds = True, self.holds()
+        self._choosers.note_standby(channel)
+        # A primary that is down ends nothing, and waits for its owners afresh when it starts.
+        down_at = self._choosers.down_at.get(self._primary, 0) if self._primary else 0
+        if down_at <= self._kept_until:
+            self._kept_until = max(self._kept_until, down_at + answer["silence"])
+        # Otherwise the primary is back, and may have granted some of these just now.
+        if channel.address == self._choosers.current:
+            for hold in holds:
+                hold.lapses_at = self._kept_until if hold.needs_primary else math.inf
 
     async def _compare_lists(self, channel: Channel, lapses: int) -> None:
         with self._lock:

@@ -46,6 +46,8 @@ async def start_job(api: ChooserApi, hold: OwnedHold, job: OwnedJob) -> Started:
         if take_answer(hold, job, started, asked_at):
             return started
         await steps.sleep(_RETRY_SECONDS)
+    if "why" in started and not (hold.is_released or hold.is_lost):
+        return {"state": "lapsed", "why": started["why"]}
     return {"state": "lapsed"}
 
 

@@ -19,11 +19,18 @@ from schedload._core.index import ranked_views
 from schedload._core.placement.rule import Refusal
 from schedload._core.policy import Policy
 from schedload._core.request import Caller, Request, build_part, check_request
+from schedload._core.role import ChooserList
 from schedload._core.work import finish
 from schedload._model import keywords
+from schedload._model.addresses import parse_choosers
 from schedload._model.errors import NoMatchError
 
 NEVER = 1e9
+
+
+def chooser_list(dhost):
+    place = [item.startswith("*") for item in dhost.split(",")].index(True)
+    return ChooserList(tuple(parse_choosers(dhost.replace("*", ""), 1752)), place)
 
 
 class Driver:
@@ -67,7 +74,20 @@ class Driver:
         self.farm.set_policy(Policy(**policy), self.now)
         self.settle()
 
-    def add(self, name, cpus=4, *, stored=None, dynamic=None, interval=NEVER, topology=(), **const):
+    def add(
+        self,
+        name,
+        cpus=4,
+        *,
+        stored=None,
+        dynamic=None,
+        interval=NEVER,
+        topology=(),
+        dhost=None,
+        **const,
+    ):
+        """`dhost` is its reporter's, with `*` before this chooser."""
+        self.farm.role.set_list(name, dhost and chooser_list(dhost))
         report = Report({"hostname": name, "cpus": cpus, **const}, stored, dynamic)
         host = self.farm.join(report, self.now, interval=interval, topology=topology)
         self.settle()
