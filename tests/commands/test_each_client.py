@@ -60,7 +60,7 @@ def test_with_tls_and_a_listing_of_many_frames(secure):
     fields = {f"field{number}": "x" * 100 for number in range(50)}
     for number in range(40):
         secure.wire().ask(hello(f"h{number}", **fields) | {"token": secure.tokens["reporter"]})
-    client = secure.cluster.client()
+    client = secure.cluster.client(token=secure.slcreds("add", "ci"))
     with client.hold():
         assert [host.field49 for host in client.hosts()] == ["x" * 100] * 40
     with pytest.raises(schedload.AuthError):

@@ -164,6 +164,8 @@ class Reconciler:
         is_in = yield from self._grants.reinstate(hold, now, if_free=if_free)
         if not is_in:
             return None
+        if claim.get("store") != store_id:
+            self._farm.hold_meter.take_over(hold)
         if not claim.get("jobs"):
             self._jobs.note_submission(hold)
         return hold
