@@ -1,10 +1,11 @@
 """A seeded run of kills, freezes, releases and cancels, against real jobs and plain holds.
 
 Jobs share a two-seat licence and a GPU, plain holds a two-seat fake host, and a host is reserved.
-For a long run: python -m tests.faults 1000 [--etcd]
+For a long run: python -m tests.faults 1000 [--choosers etcd|standby|split]
 """
 
 import argparse
+import copy
 import json
 import random
 import shutil
@@ -14,7 +15,8 @@ import threading
 import time
 from collections import Counter
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import cycle, islice
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -57,6 +59,22 @@ FAULTS = [
     ("release", "job"),
     ("cancel", "job"),
 ]
+_OF_A_STANDBY = [("pause", "chooser"), ("kill", "standby"), ("freeze", "standby")]
+# The ways to set up the choosers, and the faults that each adds. A pause outlasts a client's
+# patience. With `split`, the farm has two sides, and a split leaves each with another chooser.
+CHOOSERS = {
+    "one": [],
+    "etcd": [("cut", "chooser")],
+    "standby": _OF_A_STANDBY,
+    "split": [*_OF_A_STANDBY, ("split", "network"), ("split", "network")],
+}
+
+
+def through(cluster, *relays):
+    """The cluster as those see it who reach its first choosers through these relays."""
+    seen = copy.copy(cluster)
+    seen.ports = [urlsplit(relay.url).port for relay in relays] + cluster.ports[len(relays) :]
+    return seen
 
 
 def most_at_once(lines):
@@ -73,32 +91,48 @@ def most_at_once(lines):
 
 
 class Trial:
-    def __init__(self, cluster, ssh, *, replicated, seed):
+    def __init__(self, cluster, ssh, *, choosers, seed):
         self.cluster, self.relays, self.thaws = cluster, [], []
+        self.faults = FAULTS + CHOOSERS[choosers]
         settings = {"owner_silence": SILENCE, "counters": {"vcs": SEATS}}
-        if replicated:
+        cluster.add_standby_ports(0 if choosers == "one" else 1)
+        if choosers == "etcd":
             etcd_port = start_etcd(cluster)
-            cluster.add_standby_ports(1)
             self.relays = [Relay(etcd_port) for _ in cluster.ports]
             for relay in self.relays:
                 cluster.start_chooser(settings | {"etcd": {"endpoints": [relay.url], "lease": 2}})
         else:
-            cluster.start_chooser(settings)
+            for _ in cluster.ports:
+                cluster.start_chooser(settings)
+        # By side, the relays to each chooser: of its clients, and of its reporters.
+        self.client_links, self.reporter_links = [], []
+        dhosts, left, right = [cluster.dhost], cluster, cluster
+        if choosers == "split":
+            dhosts = [self._add_side(self.client_links).dhost for _ in range(2)]
+            left, right = (self._add_side(self.reporter_links) for _ in range(2))
         seats = (f"cpus={SEATS}", f"load_limit={SEATS}", "by_request=1", "class_vcs=1")
         self.reporters = [
-            cluster.start_reporter("licence", *seats),
-            cluster.start_reporter("desk", "reservable=1"),
+            left.start_reporter("licence", *seats),
+            right.start_reporter("desk", "reservable=1"),
             # So many CPUs that the machine's real load leaves room.
-            cluster.start_reporter("a", "cpus=999", "gpus=1", fake=False),
-            cluster.start_reporter("b", "cpus=999", fake=False),
+            right.start_reporter("a", "cpus=999", "gpus=1", fake=False),
+            left.start_reporter("b", "cpus=999", fake=False),
         ]
         self.log = cluster.folder / "owners.log"
         self.log.touch()
         argv = [sys.executable, "-c", OWNER, self.log]
-        self.owners = [cluster.start_daemon(argv, env=cluster.environment()) for _ in range(OWNERS)]
+        self.owners = [
+            cluster.start_daemon(argv, env=cluster.environment(SLCHOOSED_HOST=dhost))
+            for dhost in islice(cycle(dhosts), OWNERS)
+        ]
         self.client, self.ssh = cluster.client(), ssh
         self.chance = random.Random(seed)
-        self.workload = Workload(cluster, ssh, seed)
+        self.workload = Workload(cluster, ssh, seed, dhosts)
+
+    def _add_side(self, links):
+        links.append([Relay(port) for port in self.cluster.ports])
+        self.relays += links[-1]
+        return through(self.cluster, *links[-1])
 
     def close(self):
         for thaw in self.thaws:
@@ -113,7 +147,7 @@ class Trial:
 
     def reserve(self, comment):
         def attempt():
-            with suppress(schedload.RefusedError):
+            with suppress(schedload.RefusedError, schedload.NoHostError):
                 return self.client.reserve("desk", comment="-" + comment)
 
         eventually(attempt, 60)
@@ -149,6 +183,8 @@ class Trial:
     def strike_daemon(self, kind, whom, seconds):
         if whom == "chooser":
             victim = self.cluster.choosers[leader := self.leader()]
+        elif whom == "standby":
+            victim = self.cluster.choosers[1]
         else:
             victim = self.chance.choice(self.reporters if whom == "reporter" else self.owners)
         if kind == "cut":
@@ -161,10 +197,25 @@ class Trial:
         time.sleep(min(seconds, 1) if kind == "kill" else seconds)
         end()
 
+    def split(self):
+        """Each side's clients keep one chooser. Its reporters lose either, or none."""
+        cut = [self.client_links[0][1], self.client_links[1][0]]
+        for links in self.reporter_links:
+            cut += self.chance.sample(links, self.chance.randint(0, 1))
+        for relay in cut:
+            relay.cut()
+        time.sleep(2 * SILENCE)
+        for relay in cut:
+            relay.heal()
+
     def strike(self, kind, whom):
         """One fault. A daemon or an owner is back when this returns."""
         seconds = self.chance.choices([0.2, 1, 3, SILENCE + 1], [9, 5, 2, 1])[0]
-        if whom == "job":
+        if kind == "split":
+            self.split()
+        elif kind == "pause":
+            self.strike_daemon("freeze", whom, SILENCE + 2)
+        elif whom == "job":
             self.strike_job(kind)
         elif whom in PROCESSES:
             self.strike_process(kind, whom, seconds)
@@ -172,9 +223,8 @@ class Trial:
             self.strike_daemon(kind, whom, seconds)
 
     def plan(self):
-        faults = FAULTS + [("cut", "chooser")] * bool(self.relays)
         while True:
-            yield from self.chance.sample(faults, len(faults))
+            yield from self.chance.sample(self.faults, len(self.faults))
 
     def run(self, faults):
         struck, size, jobs = Counter(), 0, 0
@@ -223,7 +273,7 @@ def is_sound(result):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("faults", type=int)
-    parser.add_argument("--etcd", action="store_true")
+    parser.add_argument("--choosers", choices=CHOOSERS, default="one")
     parser.add_argument("--seed", type=int, default=1)
     flags = parser.parse_args()
     folder = tempfile.mkdtemp(prefix="schedload-faults-")
@@ -232,7 +282,7 @@ if __name__ == "__main__":
         runtime_directory(),
         closing(Sshd(folder)) as sshd,
         closing(Cluster(folder)) as cluster,
-        closing(Trial(cluster, sshd.command, replicated=flags.etcd, seed=flags.seed)) as trial,
+        closing(Trial(cluster, sshd.command, choosers=flags.choosers, seed=flags.seed)) as trial,
     ):
         result = trial.run(flags.faults)
     print(json.dumps(result))

@@ -11,6 +11,8 @@ import sys
 import threading
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import psutil
@@ -79,30 +81,35 @@ def _partners(process, whom):
 
 
 class Workload:
-    def __init__(self, cluster, ssh, seed):
+    def __init__(self, cluster, ssh, seed, dhosts):
+        """Its submitters take turns to use each of `dhosts`."""
         self._folder = cluster.folder / "work"
         self._folder.mkdir()
         (self._folder / "job.sh").write_text(JOB)
         self.log = self._folder / "uses.log"
         self.log.touch()
         Path(self._folder, "alive").touch()
-        self._environment = cluster.environment(SCHEDLOAD_SSH=ssh)
+        environments = cycle(
+            cluster.environment(SCHEDLOAD_SSH=ssh, SLCHOOSED_HOST=one) for one in dhosts
+        )
         self._messages = open(cluster.folder / "clients.log", "ab")  # noqa: SIM115
         self._clients = set()
         self._spared, self._logins = set(), set()
         self._done = threading.Event()
         self._threads = [
-            threading.Thread(target=self._submit, args=[random.Random(f"{seed} {number}")])
+            threading.Thread(
+                target=self._submit, args=[random.Random(f"{seed} {number}"), next(environments)]
+            )
             for number in range(_SUBMITTERS)
         ]
         for thread in self._threads:
             thread.start()
 
-    def _call(self, *argv):
+    def _call(self, environment, *argv):
         client = subprocess.Popen(
             argv,
             cwd=self._folder,
-            env=self._environment,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._messages,
@@ -113,12 +120,12 @@ class Workload:
         self._clients.remove(client)
         return output.strip()
 
-    def _submit(self, chance):
+    def _submit(self, chance, environment):
         def job(seat):
             seconds = chance.choices(["0.1", "0.5", "1.5", "7"], [8, 6, 3, 1])[0]
             return ["sh", "job.sh", seat, seconds, chance.choice(_STYLES.split())]
 
-        rschedule = BIN / "rschedule"
+        rschedule, call = BIN / "rschedule", partial(self._call, environment)
         while not self._done.wait(0.05):
             way = chance.choice(["run", "run", "detach", "batch", *_LIBRARY])
             seat, options = chance.choice(
@@ -130,17 +137,17 @@ class Workload:
             )
             options.append(f"--grace={GRACE}")
             if way == "run":
-                self._call(rschedule, "run", *options, "--", *job(seat))
+                call(rschedule, "run", *options, "--", *job(seat))
             elif way == "detach":
                 detached = ["--detach", "--log", "detached.log"]
-                if name := self._call(rschedule, "run", *detached, *options, "--", *job(seat)):
-                    self._call(rschedule, "wait", name)
+                if name := call(rschedule, "run", *detached, *options, "--", *job(seat)):
+                    call(rschedule, "wait", name)
             elif way == "batch":
                 path = self._folder / f"jobs-{os.urandom(6).hex()}"
                 path.write_text("".join(f"exec {' '.join(job(seat))}\n" for _ in range(3)))
-                self._call(rschedule, "batch", path, "--retries", "1", *options)
+                call(rschedule, "batch", path, "--retries", "1", *options)
             else:
-                self._call(sys.executable, "-c", _LIBRARY[way], *job("seat"))
+                call(sys.executable, "-c", _LIBRARY[way], *job("seat"))
 
     def _lines(self, kind):
         lines = map(str.split, self.log.read_text().splitlines())

@@ -4,7 +4,7 @@ import pytest
 
 from tests.daemons import eventually
 from tests.etcd import needs_etcd
-from tests.faults import FAULTS, SEATS, Trial, is_sound, most_at_once
+from tests.faults import SEATS, Trial, is_sound, most_at_once
 from tests.jobs.scripts import all_have_gone
 from tests.workload import JOB
 
@@ -39,11 +39,13 @@ def test_what_a_job_leaves_behind_keeps_its_unit_in_use(tmp_path, spawn, style):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("replicated", [False, pytest.param(True, marks=needs_etcd)])
-def test_faults_oversell_nothing_and_lose_no_job_or_reservation(cluster, ssh, replicated):
-    with closing(Trial(cluster, ssh, replicated=replicated, seed=5)) as trial:
-        result = trial.run(faults=len(FAULTS) + replicated)
-    assert len(result["faults"]) == len(FAULTS) + replicated
+@pytest.mark.parametrize(
+    "choosers", ["one", pytest.param("etcd", marks=needs_etcd), "standby", "split"]
+)
+def test_faults_oversell_nothing_and_lose_no_job_or_reservation(cluster, ssh, choosers):
+    with closing(Trial(cluster, ssh, choosers=choosers, seed=5)) as trial:
+        result = trial.run(faults=len(trial.faults))
+    assert len(result["faults"]) == len(set(trial.faults))
     assert result["most_at_once"] == SEATS
     assert result["jobs"] >= 3
     assert is_sound(result), result
