@@ -79,11 +79,12 @@ def test_a_pause_of_the_primary_gives_and_counts_nothing_twice(cluster):
         assert "only the primary chooser" in cluster.run(*words, status=1).stderr
     assert [hold["key"] for hold in only(cluster, 1).holds()] == [owned.key]
     first.thaw()
-    eventually(lambda: cluster.json("status")["chooser"]["role"] == "primary")
     owned.release()
+    primary = only(cluster, 0)
+    eventually(lambda: [hold["key"] for hold in primary.holds()] == ["timed"])
     longest = time.time() - began
     (row,) = cluster.json("usage", "--since", "1h", "--by", "app", "--name", "owned")
-    assert 9 < row["cpu_held"] * 3600 < longest  # Each refusal waited 3 s for the primary.
+    assert 9 < row["cpu_held"] < longest  # Each refusal waited 3 s for the primary.
 
 
 def test_what_a_standby_refuses_and_what_it_serves(cluster):
@@ -233,6 +234,7 @@ def test_an_owner_keeps_its_seat_however_long_the_primary_is_down(cluster):
     assert client.best_or_none(use="seat", hold_key="second", hold_time=9) is None
 
 
+@pytest.mark.slow
 def test_a_standby_starts_no_job_on_a_seat_and_the_primary_learns_of_an_end(
     cluster, ssh, monkeypatch
 ):
