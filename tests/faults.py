@@ -214,6 +214,7 @@ class Trial:
         if kind == "split":
             self.split()
         elif kind == "pause":
+            self.workload.detach(2 * SILENCE)
             self.strike_daemon("freeze", whom, SILENCE + 2)
         elif whom == "job":
             self.strike_job(kind)

@@ -89,7 +89,7 @@ class Workload:
         self.log = self._folder / "uses.log"
         self.log.touch()
         Path(self._folder, "alive").touch()
-        environments = cycle(
+        self._environments = environments = cycle(
             cluster.environment(SCHEDLOAD_SSH=ssh, SLCHOOSED_HOST=one) for one in dhosts
         )
         self._messages = open(cluster.folder / "clients.log", "ab")  # noqa: SIM115
@@ -148,6 +148,12 @@ class Workload:
                 call(rschedule, "batch", path, "--retries", "1", *options)
             else:
                 call(sys.executable, "-c", _LIBRARY[way], *job("seat"))
+
+    def detach(self, seconds):
+        """Start a job on a seat and the GPU, of which only one chooser knows."""
+        words = ["--detach", "--log=detached.log", "--use=vcs", "--gpus=1", "--wait=2m", "--"]
+        job = ["sh", "job.sh", "seat", str(seconds), "plain"]
+        assert self._call(next(self._environments), BIN / "rschedule", "run", *words, *job)
 
     def _lines(self, kind):
         lines = map(str.split, self.log.read_text().splitlines())

@@ -151,6 +151,29 @@ def test_a_waiter_follows_a_promotion(cluster):
     assert waiter.communicate(timeout=PATIENCE)[0] == "a w\n"
 
 
+def test_a_standby_that_is_promoted_as_the_manual_says_grants_nothing_again(cluster):
+    first, second = start_two(cluster)
+    client = cluster.client()
+    client.best(use="seat", hold_key="timed", hold_time="1h")
+    gpu = client.hold(gpus=1, hold_key="owned")
+    first.kill()
+    second.stop()
+    old, new = (cluster.folder / f"state-{port}" for port in cluster.ports)
+    for path in list(new.glob("chooser.db*")):
+        path.unlink()
+    for path in list(old.glob("chooser.db*")):
+        path.rename(new / path.name)
+    for chooser in second, first:
+        chooser.config.write_text(yaml.safe_dump(SEAT | {"primary": address(cluster, 1)}))
+        chooser.start()
+    assert roles(cluster) == ["standby", "primary"]
+    cluster.await_hosts("a")
+    assert sorted(hold["key"] for hold in cluster.json("holds")) == ["owned", "timed"]
+    assert not gpu.lost
+    gpu.release()
+    assert client.hold(gpus=1, wait=PATIENCE).gpus == [[0]]
+
+
 def test_a_primary_is_known_by_the_name_that_reporters_use(cluster):
     with closing(Relay(cluster.ports[0])) as relay:
         aliased = through(cluster, relay)

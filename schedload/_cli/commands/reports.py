@@ -50,7 +50,9 @@ async def status(call: Call) -> None:
         return
     numbers = {"host": chooser["hosts"], "hold": chooser["holds"], "waiter": chooser["waiters"]}
     counts = ", ".join(counted(number, noun) for noun, number in numbers.items())
-    where = printable(f"slchoosed {chooser['version']} on {chooser['hostname']}")
+    where = printable(
+        f"slchoosed {chooser['version']} on {chooser['hostname']} ({chooser['role']})"
+    )
     print(f"{where}, up {format_duration(chooser['age'])}, store {chooser['store']}: {counts}")
     for problem in chooser["problems"]:
         print(printable(problem))
