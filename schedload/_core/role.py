@@ -20,6 +20,8 @@ from schedload._model.errors import NoHostError, UnavailableError
 
 # The code of a refusal by a standby, and the cause of its error.
 STANDBY = "standby"
+# `capacity` says that it is limited by this.
+STANDBY_LIMIT = "the standby chooser"
 
 _TOPICS = (("role", ""),)
 
@@ -157,7 +159,7 @@ class Role:
     def quotas(self, attempt: Attempt) -> Iterable[Quota]:
         if self.why_standby and attempt.horizon is not EMPTY and (does := _wanted(attempt.request)):
             reason = self.only_primary(does)
-            return [Quota(STANDBY, "this chooser being a standby", 0, lambda: reason, _TOPICS)]
+            return [Quota(STANDBY, STANDBY_LIMIT, 0, lambda: reason, _TOPICS)]
         return ()
 
     def rules(self, attempt: Attempt, part: Part) -> Iterable[Rule]:

@@ -70,7 +70,7 @@ class AsyncHold(HoldCalls):
 
     @property
     def lost(self) -> bool:
-        """Whether the last heartbeat found that it had ended other than by `release`."""
+        """Whether the last heartbeat found that it had ended, or may have, without `release`."""
         return self._owned.may_be_lost
 
     def popen(self, argv: Argv, **options: Unpack[PopenKeywords]) -> _Opening[AsyncProcess]:

@@ -113,7 +113,8 @@ def test_a_later_place_counts_until_its_host_gives_another_or_is_forgotten(make,
 @pytest.mark.parametrize("asked", EXCLUSIVE, ids=str)
 def test_a_standby_says_not_now_and_serves_the_waiter_once_promoted(standby, asked):
     assert standby.refusal(**asked).code == "standby"
-    assert standby.capacity(**asked) == 0
+    found = finish(standby.farm.listings.capacity(standby.request(**asked), standby.now))
+    assert (found["jobs"], found["limited_by"]) == (0, "the standby chooser")
     explanation = standby.explain(**asked)
     assert explanation["outcome"] == "not_now"
     assert "a standby, since chooser.yaml names first as the primary" in explanation["text"]

@@ -13,6 +13,7 @@ from schedload._core.placement.pipeline import Offer, PartRules
 from schedload._core.placement.place import Placer, spread
 from schedload._core.placement.rule import Quota
 from schedload._core.request import Request
+from schedload._core.role import STANDBY, STANDBY_LIMIT
 from schedload._core.work import Work
 from schedload._model.errors import RefusedError, UsageError
 
@@ -71,7 +72,8 @@ def capacity(placer: Placer, request: Request, now: float) -> Work[Capacity]:
     jobs = sum(int(total) // part.part.slots for total in totals.values())
     if tightest.times < jobs:
         return Capacity(int(tightest.times), tightest.name, part, rooms)
-    return Capacity(jobs, HOSTS, part, rooms)
+    is_deferred = any(rule.code == STANDBY for rule in part.blocked_by.values())
+    return Capacity(jobs, STANDBY_LIMIT if is_deferred else HOSTS, part, rooms)
 
 
 def _one_by_one(
