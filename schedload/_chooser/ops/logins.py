@@ -54,6 +54,7 @@ def _new(session: Session, kind: str, seconds: float, now: float) -> Record:
 async def _add(session: Session, digest: str, login: Record) -> Message:
     login = logins.add(session.service.farm, digest, login, session.service.clock.aged())
     await session.service.sync()
+    session.audit("login", f"was given {login_name(digest)}, a {login['kind']}")
     return {"op": "ok", "name": login_name(digest), "expires": login["expires"]}
 
 
