@@ -217,3 +217,23 @@ def test_replicated_choosers_share_logins_and_bound_names(cluster):
         assert "echo argument" in cluster.run("history", env=proof | follower).stdout
     assert "argument" not in cluster.run("history", env=ELSEWHERE | follower).stdout
     cluster.run("hold_release", "k", env=env)
+
+
+@pytest.mark.parametrize("command", ["run", "batch", "library"])
+def test_a_job_that_is_running_when_its_token_is_revoked_keeps_its_status(
+    secure, tmp_path, command
+):
+    cluster, script = secure.cluster, "touch began; until [ -e go ]; do sleep 0.1; done"
+    cluster.start_reporter(socket.gethostname(), "cpus=64", fake=False)
+    (tmp_path / "jobs").write_text(script)
+    call = f"import schedload; schedload.Client().run({script!r}, shell=True, check=True)"
+    words = {"run": ("run", "--", "sh", "-c", script), "batch": ("batch", "jobs")}
+    how = {"env": {"SCHEDLOAD_TOKEN": secure.slcreds("add", "ci")}, "cwd": tmp_path}
+    program = "rschedule" if command in words else "python3"
+    job = cluster.spawn(*words.get(command, ("-c", call)), program=program, **how)
+    eventually((tmp_path / "began").exists)
+    assert "1 job: rschedule cancel " in secure.slcreds("revoke", "ci")
+    time.sleep(1.5)  # So that its next beat is refused.
+    (tmp_path / "go").touch()
+    assert job.wait(60) == 0, job.stderr.read()
+    eventually(lambda: not cluster.client().holds())
