@@ -67,7 +67,7 @@ class Role:
         self._hosts: dict[ChooserList, dict[str, None]] = {}
         # Why this chooser is a standby, in words that say who the primary is. None if it is not.
         self.why_standby: str | None = None
-        self._decide()
+        self._decide(is_quiet=True)
 
     def set_policy(self, policy: Policy) -> None:
         self._policy = policy
@@ -77,6 +77,7 @@ class Role:
         for key, record in records.items():
             addresses = tuple((host, port) for host, port in record["choosers"])
             self._enter(key, ChooserList(addresses, len(addresses) - 1))
+        self.why_standby = None  # So that a standby says what it is as it starts.
         self._decide()
 
     def set_list(self, key: str, listed: ChooserList | None) -> None:
@@ -119,12 +120,13 @@ class Role:
                 return f"the reporter of {next(iter(keys))} lists {first} before it"
         return None
 
-    def _decide(self) -> None:
+    def _decide(self, *, is_quiet: bool = False) -> None:
         was = self.why_standby
         self.why_standby = None if self._policy.is_replicated else self.why_second()
         if bool(was) != bool(self.why_standby):
             self._changes.announce(_TOPICS[0])
-            self._effects.note("role", self.description)
+            if not (is_quiet or self._policy.is_replicated):
+                self._effects.note("role", self.description)
 
     @property
     def name(self) -> Literal["primary", "standby", "leader"]:

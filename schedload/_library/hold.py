@@ -106,7 +106,10 @@ class Hold(HoldCalls):
 
     @property
     def lost(self) -> bool:
-        """Whether it ended other than by `release`. While no chooser answers, it has not."""
+        """Whether it ended other than by `release`. While no chooser answers, it has not.
+
+        It is also true while the primary may have ended it, and only a standby answers.
+        """
         return block(self._api.is_lost(self._owned))
 
     def popen(self, argv: Argv, **options: Unpack[PopenKeywords]) -> Process:

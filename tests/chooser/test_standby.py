@@ -136,6 +136,7 @@ def test_clients_find_a_primary_that_is_second_in_their_list(cluster):
         cluster.start_chooser(SEAT | {"primary": f"localhost:{cluster.ports[1]}"})
     cluster.start_reporter("a")
     assert roles(cluster) == ["standby", "primary"]
+    assert [one.log.count("is a standby") for one in cluster.choosers] == [1, 0]
     assert cluster.json("status")["chooser"]["role"] == "primary"
     assert cluster.client().hold(use="seat").hostname == "a"
 

@@ -219,7 +219,7 @@ def test_a_job_on_a_host_that_stays_silent_is_lost_until_the_truth_arrives(lab):
     assert lab.row(job_id)["status"] == 9
 
 
-def test_a_standby_takes_over_a_running_job_and_keeps_it_charged(cluster, ssh, work):
+def test_a_job_whose_submitter_dies_at_a_standby_stays_charged_at_the_primary(cluster, ssh, work):
     cluster.add_standby_ports(1)
     for _ in cluster.ports:
         cluster.start_chooser("counters: {vcs: 1}")
@@ -230,6 +230,7 @@ def test_a_standby_takes_over_a_running_job_and_keeps_it_charged(cluster, ssh, w
     client = cluster.client()
     eventually(client.ps)
     run.kill()
+    cluster.chooser.start()
     with client.hold(use="vcs", wait=PATIENCE):
         assert have_ended([pid])
     assert client.wait(job_id) == 137
