@@ -106,8 +106,12 @@ class FarmState:
         """Raise if waiting could never help. Soon after a restart, nobody can tell."""
         if self.awaits_hosts or (self.restarted_at is not None and request.wait):
             return
-        if self.role.defers(request):
-            return  # The primary may hear from hosts that this chooser does not.
+        # The primary may hear from hosts that this chooser does not. A waiter that is sent again
+        # has probably come from there, and a chooser with no host may not know its role yet.
+        is_sent_again = request.wait and request.options.get("waited")
+        may_be_standby = self.role.why_standby or not self.table.hosts
+        if self.role.defers(request) or (is_sent_again and may_be_standby):
+            return
         check_names(request, self.table, self.policy)
         if reason := (yield from why_never(self.placer, request, now)):
             raise NoMatchError(reason)

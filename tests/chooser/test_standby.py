@@ -160,9 +160,9 @@ def test_a_standby_that_is_promoted_as_the_manual_says_grants_nothing_again(clus
     first.kill()
     second.stop()
     old, new = (cluster.folder / f"state-{port}" for port in cluster.ports)
-    for path in list(new.glob("chooser.db*")):
+    for path in list(new.glob("*.db*")):
         path.unlink()
-    for path in list(old.glob("chooser.db*")):
+    for path in list(old.glob("*.db*")):
         path.rename(new / path.name)
     for chooser in second, first:
         chooser.config.write_text(yaml.safe_dump(SEAT | {"primary": address(cluster, 1)}))

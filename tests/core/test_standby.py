@@ -161,6 +161,17 @@ def test_a_standby_that_hears_of_no_gpu_calls_only_plain_requests_impossible(mak
     assert core.is_impossible(cpus=99)
 
 
+@pytest.mark.parametrize(
+    ("hosts", "asked"), [([], {"use": "a_hosts_own"}), (["a"], {"classes": "vcs"})]
+)
+def test_a_waiter_that_fails_over_waits_for_what_only_the_primary_hears_of(core, hosts, asked):
+    for name in hosts:
+        core.add(name, dhost="first,*second")
+    waiter = core.queue(waited=5, **asked)
+    core.advance(100, step=5)
+    assert core.waiters() == [waiter]
+
+
 def test_a_standby_sets_no_host_aside_for_what_it_cannot_grant(standby):
     standby.pick(cpus=2)
     standby.queue(gpus=1, cpus=3)
