@@ -3,7 +3,7 @@
 import select
 import socket
 import threading
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from contextlib import suppress
 
 import httpx
@@ -52,6 +52,10 @@ class Operator:
             token = self.post("auth/authenticate", name="root", password="root").json()["token"]
         return self.post(method, token, **body).raise_for_status().json()
 
+    def value(self, key):
+        pairs = self.call("kv/range", key=encoded(key)).get("kvs", ())
+        return b64decode(pairs[0].get("value", "")) if pairs else None
+
     def waste(self, size):
         """Write one more revision of a key, and say whether etcd took it."""
         return self.post("kv/put", key=encoded("junk"), value=encoded("x" * size)).is_success
@@ -60,7 +64,7 @@ class Operator:
         eventually(lambda: not self.waste(100_000))
 
     def make_room(self):
-        """The steps in docs/operations.md."""
+        """The steps in docs/storage.md."""
         revision = self.call("maintenance/status")["header"]["revision"]
         self.call("kv/compaction", revision=revision, physical=True)
         self.call("maintenance/defragment")

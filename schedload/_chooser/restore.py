@@ -102,6 +102,8 @@ async def _prepare(folder: Path) -> Packed:
     for file in HistoryFile(folder / HISTORY), UsageFile(folder / USAGE):
         file.check_version()
     with closing(SqliteStore(str(folder))) as store:
+        if not store.saved:
+            raise ValueError("its store is empty")
         # An owner's claim to a GPU or a counter is refused by the store that should have kept it.
         # This one lacks what was granted after the backup, so it must count as another store.
         store.submit({ABOUT: {"version": STORE_VERSION, "id": os.urandom(8).hex()}}, durable=False)

@@ -92,7 +92,7 @@ def test_a_chooser_that_starts_on_a_full_etcd_says_so_and_leads_once_room_is_mad
     assert chooser.log.count("no lease") == 1
     etcd.make_room()
     assert eventually(lambda: keys(client)) == ["before"]
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text()
     steps = "endpoint status", "compact", "defrag", "alarm disarm"
     assert re.search(".*".join(f"etcdctl {step}" for step in steps), manual, re.DOTALL)
 

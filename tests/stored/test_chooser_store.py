@@ -30,6 +30,8 @@ from tests.stored.samples import (
 
 LATEST = "1.1.0/chooser.sql"
 SAMPLES = [f"{release}/{name}" for release in RELEASES for name in ("chooser.sql", "etcd.json")]
+# A smaller farm, with the kinds of record and the keys that 2.0.0 added.
+ADDED = "2.0.0/chooser.sql"
 OLDER_SAMPLES = sorted(path.name for path in DATA.glob("store-v1*.sql"))
 # A detached job of the latest sample, and its hold.
 JOB, ITS_HOLD = "sf46gbg89y", "df821473-1"
@@ -39,6 +41,7 @@ NAMESPACE = "00000000.4026531836.4026531833"
 OPTIONAL_KEYS = {
     "closures", "layers", "released", "disowned", "usual_failures", "reserved_id", "drained_id",
     "log", "pid", "born", "mem", "gpus", "gpu_mem", "cpu_set", "use",
+    "comment", "metering", "voucher", "resume", "admin",
 }  # fmt: skip
 OPTIONAL_IN = {"options", "closures", "use", "ending"}
 TEXT_OR_NUMBER = {
@@ -90,12 +93,12 @@ def running(core):
     return {job.id: control.running_row(job, core.now) for job in control.running()}
 
 
-def test_the_latest_sample_has_every_kind_of_record():
-    stored = read_store(records_of(LATEST), pytest.fail)
+def test_the_samples_have_every_kind_of_record():
+    stored = read_store(records_of(LATEST) | records_of(ADDED), pytest.fail)
     assert {kind for kind, records in stored.items() if records} == set(KINDS)
 
 
-@pytest.mark.parametrize("sample", SAMPLES + OLDER_SAMPLES)
+@pytest.mark.parametrize("sample", [*SAMPLES, *OLDER_SAMPLES, ADDED])
 def test_reading_a_sample_drops_and_changes_nothing(sample):
     records = dict(records_of(sample))
     check_version(records, sample)
@@ -207,7 +210,7 @@ def test_jobs_bookings_and_sticky_picks_are_in_force():
 def distinct_damages(kind):
     """For each key that a record of this kind has in any sample, each kind of damage."""
     seen = set()
-    for sample in [LATEST, *SAMPLES]:
+    for sample in [LATEST, *SAMPLES, ADDED]:
         for key, record in records_of(sample).items():
             found = [one for one in damages(record) if key.startswith(kind + "/")]
             yield from ((sample, key, one) for one in found if (one.how, one.keys) not in seen)

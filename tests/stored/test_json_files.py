@@ -15,6 +15,7 @@ from schedload._model.errors import AuthError, UsageError
 from schedload._setup.installer import Installer
 from schedload._setup.roles import File
 from schedload_agent._endings import Endings
+from schedload_agent._secret import own_secret
 from schedload_agent._state import HostState
 from schedload_agent._stored import StoredFields, StoredFile
 from tests.stored.samples import DATA, JUNK, RELEASES, damages
@@ -171,6 +172,14 @@ def test_a_damaged_token_is_named_refused_and_kept_and_costs_no_other(path, plac
         with pytest.raises(AuthError, match="unknown or revoked"):
             tokens.check(secret, role)
         assert tokens.check("sample-shared", "client").shared
+
+
+def test_revoked_tokens_and_a_reporters_secret_open_whole(path):
+    sample = json_of("2.0.0/tokens.json")
+    write_tokens(path, read_tokens(DATA / "2.0.0/tokens.json"))
+    assert json.loads(path.read_text()) == sample and sample["revoked"]
+    shutil.copy(DATA / "2.0.0/secret.json", f"{path}.secret")
+    assert own_secret(path) == json_of("2.0.0/secret.json")["secret"]
 
 
 def test_only_a_tokens_file_with_no_version_or_list_is_refused(path):

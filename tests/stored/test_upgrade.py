@@ -96,6 +96,16 @@ def test_damage_is_named_in_the_log_and_in_status(cluster):
     assert kept == [(b"\xc1",)]
 
 
+def test_a_backup_comes_back_whole(cluster):
+    words = ["--state-dir", cluster.folder / f"state-{cluster.ports[0]}"]
+    cluster.run(*words, "--restore", DATA / "2.0.0/farm.backup", program="slchoosed")
+    cluster.start_chooser(SETTINGS)
+    assert seats(cluster) == {"root": 1} and "timing" in cluster.run("reservations").stdout
+    assert [row["command"] for row in cluster.json("history", *SINCE)] == ["sleep 0.3"]
+    assert cluster.json("usage", "--by", "app", "--name", "sleep", *SINCE)[0]["grants"] == 1
+    assert "stored record" not in cluster.chooser.log
+
+
 def test_the_releases_example_configuration_still_works(cluster):
     config, port = ["--config", DATA / "1.1.0/conf"], cluster.ports[0]
     argv = [BIN / "slchoosed", *config, "--state-dir", cluster.folder / "state"]
