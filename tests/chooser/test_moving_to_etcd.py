@@ -11,6 +11,7 @@ import schedload
 from tests.chooser.test_etcd import QUOTA, keys, lead
 from tests.daemons import eventually
 from tests.etcd import Operator, encoded, needs_etcd
+from tests.restoring import state_of
 from tests.stored.samples import execute, make_database
 
 pytestmark = needs_etcd
@@ -47,7 +48,7 @@ def has_the_hold(cluster):
 
 
 def findings(cluster):
-    return {row["code"]: row for row in cluster.json("doctor", status=None)}
+    return {row["code"]: row for row in cluster.json("doctor", status=None)["findings"]}
 
 
 def test_a_large_store_is_carried_over_by_a_user_who_has_only_the_prefix(cluster):
@@ -123,13 +124,28 @@ def test_a_chooser_with_no_store_that_was_elected_first_gives_way(cluster):
     eventually(lambda: "the leader is" in first.log and not path.exists())
 
 
+def test_a_standby_carries_its_store_over_if_the_primary_has_none(cluster):
+    cluster.add_standby_ports(1)
+    etcd = Operator(cluster)
+    first = cluster.start_chooser()
+    first.kill()
+    shutil.rmtree(state_of(first))
+    leave_store(cluster, 1)
+    cluster.start_reporter("new", wait=False)
+    second = start(cluster, etcd)
+    eventually(lambda: "waiting for the primary" in second.log)
+    first.config.write_text(second.config.read_text())
+    first.start()
+    assert eventually(lambda: has_the_hold(cluster))
+
+
 def test_a_standby_does_not_carry_its_own_store_but_waits_for_the_primarys(cluster):
     cluster.add_standby_ports(1)
     etcd = Operator(cluster)
     cluster.start_reporter("new", wait=False)
     primary = cluster.start_chooser()
     primary.kill()
-    shutil.rmtree(cluster.folder / f"state-{primary.port}")
+    shutil.rmtree(state_of(primary))
     paths = leave_store(cluster), leave_standbys_store(cluster, 1)
     standby = start(cluster, etcd)
     eventually(lambda: "waiting for the primary" in standby.log)

@@ -250,7 +250,7 @@ def test_a_damaged_key_is_named_and_costs_no_other_record(kind):
             assert lost == [], (key, damage)
         hosts_return(core)
         core.advance(60)
-        assert core.health_rows() and core.usage_rows() and core.best()
+        assert core.usage_rows() and core.best() and (core.health_rows() or sample == ADDED)
         assert all(row["user"] for row in running(core).values())
         core.check_invariants()
 

@@ -23,12 +23,15 @@ from schedload._model.errors import UsageError
 from schedload._system.files import sync_path, unused_path
 
 _CARRIED = "carried"
+# For a few seconds, this key says that the primary has no file, so a standby may bring its own.
+_NO_FILE = "no-file"
 # A store with only these kinds of record has served nobody, since hosts make them again.
 _BARE_KINDS = {ABOUT, "clock", "meter", "host", "reporter", "later"}
 # Reporters reconnect within 2 s, and their lists of choosers say which one was the primary.
 _REPORTERS_SECONDS = 3
-# A standby that has no file gives the primary this long to bring one.
-_PRIMARY_SECONDS = 10
+# A chooser with no file gives another this long to bring one. A standby waits longer.
+_OTHERS_SECONDS, _PRIMARY_SECONDS = 1, 10
+_FOR_PRIMARY = "etcd has no store yet, and it is waiting for the primary chooser to bring one"
 
 
 class MustWait(Exception):
@@ -47,6 +50,7 @@ class OwnFile:
         # Once the file has been read: its store's id, and whether it is a standby's.
         self._id: str | None = None
         self._was_standby = False
+        self._said_no_file_at: float | None = None
 
     @property
     def is_undecided(self) -> bool:
@@ -101,7 +105,7 @@ class OwnFile:
         if await self._is_etcd_bare():
             with suppress(UsageError):
                 records = await self._read()
-                if not (_is_bare(records) or self._is_standby()):
+                if not _is_bare(records):
                     return records
         self._service.ignored_file = self._path
         self._service.note(self._service.ignored_store or "", logging.WARNING, code="store")
@@ -114,17 +118,27 @@ class OwnFile:
         return True
 
     async def _for_empty_etcd(self) -> Packed | None:
-        has_file = self._has_file()
-        if has_file and self._id is None:
+        if not self._has_file():
+            await self._give_others_time()
+            return None
+        if self._id is None:
             await self._read()
-        if not self._is_standby():
-            return await self._read() if has_file else None
-        waiting = "etcd has no store yet, and it is waiting for the primary chooser to bring one"
-        if has_file:
-            raise MustWait(f"{waiting}; to use {self._path} instead, make this the `primary`")
-        if trio.current_time() < self._began_at + _PRIMARY_SECONDS:
-            raise MustWait(waiting)
-        return None
+        if self._is_standby() and not await self._etcd.get(_NO_FILE):
+            raise MustWait(f"{_FOR_PRIMARY}; to use {self._path} instead, make this the `primary`")
+        return await self._read()
+
+    async def _give_others_time(self) -> None:
+        etcd, now = self._etcd, trio.current_time()
+        if self._is_standby():
+            if now < self._began_at + _PRIMARY_SECONDS:
+                raise MustWait(_FOR_PRIMARY)
+        elif self._service.farm.role.is_known:
+            if self._said_no_file_at is None:
+                lease = (await etcd.call("lease/grant", {"TTL": etcd.lease}))["ID"]
+                await etcd.call("kv/txn", {"success": [etcd.put(_NO_FILE, "", lease=lease)]})
+                self._said_no_file_at = now
+            if now < self._said_no_file_at + _OTHERS_SECONDS:
+                raise MustWait("etcd has no store yet, and another chooser may bring one")
 
     async def carry(self, store: EtcdStore, records: Packed) -> None:
         advice = f"start {self._address} again, to finish carrying over {self._path}"
