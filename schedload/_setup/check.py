@@ -88,12 +88,10 @@ def _check_web(api: ChooserApi) -> None:
 def _check_voucher(api: ChooserApi) -> None:
     """Ask as the daemon's account, since root may have a personal token."""
     connection = api.choosers.connection
-    as_user = ChooserApi(
-        Connection(connection.addresses, connection.token, connection.tls_ca), _ANSWER_SECONDS
-    )
-    own_uid = os.geteuid()
+    vouched = Connection(connection.addresses, connection.token, connection.tls_ca)
+    as_user, own_uid = ChooserApi(vouched, _ANSWER_SECONDS), os.geteuid()
     if own_uid == 0 and (ids := ids_of(USER)):
-        as_user.choosers.connection.user = USER
+        vouched.user = USER
         os.seteuid(ids[0])
     try:
         welcome = block(as_user.ask("ping"))["welcome"]

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from schedload._web import visitors
 from schedload._web.settings import Settings
-from schedload._web.visitors import login_command
 from tests.accounts import OTHER, OWNER, needs_root
 from tests.daemons import eventually
 from tests.web.site import Site, visit
@@ -95,6 +95,16 @@ def test_a_visitor_through_a_proxy_may_only_look(farm):
         assert (viewer["user"], viewer["admin"]) == (None, False) and "proxy" in viewer["advice"]
 
 
+def test_only_a_visitor_on_loopback_has_an_account(monkeypatch):
+    # A container's forwarder, run by root, connects from another of this machine's addresses.
+    monkeypatch.setattr(visitors, "uid_of_peer", lambda peer, own: 0)
+    for address, uid in ("127.0.0.1", 0), ("::1", 0), ("192.0.2.1", None):
+        request = SimpleNamespace(
+            headers={}, scope={"client": (address, 1), "server": (address, 2)}
+        )
+        assert visitors.visitor_uid(request, Settings(address, 2)) == uid
+
+
 def test_an_insecure_chooser_believes_a_visitor_from_anywhere(cluster):
     cluster.start_chooser()
     cluster.chooser.argv += ["--insecure"]
@@ -118,5 +128,5 @@ def test_an_insecure_chooser_believes_a_visitor_from_anywhere(cluster):
 )
 def test_the_advice_has_the_address_that_the_visitor_uses(settings, host, url):
     request = SimpleNamespace(headers={"host": host})
-    command = login_command(request, Settings("127.0.0.1", 1753, **settings))
+    command = visitors.login_command(request, Settings("127.0.0.1", 1753, **settings))
     assert command == f"rschedule login --web {url}"
