@@ -125,16 +125,17 @@ class Clock:
         uptime, system = self._last
         wall = self.wall(uptime)
         theirs, count = witnesses.majority() or (wall, 0)
+        # After a stop any later time is possible, and the earlier of two ends fewer things.
+        is_safer = self._is_resumed and wall < system < theirs
         moved = f"the farm's time has moved {by_how_much(system - wall)}, to the chooser's clock"
         if count and abs(theirs - system) <= TOLERANCE:
             self._is_checked = True
             self._believe(f"{moved}, since the hosts' clocks agree with that")
-        elif self._is_resumed and wall < theirs and (count > 1 or not wall < system < theirs):
-            # Between one host's time and ours, both possible, the earlier ends fewer things.
+        elif self._is_resumed and wall < theirs and not is_safer:
             self._is_resumed = False
             self._move_to(theirs)
             self._note("the farm's time is taken from the hosts, which contradict the chooser")
-        elif uptime >= self._steady_since + PATIENCE and count < 2:
+        elif uptime >= self._steady_since + PATIENCE and (count < 2 or is_safer):
             self._is_checked = True
             self._believe(f"{moved}, since that has been steady for {format_duration(PATIENCE)}")
 

@@ -91,10 +91,7 @@ def fill(lab):
             sorted(lab.states()),
             [row["event"] for row in events if row["event"] not in ("join", "leave")],
             cluster.json("hosts", "--host", "a")[0]["reserved"],
-            "b"
-            in cluster.run("usage", "--by", "host", "--csv", "--since", "1h")
-            .stdout.replace(",", " ")
-            .split(),
+            sum(row["grants"] for row in cluster.json("usage", "--by", "user", "--since", "1h")),
         )
 
     eventually(lambda: all(kept()) and len(kept()[3]) == 3)

@@ -129,8 +129,9 @@ def test_a_chooser_that_was_off_and_has_a_wrong_clock_takes_the_hosts_time(wrong
     assert it.clock.problem
 
 
-def test_a_host_that_is_ahead_does_not_lead_a_chooser_that_was_off():
-    it = Machine(YEARS)
+@pytest.mark.parametrize("count", [1, 3])
+def test_hosts_that_are_ahead_do_not_lead_a_chooser_that_was_off(count):
+    it = Machine(*[YEARS] * count)
     it.restart(off_for=DAY)
     it.run(PATIENCE - 1)
     assert it.error == -DAY
