@@ -7,8 +7,10 @@ A hold counts now, and later for as long as it is known to last.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from schedload._core.bookings.booking import Booking, Terms
@@ -115,12 +117,16 @@ class BookingLimits:
             active = [one for one in active if one.end > moment]
             if delay := moment - wall:
                 holds = [one for one in holds if (known_end(one) or now) > now + delay + _ROUNDING]
+            slots, keys = defaultdict(list), {one.key for one in active}
+            for hold in holds:
+                for slot in hold.slots:
+                    slots[slot.host.key].append(slot)
+            elsewhere = {
+                key: Amounts(*taken_by(its)) for key, its in slots.items() if key not in keys
+            }
             for kind, most in limit.items():
-                reserved = {one.key: getattr(size(one.key), kind) for one in active}
-                held, index = dict[str, float](), Amounts._fields.index(kind)
-                for slot in (slot for hold in holds for slot in hold.slots):
-                    if (key := slot.host.key) not in reserved:
-                        held[key] = held.get(key, 0) + taken_by([slot])[index]
+                reserved = {key: getattr(size(key), kind) for key in keys}
+                held = {key: getattr(amounts, kind) for key, amounts in elsewhere.items()}
                 total = sum(reserved.values()) + sum(held.values())
                 yield Standing(holder, kind, most, delay, reserved, held, total)
 
@@ -209,6 +215,17 @@ class BookingLimits:
 
     # Holding
 
+    def _is_far_below(
+        self, holder: Topic, limit: Mapping[str, float], reservations: list[Booking], asked: Amounts
+    ) -> bool:
+        """Whether it fits even if nothing overlaps. That spares a pick a look at every hold."""
+        parts = [
+            self._shares.held_by(holder),
+            asked,
+            *(self._size(one.key) for one in reservations),
+        ]
+        return all(sum(map(attrgetter(kind), parts)) <= most for kind, most in limit.items())
+
     def _for_hold(self, attempt: Attempt) -> Iterator[tuple[Standing, float, bool]]:
         """Each limit that reserved hosts use, what is asked of it, and whether they would do."""
         request, now = attempt.request, attempt.now
@@ -218,6 +235,8 @@ class BookingLimits:
             if not (reservations := self._reservations(holder, attempt.policy, wall, end, now)):
                 continue
             asked, selections = asked_by(attempt), [one.query.selection for one in request.parts]
+            if attempt.is_real and self._is_far_below(holder, limit, reservations, asked):
+                continue
             takes_reserved = any(one.allow_reserved or one.reserved_by for one in selections)
             for one in self._standings(holder, limit, reservations, wall, now, attempt.replacing):
                 if amount := getattr(asked, one.kind):

@@ -219,6 +219,9 @@ class Shares:
         """The holds of a user or an account. They are known only while there are limits."""
         return self._by_holder.get(holder, ())
 
+    def held_by(self, holder: Topic) -> Held | Amounts:
+        return (self._by_user if holder[0] == "user" else self._by_account).get(holder[1], NOTHING)
+
     def limits(self, user: str, account: str) -> list[tuple[Topic, Mapping[str, float]]]:
         """The user and the account, each with its limit, if it has one."""
         policy = self._policy
@@ -232,10 +235,9 @@ class Shares:
         request, old = attempt.request, attempt.replacing
         given_back = Amounts(*taken_by(old.slots)) if old else NOTHING
         for topic, limit in self.limits(request.caller.user, request.account):
-            held = self._by_user if topic[0] == "user" else self._by_account
             gets_back = topic[0] == "user" or (old and old.request.account == request.account)
             for kind, most in limit.items():
-                amount = getattr(held.get(topic[1], NOTHING), kind)
+                amount = getattr(self.held_by(topic), kind)
                 amount -= getattr(given_back, kind) if gets_back else 0
                 spare = most - (0 if attempt.horizon is EMPTY else amount) + 1e-9
                 yield _Limit(topic, kind, most, amount, spare)
