@@ -142,3 +142,13 @@ def test_the_time_before_a_claim_counts_unless_another_chooser_had_the_job(choos
     core.advance(10)
     end(core, "j", "s", elapsed=60, cpu_time=0)
     assert chooser.counted()[1]["user", "user"]["cpu_held"] == pytest.approx(seconds)
+
+
+def test_a_job_that_is_freed_by_force_after_a_restart_is_in_the_totals(chooser):
+    core = chooser.core
+    start(core, ask(core, "j", use="seat", program="make"))
+    core.advance(100)
+    chooser.flush()
+    chooser.restart()
+    core.run(core.farm.force_release("user", "j", core.now))
+    assert chooser.counted()[0]["user"] == pytest.approx(100)

@@ -385,6 +385,8 @@ class Jobs:
         if (hold := self._farm.ledger.find(user, key)) is None:
             return
         jobs, hold.jobs = hold.jobs, ()
+        if jobs:
+            self._farm.outcomes.forced(hold)
         for job in jobs:
             job.is_charged = False
             self._write_off(job, job.copies)

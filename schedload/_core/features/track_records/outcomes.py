@@ -118,30 +118,25 @@ class Outcomes:
         if not hold.request.job_id:  # It is credited at its end.
             self._credited_until[hold] = hold.granted_at
             return
-        resumed_at = self._resumed_at.get(hold)
-        began = hold.granted_at if resumed_at is None else resumed_at
+        began = self._resumed_at.get(hold, hold.granted_at)
         seconds = now - self._credited_until.get(hold, began)
-        if resumed_at is not None:
-            before = self._usage.wall(resumed_at) - (row["started"] or 0)
+        if hold in self._resumed_at:
+            before = self._usage.wall(began) - (row["started"] or 0)
             seconds += max(0, min(before, row["elapsed"] or 0))
         self._credited_until[hold] = now
         for slot in hold.slots:
             self._credit(hold, slot, seconds, now, is_job=True)
 
-    def _uncredited_since(self, hold: Hold) -> float:
-        resumed_at = self._resumed_at.pop(hold, None)
-        if hold in self._credited_until:
-            return self._credited_until.pop(hold)
-        # A slot that still has its job was freed by force.
-        if resumed_at is None or any(slot.job for slot in hold.slots):
-            return hold.granted_at
-        return resumed_at
+    def forced(self, hold: Hold) -> None:
+        """A hold is about to be freed while its job runs, so no row will credit its time."""
+        self._resumed_at.pop(hold, None)
 
     def ended(self, hold: Hold, now: float) -> Work[None]:
         request = hold.request
         held = max(0.0, now - hold.granted_at)
         had_jobs = hold in self._credited_until and not request.job_id
-        uncredited = now - self._uncredited_since(hold)
+        began = self._resumed_at.pop(hold, hold.granted_at)
+        uncredited = now - self._credited_until.pop(hold, began)
         runs: dict[HostState, _Run] = {}
         unstarted = self._unstarted.pop(hold, ())
         for count, slot in enumerate(hold.slots, 1):
