@@ -77,7 +77,8 @@ def test_a_slow_reconnection_counts_as_time_spent_in_line():
         wire = Wire(accepted=listener.accept()[0])
         wire.receive()
         time.sleep(delay)
-        wire.send({"op": "welcome", "epoch": "one", "revision": REVISION, "proved": True})
+        welcome = {"op": "welcome", "epoch": "one", "revision": REVISION}
+        wire.send(welcome | {"proved": True, "standby": False, "replicated": False})
         return wire, wire.receive()
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:

@@ -12,7 +12,7 @@ import math
 from typing import Any, TypedDict
 
 from schedload._core.effects import Effects
-from schedload._core.features.metering.sums import FARM, Sums, holder_subjects
+from schedload._core.features.metering.sums import FARM, Subject, Sums, holder_subjects
 from schedload._model.messages import HistoryRow
 
 # The key of the store's record of the latest write.
@@ -98,31 +98,40 @@ class Gaps:
             gaps[-1][1] = resumed_at + self._effects.wall_offset
         holder = holder_subjects((row["user"], row["account"], metering["app"]))
         hosts = [("host", name.lower(), "") for name in row["hostnames"]]
-        started, elapsed = row["started"] or 0, row["elapsed"] or 0
+        ended = (row["started"] or 0) + (row["elapsed"] or 0)
         for start, end in gaps:
             if (when := metering["granted_at"]) is not None and start < when <= end:
                 counters = [("licence", name, "") for name in row["use"]]
                 subjects = {*holder, *hosts, *counters, FARM}
                 self._sums.add_grants(subjects, when, 1, row["waited"], row["waited"])
-            start, end = max(start, metering["since"]), min(end, started + elapsed)
+            start, end = max(start, metering["since"]), min(end, ended)
             if end <= start:
                 continue
-            seconds = end - start
-            amounts = {"cpu_held": row["cpus"] * seconds, "mem_held": row["mem"] * seconds}
+            levels = {"cpu_held": row["cpus"], "mem_held": row["mem"]}
             if metering["gpus"]:
-                amounts["gpu_held"] = metering["gpus"] * seconds
-            if with_cpu_time and row["cpu_time"] is not None and elapsed:
-                used = row["cpu_time"] * seconds / elapsed
-                self._sums.add(holder, start, end, {"cpu_used": used})
-                amounts["cpu_unused"] = max(0, amounts["cpu_held"] - used)
-            # A row does not say how its amounts were divided among its hosts.
-            shares = [([*holder, FARM], 1.0), *(([host], 1 / len(hosts)) for host in hosts)]
-            for takers, share in shares:
-                self._sums.add(takers, start, end, {n: x * share for n, x in amounts.items()})
-                for counter, units in row["use"].items():
-                    held = {"licence_held": units * seconds * share}
-                    of_counter = [(kind, name, counter) for kind, name, _ in takers]
-                    self._sums.add(of_counter, start, end, held)
-            for counter, units in row["use"].items():
-                held = {"licence_held": units * seconds}
-                self._sums.add([("licence", counter, counter)], start, end, held)
+                levels["gpu_held"] = metering["gpus"]
+            if with_cpu_time and row["cpu_time"] is not None and row["elapsed"]:
+                load = row["cpu_time"] / row["elapsed"]
+                self._sums.add_levels(holder, start, end, {"cpu_used": load})
+                levels["cpu_unused"] = max(0, row["cpus"] - load)
+            self._add_share([*holder, FARM], start, end, levels, row["use"], 1)
+            for host in hosts:  # A row does not say how its amounts were divided among them.
+                self._add_share([host], start, end, levels, row["use"], 1 / len(hosts))
+            for name, units in row["use"].items():
+                self._sums.add_levels(
+                    [("licence", name, name)], start, end, {"licence_held": units}
+                )
+
+    def _add_share(
+        self,
+        subjects: list[Subject],
+        start: float,
+        end: float,
+        levels: dict[str, float],
+        use: dict[str, int],
+        share: float,
+    ) -> None:
+        self._sums.add_levels(subjects, start, end, {n: x * share for n, x in levels.items()})
+        for counter, units in use.items():
+            takers = [(kind, name, counter) for kind, name, _ in subjects]
+            self._sums.add_levels(takers, start, end, {"licence_held": units * share})

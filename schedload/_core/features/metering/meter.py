@@ -49,8 +49,7 @@ class Meter:
     ) -> None:
         if end > start:
             offset = self._farm.effects.wall_offset
-            amounts = {name: level * (end - start) for name, level in levels.items()}
-            self._sums.add(subjects, start + offset, end + offset, amounts)
+            self._sums.add_levels(subjects, start + offset, end + offset, levels)
 
     def _sample_counters(self, start: float, now: float) -> None:
         counters = self._farm.counters

@@ -60,6 +60,12 @@ class Sums:
                 for name, amount in amounts.items():
                     row[name] = row.get(name, 0) + amount * part
 
+    def add_levels(
+        self, subjects: Iterable[Subject], start: float, end: float, levels: Mapping[str, float]
+    ) -> None:
+        """Like `add`, for amounts that are given for each second."""
+        self.add(subjects, start, end, {name: one * (end - start) for name, one in levels.items()})
+
     def add_grants(
         self, subjects: Iterable[Subject], when: float, count: float, total: float, longest: float
     ) -> None:
