@@ -145,13 +145,17 @@ def planted(cluster, tmp_path, monkeypatch, spawn):
     work.chmod(0o777)
     monkeypatch.chdir(work)
 
+    scenes = []
+
     def start(**options):
-        scene = Scene(cluster, work, monkeypatch, **options)
+        scenes.append(scene := Scene(cluster, work, monkeypatch, **options))
         scene.plant(spawn)
         return scene
 
     yield start
     (work / "all.open").touch()
+    for scene in scenes:  # A detached job would otherwise wait for ever for its chooser.
+        cluster.run("cancel", *scene.ids[:2], env=scene.admin)
 
 
 @needs_root
