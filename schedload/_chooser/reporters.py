@@ -8,7 +8,7 @@ from contextlib import suppress
 import trio
 
 from schedload._chooser import reports
-from schedload._chooser.auth.bindings import Bindings, Claim, bound_error, read_record
+from schedload._chooser.auth.bindings import NO_HOST, Bindings, Claim, bound_error, read_record
 from schedload._chooser.auth.tokens import Token
 from schedload._chooser.primary import read_chooser_list
 from schedload._chooser.refusals import claimed_name
@@ -83,8 +83,7 @@ async def serve_voucher(
     """Serve the reporter of a login machine, which vouches for users and reports no host."""
     if not (record := read_record(hello, token)) or "voucher" not in record:
         raise UsageError("vouch_only needs Linux, and a chooser that has credentials")
-    # No host's name starts with @.
-    claim = Claim("@" + record["sha256"][:16], record, True, scope.cancel)
+    claim = Claim(NO_HOST + record["sha256"][:16], record, True, scope.cancel)
     bindings.bind(claim)
     service.refusals.clear(address, claimed_name(hello))
     try:

@@ -23,23 +23,22 @@ from schedload._model.units import brief
 SYSTEM_CONFIG_DIR = "/etc/schedload"
 
 
-def _places(basename: str, flag: str | None) -> list[str]:
+def personal_config(basename: str) -> str:
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return os.path.join(home, "schedload", basename)
+
+
+def config_places(basename: str, flag: str | None) -> list[str]:
     """Where a program looks for its file. It reads the first that exists."""
     chosen = flag or os.environ.get("SCHEDLOAD_CONFIG")
     if chosen:
         return [os.path.join(chosen, basename) if os.path.isdir(chosen) else chosen]
-    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    return [os.path.join(home, "schedload", basename), os.path.join(SYSTEM_CONFIG_DIR, basename)]
-
-
-def own_config(basename: str, flag: str | None) -> str:
-    """Where to write a file so that it is the one that is read."""
-    return _places(basename, flag)[0]
+    return [personal_config(basename), os.path.join(SYSTEM_CONFIG_DIR, basename)]
 
 
 def existing_configs(basename: str, flag: str | None) -> list[str]:
     """The first is read, and hides the others."""
-    return list(filter(os.path.exists, _places(basename, flag)))
+    return list(filter(os.path.exists, config_places(basename, flag)))
 
 
 def find_config(basename: str, flag: str | None) -> str | None:
@@ -54,7 +53,7 @@ def describe_config(basename: str, flag: str | None) -> str:
     """Which file is read, and which one it hides."""
     if found := existing_configs(basename, flag):
         return "read " + ", which hides ".join(found)
-    return f"found no {' or '.join(_places(basename, flag))}"
+    return f"found no {' or '.join(config_places(basename, flag))}"
 
 
 def default_state_dir() -> str:
@@ -167,8 +166,18 @@ def read_connection(
     dhost = choose(dhost, "SLCHOOSED_HOST", "dhost") or DEFAULT_HOST
     addresses = parse_choosers(dhost, resolve_port(file, port))
     tls_ca = choose(tls_ca, "SCHEDLOAD_TLS_CA", "tls_ca")
-    token = choose(token, "SCHEDLOAD_TOKEN", "token")
+    token = bare_token(choose(token, "SCHEDLOAD_TOKEN", "token") or "") or None
     if not token and (filename := file.get("token_file")):
         token = _read_token(filename)
         notes.append(f"token_file {filename} {'has the token' if token else 'is empty'}")
     return Connection(addresses, token, tls_ca, origin="; ".join(notes))
+
+
+def site_token(addresses: list[Address]) -> str | None:
+    """The token of this machine's own client.yaml, if that is for these choosers."""
+    with suppress(UsageError):
+        file = read_client_config(SYSTEM_CONFIG_DIR)
+        theirs = parse_choosers(file.get("dhost") or DEFAULT_HOST, resolve_port(file, None))
+        if set(addresses) <= set(theirs):
+            return file.get("token")
+    return None

@@ -30,7 +30,7 @@ from schedload._cli.table import print_table
 from schedload._config.ready_file import ready_file
 from schedload._config.settings import find_config, read_client_config, resolve_port
 from schedload._model.addresses import Address, format_address, parse_choosers
-from schedload._model.errors import Error, RefusedError, UsageError, suggestion
+from schedload._model.errors import Error, RefusedError, UsageError, suggestion, without_secrets
 from schedload._model.fields import parse_hostname
 from schedload._model.text import counted, parse_name, printable
 from schedload._setup.slcreds_farm import ask_farm, left_by, logins
@@ -175,6 +175,8 @@ def _add(flags: argparse.Namespace) -> None:
         raise UsageError("--shared is for --role user")
     host = flags.host and parse_hostname(flags.host, "--host")
     name = parse_name(flags.name, "a token's name")
+    if without_secrets(name) != name:
+        raise UsageError("that looks like a token; add takes a name, and makes the token")
     secret, token = mint(name, flags.role, host=host, shared=flags.shared)
     with editing(_tokens_file(flags)) as tokens:
         if any(other.name == name and not other.revoked for other in tokens):

@@ -66,6 +66,13 @@ def test_with_no_credentials_root_and_the_choosers_account_are_administrators(cl
     assert "only root and the chooser's own" in cluster.run("doctor", status=1).stdout
 
 
+@pytest.mark.parametrize("variable", ["USER", "LOGNAME"])
+def test_with_no_credentials_an_administrator_states_a_name_by_either_variable(farm, variable):
+    farm.add_host("a")
+    farm.run("hold", env=AS_ROOT | {variable: "ci"})
+    assert [row["user"] for row in farm.client().holds()] == ["ci"]
+
+
 def test_with_insecure_everybody_is_an_administrator(cluster):
     cluster.start_chooser({"insecure": True})
     welcome = greet(cluster, OTHER, user="ci")[1]

@@ -85,6 +85,7 @@ class World:
         kind = {"login": "link", "link": "browser"}.get(one.kind)
         secret = new_secret(kind := kind or self.chance.choice(["login", "link"]))
         given = {"sha256": digest_of(secret), "resume": bytes(16)}
+        self.service.tokens = Tokens(self.tokens)
         session, now = Session(self.service, None, identity, None), trio.current_time()
         name = (await HANDLERS[kind](session, given, now))["name"]
         parent = one.parent if kind == "browser" else one

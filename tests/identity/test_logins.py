@@ -12,6 +12,8 @@ import yaml
 import schedload
 from schedload._client.api import configured_api
 from schedload._client.blocking import block
+from schedload._config import settings
+from schedload._model.tokens import new_secret
 from tests.accounts import OWNER, needs_root
 from tests.daemons import eventually, free_port, hello
 from tests.etcd import Operator, needs_etcd
@@ -82,6 +84,64 @@ def test_login_saves_a_file_that_needs_nothing_else(secure, ssh_to_farm, tmp_pat
     assert first["token"] not in cluster.chooser.log
 
 
+def test_login_replaces_no_shared_file_and_keeps_nothing_of_another_farm(
+    secure, ssh_to_farm, tmp_path
+):
+    """This machine has a reporter too."""
+    cluster, saved = secure.cluster, tmp_path / "schedload" / "client.yaml"
+    cluster.start_reporter("a")
+    site, before = secure.folder / "client.yaml", (secure.folder / "client.yaml").read_text()
+    env = {"SCHEDLOAD_CONFIG": "", "XDG_CONFIG_HOME": str(tmp_path)}
+
+    def login(**more):
+        done = cluster.run("login", "a", "--ssh", ssh_to_farm, env=env | more)
+        assert "Logged in" in done.stdout and site.read_text() == before
+        assert "slt_login_" in saved.read_text() and "elsewhere" not in saved.read_text()
+        saved.unlink()
+        return done.stderr
+
+    assert "is left alone" in login(SCHEDLOAD_CONFIG=str(secure.folder))
+    saved.symlink_to(site)
+    login()
+    for text in "dhost: elsewhere\nweb_url: https://elsewhere\n", "dhost: [unclosed":
+        saved.write_text(text)
+        assert ".bak" in login()
+
+
+def test_on_a_farms_machine_vouching_takes_over_from_a_login(secure, monkeypatch):
+    cluster = secure.cluster
+    monkeypatch.setattr(settings, "SYSTEM_CONFIG_DIR", str(secure.folder))
+    client = cluster.client(token=new_secret("login"))
+    with pytest.raises(schedload.AuthError, match="long expired"):
+        client.ping()
+    cluster.start_reporter("a")
+    client.best(hold_key="k")
+    assert [row["user"] for row in client.holds()] == [ME]
+    (secure.folder / "client.yaml").write_text(f"dhost: other\ntoken: {secure.tokens['client']}")
+    with pytest.raises(schedload.AuthError, match="long expired"):
+        cluster.client(token=new_secret("login")).ping()
+
+
+def test_the_limit_on_logins_counts_no_revoked_one(secure):
+    cluster = secure.cluster
+    cluster.start_reporter("a")
+    wire, _ = greet(cluster, token=log_in(cluster))
+    for number in range(200):
+        answer = wire.ask({"op": "make_link", "sha256": f"{number:010}" + "0" * 54})
+    assert answer["cause"] == "login_limit" and f"slcreds revoke {ME}" in answer["message"]
+    secure.slcreds("add", "nobody")  # slcreds must not pass for that user when it asks.
+    (secure.folder / "admin.yaml").unlink()
+    assert "200 logins" in secure.slcreds("revoke", ME)
+    log_in(cluster)
+
+
+def test_a_pasted_token_is_trimmed_and_is_no_name(secure):
+    token = secure.slcreds("add", "ci")
+    secure.cluster.run("hold_release", "k", env={"SCHEDLOAD_TOKEN": f" {token}\r\n"})
+    secure.slcreds("add", token, status=2)
+    assert token not in (secure.folder / "tokens.json").read_text()
+
+
 def test_a_login_that_fails_says_why_and_saves_nothing(secure, ssh_to_farm, tmp_path):
     def refused(*words, status):
         return secure.cluster.run("login", *words, env=LAPTOP, status=status).stderr
@@ -112,8 +172,6 @@ def test_expiry_ends_no_running_or_waiting_work(cluster, tmp_path):
     assert "rschedule login HOST" in cluster.run("hosts", env=env, status=5).stderr
     assert greet(cluster, token=token, resume=bytes(16))[1]["cause"] == "login_expired"
     assert relay.ask({"op": "ping"})["cause"] == "login_expired"
-    # On one of the farm's machines, as with a shared home, its reporter vouches instead.
-    cluster.run("hold_release", "k", env={"SCHEDLOAD_TOKEN": token})
 
     cluster.chooser.restart()
     (tmp_path / "go").touch()

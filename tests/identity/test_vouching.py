@@ -124,6 +124,14 @@ def test_a_reporter_that_stays_away_is_named(secure):
     eventually(lambda: working.hold_release("k") is None)
 
 
+def test_reporters_that_have_stopped_hide_no_live_one(secure):
+    secure.cluster.start_reporter("live")
+    for number in range(5):
+        secure.cluster.start_reporter(f"stopped{number}").kill()
+    eventually(lambda: secure.cluster.client().hostnames() == ["live"])
+    assert "knows you as" in secure.cluster.run("doctor").stdout
+
+
 def test_a_frozen_reporter_is_not_offered(secure):
     voucher = {"machine": machine(), "socket": "s", "uid": 0, "key": bytes(32)}
     first = {"token": secure.tokens["reporter"], "voucher": voucher, "secret": "s"}

@@ -20,6 +20,8 @@ from schedload._model.tokens import digest_of
 from schedload._model.units import parse_count
 from schedload._wire import Message
 
+# The record of a login machine's reporter has a name that starts with this, as no host's does.
+NO_HOST = "@"
 _KEY_BYTES = 32
 _READ_SECONDS = 2
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from itertools import islice
 from typing import Literal, NamedTuple
 
 import trio
@@ -11,6 +10,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from schedload._chooser.auth import logins
+from schedload._chooser.auth.bindings import NO_HOST
 from schedload._chooser.auth.tokens import Token, Tokens
 from schedload._chooser.service import Service
 from schedload._core.credentials import Record
@@ -95,11 +95,12 @@ async def by_kernel(service: Service, hello: Message, uid: int | None) -> Identi
 
 
 def _vouchers(service: Service, tokens: Tokens, machine: str | None) -> dict[str, Record]:
-    """By name, the reporters that may vouch on a machine, the latest first. One may be away."""
+    """By name, those that may vouch on a machine: the connected ones, and then the latest."""
     records = service.farm.credentials.reporters
     names = reversed(service.farm.credentials.on_machine.get(machine or "", {}))
-    valid = (name for name in names if tokens.find(records[name]["token"]))
-    return {name: records[name]["voucher"] for name in islice(valid, _MOST_SOCKETS)}
+    valid = [name for name in names if tokens.find(records[name]["token"])]
+    valid.sort(key=lambda name: name not in service.reporters and not name.startswith(NO_HOST))
+    return {name: records[name]["voucher"] for name in valid[:_MOST_SOCKETS]}
 
 
 def _is_frozen(service: Service, name: str) -> bool:
@@ -135,33 +136,35 @@ async def _vouched_name(link: Link, vouchers: list[Record], seconds: float) -> s
     return parse_name(ticket["user"], "your account's name")
 
 
+async def _by_shared_token(
+    service: Service, tokens: Tokens, link: Link, given: Message
+) -> Identity:
+    vouchers, stated = _vouchers(service, tokens, given.get("machine")), given.get("user", "nobody")
+    awake = [one for name, one in vouchers.items() if not _is_frozen(service, name)]
+    seconds = service.settings.handshake_timeout
+    vouched = await _vouched_name(link, awake, seconds) if awake else None
+    if service.settings.trust_stated_names and vouched != stated:
+        return _identity(given, stated, "trust")
+    if vouched:
+        return _identity(given, vouched, "ticket")
+    return _identity(given, stated, None)._replace(is_reporter_away=bool(vouchers))
+
+
 async def by_token(service: Service, tokens: Tokens, link: Link, hello: Message) -> Identity:
     """Raise an AuthError unless the hello has a token or a login that is good for a client."""
     given, secret = keywords.read_keywords(hello, _HELLO), hello.pop("token", None)
     digest, login = logins.find(service.farm, secret)
-    token = logins.token_behind(tokens, digest, login) if login else tokens.check(secret, "client")
-    vouchers = _vouchers(service, tokens, given.get("machine")) if token.shared else {}
-    awake = [one for name, one in vouchers.items() if not _is_frozen(service, name)]
-    seconds = service.settings.handshake_timeout
-    vouched = await _vouched_name(link, awake, seconds) if awake else None
-
-    name = given.get("user", "nobody")
-    proof: Proof | None = None
     if login:
-        # A login that is saved in a shared home need not be renewed on the farm's own machines.
-        name = login["user"]
-        proof = "ticket" if vouched == name and login["kind"] == "login" else "login"
-        if proof == "login":
-            logins.check_unexpired(service.farm, login, hello.get("resume"), service.now())
-    elif not token.shared:
-        name, proof = token.name, "token"
-    elif service.settings.trust_stated_names:
-        proof = "ticket" if vouched == name else "trust"
-    elif vouched:
-        name, proof = vouched, "ticket"
-    is_admin = token.role == "admin" and (not login or login.get("admin", False))
-    return _identity(given, name, proof, admin=is_admin)._replace(
-        token=tokens.used_by(token, name),
-        login=digest if proof == "login" else None,
-        is_reporter_away=bool(vouchers and not proof),
-    )
+        token = logins.token_behind(tokens, digest, login)
+        logins.check_unexpired(service.farm, login, hello.get("resume"), service.now())
+        admin = token.role == "admin" and login.get("admin", False)
+        identity = _identity(given, login["user"], "login", admin=admin)
+        return identity._replace(token=token, login=digest)
+    token = tokens.check(secret, "client")
+    if token.shared:
+        identity = await _by_shared_token(service, tokens, link, given)
+        if identity.proof or ("user" in given and not given.get("guest")):
+            token = tokens.used_by(token, identity.name)
+    else:
+        identity = _identity(given, token.name, "token", admin=token.role == "admin")
+    return identity._replace(token=token)

@@ -57,7 +57,15 @@ def token_behind(tokens: Tokens, digest: str, login: Record) -> Token:
     token = token and token._replace(logins=tuple(map(login_name, [*between, digest])))
     if not (token and tokens.is_valid(token)):
         raise _refusal(login["kind"], "has been revoked", "login_revoked")
-    return token
+    return tokens.used_by(token, login["user"])
+
+
+def is_revoked(tokens: Tokens, digest: str, login: Record) -> bool:
+    try:
+        token_behind(tokens, digest, login)
+    except AuthError:
+        return True
+    return False
 
 
 def usable_until(login: Record) -> float:
@@ -80,7 +88,7 @@ def note_use(farm: FarmState, digest: str, login: Record, now: float) -> None:
         farm.credentials.set_login(digest, login | {"used": farm.wall(now)})
 
 
-def add(farm: FarmState, digest: str, login: Record, aged: float) -> Record:
+def add(farm: FarmState, tokens: Tokens, digest: str, login: Record, aged: float) -> Record:
     """Keep a new login, and drop those that ended before `aged`. A repeat gets the first."""
     credentials, user = farm.credentials, login["user"]
     if (known := credentials.logins.get(digest)) is not None:
@@ -90,9 +98,11 @@ def add(farm: FarmState, digest: str, login: Record, aged: float) -> Record:
     for its_digest, one in list(credentials.logins.items()):
         if usable_until(one) <= aged:
             credentials.set_login(its_digest, None)
-    if sum(one["user"] == user for one in credentials.logins.values()) >= _MOST_PER_USER:
+    own = (pair for pair in credentials.logins.items() if pair[1]["user"] == user)
+    if sum(not is_revoked(tokens, *pair) for pair in own) >= _MOST_PER_USER:
         raise RefusedError(
-            f"{user} has {_MOST_PER_USER} logins, which is the limit; use one of those",
+            f"{user} has {_MOST_PER_USER} logins, which is the limit; an administrator can"
+            f" end them with `slcreds revoke {user}`",
             cause="login_limit",
         )
     credentials.set_login(digest, login)

@@ -52,8 +52,10 @@ def _new(session: Session, kind: str, seconds: float, now: float) -> Record:
 
 
 async def _add(session: Session, digest: str, login: Record) -> Message:
-    login = logins.add(session.service.farm, digest, login, session.service.clock.aged())
-    await session.service.sync()
+    service = session.service
+    assert service.tokens
+    login = logins.add(service.farm, service.tokens, digest, login, service.clock.aged())
+    await service.sync()
     session.audit("login", f"was given {login_name(digest)}, a {login['kind']}")
     return {"op": "ok", "name": login_name(digest), "expires": login["expires"]}
 
@@ -61,7 +63,7 @@ async def _add(session: Session, digest: str, login: Record) -> Message:
 async def log_in(session: Session, given: Message, now: float) -> Message:
     if session.identity.login:  # It could otherwise be renewed for ever.
         raise AuthError(
-            "one login cannot make another; name a machine that runs a reporter", cause="not_proved"
+            "one login cannot make another; run `rschedule login HOST`", cause="not_proved"
         )
     login = _new(session, "login", session.service.settings.login_time, now)
     login |= {"resume": given["resume"], "origin": given.get("origin", login["origin"])}
@@ -89,11 +91,8 @@ async def list_logins(session: Session, given: Message, now: float) -> None:
     farm, tokens = session.service.farm, session.service.tokens
 
     def row(digest: str, login: Record) -> Message | None:
-        if not tokens or logins.usable_until(login) <= farm.wall(now):
-            return None
-        try:
-            tokens.used_by(logins.token_behind(tokens, digest, login), login["user"])
-        except AuthError:
+        has_ended = logins.usable_until(login) <= farm.wall(now)
+        if has_ended or not tokens or logins.is_revoked(tokens, digest, login):
             return None
         listed = {key: login[key] for key in ("kind", "user", "origin", "created", "expires")}
         return listed | {"name": login_name(digest), "admin": login.get("admin", False)}

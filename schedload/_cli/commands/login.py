@@ -7,7 +7,7 @@ import os
 import shlex
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from schedload._system.program import complain
 from schedload._system.ssh.options import ssh_argv
 
 _DEFAULT_WEB_URL = "http://127.0.0.1:1753"
-_FARMS_KEYS = ("dhost", "port", "tls_ca")
+_FARMS_KEYS = ("dhost", "port", "tls_ca", "web_url")
 _ERRORS: dict[int, type[Error]] = {4: UnavailableError, 5: AuthError}
 _SSH_FAILED, _NOT_FOUND = 255, 127
 # ssh's PATH is short, so these are tried after it, and then this command's own directory.
@@ -61,7 +61,7 @@ def _new_file(api: ChooserApi) -> bytes:
 
 
 def _print_file(call: Call) -> None:
-    """A shared home may have a login that is no longer good, and it hides the site's file."""
+    """A login in a shared home cannot make another, and it hides the site's file."""
     try:
         data = _new_file(call.api)
     except AuthError:
@@ -110,18 +110,42 @@ def _save(path: Path, data: bytes, *, keeps_a_copy: bool) -> None:
         raise RefusedError(f"cannot write {path}: {error.strerror}") from None
 
 
+def _settings_in(path: str | Path | None) -> dict[str, Any]:
+    """Nothing, if the file is missing or damaged."""
+    with suppress(UsageError):
+        return settings.read_client_config(str(path) if path else None)
+    return {}
+
+
+def _is_login(values: dict[str, Any]) -> bool:
+    return kind_of(values.get("token", "")) == "login"
+
+
+def _target(flag: str | None) -> Path:
+    """A file that --config or SCHEDLOAD_CONFIG names may be the site's, or an administrator's."""
+    first, personal = (
+        settings.config_places("client.yaml", flag)[0],
+        settings.personal_config("client.yaml"),
+    )
+    if first == personal or not os.path.lexists(first) or _is_login(_settings_in(first)):
+        return Path(first)
+    complain("rschedule", f"{first} is left alone; stop naming it, to use the login")
+    return Path(personal)
+
+
 def _log_in_by_ssh(call: Call) -> None:
     flag = call.values.get("config")
-    path = Path(settings.own_config("client.yaml", flag)).resolve()
-    old = (
-        settings.read_client_config(flag) if settings.existing_configs("client.yaml", flag) else {}
-    )
     # Only its `config` is used, since the old file's token may be missing.
-    unconnected = ChooserApi(settings.Connection([], None, None), config=old)
+    unconnected = ChooserApi(settings.Connection([], None, None), config=_settings_in(flag))
     theirs = _fetch_file(ssh_command(unconnected, call.values.get("ssh")), call.argument)
     theirs.pop("ssh", None)  # Another machine must not choose a command that runs here.
+    path = _target(flag)
+    old = _settings_in(path) or dict(unconnected.config)
+    is_same_farm = old.get("dhost") == theirs["dhost"]
     ours = {key: value for key, value in old.items() if key not in _FARMS_KEYS}
-    is_renewal = kind_of(old.get("token", "")) == "login" and old.get("dhost") == theirs["dhost"]
+    if is_same_farm and "web_url" in old:
+        theirs.setdefault("web_url", old["web_url"])
+    is_renewal = is_same_farm and _is_login(_settings_in(path))
     data = ready_file(theirs | ours, theirs["token"])
     _save(path, data, keeps_a_copy=path.exists() and not is_renewal)
 
