@@ -28,7 +28,7 @@ def test_no_file_is_needed(tmp_path):
 
 def test_the_example_loads_with_and_without_its_commented_keys(config):
     assert settings("--config", EXAMPLE).fields["reservable"] == 1
-    keys = r"(?m)^( *)# (?= *(?!tls_ca|token_file)[a-z_]+:( |$))"
+    keys = r"(?m)^( *)# (?= *(?!tls_ca|token_file|vouch_only)[a-z_]+:( |$))"
     config.write_text(re.sub(keys, r"\1", EXAMPLE.read_text()))
     full = settings()
     assert (full.fields["counter_scratch"], len(full.sensors), len(full.filesystems)) == (2, 2, 2)

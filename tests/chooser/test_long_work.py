@@ -8,6 +8,7 @@ import trio
 import trio.testing
 
 from schedload._chooser import service as service_module
+from schedload._chooser.auth.identity import Identity
 from schedload._chooser.config import Settings
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
@@ -32,7 +33,9 @@ def taking(seconds, clock, done):
 
 def connect(service):
     ours, theirs = trio.testing.memory_stream_pair()
-    return Link(ours), Session(service, Link(theirs), Caller("user"), None, trio.CancelScope())
+    return Link(ours), Session(
+        service, Link(theirs), Identity(Caller("user"), "user", "kernel"), trio.CancelScope()
+    )
 
 
 async def test_another_task_waits_for_one_slice_however_much_long_work_there_is(service):

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import trio
 
+from schedload._chooser.auth.identity import Identity
 from schedload._chooser.config import Settings
 from schedload._chooser.ops.table import OPERATIONS
 from schedload._chooser.service import Service
@@ -143,7 +144,13 @@ async def test_a_round_that_cannot_be_stored_leaves_no_hold(nursery, tmp_path):
     service.take_charge(FullStore(), {})
     report = Report({"hostname": "a", "cpus": 4}, job_socket=JobSocket("socket", 1, NAMESPACE))
     service.farm.join(report, service.now())
-    session = Session(service, None, Caller("ann"), None, trio.CancelScope(), quiet_since=math.inf)
+    session = Session(
+        service,
+        None,
+        Identity(Caller("ann"), "ann", "kernel"),
+        trio.CancelScope(),
+        quiet_since=math.inf,
+    )
     frame = {"session": "s", "picks": [pick("x"), pick("y")]}
     op = OPERATIONS["batch_round"]
     with pytest.raises(RefusedError, match="full"):

@@ -138,7 +138,7 @@ def test_a_bounded_queue_only_slows_a_batch(cluster, ssh, work):
 def test_resuming_after_kill_9_repeats_no_finished_job_and_skips_none(remote):
     remote.add_host("a", 2)
     held_up = f"echo $$ >> pids; {UNTIL_OPEN}; "
-    write_jobs(*(held_up * (n in (3, 4)) + f"echo {n} >> ran" for n in range(1, 7)))
+    write_jobs(*(held_up * (n > 2) + f"echo {n} >> ran" for n in range(1, 7)))
     batch = remote.spawn("batch", "jobs")
     eventually(lambda: len(words_in("pids")) == 2)
     assert "another batch" in remote.run("batch", "jobs", "--resume", status=1).stderr
