@@ -261,7 +261,7 @@ def test_replicated_choosers_share_logins_and_bound_names(cluster):
     cluster.start_reporter(socket.gethostname(), "cpus=64", fake=False)
     env = ELSEWHERE | {"SCHEDLOAD_TOKEN": log_in(cluster)}
     cluster.run("run", "--", "echo", "argument", env=env)
-    eventually(cluster.client().history)
+    eventually(cluster.client(dhost=f"127.0.0.1:{cluster.ports[0]}").history)
 
     # The first chooser comes back as a follower, and only it has that job's history.
     cluster.start_chooser(cluster.chooser.config.read_text())

@@ -134,7 +134,7 @@ _GROUPS: list[tuple[str, str, str, dict[str, str | None]]] = [
     }),
     (WARNING, "store", "{chooser} says that {store} is {share:.0%} full, of {limit:size}", {
         "disk_filling": "make room on it",
-        "etcd_filling": "see `When etcd is full` in docs/storage.md",
+        "etcd_filling": "compact and defragment it; see `When etcd is full` in docs/storage.md",
     }),
 
     (OK, "hosts", "{chooser} hears from {count:hosts}", {"hosts_report": None}),
