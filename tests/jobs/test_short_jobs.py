@@ -135,15 +135,20 @@ def test_a_drained_host_gets_no_more(remote):
 
 
 @pytest.mark.slow
-def test_none_runs_twice_or_stays_charged_when_the_chooser_is_killed(lab):
-    numbers = counting(500)
+@pytest.mark.parametrize(("count", "pause"), [(500, ""), (40, "sleep 0.05; ")])
+def test_none_runs_twice_stays_charged_or_is_unrecorded_if_the_chooser_is_killed(lab, count, pause):
+    numbers = counting(count, pause + "echo {} >> ran")
     batch = lab.spawn("batch", "jobs", "--max-jobs", 4)
-    for count in (60, 200):
-        under_way(count)
+    for share in 0.1, 0.4, 0.9:
+        under_way(share * count)
         lab.chooser.restart()
     assert batch.wait(2 * PATIENCE) == 0, batch.stderr.read()
     assert sorted(words_in("ran"), key=int) == numbers
     eventually(lambda: not lab.client.holds() and not lab.client.ps())
+    rows = [row for row in lab.client.history() if row["started"]]
+    assert [row["status"] for row in rows] == [0] * count
+    (use,) = lab.json("usage", "--since", "1h", "--by", "user")
+    assert use["cpu_used"] == pytest.approx(sum(row["cpu_time"] for row in rows), rel=0.05)
 
 
 @pytest.mark.slow

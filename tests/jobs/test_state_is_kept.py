@@ -58,7 +58,7 @@ def test_every_job_of_a_batch_is_counted_although_the_chooser_is_killed_often(id
         lab.chooser.restart()
     assert batch.wait(120) == 0
     lab.chooser.restart()
-    assert len(check_use(lab)) > 150
+    assert len(check_use(lab)) == 200
 
 
 @pytest.mark.slow

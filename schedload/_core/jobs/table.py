@@ -38,9 +38,9 @@ from schedload._model.messages import CopyEnding, JobStart
 # After its job, a hold waits this long for its owner to release it with an outcome.
 _OUTCOME_SECONDS = 1
 _LONGEST_REVIEW_SECONDS = 30
-# A job that holds nothing exclusive is stored, and its reporter told, only once it has run this
-# long. That makes short jobs cheap. Until then, only its submitter follows it.
-_UNSTORED_SECONDS = 0.1
+# The reporter of a job that holds nothing exclusive is told of it only once it has run this long.
+# That makes short jobs cheap. Until then, only its submitter follows it.
+_UNTOLD_SECONDS = 0.1
 # Enough for all the jobs of a host that falls silent, so that each gets its status when it returns.
 _MOST_LOST = MAX_JOBS
 # A job with more copies is not saved again as each one ends; the reporters remember those.
@@ -58,8 +58,8 @@ class Jobs:
         # By the host's key and then the name at its reporter, for running and lost jobs.
         self._by_host: dict[str, dict[str, tuple[TrackedJob, Copy]]] = {}
         self._reviews: Timers[TrackedJob] = Timers()
-        # When each job that is not in the store yet is due to go there.
-        self._unstored: Timers[TrackedJob] = Timers()
+        # When each job whose reporter has not been told of it is due to be.
+        self._untold: Timers[TrackedJob] = Timers()
 
     def find(self, job_id: str) -> TrackedJob | None:
         return self.running.get(job_id) or self._lost.get(job_id)
@@ -130,8 +130,11 @@ class Jobs:
             self._farm.outcomes.of_start(hold, copy.start["rank"], now, ok=True)
         self._farm.effects.durable |= is_detached
         self._enter(job, now)
-        if request.job_id and len(copies) == 1 and not (is_detached or hold.stored):
-            self._unstored.set(job, now + _UNSTORED_SECONDS)
+        if request.job_id and len(copies) == 1 and not (is_detached or hold.exclusive):
+            self._untold.set(job, now + _UNTOLD_SECONDS)
+            self._save(job)
+            if not hold.stored:
+                self._farm.ledger.amended(hold)
         else:
             self._store_and_supervise(job)
         return job
@@ -142,7 +145,7 @@ class Jobs:
 
     def _store_and_supervise(self, job: TrackedJob) -> None:
         """Store the job, and have its reporters measure and follow it."""
-        self._unstored.cancel(job)
+        self._untold.cancel(job)
         hold = self.hold_of(job)
         for copy in job.running:
             if hold:
@@ -266,7 +269,7 @@ class Jobs:
             if grace is None or grace >= given:
                 return False
         job.cancelled_by, job.cancel_grace = job.cancelled_by or by, grace
-        if job in self._unstored:
+        if job in self._untold:
             self._store_and_supervise(job)
             return True
         self._save(job)
@@ -314,21 +317,19 @@ class Jobs:
     def _retire(self, job: TrackedJob) -> None:
         self.running.pop(job.id, None)
         self._reviews.cancel(job)
-        is_stored = job not in self._unstored
-        self._unstored.cancel(job)
+        self._untold.cancel(job)
         remove_from(self.by_batch, job.facts["batch"], job)
         if not any(copy.is_unknown for copy in job.copies):
-            self._forget(job, is_stored=is_stored)
+            self._forget(job)
             return
         self._lost[job.id] = job
         self._save(job)
         if len(self._lost) > _MOST_LOST:
             self._forget(next(iter(self._lost.values())))
 
-    def _forget(self, job: TrackedJob, *, is_stored: bool = True) -> None:
+    def _forget(self, job: TrackedJob) -> None:
         self._lost.pop(job.id, None)
-        if is_stored:
-            self._farm.effects.changes["job/" + job.id] = None
+        self._farm.effects.changes["job/" + job.id] = None
         for copy in job.copies:
             remove_from(self._by_host, copy.host.lower(), job.name_at_reporter(copy))
 
@@ -360,7 +361,7 @@ class Jobs:
     def abandon(self, job: TrackedJob, now: float) -> Work[None]:
         """The submitter has gone or given the job up. Its unsupervised copies count as lost."""
         job.is_abandoned = True
-        if job in self._unstored:
+        if job in self._untold:
             self._store_and_supervise(job)
         unseen: dict[Copy, CopyEnding] = {
             copy: {"reason": LOST} for copy in job.running if not copy.is_supervised
@@ -404,8 +405,7 @@ class Jobs:
     def _write_off(self, job: TrackedJob, copies: list[Copy]) -> None:
         for copy in copies:
             copy.is_written_off = True
-        if job not in self._unstored:
-            self._save(job)
+        self._save(job)
 
     def _review(self, job: TrackedJob, patience: float, now: float) -> Work[None]:
         """Give up the copies that nobody has been able to see for too long."""
@@ -430,9 +430,9 @@ class Jobs:
         yield from self.end_copies(job, lost, now)
 
     def tick(self, now: float) -> Work[None]:
-        for job in self._unstored.due(now):
+        for job in self._untold.due(now):
             if self.is_behind(job) and (hold := self.hold_of(job)) and not hold.is_released:
-                self._unstored.set(job, now + _UNSTORED_SECONDS)
+                self._untold.set(job, now + _UNTOLD_SECONDS)
             else:
                 self._store_and_supervise(job)
             yield
