@@ -133,6 +133,21 @@ def test_a_job_that_its_submitter_claims_again_after_its_end_counts_once(chooser
     assert [totals["user"], *figures] == pytest.approx([20, 20, 20, 1], abs=0.01)
 
 
+def test_a_job_that_its_reporter_ends_before_its_submitter_claims_it_counts_once(chooser):
+    core = chooser.core
+    core.advance(1)
+    start(core, ask(core, "j", session="s", program="make"))
+    chooser.flush()
+    chooser.restart(down_for=20)
+    for _ in range(2):
+        end(core, "j", "s", elapsed=10, cpu_time=10)
+        core.release_key("j")
+        claim_job(core, "this store", 20)
+    counted = chooser.counted()[1]["user", "user"]
+    figures = [counted["cpu_held"], counted["cpu_used"]]
+    assert figures == pytest.approx([10, 10], abs=0.01)
+
+
 @pytest.mark.parametrize(("store", "seconds"), [("this store", 60), ("a standby's", 10)])
 def test_the_time_before_a_claim_counts_unless_another_chooser_had_the_job(chooser, store, seconds):
     core = chooser.core

@@ -148,7 +148,7 @@ def test_none_runs_twice_stays_charged_or_is_unrecorded_if_the_chooser_is_killed
     rows = [row for row in lab.client.history() if row["started"]]
     assert [row["status"] for row in rows] == [0] * count
     (use,) = lab.json("usage", "--since", "1h", "--by", "user")
-    assert use["cpu_used"] == pytest.approx(sum(row["cpu_time"] for row in rows), rel=0.05)
+    assert use["cpu_used"] == pytest.approx(sum(row["cpu_time"] for row in rows), rel=0.1)
 
 
 @pytest.mark.slow

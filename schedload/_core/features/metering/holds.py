@@ -154,7 +154,9 @@ class HoldMeter:
         if is_new and hold in self._resumed_at:
             is_whole = self._has_all_samples(hold, row["started"] or 0)
             gaps.count(row, metering, self._resumed_at[hold], with_cpu_time=not is_whole)
-            if row["status"] is None:  # Its end is a guess, so it may end again.
+            # It may end again if its end is a guess, or if its owner has yet to claim it.
+            was_resumed = (row["started"] or 0) < self._resumed_at[hold] + effects.wall_offset
+            if row["status"] is None or was_resumed:
                 gaps.counted[row["id"]] = metering
         return is_new
 
