@@ -336,6 +336,7 @@ def test_etcd_as_it_fills_and_once_nobody_can_lead(cluster):
 
     while int(etcd.call("maintenance/status")["dbSize"]) < 3_300_000:
         assert etcd.waste(20_000)
+        etcd.call("maintenance/hash")  # This commits, so that dbSize is not behind.
     eventually(lambda: is_found(r"warning store .*etcd is [89]\d% full.* -> compact"))
     etcd.fill()
     cluster.run("best", "--hold-key", "k", status=None)
