@@ -22,6 +22,7 @@ from schedload._model import keywords
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.fields import MAX_BOUND_CPUS, MAX_CPUS, MAX_GPUS, parse_hostname
 from schedload._model.job_frames import read_start
+from schedload._model.messages import JobStart
 from schedload._model.units import parse_count, parse_duration, parse_number, parse_size
 
 
@@ -57,6 +58,11 @@ def _read_slots(claimed: object) -> Iterator[dict[str, Any]]:
     if not isinstance(claimed, list) or not 1 <= len(claimed) <= keywords.MAX_SLOTS:
         raise UsageError(f"a hold has 1 to {keywords.MAX_SLOTS} slots")
     return (keywords.read_map(slot, "a slot", _SLOT, "host") for slot in claimed)
+
+
+def _starts(claim: dict[str, Any]) -> Iterator[JobStart]:
+    starts = claim.get("jobs")
+    return map(read_start, starts if isinstance(starts, list) else ())
 
 
 class Claims(NamedTuple):
@@ -125,8 +131,7 @@ class Reconciler:
 
     def _adopt_jobs(self, hold: Hold, claim: dict[str, Any], now: float) -> Work[None]:
         """Take in the jobs that another chooser let start, unless the store has them."""
-        starts = claim.get("jobs")
-        for start in map(read_start, starts if isinstance(starts, list) else ()):
+        for start in _starts(claim):
             copies = yield from self._jobs.read_copies(hold, start)
             if hold in self._farm.ledger and not self._jobs.find(start["id"]):
                 self._jobs.start(hold, start, copies, now)
@@ -143,8 +148,7 @@ class Reconciler:
             return None
         options = keywords.read_keywords(claim, keywords.WIRE_HOLD) | {"session": claims.session}
         caller, key, policy = claims.caller, options["hold_key"], self._farm.policy
-        held = self._farm.ledger.by_user.get(caller.user, {})
-        if key in held or len(held) >= policy.max_holds_per_user:
+        if len(self._farm.ledger.by_user.get(caller.user, ())) >= policy.max_holds_per_user:
             return None
         try:
             account = policy.account_for(caller.user, options.get("account"))
@@ -159,8 +163,20 @@ class Reconciler:
         find = partial(self._farm.membership.absent_entry, now=now)
         yield from add_slots(hold, _read_slots(claim.get("slots")), find, policy)
         hold.exclusive = hold.exclusive or bool(claim.get("exclusive"))
+        # A job that is running uses its units, whoever else is counted as having them.
+        is_running = any(not self._jobs.find(start["id"]) for start in _starts(claim))
+        # A store that comes from a backup may have holds that ended before this one was granted.
+        is_newer = self._service.is_paused and hold.granted_at > self._grants.latest_stored
+        old = self._farm.ledger.find(caller.user, key)
+        if is_newer and old and old.granted_at < hold.granted_at:
+            yield from self._grants.end(old, now, is_loss=True)
+        if self._farm.ledger.find(caller.user, key):
+            if not (is_running and hold.exclusive):
+                return None
+            hold.key, hold.is_disowned = self._grants.new_key(), True
         # What a standby counts as held may have been released at the primary since.
-        if_free = hold.exclusive and not (hold.is_fixed_load or self._farm.role.why_standby)
+        may_clash = is_running or is_newer or hold.is_fixed_load or self._farm.role.why_standby
+        if_free = hold.exclusive and not may_clash
         is_in = yield from self._grants.reinstate(hold, now, if_free=if_free)
         if not is_in:
             return None
@@ -168,4 +184,8 @@ class Reconciler:
             self._farm.hold_meter.take_over(hold)
         if not claim.get("jobs"):
             self._jobs.note_submission(hold)
+        if hold.is_disowned:  # Its owner does not know the new key, so it ends with its jobs.
+            with suppress(UsageError, RefusedError):
+                yield from self._adopt_jobs(hold, claim, now)
+            yield from self._grants.end(hold, now)
         return hold

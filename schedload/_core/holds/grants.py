@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 from schedload._core.bookings.booking import Booking, Terms, numbered
 from schedload._core.features.counters import taken_by
@@ -36,6 +37,8 @@ class Grants:
         self._keys = (f"auto-{farm.epoch}-{number}" for number in itertools.count(1))
         # The time of the last tick. A grant that took many steps is dated by it.
         self.latest = 0.0
+        # The time of the latest grant among the holds that were read from the store.
+        self.latest_stored = -math.inf
 
     def new_key(self) -> str:
         return next(self._keys)
@@ -188,6 +191,8 @@ class Grants:
     def reinstate(self, hold: Hold, now: float, *, if_free: bool) -> Work[bool]:
         """Enter a hold that another chooser, or an earlier run of this one, granted."""
         charged, pace = [], Pace()
+        if hold.stored:
+            self.latest_stored = max(self.latest_stored, hold.granted_at)
         for slot in hold.slots:
             if if_free and not _is_free(slot, self._farm.policy):
                 break
