@@ -55,6 +55,10 @@ def _is_this_machines(address: str) -> bool:
         return False
 
 
+def is_this_machine(name: str) -> bool:
+    return any(map(_is_this_machines, _addresses_of(name)))
+
+
 def is_here(primary: Primary, listen: list[str], port: int) -> bool:
     """Whether the name leads to the chooser that listens there, and to no other machine."""
     if primary.port not in (None, port):

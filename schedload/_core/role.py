@@ -39,13 +39,17 @@ def _is_named(primary: Primary, listed: ChooserList) -> bool:
 
 
 def _namesakes(primary: Primary, listed: ChooserList) -> list[Address]:
-    """Earlier choosers that the name fits as well, because it has no port or is `localhost`."""
-    own = listed.addresses[listed.place][0]
+    """Earlier choosers that the name may fit as well, because it has no port or is `localhost`.
+
+    One on another port may share this machine, however its host is spelled.
+    """
+    own, own_port = listed.addresses[listed.place]
     fits_any_machine = is_loopback(primary.host) and not is_loopback(own)
     return [
         (host, port)
         for host, port in listed.addresses[: listed.place]
-        if primary.port in (None, port) and (host == own or fits_any_machine)
+        if (primary.port is None and port != own_port)
+        or (primary.port in (None, port) and (host == own or fits_any_machine))
     ]
 
 
@@ -117,7 +121,9 @@ class Role:
             earlier = _namesakes(primary, listed) if primary else listed.addresses[: listed.place]
             if earlier:
                 first = format_address(earlier[0])
-                return f"the reporter of {next(iter(keys))} lists {first} before it"
+                why = f"the reporter of {next(iter(keys))} lists {first} before it"
+                lacks_port = primary and primary.port is None
+                return f"{why}, and `primary` in chooser.yaml has no port" if lacks_port else why
         return None
 
     def _decide(self, *, is_quiet: bool = False) -> None:

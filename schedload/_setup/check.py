@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
+from schedload._chooser.primary import is_this_machine
 from schedload._cli.doctor.choosers import Visit
 from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
@@ -31,20 +32,10 @@ _ANSWER_SECONDS = 3
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def _is_this_machine(host: str) -> bool:
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.bind(address)
-    except (OSError, UnicodeError):
-        return False
-    return True
-
-
 def _check_chooser(api: ChooserApi) -> None:
     """Another chooser may answer for the farm, so this one is asked alone too."""
     for address in api.choosers.connection.addresses:
-        if _is_this_machine(address[0]):
+        if is_this_machine(address[0]):
             visit = Visit(api, address)
             if not (visit.status or visit.is_follower):
                 raise UnavailableError(visit.findings[-1].message)

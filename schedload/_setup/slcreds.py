@@ -35,7 +35,7 @@ from schedload._model.fields import parse_hostname
 from schedload._model.text import counted, parse_name, printable
 from schedload._setup.slcreds_farm import ask_farm, left_by, logins
 from schedload._system import program
-from schedload._system.files import PRIVATE, PUBLIC, ids_of, replace_file
+from schedload._system.files import PRIVATE, PUBLIC, ids_of, names_a_folder, replace_file
 
 PROGRAM = "slcreds"
 _VOUCH_ONLY = {"vouch_only": True}
@@ -85,8 +85,8 @@ def _certificate(flags: argparse.Namespace, hosts: list[str]) -> tuple[bytes, by
 
 def _primary(addresses: list[Address]) -> str:
     """The first chooser. It has no port unless it needs one, so that `port` can be changed."""
-    (host, _), *others = addresses
-    return format_address(addresses[0]) if host in dict(others) else host
+    ports = {port for _, port in addresses}
+    return format_address(addresses[0]) if len(ports) > 1 else addresses[0][0]
 
 
 def _init(flags: argparse.Namespace) -> None:
@@ -159,6 +159,8 @@ def _write_ready_file(flags: argparse.Namespace, token: Token, secret: str) -> N
     output = Path(flags.output)
     if os.path.lexists(output):
         raise RefusedError(f"{output} exists, and add never overwrites a file")
+    if names_a_folder(flags.output):
+        raise UsageError(f"{flags.output} names a folder; --output needs the name of a file")
     site = Path(str(find_config("chooser.yaml", flags.config))).with_name("client.yaml")
     values = read_client_config(str(site)) | (_VOUCH_ONLY if token.role == "voucher" else {})
     owner = ids_of(token.name) if token.is_personal else None

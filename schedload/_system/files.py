@@ -18,6 +18,11 @@ def ids_of(user: str) -> tuple[int, int] | None:
     return None
 
 
+def names_a_folder(name: str) -> bool:
+    """By its spelling, such as `new/`. A Path drops that ending."""
+    return os.path.basename(name) in ("", ".", "..")
+
+
 def replace_file(
     path: Path, data: bytes, *, mode: int, owner: tuple[int, int] | None = None
 ) -> None:

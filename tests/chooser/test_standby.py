@@ -4,12 +4,13 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import yaml
 
 import schedload
-from schedload._chooser.primary import is_here
+from schedload._chooser.primary import is_here, is_this_machine
 from schedload._core.policy import Primary
 from tests.daemons import PATIENCE, eventually, hello
 from tests.etcd import Relay
@@ -61,6 +62,13 @@ def primary_findings(cluster):
 )
 def test_a_chooser_knows_its_own_address(name, listen, expected):
     assert is_here(name, listen, 1752) == expected
+
+
+@pytest.mark.parametrize(("source", "expected"), [("192.0.2.1", True), ("192.0.2.2", False)])
+def test_an_address_is_this_machines_only_if_it_sends_from_it(source, expected):
+    with mock.patch("socket.socket") as made:  # Any bind passes, as under ip_nonlocal_bind.
+        made().__enter__().getsockname.return_value = source, 1
+        assert is_this_machine("192.0.2.1") == expected
 
 
 @pytest.mark.slow
@@ -224,7 +232,11 @@ def test_a_hello_with_a_bad_list_is_refused(farm, listed, problem):
 
 @pytest.mark.parametrize(
     ("dhost", "primary"),
-    [("localhost:1800,127.0.0.1", "localhost"), ("[::1]:2,[::1]:1", "[::1]:2")],
+    [
+        ("localhost:1800,127.0.0.2:1800", "localhost"),
+        ("localhost:1800,127.0.0.1", "localhost:1800"),
+        ("[::1]:2,[::1]:1", "[::1]:2"),
+    ],
 )
 def test_slcreds_names_the_first_chooser(cluster, dhost, primary):
     cluster.run("init", cluster.folder / "farm", "--dhost", dhost, program="slcreds")

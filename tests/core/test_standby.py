@@ -63,6 +63,12 @@ def role(core):
         # A name that fits both choosers means the first.
         (Primary("a", is_here=True), ["*a:1,a:2"], "primary"),
         (Primary("a", is_here=True), ["a:1,*a:2"], "standby"),
+        (Primary("a", is_here=True), ["*a:1,localhost:2"], "primary"),
+        (Primary("a", is_here=True), ["a:1,*localhost:2"], "standby"),
+        (Primary("a", is_here=True), ["alias:1,*a:2"], "standby"),
+        (Primary("a", is_here=True), ["localhost:1,*127.0.0.1:2"], "standby"),
+        (Primary("localhost", is_here=True), ["localhost:1,*127.0.0.1:2"], "standby"),
+        (Primary("a", 2, is_here=True), ["alias:1,*a:2"], "primary"),
         (Primary("a", 2, is_here=True), ["a:1,*a:2"], "primary"),
         (Primary("localhost", 1752, is_here=True), ["*a,b"], "primary"),
         (Primary("localhost", 1752, is_here=True), ["a,*b"], "standby"),

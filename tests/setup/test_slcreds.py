@@ -52,4 +52,5 @@ def test_add_says_what_comes_next_and_can_write_a_ready_file(secure, tmp_path):
 
     assert "never overwrites" in add("three", "--output", ready, status=1).stderr
     assert "cannot write" in add("three", "--output", tmp_path / "no/file", status=1).stderr
+    assert "names a folder" in add("three", "--output", f"{tmp_path}/new/", status=2).stderr
     assert "three" not in secure.slcreds("list")
