@@ -22,7 +22,7 @@ from schedload._chooser.resource_log import ResourceLog
 from schedload._chooser.server import Server, open_listeners, raise_descriptor_limit
 from schedload._chooser.service import Service
 from schedload._chooser.startup import is_systemd_service, keep_trying
-from schedload._chooser.state_dir import used_by_chooser
+from schedload._chooser.state_dir import check_needs_no_etcd, remove_leftovers, used_by_chooser
 from schedload._chooser.storage.sqlite import SqliteStore
 from schedload._model.errors import Error, UsageError, first_in
 from schedload._system import background, daemon, program, tls
@@ -97,6 +97,7 @@ def _start_store(service: Service, cleanups: ExitStack) -> None:
         address = f"{socket.gethostname()}:{settings.port}"
         service.nursery.start_soon(Candidate(service, settings.etcd, address).run)
     else:
+        check_needs_no_etcd(Path(settings.state_dir))
         store = cleanups.enter_context(closing(SqliteStore(settings.state_dir)))
         service.take_charge(store, store.saved)
         store.saved, service.read_pages = {}, store.pages
@@ -122,6 +123,7 @@ async def _serve(
                     closing(Metrics(service, settings.metrics))
                 )
             _start_store(service, cleanups)
+            remove_leftovers(Path(settings.state_dir))
             nursery.start_soon(service.keep_time)
             nursery.start_soon(service.history.keep_writing)
             nursery.start_soon(metering.keep_metering, service)

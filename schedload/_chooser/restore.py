@@ -18,27 +18,28 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import trio
 
 from schedload._chooser.config import EtcdSettings, Settings
-from schedload._chooser.state_dir import BEING_REPLACED, locked
+from schedload._chooser.state_dir import BEING_REPLACED, UNPACKED, USES_ETCD, locked
 from schedload._chooser.storage.bounded_file import check_sound
 from schedload._chooser.storage.etcd import Etcd, text_of
 from schedload._chooser.storage.etcd_errors import EtcdError
 from schedload._chooser.storage.etcd_store import INCOMING, Deposed, read_pages
 from schedload._chooser.storage.etcd_term import Seen, take_term
 from schedload._chooser.storage.history_file import HistoryFile
-from schedload._chooser.storage.sqlite import Packed, SqliteStore, StoreCopy
+from schedload._chooser.storage.sqlite import Packed, SqliteStore, StoreCopy, Writes
 from schedload._chooser.storage.usage_file import UsageFile
-from schedload._core.store_format import ABOUT
+from schedload._core.store_format import ABOUT, read_store, unpack
 from schedload._core.store_format import FORMAT_VERSION as STORE_VERSION
 from schedload._model.backups import FILES, FORMAT_VERSION, HISTORY, MANIFEST, STORE, USAGE
 from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError, first_in
 from schedload._model.stored import version_of
+from schedload._model.text import printable
 from schedload._system.files import PRIVATE, sync_path, unused_path
 
-_UNPACKED = "restore.new"
 # What the store in etcd is kept as, beside the files that are replaced.
 _FROM_ETCD = "etcd.db"
 # SQLite's own files lie beside a database under these endings.
@@ -141,15 +142,15 @@ def _begin(state: Path) -> Path:
 def _put_in_place(state: Path, names: tuple[str, ...]) -> Path | None:
     """Return the folder that has what was replaced, if anything was."""
     old = _begin(state)
-    for name in (name + suffix for name in FILES for suffix in _SUFFIXES):
+    for name in USES_ETCD, *(name + suffix for name in FILES for suffix in _SUFFIXES):
         # If the name is taken, this file comes from an earlier try.
         with suppress(FileNotFoundError):
             (state / name).rename(unused_path(old / name))
     sync_path(old)
     for name in names:
-        _give_to_owner(state / _UNPACKED / name, state)
-        sync_path(state / _UNPACKED / name)
-        (state / _UNPACKED / name).rename(state / name)
+        _give_to_owner(state / UNPACKED / name, state)
+        sync_path(state / UNPACKED / name)
+        (state / UNPACKED / name).rename(state / name)
     sync_path(state)
     kept = unused_path(state / time.strftime("replaced-%Y%m%d-%H%M%S"))
     if is_needed := any(old.iterdir()):
@@ -187,13 +188,14 @@ async def _into_etcd(
             if term is None:
                 raise RefusedError("a chooser is using the store in etcd; stop every chooser")
             if has_store:
-                with closing(StoreCopy(state / _UNPACKED / _FROM_ETCD)) as copy:
+                with closing(StoreCopy(state / UNPACKED / _FROM_ETCD)) as copy:
                     await copy.add_pages(read_pages(etcd))
                 _give_to_owner(copy.path, state)
                 sync_path(copy.path)
                 sync_path(copy.path.rename(unused_path(_begin(state) / _FROM_ETCD)).parent)
             await term.store.replace_all(records, f"{_MARK} run `slchoosed --restore FILE` again")
-            kept = await trio.to_thread.run_sync(_put_in_place, state, (HISTORY, USAGE))
+            (state / UNPACKED / USES_ETCD).touch(PRIVATE)
+            kept = await trio.to_thread.run_sync(_put_in_place, state, (HISTORY, USAGE, USES_ETCD))
             await term.store.mark_whole()
     return kept
 
@@ -207,20 +209,59 @@ def _check_may_replace(state: Path, others: list[str], *, is_asked: bool) -> Non
         )
 
 
+def _read_replaced(kept: Path, scratch: Path) -> Writes:
+    """Read a copy, since opening a store changes it. One that cannot be read has no records."""
+    name = _FROM_ETCD if (kept / _FROM_ETCD).exists() else STORE
+    with suppress(OSError, UsageError):
+        for suffix in "", "-wal":
+            with suppress(FileNotFoundError):
+                shutil.copyfile(kept / (name + suffix), scratch / (STORE + suffix))
+        with closing(SqliteStore(str(scratch))) as store:
+            return store.saved
+    return {}
+
+
+def _slot_in_words(slot: dict[str, Any]) -> str:
+    units = [f"{name}={amount}" for name, amount in slot.get("use", {}).items()]
+    for key, word in ("gpus", "GPUs"), ("cpu_set", "CPUs"):
+        units += [f"{word} {slot[key]}"] if key in slot else []
+    return f"on {slot['host']}: {', '.join(units) or 'a slot under its load_limit'}"
+
+
+def _exclusive_holds(saved: Writes) -> dict[str, bool]:
+    """Each in words, and whether it has an owner that will claim it."""
+    stored, holds = read_store(saved, lambda damage: None), {}
+    jobs = (job for job in stored["job"].values() if job["is_detached"])
+    detached = {(job["facts"]["user"], job["key"]): job["facts"]["id"] for job in jobs}
+    for hold in stored["hold"].values():
+        user, job = hold["caller"][0], detached.get((hold["caller"][0], hold["key"]))
+        if hold["exclusive"]:
+            what = f"job {job}" if job else f"hold {hold['key']}"
+            slots = "; ".join(dict.fromkeys(map(_slot_in_words, hold["slots"])))
+            is_owned = "session" in hold["options"] and not (job or hold.get("disowned"))
+            holds[f"{user}'s {what} {slots}"] = is_owned
+    return holds
+
+
 async def _restore(
     settings: Settings, backup: str, archive: zipfile.ZipFile, may_replace: bool
-) -> Path | None:
+) -> tuple[Path | None, list[str]]:
+    """Return the folder that has what was replaced, and the holds that only its store knows of."""
     state = Path(settings.state_dir)
     check_may_replace = partial(_check_may_replace, state, is_asked=may_replace)
-    _unpack(archive, state / _UNPACKED)
+    _unpack(archive, state / UNPACKED)
     try:
-        records = await _prepare(state / _UNPACKED)
+        records = await _prepare(state / UNPACKED)
     except (sqlite3.Error, ValueError) as error:
         raise _not_usable(backup, error) from None
+    restored = _exclusive_holds({key: unpack(value or b"") for key, value in records.items()})
     if settings.etcd:
-        return await _into_etcd(settings.etcd, state, records, check_may_replace)
-    check_may_replace([])
-    return _put_in_place(state, FILES)
+        kept = await _into_etcd(settings.etcd, state, records, check_may_replace)
+    else:
+        check_may_replace([])
+        kept = _put_in_place(state, FILES)
+    replaced = _exclusive_holds(_read_replaced(kept, state / UNPACKED) if kept else {})
+    return kept, [line for line, is_owned in replaced.items() if not (is_owned or line in restored)]
 
 
 def restore(settings: Settings, backup: str, *, may_replace: bool) -> None:
@@ -230,7 +271,7 @@ def restore(settings: Settings, backup: str, *, may_replace: bool) -> None:
             raise _in_use(state)
         try:
             _check_unused(state / STORE)
-            kept = trio.run(_restore, settings, backup, archive, may_replace)
+            kept, unknown = trio.run(_restore, settings, backup, archive, may_replace)
         except Exception as caught:
             error = first_in(caught)
             if isinstance(error, EtcdError | Deposed):
@@ -240,7 +281,11 @@ def restore(settings: Settings, backup: str, *, may_replace: bool) -> None:
                 raise Error(f"cannot restore into {state}: {cause}") from None
             raise error from None
         finally:
-            shutil.rmtree(state / _UNPACKED, ignore_errors=True)
+            shutil.rmtree(state / UNPACKED, ignore_errors=True)
     print(f"restored {backup} into {state}{' and etcd' if settings.etcd else ''}")
     if kept:
         print(f"what it replaced is in {kept}")
+    if unknown:
+        print("the backup lacks these, so what they hold may be granted again; end any that run:")
+    for line in unknown:
+        print("  " + printable(line))

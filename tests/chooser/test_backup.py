@@ -6,6 +6,7 @@ import os
 import random
 import resource
 import shutil
+import socket
 import sqlite3
 import stat
 import zipfile
@@ -23,9 +24,10 @@ from schedload._chooser.storage.sqlite import SqliteStore, StoreCopy
 from schedload._model.errors import UsageError, first_in
 from schedload._system.files import ids_of
 from tests.accounts import OTHER, needs_root
-from tests.daemons import eventually
+from tests.daemons import PATIENCE, eventually
 from tests.etcd import Operator, needs_etcd
 from tests.history_rows import ended_job
+from tests.jobs.lab import gated, let_end, started
 from tests.restoring import restore, state_of
 from tests.stored.samples import DATA, execute, make_database
 
@@ -86,6 +88,9 @@ def test_only_an_earlier_backup_or_an_empty_file_is_overwritten(farm):
         assert "is not a backup" in farm.run("backup", name, status=2).stderr
     assert Path("notes").read_text() == "mine"
     assert "cannot write absent/x: No such" in farm.run("backup", "absent/x", status=1).stderr
+    for name in "absent/", "absent/.":
+        assert "names a folder" in farm.run("backup", name, status=2).stderr
+    assert not Path("absent").exists()
     Path("saved").touch()
     Path("link").symlink_to("saved")
     assert farm.json("backup", "saved")["time"] < farm.json("backup", "link")["time"]
@@ -113,6 +118,56 @@ def test_a_backup_that_fails_leaves_the_earlier_one(farm):
     farm.chooser.start()
     assert "history.db" in farm.run("backup", "out/saved", status=1).stderr
     assert contents("out") == before
+
+
+def test_a_start_removes_what_a_killed_backup_or_restore_left(farm):
+    farm.chooser.kill()
+    folders = [state_of(farm.chooser) / name for name in ("backup.tmp", "restore.new")]
+    for folder in folders:
+        folder.mkdir()
+        (folder / "chooser.db").touch()
+    farm.chooser.start()
+    eventually(lambda: not any(folder.exists() for folder in folders))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_etcd", [False, pytest.param(True, marks=needs_etcd)])
+def test_a_restore_counts_a_later_job_and_names_the_holds_that_nobody_will_claim(cluster, has_etcd):
+    settings = {"counters": {"seat": 1, "other": 9}}
+    if has_etcd:
+        settings["etcd"] = {"endpoints": [Operator(cluster).url], "lease": 3}
+    chooser, client = cluster.start_chooser(settings), cluster.client()
+    cluster.start_reporter(socket.gethostname(), "cpus=64", fake=False)
+    client.best(use="seat", hold_key="stale", hold_time="1h")
+    client.best(use="other", hold_key="saved", hold_time="1h")
+    cluster.run("backup", "saved")
+    client.hold_release("stale")
+    hold(cluster, "plain")
+    client.best(use="other", hold_key="later", hold_time="1h")
+    try:
+        cluster.run("run", "--detach", "--use", "other", "--", *gated("detached"))
+        attached = cluster.spawn("run", "--use", "seat", "--", *gated("attached"))
+        detached, attached_id = started("detached")[0], started("attached")[0]
+        chooser.kill()
+        said = restore(cluster, chooser, "saved", "--replace").stdout.splitlines()
+        named = [line for line in said if line.startswith("  ")]
+        assert len(named) == 2 and all(": other=1" in line for line in named)
+        assert "hold later" in str(named) and f"job {detached}" in str(named)
+        chooser.start()
+        eventually(lambda: attached_id in cluster.run("ps", status=None).stdout)
+        client.hold_release("stale")
+        words = "best", "--use", "seat", "--hold-key", "z", "--hold-time", "1h"
+        assert "seat has 0 of 1" in cluster.run(*words, status=1).stderr
+    finally:
+        let_end("all")
+    assert "has ended" not in attached.communicate(timeout=PATIENCE)[1]
+
+
+def test_a_damaged_store_can_be_replaced():
+    settings = old_state()
+    Path("state/chooser.db").write_bytes(b"junk" * 999)
+    restoring.restore(settings, str(SAMPLE), may_replace=True)
+    assert execute("state/chooser.db", "SELECT 1 FROM records")
 
 
 def test_a_standby_is_backed_up_only_when_it_is_named_alone(cluster):
@@ -289,6 +344,7 @@ def test_a_backup_goes_from_sqlite_to_etcd_and_back_and_a_follower_gives_one_too
 
     second.kill()
     first.config.write_text("")
+    assert "uses-etcd" in cluster.run(*first.argv[1:], program="slchoosed", status=2).stderr
     restore(cluster, first, "from-etcd", "--replace")
     first.start()
     assert keys(cluster) == ["one", "two"]

@@ -2,14 +2,20 @@
 
 import shutil
 import threading
+import time
 from base64 import b64decode
 
 import msgpack
 import pytest
 
 import schedload
+from schedload._chooser.config import EtcdSettings
+from schedload._chooser.storage.etcd import Etcd
+from schedload._chooser.storage.etcd_compaction import Compactor
+from schedload._chooser.storage.etcd_store import EtcdStore
+from schedload._model.units import DAY
 from tests.chooser.test_etcd import QUOTA, keys, lead
-from tests.daemons import eventually
+from tests.daemons import eventually, free_port
 from tests.etcd import Operator, encoded, needs_etcd
 from tests.restoring import state_of
 from tests.stored.samples import execute, make_database
@@ -157,6 +163,37 @@ def test_a_standby_does_not_carry_its_own_store_but_waits_for_the_primarys(clust
     eventually(lambda: f"{paths[1]} is ignored" in standby.log)
 
 
+@pytest.mark.parametrize("has_file", [False, True])
+def test_no_chooser_that_has_used_etcd_starts_without_it_unasked(cluster, has_file):
+    cluster.add_standby_ports(1)
+    etcd = Operator(cluster)
+    if has_file:
+        leave_store(cluster)
+    leader, _ = lead(cluster, etcd)
+    follower = start(cluster, etcd)
+    eventually(lambda: "the leader is" in follower.log)
+    for chooser in follower, leader:
+        chooser.stop()
+        chooser.config.write_text("")
+        said = cluster.run(*chooser.argv[1:], program="slchoosed", status=2).stderr
+        mark = state_of(chooser) / "uses-etcd"
+        assert all(way in said for way in ("`etcd:`", "--restore", f"remove {mark}"))
+        assert not mark.with_name("chooser.db").exists()
+    mark.unlink()
+    leader.start()
+    assert keys(cluster.client()) == []
+
+
+def test_a_chooser_that_never_reached_etcd_goes_back_to_its_file(cluster):
+    leave_store(cluster)
+    chooser = cluster.start_chooser({"etcd": {"endpoints": [f"http://127.0.0.1:{free_port()}"]}})
+    eventually(lambda: "not the leader" in chooser.log)
+    chooser.stop()
+    chooser.config.write_text("")
+    chooser.start()
+    assert has_the_hold(cluster)
+
+
 def churn(cluster, count):
     """Take and release stored holds, from several clients at once."""
 
@@ -199,3 +236,47 @@ def test_a_shared_etcd_is_not_compacted_and_the_doctor_says_so_until_it_is(clust
     revision = etcd.call("kv/range", key=encoded("a"), revision=1)["header"]["revision"]
     etcd.call("kv/compaction", revision=revision)
     eventually(lambda: "etcd_uncompacted" not in findings(cluster))
+
+
+def compact(etcd):
+    etcd.waste(1)
+    etcd.waste(1)
+    revision = etcd.call("kv/range", key=encoded("a"))["header"]["revision"]
+    etcd.call("kv/compaction", revision=revision)
+
+
+def test_the_choosers_own_compaction_does_not_count_once_etcd_is_shared(cluster):
+    etcd = Operator(cluster)
+    chooser, _ = lead(cluster, etcd)
+    eventually(lambda: not etcd.post("kv/range", key=encoded("a"), revision=1).is_success)
+    etcd.waste(1)
+    eventually(lambda: "etcd_uncompacted" in findings(cluster))
+    chooser.stop()
+    chooser.start()
+    eventually(lambda: "nobody compacts etcd" in chooser.log)
+    compact(etcd)
+    eventually(lambda: "etcd_uncompacted" not in findings(cluster))
+
+
+@pytest.mark.parametrize("left", ["", "junk", "999 999 0"])
+async def test_a_day_with_no_compaction_is_noticed_across_terms(cluster, monkeypatch, left):
+    operator, now = Operator(cluster), time.time()
+    operator.call("kv/put", key=encoded("/schedload/compaction"), value=encoded(left))
+    etcd = Etcd(EtcdSettings([operator.url]))
+    monkeypatch.setattr(time, "time", lambda: now)
+    monkeypatch.setattr("schedload._chooser.storage.etcd_compaction._PATIENCE_SECONDS", 30)
+
+    async def warns_in_a_new_term():
+        store = EtcdStore(etcd, "term", print)
+        return bool(await Compactor(etcd, store, print, is_asked=False).why_not())
+
+    compact(operator)
+    async with etcd.http:
+        assert not await warns_in_a_new_term()
+        for is_compacted in True, False:
+            operator.waste(1)
+            if is_compacted:
+                compact(operator)
+                operator.waste(1)
+            now += DAY + 1
+            assert await warns_in_a_new_term() != is_compacted

@@ -136,7 +136,7 @@ def test_a_store_in_etcd_opens_whole_and_keeps_its_layout(cluster, release):
 
     found = etcd.call("kv/range", key=encoded("/schedload/"), range_end=encoded("/schedload0"))
     now = {b64decode(one["key"]).decode(): b64decode(one.get("value", "")) for one in found["kvs"]}
-    assert {key for key in now if "/records/" not in key} == {
+    assert {key for key in now if "/records/" not in key} - {"/schedload/compaction"} == {
         "/schedload/fence",
         "/schedload/leader",
     }

@@ -16,14 +16,13 @@ import trio
 from schedload._chooser import metering
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
+from schedload._chooser.state_dir import BEING_SAVED
 from schedload._chooser.storage.bounded_file import PROBLEMS, copy_snapshot
 from schedload._chooser.storage.sqlite import Packed, StoreCopy
 from schedload._model.backups import FILES, HISTORY, STORE, USAGE
 from schedload._model.errors import RefusedError, UsageError
 from schedload._wire import Message
 
-# The copies are made in this folder of the state directory.
-_FOLDER = "backup.tmp"
 _PART_BYTES = 128 * 1024
 
 
@@ -58,7 +57,7 @@ async def _copy(service: Service, folder: Path) -> None:
 
 async def _open_copies(service: Service, cleanups: ExitStack) -> dict[str, BinaryIO]:
     """The files have no names left, so that a slow client keeps no other backup waiting."""
-    folder = Path(service.settings.state_dir, _FOLDER)
+    folder = Path(service.settings.state_dir, BEING_SAVED)
     async with service.backing_up:
         try:
             shutil.rmtree(folder, ignore_errors=True)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 from functools import partial
+from pathlib import Path
 
 import trio
 
 from schedload._chooser.config import EtcdSettings
 from schedload._chooser.service import Service
+from schedload._chooser.state_dir import mark_uses_etcd
 from schedload._chooser.storage.carry_over import MustWait, OwnFile
 from schedload._chooser.storage.etcd import Etcd, text_of
 from schedload._chooser.storage.etcd_compaction import Compactor
@@ -58,8 +60,9 @@ class Candidate:
 
     async def _stand(self) -> None:
         """Lead if nobody does, or if this chooser has the store that the leader lacks."""
-        etcd = self._etcd
+        etcd, state = self._etcd, Path(self._service.settings.state_dir)
         if leader := await etcd.get("leader"):
+            mark_uses_etcd(state)
             reason = f"the leader is {text_of(leader)}"
             self._logged &= {reason}
             self._follow(reason, text_of(leader))
@@ -72,6 +75,7 @@ class Candidate:
         note = partial(self._service.note, code="store")
         async with take_term(etcd, self._address, seen, note) as term:
             if term:
+                mark_uses_etcd(state)
                 compactor = Compactor(etcd, term.store, note, is_asked=self._settings.compact)
                 term.nursery.start_soon(compactor.run)
                 if records is not None:

@@ -17,7 +17,7 @@ from schedload._model.addresses import format_address
 from schedload._model.backups import FORMAT_VERSION, MANIFEST
 from schedload._model.errors import Error, UnavailableError, UsageError, error_from_frame
 from schedload._model.units import format_size
-from schedload._system.files import sync_path
+from schedload._system.files import names_a_folder, sync_path
 
 
 def _may_replace(path: Path) -> bool:
@@ -91,6 +91,8 @@ async def backup(call: Call) -> None:
     try:
         if not _may_replace(path):
             raise UsageError(f"{name} exists and is not a backup; remove it, or name another file")
+        if names_a_folder(name):
+            raise UsageError(f"{name} names a folder; backup needs the name of a file to write")
         manifest = await _save(call.api, path)
     except ChooserUnreachable as failure:
         problem = f"the chooser did not answer ({failure}), so {name} was not written"
