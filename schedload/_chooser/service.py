@@ -138,6 +138,7 @@ class Service:
         self.in_history = []
         self.usage.sums.others.clear()  # The next leader counts the jobs in these from the store.
         self.farm.restore(saved, now)
+        self.farm.calendar.possible_jump = self.clock.possible_jump
         for reporter in self.reporters.values():
             old = reporter.host
             reporter.host = self.farm.join(

@@ -34,13 +34,17 @@ class Timekeeper:
     """The chooser's only source of the time of day."""
 
     def __init__(self, note: Callable[[str], None]) -> None:
-        self._clock = Clock(_read(), note)
+        self._note, self._clock = note, Clock(_read(), self._note_news)
         self._machine = socket.gethostname().lower().partition(".")[0]
         self._save_at = -math.inf
         # The offset of the time that the reporters have. None while this chooser does not lead.
         self._told: float | None = None
         # When this chooser took up a store that had no time to compare its own with.
         self._began_unchecked = -math.inf
+
+    def _note_news(self, text: str) -> None:
+        self._save_at = -math.inf  # The store must know of a doubt before the chooser next starts.
+        self._note(text)
 
     def wall(self) -> float:
         return self._clock.wall(uptime())
@@ -57,6 +61,10 @@ class Timekeeper:
     def problem(self) -> str | None:
         return self._clock.problem
 
+    @property
+    def possible_jump(self) -> float:
+        return self._clock.possible_jump
+
     def ahead(self, reporter: Reporter) -> float:
         """Seconds by which a host's clock is ahead of the farm's time."""
         its_time = reporter.clock.time()
@@ -67,9 +75,8 @@ class Timekeeper:
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         """Call this with a store's records, before a farm is made from them."""
-        hosts = (key.removeprefix("host/") for key in saved if key.startswith("host/"))
         record = read_clock(saved)
-        self._clock.resume(record, _read(), is_alone=not any(map(self._is_elsewhere, hosts)))
+        self._clock.resume(record, _read())
         self._began_unchecked = -math.inf if record else self.wall()
         self._save_at = -math.inf
 
@@ -96,7 +103,7 @@ class Timekeeper:
     ) -> Work[None]:
         """Give the time to the farm; and in a leader, to the store and the reporters."""
         reading = _read()
-        missed = self._clock.check(
+        jump = self._clock.check(
             reading, partial(self._witnesses, reporters, farm.membership.awaited)
         )
         told, offset = self._told, self._clock.wall(0)
@@ -106,8 +113,9 @@ class Timekeeper:
         if is_leading and (has_moved or reading.uptime >= self._save_at):
             self._save_at = reading.uptime + _SAVE_SECONDS
             farm.effects.changes[CLOCK] = self._clock.record()
+        farm.calendar.possible_jump = self.possible_jump
         farm.ageing_lag = self.wall() - self.aged()
-        yield from farm.set_wall_offset(self.offset(), trio.current_time(), missed)
+        yield from farm.set_wall_offset(self.offset(), trio.current_time(), jump)
         for reporter in list(reporters.values()) if is_leading and has_moved else ():
             if reporter.can_administer and reporter.clock.time() is not None:
                 reporter.post({"op": "pong", "time": self.time_for(reporter)})

@@ -2,11 +2,12 @@
 
 Bookings, logins and the history all end by this time, and what has ended cannot be brought back.
 So after a jump the farm goes on counting from where it was, until there is reason to believe the
-new time. To a chooser that starts, the time since it last ran is such a jump.
+new time. A chooser that starts believes at once any likely time since it last ran.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from statistics import median_low
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from schedload._model.units import DAY, MINUTE, format_duration
 TOLERANCE = 2 * MINUTE
 # A jump is believed once it has lasted this long, unless the hosts contradict it.
 PATIENCE = 5 * MINUTE
-# A chooser that has no other machine to ask believes at once that it was off for up to this long.
+# A chooser believes at once that it was off for up to this long.
 _LIKELY_ABSENCE = 45 * DAY
 # After a jump forwards, old records age this many times faster until they have caught up.
 _CATCH_UP_RATE = 24
@@ -46,6 +47,18 @@ class Witnesses(NamedTuple):
         return (middle, count) if 2 * count > len(self.times) + self.absent else None
 
 
+class Jump(NamedTuple):
+    """A move of the farm's time that is more than a small correction."""
+
+    seconds: float
+    # Whether the chooser has learnt that it was off for that much longer.
+    was_off: bool = False
+
+
+def _agree(one: float, other: float) -> bool:
+    return abs(one - other) <= TOLERANCE
+
+
 def by_how_much(ahead: float) -> str:
     return f"{format_duration(round(abs(ahead)))} {'ahead' if ahead > 0 else 'behind'}"
 
@@ -62,8 +75,10 @@ class Clock:
         # The uptime at which the system's clock last jumped, or the chooser started.
         self._steady_since = reading.uptime
         self._is_in_doubt = False
-        # Whether the time is still counted from when the chooser last ran.
-        self._is_resumed = False
+        # Whether several hosts have contradicted the system's clock since then.
+        self._is_outvoted = False
+        # When the chooser last ran, until it is settled how long it was off. Then infinite.
+        self._last_ran = math.inf
 
     def wall(self, uptime: float) -> float:
         return uptime + self._offset
@@ -73,81 +88,107 @@ class Clock:
         return self.wall(uptime) - self._lag if self._is_checked else 0
 
     def record(self) -> dict[str, float]:
-        return {"time": self.wall(self._last.uptime), "lag": self._lag, "lag_ends": self._lag_ends}
+        time, lag = self.wall(self._last.uptime), self._lag
+        return {"time": time, "lag": lag, "lag_ends": self._lag_ends, "doubted": self._is_in_doubt}
+
+    @property
+    def _gap(self) -> float:
+        return self._last.system - self.wall(self._last.uptime)
+
+    @property
+    def possible_jump(self) -> float:
+        """The seconds by which the farm's time may be about to move. 0 if it is sure."""
+        return self._gap if self._is_in_doubt and not self._is_outvoted else 0
 
     @property
     def problem(self) -> str | None:
         if not self._is_in_doubt:
             return None
-        gap = self._last.system - self.wall(self._last.uptime)
-        own = "the time when it last ran" if self._is_resumed else "the farm's time"
+        own = "the time when it last ran" if self._last_ran < math.inf else "the farm's time"
         return (
-            f"the chooser's clock is {by_how_much(gap)}, compared with {own}; it keeps to that"
-            f" time until the hosts' clocks confirm the new one, or for {format_duration(PATIENCE)}"
-            " if they do not contradict it"
+            f"the chooser's clock is {by_how_much(self._gap)}, compared with {own}; it keeps to"
+            " that time until the hosts' clocks confirm the new one, or for"
+            f" {format_duration(PATIENCE)} if they do not contradict it"
         )
 
-    def resume(self, record: dict[str, float] | None, reading: Reading, *, is_alone: bool) -> None:
-        """Go on from a store's `record`. `is_alone` says that the store has no other machine."""
+    def _is_likely(self, time: float) -> bool:
+        return self._last_ran - TOLERANCE <= time < self._last_ran + _LIKELY_ABSENCE
+
+    def resume(self, record: dict[str, float] | None, reading: Reading) -> None:
+        """Go on from a store's `record`."""
         was_checked, self._is_checked = self._is_checked, True
         if was_checked or not record:
             return
         self._last, self._steady_since = reading, reading.uptime
         self._lag, self._lag_ends = record["lag"], record["lag_ends"]
-        self._offset = record["time"] - reading.uptime
-        gap = reading.system - record["time"]
-        if abs(gap) <= TOLERANCE or (is_alone and 0 < gap < _LIKELY_ABSENCE):
+        self._offset, self._last_ran = record["time"] - reading.uptime, record["time"]
+        if _agree(reading.system, self._last_ran):
+            self._believe("")
+        elif self._is_likely(reading.system) and not record.get("doubted"):
             self._move_to(reading.system)
         else:
-            self._is_resumed = True
             self._doubt()
 
-    def check(self, reading: Reading, ask: Callable[[], Witnesses]) -> float:
-        """Call this often. It returns how long the chooser has just learnt that it was off."""
+    def check(self, reading: Reading, ask: Callable[[], Witnesses]) -> Jump | None:
+        """Call this often. It returns the jump that the farm's time has just made."""
         last, self._last = self._last, reading
         passed = reading.uptime - last.uptime
-        before, was_resumed = self.wall(reading.uptime), self._is_resumed
+        before, was_resumed = self.wall(reading.uptime), self._last_ran < math.inf
         self._lag = (
             max(0, self._lag - passed * (_CATCH_UP_RATE - 1)) if before < self._lag_ends else 0
         )
-        has_jumped = abs(reading.system - last.system - passed) > TOLERANCE
+        has_jumped = not _agree(reading.system, last.system + passed)
         if has_jumped:
-            self._steady_since = reading.uptime
-        if abs(reading.system - before) <= TOLERANCE:
-            self._believe("the chooser's clock agrees with the farm's time again")
+            self._steady_since, self._is_outvoted = reading.uptime, False
+        if _agree(reading.system, before):
+            self._move_to(reading.system)
+            if self._is_in_doubt:
+                self._believe("the chooser's clock agrees with the farm's time again")
+        elif has_jumped and reading.system < last.system and self._is_likely(reading.system):
+            self._is_in_doubt = True
+            self._believe(f"{self._moved}, since that was put back soon after the start")
         elif has_jumped or not self._is_in_doubt:
             self._doubt()
-        if self._is_in_doubt or not self._is_checked:
+        if self._is_in_doubt or was_resumed or not self._is_checked:
             self._weigh(ask())
-        return max(0, self.wall(reading.uptime) - before) if was_resumed else 0
+        after = self.wall(reading.uptime)
+        return None if _agree(after, before) else Jump(after - before, was_resumed)
+
+    @property
+    def _moved(self) -> str:
+        return f"the farm's time has moved {by_how_much(self._gap)}, to the chooser's clock"
 
     def _weigh(self, witnesses: Witnesses) -> None:
         uptime, system = self._last
-        wall = self.wall(uptime)
-        theirs, count = witnesses.majority() or (wall, 0)
-        # After a stop any later time is possible, and the earlier of two ends fewer things.
-        is_safer = self._is_resumed and wall < system < theirs
-        moved = f"the farm's time has moved {by_how_much(system - wall)}, to the chooser's clock"
-        if count and abs(theirs - system) <= TOLERANCE:
+        theirs, count = witnesses.majority() or (system, 0)
+        if count and _agree(theirs, system):
             self._is_checked = True
-            self._believe(f"{moved}, since the hosts' clocks agree with that")
-        elif self._is_resumed and wall < theirs and not is_safer:
-            self._is_resumed = False
+            self._believe(f"{self._moved}, since the hosts' clocks agree with that")
+            return
+        # After a stop any later time is possible, and the earlier of two ends fewer things.
+        earliest = self._last_ran - TOLERANCE
+        is_safer = earliest <= theirs and not earliest <= system < theirs
+        if is_safer and count >= (1 if self._is_in_doubt else 2):
+            self._last_ran = math.inf
             self._move_to(theirs)
             self._note("the farm's time is taken from the hosts, which contradict the chooser")
-        elif uptime >= self._steady_since + PATIENCE and (count < 2 or is_safer):
+            self._doubt()
+        if count >= 2 and self._last_ran == math.inf:
+            self._is_outvoted = True
+        if uptime >= self._steady_since + PATIENCE and not self._is_outvoted:
             self._is_checked = True
-            self._believe(f"{moved}, since that has been steady for {format_duration(PATIENCE)}")
+            why = f"since that has been steady for {format_duration(PATIENCE)}"
+            self._believe(f"{self._moved}, {why}")
 
     def _doubt(self) -> None:
         self._is_in_doubt = True
         self._note(str(self.problem))
 
     def _believe(self, why: str) -> None:
-        was_in_doubt, self._is_in_doubt, self._is_resumed = self._is_in_doubt, False, False
-        self._move_to(self._last.system)
-        if was_in_doubt:
+        if self._is_in_doubt:
             self._note(why)
+        self._is_in_doubt, self._is_outvoted, self._last_ran = False, False, math.inf
+        self._move_to(self._last.system)
 
     def _move_to(self, time: float) -> None:
         jump = time - self.wall(self._last.uptime)

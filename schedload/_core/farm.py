@@ -10,7 +10,7 @@ from typing import Any
 
 from schedload._core.bookings.booking import Booking
 from schedload._core.bookings.desk import Desk
-from schedload._core.clock import TOLERANCE
+from schedload._core.clock import TOLERANCE, Jump
 from schedload._core.features.metering.meter import Meter
 from schedload._core.features.metering.sums import Sums
 from schedload._core.features.shares import HOLD_LIMIT
@@ -114,6 +114,9 @@ class Farm(FarmState):
         effects.changes.clear()
         jobs = [read_job(record) for record in stored["job"].values()]
         finish(self._jobs.restore(jobs, now, is_whole=not skipped(saved, stored, "job")))
+        for record in stored["clock"].values():
+            if self.wall(now) - record["time"] > TOLERANCE:
+                self.calendar.keep_passed(record["time"], now)
         finish(self.calendar.tick(now))
         if saved:
             self.restarted_at, self.queue_service.is_paused = now, True
@@ -392,18 +395,20 @@ class Farm(FarmState):
         self.membership.discount_stall(stall, now)
         self.owners.discount_stall(stall, now)
 
-    def set_wall_offset(self, offset: float, now: float = 0, missed: float = 0) -> Work[None]:
+    def set_wall_offset(
+        self, offset: float, now: float = 0, jump: Jump | None = None
+    ) -> Work[None]:
         """Stored holds carry times of day, so they are written again when the clock steps.
 
-        `missed` seconds of the step went by before this chooser started, and count against the
-        holds that it restored.
+        Time that went by before this chooser started counts against the holds that it restored.
         """
         self.effects.wall_offset, step = offset, offset - self._stored_offset
         if abs(step) <= _CLOCK_STEP_SECONDS:
             return
         self._stored_offset = offset
-        if missed or step < -TOLERANCE:
-            self.calendar.note_jump(step, now, was_behind=bool(missed))
+        if jump:
+            self.calendar.note_jump(jump.seconds, now)
+        missed = max(0, jump.seconds) if jump and jump.was_off else 0
         for hold in [hold for hold in self.ledger if hold.stored]:
             if hold in self.ledger:
                 if hold.granted_at <= self._restored_at:

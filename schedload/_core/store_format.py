@@ -92,6 +92,13 @@ _BOOKING = {
     "user": str,
     "text": str,
     "id": str,
+    # A jump of the farm's time has started or ended it. It is kept in case the time comes back.
+    "passed": IfPresent(bool),
+}
+_CLOCK = {
+    "time": float,
+    **dict.fromkeys(("lag", "lag_ends"), OrElse(float, 0)),
+    "doubted": IfPresent(bool),
 }
 
 _LOG = {"path": bytes, "inode": str, "offset": int}
@@ -220,7 +227,7 @@ _METERING = {"serial": int, "app": str, "gpus": float, "since": float, "granted_
 # A record's key is its kind, a slash and its name.
 KINDS: dict[str, Shape] = {
     # When a chooser last ran; and the seconds by which old records have yet to age, until when.
-    "clock": {"time": float, **dict.fromkeys(("lag", "lag_ends"), OrElse(float, 0))},
+    "clock": _CLOCK,
     "host": _HOST,
     "reporter": _REPORTER,
     "login": _LOGIN,

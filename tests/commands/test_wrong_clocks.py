@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from schedload import NoHostError
 from schedload._model.units import DAY, HOUR
 from tests.daemons import eventually
 
@@ -47,6 +48,16 @@ class Lab:
         for daemon in daemons:
             clock.give_to(daemon)
         self.await_hosts()
+        return clock
+
+    def be_off(self, seconds, *names):
+        """Stop everything for so long. The chooser and these hosts come back, with right clocks."""
+        for daemon in self.chooser, *self.reporters.values():
+            daemon.stop()
+        clock = WrongClock(self.cluster.folder / "later", seconds)
+        for daemon in self.chooser, *map(self.reporters.get, names):
+            clock.give_to(daemon)
+        self.cluster.await_hosts(*names)
         return clock
 
     def await_hosts(self):
@@ -117,17 +128,73 @@ def test_a_choosers_wrong_clock_loses_nothing_while_it_runs_or_when_it_starts(la
     assert kept() == before and "agrees with the farm's time again" in lab.chooser.log
 
 
-def test_a_farm_that_was_off_for_a_month_goes_on_by_itself(lab):
+@pytest.mark.parametrize("days", [30, 90])
+def test_a_farm_that_was_off_for_long_goes_on_by_itself(lab, days):
     fill(lab)
-    later = lab.client.reserve("b", start="+40d", duration="1h")
-    lab.chooser.stop()
-    clock = WrongClock(lab.cluster.folder / "clock", 30 * DAY)
-    for daemon in *lab.reporters.values(), lab.chooser:
-        clock.give_to(daemon)
+    later = lab.client.reserve("b", start="+100d", duration="1h")
+    lab.be_off(days * DAY, "a", "b")
     eventually(lambda: lab.client.reservations() == later and not lab.client.holds())
     eventually(lambda: lab.open_hosts() == {"a", "b"})
     assert not lab.clock_problems()
-    assert "since the hosts' clocks agree" in lab.chooser.log and "was over" in lab.chooser.log
+    assert "was over" in lab.chooser.log
+
+
+@pytest.mark.parametrize("off_for", [180, DAY, 90 * DAY])
+def test_a_booking_that_came_due_in_a_stop_closes_its_host_though_another_is_down(lab, off_for):
+    lab.client.reserve("a", start=time.time() + off_for - 60, duration="1h")
+    lab.be_off(off_for, "a")
+    assert not lab.client.best_or_none(host="a", hold_time=0)
+
+
+def test_bookings_are_dated_rightly_after_a_stop_before_any_host_is_back(lab):
+    env, began = lab.be_off(DAY).env, time.time() + DAY
+    (drain,) = lab.cluster.json("drain", "--host", "a", "--until", "+1h", env=env)
+    (later,) = lab.cluster.json("reserve", "--host", "b", "--from", "+2h", "--for", "1h", env=env)
+    for moment, hours in (drain["until"], 1), (later["from"], 2):
+        assert began - 1 <= moment - hours * HOUR <= time.time() + DAY
+    assert not lab.clock_problems()
+
+
+def test_in_doubt_a_length_is_kept_and_a_date_is_refused(lab):
+    clock = lab.be_off(90 * DAY)
+    with pytest.raises(NoHostError, match=r"^not now") as refusal:
+        lab.client.drain("a", until="+1h")
+    assert refusal.value.cause == "clock_in_doubt"
+    lab.client.drain("a", duration="2h")
+    for reporter in lab.reporters.values():
+        clock.give_to(reporter)
+    eventually(lambda: not lab.clock_problems())
+    (drain,) = lab.client.reservations()
+    assert HOUR < drain["until"] - 90 * DAY - time.time() <= 2 * HOUR
+
+
+def test_a_lone_hosts_wrong_clock_does_not_date_bookings_after_a_stop(cluster):
+    chooser, reporter = cluster.start_chooser(), cluster.start_reporter("a", "reservable=1")
+    chooser.stop()
+    WrongClock(cluster.folder / "host", DAY - 3 * HOUR).give_to(reporter)
+    WrongClock(cluster.folder / "chooser", DAY).give_to(chooser)
+    cluster.await_hosts("a")
+    client, began = cluster.client(), time.time()
+    for made in client.reserve("a", duration="1h") + client.drain("a", duration="1h"):
+        assert began - 1 <= made["until"] - DAY - HOUR <= time.time()
+
+
+@pytest.mark.parametrize("error", [3 * HOUR, 30 * DAY])
+def test_a_start_with_a_wrong_clock_that_seems_likely_loses_no_booking(lab, error):
+    client = lab.client
+    client.reserve("a", duration="1h")
+    client.drain("a", start="+1h", duration="1h")
+    client.reserve("b", start="+1h", duration="9h")
+    made = client.reservations()
+    clock = lab.be_off(error)
+    assert client.reservations() != made
+    for reporter in lab.reporters.values():
+        reporter.start()
+    eventually(lambda: client.reservations() == made)
+    assert lab.open_hosts() == {"b"}
+    clock.set(0)
+    eventually(lambda: not lab.clock_problems())
+    assert client.reservations() == made
 
 
 def test_a_new_chooser_with_a_wrong_clock_ends_no_reservation_and_is_put_right(lab):

@@ -120,8 +120,10 @@ class Driver:
 
     def book(self, name, user, kind="reserved", **terms):
         """The booking, or the overlap that refused it."""
-        found = self.farm.calendar.fit(self.terms(user, kind, **terms), name, self.now)
+        asked = self.terms(user, kind, **terms)
+        found = self.farm.calendar.fit(asked, name, self.now)
         if isinstance(found, Booking):
+            self.farm.calendar.note_terms(found, asked, self.now)
             self.farm.book(found, self.now)
             self.settle()
         return found

@@ -92,6 +92,11 @@ class Terms(NamedTuple):
     def has_end(self) -> bool:
         return self.until is not None or self.duration is not None
 
+    @property
+    def is_dated(self) -> bool:
+        """Whether it names a time of day, and not only a length."""
+        return self.start is not None or self.until is not None
+
     def on(self, key: str, wall: float) -> Booking:
         begins = wall if self.start is None else self.start
         end = self.until or round(begins + (self.duration or self.longest), 3)

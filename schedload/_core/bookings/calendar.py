@@ -18,7 +18,7 @@ from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.table import HostTable
 from schedload._core.nested import remove_from
 from schedload._core.timers import Timers
-from schedload._core.work import Pace, Work
+from schedload._core.work import Pace, Work, finish
 from schedload._model.errors import RefusedError
 from schedload._model.fields import CLOSURES, DRAINED, RESERVED, Fields, reopened
 from schedload._model.sentences import sentence
@@ -36,6 +36,10 @@ _PENDING_KINDS = {RESERVED: "reserve", DRAINED: "drain"}
 
 def _store_key(booking: Booking) -> str:
     return f"booking/{booking.key}/{booking.start}/{booking.id}"
+
+
+def _passed_key(booking: Booking) -> str:
+    return f"booking/{booking.key}/passed/{booking.kind}/{booking.id}"
 
 
 def _record(booking: Booking) -> dict[str, Any]:
@@ -88,8 +92,12 @@ class Calendar:
         self._pending_ends: Timers[tuple[str, str]] = Timers()
         # Reservations that a reporter is being asked for. Meanwhile nobody else gets the host.
         self._asked: dict[str, Booking] = {}
-        # By kind and key, the id of the last booking that started when it was made.
-        self._made_at_once: dict[tuple[str, str], str] = {}
+        # By kind and key, the id of the last one made to start at once, if it was given no date.
+        self._undated: dict[tuple[str, str], str | None] = {}
+        # Those that the last stop or jump forwards started or ended. The time may come back.
+        self._passed: list[Booking] = []
+        # While the time is in doubt, the seconds by which it may be about to move.
+        self.possible_jump: float = 0
 
     def wall(self, now: float) -> float:
         return now + self._effects.wall_offset
@@ -169,7 +177,7 @@ class Calendar:
 
     def restore(self, stored: dict[str, dict[str, Any]], now: float) -> None:
         for record in stored["booking"].values():
-            self._enter(_read_booking(record))
+            (self._passed.append if record.get("passed") else self._enter)(_read_booking(record))
         for kind, stored_as in _PENDING_KINDS.items():
             for key, fields in stored[stored_as].items():
                 self.set_pending(kind, key, fields, now)
@@ -177,7 +185,6 @@ class Calendar:
     def add(self, booking: Booking, now: float) -> None:
         """Add the booking that `fit()` returned."""
         if booking.start <= self.wall(now):
-            self._made_at_once[booking.kind, booking.key] = booking.id
             self.set_pending(booking.kind, booking.key, booking.fields(), now)
             return
         is_limited = booking.kind == RESERVED  # So that users cannot crowd out maintenance.
@@ -185,6 +192,14 @@ class Calendar:
             raise RefusedError(f"the farm may have {MAX_BOOKINGS:,} bookings")
         if is_limited and len(self.by_host.get(booking.key, ())) >= MAX_ON_A_HOST:
             raise RefusedError(f"a host may have {MAX_ON_A_HOST:,} bookings")
+        self._store(booking)
+
+    def note_terms(self, booking: Booking, terms: Terms, now: float) -> None:
+        """Call this before making a booking, so that one with no date can keep its length."""
+        if booking.start <= self.wall(now):
+            self._undated[booking.kind, booking.key] = None if terms.is_dated else booking.id
+
+    def _store(self, booking: Booking) -> None:
         self._enter(booking)
         self._effects.changes[_store_key(booking)] = _record(booking)
         self._effects.durable = True
@@ -261,10 +276,7 @@ class Calendar:
 
     def set_asked(self, booking: Booking, now: float, *, is_asked: bool) -> None:
         if is_asked:
-            self._asked[booking.key], self._made_at_once[RESERVED, booking.key] = (
-                booking,
-                booking.id,
-            )
+            self._asked[booking.key] = booking
         elif self._asked.get(booking.key) is booking:
             del self._asked[booking.key]
         self._set_overlay(booking.key, now)
@@ -313,21 +325,64 @@ class Calendar:
         for _ in self._reserved_ends.due(wall):  # The fields of a host that is down do not change.
             self._changes.announce(RESERVATIONS)
 
-    def note_jump(self, seconds: float, now: float, *, was_behind: bool) -> None:
-        """Keep the length of each present booking that is known to be dated by a wrong time.
-
-        `was_behind` says that the time has been too early ever since this chooser started.
-        """
-        made, self._made_at_once = self._made_at_once, {}
-        for key in list(self._table.names):
+    def _in_force_at(self, wall: float) -> list[Booking]:
+        """Each has the start that its host's fields give, even if that is later."""
+        found = []
+        for key in self._table.names:
             fields = self._membership.closure_fields(key)
-            for old in filter(None, [in_force(fields, kind, key, 0) for kind in CLOSURES]):
-                start = fields.get(f"{old.kind}_at", 0)
-                is_new = made.get((old.kind, key)) == old.id
-                if (was_behind and is_new) or (seconds < 0 and start > self.wall(now) + TOLERANCE):
-                    moved = old._replace(start=start + seconds, end=old.end + seconds)
-                    self.set_pending(old.kind, key, moved.fields(), now)
-                    self._effects.hand_overs.append(key)
+            for one in filter(None, (in_force(fields, kind, key, wall) for kind in CLOSURES)):
+                found.append(one._replace(start=fields.get(f"{one.kind}_at", 0)))
+        return found
+
+    def _hand_over(self, booking: Booking, fields: Fields, now: float) -> None:
+        self.set_pending(booking.kind, booking.key, fields, now)
+        self._effects.hand_overs.append(booking.key)
+
+    def note_jump(self, seconds: float, now: float) -> None:
+        """The farm's time has just moved. What was dated by the wrong time keeps its length."""
+        wall = self.wall(now)
+        before = wall - seconds
+        if seconds < 0:
+            self._bring_back(before, now)
+        for old in self._in_force_at(before):
+            is_undated = self._undated.get((old.kind, old.key)) == old.id
+            if is_undated or old.start > wall + TOLERANCE:
+                moved = old._replace(start=old.start + seconds, end=old.end + seconds)
+                self._hand_over(old, moved.fields(), now)
+        if seconds > 0:
+            self.keep_passed(before, now)
+        finish(self.tick(now))
+
+    def keep_passed(self, before: float, now: float) -> None:
+        """Keep the bookings that are about to start or end because it is no longer `before`."""
+        wall = self.wall(now)
+        ended = [one for one in self._in_force_at(before) if one.end <= wall]
+        self._set_passed([*ended, *takewhile(lambda one: one.start <= wall, self.upcoming)])
+
+    def _set_passed(self, bookings: list[Booking]) -> None:
+        changes = self._effects.changes
+        changes |= dict.fromkeys(map(_passed_key, self._passed))
+        changes |= {_passed_key(one): _record(one) | {"passed": True} for one in bookings}
+        self._passed = bookings
+
+    def _bring_back(self, before: float, now: float) -> None:
+        """The time has come back from `before`, so book again what it started or ended too soon."""
+        wall, passed = self.wall(now), self._passed
+        self._set_passed([one for one in passed if one.end <= wall])
+        for one in passed:
+            if one.end <= wall or one.key not in self._table.names:
+                continue
+            present = self.present(one.kind, one.key, now)
+            if not (present and present.id == one.id):
+                is_due_back = one.end <= before  # Otherwise someone has ended it.
+            elif is_due_back := one.start > wall:
+                self._hand_over(one, reopened(one.kind), now)
+            if is_due_back:
+                self._store(one)
+                text = sentence(in_words(one), " stands again, since the time has come back")
+                name = self._table.name_of(one.key)
+                self._effects.note("clock", sentence(f"on {name}, ", text))
+                self._note("book", one.key, None, text)
 
     def start_adjoining(self, key: str, end: float, now: float) -> None:
         """A reporter has just ended a booking. Leave no gap before one that adjoins."""

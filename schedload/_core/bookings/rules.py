@@ -23,7 +23,7 @@ from schedload._core.placement.rule import BOOKED_SOON, NORMAL, Rule
 from schedload._core.policy import Policy
 from schedload._core.request import Part, Query, Request, Selection, Unbooked
 from schedload._core.work import Work
-from schedload._model.fields import DRAINED
+from schedload._model.fields import DRAINED, RESERVED
 from schedload._model.units import HOUR, MINUTE, format_duration
 
 # A booking is near from an hour before its start. That limit moves in steps of 5 minutes, so
@@ -133,7 +133,28 @@ class BookingRules:
             is_unknown = not self._length(request, now)
             if is_unknown and (unbooked := self._to_keep_off(user, None, selection, now)):
                 rules.append(self._avoiding(unbooked))
+        if self._calendar.possible_jump > 0 and attempt.horizon is not EMPTY:
+            rules.append(self._unbooked_after_jump(attempt, part.query.selection))
         return rules
+
+    def _unbooked_after_jump(self, attempt: Attempt, selection: Selection) -> Rule:
+        """While the time is in doubt, keep work off a host that is booked by the later time too."""
+        start = self._calendar.wall(attempt.now) + self._calendar.possible_jump
+        end = start + (self._length(attempt.request, attempt.now) or 0)
+        is_allowed = {DRAINED: selection.allow_drained, RESERVED: selection.allow_reserved}
+
+        def first(host: HostState) -> Booking | None:
+            bookings = self._calendar.by_host.get(host.key, ())
+            closing = (one for one in bookings if not is_allowed[one.kind])
+            return next((one for one in closing if one.start <= end and one.end > start), None)
+
+        return Rule(
+            "no booking by the chooser's clock, which is in doubt",
+            lambda host: not first(host),
+            lambda host: _describe(booking) if (booking := first(host)) else "it had one",
+            cost=3,
+            is_temporary=True,
+        )
 
     def _make_avoiding(self, unbooked: Unbooked) -> Rule:
         first = self._first_in_the_way(unbooked)

@@ -10,7 +10,7 @@ from typing import Any
 from schedload._core.bookings.booking import Terms
 from schedload._core.request import Caller
 from schedload._core.state import FarmState
-from schedload._model.errors import RefusedError, UsageError
+from schedload._model.errors import NoHostError, RefusedError, UsageError
 from schedload._model.sentences import sentence
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import DAY, format_duration
@@ -43,6 +43,12 @@ def read_terms(
     begins = start or wall
     if until and duration:
         raise UsageError("give only one of an end and a duration")
+    if (start or until) and farm.calendar.possible_jump:
+        raise NoHostError(
+            "not now: the chooser is not sure of the time, as `rschedule status` explains; try"
+            " again in a few minutes, or give only a duration",
+            cause="clock_in_doubt",
+        )
     if max(begins, until or 0) > wall + _FURTHEST_YEARS * 366 * DAY:
         raise UsageError(f"a booking may be at most {_FURTHEST_YEARS} years ahead")
     if begins < wall - _LATE_SECONDS:
