@@ -24,6 +24,7 @@ from schedload._chooser.storage.sqlite import SqliteStore, StoreCopy
 from schedload._model.errors import UsageError, first_in
 from schedload._system.files import ids_of
 from tests.accounts import OTHER, needs_root
+from tests.agent.waiting import has_ended
 from tests.daemons import PATIENCE, eventually
 from tests.etcd import Operator, needs_etcd
 from tests.history_rows import ended_job
@@ -147,7 +148,7 @@ def test_a_restore_counts_a_later_job_and_names_the_holds_that_nobody_will_claim
     try:
         cluster.run("run", "--detach", "--use", "other", "--", *gated("detached"))
         attached = cluster.spawn("run", "--use", "seat", "--", *gated("attached"))
-        detached, attached_id = started("detached")[0], started("attached")[0]
+        (detached, _, runner), attached_id = started("detached"), started("attached")[0]
         chooser.kill()
         said = restore(cluster, chooser, "saved", "--replace").stdout.splitlines()
         named = [line for line in said if line.startswith("  ")]
@@ -161,6 +162,8 @@ def test_a_restore_counts_a_later_job_and_names_the_holds_that_nobody_will_claim
     finally:
         let_end("all")
     assert "has ended" not in attached.communicate(timeout=PATIENCE)[1]
+    # It would otherwise wait a day for its reporter.
+    eventually(lambda: has_ended(runner))
 
 
 def test_a_damaged_store_can_be_replaced():
