@@ -146,6 +146,12 @@ def test_a_clock_that_is_put_back_soon_after_a_start_is_believed_at_once(wrong):
     assert (it.error, it.clock.problem) == (0, None)
 
 
+def test_one_host_gives_the_time_to_a_chooser_that_starts_in_doubt_but_does_not_make_it_sure():
+    it = Machine(0)
+    it.restart(off_for=DAY, wrong=YEARS)
+    assert (it.run(1), it.error, it.clock.possible_jump) == (DAY, 0, YEARS)
+
+
 def test_a_chooser_that_stopped_in_doubt_starts_in_doubt():
     it = Machine()
     it.wrong = 3 * HOUR
