@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import os
 import stat
@@ -19,7 +18,7 @@ from schedload._model.errors import RefusedError, UsageError
 from schedload._model.stored import IfPresent, MapOf, read_json_file
 from schedload._setup import token_merge
 from schedload._setup.roles import UNIT_DIR, File
-from schedload._system.files import PRIVATE, PUBLIC, ids_of, replace_file
+from schedload._system.files import PRIVATE, PUBLIC, ids_of, replace_file, unused_bak_path
 from schedload._system.program import complain
 
 # The hashes of what slsetup last wrote. They tell an edited file from one that is only old.
@@ -143,8 +142,7 @@ class Installer:
             lost = "" if wanted == recorded else ", so the new one is NOT installed"
             self.steps.append(Step(f"keep {target}{was}{lost}; --replace overwrites it"))
             return False
-        copies = (Path(f"{target}.{number}.bak") for number in itertools.count(1))
-        copy = next(itertools.filterfalse(os.path.lexists, copies))
+        copy = unused_bak_path(target)
         text = f"replace {target}{was}, keeping a copy as {copy}"
         self._plan(target, text, partial(self._replace, file, target, copy))
         return True

@@ -54,6 +54,12 @@ def sync_path(path: Path | str) -> None:
         os.close(descriptor)
 
 
+def unused_bak_path(path: Path) -> Path:
+    """Where to keep a copy of a file that is about to be replaced."""
+    copies = (Path(f"{path}.{number}.bak") for number in itertools.count(1))
+    return next(itertools.filterfalse(os.path.lexists, copies))
+
+
 def unused_path(path: Path) -> Path:
     """The path itself, or if that exists, the same with a number."""
     numbered = (path.with_name(f"{path.name}.{number}") for number in itertools.count(2))

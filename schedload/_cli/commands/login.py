@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import shlex
 import subprocess
@@ -22,7 +21,7 @@ from schedload._model.addresses import format_address
 from schedload._model.errors import AuthError, Error, RefusedError, UnavailableError, UsageError
 from schedload._model.text import printable
 from schedload._model.tokens import digest_of, kind_of, new_secret
-from schedload._system.files import PRIVATE, replace_file
+from schedload._system.files import PRIVATE, replace_file, unused_bak_path
 from schedload._system.program import complain
 from schedload._system.ssh.options import ssh_argv
 
@@ -101,8 +100,7 @@ def _save(path: Path, data: bytes, *, keeps_a_copy: bool) -> None:
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if keeps_a_copy:
-            copies = (Path(f"{path}.{number}.bak") for number in itertools.count(1))
-            copy = next(itertools.filterfalse(os.path.lexists, copies))
+            copy = unused_bak_path(path)
             replace_file(copy, path.read_bytes(), mode=PRIVATE)
             complain("rschedule", f"the earlier {path.name} is kept as {copy}")
         replace_file(path, data, mode=PRIVATE)
