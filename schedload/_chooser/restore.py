@@ -35,7 +35,14 @@ from schedload._chooser.storage.usage_file import UsageFile
 from schedload._core.store_format import ABOUT, read_store, unpack
 from schedload._core.store_format import FORMAT_VERSION as STORE_VERSION
 from schedload._model.backups import FILES, FORMAT_VERSION, HISTORY, MANIFEST, STORE, USAGE
-from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError, first_in
+from schedload._model.errors import (
+    Error,
+    RefusedError,
+    UnavailableError,
+    UsageError,
+    first_in,
+    reason_of,
+)
 from schedload._model.stored import version_of
 from schedload._model.text import printable
 from schedload._system.files import PRIVATE, sync_path, unused_path
@@ -277,7 +284,7 @@ def restore(settings: Settings, backup: str, *, may_replace: bool) -> None:
             if isinstance(error, EtcdError | Deposed):
                 raise UnavailableError(f"cannot restore into etcd: {error}") from None
             if isinstance(error, OSError | sqlite3.Error):
-                cause = getattr(error, "strerror", None) or error
+                cause = reason_of(error)
                 raise Error(f"cannot restore into {state}: {cause}") from None
             raise error from None
         finally:

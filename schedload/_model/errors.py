@@ -149,6 +149,11 @@ def first_in(error: BaseException) -> BaseException:
     return first_in(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
+def reason_of(error: BaseException) -> str:
+    """For a message. An OSError gives its words alone, without its number and its file."""
+    return str(getattr(error, "strerror", None) or error)
+
+
 def error_class(code: str) -> type[Error]:
     return _BY_CODE.get(code, RefusedError)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ssl
 
 from schedload._model.addresses import names_a_file
-from schedload._model.errors import UsageError
+from schedload._model.errors import UsageError, reason_of
 
 
 def client_context(tls_ca: str) -> ssl.SSLContext:
@@ -15,7 +15,7 @@ def client_context(tls_ca: str) -> ssl.SSLContext:
         return ssl.create_default_context(cadata=None if tls_ca == "system" else tls_ca)
     except (OSError, TypeError) as error:  # A TypeError is for text that is not ASCII.
         what = f"tls_ca {tls_ca}" if names_a_file(tls_ca) else "the certificate in tls_ca"
-        why = getattr(error, "strerror", None) or error
+        why = reason_of(error)
         raise UsageError(f"cannot use {what}: {why}", cause="unreadable") from None
 
 
@@ -35,6 +35,6 @@ def server_context(certificate: str, key: str) -> ServerContext:
         with open(certificate, "rb") as file:
             context.certificate = load_pem_x509_certificate(file.read()).public_bytes(Encoding.DER)
     except (OSError, ValueError) as error:
-        why = getattr(error, "strerror", None) or error
+        why = reason_of(error)
         raise UsageError(f"cannot use tls_cert {certificate} with tls_key {key}: {why}") from None
     return context

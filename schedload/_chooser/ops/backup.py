@@ -20,7 +20,7 @@ from schedload._chooser.state_dir import BEING_SAVED
 from schedload._chooser.storage.bounded_file import PROBLEMS, copy_snapshot
 from schedload._chooser.storage.sqlite import Packed, StoreCopy
 from schedload._model.backups import FILES, HISTORY, STORE, USAGE
-from schedload._model.errors import RefusedError, UsageError
+from schedload._model.errors import RefusedError, UsageError, reason_of
 from schedload._wire import Message
 
 _PART_BYTES = 128 * 1024
@@ -65,7 +65,7 @@ async def _open_copies(service: Service, cleanups: ExitStack) -> dict[str, Binar
             await _copy(service, folder)
             return {name: cleanups.enter_context(open(folder / name, "rb")) for name in FILES}
         except PROBLEMS as error:
-            cause = getattr(error, "strerror", None) or error
+            cause = reason_of(error)
             raise RefusedError(f"the chooser cannot make a backup in {folder}: {cause}") from None
         finally:
             service.changed = None

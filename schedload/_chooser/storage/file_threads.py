@@ -11,7 +11,7 @@ import trio
 
 from schedload._chooser.storage.bounded_file import PROBLEMS, BoundedFile
 from schedload._core.work import T
-from schedload._model.errors import RefusedError
+from schedload._model.errors import RefusedError, reason_of
 
 File = TypeVar("File", bound=BoundedFile)
 
@@ -77,7 +77,7 @@ class FileThreads(Generic[File]):
                 self._note(f"in {self._title}, {text}", logging.WARNING)
 
     def _describe(self, verb: str, error: Exception) -> str:
-        cause = getattr(error, "strerror", None) or error
+        cause = reason_of(error)
         return (
             f"cannot {verb} {self._title}: {cause}. It is left as it is; make room"
             " for it, or move it away to start a new one"
