@@ -58,6 +58,16 @@ def _describe(booking: Booking) -> str:
     return f"{booking.user} has booked a {booking.noun} ({booking.id})"
 
 
+def _no_booking(condition: str, first: Callable[[HostState], Booking | None]) -> Rule:
+    """`first` gives the booking that closes a host, if one does."""
+    return Rule(
+        condition,
+        lambda host: not first(host),
+        lambda host: _describe(booking) if (booking := first(host)) else "it had one",
+        cost=3,
+    )
+
+
 @lru_cache(_KEPT)
 def _narrowed(unbooked: Unbooked, query: Query) -> Query:
     return query._replace(selection=query.selection._replace(unbooked=unbooked))
@@ -105,12 +115,8 @@ class BookingRules:
     def unbooked(self, query: Query, policy: Policy) -> Iterable[Rule]:
         if query.selection.unbooked:
             first = self._first_in_the_way(query.selection.unbooked)
-            yield Rule(
-                "no booking before the work would end",
-                lambda host: not first(host),
-                lambda host: _describe(booking) if (booking := first(host)) else "it had one",
-                cost=3,
-                code=_UNBOOKED,
+            yield _no_booking("no booking before the work would end", first)._replace(
+                code=_UNBOOKED
             )
 
     def by_length(self, attempt: Attempt, query: Query) -> Query:
@@ -148,13 +154,8 @@ class BookingRules:
             closing = (one for one in bookings if not is_allowed[one.kind])
             return next((one for one in closing if one.start <= end and one.end > start), None)
 
-        return Rule(
-            "no booking by the chooser's clock, which is in doubt",
-            lambda host: not first(host),
-            lambda host: _describe(booking) if (booking := first(host)) else "it had one",
-            cost=3,
-            is_temporary=True,
-        )
+        rule = _no_booking("no booking by the chooser's clock, which is in doubt", first)
+        return rule._replace(is_temporary=True)
 
     def _make_avoiding(self, unbooked: Unbooked) -> Rule:
         first = self._first_in_the_way(unbooked)
