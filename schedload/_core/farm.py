@@ -10,7 +10,7 @@ from typing import Any
 
 from schedload._core.bookings.booking import Booking
 from schedload._core.bookings.desk import Desk
-from schedload._core.clock import TOLERANCE, Jump
+from schedload._core.clock import Jump
 from schedload._core.features.metering.meter import Meter
 from schedload._core.features.metering.sums import Sums
 from schedload._core.features.shares import HOLD_LIMIT
@@ -114,9 +114,7 @@ class Farm(FarmState):
         effects.changes.clear()
         jobs = [read_job(record) for record in stored["job"].values()]
         finish(self._jobs.restore(jobs, now, is_whole=not skipped(saved, stored, "job")))
-        for record in stored["clock"].values():
-            if self.wall(now) - record["time"] > TOLERANCE:
-                self.calendar.keep_passed(record["time"], now)
+        self.jumps.restore(stored, now)
         finish(self.calendar.tick(now))
         if saved:
             self.restarted_at, self.queue_service.is_paused = now, True
@@ -407,7 +405,7 @@ class Farm(FarmState):
             return
         self._stored_offset = offset
         if jump:
-            self.calendar.note_jump(jump.seconds, now)
+            self.jumps.follow(jump.seconds, now)
         missed = max(0, jump.seconds) if jump and jump.was_off else 0
         for hold in [hold for hold in self.ledger if hold.stored]:
             if hold in self.ledger:

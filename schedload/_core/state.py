@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from schedload._core.bookings.calendar import Calendar
+from schedload._core.bookings.jumps import Jumps
 from schedload._core.bookings.limits import BookingLimits
 from schedload._core.bookings.rules import BookingRules
 from schedload._core.changes import Changes
@@ -61,6 +62,7 @@ class FarmState:
 
         self.counters = Counters(table, policy, changes)
         self.shares = Shares(policy, changes)
+        self.jumps = Jumps(self.calendar, table, self.membership, effects)
         self.booking_limits = BookingLimits(self.calendar, self.membership, self.shares)
         self.groups = Groups(effects, changes)
         self.sticky = Sticky(effects, changes)

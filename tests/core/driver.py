@@ -123,7 +123,7 @@ class Driver:
         asked = self.terms(user, kind, **terms)
         found = self.farm.calendar.fit(asked, name, self.now)
         if isinstance(found, Booking):
-            self.farm.calendar.note_terms(found, asked, self.now)
+            self.farm.jumps.note_terms(found, asked, self.now)
             self.farm.book(found, self.now)
             self.settle()
         return found

@@ -73,7 +73,7 @@ def rewritten(core):
     farm, jobs = core.farm, core.farm._jobs
     records = {store_key(hold): hold_record(hold, 0) for hold in core.holds()}
     records |= {f"job/{job.id}": job.record() for job in (jobs.running | jobs._lost).values()}
-    records |= {calendar._store_key(one): calendar._record(one) for one in farm.calendar.upcoming}
+    records |= {calendar._store_key(one): calendar.record_of(one) for one in farm.calendar.upcoming}
     for (kind, key), fields in farm.calendar._pending.items():
         records[f"{'drain' if kind == 'drained' else 'reserve'}/{key}"] = fields
     for name, app in farm.records.apps.items():

@@ -63,7 +63,7 @@ async def book(kind: str, session: Session, given: Message, now: float) -> Messa
     if old and desk.outlasts(old, booking):
         await persist.store_or_say_so(service, key, "drain")
         return _answer(service, old, terms, desk.standing_notice(old))
-    farm.calendar.note_terms(booking, terms, now)
+    farm.jumps.note_terms(booking, terms, now)
     if desk.is_for_later(booking, now):
         farm.book(booking, now)
         await persist.store_or_cancel(service, [booking])

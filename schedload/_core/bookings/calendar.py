@@ -9,20 +9,18 @@ from typing import Any
 
 from sortedcontainers import SortedList
 
-from schedload._core.bookings.booking import Booking, Overlap, Terms, fit, in_force, with_neighbours
+from schedload._core.bookings.booking import Booking, Overlap, Terms, fit, in_force
 from schedload._core.bookings.words import in_words
 from schedload._core.changes import CALLER_SPECIFIC, Changes
-from schedload._core.clock import TOLERANCE
 from schedload._core.effects import Effects
 from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.table import HostTable
 from schedload._core.nested import remove_from
 from schedload._core.timers import Timers
-from schedload._core.work import Pace, Work, finish
+from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError
 from schedload._model.fields import CLOSURES, DRAINED, RESERVED, Fields, reopened
 from schedload._model.sentences import sentence
-from schedload._model.units import format_duration
 
 MAX_BOOKINGS = 100_000
 MAX_ON_A_HOST = 1000
@@ -38,11 +36,7 @@ def _store_key(booking: Booking) -> str:
     return f"booking/{booking.key}/{booking.start}/{booking.id}"
 
 
-def _passed_key(booking: Booking) -> str:
-    return f"booking/{booking.key}/passed/{booking.kind}/{booking.id}"
-
-
-def _record(booking: Booking) -> dict[str, Any]:
+def record_of(booking: Booking) -> dict[str, Any]:
     return {
         "start": booking.start,
         "end": booking.until,
@@ -54,7 +48,7 @@ def _record(booking: Booking) -> dict[str, Any]:
     }
 
 
-def _read_booking(record: dict[str, Any]) -> Booking:
+def read_booking(record: dict[str, Any]) -> Booking:
     return Booking(
         start=record["start"],
         end=record["end"] or math.inf,
@@ -92,10 +86,6 @@ class Calendar:
         self._pending_ends: Timers[tuple[str, str]] = Timers()
         # Reservations that a reporter is being asked for. Meanwhile nobody else gets the host.
         self._asked: dict[str, Booking] = {}
-        # By kind and key, the id of the last one made to start at once, if it was given no date.
-        self._undated: dict[tuple[str, str], str | None] = {}
-        # Those that the last stop or jump forwards started or ended. The time may come back.
-        self._passed: list[Booking] = []
         # While the time is in doubt, the seconds by which it may be about to move.
         self.possible_jump: float = 0
 
@@ -134,28 +124,6 @@ class Calendar:
     def fit(self, terms: Terms, key: str, now: float) -> Booking | Overlap:
         return fit(terms, key, self.on_host(key, now), self.wall(now))
 
-    def why_too_long(self, booking: Booking, terms: Terms, now: float) -> str | None:
-        """Whether a new reservation and its user's adjoining ones would pass `terms.longest`."""
-        if terms.longest == math.inf:
-            return None
-        others = self.by_host.get(booking.key, [])
-        if present := self.present(RESERVED, booking.key, now):
-            if booking.start > self.wall(now):
-                others = [present, *others]
-            elif booking.end <= present.end:
-                return None  # It only shortens the one that it replaces.
-        run = with_neighbours(booking, others, terms.longest)
-        length = max(one.end for one in run) - run[0].start
-        # A start at once is rounded down to a whole second.
-        if len(run) == 1 or length <= terms.longest + 1:
-            return None
-        neighbour = next(one for one in run if one is not booking)
-        lasting = "have no end" if length == math.inf else f"last {format_duration(length)}"
-        return (
-            f"a reservation may last {format_duration(terms.longest)}, by max_reservation, and"
-            f" adjoining ones count together; with {neighbour.id} this one would {lasting}"
-        )
-
     def users(self) -> set[str]:
         """Those who have a reservation, present or to come."""
         return self._reserved_by.keys() | self._booked_by.keys()
@@ -177,7 +145,8 @@ class Calendar:
 
     def restore(self, stored: dict[str, dict[str, Any]], now: float) -> None:
         for record in stored["booking"].values():
-            (self._passed.append if record.get("passed") else self._enter)(_read_booking(record))
+            if not record.get("passed"):  # `Jumps` keeps those.
+                self._enter(read_booking(record))
         for kind, stored_as in _PENDING_KINDS.items():
             for key, fields in stored[stored_as].items():
                 self.set_pending(kind, key, fields, now)
@@ -192,16 +161,12 @@ class Calendar:
             raise RefusedError(f"the farm may have {MAX_BOOKINGS:,} bookings")
         if is_limited and len(self.by_host.get(booking.key, ())) >= MAX_ON_A_HOST:
             raise RefusedError(f"a host may have {MAX_ON_A_HOST:,} bookings")
-        self._store(booking)
+        self.store(booking)
 
-    def note_terms(self, booking: Booking, terms: Terms, now: float) -> None:
-        """Call this before making a booking, so that one with no date can keep its length."""
-        if booking.start <= self.wall(now):
-            self._undated[booking.kind, booking.key] = None if terms.is_dated else booking.id
-
-    def _store(self, booking: Booking) -> None:
+    def store(self, booking: Booking) -> None:
+        """Keep it until the tick that starts it, whatever the limits."""
         self._enter(booking)
-        self._effects.changes[_store_key(booking)] = _record(booking)
+        self._effects.changes[_store_key(booking)] = record_of(booking)
         self._effects.durable = True
 
     def _enter(self, booking: Booking) -> None:
@@ -319,70 +284,11 @@ class Calendar:
                 yield
         for kind, key in self._pending_ends.due(wall):
             self.set_pending(kind, key, reopened(kind), now)
-            self._note(EVENTS[kind][1], key, None, "its time was up")
+            self.note_event(EVENTS[kind][1], key, None, "its time was up")
             if pace.is_due(200):
                 yield
         for _ in self._reserved_ends.due(wall):  # The fields of a host that is down do not change.
             self._changes.announce(RESERVATIONS)
-
-    def _in_force_at(self, wall: float) -> list[Booking]:
-        """Each has the start that its host's fields give, even if that is later."""
-        found = []
-        for key in self._table.names:
-            fields = self._membership.closure_fields(key)
-            for one in filter(None, (in_force(fields, kind, key, wall) for kind in CLOSURES)):
-                found.append(one._replace(start=fields.get(f"{one.kind}_at", 0)))
-        return found
-
-    def _hand_over(self, booking: Booking, fields: Fields, now: float) -> None:
-        self.set_pending(booking.kind, booking.key, fields, now)
-        self._effects.hand_overs.append(booking.key)
-
-    def note_jump(self, seconds: float, now: float) -> None:
-        """The farm's time has just moved. What was dated by the wrong time keeps its length."""
-        wall = self.wall(now)
-        before = wall - seconds
-        if seconds < 0:
-            self._bring_back(before, now)
-        for old in self._in_force_at(before):
-            is_undated = self._undated.get((old.kind, old.key)) == old.id
-            if is_undated or old.start > wall + TOLERANCE:
-                moved = old._replace(start=old.start + seconds, end=old.end + seconds)
-                self._hand_over(old, moved.fields(), now)
-        if seconds > 0:
-            self.keep_passed(before, now)
-        finish(self.tick(now))
-
-    def keep_passed(self, before: float, now: float) -> None:
-        """Keep the bookings that are about to start or end because it is no longer `before`."""
-        wall = self.wall(now)
-        ended = [one for one in self._in_force_at(before) if one.end <= wall]
-        self._set_passed([*ended, *takewhile(lambda one: one.start <= wall, self.upcoming)])
-
-    def _set_passed(self, bookings: list[Booking]) -> None:
-        changes = self._effects.changes
-        changes |= dict.fromkeys(map(_passed_key, self._passed))
-        changes |= {_passed_key(one): _record(one) | {"passed": True} for one in bookings}
-        self._passed = bookings
-
-    def _bring_back(self, before: float, now: float) -> None:
-        """The time has come back from `before`, so book again what it started or ended too soon."""
-        wall, passed = self.wall(now), self._passed
-        self._set_passed([one for one in passed if one.end <= wall])
-        for one in passed:
-            if one.end <= wall or one.key not in self._table.names:
-                continue
-            present = self.present(one.kind, one.key, now)
-            if not (present and present.id == one.id):
-                is_due_back = one.end <= before  # Otherwise someone has ended it.
-            elif is_due_back := one.start > wall:
-                self._hand_over(one, reopened(one.kind), now)
-            if is_due_back:
-                self._store(one)
-                text = sentence(in_words(one), " stands again, since the time has come back")
-                name = self._table.name_of(one.key)
-                self._effects.note("clock", sentence(f"on {name}, ", text))
-                self._note("book", one.key, None, text)
 
     def start_adjoining(self, key: str, end: float, now: float) -> None:
         """A reporter has just ended a booking. Leave no gap before one that adjoins."""
@@ -397,19 +303,19 @@ class Calendar:
         if booking.end <= self.wall(now):
             missed = sentence(in_words(booking), " was over before this chooser could start it")
             self._effects.note("missed", sentence(f"on {self._table.name_of(key)}, ", missed))
-            self._note("unbook", key, None, missed)
+            self.note_event("unbook", key, None, missed)
             return
         is_anothers = present and kind == RESERVED and present.user != booking.user
         if present and present.end >= booking.end and not is_anothers:
             # Keep the present one, which lasts longer.
-            self._note("unbook", key, None, f"{booking.id} became part of {present.id}")
+            self.note_event("unbook", key, None, f"{booking.id} became part of {present.id}")
             return
         if present and is_anothers and present.end > booking.start:
             text = f"{present.user}'s reservation gave way to the booking {booking.id}"
-            self._note("release", key, None, text)
+            self.note_event("release", key, None, text)
         self.set_pending(kind, key, booking.fields(), now)
-        self._note(EVENTS[kind][0], key, booking.user, booking.text)
+        self.note_event(EVENTS[kind][0], key, booking.user, booking.text)
 
-    def _note(self, event: str, key: str, user: str | None, text: str) -> None:
+    def note_event(self, event: str, key: str, user: str | None, text: str) -> None:
         self._effects.record_event(event, self._table.name_of(key), text, user)
         self._effects.hand_overs.append(key)

@@ -1,4 +1,4 @@
-"""Reserved hosts count towards the limits of their user, and of that user's account.
+"""The limits on reservations: their length, and what a user or an account may have.
 
 A reserved host counts with all its CPUs, memory and GPUs. What is held on it is not counted again.
 A hold counts now, and later for as long as it is known to last.
@@ -13,7 +13,7 @@ from functools import cache, partial
 from operator import attrgetter
 from typing import NamedTuple
 
-from schedload._core.bookings.booking import Booking, Terms
+from schedload._core.bookings.booking import Booking, Terms, with_neighbours
 from schedload._core.bookings.calendar import RESERVATIONS, Calendar
 from schedload._core.changes import CALLER_SPECIFIC, Topic
 from schedload._core.features.shares import LIMIT, Amounts, Shares, asked_by, shown, taken_by
@@ -24,6 +24,7 @@ from schedload._core.placement.attempt import EMPTY, Attempt
 from schedload._core.placement.rule import LAST_RESORT, NORMAL, Quota, Rule
 from schedload._core.policy import Policy
 from schedload._core.request import Part
+from schedload._model.fields import RESERVED
 from schedload._model.units import format_duration
 
 # It absorbs rounding in sums of loads, and in the times at which work ends.
@@ -157,9 +158,31 @@ class BookingLimits:
         asked = self._asked(standings, [booking], now)
         return next((one.describe(amount) for one, amount in asked if amount > one.spare), None)
 
+    def _why_too_long(self, booking: Booking, terms: Terms, now: float) -> str | None:
+        """Whether a new reservation and its user's adjoining ones would pass `terms.longest`."""
+        if terms.longest == math.inf:
+            return None
+        others = self._calendar.by_host.get(booking.key, [])
+        if present := self._calendar.present(RESERVED, booking.key, now):
+            if booking.start > self._calendar.wall(now):
+                others = [present, *others]
+            elif booking.end <= present.end:
+                return None  # It only shortens the one that it replaces.
+        run = with_neighbours(booking, others, terms.longest)
+        length = max(one.end for one in run) - run[0].start
+        # A start at once is rounded down to a whole second.
+        if len(run) == 1 or length <= terms.longest + 1:
+            return None
+        neighbour = next(one for one in run if one is not booking)
+        lasting = "have no end" if length == math.inf else f"last {format_duration(length)}"
+        return (
+            f"a reservation may last {format_duration(terms.longest)}, by max_reservation, and"
+            f" adjoining ones count together; with {neighbour.id} this one would {lasting}"
+        )
+
     def why_refused(self, terms: Terms, booking: Booking, policy: Policy, now: float) -> str | None:
         """Which limit a reservation would pass. `booking` is what `Calendar.fit` returned."""
-        return self._calendar.why_too_long(booking, terms, now) or self._excess(
+        return self._why_too_long(booking, terms, now) or self._excess(
             self._over_period(terms, policy, now), booking, now
         )
 
@@ -168,11 +191,11 @@ class BookingLimits:
         return [one for one in found if isinstance(one, Booking)]
 
     def _rules_to_reserve(self, attempt: Attempt, terms: Terms, count: int) -> Iterator[Rule]:
-        now, calendar = attempt.now, self._calendar
+        now = attempt.now
         standings = self._over_period(terms, attempt.policy, now)
 
         def too_long(booking: Booking) -> str | None:
-            return calendar.why_too_long(booking, terms, now)
+            return self._why_too_long(booking, terms, now)
 
         def rule(condition: str, why: Callable[[Booking], str | None]) -> Rule:
             def reason(host: HostState) -> str:

@@ -116,7 +116,7 @@ class Grants:
             limits, policy = self._farm.booking_limits, self._farm.policy
             if why := limits.why_refused(own, booking, policy, max(now, self.latest)):
                 raise RefusedError(why, cause="limit")
-            self._farm.calendar.note_terms(booking, own, max(now, self.latest))
+            self._farm.jumps.note_terms(booking, own, max(now, self.latest))
             self._farm.calendar.add(booking, max(now, self.latest))
             hold.bookings += (booking,)
             if index % 4 == 3:
