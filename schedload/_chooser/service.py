@@ -157,6 +157,7 @@ class Service:
         self.clock.resume(saved)
         self._replace_farm(self.usage.with_progress(saved, self.store_id))
         self.farm.effects.changes[ABOUT] = about
+        self.clock.save(self.farm)
         if PROGRESS not in saved:
             self.farm.effects.changes[PROGRESS] = self.farm.hold_meter.gaps.next_write()
         for call in self.on_taking_charge:
@@ -368,6 +369,7 @@ class Service:
         pending = farm.calendar.pending(key)
         try:
             if fields := {name: value for one in pending.values() for name, value in one.items()}:
+                self.clock.tell(reporter)
                 await reporter.ask({"op": "set_stored", "fields": fields})
         except Error as error:
             log.warning("%s has not stored its reservation or drain: %s", key, error)

@@ -78,7 +78,11 @@ class Timekeeper:
         record = read_clock(saved)
         self._clock.resume(record, _read())
         self._began_unchecked = -math.inf if record else self.wall()
-        self._save_at = -math.inf
+
+    def save(self, farm: Farm) -> None:
+        """Give the time to the store. A chooser that starts compares its own with that."""
+        self._save_at = uptime() + _SAVE_SECONDS
+        farm.effects.changes[CLOCK] = self._clock.record()
 
     def time_for(self, reporter: Reporter) -> float:
         """The time by which a reporter is to end its host's reservation and drain."""
@@ -90,6 +94,11 @@ class Timekeeper:
             if any(its_time < end <= self._began_unchecked for end in ends)
             else self.wall()
         )
+
+    def tell(self, reporter: Reporter) -> None:
+        """Send the time. A booking must follow it, or the reporter may end that by an old time."""
+        if reporter.can_administer and reporter.clock.time() is not None:
+            reporter.post({"op": "pong", "time": self.time_for(reporter)})
 
     def _witnesses(self, reporters: Mapping[str, Reporter], awaited: set[str]) -> Witnesses:
         clocks = (one.clock for key, one in reporters.items() if self._is_elsewhere(key))
@@ -111,12 +120,10 @@ class Timekeeper:
         if has_moved or not is_leading:
             self._told = offset if is_leading else None
         if is_leading and (has_moved or reading.uptime >= self._save_at):
-            self._save_at = reading.uptime + _SAVE_SECONDS
-            farm.effects.changes[CLOCK] = self._clock.record()
+            self.save(farm)
         farm.calendar.possible_jump = self.possible_jump
         farm.ageing_lag = self.wall() - self.aged()
         yield from farm.set_wall_offset(self.offset(), trio.current_time(), jump)
         for reporter in list(reporters.values()) if is_leading and has_moved else ():
-            if reporter.can_administer and reporter.clock.time() is not None:
-                reporter.post({"op": "pong", "time": self.time_for(reporter)})
-                yield
+            self.tell(reporter)
+            yield

@@ -62,6 +62,7 @@ async def set_reservation(service: Service, reporter: Reporter, fields: Fields) 
     farm, key = service.farm, reporter.host.key
     expect = {"reserved_by": reporter.host.stored.get("reserved_by")}
     pending = farm.calendar.pending(key).get(RESERVED)
+    service.clock.tell(reporter)
     await reporter.ask({"op": "set_stored", "fields": fields, "expect": expect})
     if pending and farm.calendar.pending(key).get(RESERVED) is pending:
         farm.set_pending(RESERVED, key, None, service.now())

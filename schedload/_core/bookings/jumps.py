@@ -99,6 +99,8 @@ class Jumps:
                 is_due_back = one.end <= before  # Otherwise someone has ended it.
             elif is_due_back := one.start > wall:
                 self._hand_over(one, reopened(one.kind), now)
+            elif one.end <= before:  # Its reporter may have ended it, and not told us yet.
+                self._hand_over(one, one.fields(), now)
             if is_due_back:
                 self._calendar.store(one)
                 text = sentence(in_words(one), " stands again, since the time has come back")
