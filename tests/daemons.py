@@ -22,6 +22,8 @@ from tests.accounts import as_account
 
 BIN = Path(sys.executable).parent
 PATIENCE = 30
+# So many that some are free, whatever load the other tests put on this machine.
+BUSY_MACHINE_CPUS = 999
 
 _port_locks = []
 
@@ -224,7 +226,12 @@ class Cluster:
         return self.choosers[-1]
 
     def start_reporter(self, hostname, *words, fake=True, settings=None, wait=True):
-        """A real slreportd. With fake=False it measures this machine under the given name."""
+        """A real slreportd. With fake=False it measures this machine under the given name.
+
+        It then has BUSY_MACHINE_CPUS, unless `words` give the count.
+        """
+        if not fake and not any(word.startswith("cpus=") for word in words):
+            words += (f"cpus={BUSY_MACHINE_CPUS}",)
         config = self._write("reporter", self.reporter_settings | (settings or {}))
         stored = self.folder / f"stored-{hostname}.json"
         argv = [BIN / "slreportd", "--dhost", self.dhost, "--config", config]

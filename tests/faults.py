@@ -115,8 +115,8 @@ class Trial:
             left.start_reporter("licence", *seats),
             right.start_reporter("desk", "reservable=1"),
             # So many CPUs that the machine's real load leaves room.
-            right.start_reporter("a", "cpus=999", "gpus=1", fake=False),
-            left.start_reporter("b", "cpus=999", fake=False),
+            right.start_reporter("a", "gpus=1", fake=False),
+            left.start_reporter("b", fake=False),
         ]
         self.log = cluster.folder / "owners.log"
         self.log.touch()

@@ -92,7 +92,7 @@ if __name__ == "__main__":
     print(f"logs are in {folder}, which stays if this fails", file=sys.stderr)
     with runtime_directory(), closing(Sshd(folder)) as sshd, closing(Cluster(folder)) as cluster:
         cluster.start_chooser()
-        cluster.start_reporter("a", "cpus=999", fake=False)
+        cluster.start_reporter("a", fake=False)
         result = Trial(cluster, sshd.command, kills=flags.kills, seed=flags.seed).run()
     print(json.dumps(result))
     if not is_sound(result):

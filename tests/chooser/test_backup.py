@@ -138,7 +138,7 @@ def test_a_restore_counts_a_later_job_and_names_the_holds_that_nobody_will_claim
     if has_etcd:
         settings["etcd"] = {"endpoints": [Operator(cluster).url], "lease": 3}
     chooser, client = cluster.start_chooser(settings), cluster.client()
-    cluster.start_reporter(socket.gethostname(), "cpus=64", fake=False)
+    cluster.start_reporter(socket.gethostname(), fake=False)
     client.best(use="seat", hold_key="stale", hold_time="1h")
     client.best(use="other", hold_key="saved", hold_time="1h")
     cluster.run("backup", "saved")

@@ -13,6 +13,8 @@ import schedload
 from tests.daemons import PATIENCE, eventually
 
 WAITS, AT_ONCE = 1000, 8
+# One wait in this many is given long enough to be granted, however busy the machine is.
+PATIENT_EVERY = 100
 
 
 async def by_scope(seconds, work):
@@ -23,7 +25,7 @@ async def by_scope(seconds, work):
 
 async def by_task_cancel(seconds, work):
     task = asyncio.create_task(work())
-    await asyncio.sleep(seconds)
+    await asyncio.wait([task], timeout=seconds)
     task.cancel()
     await asyncio.wait([task])
     return task.cancelled() or task.result()
@@ -60,8 +62,10 @@ def test_a_thousand_waits_cancelled_at_random_leave_no_hold_and_no_waiter(
         granted.append(key)
 
     async def wait_and_cancel():
-        for _ in left:
+        for number in left:
             seconds = chance.choice([0.002, 0.02, 0.05, 0.2]) * chance.random()
+            if number % PATIENT_EVERY == 0:
+                seconds = PATIENCE
             was_cancelled = await cancel(seconds, chance.choice([owned, timed]))
             ends["cancelled"] += bool(was_cancelled)
             while granted:

@@ -208,7 +208,7 @@ def test_hold_time_caps_an_owned_hold(farm):
 
 
 def test_an_attached_job_is_not_counted_twice(farm, spawn):
-    farm.start_reporter("a", "cpus=64", fake=False)
+    farm.start_reporter("a", fake=False)
     client, burner = farm.client(), spawn(sys.executable, "-c", BURNER.format(threads=4))
     with client.hold(cpus=4) as hold:
         hold.attach(burner.pid)

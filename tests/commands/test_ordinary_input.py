@@ -72,7 +72,7 @@ def test_a_job_file_with_little_memory_gets_one_warning_with_its_line(farm, tmp_
 
 
 def test_the_library_takes_durations_and_loads_in_every_form(farm):
-    farm.start_reporter("a", "reservable=1", "cpus=999", fake=False)
+    farm.start_reporter("a", "reservable=1", fake=False)
     client = farm.client()
 
     def seconds_left():

@@ -187,7 +187,7 @@ def test_listings_differ_as_listed(farm):
 
 def test_reporters_differ_as_listed(farm, spawn):
     farm.start_reporter("lab")
-    farm.start_reporter("real", "cpus=1000", fake=False)
+    farm.start_reporter("real", fake=False)
     client = farm.client()
     lab, real = client.hosts()
     assert (lab.cpus, lab.get("max_clock"), lab.get("osname")) == (1, None, None)

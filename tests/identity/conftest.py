@@ -10,5 +10,5 @@ def any_farm(request, cluster):
         cluster.secure = Secure(cluster)
     else:
         cluster.start_chooser()
-    cluster.reporter = cluster.start_reporter("a", "reservable=1", "cpus=64", fake=False)
+    cluster.reporter = cluster.start_reporter("a", "reservable=1", fake=False)
     return cluster

@@ -8,7 +8,7 @@ import pytest
 
 from schedload._system.peers import uid_of_peer
 from tests.accounts import OTHER, OWNER, acting_as, as_account, needs_root
-from tests.daemons import BIN, eventually, hello
+from tests.daemons import BIN, BUSY_MACHINE_CPUS, eventually, hello
 from tests.identity.callers import ELSEWHERE, greet, wire_of
 from tests.secure import Secure
 
@@ -21,7 +21,7 @@ def test_an_account_is_itself_whatever_name_it_states(any_farm):
     farm, client = any_farm, any_farm.client()
     farm.run("hold", "--hold-key", "k", "--hold-time", "1h")
     (booking,) = farm.json("reserve", "--host", "a", "--from", "+1d", "--for", "1h")
-    farm.spawn("run", "--cpus", "64", "--", "true")
+    farm.spawn("run", "--cpus", BUSY_MACHINE_CPUS, "--", "true")
     (job,) = eventually(client.ps)
     for words in (
         ("cancel", job["id"]),

@@ -66,7 +66,7 @@ def cases(things):
 def things(any_farm, spawn):
     farm = any_farm
     farm.start_reporter("reserved", "reservable=1")
-    farm.start_reporter(here := socket.gethostname(), "cpus=64", fake=False)
+    farm.start_reporter(here := socket.gethostname(), fake=False)
     farm.run("hold", "--hold-key", "k", "--hold-time", "1h", "--host", "a", account=OWNER)
     farm.run("reserve", "--host", "reserved", account=OWNER)
     (booking,) = farm.json("reserve", "--host", "a", "--from", "+1d", "--for", "1h", account=OWNER)

@@ -160,7 +160,7 @@ def test_with_no_credentials_nobody_needs_to_log_in(farm):
 
 def test_expiry_ends_no_running_or_waiting_work(cluster, tmp_path):
     Secure(cluster, settings={"login_time": "5s", "counters": {"seat": 1}})
-    cluster.start_reporter(socket.gethostname(), "cpus=64", fake=False)
+    cluster.start_reporter(socket.gethostname(), fake=False)
     env = ELSEWHERE | {"SCHEDLOAD_TOKEN": (token := log_in(cluster))}
     script = "until [ -e go ]; do sleep 0.1; done"
     run = ("run", "--use", "seat=1", "--", "sh", "-c", script)
@@ -258,7 +258,7 @@ def test_replicated_choosers_share_logins_and_bound_names(cluster):
     secure = Secure(cluster, settings={"etcd": {"endpoints": [Operator(cluster).url], "lease": 2}})
     eventually(lambda: "is the leader" in cluster.chooser.log)
     cluster.start_reporter("gone").kill()
-    cluster.start_reporter(socket.gethostname(), "cpus=64", fake=False)
+    cluster.start_reporter(socket.gethostname(), fake=False)
     env = ELSEWHERE | {"SCHEDLOAD_TOKEN": log_in(cluster)}
     cluster.run("run", "--", "echo", "argument", env=env)
     eventually(cluster.client(dhost=f"127.0.0.1:{cluster.ports[0]}").history)
@@ -282,7 +282,7 @@ def test_a_job_that_is_running_when_its_token_is_revoked_keeps_its_status(
     secure, tmp_path, command
 ):
     cluster, script = secure.cluster, "touch began; until [ -e go ]; do sleep 0.1; done"
-    cluster.start_reporter(socket.gethostname(), "cpus=64", fake=False)
+    cluster.start_reporter(socket.gethostname(), fake=False)
     (tmp_path / "jobs").write_text(script)
     call = f"import schedload; schedload.Client().run({script!r}, shell=True, check=True)"
     words = {"run": ("run", "--", "sh", "-c", script), "batch": ("batch", "jobs")}

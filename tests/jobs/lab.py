@@ -42,7 +42,7 @@ class Lab:
 
     def add_host(self, name, *fields):
         # So many CPUs that the machine's real load leaves room.
-        return self.cluster.start_reporter(name, "cpus=999", *fields, fake=False)
+        return self.cluster.start_reporter(name, *fields, fake=False)
 
     def spawn(self, *words, **options):
         return self.cluster.spawn(*words, stdin=subprocess.DEVNULL, **options)

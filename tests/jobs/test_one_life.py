@@ -223,7 +223,7 @@ def test_a_job_whose_submitter_dies_at_a_standby_stays_charged_at_the_primary(cl
     cluster.add_standby_ports(1)
     for _ in cluster.ports:
         cluster.start_chooser("counters: {vcs: 1}")
-    cluster.start_reporter("a", "cpus=999", fake=False)
+    cluster.start_reporter("a", fake=False)
     run = cluster.spawn("run", *SEAT, "--grace", 1, "--ssh", ssh, "--", *gated("j", STUBBORN))
     job_id, pid, _ = started("j")
     cluster.chooser.kill()

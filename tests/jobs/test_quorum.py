@@ -33,7 +33,7 @@ def marked(farm):
 
 def test_with_real_reporters_the_odd_host_is_outvoted_and_marked(remote):
     for order, name in enumerate("abc"):
-        remote.start_reporter(name, "cpus=256", f"rating_adder={9 * order}", fake=False, wait=False)
+        remote.start_reporter(name, f"rating_adder={9 * order}", fake=False, wait=False)
     remote.await_hosts(*"abc")
     job = "cat; echo note >&2; [ $SCHEDLOAD_HOST = a ] && echo 41 || echo 42"
     done = quorum(remote, job, input="answer: ")

@@ -244,8 +244,7 @@ def test_t_gives_a_terminal_of_our_size_and_restores_ours(one):
 
 
 def test_a_bound_job_has_the_cpus_granted(remote):
-    # So many CPUs that whatever else this machine does leaves some free.
-    remote.start_reporter("a", "cpus=256", fake=False)
+    remote.start_reporter("a", fake=False)
     job = [sys.executable, "-c", "import os; print(sorted(os.sched_getaffinity(0)))"]
     with remote.client().hold(cpus=1, bind=True) as hold:
         assert json.loads(hold.run(job, capture_output=True).stdout) == hold.cpu_sets[0]

@@ -120,7 +120,7 @@ def test_another_waiter_has_its_fair_turn(remote, priority, goes_first):
 
 
 def test_a_drained_host_gets_no_more(remote):
-    remote.start_reporter("a", "cpus=999", fake=False)
+    remote.start_reporter("a", fake=False)
     numbers = counting(600)
     batch = remote.spawn("batch", "jobs", "--max-jobs", 4)
     under_way()

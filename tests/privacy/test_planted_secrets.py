@@ -63,7 +63,7 @@ class Scene:
         self._nvml = Nvml(cluster.folder / "nvml", count=1)
         self._nvml.activate(monkeypatch)
         quick = {"process_interval": 1, "interval": 1}
-        cluster.start_reporter(HERE, "cpus=999", "reservable=1", fake=False, settings=quick)
+        cluster.start_reporter(HERE, "reservable=1", fake=False, settings=quick)
 
     def _own(self, *words, **options):
         return self.cluster.run(*words, account=OWNER, stdin=subprocess.DEVNULL, **options).stdout

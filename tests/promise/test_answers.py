@@ -84,7 +84,7 @@ def site(cluster, monkeypatch):
     monkeypatch.setenv("LOGNAME", "ci")
     monkeypatch.chdir(cluster.folder)
     cluster.start_chooser(SETTINGS)
-    cluster.start_reporter(HERE, "cpus=999", "reservable=1", fake=False, wait=False)
+    cluster.start_reporter(HERE, "reservable=1", fake=False, wait=False)
     greeting = hello("a", gpus=1, gpu_mem_total=2**33, pool="lab", class_sim=1, mem_total=2**33)
     on_gpu = {"gpu": 0, "pid": 7, "user": "ann", "command": "sim", "mem": 2**30}
     greeting |= {"dynamic": {"mem_free": 2**33}, "processes": [PROCESS], "gpu_processes": [on_gpu]}

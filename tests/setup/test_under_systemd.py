@@ -210,7 +210,7 @@ def test_an_ordinary_account_is_proved_through_the_sandboxes(machines):
     )
     override(chooser, "rweb", "User=schedload")
     chooser.run("systemctl start slchoosed slreportd rweb")
-    eventually(lambda: chooser.run("rschedule hostnames").stdout)
+    eventually(lambda: chooser.run("rschedule hostnames").stdout == "chooser1\n")
     assert holder(chooser, OTHER, "kernel") == OTHER
     for account in (OTHER, "root"):
         viewer = json.loads(run_as(chooser, account, f"{PYTHON} -c '{VIEWER}'").stdout)
