@@ -188,6 +188,7 @@ class Farm(FarmState):
     def pick(self, request: Request, now: float) -> Work[Hold | Refusal]:
         """Grant a request now, or change nothing. Follow a grant with `confirm` or `revoke`."""
         user = request.caller.user
+        self.owners.note_request(request, now)
         if request.job_id:
             self._jobs.admit(request)
         old = self.ledger.find(user, request.key)
@@ -214,7 +215,10 @@ class Farm(FarmState):
 
         None of them is left waiting, and none replaces a hold or a waiter that has its key.
         """
-        session = requests[0].session if requests else None
+        session = None
+        if requests:
+            session = requests[0].session
+            self.owners.note_request(requests[0], now)
         if any(waiter.request.session != session for waiter in self.queue):
             admitted = filter(self._admits, requests)
             served = yield from self.queue_service.compete(make_room, admitted, now)

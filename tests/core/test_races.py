@@ -113,3 +113,39 @@ def test_an_owner_that_comes_back_while_its_holds_lapse_keeps_the_rest(core):
         farm.heartbeat("user", "s", "second", core.now)
         core.advance(1)
     assert left and core.holds() == left
+
+
+def ask_alone(core, request):
+    return core.run(core.farm.pick(request, core.now))
+
+
+def ask_in_a_round(core, request):
+    return core.run(core.farm.pick_after(iter(()), [request], core.now))[0]
+
+
+def ask_in_a_round_with_a_rival(core, request):
+    core.queue(use="other")
+    return ask_in_a_round(core, request)
+
+
+@pytest.mark.parametrize("ask", [ask_alone, ask_in_a_round, ask_in_a_round_with_a_rival])
+def test_an_owner_that_returns_from_a_standby_keeps_its_grant_until_it_can_beat(make, ask):
+    core = make(owner_silence=30, counters={"seat": 1, "other": 1})
+    core.add("a")
+    core.pick(use="other")
+    core.run(core.farm.reconciler.owner_left("user", "s", core.now))
+    core.advance(29.9)
+    hold = ask(core, core.request(session="s", serial=1, use="seat"))
+    core.advance(29)
+    assert hold in core.holds() and not core.pick(use="seat")
+    core.advance(2)
+    assert core.pick(use="seat")
+
+
+def test_a_request_that_is_read_after_its_owners_death_is_not_kept_for_long(core):
+    core.add("a")
+    core.farm.heartbeat("user", "s", "channel", core.now)
+    core.farm.heartbeat_closed("user", "s", "channel", core.now)
+    assert core.pick(session="s", serial=1)
+    core.advance(2)
+    assert not core.holds()

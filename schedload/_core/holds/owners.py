@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from schedload._core.holds.hold import Hold
+from schedload._core.request import Request
 from schedload._core.timers import Timers
 
 # After its connection closes, an owner that is in fact alive has this long to come back.
@@ -53,6 +54,11 @@ class Owners:
             self._timers.set(owner, now + patience)
         owner.heard_at, owner.patience = now, patience
         return owner
+
+    def note_request(self, request: Request, now: float) -> None:
+        """A request is a sign of life too. It can come back from a standby before the beats do."""
+        if owner := self.find(request.caller.user, request.session):
+            owner.heard_at = max(owner.heard_at, now)
 
     def add(self, hold: Hold, session: str, now: float, patience: float) -> None:
         owner = self._owners.get((hold.user, session))
