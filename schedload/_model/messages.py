@@ -230,6 +230,8 @@ class Started(TypedDict):
 class ConditionCount(TypedDict):
     condition: str
     removed: int
+    # The same in plain words, such as "6 are reserved".
+    text: NotRequired[str]
 
 
 class FailedCondition(TypedDict):
