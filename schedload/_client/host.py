@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 
 from schedload._model import keywords
-from schedload._model.fields import LOAD_FIELDS, stands_in, without_nil
+from schedload._model.fields import LOAD_FIELDS, stands_in, with_false_words, without_nil
 
 if TYPE_CHECKING:
     from schedload._model.messages import LayersRow
@@ -26,9 +26,9 @@ class Host:
     __slots__ = ("const", "stored", "dynamic", "holds", "_fields", "_processes")
 
     def __init__(self, row: LayersRow) -> None:
-        self.const: dict[str, Any] = row["const"]
-        self.stored: dict[str, Any] = without_nil(row["stored"])
-        self.dynamic: dict[str, Any] = row["dynamic"]
+        self.const: dict[str, Any] = with_false_words(row["const"])
+        self.stored: dict[str, Any] = with_false_words(without_nil(row["stored"]))
+        self.dynamic: dict[str, Any] = with_false_words(row["dynamic"])
         self.holds: list[dict[str, Any]] = [dict(hold) for hold in row["holds"]]
         self._processes: bytes = row["processes"]
         self._fields = (

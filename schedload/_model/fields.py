@@ -44,6 +44,7 @@ CLOSURE_FIELDS = frozenset(CLOSURES[RESERVED] + CLOSURES[DRAINED])
 # These are text, whatever they spell.
 LABEL_FIELDS = ("osname", "osvers", "archname", "cpu_model", "distro", "libc", "pool")
 
+_FALSE_WORDS = ("false", "no", "off")
 _CLOSURE_TIMES = ("reserved_at", "reserved_until", "drained_at", "drained_until")
 _BYTE_ENDINGS = (
     "_bytes",
@@ -139,6 +140,18 @@ def as_size(name: str, value: Any) -> str | None:
     return format_size(value) if unit_of(name, value) == "bytes" else None
 
 
+class FalseWord(str):
+    """`false`, `no` or `off` as a field's value. It is false, but is shown and sent as text."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return False
+
+    # Otherwise an expression could repeat it until the chooser's memory is full.
+    __mul__ = __rmul__ = None  # type: ignore[assignment]
+
+
 def _any_value(value: object, what: str) -> object:
     if isinstance(value, str):
         return parse_text(value, what)
@@ -147,6 +160,13 @@ def _any_value(value: object, what: str) -> object:
     if isinstance(value, int) and -2 * MAX_NUMBER <= value < 4 * MAX_NUMBER:
         return value
     raise UsageError(f"{what} must be text or a finite number, not {brief(value)}")
+
+
+def _own_value(value: object, what: str) -> object:
+    """Of a field that has no fixed type."""
+    if isinstance(value, str) and value.lower() in _FALSE_WORDS:
+        return FalseWord(value)
+    return _any_value(value, what)
 
 
 def _cpus(value: object, what: str) -> float:
@@ -177,6 +197,7 @@ def _label(value: object, what: str) -> str:
 
 
 _CHECKS: dict[str, Callable[[object, str], object]] = {
+    **dict.fromkeys(CLOSURE_FIELDS, _any_value),
     "hostname": parse_hostname,
     "address": parse_address,
     "cpus": _cpus,
@@ -187,7 +208,7 @@ _CHECKS: dict[str, Callable[[object, str], object]] = {
     "mem_free": parse_size,
     "max_clock": _clock,
     **dict.fromkeys((*LOAD_FIELDS, *_CLOSURE_TIMES, "load_limit", "rating_mult"), not_negative),
-    **dict.fromkeys(("reservable", "fake", "by_request", "load_pctcpu"), _switch),
+    **dict.fromkeys(("reservable", "fake", "by_request", "load_pctcpu", "pid_track"), _switch),
     **dict.fromkeys(LABEL_FIELDS, _label),
 }
 
@@ -201,7 +222,7 @@ def _check_for(name: str) -> Callable[[object, str], object]:
         return _switch
     if name.startswith("counter_"):
         return parse_count
-    return _CHECKS.get(name, _any_value)
+    return _CHECKS.get(name, _own_value)
 
 
 def check_fields(fields: object, what: str = "fields") -> Fields:
@@ -215,6 +236,15 @@ def check_fields(fields: object, what: str = "fields") -> Fields:
         check = _check_for(name)
         checked[name] = None if value is None else check(value, name)
     return checked
+
+
+def with_false_words(fields: Fields) -> Fields:
+    """Checked fields as they were before they were sent. A FalseWord arrives as plain text."""
+    return fields | {
+        name: FalseWord(value)
+        for name, value in fields.items()
+        if type(value) is str and value.lower() in _FALSE_WORDS and name not in _CHECKS
+    }
 
 
 def check_settable(fields: object) -> Fields:
@@ -231,7 +261,7 @@ def check_settable(fields: object) -> Fields:
 def field_from_text(name: str, text: str) -> object:
     """Type a value that was typed: a number if it reads back unchanged as one, else text."""
     check = _check_for(name)
-    if check is not _any_value:
+    if check not in (_own_value, _any_value):
         return check(text, name)
     for kind in (int, float):
         try:
@@ -240,7 +270,7 @@ def field_from_text(name: str, text: str) -> object:
             continue
         if str(number) == text and -MAX_NUMBER <= number <= MAX_NUMBER:
             return number
-    return parse_text(text, name)
+    return check(text, name)
 
 
 def parse_assignment(word: str) -> tuple[str, object]:

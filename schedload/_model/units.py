@@ -43,10 +43,28 @@ def _finite(value: object) -> float | None:
     return value if -MAX_NUMBER <= value <= MAX_NUMBER else None
 
 
+def _bytes_in(text: str) -> float | None:
+    found = re.fullmatch(_DECIMAL + "(?:([kmgtp])i?b?|b)?", text.strip().lower())
+    return _finite(found and float(found[1]) * _SIZE_UNITS[found[2] or ""])
+
+
+def amount_in(text: str) -> float | None:
+    """The number in a percentage or a size with a unit: 93 for `93%`, and bytes for `1.8T`."""
+    if text.endswith("%"):
+        found = re.fullmatch(f"[-+]?{_DECIMAL}%", text)
+        return as_number(text[:-1].strip()) if found else None
+    # With no other hint, `5m` may be minutes, and `2b` and `1080p` are names.
+    if text[:1].isdigit() and re.search("(?:[A-Zkgt]|[A-Za-z]{2})$", text):
+        return None if (size := _bytes_in(text)) is None else int(size)
+    return None
+
+
 def as_number(value: Any) -> Any:
-    """The number that text such as `41.50` or `007` spells. Any other value is left as it is."""
-    if type(value) is not str or value.strip("+-.0123456789eE"):
+    """The number that text such as `41.50`, `93%`, `1.8T` or `yes` spells, or else the value."""
+    if not isinstance(value, str):
         return value
+    if value.strip("+-.0123456789eE"):
+        return _SWITCHES.get(value.lower(), value) if (own := amount_in(value)) is None else own
     try:
         number = float(value)
         if value.lstrip("+-").isdigit() and abs(number) <= MAX_NUMBER:
@@ -93,11 +111,8 @@ def parse_count(value: object, what: str, *, minimum: int = 0, maximum: int = MA
 
 
 def parse_size(value: object, what: str) -> int:
-    size = value
-    if isinstance(value, str):
-        found = re.fullmatch(_DECIMAL + "(?:([kmgtp])(?:i?b)?|b)?", value.strip().lower())
-        size = found and float(found[1]) * _SIZE_UNITS[found[2] or ""]
-    if (size := _finite(size)) is None or size < 0:
+    size = _bytes_in(value) if isinstance(value, str) else _finite(value)
+    if size is None or size < 0:
         raise UsageError(f"{what} must be a size such as 512M or 8G, not {brief(value)}")
     return int(size)
 

@@ -8,6 +8,7 @@ import selectors
 import signal
 import subprocess
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
@@ -15,7 +16,9 @@ from typing import IO
 import trio
 
 from schedload._model.errors import Error, RefusedError, UsageError
-from schedload._model.fields import CLOSURE_FIELDS, Fields, parse_assignment
+from schedload._model.fields import CLOSURE_FIELDS, LABEL_FIELDS, Fields, parse_assignment
+from schedload._model.text import some_of
+from schedload._model.units import amount_in, as_number
 from schedload_agent._collectors.fault_log import FaultLog
 from schedload_agent._collectors.worker_thread import WorkerThread
 from schedload_agent._state import HostState, Rank, Source
@@ -27,6 +30,12 @@ KILL_SECONDS = 1
 
 _FORBIDDEN_FIELDS = CLOSURE_FIELDS | {"hostname", "address", "fake"}
 _PRIVATE_VARIABLES = {"SCHEDLOAD_TOKEN", "NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"}
+# These were probably meant as numbers: `41,5`, `1,024`, `1 024`, `1,8T`, `5m`, `41.5°C`.
+_DOUBTFUL = re.compile(
+    r"[-+]?(?:[0-9]{1,3}(?:[,'\s][0-9]{3})+(?:[.,][0-9]+)?|[0-9.]+,[0-9]+)"
+    r"\s?(?:%|°?[A-Za-z]{0,3})"
+    r"|[-+]?[0-9]+(?:\.[0-9]+)?\s?(?:°[CF]?|[CWV]|[kMG]?Hz|[mu]?s|m|min|h|rpm|RPM)"
+)
 
 
 @dataclass(frozen=True)
@@ -37,30 +46,58 @@ class Sensor:
     timeout: float = 10
 
 
-def _unquoted(text: str) -> str:
-    """Remove quotes, and a comment after quotes or a number. In other values, # is kept."""
-    found = re.fullmatch(
-        r"""(?:"([^"]*)"|'([^']*)'|([-+.0-9eE]*[0-9]\.?))(?:(?:\s+#|#\s).*)?""", text
-    )
-    return found[found.lastindex or 0] if found else text
+def _bare(text: str) -> tuple[str, bool]:
+    """Remove quotes, and a comment after quotes or a number. Also say whether it was quoted."""
+    if found := re.fullmatch(r"""(["'])((?:(?!\1).)*)\1(?:(?:\s+#|#\s).*)?""", text):
+        return found[2], True
+    head = re.split(r"\s#|#\s", text, maxsplit=1)[0].rstrip()
+    is_number = as_number(head) != head or _DOUBTFUL.fullmatch(head)
+    return head if is_number else text, False
+
+
+def _lines(output: bytes) -> Iterator[tuple[int, str, str, bool]]:
+    """Of each line: its number, its `name=`, its value, and whether that may be a measurement."""
+    for number, line in enumerate(re.split(r"\r\n?|\n", output.decode("utf-8-sig", "replace")), 1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            name, equals, text = map(str.strip, line.partition("="))
+            text, is_quoted = _bare(text)
+            yield number, name + equals, text, not (is_quoted or name in LABEL_FIELDS)
 
 
 def parse_output(output: bytes) -> tuple[Fields, list[str]]:
     """The fields on the good lines, and what is wrong with each of the others."""
     fields: Fields = {}
     faults = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", output.decode("utf-8-sig", "replace")), 1):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
+    for number, start, text, is_measured in _lines(output):
+        amount = amount_in(text) if is_measured else None
         try:
-            name, equals, text = line.partition("=")
-            name, value = parse_assignment(name.strip() + equals + _unquoted(text.strip()))
+            name, value = parse_assignment(f"{start}{text if amount is None else amount}")
             if name in _FORBIDDEN_FIELDS:
                 raise UsageError(f"a sensor may not set {name}")
             fields[name] = value
         except UsageError as error:
             faults.append(f"line {number} is ignored: {error}")
     return fields, faults
+
+
+def find_doubts(output: bytes) -> list[str]:
+    """The fields whose values look like numbers, but stay text."""
+    return [
+        start.removesuffix("=")
+        for _, start, text, is_measured in _lines(output)
+        if is_measured and _DOUBTFUL.fullmatch(text)
+    ]
+
+
+def _problems(output: bytes, fields: Fields, faults: list[str]) -> Iterator[str]:
+    """For `status`. What a sensor printed may be private, so only the log quotes it."""
+    if faults:
+        yield "prints lines that are ignored"
+    if names := [name for name in find_doubts(output) if name in fields]:
+        yield (
+            f"gives {some_of(names, 3)} as text, since a number with a comma, a space or that unit"
+            " is ambiguous; print a plain number such as 1024.5, or put the text in quotes"
+        )
 
 
 def _read_until(pipe: IO[bytes], deadline: float) -> bytes:
@@ -130,10 +167,9 @@ async def report_sensor(sensor: Sensor, state: HostState) -> None:
                 fields, faults = {}, [str(error)]
                 state.publish_fault(source, "sensor_fails", f"sensor {sensor.name} fails: {error}")
             else:
-                if faults:
-                    # What it printed may be private, so only the log quotes it.
-                    text = f"sensor {sensor.name} prints lines that are ignored"
-                    state.publish_fault(source, "sensor_lines", text)
+                if text := ", and ".join(_problems(output, fields, faults)):
+                    state.publish_fault(source, "sensor_lines", f"sensor {sensor.name} {text}")
+                    faults = faults or [text]
                 else:
                     state.clear_fault(source)
             fault_log.note("; ".join(faults[:3]))
