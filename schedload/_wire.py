@@ -8,6 +8,7 @@ from typing import Any
 import msgpack
 
 from schedload._model.errors import ChooserTooOld, ProtocolError, UsageError
+from schedload._model.units import as_seconds
 from schedload._version import __version__
 
 # A frame of any shape. `_model.messages` has the known ones.
@@ -48,11 +49,19 @@ def check_revision(welcome: Mapping[str, Any], where: str) -> None:
         )
 
 
+def _plain(value: object) -> object:
+    """What is sent for a value of a type that msgpack lacks."""
+    if (seconds := as_seconds(value)) is value:
+        kind = "is too large" if isinstance(value, int) else f"is a {type(value).__name__}"
+        raise TypeError(f"it {kind}")
+    return seconds
+
+
 def encode(message: Mapping[str, object], limit: int = MAX_FRAME) -> bytes:
     try:
         packer = _idle_packers.pop()
     except IndexError:
-        packer = msgpack.Packer(unicode_errors="replace")
+        packer = msgpack.Packer(unicode_errors="replace", default=_plain)
     try:
         body: bytes = packer.pack(message)
     except (TypeError, ValueError, OverflowError) as error:

@@ -38,7 +38,7 @@ def test_durations(text, seconds):
 
 @pytest.mark.parametrize(
     "text",
-    ["1h30", "30m1h", "1h1h", "h", "1h-30m", "1:75:00", "1:2:3:4", "1 month", "1 2", "٣h"],
+    ["30m1h", "1h1h", "h", "1h-30m", "1:75:00", "1:2:3:4", "1 month", "1 2", "٣h"],
 )
 def test_a_duration_that_could_be_a_slip_is_refused(text):
     with pytest.raises(UsageError, match="wait must be a duration such as"):

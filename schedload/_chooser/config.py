@@ -15,7 +15,7 @@ from schedload._core.request import FASTEST, PACK
 from schedload._expr.expression import compile_expression
 from schedload._model.addresses import DEFAULT_PORT, is_loopback, parse_choosers, parse_port
 from schedload._model.errors import UsageError, suggestion
-from schedload._model.fields import parse_address, parse_field_name
+from schedload._model.fields import parse_address, parse_field_name, without_nil
 from schedload._model.keywords import Choice, bounded
 from schedload._model.text import parse_name
 from schedload._model.units import (
@@ -149,7 +149,15 @@ def _built(kind: Any, readers: dict[str, schema.Reader], *required: str) -> sche
 _NAME, _COUNT = schema.scalar(parse_name), schema.scalar(parse_count)
 _AT_LEAST_ONE = schema.scalar(bounded(1, MAX_NUMBER))
 _SIZE, _SWITCH = schema.scalar(parse_size), schema.scalar(parse_switch)
-_LIMIT = schema.section({"cpus": _COUNT, "mem": _SIZE, "gpus": _COUNT, "jobs": _COUNT})
+_MOST = schema.or_unlimited(_AT_LEAST_ONE)
+_LONGEST = schema.or_unlimited(_seconds_from(1))
+_AMOUNTS = schema.section(
+    {
+        kind: schema.or_unlimited(_SIZE if kind == "mem" else _COUNT, None)
+        for kind in ("cpus", "mem", "gpus", "jobs")
+    }
+)
+_LIMIT = schema.or_unlimited(lambda node, what: without_nil(_AMOUNTS(node, what)), {})
 _POOL = _built(Pool, {"parent": _NAME, "lend": _SWITCH, "rating": schema.scalar(_rating)})
 _ACCOUNT = _built(
     Account,
@@ -239,18 +247,18 @@ _POLICY_KEYS: dict[str, schema.Reader] = {
     "counters": schema.named(_counter, parse_field_name),
     "host_counters": schema.named(_COUNT, parse_field_name),
     "memory_quantum": _SIZE,
-    "gpu_idle_after": _seconds_from(1),
-    "starvation_age": schema.scalar(parse_duration),
+    "gpu_idle_after": _LONGEST,
+    "starvation_age": schema.or_unlimited(schema.scalar(parse_duration)),
     "owner_silence": _seconds_from(3),
-    "job_lost_after": _seconds_from(1),
-    "max_reservation": _seconds_from(1),
-    "queue_limit": schema.scalar(bounded(2, MAX_NUMBER)),
-    "daily_quota": _AT_LEAST_ONE,
+    "job_lost_after": _LONGEST,
+    "max_reservation": schema.or_unlimited(_seconds_from(1), None),
+    "queue_limit": schema.or_unlimited(schema.scalar(bounded(2, MAX_NUMBER)), None),
+    "daily_quota": schema.or_unlimited(_AT_LEAST_ONE, None),
     "average_weight": schema.scalar(_fraction),
-    "max_holds_per_user": _AT_LEAST_ONE,
-    "max_waiters_per_user": _AT_LEAST_ONE,
+    "max_holds_per_user": _MOST,
+    "max_waiters_per_user": _MOST,
 }
-_FILE_BOUNDS = {"max_age": _seconds_from(1), "max_size": schema.scalar(_file_size)}
+_FILE_BOUNDS = {"max_age": _LONGEST, "max_size": schema.or_unlimited(schema.scalar(_file_size))}
 _SERVER_KEYS: dict[str, schema.Reader] = {
     "listen": schema.list_of(schema.scalar(parse_address)),
     "state_dir": schema.path,
@@ -268,11 +276,13 @@ _SERVER_KEYS: dict[str, schema.Reader] = {
         "port",
     ),
     "resource_log": _built(
-        ResourceLogSettings, {"path": schema.path, "max_size": _SIZE, "keep": _AT_LEAST_ONE}, "path"
+        ResourceLogSettings,
+        {"path": schema.path, "max_size": schema.or_unlimited(_SIZE), "keep": _AT_LEAST_ONE},
+        "path",
     ),
     "history": _built(HistorySettings, _FILE_BOUNDS),
     "usage": _built(UsageSettings, _FILE_BOUNDS),
-    "max_connections": _AT_LEAST_ONE,
+    "max_connections": _MOST,
     "handshake_timeout": _seconds_from(1),
 }
 # SCHEDLOAD_CONFIG may name one file for all programs, so the client's keys are allowed too.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from datetime import timedelta
 from typing import IO, Any, Literal, TypedDict
 
 from schedload._client.host import Host
@@ -15,6 +16,7 @@ PathOrText = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Argv = PathOrText | Sequence[PathOrText]
 # Names are text or bytes. With a union of two mappings, mypy rejects a literal of mixed values.
 Environment = Mapping[Any, PathOrText]
+Duration = float | str | timedelta
 Hosts = str | Sequence[str] | Set[str]
 Redirection = int | IO[Any] | None
 
@@ -75,30 +77,30 @@ class PartKeywords(SelectionKeywords, _LoadKeyword, total=False):
     """Rank hosts by this, lowest first: an expression, a function, `"pack"` or `"fastest"`."""
     favor_host: str | None
     """Prefer this host if it has a free CPU. `best` prefers this machine unless this is None."""
-    max_jobs: float | None
+    max_jobs: float | str | None
     """With `allow_none` or `wait`, grant nothing unless `jobs_running` is below this.
 
-    -0.5 is half of the matching hosts' CPUs.
+    `"50%"` or -0.5 is half of the matching hosts' CPUs.
     """
     jobs_running: float | None
     """How many of `max_jobs` run already."""
-    keep_idle_cpus: float | None
+    keep_idle_cpus: float | str | None
     """With `allow_none` or `wait`, grant nothing unless this many CPUs are free.
 
-    -0.5 is half of the matching hosts' CPUs.
+    `"50%"` or -0.5 is half of the matching hosts' CPUs.
     """
 
 
 class HoldKeywords(_LoadKeyword, total=False):
     allow_none: bool | None
     """Take only a host with a free CPU."""
-    wait: float | str | bool | None
+    wait: Duration | bool | None
     """Wait this long for room: seconds, text such as `"10m"`, or True or `"forever"`."""
     priority: int | None
     """The place among waiters; lower goes first. Below 0 is for administrators."""
     hold_key: str | None
     """Name the hold, or replace your hold with this key."""
-    hold_time: float | str | None
+    hold_time: Duration | None
     """How long the hold lasts: seconds, or text such as `"1h30m"`. With `best`, 0 places none."""
     comment: str | None
     """A note for others to read in listings."""
@@ -112,7 +114,7 @@ class HoldKeywords(_LoadKeyword, total=False):
     """Keep to the platform of this group's first host."""
     platform: Literal["coarse", "fine"] | None
     """How alike the hosts of a `group` are: `"coarse"`, the default, or `"fine"`."""
-    sticky: float | str | None
+    sticky: Duration | None
     """Give you the same host for the same request, until this long after the last one."""
 
 
@@ -142,7 +144,7 @@ class _CommandKeywords(TypedDict, total=False):
     """Variables to add to the job's environment. Unlike in `subprocess`, the rest stay."""
     env_all: bool | None
     """With False, the job has a login's environment, and not this process's."""
-    grace: float | str | None
+    grace: Duration | None
     """The time that the job has between TERM and KILL; 30 s by default."""
     text: bool
     """Decode the output that is kept or piped."""
@@ -159,7 +161,7 @@ class _WaitedKeywords(_CommandKeywords, total=False):
     """Send this to the job's stdin."""
     capture_output: bool
     """Keep stdout and stderr in the result."""
-    timeout: float | str | None
+    timeout: Duration | None
     """End the job after this long, and raise `subprocess.TimeoutExpired`."""
     signal: str | None
     """Warn the job before its `timeout`, as in `"USR1@2m"`."""

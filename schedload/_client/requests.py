@@ -10,7 +10,7 @@ from schedload._client.host import Host
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.text import parse_text
-from schedload._model.units import MB, parse_size, parse_wait
+from schedload._model.units import KB, MB, parse_size, parse_wait
 from schedload._wire import MAX_FRAME
 
 if TYPE_CHECKING:
@@ -47,7 +47,9 @@ def is_list(host: str) -> bool:
 def memory_warning(request: Mapping[str, Any]) -> str | None:
     """Other schedulers take a bare number as megabytes."""
     if (mem := request.get("mem")) and 0 < (size := parse_size(mem, "mem")) < MB:
-        return f"mem is only {size} bytes; for more, give a unit, as in {size}M"
+        # By now `512k` cannot be told from `524288`, so this fits both.
+        meant = f"{size}M" if size % KB else f"{size // KB}M or {size // KB}G"
+        return f"mem is only {size} bytes; for more, give a larger unit, as in {meant}"
     return None
 
 

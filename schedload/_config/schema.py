@@ -16,6 +16,7 @@ import yaml
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.fields import check_fields, field_from_text
 from schedload._model.text import parse_name
+from schedload._model.units import MAX_NUMBER, is_endless
 
 Reader = Callable[[yaml.Node, str], Any]
 
@@ -86,6 +87,11 @@ def entries(node: yaml.Node, what: str) -> dict[str, tuple[yaml.Node, yaml.Node]
 def scalar(parse: Callable[[str, str], Any]) -> Reader:
     """One value, typed by `parse(text, what)`."""
     return lambda node, what: _blaming(node, parse, _value(node, what), what)
+
+
+def or_unlimited(read: Reader, no_limit: object = MAX_NUMBER) -> Reader:
+    """A limit. The word `unlimited` gives `no_limit`."""
+    return lambda node, what: no_limit if is_endless(node.value) else read(node, what)
 
 
 def path(node: yaml.Node, what: str) -> str:

@@ -18,7 +18,13 @@ from schedload._jobs.wrapper.context import matching, platform
 from schedload._model.command_lines import words_without_env_values
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT
-from schedload._model.units import brief, format_duration, parse_duration, parse_time_limit
+from schedload._model.units import (
+    brief,
+    format_duration,
+    is_endless,
+    parse_duration,
+    parse_time_limit,
+)
 from schedload._system.program import complain
 
 if TYPE_CHECKING:
@@ -164,7 +170,7 @@ class Timing(NamedTuple):
 def read_timing(timeout: object, grace: object, warning: object) -> Timing:
     """From what the user gave, each of which may be None."""
     timing = Timing(
-        None if timeout is None else parse_duration(timeout, "timeout"),
+        None if timeout is None or is_endless(timeout) else parse_duration(timeout, "timeout"),
         DEFAULT_GRACE if grace is None else parse_duration(grace, "grace"),
         None if warning is None else parse_warning(warning, "signal"),
     )

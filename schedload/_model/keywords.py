@@ -14,8 +14,10 @@ from schedload._model.errors import UsageError
 from schedload._model.fields import MAX_CPUS, MAX_GPUS, class_field, parse_field_name
 from schedload._model.text import parse_name, parse_text
 from schedload._model.units import (
+    MAX_NUMBER,
     MB,
     brief,
+    is_endless,
     not_negative,
     parse_count,
     parse_duration,
@@ -99,6 +101,17 @@ def parse_load(value: object, what: str) -> float:
     if load > MAX_CPUS:
         raise UsageError(f"{what} must be 0 to {MAX_CPUS}, or -1 for every CPU, not {brief(value)}")
     return EVERY_CPU if load < 0 else round(load, 3)
+
+
+def _cpu_count(value: object, what: str) -> float:
+    """A negative number is a share of the CPUs, so `50%` is -0.5."""
+    if isinstance(value, str) and value.rstrip().endswith("%"):
+        return -not_negative(value.rstrip()[:-1], what) / 100
+    return parse_number(value, what)
+
+
+def _job_count(value: object, what: str) -> float:
+    return MAX_NUMBER if is_endless(value) else _cpu_count(value, what)
 
 
 def parse_use(value: object, what: str) -> tuple[tuple[str, int], ...]:
@@ -242,10 +255,10 @@ TABLE = (
     Keyword("rating", "part", _expression, "EXPR",
             "rank by this, lowest first; or pack, or fastest"),
     Keyword("favor_host", "part", parse_host, "HOST", "prefer this host if it has a free CPU"),
-    Keyword("max_jobs", "part", parse_number, "N", "the most jobs to run; -0.5 is half the CPUs"),
+    Keyword("max_jobs", "part", _job_count, "N", "the most jobs to run; 50% is half the CPUs"),
     Keyword("jobs_running", "part", not_negative, "N", "how many of those run already",
             batch=False),
-    Keyword("keep_idle_cpus", "part", parse_number, "N", "leave this many CPUs free"),
+    Keyword("keep_idle_cpus", "part", _cpu_count, "N", "leave this many CPUs free"),
 
     Keyword("allow_none", "hold", parse_switch, None, "take only a host with a free CPU"),
     Keyword("wait", "hold", parse_wait, "TIME", "wait this long for room, or forever"),

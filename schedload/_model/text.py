@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from schedload._model.errors import UsageError
-from schedload._model.units import brief
+from schedload._model.units import brief, format_count
 
 # Room for any comment or command line that a person would read.
 MAX_TEXT = 1024
@@ -57,7 +57,7 @@ def csv_cell(value: object) -> object:
 
 
 def counted(number: float, noun: str) -> str:
-    return f"{number:g} {noun}" if number == 1 else f"{number:g} {noun}s"
+    return f"1 {noun}" if number == 1 else f"{format_count(number)} {noun}s"
 
 
 def some_of(items: list[str], most: int) -> str:

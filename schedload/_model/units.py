@@ -26,6 +26,9 @@ _DURATION_UNITS = {
     "d day days": DAY,
     "w wk wks week weeks": 7 * DAY,
 }
+# The unit of the 30 in `1h30`, by the unit before it.
+_NEXT_UNITS: dict[float, int] = {DAY: HOUR, HOUR: MINUTE, MINUTE: 1}
+_ENDLESS = ("unlimited", "forever", "inf", "infinite", "infinity")
 _SWITCHES = {"1": 1, "true": 1, "yes": 1, "on": 1, "0": 0, "false": 0, "no": 0, "off": 0}
 _DECIMAL = r"([0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+) ?"
 _MINUTES_AND_SECONDS = r"(?::([0-5]?[0-9])(?::([0-5]?[0-9](?:\.[0-9]+)?))?)?"
@@ -33,7 +36,10 @@ _MINUTES_AND_SECONDS = r"(?::([0-5]?[0-9])(?::([0-5]?[0-9](?:\.[0-9]+)?))?)?"
 
 def brief(value: object) -> str:
     """Quote a rejected value for a message, however long it is."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except RecursionError:
+        return "a deeply nested value"
     return text if len(text) <= 60 else text[:57] + "..."
 
 
@@ -82,7 +88,7 @@ def parse_number(value: object, what: str, *, minimum: float = -MAX_NUMBER) -> f
     if number is None:
         raise UsageError(f"{what} must be a number, not {brief(value)}")
     if number < minimum:
-        raise UsageError(f"{what} must be at least {minimum:g}, not {brief(value)}")
+        raise UsageError(f"{what} must be at least {format_count(minimum)}, not {brief(value)}")
     return int(number) if number == int(number) else number
 
 
@@ -118,19 +124,22 @@ def parse_size(value: object, what: str) -> int:
 
 
 def _sum_of_units(text: str) -> float | None:
-    """`90`, `1h30m` or `2 days, 3 hours`. Each unit must be smaller than the one before."""
-    total, last = 0.0, FOREVER
+    """`90`, `1h30m`, `1h30` or `2 days, 3 hours`. Each unit must be smaller than the one before."""
+    total, last, is_whole = 0.0, FOREVER, True
     while True:
         found = re.fullmatch(_DECIMAL + r"(?:([a-z]+)(?:,? *(?:and )?([0-9.].*))?)?", text)
         if not found:
             return None
         amount, word, text = found.groups()
+        if not word and last == FOREVER:
+            return float(amount)
         if not word:
-            return float(amount) if last == FOREVER else None
+            rest = float(amount) * _NEXT_UNITS.get(last, FOREVER)
+            return total + rest if is_whole and rest < last else None
         unit = next((its for words, its in _DURATION_UNITS.items() if word in words.split()), last)
         if unit >= last:
             return None
-        total, last = total + float(amount) * unit, unit
+        total, last, is_whole = total + float(amount) * unit, unit, amount.isdigit()
         if not text:
             return total
 
@@ -149,9 +158,19 @@ def _clock_form(text: str, what: str) -> float | None:
     return days * DAY + hours * HOUR + minutes * MINUTE + seconds
 
 
+def as_seconds(value: Any) -> Any:
+    """The seconds in a `datetime.timedelta`. Any other value is left as it is."""
+    return value.total_seconds() if hasattr(type(value), "total_seconds") else value
+
+
 def parse_duration(value: object, what: str) -> float:
-    seconds = value
+    seconds = as_seconds(value)
     if isinstance(value, str):
+        if "M" in value and (found := re.fullmatch(_DECIMAL + "M[ 0-9]{0,3}", value.strip())):
+            raise UsageError(
+                f"{what} {brief(value)} is ambiguous; write {found[1]}m for minutes,"
+                " or days, as in 30d, for months"
+            )
         text = " ".join(value.lower().split())
         seconds = _clock_form(text, what) if ":" in text or "-" in text else _sum_of_units(text)
     if (seconds := _finite(seconds)) is None or seconds < 0:
@@ -165,9 +184,18 @@ def parse_time_limit(value: object, what: str) -> float:
     return parse_positive(parse_duration(value, what), what)
 
 
+def is_endless(value: object) -> bool:
+    return value.strip().lower() in _ENDLESS if isinstance(value, str) else value == FOREVER
+
+
+def parse_timeout(value: object, what: str) -> float | None:
+    """A time limit, or None for `unlimited`."""
+    return None if is_endless(value) else parse_time_limit(value, what)
+
+
 def parse_wait(value: object, what: str) -> float:
     """A duration that may also be endless."""
-    if value is True or value in (FOREVER, "forever", "inf"):
+    if value is True or is_endless(value):
         return FOREVER
     return 0 if value is False else parse_duration(value, what)
 
@@ -178,6 +206,10 @@ def parse_switch(value: object, what: str) -> bool:
     if isinstance(value, str) and value.lower() in _SWITCHES:
         return bool(_SWITCHES[value.lower()])
     raise UsageError(f"{what} must be true or false, not {brief(value)}")
+
+
+def format_count(number: float) -> str:
+    return f"{round(number, 3):,}".removesuffix(".0")
 
 
 def format_size(size: float) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.text import parse_name
-from schedload._model.units import brief, parse_duration, parse_time_limit
+from schedload._model.units import brief, parse_duration, parse_timeout
 
 STDIN = "-"
 
@@ -29,7 +29,7 @@ def _name(value: object, what: str) -> str:
 
 # By flag: the key that its value goes under, and its parser.
 _LINE_OPTIONS = {row.flag: (row.name, row.parse) for row in keywords.TABLE if row.job_file} | {
-    "timeout": ("timeout", parse_time_limit),
+    "timeout": ("timeout", parse_timeout),
     "grace": ("grace", parse_duration),
     "signal": ("signal", parse_name),
     "name": ("name", _name),

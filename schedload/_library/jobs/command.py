@@ -24,7 +24,7 @@ from schedload._system.ids import new_id
 
 if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
-    from schedload._client.keyword_types import Argv, Environment, PathOrText, Redirection
+    from schedload._client.keyword_types import Argv, Duration, Environment, PathOrText, Redirection
     from schedload._jobs.streams import Sink, Source
     from schedload._model.endings import Ending
 
@@ -53,8 +53,8 @@ class Command:
         cwd: PathOrText | None = None,
         env: Environment | None = None,
         env_all: bool | None = None,
-        timeout: float | str | None = None,
-        grace: float | str | None = None,
+        timeout: Duration | None = None,
+        grace: Duration | None = None,
         signal: str | None = None,
         check: bool = False,
         text: bool = False,

@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Sequence
 from concurrent import futures
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from subprocess import PIPE
 from typing import IO, TYPE_CHECKING, Any, Self
@@ -22,6 +23,7 @@ from schedload._library.jobs.calls import follow, slot_to_run_in
 from schedload._library.jobs.command import Command
 from schedload._library.jobs.submitted import Submission, Submitted
 from schedload._model.errors import UsageError
+from schedload._model.units import as_seconds
 from schedload._system.threads import in_thread
 
 if TYPE_CHECKING:
@@ -174,17 +176,18 @@ class Process(BaseProcess):
         if not raised:
             self.wait()
 
-    def _await(self, what: list[futures.Future[Any]], timeout: float | None) -> None:
-        if futures.wait(what, timeout).not_done:
-            raise subprocess.TimeoutExpired(self.args, timeout or 0)
+    def _await(self, what: list[futures.Future[Any]], timeout: float | timedelta | None) -> None:
+        seconds = as_seconds(timeout)
+        if futures.wait(what, seconds).not_done:
+            raise subprocess.TimeoutExpired(self.args, seconds or 0)
 
-    def wait(self, timeout: float | None = None) -> int:
+    def wait(self, timeout: float | timedelta | None = None) -> int:
         """Its status. If `timeout` passes first, raise TimeoutExpired and leave it running."""
         self._await([self._task.future], timeout)
         return self._task.future.result().returncode
 
     def communicate(
-        self, input: str | bytes | None = None, timeout: float | None = None
+        self, input: str | bytes | None = None, timeout: float | timedelta | None = None
     ) -> tuple[Any, Any]:
         """Send `input`, and return stdout and stderr once the job has ended. Like `wait`."""
         if not self._transfers:
