@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import math
 import os
+import re
 import resource
 from collections.abc import Mapping, Sequence
 
@@ -74,6 +75,15 @@ def _free_to_follow(here: Variables) -> Variables:
     }
 
 
+def _check_one_variable(name: str, value: bytes) -> None:
+    """Other schedulers take a list. A value may be a secret, so it is never shown."""
+    advice = "for several, give each its own --env"
+    if re.search(r"[,\s]", name):
+        raise UsageError(f"--env takes one name, not {brief(name)}; {advice}")
+    if re.match(rb"[^=]*[,;\s][A-Za-z_]\w*=", value):
+        complain("rschedule", f"--env {name}=... sets one variable to all that follows; {advice}")
+
+
 def passed_variables(
     here: Variables, defaults: Sequence[str], words: Sequence[str]
 ) -> tuple[Variables, Variables]:
@@ -90,6 +100,8 @@ def passed_variables(
             name, equals, value = os.fsencode(word).partition(b"=")
             if not name:
                 raise UsageError("--env must name a variable")
+            if is_asked_for:
+                _check_one_variable(os.fsdecode(name), value)
             if equals or name in here:
                 given[name] = value if equals else here[name]
             elif any(sign in word for sign in "*?["):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import schedload
-from schedload._jobs.environment import OF_A_LOGIN, ONLY_BY_NAME, SEARCH_PATHS
+from schedload._jobs.environment import OF_A_LOGIN, ONLY_BY_NAME, SEARCH_PATHS, passed_variables
 from tests.jobs.watching import script
 from tests.sshd import with_each_ssh
 
@@ -157,3 +157,23 @@ def test_a_large_environment_that_fits_arrives(one):
     show = "import os, json; print(json.dumps(dict(os.environ)))"
     done = one.run("run", "--env-all", "--", sys.executable, "-c", show, env=env)
     assert env.items() <= json.loads(done.stdout).items()
+
+
+@pytest.mark.parametrize("word", ["A=secret,B=secret", "A=secret B=secret", "A=secret;B=secret"])
+def test_several_settings_in_one_word_are_one_variable_with_a_warning(word, capsys):
+    assert passed_variables({}, (), [word])[0] == {b"A": word[2:].encode()}
+    said = capsys.readouterr().err
+    assert "--env A" in said and "one variable" in said and "secret" not in said
+
+
+@pytest.mark.parametrize("word", ["A=1,2", "A=-O2 -DB=1", "A=b=1,c=2"])
+def test_a_value_with_commas_of_its_own_has_no_warning(word, capsys):
+    assert passed_variables({}, (), [word])[0] == {b"A": word[2:].encode()}
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("word", ["A,B", "ALL,A=secret", "A =secret"])
+def test_several_names_in_one_word_are_refused(word):
+    with pytest.raises(schedload.UsageError, match="give each its own --env") as refusal:
+        passed_variables({b"A": b"1", b"B": b"2"}, (), [word])
+    assert "secret" not in str(refusal.value)
