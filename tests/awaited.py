@@ -1,6 +1,7 @@
 """An AsyncClient behind `Client`'s interface, so that one test serves for both."""
 
 import inspect
+from collections.abc import Coroutine
 from contextlib import contextmanager
 
 from anyio.from_thread import start_blocking_portal
@@ -23,7 +24,7 @@ class Awaited:
 
         async def call(arguments, keywords):
             result = value(*arguments, **keywords)
-            return await result if inspect.isawaitable(result) else result
+            return await result if isinstance(result, Coroutine) else result
 
         if not inspect.ismethod(value):
             return self._wrapped(value)

@@ -15,7 +15,7 @@ from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold
 from schedload._client.requests import check_names
 from schedload._jobs.attempt import job_request
-from schedload._library.jobs.command import Command, CompletedJob
+from schedload._library.jobs.command import Command, CompletedJob, refuse_function
 from schedload._library.jobs.submitted import JobFuture, Submission, Submitted
 from schedload._model import keywords
 from schedload._model.errors import RefusedError, UsageError
@@ -64,6 +64,7 @@ def _likeness(value: object) -> object:
 
 
 def submit(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> JobFuture:
+    refuse_function(argv)  # Its own keywords would be refused as unknown.
     check_keywords(given)
     has_input = given.get("stdin") is not None or given.get("input") is not None
     task = _submission(
@@ -90,6 +91,7 @@ async def follow(jobs: Submitted, task: Submission, until: futures.Future[T]) ->
 
 
 async def run(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> CompletedJob:
+    refuse_function(argv)
     check_names(given, _JOB_KEYWORDS)
     task = _submission(jobs.api, argv, given)
     return await follow(jobs, task, task.future)

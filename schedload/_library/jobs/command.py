@@ -6,6 +6,7 @@ import io
 import locale
 import os
 import subprocess
+from collections.abc import Iterable
 from typing import IO, TYPE_CHECKING, Any
 
 from schedload._jobs.job import (
@@ -34,6 +35,24 @@ if TYPE_CHECKING:
 
 else:
     CompletedJob = subprocess.CompletedProcess  # Exactly that, as `Hold.run` was released.
+
+
+def refuse_function(*words: object) -> None:
+    if any(callable(word) and not isinstance(word, os.PathLike) for word in words):
+        raise UsageError(
+            "a job is a program and its arguments, not a Python function;"
+            " to run functions on the farm, use Dask with schedload.dask.Cluster"
+        )
+
+
+def _words_of(argv: Any) -> list[str]:
+    is_list = isinstance(argv, Iterable) and not isinstance(argv, str | bytes | os.PathLike)
+    words = list(argv) if is_list else [argv]
+    refuse_function(*words)
+    try:
+        return [os.fsdecode(word) for word in words]
+    except TypeError as error:
+        raise UsageError(f"each word of a command must be text or a path: {error}") from None
 
 
 class Command:
@@ -71,8 +90,7 @@ class Command:
         self.argv, self._check = argv, check
         self.is_text = bool(text or encoding or errors)
         self.encoding, self.errors = encoding or locale.getpreferredencoding(False), errors
-        words = [argv] if isinstance(argv, str | bytes | os.PathLike) else argv
-        texts = [os.fsdecode(word) for word in words]
+        texts = _words_of(argv)
         first = texts[0] if texts else ""
         # What its track record goes by.
         self.program = program_of_job(first) if shell else first

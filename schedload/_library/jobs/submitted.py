@@ -9,7 +9,7 @@ import os
 import resource
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from concurrent import futures
 from functools import partial
 from time import monotonic
@@ -41,6 +41,15 @@ class JobFuture(futures.Future[CompletedJob]):
 
     def running(self) -> bool:
         return self.hostname is not None and not self.done()
+
+    def __await__(self) -> Generator[Any, None, CompletedJob]:
+        """Its result, under trio or asyncio. Cancelling the wait cancels the job."""
+        from schedload._client.awaiting import result_of
+
+        try:
+            return (yield from result_of(self).__await__())
+        finally:
+            self.cancel()  # This does nothing once the job has ended.
 
 
 class Submission(Task):
