@@ -22,6 +22,7 @@ from typing import Any
 from schedload._model.endings import LOST, REASONS, UNSTARTED
 from schedload._model.errors import UsageError
 from schedload._model.keywords import Choice
+from schedload._model.text import some_of
 from schedload._model.units import brief
 
 Shape = Any
@@ -31,6 +32,7 @@ Complain = Callable[[str], object]
 # It raises UsageError if nothing of the value can be used.
 Checker = Callable[[Any, list[str]], Any]
 
+_LONGEST_KEY = 100
 _NOUNS = {
     float: "a number",
     str: "text",
@@ -129,7 +131,11 @@ def _map(shapes: dict[str, Shape], path: str) -> Checker:
         if not isinstance(value, dict):
             raise _wrong("a map", value, path)
         if not value.keys() <= shapes.keys():
-            faults += [f"the key {_below(path, k)} is unknown" for k in value if k not in shapes]
+            unknown = [_below(path, key)[:_LONGEST_KEY] for key in value if key not in shapes]
+            listed = some_of(unknown, 3)
+            faults.append(
+                f"the keys {listed} are unknown" if unknown[1:] else f"the key {listed} is unknown"
+            )
         checked = {}
         for key, shape, check_value, may_be_missing in keys:
             try:

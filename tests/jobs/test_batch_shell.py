@@ -14,7 +14,7 @@ LINES = [
     'sh -c "exit 3" &> r.log',
     "echo {1..3}",
     "source settings; echo $SET",
-    "module load gcc",
+    "module load gcc; echo $?",
     "./uses-module",
     "[[ a == a ]] && cat <(echo substituted)",
     # A first word with no slash may be a builtin or a function.
@@ -30,6 +30,7 @@ LINES = [
     "/bin/echo setting[s] setting?",
     "/bin/echo a # a comment",
     "/bin/echo a\\ \\ b 'c  d'",
+    "/bin/echo 'a\u00a0b\u2003c'",
     "/bin/echo $WORD `echo quoted`",
     "/bin/echo a;/bin/echo b",
     "/bin/echo a|/bin/cat",
@@ -39,7 +40,6 @@ LINES = [
     "./uses-modul?",
     # These have none.
     "/bin/echo a \t b",
-    "/bin/echo a\u00a0b\u2003c",
     "/usr/bin/printenv PWD",
     "./no-first-line",
     "./missing",

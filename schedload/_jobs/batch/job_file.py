@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from typing import Any, NamedTuple
 
+from schedload._jobs.job import warn
 from schedload._model import keywords
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.text import parse_name
-from schedload._model.units import brief, parse_duration, parse_timeout
+from schedload._model.units import MB, brief, format_size, parse_duration, parse_timeout
 
 STDIN = "-"
 
@@ -42,6 +44,26 @@ _EXAMPLE = "--cpus 4 --mem 8G -- make -j4"
 _PROBLEMS_SHOWN = 10
 # Linux passes no longer argument to a shell.
 _LONGEST_COMMAND = 128 * 1024 - 1
+_LONGEST_OPTIONS = 4096
+# These stop endless input.
+_MOST_BYTES, _MOST_LINES = 256 * MB, 5_000_000
+
+_DIRECTIVE = re.compile(
+    r"#(?:SBATCH|SWARM|DISBATCH|PBS|BSUB|MSUB|OAR|COBALT|PJM|HQ|FLUX:)(?!\S)|#\$(?=\s*-)"
+)
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""")
+_COMMENT = re.compile(r"[ \t;]#")
+# A substitution, an array, or output that is thrown away.
+_PART_OF_A_WORD = re.compile(r"`[^`]*`|(?<=[$=])\([^()]*\)|&?> ?/dev/null|>&1")
+# A command that only changes the shell that runs it.
+_SETTING = re.compile(
+    r"""(?:cd|pushd|popd|export|unset|setenv|source|\.|alias|declare|typeset|trap|ml
+        |module\s+(?:load|add|unload|rm|purge|swap|switch|use|reset|restore)
+        |(?:conda|mamba|micromamba|spack)\s+(?:activate|deactivate|load)
+        |(?:set|shopt|umask|ulimit\s+-\S+)(?=\s))(?:\s[^<>|&]*)?
+    |(?:[A-Za-z_]\w*\+?=[^\s<>|&]*(?:\s+|$))+""",
+    re.VERBOSE,
+)
 
 
 class Line(NamedTuple):
@@ -70,7 +92,7 @@ def _read_options(text: str) -> dict[str, Any]:
         if not typed.startswith("--") or flag not in _LINE_OPTIONS:
             known = ["--" + one.replace("_", "-") for one in _LINE_OPTIONS]
             hint = suggestion(typed, known) or f"; a line can set {' '.join(known)}"
-            raise UsageError(f"unknown option {typed}{hint}")
+            raise UsageError(f"unknown option {typed[:60]}{hint}")
         name, parse = _LINE_OPTIONS[flag]
         if name in options:
             raise UsageError(f"{typed} is given twice")
@@ -80,17 +102,62 @@ def _read_options(text: str) -> dict[str, Any]:
     return options
 
 
+def _check_visible(unquoted: str) -> None:
+    for char in "" if unquoted.isprintable() else unquoted.replace("\t", ""):
+        if char != " " and unicodedata.category(char) in ("Cc", "Cf", "Zs", "Zl", "Zp"):
+            name = unicodedata.name(char, "a control character").lower()
+            raise UsageError(
+                f"it has the invisible U+{ord(char):04X} ({name}), which the shell would make part"
+                " of a name; retype it, or put it in quotes"
+            )
+
+
+def _check_does_work(unquoted: str) -> None:
+    for _ in range(3):  # Substitutions may nest.
+        unquoted = _PART_OF_A_WORD.sub("_", unquoted)
+    first, *rest = map(str.strip, re.split(r";|&&|\|\|", unquoted))
+    if _SETTING.fullmatch(first) and all(
+        _SETTING.fullmatch(one) or re.fullmatch(r"(exit( \d+)?)?", one) for one in rest
+    ):
+        raise UsageError(
+            "it only sets up its shell, and each line is a job with a shell of its own; do that"
+            " before `rschedule batch`, or join it to a command with &&. To run a script,"
+            " write bash FILE"
+        )
+
+
+def _is_job(text: str) -> bool:
+    """False for a blank line or a comment. Raises UsageError for one that would mislead."""
+    if "\r" in text:
+        raise UsageError(
+            "it has a carriage return in the middle; make that a line end, or remove it"
+        )
+    if found := _DIRECTIVE.match(text):
+        raise UsageError(
+            f"{found[0]} is for another scheduler; give the options to `rschedule batch`, or start"
+            f" a line with them, as in: {_EXAMPLE}"
+        )
+    return bool(text) and not text.startswith("#")
+
+
 def _read_line(text: str) -> tuple[str, dict[str, Any]]:
     options = {}
     if text.startswith("-"):
         found = re.fullmatch(r"((?:.*?\s)??)--\s+(.+)", text)
         if not found:
             raise UsageError(f"options must be followed by ` -- ` and a command, as in: {_EXAMPLE}")
+        if len(found[1]) > _LONGEST_OPTIONS:
+            raise UsageError(
+                f"its options are too long; the limit is {_LONGEST_OPTIONS:,} characters"
+            )
         options, text = _read_options(found[1]), found[2]
     if (len(text) - len(text.rstrip("\\"))) % 2:
         raise UsageError("it ends in a backslash, but a job cannot go on to the next line")
     if len(text.encode(errors="surrogateescape")) > _LONGEST_COMMAND:
         raise UsageError("the command is over 128 KiB; put it in a script")
+    unquoted = _COMMENT.split(_QUOTED.sub("_", text), 1)[0]
+    _check_visible(unquoted)
+    _check_does_work(unquoted)
     return text, options
 
 
@@ -98,25 +165,37 @@ def shown_as(filename: str) -> str:
     return "stdin" if filename == STDIN else filename
 
 
-def read_job_file(given: str) -> list[Line]:
-    filename = shown_as(given)
+def _read_texts(given: str) -> list[str]:
+    filename, data = shown_as(given), bytearray()
     try:
-        source = os.dup(0) if given == STDIN else given
-        # Bytes that are not UTF-8 reach the shell as they are.
-        with open(source, encoding="utf-8-sig", errors="surrogateescape") as file:
-            texts = file.read().split("\n")
+        with open(os.dup(0) if given == STDIN else given, "rb") as file:
+            while chunk := file.read1(MB):
+                data += chunk
+                if b"\0" in chunk or len(data) > _MOST_BYTES:
+                    break
     except OSError as error:
         raise UsageError(f"cannot read {filename}: {error.strerror}") from None
+    if b"\n" not in data and data.endswith(b"\r"):  # As old Macs end their lines.
+        data = data.replace(b"\r", b"\n")
+    if (at := data.find(0)) >= 0:
+        number = data.count(b"\n", 0, at) + 1
+        raise UsageError(f"{filename}, line {number}: not plain text; save the file as UTF-8")
+    if len(data) > _MOST_BYTES or data.count(b"\n") > _MOST_LINES:
+        limits = f"{_MOST_LINES:,} lines and {format_size(_MOST_BYTES)}"
+        raise UsageError(f"{filename} is too large; a job file may have {limits}")
+    # Bytes that are not UTF-8 reach the shell as they are.
+    return data.decode("utf-8-sig", "surrogateescape").split("\n")
+
+
+def read_job_file(given: str) -> list[Line]:
+    filename = shown_as(given)
     lines, problems = [], []
     seen: Counter[str] = Counter()
     named: dict[str, int] = {}
-    for number, text in enumerate(texts, 1):
-        if "\0" in text:
-            raise UsageError(f"{filename}, line {number}: not plain text; save the file as UTF-8")
-        text = text.strip()
-        if not text or text.startswith("#"):
-            continue
+    for number, text in enumerate(map(str.strip, _read_texts(given)), 1):
         try:
+            if not _is_job(text):
+                continue
             command, options = _read_line(text)
             # Some file systems do not tell cases apart.
             if (name := options.get("name")) and named.setdefault(name.lower(), number) != number:
@@ -130,4 +209,8 @@ def read_job_file(given: str) -> list[Line]:
         problems[_PROBLEMS_SHOWN:] = [f"and {len(problems) - _PROBLEMS_SHOWN} more"]
     if problems:
         raise UsageError("\n".join(problems))
+    if not lines and given != STDIN:
+        raise UsageError(f"{filename} has no jobs")
+    if not lines:  # The program that feeds a pipe may rightly find nothing to do.
+        warn("stdin has no jobs")
     return lines

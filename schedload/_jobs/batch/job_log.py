@@ -92,6 +92,8 @@ class JobLog:
         self.set_aside: Path | None = None
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            if self.path.exists() and not self.path.is_file():  # Reading it might never end.
+                raise UsageError(f"{self.path} is not a regular file; name another --output-dir")
             self._file = open(self.path, "a+b", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise UsageError(
