@@ -9,6 +9,7 @@ reads its own choice.
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 from contextlib import suppress
@@ -21,6 +22,7 @@ from schedload._model.fields import parse_address, parse_hostname
 from schedload._model.text import printable
 from schedload._model.units import brief
 from schedload._system.program import complain
+from schedload._system.ssh.options import version_of
 
 # How long a chooser has to answer. It is short, since a person is waiting for their login.
 _CHOOSER_SECONDS = 3
@@ -59,12 +61,64 @@ def _options(call: Call) -> list[tuple[str, ...]]:
     return [(one[0], os.path.abspath(one[1])) if one[0] == "--config" else one for one in typed]
 
 
+def _ssh_in_use() -> str:
+    """The ssh that runs this process, perhaps through a shell; or else the one on the PATH."""
+    with suppress(OSError), open(f"/proc/{os.getppid()}/stat", "rb") as stat:
+        for pid in (os.getppid(), int(stat.read().rpartition(b")")[2].split()[1])):
+            if os.path.basename(program := os.readlink(f"/proc/{pid}/exe")) == "ssh":
+                return program
+    return "ssh"
+
+
+def _check_ssh() -> None:
+    """An ssh with no `Match final` would fail on the file of the choice, and never remove it."""
+    if (version := version_of(_ssh_in_use())) and version < (8, 0):
+        raise RefusedError(
+            f"an alias needs OpenSSH 8.0 or newer, and this ssh is {version[0]}.{version[1]};"
+            ' use ssh "$(rschedule best --address)" instead'
+        )
+
+
+def _earlier_blocks(path: str, name: str) -> list[re.Match[str]]:
+    """The parts of a configuration file that give the alias a host: ours, or a user's `Host`."""
+    alias, within = re.escape(name), r"(?:(?![ \t]*(?:Host|Match)[ \t=]).*\n)*?"
+    ours = (
+        rf"(?:# From: .*\n)?Match originalhost {alias} host {alias} exec (?:.*\n){{1,9}}?Match all"
+    )
+    users = rf"[ \t]*Host[ \t=](?:.*[ \t])?{alias}(?!\S).*\n{within}[ \t]*HostName[ \t=].*"
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, errors="replace") as file:
+            return list(re.finditer(f"^(?:{ours}|{users})", file.read(), re.I | re.MULTILINE))
+    return []
+
+
+def _is_needed(name: str, text: str) -> bool:
+    """ssh takes the first block for a name, so refuse to append one that would have no effect."""
+    output = os.path.realpath("/dev/stdout")
+    for path in dict.fromkeys([output, os.path.realpath(os.path.expanduser("~/.ssh/config"))]):
+        if not (blocks := _earlier_blocks(path, name)):
+            continue
+        if blocks[0][0] == text.strip():
+            complain("rschedule", f"note: {path} already has this very block")
+            return path != output
+        spans = [[one.string.count("\n", 0, at) + 1 for at in one.span()] for one in blocks]
+        lines = " and ".join(f"{first} to {last}" for first, last in spans)
+        problem = (
+            f"ssh would use the earlier block for {name}; first remove lines {lines} of {path}"
+        )
+        if path == output:
+            raise UsageError(f"nothing was added, since {problem}")
+        complain("rschedule", f"note: {problem}")
+    return True
+
+
 def ssh_config(call: Call) -> None:
     name, options = call.argument, _options(call)
     if call.values.get("local"):
         raise UsageError("--local means nothing to ssh_config")
     program = _checked_path(os.path.abspath(sys.argv[0]), "rschedule")
     choice = _checked_path(os.path.expanduser(f"~/.ssh/schedload/{name}"), "your home")
+    _check_ssh()
     words = [word for option in options for word in option]
     command = shlex.join([program, "ssh-pick", *map(_escaped, [choice, *words])])
     # Once a host has been chosen, `host` is no longer the alias.
@@ -81,7 +135,7 @@ def ssh_config(call: Call) -> None:
 Match all"""
     for variable in filter(os.environ.get, ("SCHEDLOAD_TOKEN", "SCHEDLOAD_TLS_CA")):
         complain("rschedule", f"note: an editor's ssh may lack {variable}; put that in client.yaml")
-    if not call.print_json(text):
+    if _is_needed(name, text) and not call.print_json(text):
         print(text)
 
 
@@ -122,6 +176,7 @@ def ssh_pick(call: Call) -> None:
     path = _checked_path(call.argument, "the choice")
     folder, alias = os.path.split(path)
     parse_hostname(alias, "the alias")
+    _check_ssh()
     choosers = call.api.choosers
     choosers.answer_timeout = min(choosers.answer_timeout, _CHOOSER_SECONDS)
     with WaitLine() as on_waiting:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
 import shlex
 import shutil
 import subprocess
@@ -51,6 +52,16 @@ def is_ssh(name: str) -> bool:
     """Whether this is OpenSSH's program. A user's script named ssh has no ssh-keygen beside it."""
     path = os.path.realpath(shutil.which(name) or "/")
     return os.path.basename(path) == "ssh" and os.path.exists(path + "-keygen")
+
+
+def version_of(program: str) -> tuple[int, int] | None:
+    """None if it cannot be run, or is not OpenSSH."""
+    try:
+        said = subprocess.run([program, "-V"], stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError:
+        return None
+    found = re.search(rb"OpenSSH\w*?_([0-9]+)\.([0-9]+)", said.stderr + said.stdout)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def has_terminal() -> bool:
