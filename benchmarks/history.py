@@ -10,7 +10,6 @@ from benchmarks.picks import LARGEST, by_request
 from benchmarks.rig import LONGEST_SECONDS, Rig, against, interleaved
 from benchmarks.stalls import Bystander
 from schedload._chooser.storage.history_file import HistoryFile
-from schedload._client.blocking import block
 from schedload._model.backups import HISTORY
 from tests.daemons import eventually
 from tests.history_rows import ended_job
@@ -37,7 +36,7 @@ def _fill(rig, count):
             file.write(rows, [], 0, 1 << 40)
     os.sync()
     rig.chooser.start()
-    eventually(lambda: block(rig.client._api.status())["chooser"]["hosts"] == rig.hosts, 120)
+    eventually(lambda: rig.client.status()["chooser"]["hosts"] == rig.hosts, 120)
     assert len(rig.client.history(since="1h")) == IN_THE_LAST_HOUR
     return path.stat().st_size
 

@@ -20,11 +20,11 @@ MAY_IMPORT = {
     "_client": PLUMBING,
     "schedload_agent": PLUMBING | {"_jobs.wrapper"},
     "_local": CLIENT | {"_chooser", "schedload_agent"},
-    **dict.fromkeys(("_jobs", "_library", "_tools"), JOBS),
+    **dict.fromkeys(("_jobs", "_tools"), JOBS),
+    "_views": JOBS | {"_local"},
+    **dict.fromkeys(("_library", "_cli", "_rtop", "_web"), JOBS | {"_views"}),
     "dask": JOBS | {"_library"},
-    "_cli": JOBS | {"_local"},
-    **dict.fromkeys(("_rtop", "_web"), JOBS | {"_local", "_cli"}),
-    "_setup": CLIENT | {"_chooser", "_cli", "_web", "schedload_agent"},
+    "_setup": CLIENT | {"_chooser", "_views", "_cli", "_web", "schedload_agent"},
     "schedload": CLIENT | {"_library"},
 }
 SEARCHING = {"startswith", "endswith", "partition", "split", "replace", "removeprefix", "find"}

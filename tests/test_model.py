@@ -6,12 +6,12 @@ import msgpack
 import pytest
 
 from schedload import UsageError
-from schedload._cli.commands import COMMANDS, OPTIONS
-from schedload._cli.parse import flag
-from schedload._client.history import parse_moment
+from schedload._cli.commands import every_command, options_of
+from schedload._client.times import parse_past
 from schedload._model.addresses import parse_choosers
 from schedload._model.errors import ProtocolError, suggestion
 from schedload._model.fields import check_fields, check_settable, parse_assignment
+from schedload._model.options import flag
 from schedload._model.text import csv_cell, printable
 from schedload._model.units import GB, format_duration, parse_duration, parse_size
 from schedload._wire import Decoder, encode
@@ -63,11 +63,11 @@ def test_a_moment_is_a_duration_ago_unless_it_looks_like_a_clock_or_a_date():
         "1 week": 604800,
     }.items():
         before = time.time()
-        assert before <= parse_moment(text, "since") + seconds + 1e-3 <= time.time() + 1
-    assert time.localtime(parse_moment("18:00", "since"))[3:6] == (18, 0, 0)
+        assert before <= parse_past(text, None)[0] + seconds + 1e-3 <= time.time() + 1
+    assert time.localtime(parse_past("18:00", None)[0])[3:6] == (18, 0, 0)
     for text in ("18:00:00", "2026-1", "2026-12", "12-20", "20261224"):
-        with pytest.raises(UsageError, match=f"since {text} could be a"):
-            parse_moment(text, "since")
+        with pytest.raises(UsageError, match=f"since '{text}' could be a"):
+            parse_past(text, None)[0]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_moment_is_a_duration_ago_unless_it_looks_like_a_clock_or_a_date():
     ],
 )  # fmt: skip
 def test_only_a_near_word_is_suggested(typed, meant):
-    known = map(flag, OPTIONS) if typed.startswith("-") else COMMANDS
+    known = map(flag, options_of(every_command())) if typed.startswith("-") else every_command()
     assert suggestion(typed, known) == (f"; did you mean {meant}?" if meant else "")
 
 

@@ -1,16 +1,16 @@
-"""Times to come, as people type them."""
+"""Times to come and times past, as people type them."""
 
 import pickle
 import random
 import time
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
 
 from schedload import UsageError
 from schedload._client.local_times import show_time
-from schedload._client.times import parse_period, parse_time
+from schedload._client.times import parse_past, parse_period, parse_time
 from schedload._model.errors import RefusedError, error_frame, error_from_frame
 from schedload._model.sentences import sentence
 from schedload._wire import Decoder, encode
@@ -57,6 +57,13 @@ def seconds(text):
         ("2028-02-29 00:00", ["feb 29"]),
         ("2027-03-02 14:10:30", ["+2h", "in 2 hours"]),
         ("2027-10-31 02:30", ["2027-10-31T02:30+02:00", "2027-10-31 02:30 CEST"]),
+        ("2027-03-02 17:00", ["5 p.m.", "5p.m", "5:00 P.M.", "today at 5 p.m."]),
+        ("2027-03-02 13:10:30", ["now+1hour", "now + 1h", "now 1hour", timedelta(hours=1)]),
+        ("2027-03-13 00:00", ["13/03/2027", "03/13/2027", "13.3.2027", "13-03-2027", "13/3"]),
+        ("2027-04-04 00:00", ["4/4", "04.04.2027"]),
+        ("2027-03-05 18:00", ["Fri Mar  5 18:00:00 CET 2027", "Fri Mar  5 17:00:00 UTC 2027"]),
+        ("2027-03-05 18:00", ["Fri 05 Mar 2027 06:00:00 PM CET", "Fri Mar 5 14:00:00 -03 2027"]),
+        ("2027-03-05 18:00", ["Fri, 05 Mar 2027 18:00:00 +0100", "2027-03-05T18:00 01:00"]),
         (None, ["now", "12:10", NOW - 1]),
     ],
 )
@@ -88,11 +95,14 @@ def test_an_end_follows_its_start(start, until, meant):
     [
         ("in the past", ["12:00", "11am", "yesterday 14:00", "today", "2026-03-05", "mar 1"]),
         ("in the past", ["tue 11:00", NOW - 10, "today 2:00"]),
-        ("the day or the month", ["3/4", "3/4 14:00", "03/04/2027", "3.4.2027", "3-4", "25/12"]),
+        (
+            "the day or the month",
+            ["3/4", "3/4 14:00", "03/04/2027", "3.4.2027", "3-4", "13.03", "9-17", "13/03/27"],
+        ),
         ("comes twice; write 2027-10-31T02:30:00\\+02:00 or", ["2027-10-31T02:30", "oct 31 2:30"]),
         ("comes twice", [datetime(2027, 10, 31, 2, 30)]),
         ("clocks skip 02:30", ["2027-03-28T02:30", "mar 28 2:30", datetime(2027, 3, 28, 2, 30)]),
-        ("is ambiguous", ["9", "1400", "next fri", "fri midnight"]),
+        ("is ambiguous", ["9", "1400", "next fri", "fri midnight", "+1M"]),
         ("is a range", ["9:00-17:00", "tomorrow 9:00 - 11:00", "2027-03-04 09:00-17:00"]),
         ("is not a Monday", ["mon 2027-03-05"]),
         ("not this machine's on that day", ["2027-07-01 14:00 CET"]),
@@ -134,6 +144,42 @@ def test_a_time_that_is_shown_reads_back_as_itself(zone, monkeypatch):
     moments = [NOW + chance.randrange(10**8) for _ in range(200)]
     for moment in moments + [repeated_hour + 1800 * step for step in range(6)]:
         assert parse_time(show_time(moment), "start", NOW, NOW) == moment
+
+
+@pytest.mark.parametrize(
+    ("meant", "typed"),
+    [
+        ("2027-03-01 00:00", ["mon", "Monday", "yesterday", "mar 1", date(2027, 3, 1)]),
+        ("2027-03-02 00:00", ["tue", "today", "0:00", "midnight"]),
+        ("2027-03-02 09:00", ["9am", "9:00", "9 a.m.", "tue 9:00", "Tue Mar  2 09:00:00 CET 2027"]),
+        ("2027-02-23 18:00", ["tue 18:00"]),
+        ("2027-03-01 18:00", ["18:00", "6pm", "yesterday 18:00", "2027-03-01T18:00 01:00"]),
+        ("2026-12-24 00:00", ["dec 24", "24 December", "24/12", "24/12/2026", "2026-12-24"]),
+        ("2027-02-23 12:10:30", ["7 days ago", "7d", "now-1w", 604800, "604800", timedelta(7)]),
+    ],
+)
+def test_a_time_in_the_past(meant, typed):
+    assert [parse_past(one, None)[0] for one in typed] == [seconds(meant)] * len(typed)
+
+
+@pytest.mark.parametrize(
+    ("since", "until", "start", "end"),
+    [
+        ("2027-03-01", "2027-03-01", "2027-03-01 00:00", "2027-03-02 00:00"),
+        ("mon", "yesterday", "2027-03-01 00:00", "2027-03-02 00:00"),
+        ("2026-10-25", "2026-10-25", "2026-10-25 00:00", "2026-10-26 00:00"),
+        ("2027-02-01", "2027-03-01", "2027-02-01 00:00", "2027-03-01 00:00"),
+        ("9:00", "9:00", "2027-03-02 09:00", "2027-03-02 09:00"),
+    ],
+)
+def test_one_day_named_twice_is_that_day(since, until, start, end):
+    assert parse_past(since, until) == (seconds(start), seconds(end))
+
+
+@pytest.mark.parametrize("typed", ["2026", "1999", "1M", "3/4"])
+def test_an_ambiguous_time_in_the_past(typed):
+    with pytest.raises(UsageError, match=r"^since .*(could be|is ambiguous)"):
+        parse_past(typed, None)
 
 
 def test_a_choosers_times_are_shown_in_the_callers_zone():

@@ -6,15 +6,17 @@ from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import trio
 
 from schedload._chooser.config import HistorySettings
 from schedload._chooser.storage.file_threads import RETRY_SECONDS, FileThreads
-from schedload._chooser.storage.history_file import HistoryFile, HistoryQuery
+from schedload._chooser.storage.history_file import PAGE_ROWS, HistoryFile, HistoryQuery
+from schedload._chooser.storage.history_index import ROWS_A_STEP
 from schedload._chooser.timekeeper import Timekeeper
+from schedload._model.errors import RefusedError
 from schedload._model.messages import HistoryEvent, HistoryRow
 from schedload._model.sentences import times_in
 
@@ -70,7 +72,12 @@ class History(FileThreads[HistoryFile]):
                 is_due = self._file.is_behind_log or trio.current_time() >= self._trim_at
                 if self._jobs or self._events or is_due:
                     await self.write()
-                await trio.sleep(RETRY_SECONDS if self.problem else _WRITE_SECONDS)
+                # A query that needs the index adds the last rows to it.
+                index = self._file.index
+                if index.behind >= ROWS_A_STEP and not (self.problem or index.problem):
+                    await self._extend_index()
+                else:
+                    await trio.sleep(RETRY_SECONDS if self.problem else _WRITE_SECONDS)
         finally:
             with trio.CancelScope(shield=True):
                 await self.write()
@@ -99,8 +106,42 @@ class History(FileThreads[HistoryFile]):
         for row in jobs:
             self._done_with(row)
 
+    async def _extend_index(self) -> None:
+        async with self._writing:
+            if not self.problem:
+                await self._write_in_thread(self._file.extend_index)
+
+    async def _is_indexed(self, *, must_be: bool) -> bool:
+        """Index the last few rows. If many are left, do them only if it `must_be`."""
+        index = self._file.index
+        if not must_be and (index.problem or index.behind > ROWS_A_STEP):
+            return False
+        while index.behind or index.problem:
+            await self._extend_index()
+            if must_be and index.problem:
+                raise index.failure()
+            if must_be and self.problem:
+                raise RefusedError(self.problem)
+            if index.problem or self.problem:
+                return False
+        return True
+
     async def page(self, query: HistoryQuery) -> tuple[str, HistoryQuery | None]:
-        return await self._read_in_thread(self._file.page, query)
+        """The next page that has rows, unless it is the last; and the query for the rest."""
+        await self.write()
+        if query.ids or query.family:
+            return await self._read_in_thread(self._file.by_id, query), None
+        if query.for_the_index:
+            query = query._replace(is_indexed=await self._is_indexed(must_be=bool(query.search)))
+        while True:
+            text, rest = await self._read_in_thread(self._file.page, query)
+            if text != "[]" or rest is None:
+                return text, rest
+            query = rest._replace(limit=PAGE_ROWS)
+
+    async def figures(self, since: float, until: float, name: str | None) -> dict[str, Any]:
+        await self.write()
+        return await self._read_in_thread(self._file.figures, since, until, name)
 
     async def find(self, name: str) -> tuple[HistoryRow | None, str | None]:
         """The row of a job or a batch, if it has one; and the user of a batch with that id."""

@@ -19,7 +19,7 @@ from schedload._chooser.auth.tokens import Tokens
 from schedload._chooser.config import Settings, read_settings
 from schedload._chooser.primary import with_role
 from schedload._chooser.resource_log import ResourceLog
-from schedload._chooser.server import Server, open_listeners, raise_descriptor_limit
+from schedload._chooser.server import Server, open_listeners
 from schedload._chooser.service import Service
 from schedload._chooser.startup import is_systemd_service, keep_trying
 from schedload._chooser.state_dir import check_needs_no_etcd, remove_leftovers, used_by_chooser
@@ -164,7 +164,7 @@ def _run(flags: argparse.Namespace) -> None:
     daemon.start_logging(PROGRAM, debug=flags.debug)
     is_service = is_systemd_service()  # Forking changes the process id.
     started = background.detach() if flags.fork else None
-    raise_descriptor_limit()
+    daemon.raise_descriptor_limit()
     # Hosts and connections live long, and walking 10,000 of them would stall every pick.
     gc.freeze()
     gc.set_threshold(5_000, 3, 700)

@@ -38,6 +38,10 @@ _JSON_USER = re.compile(rf"\s*:\s*({_JSON_TEXT})\s*,\s*")
 _PART_OF_A_COMMAND = re.compile(r"[A-Z_][A-Z0-9_]*=|.* -+\w")
 
 
+def sees_all(sees: Sees) -> bool:
+    return sees(_NOBODY)
+
+
 def _command(text: str, user: str, sees: Sees, *, is_process: bool = False) -> str:
     if sees(user):
         return without_env_values(text)

@@ -44,14 +44,6 @@ _TLS_HANDSHAKE = b"\x16"
 _NO_IPV6 = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
-def raise_descriptor_limit() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (min(hard, 1 << 20) if hard > 0 else 65536, hard)
-        )
-
-
 async def open_listeners(addresses: list[str], port: int) -> list[trio.SocketListener]:
     listeners: list[trio.SocketListener] = []
     for address in addresses or ("127.0.0.1", "::1"):

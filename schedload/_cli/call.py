@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._model import keywords
+from schedload._model.places import in_line
 from schedload._model.text import printable
 
 if TYPE_CHECKING:
-    from schedload._cli.csv_rows import Columns
     from schedload._jobs.job import Context
     from schedload._model.messages import Waiting
 
@@ -22,11 +22,13 @@ class Call:
     def __init__(
         self,
         connect: Callable[[], ChooserApi],
+        name: str,
         values: dict[str, Any],
-        argument: Any = None,
-        typed_options: Sequence[tuple[str, ...]] = (),
+        argument: Any,
+        typed_options: Sequence[tuple[str, ...]],
     ) -> None:
         self._connect = connect
+        self.name = name
         self.values = values
         self.argument = argument
         self.typed_options = typed_options
@@ -39,12 +41,10 @@ class Call:
         """The values of those of these options that were given."""
         return {name: self.values[name] for name in names if name in self.values}
 
-    def selection(self, names: Iterable[str] = keywords.SELECTION) -> dict[str, Any]:
+    def selection(self, names: Collection[str] = keywords.SELECTION) -> dict[str, Any]:
         """These keywords, in the form that the library takes."""
         chosen = self.given(*names)
-        if "classes" in chosen:
-            chosen["classes"] = [name for several in chosen["classes"] for name in several]
-        if self.values.get("similar"):
+        if self.values.get("similar") and "match" in names:
             similar = self._similar()
             chosen["match"] = f"({chosen['match']}) and {similar}" if "match" in chosen else similar
         return chosen
@@ -81,13 +81,14 @@ class Call:
             print(json.dumps(value))
         return bool(self.values.get("json"))
 
-    def print_rows(self, rows: Iterable[Any], columns: Columns, whole: object = None) -> bool:
-        """With --csv print the rows, and with --json those or `whole`. Say whether either was."""
+    def print_rows(self, rows: Sequence[Any], keys: Sequence[str], whole: object) -> bool:
+        """With --csv print the rows, and with --json `whole`. Say whether either was."""
         if not self.values.get("csv"):
-            return self.print_json(rows if whole is None else whole)
-        from schedload._cli.csv_rows import as_csv
+            return self.print_json(whole)
+        from schedload._views.columns import Table
+        from schedload._views.csv_rows import CsvWriter
 
-        sys.stdout.write(as_csv(rows, columns))
+        sys.stdout.write(CsvWriter(Table(rows, (), keys)).text(rows))
         return True
 
 
@@ -104,7 +105,7 @@ class WaitLine:
         if progress is None:
             self.clear()
         elif progress.get("place"):
-            self.write(f"waiting, number {progress['place']} in line: {progress['reason']}")
+            self.write(in_line(progress["place"], progress["reason"]))
         elif "reason" in progress and "place" not in progress:
             self.write(f"waiting for {progress['reason']}")
 

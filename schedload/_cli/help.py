@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from schedload._cli.commands import COMMANDS
-from schedload._cli.options import GENERAL, HELP_GROUPS, MOST_USED, Option
-from schedload._cli.parse import flag
+from schedload._cli.commands import every_command
+from schedload._cli.options import GENERAL, HELP_GROUPS, MOST_USED
+from schedload._model.options import Option, flag
 
 # A command with more options than this lists them in groups.
 _FEW = 10
@@ -36,12 +36,12 @@ def _print_groups(command: str, options: Mapping[str, Option]) -> None:
 
 
 def _usage(name: str) -> str:
-    return f"{name} {COMMANDS[name].argument or ''}".rstrip()
+    return f"{name} {every_command()[name].argument or ''}".rstrip()
 
 
 def print_help(names: list[str]) -> None:
     for name in names:
-        command = COMMANDS[name]
+        command = every_command()[name]
         print(f"usage: rschedule [options] {_usage(name)}\n")
         print(f"{command.summary[0].upper()}{command.summary[1:]}.\n")
         print(f"example:\n  {command.example}")
@@ -49,7 +49,7 @@ def print_help(names: list[str]) -> None:
     if not names:
         print("usage: rschedule [options] COMMAND ...\n")
         print("Pick hosts from a farm, and look after it.\n\ncommands:")
-        for name, command in COMMANDS.items():
+        for name, command in every_command().items():
             print(f"  {_usage(name):24} {command.summary}")
     _print_options("options of every command", GENERAL)
     if not names:

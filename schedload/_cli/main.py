@@ -4,54 +4,29 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Coroutine, Mapping, Sequence
-from contextlib import ExitStack
-from functools import cache, partial
+from collections.abc import Coroutine, Sequence
 from importlib import import_module
 from time import monotonic
-from typing import Any
 
 from schedload._cli.call import Call
-from schedload._cli.commands import COMMANDS
+from schedload._cli.commands import COMMANDS, every_command
 from schedload._cli.parse import CommandLine
-from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
 from schedload._model.addresses import format_address
 from schedload._model.errors import RUN_FAILED, Error
 from schedload._system.program import complain, exit_status
 from schedload._version import __version__
-
-
-class Farm(ExitStack):
-    """Connects when it is first needed, and once. Leaving its `with` closes it."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._values = values
-        self.api: ChooserApi | None = None
-
-    def connect(self) -> ChooserApi:
-        get = self._values.get
-        if self.api:
-            return self.api
-        if get("local"):
-            from schedload._local import local_farm
-
-            api = self.api = self.enter_context(local_farm())
-        else:
-            api = self.api = configured_api(get("dhost"), get("port"), get("config"))
-        self.callback(lambda: block(api.close()))
-        api.warn = cache(partial(complain, "rschedule"))  # The cache shows each warning once.
-        return api
+from schedload._views.connecting import Farm
 
 
 def _run_chain(program: str, line: CommandLine) -> int:
-    with Farm(line.values) as farm:
+    with Farm("rschedule", line.values) as farm:
         for name, argument in line.chain:
-            module, _, function = COMMANDS[name].runner.partition(":")
+            command = COMMANDS.get(name) or every_command()[name]
+            module, _, function = command.runner.partition(":")
             runner = getattr(import_module(f"schedload._cli.commands.{module}"), function)
             began = monotonic()
-            result = runner(Call(farm.connect, line.values, argument, line.typed_options))
+            result = runner(Call(farm.connect, name, line.values, argument, line.typed_options))
             status: int | None = block(result) if isinstance(result, Coroutine) else result
             sys.stdout.flush()
             if line.values.get("debug") and farm.api and (where := farm.api.choosers.current):

@@ -4,66 +4,14 @@ from __future__ import annotations
 
 import os
 
-from schedload._client.requests import put_hosts
 from schedload._config.settings import parse_service
 from schedload._model import keywords
 from schedload._model.errors import UsageError
-from schedload._model.fields import class_field
-from schedload._model.text import parse_any_name, parse_name, parse_text
-from schedload._model.units import brief, parse_count, parse_duration, parse_time_limit
-from schedload._model.usage import parse_kind
-
-
-class Option:
-    """With no `metavar` it is a switch, and `--no-NAME` turns it off.
-
-    Its value is found under `keyword`, or else its own name; a list, if it `repeats`.
-    """
-
-    def __init__(
-        self,
-        metavar: str | None,
-        parse: keywords.Parser | None,
-        help: str,
-        *,
-        keyword: str | None = None,
-        repeats: bool = False,
-    ) -> None:
-        self.metavar = metavar
-        self.parse = parse
-        self.help = help
-        self.keyword = keyword
-        self.repeats = repeats
-
-
-def _expression(value: object, what: str) -> str:
-    text = str(value)
-    if what != "--rating" or text not in ("pack", "fastest"):
-        from schedload._expr.check import checked_tree
-
-        checked_tree(text)
-    return text
-
-
-def _class(value: object, what: str) -> list[str]:
-    return [class_field(name.strip()) for name in str(value).split(",")]
-
-
-def _use(value: object, what: str) -> object:
-    keywords.parse_use(value, what)
-    return value
-
-
-def _field_names(value: object, what: str) -> tuple[str, ...]:
-    return keywords.parse_field_names([name.strip() for name in str(value).split(",")], what)
-
-
-def _elapsed(value: object, what: str) -> float:
-    """Nonsense such as -5 or nan is passed on: the chooser ignores it, and keeps the outcome."""
-    try:
-        return float(str(value))
-    except ValueError:
-        return parse_duration(value, what)
+from schedload._model.options import Option
+from schedload._model.text import parse_name, parse_text
+from schedload._model.units import brief, parse_count, parse_duration, parse_timeout
+from schedload._views import options as shared
+from schedload._views.options import flags, reworded
 
 
 def parse_signal(value: object, what: str) -> str:
@@ -82,39 +30,6 @@ def _output_file(value: object, what: str) -> str:
     return name
 
 
-def _moment(value: object, what: str) -> object:
-    from schedload._client.history import parse_moment
-
-    parse_moment(value, what)
-    return value
-
-
-def parse_host_list(value: object, what: str) -> object:
-    keywords.read_keywords(put_hosts({"host": value}), keywords.WIRE_SELECTION)
-    return value
-
-
-# These flags take text in a form of their own, or check more than the keyword's parser does.
-_FLAG_PARSERS = {
-    "classes": _class, "match": _expression, "rating": _expression, "use": _use,
-    "host": parse_host_list,
-}  # fmt: skip
-_REQUEST = {
-    name: Option(
-        row.metavar, _FLAG_PARSERS.get(name, row.parse), row.help, keyword=name, repeats=row.repeats
-    )
-    for name, row in keywords.PUBLIC.items()
-}
-
-
-def _flags(*names: str) -> dict[str, Option]:
-    return {keywords.PUBLIC[name].flag: _REQUEST[name] for name in names}
-
-
-def _reworded(name: str, help: str) -> Option:
-    return Option(_REQUEST[name].metavar, _REQUEST[name].parse, help)
-
-
 GENERAL = {
     "dhost": Option("HOST", parse_text, "the choosers, first choice first", repeats=True),
     "port": Option("N", parse_service, "the chooser's port (default 1752)"),
@@ -125,61 +40,33 @@ GENERAL = {
     "help": Option(None, None, "explain the commands"),
     "version": Option(None, None, "print the version"),
 }
-CSV = {"csv": Option(None, None, "print the rows as CSV")}
-HOST = _flags("host")
-LOAD = _flags("hold_load")
-COMMENT = _flags("comment")
-APP = _flags("app")
-HOLD_TIME = _flags("hold_time")
-SELECTION = {
-    **_flags(*keywords.SELECTION),
-    "similar": Option(None, None, "hosts with this machine's archname and osvers"),
-}
-PICK = {
-    **SELECTION,
-    **_flags(*keywords.PUBLIC),
-    "no_favor": Option(None, None, "do not prefer this machine"),
-}
+HOST = flags("host")
+LOAD = flags("hold_load")
+COMMENT = flags("comment")
+HOLD_TIME = flags("hold_time")
+SIMILAR = {"similar": Option(None, None, "hosts with this machine's archname and osvers")}
+SELECTION = shared.SELECTION | SIMILAR
+PICK = {**SELECTION, **shared.REQUEST, "no_favor": Option(None, None, "do not prefer this machine")}
 PRINTED_PICK = {**PICK, "address": Option(None, None, "print what ssh should dial, not the name")}
-CAPACITY = {
-    **SELECTION,
-    **_flags(*(row.name for row in keywords.TABLE if row.capacity)),
-    "verbose": Option(None, None, "break the number down by pool"),
-}
-NOT_FOR_BATCH = _flags(*(row.name for row in keywords.TABLE if not row.batch))
+NOT_FOR_BATCH = flags(*(row.name for row in keywords.TABLE if not row.batch))
 CLOSING = {
     **HOST,
     **COMMENT,
-    "for": Option("TIME", parse_duration, "end it after this long"),
+    "for": Option("TIME", parse_timeout, "end it after this long"),
     "from": Option("WHEN", None, "book it for 14:00, 'tomorrow 9:30', 'fri 18:00' or an ISO time"),
     "until": Option("WHEN", None, "end it then"),
 }
 RESERVE = {
     **CLOSING,
     "if_free": Option(None, None, "fail if the host is reserved already, even by you"),
-    **_flags("classes", "match", "pool"),
-    "similar": SELECTION["similar"],
-    "count": _reworded("count", "take this many of the best free hosts, all or none"),
-    "wait": _reworded("wait", "wait this long for them to be free"),
+    **flags("classes", "match", "pool"),
+    **SIMILAR,
+    "id": Option("ID", parse_name, "change this one of `rschedule reservations`"),
+    "count": reworded("count", "take this many of the best free hosts, all or none"),
+    "wait": reworded("wait", "wait this long for them to be free"),
 }
-DRAIN = {**CLOSING, "wait": _reworded("wait", "return once the jobs have ended; TIME is optional")}
+DRAIN = {**CLOSING, "wait": reworded("wait", "return once the jobs have ended; TIME is optional")}
 RELEASE = {**HOST, "id": Option("ID", parse_name, "cancel this one of `rschedule reservations`")}
-ALL = {"all": Option(None, None, "include the hosts that are down")}
-USER = {"user": Option("NAME", parse_name, "whose hold it is (administrators only)")}
-FORCE = {"force": Option(None, None, "free it though a job runs under it (administrators only)")}
-OUTCOME = {
-    "outcome": Option("RESULT", keywords.parse_outcome, "ok, failed or timeout"),
-    "elapsed": Option("TIME", _elapsed, "the job's run time"),
-}
-COLUMNS = {
-    "fields": Option("A,B", _field_names, "show these fields instead"),
-    "sort": Option("FIELD", parse_name, "order by this field; -FIELD reverses"),
-}
-PROCESS_ORDER = {"sort": Option("mem|cpu", parse_name, "order by this; mem lists idle ones too")}
-BOUNDS = {
-    "min": Option("N", parse_count, "print at least this"),
-    "max": Option("N", parse_count, "print at most this"),
-}
 FORMAT = {
     "format": Option(
         "TOOL",
@@ -197,22 +84,10 @@ LOGIN = SSH | {
     "web": Option(None, None, "print a link that signs a browser in; the argument is rweb's URL"),
     "print": Option(None, None, "on one of the farm's machines, print your personal client.yaml"),
 }
-OF_USER = {"user": Option("NAME", parse_name, "only this user's")}
-FOLLOW = {"follow": Option(None, None, "go on printing until the job ends")}
-HISTORY = {
-    "since": Option("WHEN", _moment, "such as 2h, 18:00 or 2026-12-24 (default one day)"),
-    "until": Option("WHEN", None, "likewise (default now)"),
-    **OF_USER,
-    "host": _reworded("host", "only this host's"),
-    "app": Option("NAME", parse_name, "only this app's"),
-    "events": Option(None, None, "show reservations, drains, and hosts coming and going"),
-}
-USAGE = {
-    "since": HISTORY["since"],
-    "until": HISTORY["until"],
-    "by": Option("KIND", parse_kind, "only user, account, host, app, licence or farm"),
-    "name": Option("NAME", parse_any_name, "only the one with this name"),
-    "step": Option("TIME", parse_duration, "a row for each interval of this length"),
+LOGS = {
+    "follow": Option(None, None, "go on printing until the job ends; or -f"),
+    "tail": Option("N", parse_count, "begin with the last N lines"),
+    **SSH,
 }
 ENVIRONMENT = {
     "env": Option(
@@ -223,7 +98,7 @@ ENVIRONMENT = {
     **SSH,
 }
 _TIMEOUT = {
-    "timeout": Option("TIME", parse_time_limit, "end a job that runs for longer"),
+    "timeout": Option("TIME", parse_timeout, "end a job that runs for longer"),
     "grace": Option("TIME", parse_duration, "the time between TERM and KILL (default 30s)"),
     "signal": Option("NAME@TIME", None, "warn a job this long before its --timeout, as in USR1@2m"),
 }
@@ -237,7 +112,7 @@ _JOB = {
     **_TIMEOUT,
     "detach": Option(None, None, "print the id, and go on in the background"),
 }
-EXPLAIN = {**PICK, "timeout": Option("TIME", parse_time_limit, "as for a job with this limit")}
+EXPLAIN = PICK | shared.TIME_LIMIT
 _ONE_SLOT = {name: option for name, option in PICK.items() if name not in NOT_FOR_BATCH}
 SHELL = {**_ONE_SLOT, **ENVIRONMENT, **_TIMEOUT, "X": Option(None, None, "forward X11")}
 # A plain ssh login cannot be given a device, a seat or a CPU set, and cannot release a hold.
@@ -293,4 +168,4 @@ MOST_USED = (
     "cpus", "mem", "gpus", "class", "retries", "resume", "timeout", "detach", "X",
 )  # fmt: skip
 
-ALIASES = {"h": "help", "duration": "for"} | {row.name: row.flag for row in keywords.TABLE}
+ALIASES = {"h": "help", "f": "follow", "duration": "for"}

@@ -8,9 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from schedload._cli import options
-from schedload._cli.commands import COMMANDS, OPTIONS
+from schedload._cli.commands import COMMANDS, Command, every_command, find_command, options_of
 from schedload._model.errors import UsageError, suggestion
-from schedload._model.units import FOREVER, parse_switch
+from schedload._model.options import Reader, flag, shortened
+from schedload._model.units import FOREVER
 
 _RESTARTS = {
     "restart": "slchoosed slreportd",
@@ -20,6 +21,7 @@ _RESTARTS = {
 _BOOKING_COMMANDS = ("reserve", "drain")
 # The options by which `reserve` chooses hosts. Without one it means --host, or this machine.
 _CHOOSING = ("class", "match", "pool", "similar", "count")
+_NOT_FOR_A_CHANGE = (*_CHOOSING, "if_free", "wait")
 # In a chain, any of these shows that such an option is meant for `reserve` too.
 _ABOUT_RESERVING = {"mine", "from", "until", "if_free", "all", "reservations"}
 _EXCLUSIVE = [
@@ -29,23 +31,12 @@ _EXCLUSIVE = [
     ("id", "host"),
     ("resume", "restart"),
 ]
+_OF_SEVERAL_WORDS = {"from": "time", "since": "time", "until": "time", "search": "search"}
 _NOT_FOR_A_LOGIN = "; a login holds no GPU, but `rschedule shell --gpus 1` does"
 
 
-def flag(name: str) -> str:
-    return ("-" if len(name) == 1 else "--") + name.replace("_", "-")
-
-
-def check_together(names: list[str], values: dict[str, Any]) -> None:
-    """The checks that need more than one option, and that the HTTP API makes too."""
-    if values.get("min", 0) > values.get("max", values.get("min", 0)):
-        raise UsageError("--min is above --max")
-    if "top" in names and values.get("sort", "cpu").removeprefix("-") not in ("mem", "cpu"):
-        raise UsageError(f"top sorts by mem or cpu, not {values['sort']}")
-    given = {name for name, value in values.items() if value is not False}
-    for one, other in _EXCLUSIVE:
-        if one in given and other in given:
-            raise UsageError(f"give only one of {flag(one)} and {flag(other)}")
+def _is_command(word: str) -> bool:
+    return bool(find_command(word.replace("-", "_")))
 
 
 class CommandLine:
@@ -53,7 +44,9 @@ class CommandLine:
 
     def __init__(self) -> None:
         self.chain: list[tuple[str, Any]] = []
-        self.values: dict[str, Any] = {}
+        self._reader = Reader(options_of(COMMANDS), options.ALIASES)
+        self.values = self._reader.values
+        self._commands: dict[str, Command] = {}
         # Each option's flag, and its text if it has one.
         self.typed_options: list[tuple[str, ...]] = []
         self._given: list[str] = []
@@ -85,12 +78,14 @@ class CommandLine:
 
     def _read_word(self, word: str) -> None:
         last, argument = self.chain[-1] if self.chain else ("", None)
-        command = COMMANDS.get(last)
+        command = self._commands.get(last)
         if last == "run":
-            raise UsageError(f"put `--` before the command to run: rschedule run -- {word}")
+            raise UsageError(
+                f"put `--` before the command to run: rschedule run -- {shortened(word)}"
+            )
         if command and command.argument:
             is_field = command.argument == "FIELD=VALUE" and "=" in word
-            is_id = command.argument == "ID..." and word.replace("-", "_") not in COMMANDS
+            is_id = command.argument == "ID..." and not _is_command(word)
             if argument is None or is_field or is_id:
                 what = f"the {command.argument} of {last}"
                 value = command.parse(word, what) if command.parse else word
@@ -103,53 +98,39 @@ class CommandLine:
             raise UsageError(f"restarting is systemd's job: systemctl restart {_RESTARTS[name]}")
         if name == "help":
             self.values["help"] = True
-        elif name in COMMANDS:
+        elif command := find_command(name):
+            self._commands[name] = command
             self.chain.append((name, None))
         else:
-            hint = suggestion(name, COMMANDS) or "; `rschedule --help` lists them"
-            if self._given[-1:] in (["from"], ["until"]):
-                hint = "; put a time of several words in quotes"
-            raise UsageError(f"unknown command {word}{hint}")
+            hint = suggestion(name, every_command()) or "; `rschedule --help` lists them"
+            if self._given and self._given[-1] in _OF_SEVERAL_WORDS:
+                hint = f"; put a {_OF_SEVERAL_WORDS[self._given[-1]]} of several words in quotes"
+            raise UsageError(f"unknown command {shortened(word)}{hint}")
 
     def _read_option(self, word: str) -> None:
-        typed, equals, text = word.partition("=")
-        name = typed.removeprefix("-").removeprefix("-").replace("-", "_")
-        if len(name.removeprefix("no").removeprefix("_")) > 1:  # One letter keeps its case.
-            name = name.lower()
-        name = "no_favor" if name == "nofavor" else options.ALIASES.get(name, name)
-        value: Any = True
-        if name not in OPTIONS:
-            name, value = name.removeprefix("no").removeprefix("_"), False
-            if name not in OPTIONS or OPTIONS[name].metavar:
-                hint = suggestion(typed, map(flag, OPTIONS)) or "; see `rschedule COMMAND --help`"
-                raise UsageError(f"unknown option {typed}{hint}")
-        option = OPTIONS[name]
-        if name == "kill" and not equals:
-            value = self._optional_signal()
-        elif name == "wait" and not equals and not self._has_value():
-            value, self._is_wait_bare = FOREVER, True
-        elif option.metavar:
-            if not equals and not self._words:
-                raise UsageError(f"{flag(name)} needs a value: {flag(name)} {option.metavar}")
-            text = text if equals else self._words.pop()
-            value = option.parse(text, flag(name)) if option.parse else text
-        elif equals:
-            value = value if parse_switch(text, flag(name)) else not value
-        keyword = option.keyword or name
-        if option.repeats:
-            self.values.setdefault(keyword, []).append(value)
-        elif name in self._given and (option.metavar or self.values[keyword] != value):
-            raise UsageError(f"{flag(name)} is given twice, and it applies to every command")
+        reader = self._reader
+        if not reader.find(word.partition("=")[0]):
+            reader.add(options_of(every_command()))
+        name, text = (reader.find(word) or ("", True))[0] if "=" not in word else "", None
+        if name == "kill":
+            reader.put(name, self._optional_signal())
+        elif name == "wait" and not self._has_value():
+            reader.put(name, FOREVER)
+            self._is_wait_bare = True
         else:
-            self.values[keyword] = value
+            name, text = reader.read_word(word, self._next_word, "; see `rschedule COMMAND --help`")
         self._given.append(name)
-        switch = flag(name if value else f"no_{name}")
-        self.typed_options.append((flag(name), text) if option.metavar else (switch,))
+        option = reader.options[name]
+        switch = flag(name if self.values[option.keyword or name] else f"no_{name}")
+        self.typed_options.append((flag(name), text or "") if option.metavar else (switch,))
+
+    def _next_word(self) -> str | None:
+        return self._words.pop() if self._words else None
 
     def _has_value(self) -> bool:
         word = self._words[-1] if self._words else "--"
         is_option = word.startswith("-") and not word[1:2].isdigit()
-        return not (is_option or word.replace("-", "_") in COMMANDS)
+        return not (is_option or _is_command(word))
 
     def _optional_signal(self) -> str:
         try:
@@ -164,12 +145,12 @@ class CommandLine:
             raise UsageError("name a command, such as best or hosts; `rschedule --help` lists them")
         names = [name for name, _ in self.chain]
         for name, argument in self.chain:
-            needed = COMMANDS[name].argument
+            needed = self._commands[name].argument
             if needed and not needed.startswith("[") and argument is None:
-                raise UsageError(f"{name} needs {needed}: {COMMANDS[name].example}")
+                raise UsageError(f"{name} needs {needed}: {self._commands[name].example}")
         if "ssh_config" in names and len(names) > 1:
             raise UsageError("ssh_config cannot be chained with another command")
-        known = set(options.GENERAL).union(*(COMMANDS[name].options for name in names))
+        known = set(options.GENERAL).union(*(self._commands[name].options for name in names))
         for given in self._given:
             if given not in known:
                 is_gpu_login = names == ["ssh_config"] and given.startswith("gpu")
@@ -178,15 +159,20 @@ class CommandLine:
         values = self.values
         if "cmnd_comment" in names and "comment" not in values:
             raise UsageError("cmnd_comment needs --comment TEXT")
-        check_together(names, values)
+        are_on = {name for name, value in values.items() if value is not False}
+        for one, other in _EXCLUSIVE:
+            if one in are_on and other in are_on:
+                raise UsageError(f"give only one of {flag(one)} and {flag(other)}")
+        for name in self._commands.keys() - COMMANDS.keys():
+            self._check_listing(name)
         for needy, is_given in ("--reset", values.get("reset")), ("forget", "forget" in names):
             if is_given and "host" not in values:
                 raise UsageError(f"{needy} needs --host")
-        waiters = {name for name in names if "wait" in COMMANDS[name].options}
+        waiters = {name for name in names if "wait" in self._commands[name].options}
         if self._is_wait_bare and not waiters.issubset(_BOOKING_COMMANDS):
             raise UsageError("--wait needs a value: --wait TIME")
-        if "from" in values or "until" in values:
-            self._check_times(names)
+        if not {*names}.isdisjoint(_BOOKING_COMMANDS):
+            self._check_booking(names)
         if "reserve" in names:
             self._check_reserving(names)
 
@@ -194,7 +180,9 @@ class CommandLine:
         """`reserve best --class sim` could reserve this machine, or the best host of the class."""
         others = [name for name in names if name != "reserve"]
         given = [option for option in _CHOOSING if option in self._given]
-        shared = [one for one in given if any(one in COMMANDS[name].options for name in others)]
+        shared = [
+            one for one in given if any(one in self._commands[name].options for name in others)
+        ]
         is_clear = _ABOUT_RESERVING & {*self._given, *names} or "count" in {*given} - {*shared}
         if shared and not is_clear:
             raise UsageError(
@@ -202,15 +190,23 @@ class CommandLine:
                 " of its own, or add --mine to use the hosts that it reserves"
             )
 
-    def _check_times(self, names: list[str]) -> None:
-        """`--until` looks back for `history` and `usage`, and ahead for a booking."""
-        from schedload._client.history import parse_moment
-        from schedload._client.times import parse_period
+    def _check_listing(self, name: str) -> None:
+        """Its own reading of an option may be stricter: `--until` looks back, and not ahead."""
+        from schedload._views.table import LISTINGS
 
-        get = self.values.get
-        if {"history", "usage"} & {*names} and get("until") is not None:
-            parse_moment(get("until"), "--until")
-        if not {*names}.isdisjoint(_BOOKING_COMMANDS):
-            if "for" in self.values and "until" in self.values:
-                raise UsageError("give only one of --until and --for")
-            parse_period(get("from"), get("until"), ("--from", "--until"))
+        listing = LISTINGS[name]
+        for given, typed in zip(self._given, self.typed_options, strict=True):
+            if (option := listing.options.get(given)) and option.parse and option.metavar:
+                option.parse(typed[1], typed[0])
+        listing.check({key: self.values[key] for key in listing.keywords if key in self.values})
+
+    def _check_booking(self, names: list[str]) -> None:
+        if "for" in self.values and "until" in self.values:
+            raise UsageError("give only one of --until and --for")
+        if "id" in self.values and "reserve" in names:
+            if misplaced := [one for one in self._given if one in _NOT_FOR_A_CHANGE]:
+                raise UsageError(f"{flag(misplaced[0])} means nothing to reserve --id")
+        elif "from" in self.values or "until" in self.values:
+            from schedload._client.times import parse_period
+
+            parse_period(self.values.get("from"), self.values.get("until"), ("--from", "--until"))

@@ -34,7 +34,7 @@ from schedload._wire import Message
 
 if TYPE_CHECKING:
     from schedload._client.heartbeat import Heartbeat
-    from schedload._client.keyword_types import PathOrText, RequestKeywords
+    from schedload._client.keyword_types import Duration, PathOrText, RequestKeywords
     from schedload._client.owned_hold import OwnedHold
     from schedload._model import messages
 
@@ -250,7 +250,7 @@ class ChooserApi(Listings):
         else:
             await self.release_key(key, outcome, elapsed)
 
-    async def hold_renew(self, key: str, hold_time: float | str | None = None) -> None:
+    async def hold_renew(self, key: str, hold_time: Duration | None = None) -> None:
         """Let a hold last `hold_time` from now; by default, as long as it was first given."""
         seconds = None if hold_time is None else parse_duration(hold_time, "hold_time")
         await self.ask("hold_renew", key=key, hold_time=seconds)
@@ -279,7 +279,7 @@ def configured_api(
     config: PathOrText | None,
     token: str | None = None,
     tls_ca: PathOrText | None = None,
-    timeout: float | str | None = None,
+    timeout: Duration | None = None,
 ) -> ChooserApi:
     """What is None comes from the environment, then the configuration file."""
     flag = os.fsdecode(config) if config else None

@@ -14,7 +14,7 @@ from schedload._client.api import REPORTER_SECONDS, ChooserApi, each_chooser
 from schedload._client.failover import Waiter
 from schedload._client.local_times import local_sentence, local_text
 from schedload._client.rpc import ChooserUnreachable, OnWaiting
-from schedload._client.times import Moment, parse_period
+from schedload._client.times import Moment, on_day_of, parse_period, parse_time
 from schedload._model.addresses import format_address
 from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError, error_class
 from schedload._model.fields import without_nil
@@ -24,7 +24,7 @@ from schedload._system.ids import new_id
 from schedload._wire import Message
 
 if TYPE_CHECKING:
-    from schedload._client.keyword_types import Hosts, ReserveKeywords
+    from schedload._client.keyword_types import Duration, Hosts, ReserveKeywords
 
 # The keywords, besides `host`, by which `reserve` selects hosts.
 RESERVE_SELECTION = ("classes", "match", "pool")
@@ -128,21 +128,28 @@ class Changes:
         self,
         host: Hosts | None = None,
         comment: str | None = None,
-        duration: float | str | None = None,
+        duration: Duration | None = None,
         *,
         start: Moment | None = None,
         until: Moment | None = None,
         if_free: bool = False,
         count: int | None = None,
-        wait: float | str | bool | None = None,
+        wait: Duration | bool | None = None,
+        id: str | None = None,
         **selection: Unpack[ReserveKeywords],
     ) -> list[dict[str, Any]]:
         """Keep others' picks off reservable hosts, until `release`, `until` or for `duration`.
 
         With a selection or a `count`, it takes the best free ones. `if_free` refuses a host that
         you have reserved already. It returns what it made, as `reservations` would list it.
+
+        With `id`, it changes that booking in one step, or raises and leaves it as it was.
         """
         requests.check_names(selection, RESERVE_SELECTION)
+        if id is not None:
+            if host or if_free or count or wait or any(selection.values()):
+                raise UsageError("with id, only the period and the comment can be given")
+            return await self.change(id, comment, duration, start, until)
         request = await self._period(comment, duration, start, until)
         part = without_nil(requests.split({"host": host, **selection})[0])
         seconds = parse_wait(wait or 0, "wait")
@@ -157,6 +164,24 @@ class Changes:
             raise UsageError("reserve cannot use a function as its match; write an expression")
         request |= {"op": "reserve_best", "id": new_id(), "count": count, "wait": seconds}
         return rows_in(await self._request(request | part))
+
+    async def change(
+        self, id: str, comment: str | None, duration: object, start: object, until: object
+    ) -> list[Message]:
+        """Change what is not None. A time of day alone is on the booking's own day."""
+        if (comment, duration, start, until) == (None,) * 4:
+            raise UsageError("say what to change: the start, the end, the length or the comment")
+        if duration is not None and until is not None:
+            raise UsageError("give only one of until and duration")
+        if (start, until) != (None, None):
+            rows, now = await self._api.reservations(), await self.now()
+            starts = [row["from"] for row in rows if f"{row['id']}.".startswith(f"{id}.")]
+            base = max([now, *starts[:1]])
+            if start is not None and starts[:1] != [start]:
+                start = base = parse_period(on_day_of(base, start), None, now=now)[0] or now
+            until = None if until is None else parse_time(until, "until", now, base)
+        request = {"comment": comment, "duration": duration, "from": start, "until": until}
+        return rows_in(await self._request({"op": "change_booking", "id": id, **request}))
 
     async def release(self, host: Hosts | None = None, *, id: str | None = None) -> bool:
         """End present reservations, and say whether there was one.
@@ -174,11 +199,11 @@ class Changes:
         self,
         host: Hosts | None = None,
         comment: str | None = None,
-        duration: float | str | None = None,
+        duration: Duration | None = None,
         *,
         start: Moment | None = None,
         until: Moment | None = None,
-        wait: float | str | bool | None = None,
+        wait: Duration | bool | None = None,
     ) -> list[dict[str, Any]]:
         """Close hosts to new work, even ones that are down. `wait` waits for their jobs to end.
 

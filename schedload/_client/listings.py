@@ -7,17 +7,31 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Unpack
 
 from schedload._client import requests
 from schedload._client.failover import Choosers
 from schedload._client.host import Host
 from schedload._model import keywords
+from schedload._model.errors import UsageError
 from schedload._model.fields import Fields
+from schedload._model.sentences import Sentence
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import SelectionKeywords
     from schedload._model import messages
+
+
+_BUSY_PCTCPU = 3
+
+
+def check_order(sort: str | None) -> str | None:
+    """Of `top`."""
+    order = sort and sort.removeprefix("-")
+    if order not in (None, "mem", "cpu"):
+        raise UsageError(f"top sorts by mem or cpu, not {sort}")
+    return order
 
 
 def _by_hostname(rows: list[Any]) -> list[Any]:
@@ -72,6 +86,13 @@ class Listings:
         """In order of host name."""
         return _by_hostname((await self.listing(op, selection, **details))["rows"])
 
+    async def rows_of(self, op: str, known: Sequence[str], values: Mapping[str, Any]) -> list[Any]:
+        """In the chooser's order. `values` may be a selection's, or others that are `known`."""
+        requests.check_names(values, known)
+        selection = {name: values[name] for name in values if name in keywords.SELECTION}
+        others = {name: values[name] for name in values if name not in selection}
+        return (await self.listing(op, selection, **others))["rows"]
+
     async def hosts(
         self, *, all: bool = False, **selection: Unpack[SelectionKeywords]
     ) -> list[Host]:
@@ -103,19 +124,7 @@ class Listings:
         """Each host's `hostname` and `slow`, and those of `fields` that it has; by default all."""
         return await self.rows("hosts", selection, fields=fields, all=with_down)
 
-    async def host_changes(
-        self,
-        selection: Mapping[str, Any],
-        fields: Sequence[str] | None,
-        since: tuple[str, int] | None,
-    ) -> messages.HostListing:
-        """With the hosts that are down. `since` is the epoch and version of an earlier answer."""
-        epoch, version = since or (None, None)
-        return await self.listing(
-            "hosts", selection, fields=fields, epoch=epoch, since=version, all=True
-        )
-
-    async def host_classes(self, selection: Mapping[str, Any]) -> list[messages.ClassesRow]:
+    async def host_classes(self, **selection: Any) -> list[messages.ClassesRow]:
         return await self.rows("hosts", selection, form="classes")
 
     async def processes(
@@ -123,6 +132,21 @@ class Listings:
     ) -> list[messages.ProcessRow]:
         """With `limit`, only that many of the busiest."""
         return await self.rows("processes", selection, limit=limit)
+
+    async def loads(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
+        """Processes that are busy, or have a comment or a fixed load, by host."""
+        rows = (await self.listing("processes", selection))["rows"]
+        return sorted(rows, key=lambda row: (row["hostname"].lower(), -row["pctcpu"], row["pid"]))
+
+    async def top(
+        self, *, sort: str | None = None, **selection: Unpack[SelectionKeywords]
+    ) -> list[dict[str, Any]]:
+        """Busy processes, by host or by `cpu`. Sorting by `mem` adds the largest idle ones."""
+        if (order := check_order(sort)) == "mem":
+            rows = await self.rows("processes", selection, large=True)
+            return sorted(rows, key=lambda row: -row["mem"])
+        rows = [row for row in await self.loads(**selection) if row["pctcpu"] >= _BUSY_PCTCPU]
+        return sorted(rows, key=lambda row: -row["pctcpu"]) if order else rows
 
     async def hostnames(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
         """The names of the hosts that `hosts` lists."""
@@ -143,18 +167,8 @@ class Listings:
 
     async def classes(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
         """The classes that any selected host is in."""
-        rows = await self.host_classes(selection)
+        rows = await self.host_classes(**selection)
         return sorted({name for row in rows for name in row["classes"]})
-
-    async def holds(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
-        """Everyone's holds, then the waiters; with a selection, the holds on those hosts."""
-        return (await self.listing("holds", selection))["rows"]
-
-    async def ps(
-        self, *, user: str | None = None, **selection: Unpack[SelectionKeywords]
-    ) -> list[dict[str, Any]]:
-        """Running jobs, then waiting ones; with a selection, the jobs on those hosts."""
-        return (await self.listing("ps", selection, user=user))["rows"]
 
     async def gpus(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
         """Each GPU of the selected hosts, by host and index, with its state and its users."""
@@ -166,14 +180,30 @@ class Listings:
 
     # Reports on the whole farm
 
-    async def counters(self) -> list[dict[str, Any]]:
-        """Each counter, such as a licence, by name: its total, what is used, and by whom."""
-        return (await self.ask("counters"))["rows"]
+    async def status_report(self) -> dict[str, Any]:
+        """An event's text is a `Sentence`."""
+        answer = await self.ask("status")
+        events = [
+            {"time": one["time"], "text": Sentence(one.get("parts", [one["text"]]))}
+            for one in answer["events"]
+        ]
+        return {
+            "chooser": answer["chooser"],
+            "hosts": _by_hostname(answer["rows"]),
+            "events": events,
+        }
 
-    async def status(self) -> messages.Status:
-        return await self.ask("status")
+    async def status(self) -> dict[str, Any]:
+        """The `chooser`, each of the `hosts` with its reporter's state, and recent `events`."""
+        report = await self.status_report()
+        return report | {"events": [one | {"text": str(one["text"])} for one in report["events"]]}
 
-    async def health(
-        self, host: str | None = None, app: str | None = None, *, troubled: bool = False
-    ) -> messages.Health:
-        return await self.ask("health", host=host, app=app, troubled=troubled)
+    async def shares(self) -> list[dict[str, Any]]:
+        """What each account holds and deserves."""
+        return (await self.ask("shares"))["accounts"]
+
+    async def health(self, *, host: str | None = None, app: str | None = None) -> dict[str, Any]:
+        """Each host's track `records`, and what is known of the `apps`."""
+        answer = await self.ask("health", host=host, app=app)
+        rows = sorted(_by_hostname(answer["rows"]), key=itemgetter("app"))
+        return {"records": rows, "apps": answer["apps"]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Unpack
@@ -15,6 +16,7 @@ from schedload._wire import MAX_FRAME
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import PartKeywords
+    from schedload._model.messages import Grant
 
 
 # Values by keyword, as a caller gave them. The chooser checks them.
@@ -128,3 +130,20 @@ def split_resources(
         part = split(resource._keywords)[0]
         parts.append(part if "cpus" in part else shared | part)
     return parts, options
+
+
+def picked(grant: Grant) -> dict[str, Any]:
+    """The JSON of a pick."""
+    slots = grant["slots"]
+    return {
+        "hostname": slots[0]["host"],
+        "hostnames": [slot["host"] for slot in slots],
+        "addresses": [slot.get("address", slot["host"]) for slot in slots],
+        "key": grant["key"],
+        "gpus": [slot.get("gpus", []) for slot in slots],
+        "cpu_sets": [slot.get("cpu_set", []) for slot in slots],
+    }
+
+
+def hold_defaults() -> dict[str, Any]:
+    return {"hold_key": os.urandom(5).hex(), "favor_host": None}

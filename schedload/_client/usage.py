@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import math
 import time
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, cast
+from itertools import accumulate, product
+from typing import TYPE_CHECKING, Any, cast
 
 from schedload._client.api import ChooserApi
-from schedload._client.history import Moment, Row, gather, parse_past
+from schedload._client.history import Row, gather
+from schedload._client.times import Moment, parse_past
 from schedload._model.errors import UsageError
-from schedload._model.messages import UsageSamples, UsageSpan
 from schedload._model.text import parse_any_name
 from schedload._model.units import format_duration, parse_duration
 from schedload._model.usage import AMOUNTS, KINDS, MAX_STEPS, RESOURCES, parse_kind
+
+if TYPE_CHECKING:
+    from schedload._model.messages import UsageSamples, UsageSpan
 
 # A kind, a name, and the number of a step.
 _Key = tuple[str, str, int]
 
 # Every standby measures these for hosts, licences and the farm, so they must not be added up.
 _SEEN_BY_ALL = ("covered", *(f"{name}_{how}" for name in RESOURCES for how in ("used", "total")))
+# The figures of an app's jobs: each one's key in the history, and its name in a span.
+_FIGURES = {"peak_mem": "mem", "elapsed": "elapsed"}
 
 
 def _key(row: Row) -> _Key:
@@ -96,19 +104,19 @@ async def read_usage(
     *,
     by: str | None = None,
     name: str | None = None,
-    step: float | None = None,
+    step: float | str | None = None,
 ) -> list[UsageSpan]:
     """The spans, by time, kind and most CPU held, with a warning if any use may be missing."""
     start, end = parse_past(since, until)
-    step = None if step is None else parse_duration(step, "step")
-    edges = _edges(start, max(start, time.time()) if end is None else end, step)
+    seconds = None if step is None else parse_duration(step, "step")
+    edges = _edges(start, max(start, time.time()) if end is None else end, seconds)
     is_named = name is not None and (by, name) != ("farm", "")
     query = {
         "since": start,
         "until": end,
         "by": None if by is None else parse_kind(by, "by"),
         "name": parse_any_name(name, "name") if is_named else None,
-        "step": step,
+        "step": seconds,
         "steps": None if step is None else len(edges) - 1,
     }
     answers = await gather(api, "usage", "usage_samples", query)
@@ -116,4 +124,41 @@ async def read_usage(
     parts = list({answer["epoch"]: answer for answer in answers}.values())
     for problem in filter(None, (one["problem"] for one in parts)):
         api.warn(f"the latest use may be missing: {problem}")
-    return add_up(parts, edges)
+    spans = add_up(parts, edges)
+    if by == "app" and step is None:
+        query = {key: query[key] for key in ("since", "until", "name")}
+        _add_figures(spans, await gather(api, "history", "app_figures", query))
+    return spans
+
+
+def _add_figures(spans: list[Any], answers: list[Row]) -> None:
+    """Each answer has, by app and figure, values with their counts of jobs."""
+    values: dict[tuple[str, str], list[list[float]]] = defaultdict(list)
+    for answer in {one["epoch"]: one for one in answers}.values():
+        for row, key in product(answer["rows"], _FIGURES):
+            values[row["name"], key] += row.get(key, ())
+    for span, (key, name) in product(spans, _FIGURES.items()):
+        found = sorted(values[span["name"], key])
+        counts = list(accumulate(count for _, count in found))
+        span[f"typical_{name}"] = found[bisect_left(counts, counts[-1] / 2)][0] if found else None
+        span[f"largest_{name}"] = found[-1][0] if found else None
+
+
+def check_period(values: Row) -> None:
+    parse_past(values.get("since"), values.get("until"))
+
+
+async def usage(
+    api: ChooserApi,
+    *,
+    since: Moment | None = None,
+    until: Moment | None = None,
+    by: str | None = None,
+    name: str | None = None,
+    step: float | str | None = None,
+) -> list[dict[str, Any]]:
+    """CPU time so far; or with any keyword, all that was held, used and waited for in a period."""
+    if (since, until, by, name, step) != (None,) * 5:
+        return cast("list[Row]", await read_usage(api, since, until, by=by, name=name, step=step))
+    rows = (await api.ask("usage"))["rows"]
+    return sorted(rows, key=lambda row: (KINDS.index(row["kind"]), -row["total"], row["name"]))

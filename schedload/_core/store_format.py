@@ -128,7 +128,8 @@ _FACTS = {
     "batch": OrElse(OrNone(str), None),
     "user": str,
     "command": OrElse(str, ""),
-    "comment": IfPresent(str),
+    **dict.fromkeys(("comment", "program", "needs"), IfPresent(str)),
+    "batch_size": IfPresent(int),
     "app": OrElse(OrNone(str), None),
     "account": OrElse(str, ""),
     "hostnames": [str],
@@ -164,6 +165,7 @@ _JOB = {
     "cancelled_by": OrElse(OrNone(str), None),
     "cancel_grace": IfPresent(float),
     "is_abandoned": OrElse(bool, False),
+    "output": IfPresent({"host": str, "path": bytes}),
     "freed_hold": OrElse(OrNone(_HOLD), None),
 }
 

@@ -132,6 +132,10 @@ class Task:
     def waits(self, progress: Waiting | None) -> None:
         """The chooser has said what it waits for. None means that it has left the queue."""
 
+    def output(self) -> bytes | None:
+        """The file for the next try's stdout, if the chooser is to know it."""
+        return None
+
     def open(self, attempt: Attempt) -> Sequence[Streams]:
         """It is about to start. Return each copy's streams, or raise OSError."""
         raise NotImplementedError

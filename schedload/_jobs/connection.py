@@ -39,7 +39,7 @@ _BLOCKED = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 # The modules of each program, each after those that it imports.
 _COMMON = ("frames", "processes", "waiting", "reporter_link", "job_io")
 LOGIN = (*_COMMON, "context", "programs", "output_dir", "job", "runner", "login")
-_ERRANDS = (*_COMMON, "errands")
+_ERRANDS = (*_COMMON, "log_files", "errands")
 _LOADER = """
 import sys
 for name, source in {}:

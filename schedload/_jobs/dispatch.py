@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from schedload._client.api import ChooserApi
 from schedload._client.loop import Call, Loop
@@ -19,6 +19,9 @@ from schedload._jobs.job import StartError, warn
 from schedload._jobs.login import Logins
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import JobCancelled, UnavailableError
+
+if TYPE_CHECKING:
+    from schedload._model.messages import JobStart
 
 # A job costs two files, at times a connection, and on a host of its own three pipes.
 DESCRIPTORS_A_JOB = 8
@@ -180,16 +183,16 @@ class Dispatcher:
 
     def _new_job(self, attempt: Attempt) -> OwnedJob:
         job = attempt.job
-        return OwnedJob(
-            {
-                "id": attempt.id,
-                "command": job.command,
-                "serial": 0,
-                "detached": job.log is not None,
-                "copies": [copy.start for copy in attempt.copies if copy.start],
-            },
-            partial(self.stop_and_wait, attempt.task),
-        )
+        start: JobStart = {
+            "id": attempt.id,
+            "command": job.command,
+            "serial": 0,
+            "detached": job.log is not None,
+            "copies": [copy.start for copy in attempt.copies if copy.start],
+        }
+        if output := attempt.task.output():
+            start["output"] = output
+        return OwnedJob(start, partial(self.stop_and_wait, attempt.task))
 
     def _is_unwanted(self, attempt: Attempt) -> bool:
         is_unwanted = bool(attempt.problem) or attempt.task.is_called_off

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from time import monotonic
@@ -11,7 +10,15 @@ from typing import TYPE_CHECKING
 from schedload._client import steps
 from schedload._client.api import ChooserApi, each_chooser
 from schedload._model.addresses import format_address
-from schedload._model.endings import CANCELLED, INTERRUPTED, LOST, STOPPED, TIMEOUT, UNSTARTED
+from schedload._model.endings import (
+    CANCELLED,
+    INTERRUPTED,
+    LOST,
+    STOPPED,
+    TIMEOUT,
+    UNSTARTED,
+    signal_of,
+)
 from schedload._model.errors import Error, RefusedError, UnavailableError
 from schedload._model.text import parse_name
 from schedload._model.units import FOREVER
@@ -137,14 +144,13 @@ async def final_state(api: ChooserApi, name: str, timeout: float = FOREVER) -> J
 
 def why_cut_short(name: str, state: JobState) -> str | None:
     """Of a job that has a status."""
-    status, why = state["status"] or 0, state["message"]
-    signals = {128 + one: one.name for one in signal.Signals}
+    status, why = state["status"], state["message"]
     if state["reason"] == CANCELLED:
         return f"job {name} was cancelled by {state['cancelled_by']}"
     if state["reason"] == TIMEOUT:
         return f"job {name} was ended at its time limit"
     if state["reason"] == INTERRUPTED:
         return f"job {name} was interrupted"
-    if status in signals:
-        why = f"its status {status} stands for the signal {signals[status]}"
+    if signal := signal_of(status):
+        why = f"its status {status} stands for the signal {signal}"
     return why and f"job {name}: {why}"

@@ -1,18 +1,21 @@
-"""Reading a detached job's output: from its file if that is visible here, else over ssh."""
+"""Printing a job's output: from its files if they are visible here, else over ssh."""
 
 from __future__ import annotations
 
+import marshal
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
+from time import monotonic, sleep
+from typing import TYPE_CHECKING, Any
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._jobs import following
 from schedload._jobs.connection import Errands
-from schedload._jobs.job import warn
 from schedload._jobs.wrapper import frames
-from schedload._jobs.wrapper.errands import ErrandFailed, read_log
+from schedload._jobs.wrapper.errands import answer
+from schedload._jobs.wrapper.frames import ErrandFailed
 from schedload._model.errors import RefusedError
+from schedload._model.units import parse_count
 
 if TYPE_CHECKING:
     from schedload._jobs.streams import Sink
@@ -20,47 +23,86 @@ if TYPE_CHECKING:
 
 
 _FOLLOW_SECONDS = 0.25
+# A batch opens and finishes a job's files a moment after the chooser hears of its start and end.
+_BATCH_SECONDS = 2
 
 
-class _LogReader:
-    """A file here may have the log's path and be another one. Then the log is read over ssh."""
+class _Output:
+    """One copy's log, or the two files of a batch's job. Close it.
 
-    def __init__(self, log: LogPlace, ssh: list[str], here: str) -> None:
-        self._offset, self._is_here = log["offset"], True
-        self._errands = Errands(ssh, log["host"], log["address"], here)
+    A file here may have the log's path and be another one. Then the log is read over ssh.
+    """
 
-    def _read(self, log: LogPlace) -> bytes:
-        try:
-            if self._is_here:
-                return read_log(dict(log), self._offset)
-        except (ErrandFailed, ValueError):
-            self._is_here = False
-        return self._errands.ask(frames.READ, (log, self._offset))
-
-    def copy_to(self, sink: Sink, log: LogPlace) -> None:
-        while data := self._read(log):
-            self._offset += len(data)
-            sink(data)
+    def __init__(self, name: str, errands: Errands, tail: int | None) -> None:
+        self._name, self._errands, self._tail, self._is_here = name, errands, tail, True
+        self._offsets: dict[int, int] = {}
+        # Those of a batch's job.
+        self._files: list[Any] = []
 
     def close(self) -> None:
         self._errands.close()
 
+    def _ask(self, kind: int, *asked: object) -> bytes:
+        try:
+            if self._is_here:
+                return answer(kind, asked)
+        except (ErrandFailed, ValueError):
+            self._is_here = False
+        return self._errands.ask(kind, asked)
 
-def print_logs(api: ChooserApi, name: str, ssh: list[str], sink: Sink, *, follow: bool) -> None:
-    readers: list[_LogReader] = []
+    def _find_files(self, log: LogPlace, *, has_ended: bool) -> None:
+        give_up_at = monotonic() + _BATCH_SECONDS
+        while True:
+            is_late = monotonic() > give_up_at
+            try:
+                self._files, is_whole = marshal.loads(self._ask(frames.FIND, log, self._name))
+                if is_whole or is_late or not has_ended:
+                    return
+            except RefusedError as error:
+                if is_late or has_ended or error.cause != "errand_failed":
+                    raise
+            sleep(_FOLLOW_SECONDS)
+
+    def copy_to(self, sinks: tuple[Sink, ...], log: LogPlace, *, has_ended: bool) -> None:
+        if not log["inode"] and (has_ended or not self._files):
+            self._find_files(log, has_ended=has_ended)
+        for at, place in enumerate(self._files or [log]):
+            if at not in self._offsets and self._tail is not None:
+                self._offsets[at] = int(self._ask(frames.TAIL, place, self._tail))
+            self._offsets.setdefault(at, place["offset"])
+            while data := self._ask(frames.READ, place, self._offsets[at]):
+                self._offsets[at] += len(data)
+                sinks[at](data)
+
+
+def print_logs(
+    api: ChooserApi,
+    name: str,
+    ssh: list[str],
+    *sinks: Sink,
+    follow: bool = False,
+    tail: int | None = None,
+) -> None:
+    """`sinks` are for stdout and stderr. A detached job's log has both, and goes to the first."""
+    outputs: list[_Output] = []
+    lines = None if tail is None else parse_count(tail, "tail")
 
     def print_more(state: JobState) -> bool:
-        for log in state["logs"][len(readers) :]:
-            readers.append(stack.enter_context(closing(_LogReader(log, ssh, api.here))))
-        for reader, log in zip(readers, state["logs"], strict=False):
-            reader.copy_to(sink, log)
-        if readers or state["state"] not in ("running", "ended"):
+        for log in state["logs"][len(outputs) :]:
+            errands = Errands(ssh, log["host"], log["address"], api.here)
+            outputs.append(stack.enter_context(closing(_Output(name, errands, lines))))
+        for output, log in zip(outputs, state["logs"], strict=False):
+            output.copy_to(sinks, log, has_ended=state["state"] == "ended")
+        if outputs or state["state"] not in ("running", "ended"):
             return not follow
         if state["state"] == "ended" and state["status"] is None:
             raise RefusedError(following.why_no_status(name, state))
-        raise RefusedError(f"{name} was not started with --detach, so it has no log")
+        raise RefusedError(
+            f"{name} was not started with --detach, so it has no log; `rschedule show {name}` says"
+            " what is known of it"
+        )
 
     with ExitStack() as stack:
         block(following.follow(api, name, _FOLLOW_SECONDS, print_more))
-    if not readers:
-        warn(f"{name} has not started yet; --follow waits for it")
+    if not outputs:
+        api.warn(f"{name} has not started yet; --follow waits for it")

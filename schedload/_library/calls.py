@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Unpack
+from inspect import Parameter, Signature
+from typing import TYPE_CHECKING, Any, Never, Unpack
 
-from schedload._client import history, steps
+from schedload._client import steps
 from schedload._client.api import ChooserApi, configured_api
 from schedload._client.changes import Changes
 from schedload._library.driven import api_call, call
 from schedload._model.units import parse_wait
+from schedload._views.listing import Listing
+from schedload._views.table import LISTINGS
 
 if TYPE_CHECKING:
-    from schedload._client.keyword_types import Argv, JobKeywords, PathOrText
+    from schedload._client import history, usage
+    from schedload._client.keyword_types import (
+        Argv,
+        Duration,
+        JobKeywords,
+        PathOrText,
+        SelectionKeywords,
+    )
     from schedload._library.jobs.command import CompletedJob
     from schedload._library.jobs.submitted import JobFuture, Submitted
+    from schedload._views import job_report
 
 
 _first_job = threading.Lock()
@@ -32,7 +43,7 @@ class Calls:
         config: PathOrText | None = None,
         token: str | None = None,
         tls_ca: PathOrText | None = None,
-        timeout: float | str | None = None,
+        timeout: Duration | None = None,
     ) -> None:
         self._api = configured_api(dhost, port, config, token, tls_ca, timeout)
         self._changes = Changes(self._api)
@@ -53,23 +64,40 @@ class Calls:
     best = api_call(ChooserApi.best)
     best_or_none = api_call(ChooserApi.best_or_none)
     explain = api_call(ChooserApi.explain)
-    capacity = api_call(ChooserApi.capacity)
     hold_release = api_call(ChooserApi.hold_release)
     hold_renew = api_call(ChooserApi.hold_renew)
 
-    hosts = api_call(ChooserApi.hosts)
     get_host = api_call(ChooserApi.get_host)
-    hostnames = api_call(ChooserApi.hostnames)
-    idle_host_names = api_call(ChooserApi.idle_host_names)
-    jobs = api_call(ChooserApi.jobs)
     cpus = api_call(ChooserApi.cpus)
-    classes = api_call(ChooserApi.classes)
-    holds = api_call(ChooserApi.holds)
-    gpus = api_call(ChooserApi.gpus)
-    reservations = api_call(ChooserApi.reservations)
-    counters = api_call(ChooserApi.counters)
-    ps = api_call(ChooserApi.ps)
-    history = api_call(history.history)
+
+    if TYPE_CHECKING:  # Each listing's call comes from its row. These only tell editors the types.
+        hosts = api_call(ChooserApi.hosts)
+        hostnames = api_call(ChooserApi.hostnames)
+        idle_host_names = api_call(ChooserApi.idle_host_names)
+        jobs = api_call(ChooserApi.jobs)
+        capacity = api_call(ChooserApi.capacity)
+        classes = api_call(ChooserApi.classes)
+        top = api_call(ChooserApi.top)
+        loads = api_call(ChooserApi.loads)
+        gpus = api_call(ChooserApi.gpus)
+        reservations = api_call(ChooserApi.reservations)
+        status = api_call(ChooserApi.status)
+        shares = api_call(ChooserApi.shares)
+        health = api_call(ChooserApi.health)
+        history = api_call(history.history)
+        usage = api_call(usage.usage)
+        show = api_call(job_report.show)
+
+        @call
+        async def counters(self) -> list[dict[str, Any]]: ...
+
+        @call
+        async def holds(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]: ...
+
+        @call
+        async def ps(
+            self, *, user: str | None = None, **selection: Unpack[SelectionKeywords]
+        ) -> list[dict[str, Any]]: ...
 
     reserve = api_call(Changes.reserve, on="_changes")
     release = api_call(Changes.release, on="_changes")
@@ -92,30 +120,30 @@ class Calls:
             return self._submitted
 
     @call
-    async def run(self, argv: Argv, **options: Unpack[JobKeywords]) -> CompletedJob:
+    async def run(self, argv: Argv, *more: Never, **options: Unpack[JobKeywords]) -> CompletedJob:
         """Wait for room and run a command there, as `rschedule run` does.
 
         It takes the keywords of a request and those of `subprocess.run`. The result also has the
         job's `hostname` and `job_id`. Ctrl-C, or a cancellation, ends the wait or the job.
         """
-        from schedload._library.jobs.calls import run
+        from schedload._library.jobs.calls import one_command, run
 
-        return await run(self._jobs(), argv, options)
+        return await run(self._jobs(), one_command(argv, more), options)
 
-    def submit(self, argv: Argv, **options: Unpack[JobKeywords]) -> JobFuture:
+    def submit(self, argv: Argv, *more: Never, **options: Unpack[JobKeywords]) -> JobFuture:
         """Like `run`, for one slot, but return a `concurrent.futures.Future` at once.
 
         Its `cancel` ends the wait or the job. The job has no input unless you give it some.
         """
-        from schedload._library.jobs.calls import submit
+        from schedload._library.jobs.calls import one_command, submit
 
-        return submit(self._jobs(), argv, options)
+        return submit(self._jobs(), one_command(argv, more), options)
 
     @call
     async def cancel(
         self,
         *ids: str,
-        grace: float | str | None = None,
+        grace: Duration | None = None,
         signal: str | int | None = None,
         ssh: PathOrText | None = None,
     ) -> None:
@@ -130,7 +158,22 @@ class Calls:
         await cancel(self._api, ids, ssh_command(self._api, ssh), grace=grace, signal=signal)
 
     @call
-    async def wait(self, id: str, timeout: float | str | None = None) -> int | None:
+    async def logs(self, id: str, *, tail: int | None = None, ssh: PathOrText | None = None) -> str:
+        """The output so far of a detached job, or of a batch's job: its stdout, then its stderr.
+
+        With `tail`, that many lines from the end of each. A job that keeps none is a RefusedError.
+        """
+        from schedload._jobs.job import ssh_command
+        from schedload._jobs.logs import print_logs
+
+        data, command = bytearray(), ssh_command(self._api, ssh)
+        await steps.off_loop(
+            lambda: print_logs(self._api, id, command, data.extend, data.extend, tail=tail)
+        )
+        return data.decode(errors="replace")
+
+    @call
+    async def wait(self, id: str, timeout: Duration | None = None) -> int | None:
         """The exit status of a job or a batch, once it has ended; None if `timeout` passes first.
 
         An unknown id is a RefusedError, and so is a job that was lost or never started.
@@ -140,3 +183,20 @@ class Calls:
         seconds = parse_wait(True if timeout is None else timeout, "timeout")
         state = await final_state(self._api, id, seconds)
         return state["status"] if state else None
+
+
+def _listing_call(listing: Listing) -> call[..., Any]:
+    if own := listing.call or listing.fetch:
+        return api_call(own)
+
+    async def rows(api: ChooserApi, /, **values: Any) -> Any:
+        return await listing.get(api, **values)
+
+    named = [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in listing.keywords]
+    vars(rows)["__signature__"] = Signature([Parameter("api", Parameter.POSITIONAL_ONLY), *named])
+    rows.__name__, rows.__doc__ = listing.name, f"As `rschedule {listing.name}`: {listing.summary}."
+    return api_call(rows)
+
+
+for _listing in LISTINGS.values():
+    setattr(Calls, _listing.name, _listing_call(_listing))

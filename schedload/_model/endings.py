@@ -27,6 +27,11 @@ _REASON_BY_WORD = {
     b"cancelled": CANCELLED,
     b"stopped": INTERRUPTED,
 }
+_SIGNALS = (
+    "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2",
+    "PIPE", "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "XCPU",
+    "XFSZ", "VTALRM", "PROF", "WINCH", "IO", "PWR", "SYS",
+)  # fmt: skip
 _SIGTERM = 15
 # The status of a job that was stopped, and yet ended with 0.
 STOPPED = 128 + _SIGTERM
@@ -91,6 +96,12 @@ class Ending:
         if self.message:
             record["message"] = self.message
         return record
+
+
+def signal_of(status: int | None) -> str | None:
+    """The name of the signal that a status stands for, as in a shell, by Linux's numbers."""
+    number = (status or 0) - 128
+    return f"SIG{_SIGNALS[number - 1]}" if 0 < number <= len(_SIGNALS) else None
 
 
 def outcome_of(ending: CopyEnding) -> str:

@@ -75,6 +75,7 @@ _START: dict[str, keywords.Parser] = {
     "serial": parse_count,
     "detached": parse_switch,
     "age": parse_duration,
+    "output": keywords.LOG["path"],
     "copies": _read_copies,
 }
 

@@ -314,6 +314,8 @@ TABLE = (
             public=False, stored=True),
     Keyword("batch", "hold", parse_job_id, None, "the id of that job's batch",
             public=False, stored=True),
+    Keyword("batch_size", "hold", parse_count, None, "how many jobs that batch has",
+            public=False, stored=True),
     Keyword("batch_log", "hold", parse_log, None, "where a detached batch writes its messages",
             public=False, stored=True),
 )

@@ -6,9 +6,12 @@ Every frame also has an `op`. The keywords of a request are in `keywords`.
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, NotRequired, TypedDict, get_type_hints
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from schedload._model.fields import Fields
+
+# With `room`, this key of a host has the memory that a job could get. No field can have the name.
+MEM_ROOM = "mem room"
 
 # Seconds since 1970. A CSV file shows such a column as a date and a time.
 Time = Annotated[float, "time"]
@@ -71,6 +74,8 @@ class JobStart(TypedDict):
     detached: NotRequired[bool]
     # In a claim, the seconds since it started.
     age: NotRequired[float]
+    # For a batch's job: the file for its stdout, on the submitter's machine.
+    output: NotRequired[bytes]
 
 
 class CopyEnding(TypedDict):
@@ -378,6 +383,12 @@ class JobFacts(TypedDict):
     waited: float
     # Only if its user wrote one.
     comment: NotRequired[str]
+    # With no app, the name under which its use is counted.
+    program: NotRequired[str]
+    # In words, what else it asked for, such as GPUs or a class.
+    needs: NotRequired[str]
+    # How many jobs its batch has.
+    batch_size: NotRequired[int]
 
 
 class JobRow(JobFacts):
@@ -390,15 +401,15 @@ class JobRow(JobFacts):
 
 
 class LogPlace(Log):
+    """With an empty `inode` it is the stdout of a batch's job, which its job log identifies."""
+
     # Where the job's output ends, once that is known.
     end: int | None
     host: str
     address: str | None
 
 
-class HistoryRow(JobFacts):
-    """The row of a batch as a whole has its own id as `batch`."""
-
+class _JobEnding(JobFacts):
     started: Time | None
     ended: Time
     elapsed: float | None
@@ -408,7 +419,20 @@ class HistoryRow(JobFacts):
     cpu_time: float | None
     peak_mem: int | None
     message: str | None
+
+
+class HistoryRow(_JobEnding):
+    """The row of a batch as a whole has its own id as `batch`."""
+
     logs: list[LogPlace]
+
+
+class EndedJob(_JobEnding):
+    """A `HistoryRow` as the client gives it."""
+
+    log: str | None
+    # The name of the signal that its status stands for.
+    signal: str | None
 
 
 class HistoryEvent(TypedDict):
@@ -573,7 +597,7 @@ class AppRow(TypedDict):
 
 
 class Health(TypedDict):
-    rows: list[HealthRow]
+    records: list[HealthRow]
     apps: list[AppRow]
 
 
@@ -625,6 +649,15 @@ UsageSpan = TypedDict(
         "wait_max": float,
     },
 )
+
+
+class AppSpan(UsageSpan):
+    """The figures of the jobs that ended in the span. A typical one is the median."""
+
+    typical_mem: int | None
+    largest_mem: int | None
+    typical_elapsed: float | None
+    largest_elapsed: float | None
 
 
 class ReporterRow(TypedDict):
@@ -685,11 +718,40 @@ class Status(TypedDict):
     events: list[Event]
 
 
-# A `HistoryRow` as the client gives it: with the path of its log, in place of `logs`.
-EndedJob = TypedDict(  # type: ignore[misc]
-    "EndedJob",
-    {
-        "log" if name == "logs" else name: str | None if name == "logs" else hint
-        for name, hint in get_type_hints(HistoryRow, include_extras=True).items()
-    },
-)
+class StatusReport(TypedDict):
+    chooser: ChooserStatus
+    hosts: list[ReporterRow]
+    events: list[Event]
+
+
+class Output(TypedDict):
+    host: str
+    path: str
+
+
+class BatchTotals(TypedDict):
+    """Each job counts once, by its last try. `jobs` is None if that is not known."""
+
+    jobs: int | None
+    ok: int
+    failed: int
+    running: int
+    waiting: int
+    cpu_time: float
+    peak_mem: int | None
+
+
+class JobReport(TypedDict):
+    """What `show` gives. `job` is the row of `ps` or `history`, if there is one."""
+
+    id: str
+    user: str | None
+    state: Literal["waiting", "running", "away", "ended"]
+    # Why it waits, or how it ended, in words.
+    summary: str
+    job: JobRow | EndedJob | None
+    output: list[Output]
+    tries: list[JobRow | EndedJob]
+    totals: BatchTotals | None
+    # The first of them, if there are many.
+    failures: list[EndedJob]

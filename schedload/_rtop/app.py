@@ -22,9 +22,10 @@ from schedload._rtop.cells import plain
 from schedload._rtop.feed import MOST_ROWS, Feed, Subscription
 from schedload._rtop.listing import Listing
 from schedload._rtop.panes import PANES, pool_tree
-from schedload._rtop.screens import KEYS, HostSheet, Prompt, Sheet
+from schedload._rtop.screens import KEYS, HostSheet, ListingSheet, Prompt, Sheet
 from schedload._rtop.selection import Selection
 from schedload._rtop.tracker import Row, Totals
+from schedload._views.table import LISTINGS
 
 # From this size up, processes, holds and waiters are shown below the hosts.
 _OVERVIEW_WIDTH, _OVERVIEW_HEIGHT = 140, 40
@@ -34,6 +35,7 @@ _SELECTED = ("hosts", "processes", "holds", "gpus")
 # In a narrower terminal the tabs leave no room for the chooser's address.
 _ADDRESS_WIDTH = 100
 _LATE_SECONDS = 3
+_SHEETS = HostSheet, ListingSheet
 _QUESTIONS = {
     "find": "Find a host, user, job, command or comment",
     "classes": "Classes, any of which will do",
@@ -77,6 +79,7 @@ class Rtop(App[None]):
             ("c", "ask('classes')", "Class"),
             ("m", "ask('match')", "Match"),
             ("p", "ask('pool')", "Pool"),
+            ("l", "listing", "List"),
             ("escape", "clear", ""),
             ("question_mark", "keys", "Keys"),
             ("q", "leave", "Quit"),
@@ -95,7 +98,7 @@ class Rtop(App[None]):
         self._queue: Row = {"held": 0, "waiting": 0, "rows": []}
         self._error: Error | None = None
         self._updated_at = monotonic()
-        self._sheet: HostSheet | None = None
+        self._sheet: HostSheet | ListingSheet | None = None
         self._listings = {name: Listing(name) for name in PANES}
         self._panes = Horizontal(*self._listings.values(), id="panes")
         self._lines = {
@@ -136,9 +139,9 @@ class Rtop(App[None]):
         self._panes.set_class(shown == _OVERVIEW, "overview")
         for name, listing in self._listings.items():
             listing.display = name in shown
-        self._feed.subscribe(
-            Subscription(self._selection, shown, self._sheet.heading if self._sheet else None)
-        )
+        sheet = self._sheet
+        about = (sheet.heading if isinstance(sheet, kind) else None for kind in _SHEETS)
+        self._feed.subscribe(Subscription(self._selection, shown, *about))
         self._draw("tabs", summary.tabs(self._available, self._pane, self.size.width))
         self._draw_totals()
         self._draw_status()
@@ -165,7 +168,7 @@ class Rtop(App[None]):
             is_cut = self._listings[self._pane].fetched >= MOST_ROWS
             remarks = [f"first {MOST_ROWS}"] if is_cut else remarks
         if self._show_costs:
-            remarks.append(f"{1000 * self._feed.cost('hosts'):.0f} ms")
+            remarks.append(f"{1000 * self._feed.cost:.0f} ms")
         self._draw("chooser", plain("  ".join(remarks)))
 
     # Answers
@@ -197,8 +200,12 @@ class Rtop(App[None]):
             self._show("shares", answer["accounts"] if answer["configured"] else [])
         elif topic == "classes":
             self._choices["classes"] = answer
-        elif topic == "host" and self._sheet and self._sheet.heading == answer["name"]:
-            self._sheet.show(answer)
+        elif topic == "host" and isinstance(self._sheet, HostSheet):
+            if self._sheet.heading == answer["name"]:
+                self._sheet.show(answer)
+        elif topic == "listing" and isinstance(self._sheet, ListingSheet):
+            if self._sheet.heading == answer[0]:
+                self._sheet.show(answer[1])
         elif topic in PANES:
             self._show(topic, answer)
         self._draw_status()
@@ -263,11 +270,24 @@ class Rtop(App[None]):
         self._draw("filters", summary.filters(self._selection._asdict() | {"find": self._find}))
         self._arrange()
 
-    def on_listing_host_chosen(self, chosen: Listing.HostChosen) -> None:
+    def _open(self, sheet: HostSheet | ListingSheet) -> None:
         def closed(_: None) -> None:
             self._sheet = None
             self._arrange()
 
-        self._sheet = HostSheet(chosen.hostname)
-        self.push_screen(self._sheet, closed)
+        self._sheet = sheet
+        self.push_screen(sheet, closed)
         self._arrange()
+
+    def on_listing_host_chosen(self, chosen: Listing.HostChosen) -> None:
+        self._open(HostSheet(chosen.hostname))
+
+    async def action_listing(self) -> None:
+        names = [name for name, listing in LISTINGS.items() if not listing.takes_id]
+
+        def accept(text: str) -> None:
+            if text.strip() not in names:
+                raise UsageError(f"the listings are {', '.join(names)}")
+            self.call_later(self._open, ListingSheet(text.strip()))
+
+        await self.push_screen(Prompt("Listing", "", accept, names))

@@ -6,22 +6,19 @@ import time
 
 from rich.text import Text
 
-from schedload._cli.table import cell, users_of_gpu
 from schedload._model.fields import comment_in
 from schedload._model.units import format_duration, format_size
 from schedload._rtop.tracker import Row
+from schedload._views.columns import cell
+from schedload._views.farm import app_name
+from schedload._views.hosts import users_of_gpu
 
 _TRACK, _HISTORY = "#3a3f4b", "#5580b8"
-_APP_NAMES = {"*": "starting jobs", "-": "no app"}
 _GPU_STYLES = {"free": "green", "busy": "yellow", "failed": "bold red", "withheld": "dim"}
 
 
 def plain(value: object, style: str = "") -> Text:
     return Text("" if value in (None, "") else cell(value), style)
-
-
-def app_name(record: Row) -> str:
-    return _APP_NAMES.get(record["app"], str(record["app"]))
 
 
 def bar(used: float, whole: float, width: int, *, promised: float = 0) -> Text:
@@ -91,7 +88,9 @@ def notes(host: Row, width: int) -> Text:
         found.append(Text.assemble(("IDLE", "bold red"), " ", _closure(host, "reserved", "blue")))
     elif host.get("reserved"):
         found.append(_closure(host, "reserved", "blue"))
-    found += (plain(f"{app_name(one)}: {one['state']}", "red") for one in host["troubles"])
+    found += (
+        plain(f"{app_name(one).strip('()')}: {one['state']}", "red") for one in host["troubles"]
+    )
     if "load_limit" in host:
         is_full = host["adj_load"] >= host["load_limit"]
         found.append(Text(f"limit {host['load_limit']:g}", "yellow" if is_full else "dim"))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rich.text import Text
 
 from schedload._rtop.cells import plain
 from schedload._rtop.tracker import Row
+from schedload._views.table import LISTINGS
 
 GAP = 2
 
@@ -55,6 +56,22 @@ def number_column(
         descending=True,
         optional=optional,
     )
+
+
+def listed(name: str, widths: Mapping[str, int], *optional: str) -> list[Column]:
+    """The columns of a listing that have these headings. `optional` ones go last to first."""
+    columns = {column.heading: column for column in LISTINGS[name].columns}
+
+    def converted(heading: str, width: int) -> Column:
+        one, rank = columns[heading], optional.index(heading) + 1 if heading in optional else 0
+        if not one.unit.is_number:
+            return text_column(heading, one.text, width, optional=rank)
+        return number_column(heading, "", width, optional=rank)._replace(
+            draw=lambda row, _: plain(one.text(row)),
+            sort_key=lambda row: value if type(value := one.value(row)) in (int, float) else 0,
+        )
+
+    return [converted(heading, width) for heading, width in widths.items()]
 
 
 def measured(columns: Sequence[Column], rows: Sequence[Row]) -> list[Column]:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 
-from schedload._cli.main import Farm, rschedule
+from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._rtop.selection import Selection
 from schedload._system import program
+from schedload._views.connecting import Farm
+from schedload._views.listing import Printout
+from schedload._views.table import LISTINGS
 
 PROGRAM = "rtop"
 
@@ -36,16 +41,15 @@ def argument_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _print_once(flags: argparse.Namespace) -> int:
-    words = [f"--dhost={name}" for name in flags.dhost or ()]
-    words += [f"--class={name}" for name in flags.classes or ()]
-    for name in ("port", "config", "match", "pool", "mine", "local", "debug"):
-        if value := getattr(flags, name):
-            words.append(f"--{name}={value}")
-    return rschedule([*words, "--all", "hosts", "top"])
+def _print_once(api: ChooserApi, selection: Selection) -> None:
+    width = os.get_terminal_size().columns if sys.stdout.isatty() else None
+    for name, more in ("hosts", {"all": True}), ("top", {}):
+        values = selection.keywords() | more
+        with closing(Printout(LISTINGS[name], api, values, "text", width)) as printout:
+            sys.stdout.write(block(printout.next()))
 
 
-def _watch(flags: argparse.Namespace) -> int:
+def _run(flags: argparse.Namespace) -> int | None:
     selection = (
         Selection()
         .changed("classes", ",".join(flags.classes or ()))
@@ -53,8 +57,11 @@ def _watch(flags: argparse.Namespace) -> int:
         .changed("pool", flags.pool or "")
         .changed("mine", "yes" if flags.mine else "")
     )
-    with Farm(vars(flags)) as farm:
+    with Farm(PROGRAM, vars(flags)) as farm:
         api = farm.connect()
+        if flags.once or not (sys.stdout.isatty() and sys.stdin.isatty()):
+            _print_once(api, selection)
+            return None
         api.warn = lambda text: None  # The live view shows it.
         # A wrong address, token or pool is an error now. Later errors are only shown.
         block(api.listing("holds", selection.keywords(), limit=1))
@@ -67,6 +74,4 @@ def _watch(flags: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = argument_parser().parse_args(argv)
-    if flags.once or not (sys.stdout.isatty() and sys.stdin.isatty()):
-        return _print_once(flags)
-    return program.exit_status(PROGRAM, lambda: _watch(flags))
+    return program.exit_status(PROGRAM, lambda: _run(flags))

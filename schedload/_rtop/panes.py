@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from schedload._cli.table import format_limit, short_model
 from schedload._model.units import format_duration, format_size
 from schedload._rtop import cells
-from schedload._rtop.columns import Column, number_column, text_column
+from schedload._rtop.columns import Column, listed, number_column, text_column
 from schedload._rtop.tracker import Row
 
 
@@ -104,17 +103,12 @@ _HOSTS = [
     text_column("CLASSES", "classes", 16, optional=6),
     Column("NOTES", cells.notes, cells.urgency, 26, descending=True),
 ]
-_PROCESSES = [
-    text_column("HOST", "hostname", 20),
-    number_column("PID", "pid", 7, optional=1),
-    text_column("USER", "user", 10),
-    number_column("NICE", "nice", 4, optional=3),
-    number_column("MEM", "mem", 6, format_size),
-    text_column("STATE", "state", 8, optional=4),
-    number_column("RUNTM", "cpu_time", 6, format_duration, optional=2),
-    number_column("CPU%", "pctcpu", 6, _percent),
-    text_column("COMMAND", "command", 24)._replace(draw=cells.command),
-]
+_PROCESSES = listed(
+    "top",
+    {"HOST": 20, "PID": 7, "USER": 10, "NICE": 4, "MEM": 6, "STATE": 8, "RUNTM": 6, "CPU%": 6},
+    *("PID", "RUNTM", "NICE", "STATE"),
+)
+_PROCESSES += [text_column("COMMAND", "command", 24)._replace(draw=cells.command)]
 _HOLDS = [
     text_column("JOB", _job_ids, 16),
     text_column("USER", "user", 10),
@@ -149,30 +143,21 @@ _POOLS = [
     text_column("PARENT", "parent", 8),
 ]
 _SHARES = [
-    text_column("ACCOUNT", "account", 16),
-    number_column("WEIGHT", "weight", 6, "{:g}".format),
-    number_column("HELD", "held", 6, _amount),
-    number_column("DESERVED", "deserved", 6, _amount),
+    *listed("shares", {"ACCOUNT": 16, "WEIGHT": 6, "HELD": 6, "DESERVED": 6}),
     _gauge("OF DESERVED", itemgetter("held"), itemgetter("deserved"))._replace(optional=1),
-    number_column("WAITING", "waiting", 6),
-    text_column("LIMIT", lambda account: format_limit(account["limit"]), 8),
+    *listed("shares", {"WAITING": 6, "LIMIT": 8}),
 ]
-_HEALTH = [
-    text_column("HOST", "hostname", 20),
-    text_column("APP", cells.app_name, 14),
-    number_column("ALLOWANCE", "allowance", 5),
-    number_column("RUNNING", "running", 5, optional=3),
-    number_column("STREAK", "streak", 5, optional=2),
-    number_column("OK", "ok", 5),
-    number_column("FAILED", "failed", 5),
-    number_column("WRONG", "wrong", 5, optional=1),
-    number_column("SPEED", "speed", 5, "{:.2f}".format, optional=4),
-    text_column("STATE", "state", 11),
-]
+_HEALTH = listed(
+    "health",
+    {"HOST": 20, "APP": 15}
+    | dict.fromkeys(("ALLOWANCE", "RUNNING", "STREAK", "OK", "FAILED", "WRONG", "SPEED"), 5)
+    | {"STATE": 11},
+    *("WRONG", "STREAK", "RUNNING", "SPEED"),
+)
 _GPUS = [
-    text_column("HOST", "hostname", 12),
+    *listed("gpus", {"HOST": 12}),
     number_column("#", "index", 2)._replace(descending=False),
-    text_column("MODEL", lambda gpu: short_model(gpu["model"]), 10),
+    *listed("gpus", {"MODEL": 10}),
     Column("UTIL", cells.gpu_util, lambda gpu: gpu["util"] or 0, 10, 26, descending=True),
     Column("MEM FREE", cells.gpu_memory, lambda gpu: gpu["mem_free"] or 0, 12, 28, descending=True),
     number_column("TOTAL", "mem_total", 6, format_size, optional=1),
@@ -180,11 +165,9 @@ _GPUS = [
     Column("USERS", cells.gpu_users, itemgetter("users"), 18, descending=True),
 ]
 _COUNTERS = [
-    text_column("NAME", "name", 16),
+    *listed("counters", {"NAME": 16}),
     _gauge("TAKEN", itemgetter("used"), itemgetter("total"))._replace(width=10),
-    number_column("USED", "used", 4),
-    number_column("TOTAL", "total", 5),
-    number_column("WAITING", "waiting", 5),
+    *listed("counters", {"USED": 4, "TOTAL": 5, "WAITING": 5}),
     Column("USERS", cells.counter_users, itemgetter("users"), 20, descending=True),
 ]
 

@@ -26,6 +26,7 @@ from schedload._model.units import format_duration, format_size
 from schedload._rtop import cells
 from schedload._rtop.cells import plain
 from schedload._rtop.tracker import Row
+from schedload._views.farm import app_name
 
 # A longer value gets a line to itself, so that it does not widen every column.
 _LONG_FIELD = 36
@@ -40,6 +41,7 @@ r                reverse the order
 c                only hosts in these classes
 m                only hosts that match, as in mem_free > 8*GB
 p                only hosts in a pool, where there are pools
+l                any listing of rschedule, such as ps or history
 Esc              clear the filters
 q                quit
 
@@ -89,7 +91,7 @@ def _process(process: Row) -> Text:
 
 
 def _record(record: Row) -> Text:
-    line = f"{cells.app_name(record)}: {record['state']}, {record['ok']} ok"
+    line = f"{app_name(record)}: {record['state']}, {record['ok']} ok"
     line += f", {record['failed']} failed"
     if record["allowance"]:
         line += f", allowed {record['allowance']} at once"
@@ -129,6 +131,16 @@ class Sheet(ModalScreen[None]):
         with VerticalScroll() as frame:
             frame.border_title, frame.border_subtitle = plain(self.heading), "Esc closes"
             yield self._body
+
+
+class ListingSheet(Sheet):
+    DEFAULT_CSS = """
+    ListingSheet > VerticalScroll { max-width: 100%; }
+    ListingSheet Static { text-wrap: nowrap; text-overflow: ellipsis; }
+    """
+
+    def show(self, text: str) -> None:
+        self._body.update(Text(text))
 
 
 class HostSheet(Sheet):

@@ -1,4 +1,4 @@
-"""rtop's copy of the hosts, kept up to date from changes, with what it remembers of each."""
+"""What rtop remembers of each host, and the farm's totals."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from schedload._model.messages import HealthRow, HostListing
+from schedload._views.mirror import state_of
 
 # A row of any pane: columns read rows by key, and rtop adds keys to what the chooser sent.
 Row = dict[str, Any]
@@ -57,7 +57,7 @@ class Totals:
             return
         self.cpus += host["cpus"]
         self.load += host["adj_load"]
-        if host["rating_text"] not in ("inf", "slow") and not host.get("drained"):
+        if state_of(host) == "up":
             self.free_cpus += host["free_cpus"]
         if "mem_total" in host:
             self.mem_total += host["mem_total"]
@@ -71,48 +71,39 @@ def _extended(history: str, load: float, cpus: float) -> str:
 
 class Tracker:
     def __init__(self) -> None:
-        # The epoch and version of the last listing, with which to ask only for changes.
-        self.position: tuple[str, int] | None = None
         self.classes: dict[str, str] = {}
-        self._hosts: dict[str, Row] = {}
-        self._troubles: dict[str, list[HealthRow]] = {}
+        self._troubles: dict[str, list[Row]] = {}
         self._histories: dict[str, str] = {}
         self._busy_at: dict[str, float] = {}
         self._farm_history = ""
         self._sampled_at = -math.inf
 
     def start_over(self) -> None:
-        """After the selection changes, fetch every host again and drop the totals' history."""
-        self.position, self._farm_history = None, ""
+        """After the selection changes, drop the totals' history."""
+        self._farm_history = ""
 
-    def note_troubles(self, records: list[HealthRow]) -> None:
+    def note_troubles(self, records: list[Row]) -> None:
         self._troubles = defaultdict(list)
         for record in records:
             if record["state"] != "good":
                 self._troubles[record["hostname"]].append(record)
 
-    def update(self, answer: HostListing, now: float) -> tuple[list[Row], Totals]:
-        """Take in an answer to `hosts`. Each row gains history, idle, troubles and classes."""
-        if not answer["update"]:
-            self._hosts = {}
-        for name in answer["gone"]:
-            self._hosts.pop(name.lower(), None)
-        for row in answer["rows"]:
-            self._hosts[row["hostname"].lower()] = _UNMEASURED | row if row.get("down") else row
-        self.position = answer["epoch"], answer["version"]
-
+    def update(self, hosts: dict[str, Row], now: float) -> tuple[list[Row], Totals]:
+        """Take in a mirror's hosts. Each row gains history, idle, troubles and classes."""
         is_sample = now - self._sampled_at >= SAMPLE_SECONDS
         if is_sample:
             self._sampled_at = now
-            self._age_absent_hosts()
+            self._age_absent_hosts(hosts)
         totals = Totals()
-        for key, host in self._hosts.items():
+        for key, host in hosts.items():
+            if host.get("down"):
+                host |= _UNMEASURED
             self._annotate(key, host, now, is_sample)
             totals.add(host)
         if is_sample or not self._farm_history:
             self._farm_history = _extended(self._farm_history, totals.load, totals.cpus)
         totals.history = self._farm_history
-        return list(self._hosts.values()), totals
+        return list(hosts.values()), totals
 
     def _annotate(self, key: str, host: Row, now: float, is_sample: bool) -> None:
         if is_sample or key not in self._histories:
@@ -130,9 +121,9 @@ class Tracker:
         host["troubles"] = self._troubles.get(host["hostname"], ())
         host["classes"] = self.classes.get(host["hostname"], "")
 
-    def _age_absent_hosts(self) -> None:
+    def _age_absent_hosts(self, hosts: dict[str, Row]) -> None:
         """A host that returns, as all do after a chooser's restart, has a gap in its history."""
-        for key in self._histories.keys() - self._hosts.keys():
+        for key in self._histories.keys() - hosts.keys():
             self._histories[key] = _extended(self._histories[key], 0, 0)
             if self._histories[key].isspace():
                 del self._histories[key]

@@ -45,7 +45,7 @@ def _check_chooser(api: ChooserApi) -> None:
 def _check_host(api: ChooserApi) -> None:
     values = schema.load(f"{SYSTEM_CONFIG_DIR}/reporter.yaml", reporter_settings.FILE)
     name = str(values.get("fields", {}).get("hostname") or socket.gethostname())
-    rows = block(api.status())["rows"]
+    rows = block(api.status())["hosts"]
     ages = [row["age"] for row in rows if row["hostname"].lower() == name.lower()]
     # A reporter that joined before this machine's reporter started is on another machine.
     if not any(age is not None and age <= machine.running_time("slreportd") for age in ages):

@@ -26,7 +26,6 @@ from schedload._chooser.auth.tokens import (
     write_tokens,
 )
 from schedload._chooser.config import read_settings
-from schedload._cli.table import print_table
 from schedload._config.ready_file import ready_file
 from schedload._config.settings import find_config, read_client_config, resolve_port
 from schedload._model.addresses import Address, format_address, parse_choosers
@@ -36,6 +35,7 @@ from schedload._model.text import counted, parse_name, printable
 from schedload._setup.slcreds_farm import ask_farm, left_by, logins
 from schedload._system import program
 from schedload._system.files import PRIVATE, PUBLIC, ids_of, names_a_folder, replace_file
+from schedload._views.columns import Column, Layout
 
 PROGRAM = "slcreds"
 _VOUCH_ONLY = {"vouch_only": True}
@@ -278,7 +278,8 @@ def _list(flags: argparse.Namespace) -> None:
         row["shared"] = "yes" if row["shared"] else None
         row["expires"] = row["expires"] and _date(row["expires"])
     headings = [name.upper() for name in (*columns, "user", "expires")]
-    print_table(headings, (list(row.values()) for row in rows))
+    cells = [dict(zip(headings, row.values(), strict=True)) for row in rows]
+    print(*Layout().lines([Column(one, one) for one in headings], cells), sep="\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import resource
 import signal
 import socket
 from collections.abc import Awaitable, Callable
@@ -77,3 +78,11 @@ async def run_until_stopped(reload: Callable[[], None], started: Callable[[], No
                 reload()
             nursery.cancel_scope.cancel()
     notify_systemd("STOPPING=1")
+
+
+def raise_descriptor_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min(hard, 1 << 20) if hard > 0 else 65536, hard)
+        )

@@ -8,15 +8,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-from schedload._model.errors import suggestion, without_secrets
+from schedload._model.errors import without_secrets
+from schedload._model.options import opposite, spelling, unknown_option
 
 _OPTION = re.compile(r"--?[A-Za-z][\w-]*")
-
-
-def _key(option: str) -> str:
-    """What all the spellings of an option share. A single letter keeps its case."""
-    name = re.sub("[-_]", "", option)
-    return name.lower() if len(name) > 1 else name
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,11 +51,11 @@ class Parser(argparse.ArgumentParser):
 
     def _find(self, typed: str) -> tuple[str, argparse.Action]:
         actions = self._option_string_actions
-        options, key = {_key(option): option for option in actions}, _key(typed)
+        options, key = {spelling(option): option for option in actions}, spelling(typed)
         if option := typed if typed in actions else options.get(key):
             return option, actions[option]
-        opposite = options.get(key[2:] if key.startswith("no") else "no" + key)
-        if opposite and (switch := actions[opposite]).nargs == 0 and type(switch.const) is bool:
+        switch = actions.get(options.get(opposite(typed), ""))
+        if switch and switch.nargs == 0 and type(switch.const) is bool:
             return f"--{key}", self.add_argument(
                 f"--{key}",
                 dest=switch.dest,
@@ -68,4 +63,4 @@ class Parser(argparse.ArgumentParser):
                 default=argparse.SUPPRESS,
                 help=argparse.SUPPRESS,
             )
-        self.error(f"unknown option {typed}{suggestion(typed, actions)}")
+        self.error(str(unknown_option(typed, actions)))

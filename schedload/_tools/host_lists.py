@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._model.errors import NoHostError, UsageError, suggestion
+from schedload._model.host_names import HostNames, short_name
 from schedload._model.host_ranges import expand_hosts
 
 
@@ -16,9 +16,13 @@ class Roster:
     """The hosts that are reporting now, and the groups that they are in."""
 
     def __init__(self, api: ChooserApi) -> None:
-        self._api = api
-        rows = block(api.host_fields({}, ["address", "fake", "archname", "osvers"]))
-        self._names = _by_name(row["hostname"] for row in rows)
+        fields = ["address", "fake", "archname", "osvers"]
+        known = block(api.host_fields({}, fields, with_down=True))
+        rows = [row for row in known if not row["down"]]
+        self._up = {row["hostname"].lower() for row in rows}
+        self._names = HostNames(self._up.__contains__)
+        for row in known:
+            self._names.remember_name(row["hostname"])
         # Fake hosts are left out.
         self.addresses: dict[str, str] = {
             row["hostname"]: row.get("address") or row["hostname"]
@@ -26,7 +30,7 @@ class Roster:
             if not row.get("fake")
         }
         self.groups: dict[str, list[str]] = defaultdict(list, ALL=[row["hostname"] for row in rows])
-        for host in block(api.host_classes({})):
+        for host in block(api.host_classes()):
             for name in host["classes"]:
                 self.groups[f"CLASS_{name.upper()}"].append(host["hostname"])
         for row in rows:
@@ -52,47 +56,23 @@ class Roster:
             return real
         raise NoHostError(f"no real host is in {text}; `rschedule hosts` lists them")
 
-    @cached_property
-    def _remembered(self) -> dict[str, list[str]]:
-        """Every host by name, including those that have stopped reporting."""
-        return _by_name(row["hostname"] for row in block(self._api.status())["rows"])
-
     def _meaning(self, word: str, is_removal: bool) -> list[str]:
-        name = word.lower()
-        if word == "ALL" or name not in self._names:
+        keys = self._names.keys_for(word)
+        is_a_host = any(word.lower() in (key, short_name(key)) for key in self._up & {*keys})
+        if word == "ALL" or not is_a_host:
             for group in (word, f"CLASS_{word.upper()}", word.upper()):
                 if group in self.groups:
                     return self.groups[group]
-            # As in the chooser, a long name that is unknown means the host with its short name.
-            related = self._remembered.get(_short(name), ())
-            if name not in self._remembered and _short(name) in map(str.lower, related):
-                name = _short(name)
-        hosts = self._names.get(name, [])
-        if name != word.lower():  # A long name must not match a host in another domain.
-            hosts = [host for host in hosts if host.lower() == name]
-        if hosts:
-            if len(hosts) > 1:
-                raise UsageError(f"{word} could be {' and '.join(hosts)}; give the full name")
-            if hosts[0] not in self.addresses and not is_removal:
-                raise UsageError(f"{hosts[0]} is a fake host, with no machine to log in to")
-            return hosts
         # Refuse an unknown name even after a `-`: a typo would run the command on that host.
-        if name not in self._remembered:
-            known = [*self._names, *(group.lower().removeprefix("class_") for group in self.groups)]
-            raise UsageError(f"no host or class is called {word}{suggestion(word, known)}")
-        if not is_removal:
+        if not keys:
+            groups = (group.lower().removeprefix("class_") for group in self.groups)
+            hint = suggestion(word, [*self._up, *map(short_name, self._up), *groups])
+            raise UsageError(f"no host or class is called {word}{hint}")
+        if is_removal and self._up.isdisjoint(keys):
+            return []
+        host = self._names.name_of(key := self._names.resolve(word))
+        if key not in self._up:
             raise NoHostError(f"{word} is not reporting; `rschedule status` says since when")
-        return []
-
-
-def _short(name: str) -> str:
-    return name.partition(".")[0]
-
-
-def _by_name(hostnames: Iterable[str]) -> dict[str, list[str]]:
-    """The hosts that each full or short name means, in lower case. A full name wins."""
-    full = {name.lower(): [name] for name in hostnames}
-    short: dict[str, list[str]] = defaultdict(list)
-    for name, hosts in full.items():
-        short[_short(name)] += hosts
-    return {**short, **full}
+        if host not in self.addresses and not is_removal:
+            raise UsageError(f"{host} is a fake host, with no machine to log in to")
+        return [host]

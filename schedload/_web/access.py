@@ -25,7 +25,8 @@ from schedload._model.messages import Welcome
 from schedload._model.text import bare_token, parse_name
 from schedload._model.units import DAY
 from schedload._system.peers import account_name
-from schedload._web.replies import PAGE_HEADER, warnings
+from schedload._views.poller import warnings
+from schedload._web.replies import PAGE_HEADER
 from schedload._web.settings import Settings
 from schedload._web.visitors import login_command, visitor_uid
 

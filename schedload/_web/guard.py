@@ -57,8 +57,10 @@ class Guard:
         host, settings = request.headers["host"].lower(), self._settings
         if not settings.behind_proxy:
             return origin == f"{request.scope['scheme']}://{host}"
-        # A proxy may pass on the browser's Host, or send its own.
-        return origin in (f"https://{name}" for name in (host, *settings.server_names))
+        # A proxy may pass on the browser's Host or send its own, and may have any port. A browser
+        # marks a request from another port of the same name as same-site, which is refused.
+        name = name_in(origin.removeprefix("https://")) if origin.startswith("https://") else None
+        return origin == f"https://{host}" or name in settings.server_names
 
     def _check_origin(self, request: HTTPConnection) -> None:
         get = request.headers.get

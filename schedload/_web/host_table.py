@@ -1,4 +1,4 @@
-"""rweb's copy of the hosts. It takes changes from the chooser, and gives changes to pages."""
+"""rweb's mirror of the hosts, which gives each page only the hosts that have changed."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from schedload._client.api import ChooserApi
-from schedload._model.errors import RefusedError, suggestion
 from schedload._model.fields import DRAINED, RESERVED, Fields, comment_in
+from schedload._model.messages import MEM_ROOM
 from schedload._model.units import as_number
+from schedload._views.mirror import Change, Mirror, state_of
 
 
 class Summary(NamedTuple):
-    """What the farm page has of each host. Only the first of its states counts."""
+    """What the farm page has of each host."""
 
     name: str
     state: str
@@ -23,6 +24,8 @@ class Summary(NamedTuple):
     free_cpus: int
     mem_total: int | None
     mem_free: int | None
+    # What a job could get: less what is held, and none on a host that takes no work.
+    mem_room: int
     gpus: int
     gpu_util: float | None
     classes: str
@@ -39,11 +42,11 @@ def _note(host: Fields, kind: str) -> str:
 
 def summarise(host: Fields) -> Summary:
     get = host.get
-    state = next((name for name in ("down", "slow", DRAINED, RESERVED) if get(name)), "up")
+    state = state_of(host)
     utils = [as_number(get(f"gpu{index}_util")) for index in range(get("gpus", 0))]
     measured = [util for util in utils if isinstance(util, int | float)]
     classes = (name[6:] for name, value in host.items() if name[:6] == "class_" and value)
-    is_open = state == "up" and get("rating_text") != "inf"
+    is_open = state == "up"
     return Summary(
         name=host["hostname"],
         state=state,
@@ -52,6 +55,7 @@ def summarise(host: Fields) -> Summary:
         free_cpus=get("free_cpus", 0) if is_open else 0,
         mem_total=get("mem_total"),
         mem_free=get("mem_free"),
+        mem_room=get(MEM_ROOM, 0) if is_open else 0,
         gpus=len(utils),
         gpu_util=round(sum(measured) / len(measured)) if measured else None,
         classes=" ".join(sorted(classes)),
@@ -61,32 +65,28 @@ def summarise(host: Fields) -> Summary:
     )
 
 
-class HostTable:
+class HostTable(Mirror):
     def __init__(self) -> None:
-        # By the name in lower case.
-        self.fields: dict[str, Fields] = {}
+        super().__init__()
         # With the version at which each last changed, oldest first. They are kept as JSON, since
         # encoding them for each page would be most of rweb's work.
         self._summaries: dict[str, tuple[int, str]] = {}
-        self._position: tuple[str, int] | None = None
         self._version = 0
         # A page that has another generation has missed a removal, or a restart of rweb.
         self._generation = os.urandom(4).hex()
 
-    async def refresh(self, api: ChooserApi) -> None:
-        answer = await api.host_changes({}, None, self._position)
-        rows = {row["hostname"].lower(): row for row in answer["rows"]}
-        absent = {name.lower() for name in answer["gone"]} if answer["update"] else {*self.fields}
-        for key in absent.difference(rows).intersection(self.fields):
-            del self.fields[key], self._summaries[key]
+    async def refresh(self, api: ChooserApi) -> Change:
+        change = await super().refresh(api)
+        for key in change.gone:
+            del self._summaries[key]
             self._generation = os.urandom(4).hex()
-        self._position, self._version = (answer["epoch"], answer["version"]), self._version + 1
-        self.fields |= rows
-        for key, row in rows.items():
+        self._version += 1
+        for key, row in change.rows.items():
             summary = json.dumps(summarise(row), separators=(",", ":"))
             if key not in self._summaries or self._summaries[key][1] != summary:
                 self._summaries.pop(key, None)
                 self._summaries[key] = self._version, summary
+        return change
 
     def changes(self, cursor: str) -> dict[str, Any]:
         """Since the answer that had this `cursor`; or, if that cannot be told, every host."""
@@ -100,12 +100,3 @@ class HostTable:
             "columns": Summary._fields,
             "rows": f"[{','.join(summary for _, summary in newer)}]",
         }
-
-    def find(self, name: str) -> Fields:
-        """By its whole name, or a short one that only it has."""
-        key = name.lower()
-        keys = [key] if key in self.fields else [k for k in self.fields if k.startswith(key + ".")]
-        if len(keys) != 1:
-            message = f"unknown host {name[:253]}{suggestion(key, self.fields)}"
-            raise RefusedError(message, cause="unknown_host", host=name[:253])
-        return self.fields[keys[0]]

@@ -11,10 +11,9 @@ import anyio
 import msgpack
 from starlette.requests import ClientDisconnect, Request
 
-from schedload._cli.options import Option
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.keywords import Parser
-from schedload._model.units import parse_switch
+from schedload._model.options import Option, Reader
 from schedload._web.guard import MAX_BODY, too_large
 
 _BODY_SECONDS = 10
@@ -37,22 +36,13 @@ def _check_known(name: str, known: Iterable[str]) -> None:
 
 def read_query(pairs: Iterable[tuple[str, str]], options: Mapping[str, Option]) -> dict[str, Any]:
     """As the command line reads the same options. Each goes by its flag or its keyword."""
-    known = {**options, **{one.keyword: one for one in options.values() if one.keyword}}
-    values: dict[str, Any] = {}
+    reader = Reader(options, shown=str)
     for typed, text in pairs:
-        with reading(typed):
-            _check_known(name := typed.replace("-", "_"), known)
-            option = known[name]
-            keyword, value = option.keyword or name, text
-            if option.metavar is None:
-                value = parse_switch(text or "true", name)  # type: ignore[assignment]
-            elif option.parse:
-                value = option.parse(text, name)
-            if option.repeats:
-                values.setdefault(keyword, []).append(value)
-            elif values.setdefault(keyword, value) != value:
-                raise UsageError(f"{name} is given twice")
-    return values
+        with reading(typed[:100]):
+            found = reader.find(typed)
+            is_bare_switch = found and not text and not options[found[0]].metavar
+            reader.read(typed, None if is_bare_switch else text)
+    return reader.values
 
 
 async def _read_bytes(request: Request) -> bytes:

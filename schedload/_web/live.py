@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from schedload._model.errors import AuthError
+from schedload._views.table import LISTINGS
 from schedload._web.access import access_of
+from schedload._web.listings import answer_listing
 from schedload._web.look import TOKEN_SECONDS, Look
 from schedload._web.sign_in import viewer
-from schedload._web.views import gpus, hosts, jobs, reservations, usage, where
+from schedload._web.views import gpus, hosts, jobs, listing, reservations, usage, where
 
 View = Callable[[Look], Awaitable[dict[str, Any]]]
 
@@ -23,6 +26,8 @@ _VIEWS: dict[str, View] = {
     "host": hosts.host,
     "gpus": gpus.view,
     "jobs": jobs.view,
+    "job": jobs.job,
+    "listing": listing.view,
     "where": where.view,
     "reservations": reservations.view,
     "usage": usage.view,
@@ -41,8 +46,16 @@ async def _answer(view: View, request: Request) -> Response:
             access.sign_out(request)
         raise
     answer = {"viewer": who, "age": look.age, "warnings": list(look.warnings), "data": data}
-    return JSONResponse(answer)
+    # A path's bytes may not be UTF-8, and JSONResponse would fail on those.
+    return Response(json.dumps(answer, separators=(",", ":")), media_type="application/json")
 
 
 def routes() -> list[Route]:
-    return [Route(f"/live/{name}", partial(_answer, view)) for name, view in _VIEWS.items()]
+    return [
+        *(Route(f"/live/{name}", partial(_answer, view)) for name, view in _VIEWS.items()),
+        *(
+            Route(f"/live/csv/{name}", partial(answer_listing, one, for_page=True))
+            for name, one in LISTINGS.items()
+            if not one.takes_id
+        ),
+    ]

@@ -16,8 +16,9 @@ from starlette.requests import Request
 from schedload._client.api import ChooserApi
 from schedload._model.errors import RefusedError
 from schedload._model.messages import Welcome
+from schedload._views.poller import Poller
+from schedload._views.table import LISTINGS
 from schedload._web.access import Caller
-from schedload._web.feeds import Feeds
 from schedload._web.host_table import HostTable
 from schedload._wire import Message
 
@@ -39,8 +40,10 @@ class Look:
         self.warnings: dict[str, None] = {}
         # The age, in seconds, of the oldest live figures in the answer.
         self.age = 0.0
-        self._feeds: Feeds = request.app.state.feeds
+        self._state = request.app.state
+        self._poller: Poller = self._state.poller
         self._words = self.query.get("q", "").lower().split()
+        self.has_search = bool(self._words)
 
     def matches(self, texts: Iterable[object]) -> bool:
         """Whether each word of the page's search is in one of these."""
@@ -55,7 +58,7 @@ class Look:
         *,
         rests: bool = True,
     ) -> T:
-        feed = await self._feeds.get(key, fetch, period, rests=rests)
+        feed = await self._poller.get(key, fetch, period, rests=rests)
         self.warnings |= dict.fromkeys(feed.warnings)
         if period <= LISTING_SECONDS:
             self.age = max(self.age, monotonic() - feed.fetched_at)
@@ -121,12 +124,20 @@ class Look:
             return []
 
     async def hosts(self) -> HostTable:
-        refresh = partial(self._feeds.hosts.refresh, self.api)
+        table: HostTable = self._state.hosts
+
+        async def refresh() -> None:
+            if (await table.refresh(self.api)).is_new_chooser:
+                self._poller.expire()
+
         await self.fetch("hosts", refresh, _HOSTS_SECONDS, rests=False)
-        return self._feeds.hosts
+        return table
+
+    async def listing(self, name: str, **values: str) -> Any:
+        """As a guest sees it."""
+        return await self.fetch(
+            (name, *values.items()), partial(LISTINGS[name].get, self.api, **values)
+        )
 
     async def jobs(self) -> list[Message]:
-        return await self.rows("ps", lambda api, user: api.ps(user=user), "id")
-
-    async def reservations(self) -> list[Message]:
-        return await self.fetch("reservations", self.api.reservations)
+        return await self.rows("ps", lambda api, user: LISTINGS["ps"].get(api, user=user), "id")

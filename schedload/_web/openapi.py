@@ -19,10 +19,12 @@ from typing import (
     is_typeddict,
 )
 
-from schedload._cli.options import Option
 from schedload._client import keyword_types
 from schedload._model import keywords, messages
+from schedload._model.options import Option
 from schedload._version import __version__
+from schedload._views.columns import TIME
+from schedload._views.listing import Listing
 from schedload._web.access import USER_HEADER
 from schedload._web.api import Endpoint, by_path
 
@@ -38,15 +40,9 @@ class Picked(TypedDict):
     cpu_sets: list[list[int]]
 
 
-class StatusReport(TypedDict):
-    chooser: messages.ChooserStatus
-    hosts: list[messages.ReporterRow]
-    events: list[messages.Event]
-
-
-class HealthReport(TypedDict):
-    records: list[messages.HealthRow]
-    apps: list[messages.AppRow]
+class Cancelled(TypedDict):
+    # False if it had ended already.
+    cancelled: bool
 
 
 class Done(TypedDict):
@@ -65,7 +61,7 @@ class Error(TypedDict):
 
 _TYPES: dict[str, Any] = {
     **vars(messages),
-    **{kind.__name__: kind for kind in (Picked, StatusReport, HealthReport, Done, Error)},
+    **{kind.__name__: kind for kind in (Picked, Cancelled, Done, Error)},
     "messages": messages,
     "Fields": dict[str, Any],
 }
@@ -128,6 +124,14 @@ class _Schemas:
             }
         return {"$ref": f"#/components/schemas/{kind.__name__}"}
 
+    def add_units(self, listing: Listing) -> None:
+        """Describe each key of its rows whose column has a unit."""
+        keys = self.named.get(listing.row, {}).get("properties", {})
+        for column in listing.columns:
+            if column.source in keys and (unit := column.unit).words and unit.per == 1:
+                words = "seconds since 1970" if unit.words == TIME.words else unit.words
+                keys[column.source] = keys[column.source] | {"description": f"in {words}"}
+
     def as_json(self, annotation: str) -> Schema:
         schema = self.of(_hints(type("Answer", (), {"__annotations__": {"it": annotation}}))["it"])
         return {"application/json": {"schema": schema}}
@@ -151,7 +155,8 @@ def _parameter(name: str, option: Option) -> Schema:
 
 def _operation(endpoint: Endpoint, path: str, schemas: _Schemas) -> Schema:
     content = schemas.as_json(endpoint.answer)
-    if endpoint.table:
+    if isinstance(listing := endpoint.run, Listing):
+        schemas.add_units(listing)
         content["text/csv"] = {"schema": {"type": "string"}}
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}

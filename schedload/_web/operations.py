@@ -6,35 +6,47 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from schedload._cli.call import Call
-from schedload._cli.commands.picks import hold_defaults, picked, release_key
+from schedload._client.api import ChooserApi
 from schedload._client.changes import RESERVE_SELECTION, Changes, notes_in, rows_in
 from schedload._client.local_times import local_sentence
+from schedload._client.requests import hold_defaults, picked
 from schedload._client.times import parse_period
+from schedload._jobs import following
 from schedload._jobs.cancel import cancel
 from schedload._model.errors import AuthError, Error, UsageError
 from schedload._model.messages import Release
+from schedload._views.listing import Values
 from schedload._web.inputs import reading
 from schedload._wire import Message
 
 # The machine that rweb runs on is not the caller's.
 _NO_FAVOUR: dict[str, Any] = {"favor_host": None}
+_BRIEFLY = 0.001
 
 
-async def best(call: Call) -> dict[str, Any]:
-    return picked(await call.api.pick(_NO_FAVOUR | call.values))
+async def best(api: ChooserApi, values: Values) -> dict[str, Any]:
+    # One that waits needs a free CPU, even for a try outside the queue.
+    return picked(
+        await api.pick(_NO_FAVOUR | values | ({"allow_none": True} if "waited" in values else {}))
+    )
 
 
-async def explain(call: Call) -> Message:
-    return await call.api.explain(**_NO_FAVOUR | call.values)
+async def explain(api: ChooserApi, values: Values) -> Message:
+    return await api.explain(**_NO_FAVOUR | values)
 
 
-async def hold(call: Call) -> dict[str, Any]:
-    return picked(await call.api.pick(hold_defaults() | call.values))
+async def hold(api: ChooserApi, values: Values) -> dict[str, Any]:
+    return await best(api, hold_defaults() | values)
 
 
-async def release_hold(call: Call) -> Release:
-    key, answer = call.argument, await release_key(call)
+async def renew_hold(api: ChooserApi, values: Values) -> None:
+    await api.ask("hold_renew", **values)
+
+
+async def release_hold(api: ChooserApi, values: Values) -> Release:
+    if values.get("force") and "outcome" in values:
+        raise UsageError("give only one of force and outcome")
+    key, answer = values["key"], await api.release_key(**values)
     if others := " and ".join(answer.get("others", ())):
         raise AuthError(f"the key {key} belongs to {others}; an administrator can name the user")
     return {"released": answer["released"], "jobs": answer.get("jobs", [])}
@@ -52,17 +64,17 @@ async def _with_times(changes: Changes, body: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _reporting(call: Call) -> Iterator[Changes]:
+def _reporting(api: ChooserApi) -> Iterator[Changes]:
     """Some hosts may be booked though others fail. The error then has the ids, to end those by."""
     made: list[Message] = []
 
     def on_done(answers: list[Message]) -> None:
         made.extend(rows_in(answers))
         for note in notes_in(answers):
-            call.api.warn(note)
+            api.warn(note)
 
     try:
-        yield Changes(call.api, on_done)
+        yield Changes(api, on_done)
     except Error as error:
         if made:
             others = ", ".join(f"{row['hostname']} ({row['id']})" for row in made)
@@ -70,24 +82,37 @@ def _reporting(call: Call) -> Iterator[Changes]:
         raise
 
 
-async def reserve(call: Call) -> list[Message]:
-    if not call.given("host", "count", *RESERVE_SELECTION):
+async def reserve(api: ChooserApi, values: Values) -> list[Message]:
+    if values.keys().isdisjoint(("host", "count", *RESERVE_SELECTION)):
         raise UsageError("name a host, or give classes, match, pool or count", field="host")
-    with _reporting(call) as changes:
-        return await changes.reserve(**await _with_times(changes, call.values))
+    if values.pop("waited", None) is not None and not values["wait"]:
+        values["wait"] = _BRIEFLY  # Without a wait, a named host would be taken from its user.
+    with _reporting(api) as changes:
+        return await changes.reserve(**await _with_times(changes, values))
 
 
-async def drain(call: Call) -> list[Message]:
-    if "host" not in call.values:
+async def drain(api: ChooserApi, values: Values) -> list[Message]:
+    if "host" not in values:
         raise UsageError("name a host", field="host")
-    with _reporting(call) as changes:
-        return await changes.drain(**await _with_times(changes, call.values))
+    with _reporting(api) as changes:
+        return await changes.drain(**await _with_times(changes, values))
 
 
-async def release_booking(call: Call) -> None:
-    await Changes(call.api).release(id=call.argument)
+async def change_booking(api: ChooserApi, values: Values) -> list[Message]:
+    with _reporting(api) as changes:
+        return await changes.change(
+            values["id"], *map(values.get, ("comment", "duration", "from", "until"))
+        )
 
 
-async def cancel_job(call: Call) -> None:
+async def release_booking(api: ChooserApi, values: Values) -> None:
+    await Changes(api).release(id=values["id"])
+
+
+async def cancel_job(api: ChooserApi, values: Values) -> dict[str, bool]:
     """With no ssh: a login would be as the user who runs rweb, and not as the caller."""
-    await cancel(call.api, [call.argument], None)
+    before = await following.state_of(api, values["id"])
+    await cancel(api, [values["id"]], None)
+    after = await following.state_of(api, values["id"])
+    ended_by_itself = after["state"] == "ended" and not after["cancelled_by"]
+    return {"cancelled": before["state"] != "ended" and not ended_by_itself}

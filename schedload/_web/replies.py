@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from contextvars import ContextVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
@@ -11,15 +10,13 @@ from starlette.responses import JSONResponse, Response
 
 from schedload._model.errors import Error, UsageError, error_frame
 from schedload._model.sentences import parts_of
+from schedload._views.poller import warnings
 
 # The pages send this header. No other site can make a browser send it.
 PAGE_HEADER = "schedload-page"
 
 _MOST_WARNINGS = 10
 _LONGEST_WARNING = 300
-
-# The warnings of the current request. Requests share their connections to the chooser.
-warnings: ContextVar[list[str]] = ContextVar("warnings")
 
 # An error's status goes by its code and cause, or else by its code alone.
 _BY_CAUSE = {

@@ -112,8 +112,8 @@ async def test_a_chooser_that_is_not_the_leader_answers_only_from_its_history(
     assert raised.value.fields == known
     await theirs.send({"op": "end"})
     answers = [(await ours.receive())["op"] for _ in range(2)]
-    is_answered = name in ("history", "find_job", "usage_samples", "logins")
-    assert answers == ["welcome", "ok" if is_answered else "end"]
+    is_answered = name in ("history", "find_job", "usage_samples", "logins", "app_figures")
+    assert answers == ["welcome", "rows" if name == "history" else "ok" if is_answered else "end"]
 
 
 def test_these_operations_answer_for_each_of_a_list_of_hosts(farm):

@@ -63,6 +63,16 @@ def test_max_jobs_as_a_percentage_or_unlimited(farm):
     assert farm.run(*ask, 99, "--max-jobs", "unlimited").stdout == "a\n"
 
 
+def test_a_job_and_a_reservation_may_be_unlimited(here):  # noqa: F811
+    here.start_reporter("a", "reservable=1")
+    here.run("run", "--timeout", "unlimited", "--", "true")
+    here.run("batch", "-", "--timeout", "unlimited", input="true")
+    here.run("explain", "--timeout", "unlimited")
+    here.run("reserve", "--host", "a", "--for", "unlimited")
+    here.client().drain("a", duration="unlimited")
+    assert [row["until"] for row in here.client().reservations()] == [None, None]
+
+
 def test_a_line_of_a_job_file_may_have_no_time_limit(tmp_path):
     (tmp_path / "jobs").write_text("--timeout unlimited -- true")
     assert read_job_file(str(tmp_path / "jobs"))[0].options == {"timeout": None}

@@ -6,11 +6,16 @@ import re
 
 import pytest
 
-from schedload._cli.commands import LISTINGS
-from schedload._cli.csv_rows import as_csv
+from schedload._views.columns import Table
+from schedload._views.csv_rows import CsvWriter
+from schedload._views.table import LISTINGS
 from tests.gpu_fields import A100, gpu_fields
 
 FORMULA = '=HYPERLINK("http://localhost","a,b")'
+
+
+def as_csv(rows, keys):
+    return CsvWriter(Table(rows, (), keys)).text(rows)
 
 
 def read(farm, *words):
@@ -19,7 +24,8 @@ def read(farm, *words):
 
 def test_each_listing_has_a_heading_and_the_values_of_its_json(cluster):
     cluster.start_chooser({"counters": {"vcs": 2}})
-    headings = {name: cluster.run(name, "--csv", status=None).stdout for name in LISTINGS}
+    names = ["doctor", *(name for name, listing in LISTINGS.items() if not listing.takes_id)]
+    headings = {name: cluster.run(name, "--csv", status=None).stdout for name in names}
     assert all(re.match(r"[a-z_]+(,\w+)*\n", text) for text in headings.values()), headings
 
     cluster.add_host("a", 8, class_sim=1, class_gpu=1, note="-1+1", **gpu_fields(A100))

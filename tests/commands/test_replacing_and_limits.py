@@ -32,7 +32,8 @@ def test_the_longer_drain_stands_with_its_comment(farm, is_down):
 
 def test_a_reservation_says_what_it_replaces(farm):
     start_hosts(farm, "a")
-    assert farm.run("reserve", "--host", "a", "--for", "5d", "--comment", "week").stderr == ""
+    said = farm.run("reserve", "--host", "a", "--for", "5d", "--comment", "week").stderr
+    assert "replaces" not in said
     said = farm.run("reserve", "--host", "a", "--for", "2h", "--comment", "evening").stderr
     assert "on a this replaces" in said and "(week), and ends sooner" in said
     assert "(evening)" in farm.run("reserve", "--host", "a", "--for", "3h").stderr

@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from schedload._cli.commands import COMMANDS
+from schedload._cli.commands import every_command
 from schedload._cli.parse import CommandLine
 from schedload._model.errors import UsageError
 from tests.daemons import BIN, PATIENCE, eventually
@@ -82,7 +82,7 @@ def test_bad_command_lines(text, message):
 def test_every_command_has_help_with_an_example(capsys):
     from schedload._cli.main import rschedule
 
-    for name in COMMANDS:
+    for name in every_command():
         assert rschedule([name, "--help"]) == 0
         example = capsys.readouterr().out.split("example:\n")[1].splitlines()[0]
         assert "rschedule" in example and name in example.replace("-", "_")
@@ -233,7 +233,7 @@ def test_a_terminal_shows_what_is_waited_for_and_a_killed_waiter_leaves_the_line
     while b"2 free CPUs" not in shown:
         assert select.select([terminal], [], [], PATIENCE)[0]
         shown += os.read(terminal, 1000)
-    assert b"number 1 in line" in shown
+    assert b"first in line, waiting for" in shown
     waiter.kill()
     eventually(lambda: farm.json("holds") == [])
     os.close(terminal), os.close(follower)

@@ -47,7 +47,7 @@ def read(line):
         ("slpolice -cpu_min 9 a=1 -Renice-Min=3", {"cpu_min": "9", "renice_min": "3"}),
         ("slpolice --debug_user me -dry_run", {"debug_user": "me", "dry_run": True}),
         ("rtop --Class Sim -match -x<0", {"classes": ["Sim"], "match": "-x<0"}),
-        ("rschedule best --Class Sim", {"classes": [["class_Sim"]]}),
+        ("rschedule best --Class Sim", {"classes": ["class_Sim"]}),
         ("rschedule best -NoAllow_Reserved -LOAD=2", {"allow_reserved": False, "hold_load": 2}),
         ("rschedule best --nofavor --Hold_Load 2", {"no_favor": True, "hold_load": 2}),
         ("rschedule shell -X", {"X": True}),

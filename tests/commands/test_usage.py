@@ -118,7 +118,7 @@ def test_a_file_that_cannot_be_used_is_reported_and_loses_no_use(cluster, spoil,
         client.hold(app="sim").release()
         with pytest.raises(RefusedError, match=cause):
             read(cluster)
-    assert cause in block(client._api.status())["chooser"]["problems"][0]
+    assert cause in client.status()["chooser"]["problems"][0]
     assert cause in cluster.chooser.log and path.read_bytes() == before
     path.rename(path.with_name("aside"))
     assert [row["grants"] for row in read(cluster)] == [2] * 4

@@ -32,8 +32,8 @@ groups:
   calls:
     best best_or_none cancel capacity classes close cmnd_comment counters cpus drain explain
     fixed_load forget get_host gpus history hold hold_release hold_renew holds hostnames hosts
-    idle_host_names jobs ping ps release reservations reserve run schedule set_const set_stored
-    submit undrain wait
+    health idle_host_names jobs loads logs ping ps release reservations reserve run schedule
+    set_const set_stored shares show status submit top undrain usage wait
   error: (cause) (fields)
   query: allow_reserved class csv host match mine pool
   picked: addresses cpu_sets gpus hostname hostnames key
@@ -42,6 +42,10 @@ groups:
     (heading)
     outcome remaining runner_up runner_up.hostname runner_up.rating runner_up.terms text winner
     winner.hostname winner.rating winner.terms
+  span:
+    covered cpu_held cpu_total cpu_unused cpu_used from gpu_held gpu_total gpu_unused gpu_used
+    grants kind licence_held licence_total licence_unused licence_used licences mem_held mem_total
+    mem_unused mem_used name until wait_max wait_total
   booking: comment from hostname id kind running until user
   process_row: command comment cpu_time fixed_load mem nice pctcpu pid req_host state user
   hold_row:
@@ -84,8 +88,11 @@ commands:
   rschedule ps: $general $selecting --csv --user=
   rschedule cancel: $general --grace= --signal= --ssh=
   rschedule wait: $general
-  rschedule logs: $general --follow --ssh=
-  rschedule history: $general --app= --csv --events --host= --since= --until= --user=
+  rschedule logs: $general --follow --ssh= --tail=
+  rschedule show: $general --csv
+  rschedule history:
+    $general --app= --batch= --csv --events --failed --host= --limit= --search= --since= --until=
+    --user=
   rschedule capacity:
     $general $selecting --account= --app= --bind --count= --cpus= --csv --distinct --gpu-mem=
     --gpu-model= --gpu-shared --gpus= --load= --mem= --same= --use= --verbose
@@ -106,7 +113,7 @@ commands:
   rschedule health: $general --app= --csv --host= --reset
   rschedule usage: $general --by= --csv --name= --since= --step= --until=
   rschedule reserve:
-    $general --class= --comment= --count= --for= --from= --host= --if-free --match= --pool=
+    $general --class= --comment= --count= --for= --from= --host= --id= --if-free --match= --pool=
     --similar --until= --wait=
   rschedule release: $general --host= --id=
   rschedule reservations: $general $selecting --csv
@@ -128,6 +135,7 @@ commands:
 spellings:
   rschedule: ssh-config
   rschedule best: --no-allow-reserved --allow_reserved -ALLOW-RESERVED
+  rschedule logs: -f
   rschedule batch: --no-gpu-shared
   slchoosed: --quiet --noquiet
   slreportd: --quiet --noquiet --nofake
@@ -204,7 +212,16 @@ library:
   Client.forget(), AsyncClient.forget(): 1:host!
   Client.get_host(), AsyncClient.get_host(): 1:name!
   Client.gpus(), AsyncClient.gpus(): $selection
-  Client.history(), AsyncClient.history(): app events host since until user
+  Client.history(), AsyncClient.history():
+    app batch events failed host limit search since until user
+  Client.health(), AsyncClient.health(): app host
+  Client.loads(), AsyncClient.loads(): $selection
+  Client.logs(), AsyncClient.logs(): 1:id! ssh tail
+  Client.shares(), AsyncClient.shares():
+  Client.show(), AsyncClient.show(): 1:id!
+  Client.status(), AsyncClient.status():
+  Client.top(), AsyncClient.top(): $selection sort
+  Client.usage(), AsyncClient.usage(): by name since step until
   Client.hold(), AsyncClient.hold(): $request
   Client.hold_release(), AsyncClient.hold_release(): 1:key! 2:outcome 3:elapsed
   Client.hold_renew(), AsyncClient.hold_renew(): 1:key! 2:hold_time
@@ -218,12 +235,12 @@ library:
   Client.release(), AsyncClient.release(): 1:host id
   Client.reservations(), AsyncClient.reservations(): $selection
   Client.reserve(), AsyncClient.reserve():
-    1:host 2:comment 3:duration classes count if_free match pool start until wait
-  Client.run(), AsyncClient.run(): 1:argv! $request $job
+    1:host 2:comment 3:duration classes count id if_free match pool start until wait
+  Client.run(), AsyncClient.run(): 1:argv! (...) $request $job
   Client.schedule(), AsyncClient.schedule(): 1:resources! $hold
   Client.set_const(), AsyncClient.set_const(): 1:host ANY_KEYWORD
   Client.set_stored(), AsyncClient.set_stored(): 1:host ANY_KEYWORD
-  Client.submit(), AsyncClient.submit(): 1:argv! $request $job
+  Client.submit(), AsyncClient.submit(): 1:argv! (...) $request $job
   Client.undrain(), AsyncClient.undrain(): 1:host
   Client.wait(), AsyncClient.wait(): 1:id! 2:timeout
   Hold: __enter__ attach cpu_sets gpus hostname hostnames key lost popen release run
@@ -284,9 +301,10 @@ json:
     (sizes)
     ARRAY command copy elapsed event format host id line name outcome output status time version
   rschedule run --detach: OBJECT id log
-  POST jobs/{id}/cancel -> 200: OBJECT
+  POST jobs/{id}/cancel -> 200: OBJECT cancelled
   rschedule wait: ARRAY id status
   POST reservations -> 201: ARRAY $booking
+  PATCH reservations/{id} -> 200: ARRAY $booking
   DELETE reservations/{id} -> 200: OBJECT
   POST drains -> 201: ARRAY $booking
   rschedule ssh_config: TEXT
@@ -306,8 +324,8 @@ json:
     OBJECT jobs limited_by pools pools.free_cpus pools.free_gpus pools.free_mem pools.hosts
     pools.hosts_with_room pools.jobs pools.largest_free_mem pools.pool
   rschedule classes, GET classes: ARRAY classes hostname
-  rschedule top, GET top: ARRAY $process_row address hostname
-  rschedule loads, GET loads: ARRAY $process_row address hostname
+  rschedule top, GET top, Client.top: ARRAY $process_row address hostname
+  rschedule loads, GET loads, Client.loads: ARRAY $process_row address hostname
   rschedule holds, GET holds, Client.holds: ARRAY $hold_row
   rschedule reservations, GET reservations, Client.reservations:
     ARRAY $booking running.command running.jobs running.key running.pid running.user
@@ -319,13 +337,16 @@ json:
     ARRAY held name outside per_host problem total used users waiting
   rschedule ps, GET ps, Client.ps:
     ARRAY account app batch command cpus elapsed gpus hostnames id mem place reason state use
-    used_cpus used_mem user waited
+    used_cpus used_mem user waited (needs) (program)
   rschedule history, GET history, Client.history:
     ARRAY account app batch cancelled_by command cpu_time cpus elapsed ended gpus hostnames id log
-    mem message peak_mem reason started status use user waited
+    mem message peak_mem reason signal started status use user waited (batch_size) (needs) (program)
+  rschedule show, GET show, Client.show:
+    OBJECT failures id job output state summary totals totals.cpu_time totals.failed totals.jobs
+    totals.ok totals.peak_mem totals.running totals.waiting tries user
   rschedule history --events, GET history --events, Client.history --events:
     ARRAY event hostname text time user
-  rschedule status, GET status:
+  rschedule status, GET status, Client.status:
     OBJECT chooser chooser.age chooser.clients chooser.holds chooser.hostname chooser.hosts
     chooser.problems chooser.refused chooser.refused.address chooser.refused.hostname
     chooser.refused.reason chooser.role chooser.room chooser.room.limit chooser.room.used
@@ -333,17 +354,16 @@ json:
     hosts.drained hosts.drained_until hosts.hostname hosts.problems hosts.reserved
     hosts.reserved_until hosts.silence hosts.state hosts.version
     chooser.problem_codes (chooser.refused.cause) hosts.problem_codes
-  rschedule shares, GET shares: ARRAY account deserved held limit waiting weight
-  rschedule health, GET health:
+  rschedule shares, GET shares, Client.shares: ARRAY account deserved held limit waiting weight
+  rschedule health, GET health, Client.health:
     OBJECT apps apps.app apps.failing_everywhere apps.size_deviation apps.size_mean
     apps.speed_deviation apps.speed_mean records records.allowance records.app records.failed
     records.hostname records.ok records.run_time records.running records.speed records.state
     records.streak records.turnaround records.wrong
-  rschedule usage, GET usage: ARRAY kind name recent total
-  rschedule usage --since, GET usage --since:
-    ARRAY covered cpu_held cpu_total cpu_unused cpu_used from gpu_held gpu_total gpu_unused gpu_used
-    grants kind licence_held licence_total licence_unused licence_used licences mem_held mem_total
-    mem_unused mem_used name until wait_max wait_total
+  rschedule usage, GET usage, Client.usage: ARRAY kind name recent total
+  rschedule usage --since, GET usage --since, Client.usage --since: ARRAY $span
+  rschedule usage --by, GET usage --by, Client.usage --by:
+    ARRAY $span largest_elapsed largest_mem typical_elapsed typical_mem
   rschedule doctor:
     OBJECT findings findings.advice findings.check findings.hosts findings.level findings.message ok
     findings.code findings.fields
@@ -369,7 +389,8 @@ routes:
   GET gpus: $query
   GET counters: csv
   GET ps: $query user
-  GET history: app csv events host since until user
+  GET history: app batch csv events failed host limit search since until user
+  GET show/{id}: csv id
   GET status: csv
   GET shares: csv
   GET health: app csv host
@@ -379,5 +400,6 @@ routes:
   PATCH holds/{key}: hold_time key user
   DELETE holds/{key}: elapsed force key outcome user
   POST drains: comment duration from host until wait
+  PATCH reservations/{id}: comment duration from id until
   DELETE reservations/{id}: id
   POST jobs/{id}/cancel: id

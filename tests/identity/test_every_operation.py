@@ -16,7 +16,7 @@ pytestmark = needs_root
 # only an administrator.
 ANYONE, EACH_USER, ITS_OWNER, ADMIN = "anyone", "each user", "its owner", "an administrator"
 LISTINGS = """explain capacity away ps history reservations hosts slots processes holds gpus
-    counters shares health usage usage_samples status ping logins"""
+    counters shares health usage usage_samples status ping logins app_figures"""
 HASH = "0" * 64
 
 
@@ -56,6 +56,7 @@ def cases(things):
         ("hold_release", ITS_OWNER, theirs),
         ("batch_round", ITS_OWNER, session | {"ends": [theirs]}),
         ("release", ITS_OWNER, {"host": "reserved"}),
+        ("change_booking", ITS_OWNER, {"id": things["booking"], "duration": 7200}),
         ("cancel_booking", ITS_OWNER, {"id": things["booking"]}),
         ("cancel", ITS_OWNER, job | {"signal": "SIGTERM"}),
         ("cancel", ITS_OWNER, job),

@@ -45,6 +45,10 @@ def test_a_function_is_no_command(farm, each_client, call):
     for argv, keywords in (print, {}), ([print, "a"], {}), (lambda x: x, {"x": 1}):
         with pytest.raises(schedload.UsageError, match=r"not a Python function.*schedload\.dask"):
             start(argv, **keywords)
+    with pytest.raises(schedload.UsageError, match="not a Python function"):
+        start(pow, 2, 3)
+    with pytest.raises(schedload.UsageError, match="as one list"):
+        start("make", "all")
     for argv in (["sleep", 1], None):
         with pytest.raises(schedload.UsageError, match="must be text"):
             start(argv)

@@ -12,7 +12,7 @@ import pytest
 
 import schedload
 from schedload._chooser.storage.history_file import HistoryFile, HistoryQuery
-from schedload._client.history import parse_moment, parse_past
+from schedload._client.times import parse_past
 from tests.daemons import eventually
 from tests.etcd import needs_etcd, start_etcd
 from tests.history_rows import ended_job
@@ -68,6 +68,10 @@ def test_filters(here):
     assert commands("--host", "other") == commands("--until", "2020-01-01") == []
     assert len(here.client().history(since=datetime.now() - timedelta(hours=1), user="ci")) == 1
     assert "later than" in here.run("history", "--since", "1h", "--until", "2h", status=2).stderr
+
+
+def parse_moment(text, what):
+    return parse_past(text, None, (what, "until"))[0]
 
 
 def test_times_as_people_write_them():

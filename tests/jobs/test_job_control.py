@@ -36,7 +36,7 @@ def test_ps_shows_what_runs_and_what_waits_and_why(lab):
     wanted = {"id": second, "user": "ci", "state": "waiting", "command": "echo 'a b'", "place": 1}
     assert wanted.items() <= waiting.items() and "vcs" in waiting["reason"]
     table = lab.run("ps").stdout.splitlines()
-    assert re.search(r"[0-9.]+/3 +[0-9.]+M/1G +vcs=1", table[1]) and "number 1 in line" in table[2]
+    assert re.search(r"[0-9.]+/3 +[0-9.]+M/1G +vcs=1", table[1]) and "first in line, " in table[2]
     assert [row["id"] for row in lab.json("ps", "--user", "ci")] == [second]
     assert [row["id"] for row in lab.client.ps(host="a")] == [first]
     assert lab.json("ps", "--match", "cpus < 2") == []

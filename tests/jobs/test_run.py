@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from schedload._cli.commands import COMMANDS
-from schedload._cli.parse import flag
 from schedload._core.features.track_records.records import ANY_APP
 from schedload._jobs import wrapper
+from schedload._model.options import flag
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.watching import FAMILY, have_ended, pids_of, read_until, records, script
 from tests.sshd import with_each_ssh

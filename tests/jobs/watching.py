@@ -5,7 +5,6 @@ import select
 
 import psutil
 
-from schedload._client.blocking import block
 from tests.daemons import PATIENCE
 
 # Prints its own PID and that of a child in its process group.
@@ -38,7 +37,7 @@ def read_until(terminal, wanted):
 
 def records(farm):
     """Track records, by host and app."""
-    rows = block(farm.client()._api.health())["rows"]
+    rows = farm.client().health()["records"]
     return {(row["hostname"], row["app"]): row for row in rows}
 
 

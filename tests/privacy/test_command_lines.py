@@ -193,6 +193,7 @@ def test_the_filter_reaches_every_row_with_a_command_that_another_row_holds():
     holders = {
         key
         for shape in filter(is_typeddict, vars(messages).values())
+        if shape is not messages.JobReport  # A client makes it, from rows that were filtered.
         for key, hint in get_type_hints(shape).items()
         for inner in _types_in(hint)
         if {"user", "command"} <= get_type_hints(inner).keys()

@@ -21,8 +21,8 @@ PROCESS = {
     "pid": 7, "user": "ann", "nice": 0, "mem": 2**30, "state": "run", "cpu_time": 9, "pctcpu": 99,
     "command": "sim", "comment": "note", "fixed_load": 1, "req_host": "desk",
 }  # fmt: skip
-# The keys of these objects are names that the site chooses.
-MAPS = ("use", "held", "licences", "limit", "terms", "fields")
+# The keys of these are names that the site chooses, or are those of the history's rows.
+MAPS = ("use", "held", "licences", "limit", "terms", "fields", "job")
 
 # For each listing: the command's flags, the query of its route, and the library's keywords.
 # None means that the listing is not offered in that way.
@@ -35,8 +35,8 @@ LISTINGS = {
     "capacity --cpus": ("--cpus 1", "cpus=1", {"cpus": 1}),
     "capacity --verbose": ("--cpus 1 --verbose", "cpus=1&verbose", None),
     "classes": ("", "", None),
-    "top": ("--host a", "host=a", None),
-    "loads": ("--host a", "host=a", None),
+    "top": ("--host a", "host=a", {"host": "a"}),
+    "loads": ("--host a", "host=a", {"host": "a"}),
     "holds": ("", "", {}),
     "reservations": ("", "", {}),
     "gpus": ("--host a", "host=a", {"host": "a"}),
@@ -44,11 +44,12 @@ LISTINGS = {
     "ps": ("", "", {}),
     "history": ("", "", {}),
     "history --events": ("--events", "events", {"events": True}),
-    "status": ("", "", None),
-    "shares": ("", "", None),
-    "health": ("", "", None),
-    "usage": ("", "", None),
-    "usage --since": ("--since 1h", "since=1h", None),
+    "status": ("", "", {}),
+    "shares": ("", "", {}),
+    "health": ("", "", {}),
+    "usage": ("", "", {}),
+    "usage --since": ("--since 1h", "since=1h", {"since": "1h"}),
+    "usage --by": ("--by app", "by=app", {"by": "app"}),
     "doctor": ("", None, None),
 }
 
@@ -60,7 +61,7 @@ def keys_in(value, path=""):
     found = set()
     for key, inner in value.items() if isinstance(value, dict) else ():
         found.add(path + key)
-        if key not in MAPS:
+        if key not in MAPS and not (key == "failures" and "totals" in value):
             found |= keys_in(inner, f"{path}{key}.")
     return found
 
@@ -131,6 +132,7 @@ def answers_to_requests(cluster, site):
     found["rschedule wait"] = printed("wait", job["id"])
 
     (booking,) = send("POST reservations", body={"host": HERE, "from": "+1h", "duration": "1h"})
+    send("PATCH reservations/{id}", f"reservations/{booking['id']}", {"duration": "2h"})
     send("DELETE reservations/{id}", f"reservations/{booking['id']}")
     send("POST drains", body={"host": "down", "duration": "1h"})
     found["rschedule ssh_config"] = printed("ssh_config", "best")
@@ -148,7 +150,9 @@ def listings(client, site):
             found[f"GET {subject}"] = site.json(f"{name}?{query}")
         if keywords is not None:
             found[f"Client.{subject}"] = getattr(client, name)(**keywords)
-    host = client.get_host("a")
+    batch = client.history()[0]["batch"]
+    found |= {"rschedule show": printed("show", batch), "GET show": site.json(f"show/{batch}")}
+    found["Client.show"], host = client.show(batch), client.get_host("a")
     return found | {"Host.holds": host.holds, "Host.top_processes": host.top_processes}
 
 

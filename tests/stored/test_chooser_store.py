@@ -135,6 +135,7 @@ def test_new_records_are_written_as_the_release_wrote_them():
     ]
     assert written["sticky/aebb75ba93d1b90ccfb255f0b1d409c8"] == {"host": "b", "until": 1798879803}
     assert written["usage/user/ann"] == [10, 10, 1798879713]
+    assert written["ended/j"].pop("needs") == "class sim"
     assert (written["cancelled/j"], [*written["ended/j"]]) == ("ann", [*sample["ended/z8mh2dkbtz"]])
 
 

@@ -128,7 +128,7 @@ async def test_panes_and_details_show_any_text_harmlessly(farm, add_host):
         await viewer.sees(
             "1 hold  1 waiting",
             f"reserved {ESCAPED}",
-            f"77 .* 95%  {ESCAPED}",
+            f"77 .* 95.0%  {ESCAPED}",
             f"first +held {ESCAPED}",
             f" 1 .*next {ESCAPED}",
             without="\x1b",

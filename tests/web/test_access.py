@@ -2,6 +2,7 @@
 
 import pytest
 
+from schedload._views.table import LISTINGS
 from schedload._web import settings
 from schedload._web.api import ENDPOINTS
 from schedload._web.main import main
@@ -39,6 +40,11 @@ def test_each_change_is_refused_with_no_token_a_revoked_one_and_another_users(id
         ("DELETE", "holds/{key:path}"): ("holds/k", None, None),
         ("POST", "reservations"): ("reservations", {"host": "gpu1", "duration": "1h"}, "ci"),
         ("POST", "drains"): ("drains", {"host": "gpu1"}, None),
+        ("PATCH", "reservations/{id:path}"): (
+            f"reservations/{booking['id']}",
+            {"duration": 60},
+            None,
+        ),
         ("DELETE", "reservations/{id:path}"): (f"reservations/{booking['id']}", None, None),
         ("POST", "jobs/{id}/cancel"): (f"jobs/{job}/cancel", None, None),
     }
@@ -92,7 +98,8 @@ def test_looking_needs_a_token_by_default_and_a_cookie_stands_for_one(secure):
     site, token = Site(secure.cluster), secure.slcreds("add", "ci")
     secure.cluster.start_reporter("a")
     views = ("farm", "host?name=a", "gpus", "jobs", "where", "reservations", "usage")
-    paths = [f"/live/{view}" for view in views] + [one.path for one in ENDPOINTS if one.table]
+    paths = [f"/live/{view}" for view in views] + ["/live/listing", "/live/csv/usage"]
+    paths += [name for name, listing in LISTINGS.items() if not listing.takes_id]
 
     def statuses():
         return {site.ask("GET", path).status_code for path in paths}

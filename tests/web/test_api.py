@@ -12,8 +12,8 @@ import jsonschema
 import openapi_spec_validator
 import pytest
 
-from schedload._cli.commands import LISTINGS
 from schedload._cli.main import rschedule
+from schedload._views.table import LISTINGS
 from schedload._web.api import ENDPOINTS
 from tests.daemons import eventually
 from tests.jobs.lab import SEAT, gated, started
@@ -53,7 +53,12 @@ def test_each_listing_is_what_its_command_prints_and_what_openapi_says(idle_shop
     shop.run("reserve", "--host", "gpu1", "--from", "+1d", "--comment", "=1+1 é")
     description = site.json("openapi.json")
     openapi_spec_validator.validate(description)
-    assert {one.path for one in ENDPOINTS if one.method == "GET"} == {*LISTINGS} - {"doctor"}
+    paths = {one.path for one in ENDPOINTS if one.method == "GET"}
+    assert paths == {*LISTINGS, "show/{id}"} - {"show"}
+    for job in shop.client.ps() + shop.client.history():
+        response = site.ask("GET", f"show/{job['id']}", status=200)
+        check_described(description, "GET", "show/{id}", response)
+        assert response.json()["summary"] == shop.json("show", job["id"])["summary"]
 
     def printed(name, query, form):
         words = [f"--{flag}={value}" for flag, value in query.items()]
@@ -69,9 +74,10 @@ def test_each_listing_is_what_its_command_prints_and_what_openapi_says(idle_shop
         ("capacity", {"gpus": "1", "verbose": "true"}),
         ("jobs", {"host": "gpu1", "max": "3"}),
         ("ps", {"user": "nobody"}),
+        ("history", {"search": "tru", "limit": "5"}),
         ("history", {"events": "true", "since": "1h"}),
     ]
-    for name, query in (case for case in cases if case[0] != "doctor"):
+    for name, query in (case for case in cases if case[0] != "show"):
         response = site.ask("GET", name, params=query, status=200)
         check_described(description, "GET", name, response)
         eventually(
@@ -158,8 +164,8 @@ def check_the_command_to_copy_does_what_was_typed(shop, site, folder):
         return shlex.split(site.json("/live/where", params=query)["data"]["command"])
 
     assert command("make -j8 'a b' CC=cc")[-5:] == ["--", "make", "-j8", "a b", "CC=cc"]
-    for typed in ("A=1 env", "ls *.c", "ls ~", "echo $SCHEDLOAD_RANK", "a | b"):
-        assert command(typed)[-4:] == ["--", "sh", "-c", typed]
+    for typed in ("A=1 env", "ls *.c", "ls ~", "echo $SCHEDLOAD_RANK", "a | b", "source x"):
+        assert command(typed)[-4:] == ["--", "bash", "-c", typed]
     shop.run(*command("echo 'a  b' > made && echo $((1 + 1)) >> made")[1:])
     assert (folder / "made").read_text() == "a  b\n2\n"
 

@@ -8,15 +8,15 @@ import pytest
 import trio
 
 from schedload._model.errors import AuthError, UnavailableError
-from schedload._web import feeds
+from schedload._views import poller
 from schedload._web.host_table import HostTable, Summary
 
 
 @pytest.fixture
 def cache(monkeypatch):
-    monkeypatch.setattr(feeds, "monotonic", trio.current_time)
-    monkeypatch.setattr(feeds, "drive", lambda work: work)
-    return feeds.Feeds()
+    monkeypatch.setattr(poller, "monotonic", trio.current_time)
+    monkeypatch.setattr(poller, "drive", lambda work: work)
+    return poller.Poller()
 
 
 @pytest.mark.parametrize(("seconds", "fetches"), [(0.01, 30), (0.6, 10)])
@@ -63,6 +63,20 @@ async def test_slow_listings_share_a_budget_and_hold_up_no_quick_one(cache, auto
     assert fetches[0.001] >= 95
 
 
+async def test_a_fetch_that_waited_for_a_restart_slows_no_later_one(cache, autojump_clock):
+    durations, times = [0.01, 4], []
+
+    async def fetch():
+        times.append(trio.current_time())
+        await trio.sleep(durations.pop(0) if durations else 0.01)
+
+    with trio.move_on_after(10):
+        while True:
+            await cache.get("key", fetch, 2)
+            await trio.sleep(0.5)
+    assert len(times) == 4
+
+
 async def test_a_lost_chooser_is_shared_and_one_callers_bad_token_is_not(cache, autojump_clock):
     outcomes = [AuthError("revoked"), "first", UnavailableError("gone"), "second", "third"]
 
@@ -89,7 +103,7 @@ async def test_pages_that_take_changes_at_any_pace_have_the_choosers_hosts():
     chance, loads, changed = random.Random(1), {}, set()
 
     class Chooser:
-        async def host_changes(self, selection, fields, since):
+        async def listing(self, op, selection, since=None, **details):
             is_update = since is not None and chance.random() < 0.9
             names = changed if is_update else {*loads}
             rows = [{"hostname": name, "adj_load": loads[name]} for name in names & {*loads}]

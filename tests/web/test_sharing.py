@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from schedload._web import feeds
+from schedload._views import poller
 from schedload._web.look import Look
 from tests.daemons import eventually
 from tests.jobs.lab import gated, started
@@ -32,7 +32,8 @@ class Chooser:
             if user in (None, job["user"])
         ]
 
-    async def ps(self, user=None):
+    async def rows_of(self, op, known, values):
+        user = values["user"]
         await trio.lowlevel.checkpoint()
         self._sent += self.view(user)
         return self.view(user)
@@ -41,10 +42,10 @@ class Chooser:
 async def test_each_viewer_gets_what_the_chooser_would_tell_them_at_little_cost(
     monkeypatch, autojump_clock
 ):
-    monkeypatch.setattr(feeds, "monotonic", trio.current_time)
-    monkeypatch.setattr(feeds, "drive", lambda work: work)
+    monkeypatch.setattr(poller, "monotonic", trio.current_time)
+    monkeypatch.setattr(poller, "drive", lambda work: work)
     chance, sent = random.Random(1), []
-    app = SimpleNamespace(state=SimpleNamespace(feeds=feeds.Feeds()))
+    app = SimpleNamespace(state=SimpleNamespace(poller=poller.Poller()))
     request = SimpleNamespace(app=app, query_params={})
     rights = (True, True), (True, False), (False, False)
     welcomes = [{"user": u, "proved": p, "admin": a} for u in USERS for p, a in rights]

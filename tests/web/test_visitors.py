@@ -60,7 +60,9 @@ def test_another_account_is_itself_whatever_it_states(farm):
     assert [row["state"] for row in site.json("ps")] == ["waiting"] and waiter.poll() is None
     assert site.json("reservations") == [closed]
 
-    assert visit(site, OWNER, ("POST", f"/api/v1/jobs/{job['id']}/cancel", None, {})) == [[200, {}]]
+    assert visit(site, OWNER, ("POST", f"/api/v1/jobs/{job['id']}/cancel", None, {})) == [
+        [200, {"cancelled": True}]
+    ]
     site.ask("DELETE", f"reservations/{closed['id']}", status=200)
     visit(site, OTHER, hold("first"), hold("second"))
     visit(site, None, hold("root's"), hold("stated", {"Schedload-User": "ci"}))

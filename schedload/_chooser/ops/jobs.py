@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,10 +10,8 @@ import msgpack
 import trio
 
 from schedload._chooser.ops.pick import with_reasons
-from schedload._chooser.privacy import shown_page
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
-from schedload._chooser.storage.history_file import HistoryQuery
 from schedload._core.jobs.control import starting_row, waiter_row
 from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.request import WHOLE_FARM
@@ -92,7 +89,12 @@ async def end_submission(session: Session, given: Message, now: float) -> None:
 
 async def ps(session: Session, given: Message, now: float) -> None:
     """Running jobs, then those that are starting, then the waiters in their order."""
-    farm, user = session.service.farm, given.get("user")
+    farm, user, name = session.service.farm, given.get("user"), given.get("family")
+
+    def is_wanted(its_user: str, job_id: str | None) -> object:
+        is_named = job_id and (name is None or f"{job_id}.".startswith(f"{name}."))
+        return is_named and user in (None, its_user)
+
     control, selection = farm.job_control, await session.read_selection(given)
     running, starting = control.running(), await session.run_read_only(control.starting())
     if selection == WHOLE_FARM:
@@ -106,13 +108,17 @@ async def ps(session: Session, given: Message, now: float) -> None:
         starting = [hold for hold in starting if any(one.host.key in keys for one in hold.slots)]
         running = [job for job in running if any(one.host.lower() in keys for one in job.copies)]
     await session.send_rows(
-        control.running_row(job, now) if user in (None, job.user) else None for job in running
+        {**control.running_row(job, now), **({"logs": job.logs} if name else {})}
+        if is_wanted(job.user, job.id)
+        else None
+        for job in running
     )
     await session.send_rows(
-        starting_row(hold) if user in (None, hold.user) else None for hold in starting
+        starting_row(hold) if is_wanted(hold.user, hold.request.job_id) else None
+        for hold in starting
     )
     waiting = await with_reasons(
-        session, waiters, lambda request: request.job_id and user in (None, request.caller.user)
+        session, waiters, lambda request: is_wanted(request.caller.user, request.job_id)
     )
     await session.send_rows(waiter_row(*one, now) for one in waiting)
 
@@ -221,19 +227,3 @@ async def cancel(session: Session, given: Message, now: float) -> None:
         for copy in job.unended
         if job.user == user
     )
-
-
-async def history(session: Session, given: Message, now: float) -> Message:
-    """Each row is text: a JSON array of jobs, or of events."""
-    service, name, get = session.service, given.get("host"), given.get
-    hosts = (name.lower(), *service.farm.table.keys_for(name)) if name else ()
-    events, since, until = get("events", False), get("since", 0), get("until", math.inf)
-    query: HistoryQuery | None = HistoryQuery(events, since, until, get("user"), get("app"), hosts)
-    await service.history.write()
-    while query:
-        page, query = await service.history.page(query)
-        if page != "[]":
-            page = shown_page(page, session.sees_commands_of)
-            await session.link.send({"op": "rows", "rows": [page]})
-        await session.keep_alive()
-    return {"op": "ok", "problem": service.history.problem}

@@ -23,6 +23,7 @@ from schedload._core.reports.listings import hold_row, waiting_row
 from schedload._core.request import WHOLE_FARM, Selection
 from schedload._core.work import STEP, Stream, T, Work, collect
 from schedload._model.fields import DERIVED_FIELDS, Fields, without_expired, without_nil
+from schedload._model.messages import MEM_ROOM
 from schedload._wire import Message
 
 _SETTLING_SECONDS = 2
@@ -58,6 +59,9 @@ def _row_maker(service: Service, given: Message) -> Callable[[HostState], Fields
     if given.get("all"):
         make_row = _row_maker(service, given | {"all": False})
         return lambda host: make_row(host) | {"down": False}
+    if given.get("room"):
+        make_fields = _row_maker(service, given | {"room": False})
+        return lambda host: make_fields(host) | {MEM_ROOM: host.free_mem}
     if given.get("form") == "classes":
         return lambda host: {"hostname": host.name, "classes": host_classes(host)}
     if "fields" not in given:

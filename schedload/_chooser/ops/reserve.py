@@ -1,4 +1,4 @@
-"""Making reservations and drains. Each returns once the change is durable.
+"""Making and changing reservations and drains. Each returns once the change is durable.
 
 `_core/bookings/desk.py` decides what may be booked.
 """
@@ -12,11 +12,12 @@ from schedload._chooser.ops.pick import grant
 from schedload._chooser.reporter import NoAnswer
 from schedload._chooser.service import Service
 from schedload._chooser.session import Session
+from schedload._core.bookings import changing
 from schedload._core.bookings.booking import Booking, Terms
 from schedload._core.bookings.rows import booking_row
-from schedload._core.bookings.terms import read_terms
+from schedload._core.bookings.terms import changed_terms, read_terms
 from schedload._core.request import Request
-from schedload._model.errors import NoHostError, NoMatchError, RefusedError
+from schedload._model.errors import Error, NoHostError, NoMatchError, RefusedError
 from schedload._model.fields import RESERVED
 from schedload._model.messages import Notice
 from schedload._model.sentences import sentence
@@ -108,3 +109,28 @@ async def reserve_best(session: Session, given: Message, now: float) -> None:
             await persist.cancel_all(service, bookings)
         bookings = await _choose(session, request, given, now)
     await session.send_rows(_answer(service, one, terms) for one in bookings)
+
+
+async def change(session: Session, given: Message, now: float) -> None:
+    """Change every booking of an id, or none."""
+    service, farm, caller = session.service, session.service.farm, session.caller
+    farm.role.check_may_book()
+    named = await session.run_read_only(farm.desk.to_cancel(caller, given["id"], now))
+    now = service.now()
+    old = [one for booking in named for one in farm.desk.as_it_stands(booking, now)]
+    if len(old) < len(named):
+        raise RefusedError(f"{given['id']} has just ended")
+    terms = [changed_terms(farm, one, caller, given, now, time.localtime) for one in old]
+    try:
+        new = changing.change(farm.calendar, farm.desk, list(zip(old, terms, strict=True)), now)
+    except Error:
+        await persist.store(service, [one.key for one in old])
+        raise
+    if unstored := await persist.store(service, [one.key for one in new]):
+        changing.put_back(farm.calendar, old, new, service.now())
+        await persist.store(service, [one.key for one in old])
+        raise unstored
+    farm.queue_service.serve(service.now())
+    for booking in new:
+        session.record(farm.desk.changing_event(booking))
+    await session.send_rows(_answer(service, *pair) for pair in zip(new, terms, strict=True))

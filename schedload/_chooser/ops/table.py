@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from schedload._chooser.ops import (
     backup,
+    history,
     holds,
     hosts,
     jobs,
@@ -44,14 +45,16 @@ from schedload._model import keywords
 from schedload._model.fields import DRAINED, RESERVED, check_settable
 from schedload._model.job_frames import parse_ended_log, parse_signal_name
 from schedload._model.keywords import Choice, bounded, parse_host, parse_job_id
+from schedload._model.search import parse_search
 from schedload._model.text import parse_any_name, parse_name, parse_text
 from schedload._model.units import (
+    MAX_NUMBER,
     parse_count,
     parse_duration,
     parse_number,
     parse_positive,
     parse_switch,
-    parse_time_limit,
+    parse_timeout,
     parse_wait,
 )
 from schedload._model.usage import MAX_STEPS, parse_kind
@@ -84,7 +87,7 @@ _SECRET = needs(sha256=logins.parse_digest)
 _PID = needs(pid=bounded(1, 2**31))
 _FIELDS = needs(fields=lambda value, _: check_settable(value))
 _TERMS = takes(
-    **{"from": parse_positive}, until=parse_positive, duration=parse_time_limit,
+    **{"from": parse_positive}, until=parse_positive, duration=parse_timeout,
     comment=parse_text, id=parse_job_id, if_free=parse_switch,
 )  # fmt: skip
 _CHOICE = takes(
@@ -118,12 +121,16 @@ OPERATIONS = {
         starts=rounds.parse_entries, ends=rounds.parse_entries, picks=rounds.parse_entries)),
     "end_submission": Op(jobs.end_submission, needs(id=parse_job_id, command=parse_text) | takes(
         status=bounded(0, 255), message=parse_text, batch_log=parse_ended_log)),
-    "ps": Op(jobs.ps, SELECTION | takes(user=parse_name), "anyone"),
+    "ps": Op(jobs.ps, SELECTION | takes(user=parse_name, family=parse_name), "anyone"),
     "cancel": Op(jobs.cancel, _JOB | takes(grace=parse_duration, signal=parse_signal_name)),
     "find_job": Op(jobs.find_job, _JOB, "anyone", needs_leader=False),
-    "history": Op(jobs.history, _SPAN | takes(
-        user=parse_name, host=parse_host, app=parse_name, events=parse_switch),
+    "history": Op(history.history, _SPAN | takes(
+        before=parse_number, user=parse_name, host=parse_host, app=parse_name, batch=parse_name,
+        search=parse_search, ids=parse_names, family=parse_name, limit=bounded(1, MAX_NUMBER),
+        **dict.fromkeys(("events", "failed", "newest"), parse_switch)),
                   "anyone", needs_leader=False),
+    "app_figures": Op(history.app_figures, _SPAN | takes(name=parse_any_name),
+                      "anyone", needs_leader=False),
 
     # Reservations and drains
     "reserve": Op(partial(reserve.book, RESERVED), _HOSTS | _TERMS, each_host=True),
@@ -133,6 +140,7 @@ OPERATIONS = {
     "undrain": Op(release.undrain, _HOSTS, "admin", "undrain a host", each_host=True),
     "reserve_best": Op(reserve.reserve_best,
                        _HOSTS | _TERMS | _CHOICE | FEEDBACK | needs(id=parse_job_id)),
+    "change_booking": Op(reserve.change, _TERMS | needs(id=parse_text)),
     "cancel_booking": Op(release.cancel_booking, needs(id=parse_text)),
     "reservations": Op(listings.reservations, SELECTION, "anyone"),
 
@@ -159,7 +167,8 @@ OPERATIONS = {
     # Listings
     "hosts": Op(listings.hosts, SELECTION | takes(
         fields=keywords.parse_field_names, form=Choice(("flat", "layers", "classes")),
-        all=parse_switch, if_known=parse_switch, epoch=parse_text, since=parse_count), "anyone"),
+        all=parse_switch, if_known=parse_switch, room=parse_switch, epoch=parse_text,
+        since=parse_count), "anyone"),
     "slots": Op(listings.slots, SELECTION, "anyone"),
     "processes": Op(listings.processes, _LIMITED | takes(large=parse_switch), "anyone"),
     "holds": Op(listings.holds, _LIMITED | takes(reasons=parse_switch), "anyone"),

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import cache
+
 from schedload._cli import options
-from schedload._cli.options import COMMENT, HOST, LOAD, PRINTED_PICK, SELECTION, USER, Option
+from schedload._cli.options import COMMENT, HOST, LOAD, PRINTED_PICK, SELECTION
 from schedload._model import keywords
 from schedload._model.fields import check_settable, class_field, parse_assignment, parse_hostname
+from schedload._model.options import Option
 from schedload._model.text import parse_name, parse_text
 from schedload._model.units import parse_duration
+from schedload._views.options import CSV, HOLD_RELEASE, USER
 
 
 class Command:
@@ -48,6 +53,7 @@ def _ids(word: object, what: str) -> list[str]:
 
 _pid = keywords.bounded(1, 2**31)
 
+# All but the listings.
 # fmt: off
 COMMANDS = {
     "best": Command(
@@ -67,7 +73,7 @@ COMMANDS = {
         options.HOLD_TIME | USER, "KEY", parse_name),
     "hold_release": Command(
         "picks:hold_release", "end a hold", "rschedule hold_release nightly --outcome ok",
-        options.OUTCOME | USER | options.FORCE, "KEY", parse_name),
+        HOLD_RELEASE, "KEY", parse_name),
     "run": Command(
         "run:run", "wait for room, and run a command there",
         "rschedule run --cpus 8 --mem 16G -- make -j8", options.RUN, "-- CMD ..."),
@@ -87,9 +93,6 @@ COMMANDS = {
     "ssh_pick": Command(
         "ssh_alias:ssh_pick", "what those settings have ssh run; not for use by hand",
         "rschedule ssh-pick ~/.ssh/schedload/sim --class sim", options.SSH_ALIAS, "FILE"),
-    "ps": Command(
-        "jobs:ps", "show running and waiting jobs", "rschedule ps --user ci",
-        SELECTION | options.OF_USER),
     "cancel": Command(
         "jobs:cancel", "end jobs or batches", "rschedule cancel k7d2m9xq4a",
         options.CANCEL, "ID...", _ids),
@@ -97,70 +100,21 @@ COMMANDS = {
         "jobs:wait", "wait for jobs or batches, and exit with their status",
         'id=$(rschedule run --detach -- make) && rschedule wait "$id"', {}, "ID...", _ids),
     "logs": Command(
-        "jobs:logs", "print a detached job's output", "rschedule logs --follow k7d2m9xq4a",
-        options.FOLLOW | options.SSH, "ID", parse_name),
-    "history": Command(
-        "jobs:history", "show the jobs that have ended",
-        "rschedule history --since 18:00 --user ci", options.HISTORY),
-    "capacity": Command(
-        "reports:capacity", "print how many such jobs fit now",
-        "rschedule capacity --mem 24G --verbose", options.CAPACITY),
-    "jobs": Command(
-        "listings:jobs", "print the number of free slots",
-        'n=$(rschedule jobs --min 1 --max 32) && make -j"$n"', SELECTION | options.BOUNDS),
-    "hosts": Command(
-        "listings:hosts", "show each host's load and rating",
-        "rschedule hosts --fields cpus,mem_free --sort -mem_free",
-        SELECTION | options.ALL | options.COLUMNS),
-    "hostnames": Command(
-        "listings:hostnames", "print the hosts' names",
-        "rschedule hostnames --class build --format parallel", SELECTION | options.FORMAT),
-    "idle_host_names": Command(
-        "listings:idle_host_names", "print a host's name for each free slot",
-        "rschedule idle_host_names --class sim", SELECTION),
-    "classes": Command(
-        "listings:classes", "show which hosts are in which classes",
-        "rschedule classes", SELECTION),
-    "top": Command(
-        "processes:top", "show busy processes", "rschedule top --host sim7 --sort mem",
-        SELECTION | options.PROCESS_ORDER),
-    "loads": Command(
-        "processes:loads", "show busy processes with their comments and fixed loads",
-        "rschedule loads --kill TERM", SELECTION | options.KILL),
-    "holds": Command(
-        "listings:holds", "show holds and waiters", "rschedule holds", SELECTION),
-    "gpus": Command(
-        "resources:gpus", "show each GPU, and who is on it", "rschedule gpus --host gpu3",
-        SELECTION),
-    "counters": Command(
-        "resources:counters", "show each licence or other counter, and who has it",
-        "rschedule counters", {}),
-    "status": Command(
-        "reports:status", "show the chooser, its reporters and recent events",
-        "rschedule status", {}),
+        "jobs:logs", "print the output of a detached job, or of a batch's job",
+        "rschedule logs -f --tail 20 k7d2m9xq4a",
+        options.LOGS, "ID", parse_name),
     "doctor": Command(
         "doctor:doctor", "find what is wrong; with a selection, try ssh to those hosts too",
-        "rschedule doctor --host sim7", SELECTION | options.SSH),
+        "rschedule doctor --host sim7", SELECTION | options.SSH | CSV),
     "backup": Command(
         "backup:backup", "save the chooser's store, history and usage in a file",
         "rschedule backup farm.backup", {}, "FILE"),
-    "shares": Command(
-        "reports:shares", "show what each account holds and deserves", "rschedule shares", {}),
-    "health": Command(
-        "reports:health", "show each host's track record for each app",
-        "rschedule health --reset --host sim7 --app vcs", HOST | options.APP | options.RESET),
-    "usage": Command(
-        "usage:usage", "show CPU time so far; with --since, all that was held, used and waited for",
-        "rschedule usage --since 7d --by user", options.USAGE),
     "reserve": Command(
         "reservations:reserve", "keep others off hosts, now or later; --mine then uses them",
         "rschedule reserve --class gpu --from 'tomorrow 9:30' --for 4h", options.RESERVE),
     "release": Command(
         "reservations:release", "end a reservation, or cancel a booking",
         "rschedule release --host sim7", options.RELEASE),
-    "reservations": Command(
-        "reservations:reservations", "show present and booked reservations and drains",
-        "rschedule reservations --mine", SELECTION),
     "drain": Command(
         "reservations:drain", "close hosts to new work, now or later",
         "rschedule drain --host 'node[01-16]' --comment 'new disks' --wait", options.DRAIN),
@@ -198,14 +152,40 @@ COMMANDS = {
 }
 # fmt: on
 
-LISTINGS = (
-    "hosts", "hostnames", "idle_host_names", "jobs", "capacity", "classes", "top", "loads", "holds",
-    "reservations", "gpus", "counters", "ps", "history", "status", "doctor", "shares", "health",
-    "usage",
-)  # fmt: skip
-for _name in LISTINGS:
-    COMMANDS[_name].options = COMMANDS[_name].options | options.CSV
+# The options of a listing that only its command takes.
+_COMMAND_ONLY = {"hostnames": options.FORMAT, "loads": options.KILL, "health": options.RESET}
 
-OPTIONS = options.GENERAL | {
-    name: option for command in COMMANDS.values() for name, option in command.options.items()
-}
+
+@cache
+def every_command() -> dict[str, Command]:
+    """With the listings, whose table a pick need not load."""
+    from schedload._views.table import LISTINGS
+
+    commands = list(COMMANDS.items())
+    listings = {
+        name: Command(
+            f"listings:{name if name in _COMMAND_ONLY else 'listing'}",
+            one.summary,
+            f"rschedule {name} {one.example}".rstrip(),
+            {
+                **one.options,
+                **(options.SIMILAR if "class" in one.options else {}),
+                **_COMMAND_ONLY.get(name, {}),
+                **CSV,
+            },
+            *(("ID", parse_name) if one.takes_id else ()),
+        )
+        for name, one in LISTINGS.items()
+    }
+    at = list(COMMANDS).index("cancel")  # For the order of --help.
+    return dict(commands[:at]) | listings | dict(commands[at:])
+
+
+def find_command(name: str) -> Command | None:
+    return COMMANDS.get(name) or every_command().get(name)
+
+
+def options_of(commands: Mapping[str, Command]) -> dict[str, Option]:
+    return options.GENERAL | {
+        name: option for command in commands.values() for name, option in command.options.items()
+    }

@@ -13,7 +13,6 @@ from typing import Any
 from schedload._cli.call import Call
 from schedload._cli.detaching import Background
 from schedload._cli.options import NOT_FOR_BATCH
-from schedload._cli.parse import flag
 from schedload._client import starting
 from schedload._client.blocking import block
 from schedload._client.requests import memory_warning
@@ -28,6 +27,7 @@ from schedload._jobs.wrapper.job_io import log_sum
 from schedload._model.command_lines import without_env_values
 from schedload._model.errors import UsageError
 from schedload._model.messages import EndedLog, EndedSubmission, Log
+from schedload._model.options import flag
 from schedload._model.text import MAX_TEXT, counted
 from schedload._model.units import FOREVER
 from schedload._system.ids import new_id
@@ -127,7 +127,7 @@ def _summarise(call: Call, tally: Tally, log: JobLog) -> None:
     }
     if call.values.get("detach") or not call.print_json(summary):
         _list_failures(failures, log)
-        parts = ", ".join(f"{number} {name}" for name, number in counts.items() if number)
+        parts = ", ".join(f"{number:,} {name}" for name, number in counts.items() if number)
         rest = "; --resume runs the rest" if tally.unfinished else ""
         if tally.skipped:
             warn(
@@ -184,7 +184,7 @@ def batch(call: Call) -> int:
     ended: EndedSubmission = {"id": new_id(), "command": filename[:MAX_TEXT]}
     background = Background(call, ended["id"]) if get("detach") else None
     block(starting.await_chooser(call.api, get("wait", call.api.choosers.timeout)))
-    shared = call.request() | {"batch": ended["id"]}
+    shared = call.request() | {"batch": ended["id"], "batch_size": len(lines)}
     shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
     tasks = [_task(call, line, context, shared) for line in lines]
     _warn_of_memory(call, tasks, filename)

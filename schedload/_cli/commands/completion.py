@@ -7,10 +7,13 @@ from collections.abc import Iterable, Mapping
 from shlex import join, quote
 
 from schedload._cli.call import Call
-from schedload._cli.commands import COMMANDS, OPTIONS
-from schedload._cli.options import GENERAL, Option
-from schedload._cli.parse import flag
+from schedload._cli.commands import every_command, options_of
+from schedload._cli.options import GENERAL
 from schedload._model import keywords
+from schedload._model.options import Option, flag
+
+COMMANDS = every_command()
+OPTIONS = options_of(COMMANDS)
 
 # Where the values that can follow a word come from, by its metavar.
 _SOURCES = {"HOST": "hosts", "CLASS": "classes", "FILE": "files", "DIR": "files"}

@@ -1,22 +1,23 @@
-"""The commands that list hosts and holds."""
+"""Printing a listing, and what the options that only its command takes do instead."""
 
 from __future__ import annotations
 
+import os
+import shlex
 import sys
-from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
 
 from schedload._cli.call import Call
-from schedload._cli.table import closure_notes, print_table
-from schedload._client.host import cpus_slash
-from schedload._model.errors import NoHostError, UsageError, suggestion
-from schedload._model.fields import LABEL_FIELDS, Fields, as_size
-from schedload._model.units import as_number, format_duration
+from schedload._model.errors import NoHostError, UsageError
+from schedload._model.fields import parse_address
+from schedload._model.text import printable
+from schedload._system.program import complain
+from schedload._views.columns import Row
+from schedload._views.hosts import describe_process
+from schedload._views.listing import Printout
+from schedload._views.table import LISTINGS
 
-_TABLE_FIELDS = (
-    "cpus", "physical_cpus", "max_clock", "total_pctcpu", "adj_load", "rating_text", "reservable",
-    "load_limit", "archname", "osname", "osvers", "reserved", "drained", "reserved_until",
-    "drained_until",
-)  # fmt: skip
 # For each tool: its entry, and how an IPv6 address is written there. MPICH takes no such address.
 _SLOT_FORMATS = {
     "parallel": ("{slots}/{host}", "{address}"),
@@ -26,151 +27,64 @@ _SLOT_FORMATS = {
 }
 
 
-def _limit_letters(host: Fields) -> str:
-    limit = host.get("load_limit")
-    shown = "" if limit is None else "*" if limit > 9 else f"{limit:g}"
-    return ("R" if host.get("reservable") else "") + shown
+async def listing(call: Call) -> None:
+    one, get = LISTINGS[call.name], call.values.get
+    values = call.selection(one.keywords) | ({"id": call.argument} if one.takes_id else {})
+    form: Any = "json" if get("json") else "csv" if get("csv") else "text"
+    width = os.get_terminal_size().columns if sys.stdout.isatty() else None
+    with closing(Printout(one, call.api, values, form, width)) as printout:
+        while not printout.is_done:
+            sys.stdout.write(await printout.next())
+    if printout.note:
+        complain("rschedule", f"note: {printout.note}")
 
 
-def _host_line(host: Fields) -> list[object]:
-    system = "-".join(str(host[name]) for name in ("archname", "osname", "osvers") if name in host)
-    notes = [note[0].upper() + note[1:] for note in closure_notes(host)]
-    is_up = host["rating_text"] != "down"
-    return [
-        host["hostname"],
-        cpus_slash(host),
-        round(host["max_clock"]) if host.get("max_clock") else None,
-        f"{host['total_pctcpu']:.1f}%" if is_up else None,
-        f"{host['adj_load']:.2f}" if is_up else None,
-        host["rating_text"],
-        _limit_letters(host),
-        "  ".join([system or "-", *notes]),
-    ]
+def _print_lines(call: Call, key: str, lines: list[str], between: str = "\n") -> None:
+    if not call.print_rows([{key: line} for line in lines], [key], lines) and lines:
+        print(*lines, sep=between)
 
 
-def _sorted_by(rows: list[Fields], field: str) -> list[Fields]:
-    """Numbers come before text, and hosts without the field come last either way."""
-    name = field.removeprefix("-")
-
-    def key(row: Fields) -> tuple[bool, object]:
-        value = row[name] if name in LABEL_FIELDS else as_number(row[name])
-        return isinstance(value, str), value
-
-    having = sorted((row for row in rows if name in row), key=key, reverse=name != field)
-    return having + [row for row in rows if name not in row]
-
-
-async def _check_known(call: Call, rows: list[Fields], names: list[str]) -> None:
-    for name in names:
-        if rows and not any(name in row for row in rows):
-            known = {field for row in await call.api.host_fields({}) for field in row}
-            if name not in known:
-                raise UsageError(f"no host has a field {name}{suggestion(name, known)}")
-
-
-async def host_rows(call: Call, by_default: Sequence[str] | None = None) -> list[Fields]:
-    """Without --fields, each has the fields `by_default`, or else all."""
-    get = call.values.get
-    columns, order = get("fields", ()), get("sort")
-    sorted_by = [order.removeprefix("-")] if order else []
-    wanted = [*chosen, *sorted_by] if (chosen := columns or by_default) else None
-    rows = await call.api.host_fields(call.selection(), wanted, with_down=bool(get("all")))
-    await _check_known(call, rows, [*columns, *sorted_by])
-    return _sorted_by(rows, order) if order else rows
-
-
-def host_columns(call: Call) -> list[str]:
-    return list(dict.fromkeys(["hostname", *call.values.get("fields", ())]))
-
-
-async def hosts(call: Call) -> None:
-    get = call.values.get
-    columns = get("fields", ())
-    rows = await host_rows(call, None if get("json") or get("csv") else _TABLE_FIELDS)
-    if call.print_rows(rows, host_columns(call)):
-        return
-    if columns:
-        columns = [name for name in columns if name != "hostname"]
-        if sys.stdout.isatty():
-            rows = [{name: as_size(name, its) or its for name, its in row.items()} for row in rows]
-        lines = ([row["hostname"], *map(row.get, columns)] for row in rows)
-        print_table(["HOST", *columns], lines)
-    else:
-        headings = ["HOST", "CPUs", "FREQ", "TotCPU%", "LOAD", "RATE", "RL", "ARCH/OS"]
-        cuts = not any(map(closure_notes, rows))
-        print_table(headings, map(_host_line, rows), right=headings[1:6], cuts=cuts)
-
-
-def _print_names(call: Call, names: list[str]) -> None:
-    if not call.print_rows(({"hostname": name} for name in names), ["hostname"], names):
-        print(*names)
-
-
-def _slot_entry(tool: str, row: Fields) -> str:
+def _slot_entry(tool: str, row: Row) -> str:
     entry, ipv6 = _SLOT_FORMATS[tool]
     host = row["address"] or row["hostname"]
     return entry.format(host=ipv6.format_map(row) if ":" in host else host, slots=row["slots"])
 
 
 async def hostnames(call: Call) -> None:
-    tool = call.values.get("format")
-    if tool is None:
-        _print_names(call, await call.api.hostnames(**call.selection()))
-        return
-    entries = [
-        _slot_entry(tool, row)
-        for row in await call.api.rows("slots", call.selection())
-        if row["slots"] and not row["fake"]
-    ]
+    if not (tool := call.values.get("format")):
+        return await listing(call)
+    rows = await call.api.rows("slots", call.selection())
+    entries = [_slot_entry(tool, row) for row in rows if row["slots"] and not row["fake"]]
     if not entries:  # Given an empty list, these tools would run everything on this machine.
         raise NoHostError("no real host has a free slot now")
-    if not call.print_rows(({"entry": entry} for entry in entries), ["entry"], entries):
-        print(*entries, sep=" " if tool == "distcc" else "\n")
+    _print_lines(call, "entry", entries, " " if tool == "distcc" else "\n")
 
 
-async def idle_host_names(call: Call) -> None:
-    _print_names(call, await call.api.idle_host_names(**call.selection()))
+def _kill_line(row: Row, signal: str) -> str | None:
+    """These lines get piped to a shell, so text from other users goes only after the `#`."""
+    try:
+        where = row["req_host"] if row.get("remote") else row["address"] or row["hostname"]
+        words = ["ssh", parse_address(where, "host"), "kill", *([f"-{signal}"] if signal else [])]
+    except UsageError:
+        return None
+    if row["pid"] <= 1:
+        return None
+    remark = printable(f"{row['user']} {describe_process(row)}")
+    return f"{shlex.join(words)} {row['pid']} </dev/null  # {remark}"
 
 
-async def free_slots(call: Call) -> int:
-    free = await call.api.jobs(**call.selection())
-    at_least: int = max(free, call.values.get("min", 0))
-    return min(at_least, call.values.get("max", at_least))
-
-
-async def jobs(call: Call) -> None:
-    free = await free_slots(call)
-    if not call.print_rows([{"jobs": free}], ["jobs"], free):
-        print(free)
-
-
-async def classes(call: Call) -> None:
-    rows = await call.api.host_classes(call.selection())
-    if not call.print_rows(rows, "ClassesRow"):
-        names = sorted({name for row in rows for name in row["classes"]})
-        grid = (
-            [row["hostname"], *("X" if name in row["classes"] else None for name in names)]
-            for row in rows
-        )
-        print_table(["HOST", *names], grid)
-
-
-async def holds(call: Call) -> None:
-    rows = await call.api.holds(**call.selection())
-    if call.print_rows(rows, "HoldRow"):
-        return
-    print_table(
-        ["USER", "UHOST", "UPID", "PRI", "L", "S", "WAIT", "ON_HOST", "COMMENT", "KEY"],
-        (
-            [
-                *map(row.get, ("user", "user_host", "user_pid", "priority", "load")),
-                "A" if row["state"] == "held" else "P",
-                format_duration(row["age"]),
-                ",".join(dict.fromkeys(row["hostnames"])),
-                row["comment"] or row["command"],
-                row["key"],
-            ]
-            for row in rows
-        ),
-        right=("UPID", "PRI", "L", "WAIT"),
+async def loads(call: Call) -> None:
+    if "kill" not in call.values:
+        return await listing(call)
+    lines = (
+        _kill_line(row, call.values["kill"]) for row in await call.api.loads(**call.selection())
     )
+    _print_lines(call, "line", list(filter(None, lines)))
+
+
+async def health(call: Call) -> None:
+    if not call.values.get("reset"):
+        return await listing(call)
+    from schedload._client.changes import Changes
+
+    await Changes(call.api).apply("health_reset", call.values["host"], **call.given("app"))

@@ -2,27 +2,12 @@
 
 from __future__ import annotations
 
-import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._cli.call import Call, WaitLine
+from schedload._client.requests import hold_defaults, picked
 from schedload._model.text import printable, printable_lines
 from schedload._system.program import complain
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Grant, Release
-
-
-def picked(grant: Grant) -> dict[str, Any]:
-    slots = grant["slots"]
-    return {
-        "hostname": slots[0]["host"],
-        "hostnames": [slot["host"] for slot in slots],
-        "addresses": [slot.get("address", slot["host"]) for slot in slots],
-        "key": grant["key"],
-        "gpus": [slot.get("gpus", []) for slot in slots],
-        "cpu_sets": [slot.get("cpu_set", []) for slot in slots],
-    }
 
 
 async def _pick(call: Call, request: dict[str, Any], *, with_key: bool = False) -> None:
@@ -41,10 +26,6 @@ async def best_or_none(call: Call) -> None:
     await _pick(call, call.request() | {"allow_none": True})
 
 
-def hold_defaults() -> dict[str, Any]:
-    return {"hold_key": os.urandom(5).hex(), "favor_host": None}
-
-
 async def hold(call: Call) -> None:
     await _pick(call, hold_defaults() | call.request(), with_key=True)
 
@@ -60,13 +41,9 @@ async def hold_renew(call: Call) -> None:
     await call.api.ask("hold_renew", key=call.argument, **call.given("hold_time", "user"))
 
 
-async def release_key(call: Call) -> Release:
-    options = call.given("outcome", "elapsed", "user", "force")
-    return await call.api.release_key(call.argument, **options)
-
-
 async def hold_release(call: Call) -> None:
-    key, answer = call.argument, await release_key(call)
+    key, options = call.argument, call.given("outcome", "elapsed", "user", "force")
+    answer = await call.api.release_key(key, **options)
     if jobs := " ".join(answer.get("jobs", ())):
         note = f"{key} stays charged while its job runs; to end that: rschedule cancel {jobs}"
         complain("rschedule", f"note: {note}")

@@ -1,26 +1,19 @@
-"""The commands that reserve and drain hosts, end those, and list them."""
+"""The commands that reserve and drain hosts, and change or end those."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedload._cli.call import Call, WaitLine
-from schedload._cli.table import format_end, format_time, print_table
 from schedload._client.changes import RESERVE_SELECTION, Changes, notes_in, rows_in
 from schedload._client.local_times import show_time
 from schedload._client.times import parse_period
-from schedload._model.text import counted, some_of
+from schedload._model.text import counted
 from schedload._system.program import complain
+from schedload._views.hosts import still_running
 from schedload._wire import Message
-
-if TYPE_CHECKING:
-    from schedload._model.messages import Running
-
-
-_COMMAND_LENGTH = 40
-_MOST_RUNNING = 5
 
 _say = partial(complain, "rschedule")
 
@@ -30,28 +23,19 @@ def _show_notes(answers: list[Message]) -> None:
         _say(f"note: {note}")
 
 
-def _one_running(one: Running) -> str:
-    what = f"process {one['pid']}" if one["pid"] else f"hold {one['key']}"
-    what = f"job {' '.join(one['jobs'])}" if one["jobs"] else what
-    text = one.get("comment") or one["command"]
-    command = f" ({text[:_COMMAND_LENGTH]})" if text else ""
-    return f"{one['user']}'s {what}{command}"
-
-
-def _running(row: Message) -> str:
-    return some_of(list(map(_one_running, row["running"])), _MOST_RUNNING)
+def _ending(end: float | None) -> str:
+    return f"until {show_time(end)}" if end else "with no end"
 
 
 async def _period(call: Call, changes: Changes) -> dict[str, Any]:
     """Read the times once, so that the period that is printed is the one that is booked."""
     get = call.values.get
     start = until = None
-    if call.given("from", "until"):
+    if call.given("from", "until", "for"):
         now = await changes.now()
         start, until = parse_period(get("from"), get("until"), ("--from", "--until"), now)
         end = until or (get("for") and (start or now) + call.values["for"])
-        ending = f"until {show_time(end)}" if end else "with no end"
-        _say(f"from {show_time(start) if start else 'now'} {ending}")
+        _say(f"from {show_time(start) if start else 'now'} {_ending(end)}")
     period = {"duration": get("for"), "start": start, "until": until}
     return period | call.given("comment", "wait")
 
@@ -69,10 +53,23 @@ def _show_booked(call: Call, answers: list[Message], *, prints_names: bool) -> N
     _show_notes(answers)
     for row in rows:
         if row["running"]:
-            _say(f"note: still running on {row['hostname']}: {_running(row)}")
+            _say(f"note: still running on {row['hostname']}: {still_running(row)}")
+
+
+async def _change(call: Call) -> None:
+    get = call.values.get
+    duration = (get("for") or "unlimited") if "for" in call.values else None
+    rows = await Changes(call.api, _show_notes).change(
+        call.values["id"], get("comment"), duration, get("from"), get("until")
+    )
+    call.print_json(rows)
+    for start, end in dict.fromkeys((row["from"], row["until"]) for row in rows):
+        _say(f"{call.values['id']} is now from {show_time(start)} {_ending(end)}")
 
 
 async def reserve(call: Call) -> None:
+    if "id" in call.values:
+        return await _change(call)
     # Other options of a selection, such as --mine, are for other commands of the chain.
     chosen = call.selection(("host", *RESERVE_SELECTION)) | call.given("count")
     line = WaitLine()
@@ -113,23 +110,3 @@ async def undrain(call: Call) -> None:
 
 async def forget(call: Call) -> None:
     await Changes(call.api, _show_notes).forget(call.values["host"])
-
-
-async def reservations(call: Call) -> None:
-    rows = await call.api.reservations(**call.selection())
-    if call.print_rows(rows, "ReservationRow"):
-        return
-    print_table(
-        ["ID", "HOST", "USER", "KIND", "FROM", "UNTIL", "COMMENT", "STILL_RUNNING"],
-        (
-            [
-                *map(row.get, ("id", "hostname", "user", "kind")),
-                row["from"] and format_time(row["from"]),
-                row["until"] and format_end(row["until"]),
-                row["comment"],
-                _running(row),
-            ]
-            for row in rows
-        ),
-        cuts=False,
-    )

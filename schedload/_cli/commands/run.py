@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call, WaitLine
 from schedload._cli.detaching import Background
-from schedload._cli.parse import flag
 from schedload._client import starting
 from schedload._client.blocking import block
 from schedload._jobs.attempt import job_request
@@ -21,6 +20,7 @@ from schedload._jobs.signals import window_size
 from schedload._jobs.single import Single, own_dispatcher
 from schedload._model.endings import CANCELLED, INTERRUPTED, Ending
 from schedload._model.errors import Error, RefusedError, UsageError
+from schedload._model.options import flag
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief
 from schedload._system.ids import new_id

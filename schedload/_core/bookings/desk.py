@@ -143,6 +143,10 @@ class Desk:
         action = f"{booking.kind} {name}: {booking.text}"
         return HostEvent(EVENTS[booking.kind][0], name, booking.text, action)
 
+    def changing_event(self, booking: Booking) -> HostEvent:
+        name, words = self._farm.table.name_of(booking.key), sentence("now ", in_words(booking))
+        return HostEvent("rebook", name, words, sentence(f"changed a booking of {name}: ", words))
+
     # Reserving the best hosts of a selection
 
     def request(

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from time import strftime
 from typing import Any
 
-from schedload._core.bookings.booking import Terms
+from schedload._core.bookings.booking import Booking, Terms
 from schedload._core.request import Caller
 from schedload._core.state import FarmState
 from schedload._model.errors import NoHostError, RefusedError, UsageError
+from schedload._model.fields import comment_in
 from schedload._model.sentences import sentence
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import DAY, format_duration
@@ -32,6 +33,13 @@ def _label(user: str, comment: str, start: float, local_time: LocalTime) -> str:
     elif comment:
         text += " " + comment
     return text[:MAX_TEXT]
+
+
+def _too_long(longest: float) -> RefusedError:
+    return RefusedError(
+        f"a reservation may last {format_duration(longest)}, by max_reservation;"
+        " an administrator can make a longer one"
+    )
 
 
 def read_terms(
@@ -58,10 +66,36 @@ def read_terms(
         raise UsageError(sentence("the end, ", end, ", is not after ", max(begins, wall)))
     longest = math.inf if caller.admin else farm.policy.max_reservation or math.inf
     if (until or duration) and (duration or end - begins) > longest:
-        raise RefusedError(
-            f"a reservation may last {format_duration(longest)}, by max_reservation;"
-            " an administrator can make a longer one"
-        )
+        raise _too_long(longest)
     text = _label(caller.user, given.get("comment", ""), begins, local_time)
     if_free = given.get("if_free", False)
     return Terms(kind, caller.user, text, given.get("id"), start, until, duration, if_free, longest)
+
+
+def changed_terms(
+    farm: FarmState, old: Booking, caller: Caller, given: Message, now: float, local_time: LocalTime
+) -> Terms:
+    """What is not given stays as it is. A duration counts from the start."""
+    wall, start = farm.wall(now), given.get("from", old.start)
+    has_started = old.start <= wall
+    if has_started and start != old.start:
+        raise RefusedError(sentence(f"{old.id} started at ", old.start, "; only its end can move"))
+    until = given.get("until", old.until)
+    if "duration" in given:
+        until = given["duration"] and start + given["duration"]
+    if until and until <= max(start, wall):
+        raise UsageError(sentence("the end, ", until, ", is not after ", max(start, wall)))
+    # A booking that gets no longer is not held to a limit that an administrator let it pass.
+    is_longer = (until or math.inf) - start > old.end - old.start
+    asked = {"from": None if has_started else start, "until": until}
+    terms = read_terms(
+        farm, old.kind, caller._replace(admin=caller.admin or not is_longer), asked, now, local_time
+    )
+    if until and until - start > terms.longest:
+        raise _too_long(terms.longest)
+    text = old.text
+    if "comment" in given:
+        text = _label(old.user, given["comment"], start, local_time)
+    elif start != old.start and comment_in(text) != text:
+        text = _label(old.user, comment_in(text), start, local_time)
+    return terms._replace(user=old.user, text=text, id=old.id, start=start, if_free=True)

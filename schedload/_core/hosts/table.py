@@ -5,32 +5,24 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 
 from schedload._core.hosts.state import FarmClasses, HostState
-from schedload._core.nested import remove_from
-from schedload._model.errors import RefusedError, UsageError, suggestion
+from schedload._model.errors import RefusedError
 from schedload._model.fields import CLOSURE_FIELDS, DERIVED_FIELDS, LOAD_FIELDS
-
-
-def _short(key: str) -> str:
-    return key.partition(".")[0]
-
-
-def unknown_host(message: str, name: str) -> RefusedError:
-    return RefusedError(message, cause="unknown_host", host=name, keyword="host")
+from schedload._model.host_names import HostNames
 
 
 def not_connected(name: str) -> RefusedError:
     return RefusedError(f"the reporter of {name} is not connected; start it first")
 
 
-class HostTable:
+class HostTable(HostNames):
+    """Its `names` are all that were seen in the last months, so one that is down can be named."""
+
     def __init__(self) -> None:
+        super().__init__(lambda key: (host := self.hosts.get(key)) and host.present)
         # Present hosts; and those gone for a short while, or drained, or that still have holds.
         self.hosts: dict[str, HostState] = {}
         # Hosts known only from a hold that names them. No request sees them until they join.
         self.unjoined: dict[str, HostState] = {}
-        # Every name seen in the last months, so that a host which is down can be named.
-        self.names: dict[str, str] = {}
-        self._by_short_name: dict[str, dict[str, None]] = {}
         self.present_count = 0
 
         self.version = 0
@@ -62,15 +54,6 @@ class HostTable:
             changed.append(host)
         return changed
 
-    def remember_name(self, name: str) -> None:
-        key = name.lower()
-        self.names[key] = name
-        self._by_short_name.setdefault(_short(key), {})[key] = None
-
-    def forget_name(self, key: str) -> None:
-        del self.names[key]
-        remove_from(self._by_short_name, _short(key), key)
-
     def find(self, key: str) -> HostState | None:
         return self.hosts.get(key) or self.unjoined.get(key)
 
@@ -97,39 +80,6 @@ class HostTable:
         """The reverse of `admit`."""
         self.remove(host)
         self.unjoined[host.key], host.joined = host, False
-
-    def keys_for(self, name: str) -> list[str]:
-        """The hosts that a name may mean. A short name means its long ones, and the reverse."""
-        key = name.lower()
-        host = self.hosts.get(key)
-        if host and host.present:
-            return [key]
-        short = _short(key)
-        if not (related := self._by_short_name.get(short)):
-            return []
-        keys = sorted(related if short == key else {key, short}.intersection(related))
-        present = [one for one in keys if one in self.hosts and self.hosts[one].present]
-        if key in keys and (short != key or len(present) != 1):
-            return [key]
-        return present or keys
-
-    def name_of(self, key: str) -> str:
-        """A host's name; or its key, if it has been forgotten."""
-        return self.names.get(key, key)
-
-    def resolve(self, name: str, *, exactly: bool = False) -> str:
-        """The key of the one host that a name means. It need not be up.
-
-        With `exactly`, a host of just that name beats one that is up under a longer name.
-        """
-        keys = [name.lower()] if exactly and name.lower() in self.names else self.keys_for(name)
-        if not keys:
-            hint = suggestion(name, self.names.values()) or "; `rschedule hosts` lists the hosts"
-            raise unknown_host(f"unknown host {name}{hint}", name)
-        if len(keys) > 1:
-            both = " and ".join(self.names[key] for key in keys[:10])
-            raise UsageError(f"{name} could be {both}; give the full name", keyword="host")
-        return keys[0]
 
     def count_fields(self, host: HostState, sign: int) -> None:
         """Call this with -1 before a host's layers change, and with +1 after."""

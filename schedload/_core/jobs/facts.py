@@ -3,11 +3,38 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 
 from schedload._core.holds.hold import Hold, Slot
-from schedload._core.request import Request
+from schedload._core.request import ANY_DEVICE, Request
 from schedload._model.command_lines import command_and_comment
 from schedload._model.messages import HistoryRow, JobFacts
+from schedload._model.text import MAX_TEXT, counted, some_of
+from schedload._model.units import format_duration, format_size
+
+
+def _other_needs(request: Request) -> Iterator[str]:
+    """In words, what it asked for beside CPUs, memory and counters."""
+    for part in request.parts:
+        needs, hosts = part.query.needs, part.query.selection
+        if needs.gpus:
+            device = needs.device or ANY_DEVICE
+            kind = f"{'shared ' if device.shared else ''}{device.model or ''} GPU"
+            size = f" of {format_size(device.mem)}" if device.mem else ""
+            yield counted(needs.gpus * part.slots, " ".join(kind.split())) + size
+        if part.slots > 1:
+            yield f"in {part.slots:,} copies"
+        if hosts.classes:
+            yield "class " + " or ".join(name.removeprefix("class_") for name in hosts.classes)
+        if hosts.named and hosts.among:
+            yield "host " + some_of(list(hosts.among), 3)
+        yield from (
+            f"{word} {its}" for word, its in (("pool", hosts.pool), ("match", hosts.match)) if its
+        )
+        if hosts.reserved_by:
+            yield "a reserved host"
+    if limit := request.options.get("time_limit"):
+        yield f"for at most {format_duration(limit)}"
 
 
 def asked_facts(request: Request, now: float) -> JobFacts:
@@ -32,6 +59,13 @@ def asked_facts(request: Request, now: float) -> JobFacts:
     }
     if comment:
         facts["comment"] = comment
+    get = request.options.get
+    if not facts["app"] and (program := get("app") or get("program")):
+        facts["program"] = program
+    if needs := ", ".join(_other_needs(request)):
+        facts["needs"] = needs[:MAX_TEXT]
+    if size := get("batch_size"):
+        facts["batch_size"] = size
     return facts
 
 

@@ -98,6 +98,8 @@ class TrackedJob:
     is_abandoned: bool = False
     # The record of a hold that was freed only because the job could not be seen.
     freed_hold: dict[str, Any] | None = None
+    # For a batch's job: the `path` of its stdout, on the submitter's `host`.
+    output: dict[str, Any] | None = None
 
     @property
     def id(self) -> str:
@@ -122,6 +124,9 @@ class TrackedJob:
 
     @property
     def logs(self) -> list[LogPlace]:
+        if self.output:
+            host, path = self.output["host"], self.output["path"]
+            return [LogPlace(host=host, address=None, end=None, path=path, inode="", offset=0)]
         return [copy.log_place() for copy in self.copies if "log" in copy.start]
 
     def name_at_runner(self, copy: Copy) -> str:
@@ -175,6 +180,7 @@ class TrackedJob:
             **({} if self.cancel_grace is None else {"cancel_grace": self.cancel_grace}),
             "is_abandoned": self.is_abandoned,
             "freed_hold": self.freed_hold,
+            **({"output": self.output} if self.output else {}),
         }
 
 
@@ -210,4 +216,5 @@ def read_job(record: dict[str, Any]) -> TrackedJob:
         cancel_grace=record.get("cancel_grace"),
         is_abandoned=record["is_abandoned"],
         freed_hold=record["freed_hold"],
+        output=record.get("output"),
     )

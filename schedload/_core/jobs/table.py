@@ -125,6 +125,8 @@ class Jobs:
         job = TrackedJob(
             facts, started, hold.key, request.session or "", start["serial"], is_detached, copies
         )
+        if "output" in start:
+            job.output = {"host": request.caller.host, "path": start["output"]}
         self._tie(job, hold)
         for copy in () if request.job else copies:
             self._farm.outcomes.of_start(hold, copy.start["rank"], now, ok=True)

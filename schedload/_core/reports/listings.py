@@ -11,7 +11,6 @@ from schedload._core.features import counters
 from schedload._core.features.shares import NOTHING, asked_for, deserved_shares
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
-from schedload._core.hosts.table import unknown_host
 from schedload._core.placement.capacity import capacity, rooms_for
 from schedload._core.placement.devices import usable
 from schedload._core.placement.pipeline import PartRules
@@ -22,6 +21,7 @@ from schedload._core.work import Pace, Stream, Work
 from schedload._model.command_lines import command_and_comment
 from schedload._model.errors import NoMatchError, RefusedError, recast
 from schedload._model.fields import Fields
+from schedload._model.host_names import unknown_host
 from schedload._model.keywords import parse_host
 from schedload._model.messages import AccountRow, Capacity, HoldRow, PoolCapacity, PoolRow, SlotsRow
 from schedload._model.text import some_of

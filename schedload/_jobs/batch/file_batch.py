@@ -102,6 +102,9 @@ class LineTask(Task):
         batch.tally.skipped += 1
         return False
 
+    def output(self) -> bytes:
+        return self.batch.log.next_stdout(self.line)
+
     def open(self, attempt: Attempt) -> Sequence[Streams]:
         log, (copy,) = self.batch.log, attempt.copies
         output, *self._files = log.open_outputs(self.line)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from schedload._jobs.job import warn
 from schedload._model import keywords
-from schedload._model.errors import UsageError, suggestion
+from schedload._model.errors import UsageError
+from schedload._model.options import Option, Reader, flag, unknown_option
 from schedload._model.text import parse_name
 from schedload._model.units import MB, brief, format_size, parse_duration, parse_timeout
 
@@ -29,15 +30,19 @@ def _name(value: object, what: str) -> str:
     return name
 
 
-# By flag: the key that its value goes under, and its parser.
-_LINE_OPTIONS = {row.flag: (row.name, row.parse) for row in keywords.TABLE if row.job_file} | {
-    "timeout": ("timeout", parse_timeout),
-    "grace": ("grace", parse_duration),
-    "signal": ("signal", parse_name),
-    "name": ("name", _name),
-    "shell": ("shell", parse_name),
+_LINE_OPTIONS = {
+    **{
+        row.flag: Option(row.metavar, row.parse, row.help, keyword=row.name)
+        for row in keywords.TABLE
+        if row.job_file
+    },
+    "timeout": Option("TIME", parse_timeout, ""),
+    "grace": Option("TIME", parse_duration, ""),
+    "signal": Option("NAME@TIME", parse_name, ""),
+    "name": Option("NAME", _name, ""),
+    "shell": Option("PROGRAM", parse_name, ""),
 }
-_SWITCHES = {row.flag for row in keywords.TABLE if row.job_file and not row.metavar}
+_ADVICE = f"; a line can set {' '.join(map(flag, _LINE_OPTIONS))}"
 # A value may be in quotes, as in `--gpu-model 'RTX 4090'`.
 _WORD = re.compile(r"""((?:--[\w-]+=)?)(?:"([^"]*)"|'([^']*)')(?!\S)|(\S+)""")
 _EXAMPLE = "--cpus 4 --mem 8G -- make -j4"
@@ -82,24 +87,12 @@ class Line(NamedTuple):
 
 
 def _read_options(text: str) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    words = map("".join, _WORD.findall(text))
+    reader, words = Reader(_LINE_OPTIONS), map("".join, _WORD.findall(text))
     for word in words:
-        typed, equals, value = word.partition("=")
-        flag = typed.removeprefix("--").replace("-", "_")
-        if flag.removeprefix("no_") in _SWITCHES and not equals:
-            flag, equals, value = flag.removeprefix("no_"), "=", str(flag in _SWITCHES)
-        if not typed.startswith("--") or flag not in _LINE_OPTIONS:
-            known = ["--" + one.replace("_", "-") for one in _LINE_OPTIONS]
-            hint = suggestion(typed, known) or f"; a line can set {' '.join(known)}"
-            raise UsageError(f"unknown option {typed[:60]}{hint}")
-        name, parse = _LINE_OPTIONS[flag]
-        if name in options:
-            raise UsageError(f"{typed} is given twice")
-        if not equals and not (value := next(words, "")):
-            raise UsageError(f"{typed} needs a value")
-        options[name] = parse(value, typed)
-    return options
+        if not word.startswith("-"):
+            raise unknown_option(word, (), _ADVICE)
+        reader.read_word(word, lambda: next(words, None) or None, _ADVICE)
+    return reader.values
 
 
 def _check_visible(unquoted: str) -> None:

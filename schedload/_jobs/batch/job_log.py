@@ -17,11 +17,11 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 from schedload._jobs.batch.job_file import Line
 from schedload._jobs.job import warn
 from schedload._jobs.streams import writer
+from schedload._jobs.wrapper.log_files import JOB_LOG
 from schedload._model.endings import INTERRUPTED, Ending
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.stored import IfPresent, OneOf, OrElse, OrNone, read_json_lines
 
-LOG_NAME = "joblog.jsonl"
 # A detached batch's messages.
 MESSAGES = "batch.log"
 _HEADER = {"format": "schedload-joblog", "version": 1}
@@ -82,7 +82,7 @@ class JobLog:
     """Only one batch at a time can have it open. Close it. Its methods may raise OSError."""
 
     def __init__(self, folder: Path, *, resume: bool = False, restart: bool = False) -> None:
-        self.folder, self.path = folder, folder / LOG_NAME
+        self.folder, self.path = folder, folder / JOB_LOG
         self._absolute = os.path.join(os.getcwd(), folder)
         self._ends: dict[Hashable, list[EarlierTry]] = defaultdict(list)
         # For each job, its last try if nobody has seen that end.
@@ -178,7 +178,7 @@ class JobLog:
         places = (self.folder / f"earlier.{number}" for number in itertools.count(1))
         self.set_aside = aside = next(place for place in places if not place.exists())
         aside.mkdir()
-        (aside / LOG_NAME).write_bytes(text)
+        (aside / JOB_LOG).write_bytes(text)
         names = [f"{os.path.basename(one)}.{kind}" for one in outputs for kind in ("out", "err")]
         for name in [*names, MESSAGES, *(f".{os.path.basename(one)}.ended" for one in outputs)]:
             with suppress(FileNotFoundError):
@@ -230,6 +230,11 @@ class JobLog:
 
     def output_path(self, output: str) -> str:
         return f"{self.folder}/{output}"
+
+    def next_stdout(self, line: Line) -> bytes:
+        """The absolute path that `open_outputs` is likely to use."""
+        paths = (f"{self._absolute}/{line.name or line.number}.{n}.out" for n in itertools.count(1))
+        return os.fsencode(next(path for path in paths if not os.access(path, os.F_OK)))
 
     def open_outputs(self, line: Line) -> tuple[str, io.FileIO, io.FileIO]:
         """The name for a try's files, and those. None is overwritten, even if lines have moved."""

@@ -10,8 +10,8 @@ from time import monotonic, sleep
 from typing import Any
 
 from schedload._jobs.wrapper import frames
-from schedload._jobs.wrapper.frames import CHUNK, Channel
-from schedload._jobs.wrapper.job_io import log_sum
+from schedload._jobs.wrapper.frames import CHUNK, Channel, ErrandFailed
+from schedload._jobs.wrapper.log_files import batch_outputs, read_log, tail_offset
 from schedload._jobs.wrapper.processes import Session, is_running, namespace
 from schedload._jobs.wrapper.reporter_link import peer_of
 from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, POLL_SECONDS
@@ -19,10 +19,6 @@ from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, POLL_SECONDS
 # For a runner to answer, and for processes to go after KILL.
 _PATIENCE_SECONDS = 5
 _AT_ONCE = 64
-
-
-class ErrandFailed(Exception):
-    pass
 
 
 def _reach_runner(pid: int, session: Session) -> socket.socket:
@@ -88,31 +84,13 @@ def _cancel(copy: "dict[str, Any]") -> None:
         sleep(POLL_SECONDS)
 
 
-def read_log(place: "dict[str, Any]", offset: int) -> bytes:
-    """The next bytes, if there are any. `place` is a `LogPlace`."""
-    path, end = place["path"], place["end"]
-    gone = ErrandFailed(
-        f"the log {os.fsdecode(path)} has gone: it was deleted, moved or overwritten"
-    )
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            if "sum" in place:  # A file that is made after a deletion may get the same inode.
-                is_same = log_sum(path, place["offset"], end) == place["sum"]
-            else:
-                is_same = str(os.fstat(file.fileno()).st_ino) == place["inode"]
-            if not is_same:
-                raise gone
-            size = 16 * CHUNK if end is None else max(0, min(16 * CHUNK, end - offset))
-            return os.pread(file.fileno(), size, offset) if os.path.isfile(path) else b""
-    except FileNotFoundError:
-        raise gone from None
-    except OSError as error:
-        raise ErrandFailed(f"cannot read {os.fsdecode(path)}: {error.strerror}") from None
-
-
-def _answer(kind: int, asked: Any) -> bytes:
+def answer(kind: int, asked: Any) -> bytes:
     if kind == frames.READ:
         return read_log(*asked)
+    if kind == frames.TAIL:
+        return str(tail_offset(*asked)).encode()
+    if kind == frames.FIND:
+        return marshal.dumps(batch_outputs(*asked), 4)
     if kind == frames.CANCEL:
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             list(pool.map(_cancel, asked))
@@ -133,6 +111,6 @@ def main() -> None:
         submitter.read()
         for kind, body, _ in iter(submitter.take, None):
             try:
-                submitter.send(frames.DONE, _answer(kind, marshal.loads(body)))
+                submitter.send(frames.DONE, answer(kind, marshal.loads(body)))
             except ErrandFailed as error:
                 submitter.send(frames.UNFIT, os.fsencode(str(error)))

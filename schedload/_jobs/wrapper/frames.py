@@ -24,7 +24,7 @@ CANCELLED, LEFT = range(70, 72)
 # From the login process. KILLED is said of a runner once its job's processes have gone too.
 ALIVE, KILLED = range(80, 82)
 # Errands. Each is answered by DONE or UNFIT.
-CANCEL, READ, ENTER, DONE = range(90, 94)
+CANCEL, READ, ENTER, DONE, TAIL, FIND = range(90, 96)
 
 # What becomes of the daemons that a command leaves in other sessions when it ends by itself.
 # They survive; they are ended; or they survive, and the job lasts until they have gone.
@@ -36,6 +36,10 @@ OUTPUT_WINDOW = 32 * CHUNK
 # Every Python 3 reads this version of marshal's format.
 MARSHAL_VERSION = 2
 _HEADER = struct.Struct("!BII")
+
+
+class ErrandFailed(Exception):
+    pass
 
 
 class Channel:

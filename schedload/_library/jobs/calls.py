@@ -45,6 +45,14 @@ def check_keywords(given: Mapping[str, Any]) -> None:
             raise UsageError(f"{name} is not for a submitted job; Client.run takes it")
 
 
+def one_command(argv: Argv, more: Sequence[object]) -> Argv:
+    """Refuse a call in the manner of an executor's: `submit(function, 1, 2)`."""
+    refuse_function(argv)
+    if more:
+        raise UsageError('give the command and its arguments as one list, as in ["make", "all"]')
+    return argv
+
+
 def _submission(api: ChooserApi, argv: Argv, given: Mapping[str, Any]) -> Submission:
     """Sort keywords into a command and the request for its room."""
     asked = without_nil({name: given[name] for name in given if name in keywords.PUBLIC})
@@ -64,7 +72,6 @@ def _likeness(value: object) -> object:
 
 
 def submit(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> JobFuture:
-    refuse_function(argv)  # Its own keywords would be refused as unknown.
     check_keywords(given)
     has_input = given.get("stdin") is not None or given.get("input") is not None
     task = _submission(
@@ -91,7 +98,6 @@ async def follow(jobs: Submitted, task: Submission, until: futures.Future[T]) ->
 
 
 async def run(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> CompletedJob:
-    refuse_function(argv)
     check_names(given, _JOB_KEYWORDS)
     task = _submission(jobs.api, argv, given)
     return await follow(jobs, task, task.future)

@@ -1,24 +1,39 @@
 // Asking before a change, making it, and saying what came of it.
 
 import { h, render } from "./dom.js";
-import { request } from "./server.js";
+import { isLost, request } from "./server.js";
 import { poll, redraw, state } from "./state.js";
 
 const dialog = document.querySelector("dialog");
 
-export function notify(text, isError = false) {
-  state.notice = { text, isError };
+const NOTICE_MS = 8000;
+let noticeTimer;
+
+export function forgetNotice() {
+  state.notice = null;
+  redraw();
+}
+
+// Good news goes by itself. A notice that is about a lost connection goes when that is back.
+export function notify(text, isError = false, { stays = isError, isAboutConnection = false } = {}) {
+  clearTimeout(noticeTimer);
+  if (!stays) noticeTimer = setTimeout(forgetNotice, NOTICE_MS);
+  state.notice = { text, isError, isAboutConnection };
   redraw();
 }
 
 // Whether to offer a change to something of this user's. The chooser has the last word.
 export const mayChange = (user) => state.viewer.admin || state.viewer.user === user;
 
-// Gives the error, if there is one.
+// Gives the error, if there is one. `done` is the words for success, or a function of the answer.
 export async function change(method, path, body, done) {
-  const { error, warnings } = await request(method, `/api/v1/${path}`, body);
-  if (!error) notify([done, ...warnings].join("\n"));
+  const { answer, error, warnings } = await request(method, `/api/v1/${path}`, body);
   poll();
+  if (!error) {
+    notify([typeof done === "function" ? done(answer) : done, ...warnings].join("\n"), false, { stays: warnings.length > 0 });
+  } else if (isLost(error)) {
+    return { ...error, message: "No answer came, so this may or may not have been done. The page shows how things stand once it is live." };
+  }
   return error;
 }
 
@@ -44,19 +59,21 @@ export function ask({ label, what, detail }, proceed) {
 // A button that asks, and then makes a change that takes no body.
 export function confirmButton({ label, what, detail, method, path, done }) {
   async function proceed() {
-    notify("Working…");
+    notify("Working…", false, { stays: true });
     const error = await change(method, path, undefined, done);
-    if (error) notify(error.message, true);
+    if (error) notify(error.message, true, { isAboutConnection: isLost(error) });
   }
   const onclick = () => ask({ label, what, detail }, proceed);
   return h("button.small", { onclick, "aria-label": `${label} ${what}` }, label);
 }
 
-// A command, with a button that copies it.
-export function copyable(command) {
+// A command, with a button that copies it. `latest` gives it afresh, or nothing if there is none.
+export function copyable(command, latest = () => command) {
   async function copy({ target }) {
+    const text = await latest();
+    if (!text) return;
     try {
-      await navigator.clipboard.writeText(command);
+      await navigator.clipboard.writeText(text);
       notify("Copied.");
     } catch {
       getSelection().selectAllChildren(target.previousSibling);

@@ -1,19 +1,24 @@
 // The frame around every page: the links, who is looking, and whether the figures are live.
 
+import { forgetNotice } from "./actions.js";
 import { h, render } from "./dom.js";
 import { duration, exactClock } from "./format.js";
 import farm from "./pages/farm.js";
 import gpus from "./pages/gpus.js";
 import host from "./pages/host.js";
+import job from "./pages/job.js";
 import jobs from "./pages/jobs.js";
+import lists from "./pages/lists.js";
 import reservations from "./pages/reservations.js";
 import usage from "./pages/usage.js";
 import where from "./pages/where.js";
+import { isLost } from "./server.js";
 import { hasLink, setSigningIn, showRefusal, signInForm, signOut, spendLink } from "./sign_in.js";
-import { go, isStale, poll, redraw, start, state } from "./state.js";
+import { go, isStale, poll, start, state } from "./state.js";
 
 // A page has a `title`, the route of its data (`live`) and the milliseconds between polls
-// (`every`). Its `head` is drawn at once, and its `body` when there is data.
+// (`every`). Its `head` is drawn at once, and its `body` when there is data. `close` is for Escape,
+// and says whether it had anything to close.
 const PAGES = {
   "/": farm,
   "/gpus": gpus,
@@ -21,14 +26,27 @@ const PAGES = {
   "/where": where,
   "/reservations": reservations,
   "/usage": usage,
+  "/lists": lists,
 };
 // Figures that are older than this are not called live.
 const LIVE_SECONDS = 4;
 
+// These show one thing, whose name follows in the address.
+const NAMED_PAGES = { hosts: host, jobs: job, lists };
+const NO_PAGE = {
+  title: "No such page",
+  live: "/live/listing",
+  every: 60_000,
+  query: () => ({}),
+  head: () => h("h1", "No such page"),
+  body: () => h("p.empty", "There is nothing at this address. ", h("a", { href: "/" }, "Go to the farm")),
+};
+
 function findPage(path) {
-  if (!path.startsWith("/hosts/")) return { page: PAGES[path] };
+  const [, kind, name] = path.match(/^\/(\w+)\/([^/]+)$/) ?? [];
+  if (!Object.hasOwn(NAMED_PAGES, kind)) return { page: PAGES[path] ?? NO_PAGE };
   // Unlike decodeURIComponent, this takes a malformed address.
-  return { page: host, name: new URLSearchParams(`name=${path.slice(7)}`).get("name") };
+  return { page: NAMED_PAGES[kind], name: new URLSearchParams(`name=${name}`).get("name") };
 }
 
 function account() {
@@ -42,16 +60,14 @@ function account() {
 }
 
 function pulse() {
-  if (isStale() || isLost()) return h("span.pulse.lost", "Not live");
+  if (isStale() || isLost(state.error)) return h("span.pulse.lost", "Not live");
   if (!state.data) return null;
   return state.age > LIVE_SECONDS ? h("span.pulse.slow", `${duration(state.age)} old`) : h("span.pulse", "Live");
 }
 
-const isLost = () => state.error && !(state.error.status > 0 && state.error.status < 502);
-
 function banner() {
   const { error, page } = state;
-  if (!isLost() && !isStale()) {
+  if (!isLost(error) && !isStale()) {
     return error && !page.showsErrors && h("p.banner", { role: "alert" }, error.message);
   }
   const cause = !error ? "Waiting for an answer." : error.status ? "The chooser is not answering." : "rweb is not answering.";
@@ -77,13 +93,9 @@ function content() {
 }
 
 function notice() {
-  const dismiss = () => {
-    state.notice = null;
-    redraw();
-  };
   return h("div.notices", { role: "status" }, state.notice &&
     h("div.notice", { class: state.notice.isError && "bad" },
-      h("p.wrap", state.notice.text), h("button.small", { onclick: dismiss }, "Close")));
+      h("p.wrap", state.notice.text), h("button.small", { onclick: forgetNotice }, "Close")));
 }
 
 function draw() {
@@ -105,11 +117,20 @@ addEventListener("click", (event) => {
   const href = event.target.closest("a[href]:not([download])")?.getAttribute("href");
   if (href?.startsWith("/") && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
     event.preventDefault();
+    const list = event.target.closest(".pager")?.closest("section");
     go(href);
+    list?.scrollIntoView();
   }
 });
 
+// Escape closes the topmost thing. A dialog sees to that itself.
+function closeTopmost() {
+  if (state.own.isSigningIn && state.viewer) setSigningIn(false);
+  else if (!state.page.close?.(state)) forgetNotice();
+}
+
 addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !document.querySelector("dialog[open]")) closeTopmost();
   if (event.key === "/" && !event.target.matches("input, select") && document.querySelector(".search")) {
     event.preventDefault();
     document.querySelector(".search").focus();

@@ -4,7 +4,7 @@
 import { h } from "./dom.js";
 import { hostUrl } from "./widgets.js";
 
-export const STATES = ["up", "reserved", "drained", "slow", "down"];
+export const STATES = ["up", "limited", "reserved", "drained", "slow", "down"];
 const LEVELS = ["idle", "light", "half", "busy", "full", "over"];
 // Up to this many hosts, there is room for their names.
 const MOST_NAMED = 150;
@@ -12,8 +12,9 @@ const MOST_NAMED = 150;
 const [WIDEST_MAP, TALLEST_MAP, WIDEST_CELL] = [1400, 340, 22];
 const [SQUARE, DIAMOND] = ["h9v9h-9z", "m4.5-1 5.5 5.5-5.5 5.5-5.5-5.5z"];
 
+export const stateWords = (state) => (state === "limited" ? "at its limit" : state);
 export const isMeasured = (host) => host.load !== null && host.state !== "slow";
-const describe = (host) => `${host.name}: ${host.state}${isMeasured(host) ? `, load ${host.load} of ${host.cpus}` : ""}`;
+const describe = (host) => `${host.name}: ${stateWords(host.state)}${isMeasured(host) ? `, load ${host.load} of ${host.cpus}` : ""}`;
 
 function kind(host) {
   if (host.state !== "up") return host.state;
@@ -54,6 +55,6 @@ export function loadMap(hosts) {
     h("p.legend", { "aria-hidden": "true" },
       h("span", "idle", LEVELS.slice(0, -1).map((level) => h("i", { class: level })), "full"),
       h("span", h("i.over"), "overloaded"),
-      STATES.slice(1).map((state) => h("span", h("i", { class: [state, scale === dense && "diamond"].filter(Boolean).join(" ") }), state))),
+      STATES.slice(1).map((state) => h("span", h("i", { class: [state, scale === dense && "diamond"].filter(Boolean).join(" ") }), stateWords(state)))),
   ];
 }

@@ -10,6 +10,9 @@ export function url(path, params = {}) {
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 
+// Whether rweb or the chooser gave no answer.
+export const isLost = (error) => Boolean(error) && !(error.status > 0 && error.status < 502);
+
 // Gives `answer` and `warnings`; or `error`, with a `status`, a `message` and perhaps a `field`.
 export async function request(method, path, body) {
   try {

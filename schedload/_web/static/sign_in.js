@@ -1,6 +1,6 @@
 // Signing in, by a link or by the form, and signing out.
 
-import { copyable } from "./actions.js";
+import { copyable, forgetNotice, notify } from "./actions.js";
 import { h } from "./dom.js";
 import { field, formError, formValues, showFault } from "./forms.js";
 import { request } from "./server.js";
@@ -67,6 +67,8 @@ export function signInForm() {
 }
 
 export async function signOut() {
-  await request("POST", "/live/sign-out");
+  const { error } = await request("POST", "/live/sign-out");
+  if (error) notify(`You are still signed in: ${error.message}.`, true);
+  else forgetNotice();
   poll();
 }

@@ -1,6 +1,6 @@
 // The open page's state: its address, its latest data, and the polling that keeps that live.
 
-import { request, url } from "./server.js";
+import { isLost, request, url } from "./server.js";
 
 // Data is stale once a poll is this late.
 const LATE_MS = 3000;
@@ -39,14 +39,17 @@ export async function poll() {
   const [number, began] = [++latestPoll, Date.now()];
   const { answer, error } = await request("GET", url(page.live, page.query?.(state) ?? params));
   if (number !== latestPoll) return;
+  const wasLost = isLost(state.error);
   state.error = error ?? null;
   if (answer) {
     const { viewer, age, warnings, data } = answer;
+    const isOver = state.notice?.isAboutConnection && wasLost;
+    if (isOver || (state.viewer && viewer.user !== state.viewer.user)) state.notice = null;
     Object.assign(state, { viewer, age, warnings, answeredAt: Date.now() });
     state.data = page.merge ? page.merge(state.data, data) : data;
-  } else if (error.status && error.status < 502) {
+  } else if (!isLost(error)) {
     state.data = null;
-    if (error.status === 401) state.viewer = null;
+    if (error.status === 401 && state.viewer) Object.assign(state, { viewer: null, notice: null });
   }
   draw();
   if (answer && scrollWhenDrawn) scrollTo(0, scrollWhenDrawn);
@@ -55,7 +58,9 @@ export async function poll() {
 }
 
 function open() {
-  const { page, name } = findPage(location.pathname);
+  const path = location.pathname.replace(/(.)\/+$/, "$1");
+  if (path !== location.pathname) history.replaceState(null, "", path + location.search);
+  const { page, name } = findPage(path);
   const isNew = page !== state.page || name !== state.name;
   if (isNew) Object.assign(state, { data: null, error: null, notice: null, warnings: [], own: {} });
   if (isNew) scrollWhenDrawn = history.state?.scrollY;

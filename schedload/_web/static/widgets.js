@@ -9,6 +9,7 @@ const FOLDED_ROWS = 15;
 
 export const hostUrl = (name) => `/hosts/${encodeURIComponent(name)}`;
 export const hostLink = (name) => h("a", { href: hostUrl(name) }, name);
+export const jobLink = (id, words = id) => h("a", { href: `/jobs/${encodeURIComponent(id)}` }, words);
 export const badge = (words, kind = words) => h("span.badge", { class: kind }, words);
 export const empty = (...words) => h("p.empty", ...words);
 
@@ -39,14 +40,15 @@ export function tile(label, value, note, { href, below, isCurrent } = {}) {
     h("span.label", label), h("strong", value), below, h("span.muted", note));
 }
 
-function headingCell({ title, kind, sort }, order) {
+function headingCell({ title, kind, sort, largestFirst }, order) {
   const way = sort && { [sort]: "ascending", [`-${sort}`]: "descending" }[order];
-  const href = withParams({ sort: order === sort ? `-${sort}` : sort, page: null });
+  const [first, second] = largestFirst ? [`-${sort}`, sort] : [sort, `-${sort}`];
+  const href = withParams({ sort: order === first ? second : first, page: null });
   return h("th", { scope: "col", class: kind, "aria-sort": way }, sort ? h("a", { href }, title) : title);
 }
 
 // A column has a `title` and a `cell` function; and perhaps a `kind`, which is its class, and a
-// `sort` key. On a phone, each row of a table that `stacks` becomes a block.
+// `sort` key, with `largestFirst`. On a phone, each row of a table that `stacks` becomes a block.
 export function table(columns, rows, keyOf, { stacks = true, order } = {}) {
   const line = (row) => h("tr", { key: keyOf(row) },
     columns.map(({ title, kind, cell }) => h("td", { class: kind, "data-title": title }, [cell(row)])));
@@ -56,17 +58,24 @@ export function table(columns, rows, keyOf, { stacks = true, order } = {}) {
       h("tbody", rows.map(line))));
 }
 
-// For a list that the server may have cut short: its `rows`, and the `count` of all. `draw` is
-// given the first few, until the address names the list in `all`.
-export function someOf(name, { rows, count }, draw, advice = "Search to find the others.") {
-  const isFolded = state.params.all !== name && rows.length > FOLDED_ROWS;
-  const link = (words, all) => h("p", h("a", { href: withParams({ all }) }, words));
-  if (isFolded) return [draw(rows.slice(0, FOLDED_ROWS)), link("Show more", name)];
-  return [
-    draw(rows),
-    rows.length > FOLDED_ROWS && link("Show fewer", null),
-    count > rows.length && h("p.muted", `These are the first ${number(rows.length)}. ${advice}`),
-  ];
+// Links to the other pages of the list `name`. Following one goes to the top of its section.
+export function pager({ page, pages, older }, name) {
+  const link = (words, changes) => h("a", { key: words, href: withParams({ all: name, ...changes }) }, words);
+  const isOlder = older !== undefined && state.params.before;
+  if (!(pages > 1 || older || isOlder)) return null;
+  return h("p.row.pager",
+    isOlder && link("Newest", { before: null }), older && link("Older", { before: older }),
+    pages > 1 && [page > 1 && link("Previous", { page: page - 1 }), `Page ${number(page)} of ${number(pages)}`,
+      page < pages && link("Next", { page: page + 1 })]);
+}
+
+// For one page of a list. `draw` is given its first few rows, until the address names it in `all`.
+export function someOf(name, list, draw) {
+  const isOpen = state.params.all === name;
+  const isLong = list.rows.length > FOLDED_ROWS || list.older;
+  const link = (words, all) => h("p", h("a", { href: withParams({ all, page: null, before: null }) }, words));
+  if (!isOpen) return [draw(list.rows.slice(0, FOLDED_ROWS)), isLong && link("Show more", name)];
+  return [draw(list.rows), pager(list, name), isLong && link("Show fewer", null)];
 }
 
 export const isFiltered = (...names) => names.some((name) => state.params[name]);

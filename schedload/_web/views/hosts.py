@@ -7,10 +7,13 @@ from typing import Any
 
 from schedload._client.api import ChooserApi
 from schedload._model.fields import unit_of
-from schedload._model.units import DAY
+from schedload._model.keywords import parse_host
+from schedload._model.messages import MEM_ROOM
 from schedload._web.host_table import summarise
 from schedload._web.look import Look
-from schedload._web.views.jobs import first, latest_ended
+from schedload._web.views.gpus import shown_gpu
+from schedload._web.views.jobs import holds_with_no_job, in_words, latest_ended
+from schedload._web.views.paging import paged
 from schedload._web.views.usage import spans
 
 _MOST_ENDED = 10
@@ -26,24 +29,26 @@ async def farm(look: Look) -> dict[str, Any]:
 
 
 async def host(look: Look) -> dict[str, Any]:
-    fields, api = (await look.hosts()).find(look.query.get("name", "")), look.api
-    name = fields["hostname"]
-    since = look.query.get("since", "1d")
-    jobs, bookings = await look.jobs(), await look.reservations()
+    table = await look.hosts()
+    fields = table.hosts[table.resolve(parse_host(look.query.get("name", ""), "the host"))]
+    name, since = fields["hostname"], look.query.get("since", "1d")
 
     async def busiest(api: ChooserApi, user: str | None) -> list[Any]:
         return await api.processes({"host": name}, _MOST_PROCESSES)
 
     has_gpus = fields.get("gpus") and not fields.get("down")
-    gpus = await look.fetch(("gpus", name), partial(api.gpus, host=name)) if has_gpus else []
+    running = [job for job in await look.jobs() if name in job["hostnames"]]
     return {
-        "fields": fields,
+        "fields": {name: value for name, value in fields.items() if name != MEM_ROOM},
         "units": {name: unit_of(name, value) for name, value in fields.items()},
         "summary": summarise(fields)._asdict(),
-        "running": first([job for job in jobs if name in job["hostnames"]]),
-        "ended": first(await look.optional(latest_ended(look, DAY, _MOST_ENDED, host=name))),
-        "reservations": [row for row in bookings if row["hostname"] == name],
-        "gpus": gpus,
+        "running": paged(look, "running", running, in_words),
+        "holds": paged(look, "holds", await holds_with_no_job(look, name)),
+        "ended": await latest_ended(look, {"host": name}, _MOST_ENDED),
+        "reservations": [
+            one for one in await look.listing("reservations") if one["hostname"] == name
+        ],
+        "gpus": list(map(shown_gpu, await look.listing("gpus", host=name))) if has_gpus else [],
         "processes": await look.rows(("processes", name), busiest, "pid", _PROCESSES_SECONDS),
         "series": await look.optional(spans(look, since, None, "host", name, in_steps=True)),
     }

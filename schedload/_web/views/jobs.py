@@ -1,67 +1,107 @@
-"""Waiting, running and finished jobs."""
+"""Waiting, running and finished jobs, and one job."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from contextlib import closing
 from typing import Any
 
 from schedload._client.api import ChooserApi
-from schedload._client.history import Row, read_history
-from schedload._model.units import MINUTE, parse_duration
+from schedload._client.history import HistoryPages, Row
+from schedload._client.times import parse_past
+from schedload._model.search import has_phrases, labels_of, parse_search, words_in
+from schedload._model.sentences import parts_of
+from schedload._model.units import parse_number
+from schedload._views.job_report import asked_for, facts, logs_command, show
+from schedload._views.jobs import cpus_used, mem_used, memory_excess
 from schedload._web.inputs import reading
 from schedload._web.look import Look
+from schedload._web.views.paging import ROWS_A_PAGE, paged
 
-MOST_ROWS = 200
 _MOST_HOLDS = 2000
 _HISTORY_SECONDS = 4
 
 
-def first(rows: Sequence[object]) -> dict[str, Any]:
-    return {"rows": rows[:MOST_ROWS], "count": len(rows)}
+def in_words(job: Row) -> Row:
+    words = {"asked": asked_for(job), "cpus_used": cpus_used(job), "mem_used": mem_used(job)}
+    return (
+        job | words | {"remark": (memory_excess(job) or job["message"]) if "ended" in job else ""}
+    )
 
 
-def _is_wanted(look: Look, job: Mapping[str, Any]) -> bool:
-    texts = [*map(job.get, ("id", "key", "user", "command", "comment", "app")), *job["hostnames"]]
-    return look.query.get("user") in (None, "", job["user"]) and look.matches(texts)
+def _search(look: Look) -> str | None:
+    text = look.query.get("q", "")
+    return text if words_in(text) else None
 
 
-async def latest_ended(look: Look, seconds: float, most: int, host: str | None = None) -> list[Row]:
-    """Newest first. A busy farm's day has too many to read, so this looks back in stages."""
-    user, only_failed = look.query.get("user") or None, bool(look.query.get("failed"))
+def _wanted(look: Look, jobs: list[Row]) -> list[Row]:
+    user, search = look.query.get("user"), _search(look)
+    phrases = parse_search(search, "the search") if search else ()
+    return [
+        job
+        for job in jobs
+        if user in (None, "", job["user"])
+        and (not phrases or has_phrases([labels_of(job), job["command"]], phrases))
+    ]
+
+
+async def latest_ended(look: Look, query: Row, most: int) -> dict[str, Any]:
+    """Newest first. `older` is the `before` of the next page: the last row's end and id."""
+    moment, _, last_id = look.query.get("before", "").partition(",")
+    cut = parse_number(moment, "before") if moment else math.inf, last_id
 
     async def fetch(api: ChooserApi, whose: str | None = None) -> list[Row]:
-        span = min(seconds, 5 * MINUTE)
-        while True:
-            rows = await read_history(api, span, None, user=whose or user, host=host)
-            rows = [row for row in rows if not (only_failed and row["status"] == 0)]
-            rows = [row for row in rows if _is_wanted(look, row)]
-            if len(rows) >= most or span >= seconds:
-                return rows[::-1][:most]
-            span = min(seconds, 8 * span)
+        asked = query | {"newest": True, "limit": most + 1} | ({"user": whose} if whose else {})
+        if moment:
+            asked["before"] = min(asked.get("before") or math.inf, math.nextafter(cut[0], math.inf))
+        rows: list[Row] = []
+        with closing(HistoryPages(api, asked)) as pages:
+            while len(rows) <= most and not pages.is_done:
+                rows += [row for row in await pages.next() if (row["ended"], row["id"]) < cut]
+        return sorted(rows, key=lambda row: (row["ended"], row["id"]), reverse=True)[: most + 1]
 
-    key = "history", seconds, most, host, user, only_failed, look.query.get("q")
-    if look.query.get("q"):  # A search may be for an argument, which the shared rows lack.
-        return await look.fetch_in_full(key, fetch, _HISTORY_SECONDS)
-    return await look.rows(key, fetch, "id", _HISTORY_SECONDS)
+    key = "history", most, cut, *(query | {"since": look.query.get("since")}).items()
+    if query.get("search"):  # A search may be for an argument, which the shared rows lack.
+        rows = await look.optional(look.fetch_in_full(key, fetch, _HISTORY_SECONDS))
+    else:
+        rows = await look.optional(look.rows(key, fetch, "id", _HISTORY_SECONDS))
+    older = f"{rows[most - 1]['ended']!r},{rows[most - 1]['id']}" if len(rows) > most else None
+    return {"rows": list(map(in_words, rows[:most])), "count": len(rows[:most]), "older": older}
 
 
-async def _holds_with_no_job(api: ChooserApi, user: str | None) -> list[Row]:
-    listing = await api.listing("holds", {}, limit=_MOST_HOLDS, reasons=True)
-    return [hold for hold in listing["rows"] if not hold.get("jobs")]
+async def holds_with_no_job(look: Look, host: str | None = None) -> list[Row]:
+    async def fetch(api: ChooserApi, user: str | None) -> list[Row]:
+        listing = await api.listing("holds", {"host": host}, limit=_MOST_HOLDS, reasons=True)
+        return [hold for hold in listing["rows"] if not hold.get("jobs")]
+
+    return await look.rows(("holds", host), fetch, "key")
 
 
 async def view(look: Look) -> dict[str, Any]:
+    """`since` is a time ago or a moment, and `until` is a moment. Both are about a job's end."""
+    get = look.query.get
     with reading("since"):
-        seconds = parse_duration(look.query.get("since", "1d"), "since")
-    jobs = [job for job in await look.jobs() if _is_wanted(look, job)]
-    holds = [
-        one for one in await look.rows("holds", _holds_with_no_job, "key") if _is_wanted(look, one)
-    ]
-    ended = await look.optional(latest_ended(look, seconds, MOST_ROWS + 1))
+        since, until = parse_past(get("since", "2000-01-01"), get("until"), ("From", "To"))
+    query = {"since": since, "before": until, "user": get("user") or None, "search": _search(look)}
+    jobs, holds = _wanted(look, await look.jobs()), _wanted(look, await holds_with_no_job(look))
+
+    def those(name: str, rows: list[Row], state: str, change: Any = dict) -> dict[str, Any]:
+        return paged(look, name, [row for row in rows if row["state"] == state], change)
+
     return {
-        "waiting": first([job for job in jobs if job["state"] == "waiting"]),
-        "running": first([job for job in jobs if job["state"] == "running"]),
-        "holds": first([one for one in holds if one["state"] == "held"]),
-        "waiting_holds": first([one for one in holds if one["state"] == "waiting"]),
-        "ended": first(ended),
+        "waiting": those("waiting", jobs, "waiting", in_words),
+        "running": those("running", jobs, "running", in_words),
+        "holds": those("holds", holds, "held"),
+        "waiting_holds": those("waiting-holds", holds, "waiting"),
+        "ended": await latest_ended(look, query | {"failed": bool(get("failed"))}, ROWS_A_PAGE),
+    }
+
+
+async def job(look: Look) -> dict[str, Any]:
+    name = look.query.get("name", "")
+    report = await look.fetch_in_full(("show", name), lambda api: show(api, name))
+    return report | {
+        "facts": [(label, parts_of(text)) for label, text in facts(report)],
+        "command": logs_command(report),
+        **{key: list(map(in_words, report[key])) for key in ("tries", "failures")},
     }

@@ -3,14 +3,12 @@
 import { h } from "../dom.js";
 import { NONE, counted, number, percent, size, sum } from "../format.js";
 import { choice, search } from "../forms.js";
-import { STATES, isMeasured, loadMap } from "../load_map.js";
-import { withParams } from "../state.js";
-import { badge, bar, empty, hostLink, meter, section, table, tile } from "../widgets.js";
+import { STATES, isMeasured, loadMap, stateWords } from "../load_map.js";
+import { badge, bar, empty, hostLink, meter, pager, section, table, tile } from "../widgets.js";
 
 const ROWS_A_PAGE = 100;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
-export const memoryUsed = (host) => Math.max(0, host.mem_total - (host.mem_free ?? host.mem_total));
 const hasMemory = (host) => isMeasured(host) && host.mem_total;
 
 const ORDERS = {
@@ -18,18 +16,18 @@ const ORDERS = {
   state: (host) => -STATES.indexOf(host.state),
   load: (host) => (isMeasured(host) ? host.load / host.cpus : null),
   free: (host) => host.free_cpus,
-  memory: (host) => (hasMemory(host) ? host.mem_total - memoryUsed(host) : null),
+  memory: (host) => (hasMemory(host) ? host.mem_room : null),
   gpus: (host) => host.gpus,
 };
 
 const COLUMNS = [
   { title: "Host", sort: "name", kind: "name", cell: (host) => hostLink(host.name) },
-  { title: "State", sort: "state", cell: (host) => badge(host.state) },
+  { title: "State", sort: "state", cell: (host) => badge(stateWords(host.state), host.state) },
   { title: "Load", sort: "load", kind: "gauge", cell: (host) =>
     isMeasured(host) ? meter(host.load, host.cpus, `${number(host.load)} / ${host.cpus}`) : NONE },
   { title: "Free CPUs", sort: "free", kind: "number optional", cell: (host) => host.free_cpus },
   { title: "Memory", sort: "memory", kind: "gauge optional", cell: (host) => hasMemory(host)
-    ? meter(memoryUsed(host), host.mem_total, `${size(host.mem_total - memoryUsed(host))} free`) : NONE },
+    ? meter(host.mem_total - host.mem_room, host.mem_total, `${size(host.mem_room)} free`) : NONE },
   { title: "GPUs", sort: "gpus", kind: "number optional", cell: (host) => host.gpus || "" },
   { title: "Classes", kind: "optional", cell: (host) => host.classes },
   { title: "Note", kind: "wrap muted optional", cell: (host) => host.note },
@@ -50,7 +48,7 @@ function merge(before, { update, columns, rows, ...rest }) {
 
 function chosen(hosts, params) {
   const words = (params.q ?? "").toLowerCase().split(/\s+/).filter(Boolean);
-  const text = (host) => [host.name, host.state, host.classes, host.pool, host.note].join(" ").toLowerCase();
+  const text = (host) => [host.name, stateWords(host.state), host.classes, host.pool, host.note].join(" ").toLowerCase();
   return hosts.filter((host) =>
     (!params.state || host.state === params.state) &&
     (!params.class || host.classes.split(" ").includes(params.class)) &&
@@ -65,35 +63,33 @@ function sorted(hosts, order) {
   return hosts.toSorted((a, b) => (read(a) === null) - (read(b) === null) || sign * (read(a) - read(b)));
 }
 
-function totals(hosts, { held, waiting }) {
+// Each tile counts the hosts that are shown, and "free" is what a job could get on those.
+function totals(hosts, { held, waiting, hosts: all }) {
   const count = (state) => hosts.filter((host) => host.state === state).length;
-  const others = STATES.slice(1).filter(count).map((state) => `${number(count(state))} ${state}`);
+  const others = STATES.slice(1).filter(count).map((state) => `${number(count(state))} ${stateWords(state)}`);
   const counting = hosts.filter((host) => isMeasured(host) && !host.by_request);
   const total = (read) => sum(counting, read);
   const [cpus, load] = [total((host) => host.cpus), total((host) => host.load)];
-  const [memory, used] = [total((host) => host.mem_total), total(memoryUsed)];
+  const [memory, room] = [total((host) => host.mem_total), total((host) => host.mem_room)];
   const [gpus, working] = [total((host) => host.gpus), total((host) => (host.gpus * host.gpu_util) / 100)];
+  const isWholeFarm = hosts.length === all.size; // A waiter is on no host.
   return h("div.tiles",
     tile("Hosts open", `${number(count("up"))} of ${number(hosts.length)}`, others.join(", ") || "all are taking work",
       { below: bar(hosts.length, ...STATES.map((state) => [count(state), state])) }),
     tile("CPUs free", number(total((host) => host.free_cpus)), `of ${number(cpus)}; load ${percent(load, cpus)}`,
       { below: bar(cpus, [load, "used"]) }),
-    memory > 0 && tile("Memory free", size(memory - used), `of ${size(memory)}`, { below: bar(memory, [used, "used"]) }),
+    memory > 0 && tile("Memory free", size(room), `of ${size(memory)}`, { below: bar(memory, [memory - room, "used"]) }),
     gpus > 0 && tile("GPUs", number(gpus), `${percent(working, gpus)} utilised; see which are free`,
       { href: "/gpus", below: bar(gpus, [working, "used"]) }),
-    tile("Waiting", number(waiting), `and ${counted(held, "hold")} in force${waiting ? "; see why" : ""}`,
+    isWholeFarm && tile("Waiting", number(waiting), `and ${counted(held, "hold")} in force${waiting ? "; see why" : ""}`,
       { href: "/jobs", below: bar(held + waiting, [held, "used"], [waiting, "over"]) }));
 }
 
 function list(hosts, { sort = "name", page: typed }) {
-  const last = Math.ceil(hosts.length / ROWS_A_PAGE);
-  const page = Math.max(1, Math.min(last, Number.parseInt(typed) || 1));
+  const pages = Math.ceil(hosts.length / ROWS_A_PAGE);
+  const page = Math.max(1, Math.min(pages, Number.parseInt(typed) || 1));
   const rows = sorted(hosts, sort).slice((page - 1) * ROWS_A_PAGE, page * ROWS_A_PAGE);
-  const link = (words, to) => to >= 1 && to <= last && h("a", { key: words, href: withParams({ page: to }) }, words);
-  return [
-    table(COLUMNS, rows, (host) => host.name, { stacks: false, order: sort }),
-    last > 1 && h("p.row", link("Previous", page - 1), `Page ${page} of ${last}`, link("Next", page + 1)),
-  ];
+  return [table(COLUMNS, rows, (host) => host.name, { stacks: false, order: sort }), pager({ page, pages })];
 }
 
 export default {
@@ -110,7 +106,7 @@ export default {
       h("h1", "Farm"),
       search("Search hosts"),
       choice("Class", "class", [["", "All classes"], ...classes.map((name) => [name, name])]),
-      choice("State", "state", [["", "All states"], ...STATES.map((name) => [name, name])]),
+      choice("State", "state", [["", "All states"], ...STATES.map((name) => [name, stateWords(name)])]),
     ];
   },
   body({ data, params }) {

@@ -2,15 +2,16 @@
 
 import { h } from "../dom.js";
 import { counted, duration, number, shortModel, size, sum } from "../format.js";
-import { search, toggle } from "../forms.js";
+import { choice, search, toggle, whose } from "../forms.js";
 import { url } from "../server.js";
 import { withParams } from "../state.js";
-import { badge, bar, empty, hostLink, section, someOf, table, tile } from "../widgets.js";
+import { badge, bar, empty, hostLink, isFiltered, section, someOf, table, tile } from "../widgets.js";
 
+const SIZES = [["", "Any size"], ...[12, 16, 24, 32, 40, 48, 80, 96].map((least) => [`${least}G`, `${least}G or more`])];
 const userLink = (user, words = user) => h("a", { href: url("/jobs", { user }) }, words);
 
 function device(gpu) {
-  const state = gpu.state === "free" && gpu.reason ? "closed" : gpu.state;
+  const { state } = gpu;
   const holders = [...new Set(gpu.holds.map((hold) => hold.user))];
   const outsiders = new Set(gpu.processes.filter((one) => one.outside).map((one) => one.user ?? "someone"));
   const figures = [gpu.util !== null && `${Math.round(gpu.util)}% busy`, gpu.mem_total && `${size(gpu.mem_free)} free`];
@@ -29,7 +30,7 @@ function modelTile({ model, total, free, shared, idle }, params) {
   const notes = [`of ${number(total)}`, shared && `${number(shared)} shared`, idle && `${number(idle)} held but idle`];
   const isCurrent = params.model === model;
   return tile(shortModel(model), `${number(free)} free`, notes.filter(Boolean).join(", "), {
-    href: withParams({ model: !isCurrent && model }), isCurrent, below: bar(total, [total - free, "used"]),
+    href: withParams({ model: !isCurrent && model, page: null }), isCurrent, below: bar(total, [total - free, "used"]),
   });
 }
 
@@ -50,20 +51,27 @@ export default {
   title: "GPUs & licences",
   live: "/live/gpus",
   every: 2000,
-  head: () => [h("h1", "GPUs & licences"), search("Search host, model or user"), toggle("Only free", "free")],
-  body({ data: { models, users, hosts, counters }, params }) {
+  head: ({ data }) => [
+    h("h1", "GPUs & licences"), search("Search GPUs and licences"),
+    choice("Model", "model", [["", "Any model"], ...(data?.models ?? []).map(({ model }) => [model, shortModel(model)])]),
+    choice("Size", "mem", SIZES), toggle("Only free", "free"), whose(),
+  ],
+  body({ data: { models, users, hosts, counters, has_counters: hasCounters, are_away: areAway }, params }) {
     const hostRow = (gpus) => h("div.gpu-host", { key: gpus[0].hostname }, h("h3", hostLink(gpus[0].hostname)), devices(gpus));
     const free = `${number(sum(models, (one) => one.free))} free of ${number(sum(models, (one) => one.total))}`;
-    return [
-      models.length > 0 && h("div.tiles", models.map((model) => modelTile(model, params))),
-      section("Licences", null, counters.length
-        ? table(LICENCES, counters, (row) => row.name)
-        : empty("This farm has no licences. They are the counters in chooser.yaml.")),
+    const none = areAway ? "The hosts that have GPUs are not reporting now." : "No host reports a GPU.";
+    const isNarrowed = isFiltered("q", "model", "mem", "free", "user");
+    const parts = [
+      models.length > 0 && h("div.tiles", { key: "models" }, models.map((model) => modelTile(model, params))),
+      section("Licences", null, counters.length ? table(LICENCES, counters, (row) => row.name)
+        : empty(hasCounters ? "No licence matches." : "This farm has no licences. They are the counters in chooser.yaml.")),
       section("GPUs", models.length > 0 && free,
-        users.length > 0 && h("p", users.map(([user, count]) =>
-          h("span.chip", h("a", { href: withParams({ q: user }) }, user), ` ${counted(count, "GPU")}`))),
+        users.length > 0 && !isNarrowed && h("p", users.map(([user, count]) =>
+          h("span.chip", h("a", { href: withParams({ user, page: null }) }, user), ` ${counted(count, "GPU")}`))),
         someOf("gpus", hosts, (rows) => rows.map(hostRow)),
-        !hosts.count && empty(models.length ? "No GPU matches." : "No host reports a GPU.")),
+        !hosts.count && empty(models.length ? "No GPU matches." : none)),
     ];
+    // What a filter finds comes straight after it.
+    return !isNarrowed ? parts : hosts.count || !counters.length ? parts.toReversed() : [parts[1], parts[2], parts[0]];
   },
 };

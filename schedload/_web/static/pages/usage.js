@@ -2,11 +2,11 @@
 
 import { chart, charts } from "../chart.js";
 import { h } from "../dom.js";
-import { DAY, GB, HOUR, NONE, counted, duration, inputValue, midnight, number, percent, time } from "../format.js";
-import { choice } from "../forms.js";
+import { DAY, GB, HOUR, NONE, counted, duration, midnight, number, percent, size, time } from "../format.js";
+import { choice, dateInput } from "../forms.js";
 import { url } from "../server.js";
-import { setParams, state, withParams } from "../state.js";
-import { bar, empty, meter, section, someOf, table, tile } from "../widgets.js";
+import { withParams } from "../state.js";
+import { bar, empty, meter, pager, section, table, tile } from "../widgets.js";
 
 const PERIODS = [["7d", "Last week", 7 * DAY], ["3h", "Last 3 hours", 3 * HOUR], ["1d", "Last day", DAY],
   ["30d", "Last 30 days", 30 * DAY], ["90d", "Last 90 days", 90 * DAY], ["365d", "Last year", 365 * DAY]];
@@ -15,22 +15,17 @@ const hours = (seconds) => (seconds === null ? NONE : number(seconds / HOUR));
 const meanWait = (row) => (row.grants ? duration(row.wait_total / row.grants) : NONE);
 
 // The dates are days in the viewer's zone, and include the last. With no first, the period ends there.
-function query({ params: { since = "7d", first, last, by, name } }) {
+function query({ params: { since = "7d", first, last, by, name, sort, page } }) {
   const until = last && midnight(last, 1);
   const seconds = PERIODS.find(([one]) => one === since)?.[2];
-  return { since: first ? midnight(first) : until && seconds ? until - seconds : since, until, by, name };
-}
-
-function dateInput(label, name) {
-  const onchange = ({ target }) => target.validity.valid && setParams({ [name]: target.value });
-  return h("label.toggle", { key: name }, label,
-    h("input", { type: "date", min: "2002-01-01", max: inputValue(midnight()).slice(0, 10), value: state.params[name], onchange }));
+  return { since: first ? midnight(first) : until && seconds ? until - seconds : since, until, by, name, sort, all: "names", page };
 }
 
 function totals(row) {
   function resource(label, name) {
-    const [held, used, total] = ["held", "used", "total"].map((figure) => row[`${name}_${figure}`]);
-    const note = total ? [`${percent(held, total)} of ${hours(total)} available`, used !== null && `${percent(used, total)} used`]
+    const [held, used, total, measured] = ["held", "used", "total", "measured"].map((figure) => row[`${name}_${figure}`]);
+    const share = measured ? `${percent(used, measured)} ${measured < 0.999 * total ? "of those that are measured were " : ""}used` : `${hours(used)} measured in use`;
+    const note = total ? [`${percent(held, total)} of ${hours(total)} available`, used !== null && share]
       : [used !== null && `${hours(used)} used`];
     return (held > 0 || total > 0) &&
       tile(label, hours(held), note.filter(Boolean).join("; "), { below: total > 0 && bar(total, [held, "used"]) });
@@ -42,19 +37,24 @@ function totals(row) {
     tile("Mean wait", meanWait(row), `${counted(row.grants, "grant")}; longest ${duration(row.wait_max)}`));
 }
 
-function columns(rows, by) {
+// `keys` are those that any row has, on any page.
+function columns(rows, keys, by) {
   const lead = by === "licence" ? "licence_held" : "cpu_held";
   const most = Math.max(...rows.map((row) => row[lead]));
-  const figure = (title, key, unit = 1) => rows.some((row) => row[key]) && (key === lead
-    ? { title, kind: "gauge", cell: (row) => meter(row[key], most, hours(row[key])) }
-    : { title, kind: "number", cell: (row) => hours(row[key] === null ? null : row[key] / unit) });
+  const column = (title, sort, cell, kind = "number") => keys.includes(sort) && { title, sort, largestFirst: true, kind, cell };
+  const figure = (title, key, unit = 1) => (key === lead
+    ? column(title, key, (row) => meter(row[key], most, hours(row[key])), "gauge")
+    : column(title, key, (row) => hours(row[key] === null ? null : row[key] / unit)));
+  const ofApps = (title, key, show) => column(title, key, (row) => show(row[key]));
   return [
-    { title: by[0].toUpperCase() + by.slice(1), kind: "name wrap main", cell: (row) => h("a", { href: withParams({ name: row.name }) }, row.name) },
+    { title: by[0].toUpperCase() + by.slice(1), sort: "name", kind: "name wrap main", cell: (row) => h("a", { href: withParams({ name: row.name }) }, row.name) },
     figure("CPU hours", "cpu_held"), figure("CPU unused", "cpu_unused"), figure("GB hours", "mem_held", GB),
     figure("GB unused", "mem_unused", GB), figure("GPU hours", "gpu_held"), figure("GPU unused", "gpu_unused"),
-    figure("Licence hours", "licence_held"),
-    { title: "Grants", kind: "number", cell: (row) => number(row.grants) },
-    { title: "Mean wait", kind: "number", cell: meanWait },
+    figure("Licence hours", "licence_held"), figure("Licence unused", "licence_unused"),
+    ofApps("Typical memory", "typical_mem", size), ofApps("Largest memory", "largest_mem", size),
+    ofApps("Typical run", "typical_elapsed", duration), ofApps("Longest run", "largest_elapsed", duration),
+    column("Grants", "grants", (row) => number(row.grants)),
+    { title: "Mean wait", sort: "wait_mean", largestFirst: true, kind: "number", cell: meanWait },
   ].filter(Boolean);
 }
 
@@ -70,9 +70,14 @@ export default {
     dateInput("From", "first"), dateInput("To", "last"),
   ],
   body({ data, params: { by = "user", name } }) {
-    const { from, until, step, total, series, licences, table: list } = data;
+    const { from, until, step, total, series, licences, table: list, keys, order } = data;
     if (!total.length && !list.count) return empty("There are no samples of this period yet. The chooser takes them as the farm runs.");
-    const csv = (more) => h("a", { download: "", href: url("/api/v1/usage", { since: Math.floor(from), until: Math.ceil(until), csv: 1, ...more }) }, "CSV");
+    const csv = (more) => h("a", { download: "", href: url("/live/csv/usage", { since: Math.floor(from), until: Math.ceil(until), ...more }) }, "CSV");
+    const shown = columns(list.rows, keys, by);
+    // A phone shows no headings to press.
+    const sorts = shown.map(({ title, sort, largestFirst }) => [largestFirst ? `-${sort}` : sort, `Sort by ${title}`]);
+    if (!sorts.some(([value]) => value === order)) sorts.push([order, "Sorted by a heading"]);
+    sorts.sort(([a], [b]) => (b === order) - (a === order));
     const licenceChart = (one) => chart(licences.filter((row) => row.name === one), "licence", from, until, `Licence ${one}`);
     return [
       total.map(totals),
@@ -80,9 +85,10 @@ export default {
         !series.length && empty("Nothing was held in this period."),
         h("div.charts", charts(series, from, until, ["cpu", "mem", "gpu", ...(name ? ["licence"] : [])]),
           [...new Set(licences.map((row) => row.name))].sort().map(licenceChart))),
-      section("Who used it", h("span.row", choice("Group by", "by", KINDS.map((kind) => [kind, `By ${kind}`]), { name: null }), csv({ by })),
+      section("Who used it", h("span.row", choice("Group by", "by", KINDS.map((kind) => [kind, `By ${kind}`]), { name: null, sort: null }),
+        choice("Sort by", "sort", sorts), csv({ by })),
         list.count
-          ? someOf("names", list, (rows) => table(columns(list.rows, by), rows, (row) => row.name), "The CSV has them all.")
+          ? [table(shown, list.rows, (row) => row.name, { order }), pager(list)]
           : empty("Nothing was held in this period.")),
     ];
   },

@@ -4,8 +4,8 @@ import { copyable } from "../actions.js";
 import { h } from "../dom.js";
 import { counted, number } from "../format.js";
 import { field, formError, formValues, showFault } from "../forms.js";
-import { url } from "../server.js";
-import { go, poll } from "../state.js";
+import { isLost, url } from "../server.js";
+import { go, poll, state } from "../state.js";
 import { bar, hostLink, hostLinks, section } from "../widgets.js";
 
 const FIELDS = [
@@ -17,16 +17,24 @@ const FIELDS = [
 ];
 const SWITCHES = [["gpu_shared", "Share a GPU"], ["mine", "Only hosts that I have reserved"]];
 
+// Asks about what the form has now. Gives the command, unless the form is at fault.
+async function explain() {
+  const element = document.querySelector("form.where");
+  const address = url("/where", formValues(element));
+  if (address !== location.pathname + location.search) go(address);
+  await poll();
+  showFault(element);
+  return !state.error && state.data.command;
+}
+
 function form({ params, error: failure }) {
-  const error = failure?.status > 0 && failure.status < 502 ? failure : null;
+  const error = isLost(failure) ? null : failure;
   async function submit(event) {
     event.preventDefault();
-    go(url("/where", formValues(event.target)));
-    await poll();
-    showFault(event.target);
+    await explain();
     document.querySelector(".verdict")?.scrollIntoView({ block: "nearest" }); // On a phone it is below the fold.
   }
-  return h("form.card.grid", { onsubmit: submit, novalidate: true },
+  return h("form.card.grid.where", { onsubmit: submit, novalidate: true },
     FIELDS.map(([name, label, example, wide]) =>
       field(label, name, error, { value: params[name], placeholder: example && `e.g. ${example}`, wide })),
     h("div.row.wide", h("button.primary", "Explain"), SWITCHES.map(([name, label]) =>
@@ -46,13 +54,13 @@ function verdict({ explanation, fits }) {
 }
 
 function reasons({ hosts, remaining, conditions, nearest, winner, runner_up: second, notes }) {
-  const step = (count, kind, words) => h("li", bar(hosts, [count, kind]), h("span.wrap", h("strong", number(count)), " ", words));
+  const step = (count, kind, words) => h("li", bar(hosts, [count, kind]), h("span.wrap", words));
   const rated = (words, host) => host && h("li", words, hostLink(host.hostname), `, rating ${number(host.rating)}`);
   return [
     notes.map((note) => h("p.wrap.reason", note)),
     hosts > 0 && h("ul.steps",
-      conditions.map((one) => step(one.removed, "outside", ["ruled out by the condition ", h("code", one.condition)])),
-      step(remaining, "up", `of ${counted(hosts, "host")} met every condition`)),
+      conditions.map((one) => step(one.removed, "outside", one.text)),
+      step(remaining, "up", `${number(remaining)} of ${counted(hosts, "host")} met every condition`)),
     h("ul.plain", rated("Best: ", winner), rated("Next best: ", second),
       nearest.map((miss) => h("li.wrap", "Near miss: ", hostLink(miss.hostname),
         miss.fails.map((fail) => `; needs ${fail.condition}, but ${fail.actual}`)))),
@@ -67,6 +75,6 @@ export default {
   head: (current) => [h("h1", "Where would this run?"), form(current)],
   body: ({ data }) => [
     section("Answer", "nothing is started or held", verdict(data), reasons(data.explanation)),
-    section("Command", null, copyable(data.command)),
+    section("Command", null, copyable(data.command, explain)),
   ],
 };

@@ -1,7 +1,6 @@
-"""What the pages show, fetched once for all who are looking.
+"""Polling the chooser for rtop and the pages: each answer is fetched once for all who look.
 
-Whoever finds an answer too old fetches the next. With no page open, nothing is fetched. `look`
-chooses the keys, so that an answer is shared only among those who may see it.
+Whoever finds an answer too old fetches the next. With nobody looking, nothing is fetched.
 """
 
 from __future__ import annotations
@@ -9,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
@@ -17,8 +17,9 @@ import anyio
 
 from schedload._client.awaiting import drive
 from schedload._model.errors import AuthError, Error
-from schedload._web.host_table import HostTable
-from schedload._web.replies import warnings
+
+# Where the current task's warnings go, if it shares its client with others.
+warnings: ContextVar[list[str]] = ContextVar("warnings")
 
 # Fetching the listings may take about one part in this many of the time.
 _REST = 10
@@ -39,13 +40,17 @@ class Feed:
     fetched_at: float = -math.inf
     due_at: float = -math.inf
     read_at: float = -math.inf
-    # How long the last fetch took; 0 for a feed that is never slowed down.
-    cost: float = 0
+    # How long the last two fetches took; 0 for a feed that is never slowed down.
+    costs: tuple[float, float] = (0, 0)
+
+    @property
+    def cost(self) -> float:
+        """The quicker one, so that a fetch which waited for a restart slows nothing down."""
+        return min(self.costs)
 
 
-class Feeds:
+class Poller:
     def __init__(self) -> None:
-        self.hosts = HostTable()
         self._feeds: OrderedDict[Hashable, Feed] = OrderedDict()
         self._expired_at = -math.inf
 
@@ -81,7 +86,7 @@ class Feeds:
                 reset = warnings.set(said := list[str]())
                 try:
                     feed.value, feed.error = await drive(fetch()), None
-                    feed.cost = monotonic() - began if rests else 0
+                    feed.costs = feed.costs[1], monotonic() - began if rests else 0
                     feed.due_at = began + max(period, self._rest(feed))
                 except AuthError:  # Do not keep it: another caller's token may be good.
                     raise
