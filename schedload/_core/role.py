@@ -167,7 +167,9 @@ class Role:
     def quotas(self, attempt: Attempt) -> Iterable[Quota]:
         if self.why_standby and attempt.horizon is not EMPTY and (does := _wanted(attempt.request)):
             reason = self.only_primary(does)
-            return [Quota(STANDBY, STANDBY_LIMIT, 0, lambda: reason, _TOPICS)]
+            return [
+                Quota(STANDBY, STANDBY_LIMIT, "the primary chooser", 0, lambda: reason, _TOPICS)
+            ]
         return ()
 
     def rules(self, attempt: Attempt, part: Part) -> Iterable[Rule]:
@@ -178,6 +180,8 @@ class Role:
         return [
             Rule(
                 "the primary chooser, for a slot under a fake host's load_limit",
+                "is fake and under a load_limit, and so left to the primary chooser",
+                "the primary chooser, which alone grants a slot under a fake host's load_limit",
                 test=lambda host: host.real or "load_limit" not in host.fields,
                 actual=lambda host: description,
                 code=STANDBY,

@@ -155,7 +155,7 @@ def test_exit_statuses(farm):
         (["best", "--wait", "0.1"], 1, "no host came free"),
         (["best", "--match", "sub { 1 }"], 2, "Perl"),
         (["best", "--use", "vcs", "--hold-key", "k", "--hold-time", "5"], 2, "unknown counter vcs"),
-        (["best", "--class", "gpu", "--wait", "1h"], 3, "1 removed by: in class gpu"),
+        (["best", "--class", "gpu", "--wait", "1h"], 3, "1 is not in class gpu"),
         (["hold", "--host", "nowhere"], 3, "unknown host nowhere"),
         (["reserve", "--host", "nowhere"], 1, "unknown host nowhere"),
         (["set_stored", "x=1", "--host", "a"], 1, "cannot be administered"),

@@ -16,7 +16,15 @@ from typing import NamedTuple
 from schedload._core.bookings.booking import Booking, Terms, with_neighbours
 from schedload._core.bookings.calendar import RESERVATIONS, Calendar
 from schedload._core.changes import CALLER_SPECIFIC, Topic
-from schedload._core.features.shares import LIMIT, Amounts, Shares, asked_by, shown, taken_by
+from schedload._core.features.shares import (
+    LIMIT,
+    UNDER_A_LIMIT,
+    Amounts,
+    Shares,
+    asked_by,
+    shown,
+    taken_by,
+)
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.state import HostState
@@ -76,7 +84,7 @@ class Standing(NamedTuple):
     def quota(self, asked: float) -> Quota:
         times = max(0, int(self.spare / asked))
         name, reason = "a limit on the user or account", partial(self.describe, asked)
-        return Quota(LIMIT, name, times, reason, self.topics(), is_personal=True)
+        return Quota(LIMIT, name, UNDER_A_LIMIT, times, reason, self.topics(), is_personal=True)
 
 
 class BookingLimits:
@@ -197,12 +205,14 @@ class BookingLimits:
         def too_long(booking: Booking) -> str | None:
             return self._why_too_long(booking, terms, now)
 
-        def rule(condition: str, why: Callable[[Booking], str | None]) -> Rule:
+        def rule(condition: str, failure: str, why: Callable[[Booking], str | None]) -> Rule:
             def reason(host: HostState) -> str:
                 return next(filter(None, map(why, self._fitted(terms, [host.key], now))), "")
 
             return Rule(
                 condition,
+                failure,
+                f"a host with {condition}",
                 lambda host: not reason(host),
                 reason,
                 cost=40 + len(standings),
@@ -222,9 +232,17 @@ class BookingLimits:
             return NORMAL if share * count <= 1 else LAST_RESORT + int(share * _RANKS)
 
         if terms.longest < math.inf:
-            yield rule("no reservation of yours next to it, by max_reservation", too_long)
+            yield rule(
+                "no reservation of yours next to it, by max_reservation",
+                "would pass max_reservation with an adjoining reservation of yours",
+                too_long,
+            )
         if standings:
-            within = rule("a size within your limits", partial(self._excess, standings, now=now))
+            within = rule(
+                "a size within your limits",
+                "is too large for your limits",
+                partial(self._excess, standings, now=now),
+            )
             yield within._replace(could_pass_later=could_fit, rank=rank if count > 1 else None)
 
     def _quotas_to_reserve(self, attempt: Attempt, terms: Terms) -> Iterator[Quota]:
@@ -296,8 +314,11 @@ def _is_reservable(host: HostState) -> bool:
 
 
 def _only_reserved(standing: Standing, asked: float) -> Rule:
+    holder = f"{' '.join(standing.holder)}, whose limit is used up"
     return Rule(
-        f"a reservation of {' '.join(standing.holder)}, whose limit is used up",
+        f"a reservation of {holder}",
+        f"is not reserved by {holder}",
+        f"a host reserved by {holder}",
         lambda host: host.key in standing.reserved,
         lambda host: standing.describe(asked),
         code=LIMIT,

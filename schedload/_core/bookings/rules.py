@@ -39,12 +39,16 @@ _UNBOOKED = "unbooked"
 
 _RESERVABLE = Rule(
     "reservable",
+    "is not reservable",
+    "a host that is reservable",
     lambda host: host.fields.get("reservable"),
     lambda host: "its reporter does not have reservable=1",
     lambda host, table: "reservable" in host.dynamic,
 )
 _DUE_BACK = Rule(
     "no drain without an end",
+    "is drained with no end",
+    "a host that is not drained",
     lambda host: host.undrained or "drained_until" in host.fields,
     lambda host: f"drained: {host.fields['drained']}",
 )
@@ -58,10 +62,12 @@ def _describe(booking: Booking) -> str:
     return f"{booking.user} has booked a {booking.noun} ({booking.id})"
 
 
-def _no_booking(condition: str, first: Callable[[HostState], Booking | None]) -> Rule:
+def _no_booking(when: str, first: Callable[[HostState], Booking | None]) -> Rule:
     """`first` gives the booking that closes a host, if one does."""
     return Rule(
-        condition,
+        f"no booking {when}",
+        f"is booked {when}",
+        f"a host that is not booked {when}",
         lambda host: not first(host),
         lambda host: _describe(booking) if (booking := first(host)) else "it had one",
         cost=3,
@@ -115,9 +121,7 @@ class BookingRules:
     def unbooked(self, query: Query, policy: Policy) -> Iterable[Rule]:
         if query.selection.unbooked:
             first = self._first_in_the_way(query.selection.unbooked)
-            yield _no_booking("no booking before the work would end", first)._replace(
-                code=_UNBOOKED
-            )
+            yield _no_booking("before the work would end", first)._replace(code=_UNBOOKED)
 
     def by_length(self, attempt: Attempt, query: Query) -> Query:
         request, now = attempt.request, attempt.now
@@ -154,13 +158,15 @@ class BookingRules:
             closing = (one for one in bookings if not is_allowed[one.kind])
             return next((one for one in closing if one.start <= end and one.end > start), None)
 
-        rule = _no_booking("no booking by the chooser's clock, which is in doubt", first)
+        rule = _no_booking("by the chooser's clock, which is in doubt", first)
         return rule._replace(is_temporary=True)
 
     def _make_avoiding(self, unbooked: Unbooked) -> Rule:
         first = self._first_in_the_way(unbooked)
         return Rule(
             "no booking soon",
+            "is booked soon",
+            "a host that is not booked soon",
             test=lambda host: True,  # It only ranks hosts, and closes none.
             actual=lambda host: "",
             cost=3,
@@ -175,6 +181,8 @@ class BookingRules:
 
         is_free = Rule(
             "no other booking at that time",
+            "is booked at that time",
+            "a host that is not booked at that time",
             lambda host: not overlap(host),
             lambda host: _describe(found.booking) if (found := overlap(host)) else "it had one",
             cost=30,

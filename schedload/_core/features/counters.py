@@ -10,6 +10,7 @@ from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
 from schedload._core.placement.attempt import EMPTY, Attempt
+from schedload._core.placement.fit import one_or_more
 from schedload._core.placement.rule import Quota
 from schedload._core.policy import Policy
 from schedload._core.request import Part, Request
@@ -154,7 +155,9 @@ class Counters:
         return Quota(
             "counter",
             f"counter {name}",
+            one_or_more(amount, f"{name} licence"),
             free // amount,
             lambda: problem or f"counter {name} has {state}, and this asks for {amount}",
             (("counter", name),),
+            state=problem or state,
         )

@@ -10,6 +10,8 @@ from schedload._core.request import Part
 
 _SUPERVISES = Rule(
     "a reporter that can follow a detached job",
+    "cannot follow a detached job",
+    "a host that can follow a detached job",
     test=lambda host: host.job_socket is not None,
     actual=lambda host: "its reporter cannot see the host's processes",
     could_pass_later=never,

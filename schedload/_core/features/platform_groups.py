@@ -54,6 +54,8 @@ def on_platform(query: Query, policy: Policy) -> Iterable[Rule]:
         level, platform = query.selection.platform
         yield Rule(
             f"on the group's platform, {platform}",
+            f"is not on the group's platform, {platform}",
+            f"a host on the group's platform, {platform}",
             lambda host: platform_of(host, level) == platform,
             lambda host: f"it is {platform_of(host, level)}",
             never,

@@ -21,6 +21,8 @@ def rules(attempt: Attempt, part: Part) -> Iterable[Rule | Grouping]:
         )
     has_field = Rule(
         f"a value of {name}",
+        f"has no field {name}",
+        f"a host with a value of {name}",
         test=lambda host: name in host.fields,
         actual=lambda host: f"{name} is missing",
         could_pass_later=lambda host, table: table.may_change(host, name),

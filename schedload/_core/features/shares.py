@@ -21,6 +21,7 @@ from schedload._model.units import format_size
 
 HOLD_LIMIT = "hold_limit"
 LIMIT = "limit"
+UNDER_A_LIMIT = "room under a limit"
 
 
 class Amounts(NamedTuple):
@@ -118,6 +119,7 @@ class _Limit(NamedTuple):
         return Quota(
             LIMIT,
             "a limit on the user or account",
+            UNDER_A_LIMIT,
             max(0, int(self.spare / asked)),
             lambda: self.describe(asked),
             (self.topic,),
@@ -138,6 +140,7 @@ def hold_limit(ledger: Ledger, attempt: Attempt) -> Iterable[Quota]:
         Quota(
             HOLD_LIMIT,
             "the limit on a user's holds",
+            UNDER_A_LIMIT,
             max(0, left),
             lambda: f"{user} has {most} holds, the limit",
             (("user", user),),
@@ -261,9 +264,12 @@ class Shares:
             return ()
         tightest = min(limits, key=attrgetter("spare"))
         attempt.most_load = tightest.spare
+        whose = f"the limit of {' '.join(tightest.topic)}"
         return [
             Rule(
-                f"few enough CPUs for the limit of {' '.join(tightest.topic)}",
+                f"few enough CPUs for {whose}",
+                f"has too many CPUs for {whose}",
+                f"room for a whole host's CPUs under {whose}",
                 lambda host: attempt.load_taken + host.cpus <= tightest.spare,
                 lambda host: tightest.describe(host.cpus),
                 lambda host, table: host.cpus <= tightest.most,

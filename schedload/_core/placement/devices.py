@@ -10,6 +10,8 @@ from operator import attrgetter
 from schedload._core.holds.hold import Slot
 from schedload._core.hosts.gpus import BUSY, FAILED, FIELDS, FREE, SHARED, WITHHELD, Device
 from schedload._core.hosts.state import HostState
+from schedload._core.hosts.table import HostTable
+from schedload._core.placement.fit import fewer_than, one_or_more
 from schedload._core.placement.rule import Rule
 from schedload._core.policy import Policy
 from schedload._core.request import ANY_DEVICE, DeviceNeeds, Needs, Query, Request
@@ -65,13 +67,11 @@ def _slots(host: HostState, needs: Needs) -> int:
     return slots
 
 
-def _state_words(host: HostState, device: Device) -> str:
-    if device.state == WITHHELD:
-        return f"is withheld: {host.fields[FIELDS[device.number].withheld]}"
-    return _STATE_WORDS.get(device.state, f"is {device.state}")
+def _why_withheld(host: HostState, device: Device) -> str:
+    return f": {host.fields[FIELDS[device.number].withheld]}" if device.state == WITHHELD else ""
 
 
-def _faults(host: HostState, device: Device, wanted: DeviceNeeds) -> list[tuple[float, str]]:
+def _faults(device: Device, wanted: DeviceNeeds) -> list[tuple[float, str]]:
     """Why a device will not do, and how far off each fault puts it. They add up to at most 1."""
     faults = []
     if wanted.model and not is_model(wanted.model, device.model):
@@ -84,32 +84,34 @@ def _faults(host: HostState, device: Device, wanted: DeviceNeeds) -> list[tuple[
         words = f"has {format_size(device.mem_free)} free"
         faults.append((0.1 - 0.05 * device.mem_free / wanted.mem, words))
     if not is_open:
-        faults.append((0.2 if device.state == WITHHELD else 0.1, _state_words(host, device)))
+        words = _STATE_WORDS.get(device.state, f"is {device.state}")
+        faults.append((0.2 if device.state == WITHHELD else 0.1, words))
     return faults
 
 
-def _nearest(host: HostState, wanted: DeviceNeeds) -> tuple[float, str] | None:
+@lru_cache(maxsize=4096)
+def _gap(device: Device, wanted: DeviceNeeds) -> float:
+    """It is cached, since a farm has few kinds of device."""
+    return sum(gap for gap, _ in _faults(device, wanted))
+
+
+def _nearest(host: HostState, wanted: DeviceNeeds) -> tuple[float, Device] | None:
     """Of the devices that will not do, the one that comes nearest."""
-    misses = [
-        (sum(gap for gap, _ in faults), device, faults)
-        for device in host.devices()
-        if (faults := _faults(host, device, wanted))
-    ]
-    if not misses:
-        return None
-    gap, device, faults = min(misses)
+    return min([(gap, one) for one in host.devices() if (gap := _gap(one, wanted))], default=None)
+
+
+def _describe_nearest(host: HostState, device: Device, wanted: DeviceNeeds) -> str:
     size = format_size(device.mem_total) if device.mem_total else ""
     facts = ", ".join(filter(None, [device.model, size]))
     name = f"GPU {device.number} ({facts})" if facts else f"GPU {device.number}"
-    return gap, f"the nearest, {name}, {' and '.join(words for _, words in faults)}"
+    faults = " and ".join(words for _, words in _faults(device, wanted))
+    return f"the nearest, {name}, {faults}{_why_withheld(host, device)}"
 
 
-def _condition(needs: Needs) -> str:
-    mem, model, shared = needs.device or ANY_DEVICE
-    words = counted(needs.gpus, "GPU" if shared else "free GPU")
-    words += f" of model {model}" if model else ""
-    words += f" with {format_size(mem)}" if mem else ""
-    return f"{words} to share" if shared else words
+def _kind(wanted: DeviceNeeds) -> str:
+    words = f" of model {wanted.model}" if wanted.model else ""
+    words += f" with {format_size(wanted.mem)}" if wanted.mem else ""
+    return f"{words} to share" if wanted.shared else words
 
 
 def rules(query: Query, policy: Policy) -> Iterable[Rule]:
@@ -123,9 +125,19 @@ def rules(query: Query, policy: Policy) -> Iterable[Rule]:
         nearest = _nearest(host, wanted)
         if not needs.device or not nearest:
             withheld = [one for one in devices if one.state == WITHHELD]
-            reasons = [f"GPU {one.number} {_state_words(host, one)}" for one in withheld]
+            reasons = [
+                f"GPU {one.number} is withheld{_why_withheld(host, one)}" for one in withheld
+            ]
             return "; ".join([f"{found} of {len(devices)} free", *reasons[:2]])
-        return f"it has {found}, and {nearest[1]}" if found else nearest[1]
+        words = _describe_nearest(host, nearest[1], wanted)
+        return f"it has {found}, and {words}" if found else words
+
+    def could_pass_later(host: HostState, table: HostTable) -> bool:
+        devices = host.devices()
+        if len(devices) < needs.gpus:
+            return False
+        suited = [one for one in devices if could_suit(one, wanted) and one.state != WITHHELD]
+        return len(suited) >= needs.gpus
 
     def gap(host: HostState) -> float:
         missing = 1 - len(usable(host, wanted)) / needs.gpus
@@ -134,12 +146,16 @@ def rules(query: Query, policy: Policy) -> Iterable[Rule]:
             return missing * nearest[0]
         return missing if host.devices() else missing + 1
 
+    noun, kind = "GPU" if wanted.shared else "free GPU", _kind(wanted)
     return [
         Rule(
-            _condition(needs),
+            counted(needs.gpus, noun) + kind,
+            fewer_than(needs.gpus, noun) + kind,
+            one_or_more(needs.gpus, "GPU") + kind,
             lambda host: len(usable(host, wanted)) >= needs.gpus,
             actual,
-            gap=gap,
+            could_pass_later,
+            gap,
             slots=lambda host: _slots(host, needs),
             cost=_COST,
         )

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Callable
+from itertools import compress
+from operator import not_
 from typing import NamedTuple
 
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
+from schedload._core.placement.attempt import Attempt
 from schedload._core.placement.pipeline import PartRules
 from schedload._core.placement.place import ROOM, Placer
 from schedload._core.placement.rule import Refusal, Rule
 from schedload._core.request import Request
-from schedload._core.work import Work
-from schedload._model.messages import Explanation, FailedCondition, NearMiss
+from schedload._core.work import Pace, T, Work, chunks
+from schedload._model.messages import Explanation, FailedCondition
 
 _NEAREST = 3
+_PLURALS = {"is": "are", "was": "were", "has": "have", "does": "do"}
+
+# The hosts that come nearest to passing, in order, each with the rules that it fails.
+Misses = dict[HostState, list[Rule]]
 
 
 class Verdict(NamedTuple):
@@ -39,61 +47,110 @@ def try_out(placer: Placer, request: Request, replacing: Hold | None, now: float
     return Verdict([], part, list(dict.fromkeys(obstacles)))
 
 
+def _as_seen(rule: Rule, attempt: Attempt) -> Rule:
+    """The rule, applied to each host without the hold that the attempt would replace."""
+
+    def seen(ask: Callable[[HostState], T]) -> Callable[[HostState], T]:
+        return lambda host: ask(attempt.state_of(host))
+
+    return rule._replace(
+        test=seen(rule.test),
+        actual=seen(rule.actual),
+        gap=seen(rule.gap),
+        slots=rule.slots and seen(rule.slots),
+    )
+
+
 def _conditions(part: PartRules) -> Work[list[Rule]]:
     rating = part.compiled.rating
     # A host at its load limit has no rating. It passes here, since it has failed the limit's rule.
     usable_rating = Rule(
         "a usable rating",
+        "has no usable rating",
+        "a host with a usable rating",
         lambda host: not host.under_limit or rating.rate(host) is not None,
         rating.fault,
+        cost=rating.cost,
     )
-    return [*(yield from part.by_clause()), *part.compiled.room_rules, usable_rating, *part.live]
+    rules = [*(yield from part.by_clause()), *part.compiled.room_rules, usable_rating]
+    if part.attempt.given_back:
+        rules = [_as_seen(rule, part.attempt) for rule in rules]
+    return rules + part.live
 
 
-def sift(part: PartRules, explanation: Explanation) -> Work[dict[str, list[Rule]]]:
-    """Test every host against a part's rules. Add how many each removes, and the nearest misses.
+def _ask_each(
+    ask: Callable[[HostState], T], hosts: list[HostState], cost: int, pace: Pace
+) -> Work[list[T]]:
+    answers: list[T] = []
+    for some in chunks(hosts, cost):
+        answers += map(ask, some)
+        if pace.is_due(cost * (len(some) + 1)):
+            yield
+    return answers
 
-    Return the rules that each of those misses fails, by the host's key.
+
+def _nearest(rules: list[Rule], removed: list[list[HostState]], pace: Pace) -> Work[Misses]:
+    """A host's distance is the sum, over the rules that it fails, of 1 and the rule's gap.
+
+    The rule that removed it gives a lower bound, so most hosts are put to no other.
     """
-    attempt, selection = part.attempt, part.compiled.query.selection
-    hosts = list(attempt.table.hosts.values())
+    # The distance so far, the host's key, the index of the next rule to ask, and the host.
+    heap: list[tuple[float, str, int, HostState]] = []
+    for index, (rule, hosts) in enumerate(zip(rules, removed, strict=True), 1):
+        gaps = yield from _ask_each(rule.gap, hosts, 8 + rule.cost, pace)
+        heap += [(1 + gap, one.key, index, one) for gap, one in zip(gaps, hosts, strict=True)]
+    yield
+    heapq.heapify(heap)
+    misses: Misses = {}
+    while heap and len(misses) < _NEAREST:
+        distance, key, index, host = heapq.heappop(heap)
+        is_complete, failed = index == len(rules), []
+        for rule in rules if is_complete else rules[index:]:
+            if not rule.test(host):
+                failed.append(rule)
+                distance += 1 + rule.gap(host)
+                pace.spent += 8 + rule.cost
+            if pace.is_due(1 + rule.cost):
+                yield
+        if is_complete:
+            misses[host] = failed
+        else:
+            heapq.heappush(heap, (distance, key, len(rules), host))
+    return misses
+
+
+def _in_words(count: int, failure: str) -> str:
+    verb, rest = failure.split(" ", 1)
+    return f"{count:,} {verb if count == 1 else _PLURALS.get(verb, verb)} {rest}"
+
+
+def sift(part: PartRules, explanation: Explanation) -> Work[Misses]:
+    """Add how many hosts each of a part's rules removes and, for a refusal, the nearest misses."""
+    selection, pace = part.compiled.query.selection, part.attempt.pace
+    hosts = list(part.attempt.table.hosts.values())
     total = len(hosts)
     if selection.named:  # The first rule removes the other hosts, so they are not tested.
         named = set(selection.among or ())
         hosts = [host for host in hosts if host.key in named]
-    rules = yield from _conditions(part)
-    removed = [total - len(hosts)] + [0] * (len(rules) - 1)
-    misses: list[tuple[float, str, HostState]] = []
-    for host in hosts:
-        state = attempt.state_of(host)
-        failed = [index for index, rule in enumerate(rules) if not rule.test(state)]
-        if failed:
-            removed[failed[0]] += 1
-            # Each failed rule adds at least 1, so most hosts need no closer look.
-            if len(misses) < _NEAREST or len(failed) <= misses[-1][0]:
-                distance: float = 0
-                for index in failed:
-                    distance += 1 + rules[index].gap(state)
-                    if attempt.pace.is_due(8 + 2 * rules[index].cost):
-                        yield
-                misses = heapq.nsmallest(_NEAREST, [*misses, (distance, host.key, state)])
-        if attempt.pace.is_due(part.cost + len(rules)):
-            yield
-    nearest: list[NearMiss] = []
-    failed_by: dict[str, list[Rule]] = {}
-    for _, _, state in misses:
-        fails: list[FailedCondition] = []
-        for rule in rules:
-            if not rule.test(state):
-                fails.append({"condition": rule.condition, "actual": rule.actual(state)})
-                failed_by.setdefault(state.key, []).append(rule)
-                yield
-        nearest.append({"hostname": state.name, "fails": fails})
-    explanation["hosts"], explanation["remaining"] = total, total - sum(removed)
-    explanation["nearest"] = nearest
+    unnamed, rules, removed = total - len(hosts), (yield from _conditions(part)), []
+    for rule in rules:
+        passes = yield from _ask_each(rule.test, hosts, 1 + rule.cost, pace)
+        removed.append(list(compress(hosts, map(not_, passes))))
+        hosts = list(compress(hosts, passes))
+    counts = list(map(len, removed))
+    counts[0] += unnamed
+    explanation["hosts"], explanation["remaining"] = total, len(hosts)
     explanation["conditions"] = [
-        {"condition": rule.condition, "removed": count}
-        for rule, count in zip(rules, removed, strict=True)
+        {"condition": rule.condition, "removed": count, "text": _in_words(count, rule.failure)}
+        for rule, count in zip(rules, counts, strict=True)
         if count
     ]
-    return failed_by
+    misses = {} if explanation["hostname"] else (yield from _nearest(rules, removed, pace))
+    for host, failed in misses.items():
+        fails: list[FailedCondition] = []
+        for rule in failed:
+            if not rule.test(host):  # The host may have changed between the steps.
+                fails.append({"condition": rule.condition, "actual": rule.actual(host)})
+                yield
+        explanation["nearest"].append({"hostname": host.name, "fails": fails})
+    return misses

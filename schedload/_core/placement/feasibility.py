@@ -42,8 +42,8 @@ def why_never(placer: Placer, request: Request, now: float) -> Work[str | None]:
     for part in parts:
         if name := _missing_from_rating(part):
             return f"the rating needs the field {name}, which no host has"
-        yield from part.get_ready()
-        hosts.append(placer.index.considered(part.compiled.query.selection))
+        considered = placer.index.considered(part.compiled.query.selection)
+        hosts.append((yield from part.could_serve(considered)))
 
     table = attempt.table
     if table.present_count < len(table.hosts):

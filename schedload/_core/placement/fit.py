@@ -23,17 +23,33 @@ _ROUNDING = 1e-9
 
 def _room_rule(
     condition: str,
+    failure: str,
+    awaited: str,
     test: Test,
     *,
     slots: Callable[[HostState], float],
     actual: Callable[[HostState], str],
     share: Callable[[HostState], float],
+    could_pass_later: Callable[[HostState, HostTable], bool],
     cost: int = 1,
 ) -> Rule:
     """`share` is how much of what is needed the host has."""
-    return Rule(
-        condition, test, actual, gap=lambda host: 1 - min(1, share(host)), slots=slots, cost=cost
-    )
+
+    def gap(host: HostState) -> float:
+        return 1 - min(1, share(host))
+
+    return Rule(condition, failure, awaited, test, actual, could_pass_later, gap, slots, cost)
+
+
+def fewer_than(count: int, noun: str) -> str:
+    return f"has no {noun}" if count == 1 else f"has fewer than {counted(count, noun)}"
+
+
+def one_or_more(count: int, noun: str) -> str:
+    """Like `counted`, but with "a" or "an" for one."""
+    if count != 1:
+        return counted(count, noun)
+    return f"{'an' if noun[0] in 'aeiouAEIOU' else 'a'} {noun}"
 
 
 def _times(spare: float, load: float) -> float:
@@ -55,12 +71,17 @@ def load_limit(query: Query, policy: Policy) -> Iterable[Rule]:
     load = needs.load - _ROUNDING
     yield _room_rule(
         "room under its load_limit",
+        "has no room under load_limit",
+        "room under a host's load_limit",
         slots
         if needs.load == EVERY_CPU
         else (lambda host: host.under_limit and host.adj_load + load <= host.load_limit),
         slots=slots,
         actual=lambda host: f"adj_load = {host.adj_load:g}, load_limit = {host.load_limit:g}",
         share=lambda host: host.load_limit / (host.adj_load + needs.load_on(host) or 1),
+        could_pass_later=lambda host, table: (
+            needs.load_on(host) <= host.load_limit + _ROUNDING or "load_limit" in host.dynamic
+        ),
     )
 
 
@@ -81,10 +102,13 @@ def cpus(query: Query, policy: Policy) -> Iterable[Rule]:
     if needs.free_cpu:
         yield _room_rule(
             counted(wanted, "free CPU"),
+            fewer_than(wanted, "free CPU"),
+            one_or_more(wanted, "free CPU"),
             has_cpus if needs.cpus else attrgetter("free_cpus"),
             slots=slots,
             actual=lambda host: f"{min(host.free_cpus, int(host.cpus))} of {host.cpus:g} free",
             share=lambda host: (host.cpus - host.adj_load) / wanted,
+            could_pass_later=lambda host, table: host.cpus + FREE_CPU_SLACK >= wanted,
         )
 
 
@@ -99,29 +123,41 @@ def _describe_memory(host: HostState) -> str:
 
 def memory(query: Query, policy: Policy) -> Iterable[Rule]:
     if mem := query.needs.mem:
+        size = format_size(mem)
         yield _room_rule(
-            f"{format_size(mem)} of free memory",
+            f"{size} of free memory",
+            f"has less than {size} of free memory",
+            f"{size} of memory",
             lambda host: host.free_mem >= mem,
             slots=lambda host: host.free_mem // mem,
             actual=_describe_memory,
             share=lambda host: host.free_mem / mem,
+            could_pass_later=lambda host, table: (
+                host.fields.get("mem_total", mem if "mem_free" in host.fields else 0) >= mem
+            ),
         )
 
 
 def _units(
     condition: str,
+    failure: str,
     wanted: int,
     *,
     total: Callable[[HostState], int],
     free: Callable[[HostState], int],
+    field: str = "",
 ) -> Rule:
+    """`total` may change if it comes from `field`."""
     return _room_rule(
+        condition,
+        failure,
         condition,
         lambda host: free(host) >= wanted,
         slots=lambda host: max(0, free(host)) // wanted,
         actual=lambda host: f"{max(0, free(host))} of {total(host)} free",
         # A host that has none at all is further off than one whose units are taken.
         share=lambda host: max(0, free(host)) / wanted - (0 if total(host) else 1),
+        could_pass_later=lambda host, table: total(host) >= wanted or field in host.dynamic,
         cost=2,
     )
 
@@ -130,6 +166,7 @@ def bound_cpus(query: Query, policy: Policy) -> Iterable[Rule]:
     if query.needs.bind:
         yield _units(
             f"{counted(query.needs.cpus, 'CPU')} to bind",
+            f"{fewer_than(query.needs.cpus, 'CPU')} left to bind",
             query.needs.cpus,
             total=attrgetter("bindable_cpus"),
             free=lambda host: host.bindable_cpus - len(host.held_cpus),
@@ -151,9 +188,11 @@ def counter_total(host: HostState, name: str, policy: Policy) -> int:
 def _counter(name: str, amount: int, policy: Policy) -> Rule:
     return _units(
         f"{amount} of counter {name}",
+        f"has {'none' if amount == 1 else f'less than {amount}'} of counter {name} free",
         amount,
         total=lambda host: counter_total(host, name, policy),
         free=lambda host: counter_total(host, name, policy) - host.held_counters.get(name, 0),
+        field="counter_" + name,
     )
 
 

@@ -97,6 +97,7 @@ class Gates:
             Quota(
                 "max_jobs",
                 "max_jobs",
+                "room under max_jobs",
                 totals.jobs_left(gate),
                 lambda: f"jobs_running is {gate.jobs_running:g} and max_jobs allows {max_jobs:g}",
                 watch=watch,
@@ -108,6 +109,7 @@ class Gates:
                 Quota(
                     "keep_idle_cpus",
                     "keep_idle_cpus",
+                    "more idle CPUs",
                     math.inf if totals.keeps_idle(gate) else 0,
                     lambda: f"{free} CPUs are free and keep_idle_cpus keeps {keep_idle:g}",
                     watch=watch,

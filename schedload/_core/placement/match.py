@@ -49,8 +49,12 @@ def listed(query: Query, policy: Policy) -> Iterable[Rule]:
     if keys is not None:
         allowed = frozenset(keys)
         words = _one_of(keys) if is_named else "accepted by the caller's function"
+        if query.selection.is_kept:
+            words = "the host that it had last, as it is sticky"
         yield Rule(
-            "the host that it had last, as it is sticky" if query.selection.is_kept else words,
+            words,
+            f"is not {words}",
+            words if is_named else f"a host that is {words}",
             lambda host: host.key in allowed,
             lambda host: "it is not",
             never if is_named else always,
@@ -83,8 +87,11 @@ def in_class(query: Query, policy: Policy) -> Iterable[Rule]:
             names = *classes, *table.classes.stand_ins(classes)
             return any(table.may_change(host, name) for name in names)
 
+        words = "in class " + " or ".join(name.removeprefix("class_") for name in classes)
         yield Rule(
-            "in class " + " or ".join(name.removeprefix("class_") for name in classes),
+            words,
+            f"is not {words}",
+            f"a host {words}",
             test,
             actual,
             could_join,
@@ -94,6 +101,8 @@ def in_class(query: Query, policy: Policy) -> Iterable[Rule]:
     elif not (query.selection.named or query.selection.reserved_by):
         yield Rule(
             "open to requests that name no class",
+            "is kept for requests by class or name",
+            "a host that is open to requests that name no class",
             attrgetter("general"),
             lambda host: "by_request = 1",
             lambda host, table: "by_request" in host.dynamic,
@@ -106,6 +115,8 @@ def in_pool(query: Query, policy: Policy) -> Iterable[Rule]:
         pools = frozenset(policy.pools_in_order(name))
         yield Rule(
             f"in pool {name}",
+            f"is not in pool {name}",
+            f"a host in pool {name}",
             lambda host: host.fields.get("pool") in pools,
             lambda host: show_value("pool", host.fields.get("pool")),
             lambda host, table: "pool" in host.dynamic,
@@ -115,7 +126,15 @@ def in_pool(query: Query, policy: Policy) -> Iterable[Rule]:
 
 def real(query: Query, policy: Policy) -> Iterable[Rule]:
     if query.selection.real:
-        yield Rule("a real machine", attrgetter("real"), lambda _: "fake = 1", never, _wrong_kind)
+        yield Rule(
+            "a real machine",
+            "is fake",
+            "a real machine",
+            attrgetter("real"),
+            lambda _: "fake = 1",
+            never,
+            _wrong_kind,
+        )
 
 
 def _could_become_true(clause: Expression, host: HostState, table: HostTable) -> bool:
@@ -142,6 +161,8 @@ def _is_true(clause: Expression) -> Rule:
 
     return Rule(
         clause.text,
+        f"does not match {clause.text}",
+        f"a host that matches {clause.text}",
         clause.evaluate,
         actual,
         lambda host, table: _could_become_true(clause, host, table),
@@ -164,17 +185,28 @@ def reservation(query: Query, policy: Policy) -> Iterable[Rule]:
     if user := query.selection.reserved_by:
         yield Rule(
             f"reserved by {user}",
+            f"is not reserved by {user}",
+            f"a host that {user} has reserved",
             lambda host: not host.unreserved and host.fields.get("reserved_by") == user,
             _reservation,
             gap=_wrong_kind,
         )
     elif not query.selection.allow_reserved:
-        yield Rule("not reserved", attrgetter("unreserved"), _reservation, code=NOT_RESERVED)
+        yield Rule(
+            "not reserved",
+            "is reserved",
+            "a host that is not reserved",
+            attrgetter("unreserved"),
+            _reservation,
+            code=NOT_RESERVED,
+        )
 
 
 def reporting(query: Query, policy: Policy) -> Iterable[Rule]:
     yield Rule(
         "reporting",
+        "is not reporting",
+        "a host that is reporting",
         attrgetter("answering"),
         lambda host: "it is slow" if host.present else "its reporter is gone",
     )
@@ -184,6 +216,8 @@ def undrained(query: Query, policy: Policy) -> Iterable[Rule]:
     if not query.selection.allow_drained:
         yield Rule(
             "not drained",
+            "is drained",
+            "a host that is not drained",
             attrgetter("undrained"),
             lambda host: f"drained: {host.fields['drained']}",
         )
@@ -194,5 +228,12 @@ def not_avoided(attempt: Attempt, part: Part) -> Iterable[Rule]:
         return ()
     avoid = frozenset(part.avoid)
     return [
-        Rule("not tried already", lambda host: host.key not in avoid, lambda _: "it was", never)
+        Rule(
+            "not tried already",
+            "was tried already",
+            "a host that it has not tried",
+            lambda host: host.key not in avoid,
+            lambda _: "it was",
+            never,
+        )
     ]

@@ -26,9 +26,9 @@ from typing import Any, NamedTuple
 from schedload._core.hosts.state import HostState
 from schedload._core.index.compiled_query import CompiledQuery, HostRules
 from schedload._core.placement.attempt import EMPTY, NOW, Attempt
-from schedload._core.placement.rule import NORMAL, Grouping, Preference, Quota, Rule
+from schedload._core.placement.rule import NORMAL, Grouping, Preference, Quota, Rule, always
 from schedload._core.request import Part, Query
-from schedload._core.work import Work
+from schedload._core.work import Work, chunks
 
 # A host that can take a slot, in a form that sorts best first: its rank, its pool's tier, whether
 # it is not the favoured host, its rating and its name.
@@ -69,7 +69,6 @@ class PartRules:
             self.favoured = attempt.table.hosts.get(keys[0])
         # The live rules that have kept the request off a host with room, by their `id`.
         self.blocked_by: dict[int, Rule] = {}
-        self._lasting: list[Rule] = []
 
     def by_clause(self) -> Work[list[Rule]]:
         """The rules on which hosts are meant, with a match split into its clauses."""
@@ -81,10 +80,22 @@ class PartRules:
                     yield
         return rules
 
-    def get_ready(self) -> Work[None]:
-        """Call this before `room`, if the horizon is EMPTY."""
-        self._lasting = yield from self.by_clause()
-        self.cost += 6 * len(self._lasting) + 2 * self.compiled.cost
+    def could_serve(self, hosts: list[HostState]) -> Work[list[HostState]]:
+        """The hosts that no rule closes for good. At the horizon EMPTY, `room` is only for these.
+
+        It makes no drafts, so it costs much less than `room`.
+        """
+        table = self.attempt.table
+        for rule in (yield from self.by_clause()) + self.compiled.room_rules:
+            test, could_pass_later, kept = rule.test, rule.could_pass_later, []
+            if could_pass_later is always:
+                continue
+            for some in chunks(hosts, cost := 6 + rule.cost):
+                kept += [host for host in some if test(host) or could_pass_later(host, table)]
+                if self.attempt.pace.is_due(cost * (len(some) + 1)):
+                    yield
+            hosts = kept
+        return hosts
 
     def _rank(self, host: HostState) -> int | None:
         """None if a live rule closes the host."""
@@ -134,7 +145,7 @@ class PartRules:
 
     def _room_later(self, host: HostState) -> float:
         attempt, compiled = self.attempt, self.compiled
-        for rule in self._lasting + self.live:
+        for rule in self.live:
             if not (rule.test(host) or rule.could_pass_later(host, attempt.table)):
                 return 0
         if attempt.horizon is EMPTY:

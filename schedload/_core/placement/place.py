@@ -16,7 +16,15 @@ from schedload._core.placement.attempt import CHARGE_COST, HOLDS_ENDED, NOW, Att
 from schedload._core.placement.cover import Cover, Shortfall, cover
 from schedload._core.placement.gates import Gates
 from schedload._core.placement.pipeline import Offer, PartRules, Pipeline
-from schedload._core.placement.rule import BOOKED_SOON, NORMAL, PREFERRED, Kind, Quota, Refusal
+from schedload._core.placement.rule import (
+    BOOKED_SOON,
+    NORMAL,
+    PREFERRED,
+    Grouping,
+    Kind,
+    Quota,
+    Refusal,
+)
 from schedload._core.policy import Policy
 from schedload._core.request import Part, Query, Request
 from schedload._core.work import STEP, Work
@@ -25,27 +33,37 @@ ROOM = "room"
 
 
 def refusal_by(quota: Quota, attempt: Attempt, part: int | None = None, cost: int = 1) -> Refusal:
+    reason = quota.reason()
     return Refusal(
         Kind.CALLER_BLOCKED if quota.is_personal else Kind.BLOCKED,
         quota.code,
-        quota.reason(),
+        reason,
         part,
         attempt.topics + quota.topics,
         quota.watch and quota.watch(),
         cost,
         version=attempt.version,
+        awaited=f"{quota.awaited}: {quota.state or reason}",
     )
 
 
+def _on_hosts(groupings: list[Grouping], *, is_distinct: bool = False) -> str:
+    hosts = " on different hosts" if is_distinct else " on hosts" if groupings else ""
+    return " ".join([hosts, *(one.words for one in groupings)])
+
+
 def _refusal_for(shortfall: Shortfall, parts: Sequence[PartRules]) -> Refusal:
-    attempt, query = parts[0].attempt, None
+    attempt, query, awaited = parts[0].attempt, None, ""
     if shortfall.part is None:
         reason = "the hosts that would do have no room for all of its slots together"
+        awaited = "room for all of its slots together"
+        awaited += _on_hosts([one for one in parts[0].groupings if one.spans_parts])
+        awaited += ", under a limit on CPUs" if attempt.most_load < math.inf else ""
     else:
         parts = [parts[shortfall.part]]
-        slots, words = parts[0].part.slots, [one.words for one in parts[0].groupings]
+        slots = parts[0].part.slots
         reason = f"there is room for {shortfall.room:g} of the {slots} slots"
-        reason += " ".join([" on hosts", *words]) if words else ""
+        reason += _on_hosts(parts[0].groupings, is_distinct=parts[0].part.distinct)
         if slots == 1 and not attempt.given_back:
             query = parts[0].compiled.query
     blockers = [rule for part in parts for rule in part.blocked_by.values() if rule.is_temporary]
@@ -67,6 +85,7 @@ def _refusal_for(shortfall: Shortfall, parts: Sequence[PartRules]) -> Refusal:
         query,
         is_temporary=bool(blockers),
         version=attempt.version,
+        awaited=awaited,
     )
 
 

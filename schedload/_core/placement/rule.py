@@ -30,6 +30,11 @@ class Rule(NamedTuple):
 
     # What a host must be or have, in words that can follow "needs".
     condition: str
+    # What is true of a host that fails, such as "is reserved". Its first word is a verb that
+    # `explain` can put in the plural.
+    failure: str
+    # What a waiter that it refuses needs, in words that can follow "waiting for".
+    awaited: str
     test: Test
     # These three are asked only of a host that fails: what it has instead, whether waiting could
     # change that, and how far off it is, where an ordinary miss is at most 1.
@@ -89,6 +94,8 @@ class Quota(NamedTuple):
     code: str
     # For people: `capacity` says that it is limited by this.
     name: str
+    # What a waiter that it refuses needs, in words that can follow "waiting for".
+    awaited: str
     # How many such requests it would allow, one after another.
     times: float
     # Why it allows none.
@@ -97,6 +104,8 @@ class Quota(NamedTuple):
     is_personal: bool = False
     # If it depends on hosts: makes a `Refusal.watch`, which says whether it allows one more.
     watch: Callable[[], Test] | None = None
+    # What to say after `awaited`, if `reason` would repeat it.
+    state: str = ""
 
 
 class Kind(enum.Enum):
@@ -125,3 +134,5 @@ class Refusal(NamedTuple):
     is_temporary: bool = False
     # The version of the host table when the attempt began.
     version: int = 0
+    # Words that can follow "waiting for". It is empty if one part lacks room.
+    awaited: str = ""

@@ -11,6 +11,7 @@ from schedload._core.features import counters
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.attempt import EMPTY, NOW, Attempt
 from schedload._core.placement.devices import chosen, could_suit
+from schedload._core.placement.fit import one_or_more
 from schedload._core.placement.rule import LAST_RESORT, NORMAL, Quota, Rule
 from schedload._core.queue.buckets import Waiter
 from schedload._core.request import Part, Request
@@ -103,12 +104,13 @@ class SetAside:
             Quota(
                 "set_aside",
                 f"counter {name}",
+                one_or_more(amount, f"{name} licence"),
                 0,
                 partial("counter {} is set aside for a request that has waited long".format, name),
                 (("counter", name),),
                 is_personal=True,
             )
-            for name in counters.asked_for(attempt.request.parts)
+            for name, amount in counters.asked_for(attempt.request.parts).items()
             if _must_yield(attempt.request, self.counters.get(name))
         ]
 
@@ -126,6 +128,8 @@ class SetAside:
         return [
             Rule(
                 "not set aside for a request that has waited long",
+                "is set aside for a request that has waited long",
+                "a host that is not set aside for a request that has waited long",
                 is_open if part.query.needs.free_cpu else lambda host: True,
                 lambda host: "it is",
                 cost=4,

@@ -22,10 +22,8 @@ def as_text(explanation: Explanation) -> str:
     lines = []
     if explanation["hosts"]:
         hosts = counted(explanation["hosts"], "host")
-        lines.append(f"{explanation['remaining']} of {hosts} met every condition")
-    lines += [
-        f"  {one['removed']} removed by: {one['condition']}" for one in explanation["conditions"]
-    ]
+        lines.append(f"{explanation['remaining']:,} of {hosts} met every condition")
+    lines += [f"  {one['text']}" for one in explanation["conditions"]]
     for miss in explanation["nearest"]:
         label = "nearest miss" if miss is explanation["nearest"][0] else "then"
         lines.append(f"{label}: {miss['hostname']}")

@@ -10,10 +10,9 @@ from schedload._core.features.track_records.apps import ANY_APP
 from schedload._core.features.track_records.rules import crowding
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.devices import is_model, model_warning
-from schedload._core.placement.explain import sift, try_out
+from schedload._core.placement.explain import Misses, sift, try_out
 from schedload._core.placement.match import NOT_RESERVED
 from schedload._core.placement.pipeline import PartRules
-from schedload._core.placement.rule import Rule
 from schedload._core.queue.buckets import Waiter
 from schedload._core.reports.explain_text import as_text
 from schedload._core.request import ANY_DEVICE, Request
@@ -119,7 +118,6 @@ class Explainer:
             notes += yield from self._unknown_model(part)
             notes += self._own_reservation(part.attempt.request, misses)
             return
-        explanation["nearest"] = []
         offers = yield from self._farm.placer.offers(part, 2)
         by_name = {offer[-1].name: offer for offer in offers}
         if winner := by_name.pop(chosen, None):
@@ -131,11 +129,10 @@ class Explainer:
             if winner and winner[-1] is part.favoured and second[3:5] < winner[3:5]:
                 notes.append(f"{winner[-1].name} is the favoured host, and has a free CPU")
 
-    def _own_reservation(self, request: Request, misses: dict[str, list[Rule]]) -> list[str]:
-        for key, failed in () if request.terms else misses.items():
-            host = self._farm.table.hosts.get(key)
+    def _own_reservation(self, request: Request, misses: Misses) -> list[str]:
+        for host, failed in () if request.terms else misses.items():
             is_only_reserved = [rule.code for rule in failed] == [NOT_RESERVED]
-            if host and is_only_reserved and host.fields.get("reserved_by") == request.caller.user:
+            if is_only_reserved and host.fields.get("reserved_by") == request.caller.user:
                 return [f"you have reserved {host.name}; to use it, add --mine"]
         return []
 
@@ -194,8 +191,9 @@ class Explainer:
             return []
         models: set[str] = set()
         for host in list(self._farm.table.hosts.values()):
-            models.update(one.model for one in host.devices() if one.model)
-            if part.attempt.pace.is_due(2 + 5 * len(host.devices())):
+            devices = host.devices()
+            models.update([one.model for one in devices if one.model])
+            if part.attempt.pace.is_due(2 + 5 * len(devices)):
                 yield
         if any(is_model(wanted, model) for model in models):
             return []

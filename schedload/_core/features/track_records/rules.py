@@ -80,6 +80,8 @@ class TrackRules:
 
         return Rule(
             "able to start jobs",
+            "has failed to start jobs",
+            "a host that can start jobs",
             lambda host: failures(host) < FAILURES_TO_BENCH,
             lambda host: f"it could not start its last {failures(host)}",
             never,
@@ -119,6 +121,8 @@ class TrackRules:
 
         yield Rule(
             "within its allowance for this app",
+            "has used up the allowance or daily quota for this app",
+            "a host with some of its allowance and daily quota left for this app",
             lambda host: allowance(host) > 0,
             describe,
             never,
@@ -130,6 +134,8 @@ class TrackRules:
         )
         yield Rule(
             "in good standing for this app",
+            "has failed too many of these jobs",
+            "a host that has not been failing these jobs",
             may_try,
             describe,
             never,
