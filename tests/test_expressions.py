@@ -181,6 +181,25 @@ def test_against_text_it_stays_text(text, value):
     assert value_of(text, a="9.50", b="10.00", zero="0.00", cpus=8) == value
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ('mem > "1G" and "1.5 GB" < mem <= "2GiB" < "1T"', True),
+        ('mem < "512m"', False),
+        ('mem == "2G" and "2048M" == mem and mem in ["1G", "2g"]', True),
+        ('mem != "2G" or mem not in ["2G"]', False),
+        ('min(mem, "1G")', 2**30),
+        ('scratch < "1T" and scratch == "500G"', True),
+        ('missing > "1G" or missing <= "1G"', False),
+        ('rack > "2g" and rack != "2g"', True),
+        ('mem > "2b"', None),
+    ],
+)
+def test_text_with_a_unit_is_a_size(text, value):
+    assert value_of(text, mem=2**31, scratch="500G", rack="2h") == value
+    assert version_hint(text) is None
+
+
 def test_mixed_values_agree_with_exact_arithmetic():
     """Each value is made from its meaning, so the expected answers need no reading of text."""
     chance = random.Random(11)

@@ -13,13 +13,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from schedload._expr.check import CONSTANTS
-from schedload._expr.runtime import EVALUATION_ERRORS, OPERATIONS
+from schedload._expr.runtime import EVALUATION_ERRORS, OPERATIONS, size_in
 from schedload._model.units import as_number
 
 _NEGATIVE = (ast.NotEq, ast.IsNot, ast.NotIn)
 # Python's own operators will do for these: they cannot repeat text or make numbers huge.
 _PLAIN_ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Div: "/"}
-_ORDERING = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
+ORDERING = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 
 
 class _Code(NamedTuple):
@@ -36,6 +36,11 @@ def _constant(value: object) -> _Code:
 
 def _cannot_be_number(code: _Code) -> bool:
     return code.is_constant and not isinstance(as_number(code.value), int | float)
+
+
+def _as_size(code: _Code) -> _Code | None:
+    """The number of bytes, if it is text that is written as a size."""
+    return None if (size := size_in(code.value)) is None else _constant(size)
 
 
 def _plainly_among(source: str, items: list[_Code]) -> str:
@@ -90,6 +95,8 @@ class _Writer:
                 func=ast.Name(id="defined"), args=[ast.Name(id=field) | ast.Constant(str(field))]
             ):
                 return _Code(f"({self._field(field)} is not None)")
+            case ast.Call(func=ast.Name(id="min" | "max" as name), args=arguments):
+                return _call(name, [_as_size(code) or code for code in map(self.write, arguments)])
             case ast.Call(func=ast.Name(id=name), args=arguments):
                 return _call(name, [self.write(argument) for argument in arguments])
         assert isinstance(node, ast.Compare)
@@ -107,7 +114,15 @@ class _Writer:
         return _Code(source, variable=name), _Code(name, variable=name)
 
     def _ordered(self, left: _Code, sign: type[ast.cmpop], right: _Code) -> str:
+        if _as_size(left) or _as_size(right):
+            return f"by_size({sign.__name__}, {left.source}, {right.source})"
         return f"{sign.__name__}({left.source}, {right.source})"
+
+    def _equals_any(self, value: _Code, items: list[_Code]) -> str:
+        """Text that is written as a size equals that text, and that number of bytes."""
+        if _as_size(value) and len(items) == 1 and not items[0].is_constant:
+            value, items = items[0], [value]
+        return self._among(value, [*items, *filter(None, map(_as_size, items))])
 
     def _among(self, value: _Code, items: list[_Code]) -> str:
         """Source for whether the value equals any of the items. It evaluates each just once."""
@@ -123,9 +138,9 @@ class _Writer:
             negation = "not " if kind in _NEGATIVE else ""
             if isinstance(operand, ast.List | ast.Tuple | ast.Set):
                 items = [self.write(item) for item in operand.elts]
-                return _Code(f"({negation}{self._among(left_first, items)})")
+                return _Code(f"({negation}{self._equals_any(left_first, items)})")
             right_first, right = self._remembered(self.write(operand))
-            if kind in _ORDERING:
+            if kind in ORDERING:
                 for code in (left_first, right_first):
                     if not code.is_constant:
                         terms.append(f"{code.source} is not None")
@@ -135,7 +150,7 @@ class _Writer:
             elif kind in (ast.In, ast.NotIn):
                 terms.append(f"{negation}contains({left_first.source}, {right_first.source})")
             else:
-                terms.append(negation + self._among(left_first, [right_first]))
+                terms.append(negation + self._equals_any(left_first, [right_first]))
             left_first = left = right
         return _Code(f"({' and '.join(terms)})")
 
@@ -145,7 +160,8 @@ class _FastWriter(_Writer):
     where text meets a number."""
 
     def _ordered(self, left: _Code, sign: type[ast.cmpop], right: _Code) -> str:
-        return f"{left.source} {_ORDERING[sign]} {right.source}"
+        left, right = _as_size(left) or left, _as_size(right) or right
+        return f"{left.source} {ORDERING[sign]} {right.source}"
 
     def _among(self, value: _Code, items: list[_Code]) -> str:
         if value.is_constant and len(items) == 1:
@@ -169,7 +185,7 @@ class _FastWriter(_Writer):
                     return _call(type(sign).__name__, [first, second])
                 # A unary plus refuses text, which `+` alone would join.
                 return _Code(f"(+{first.source} {_PLAIN_ARITHMETIC[type(sign)]} {second.source})")
-            case ast.Compare(left=left, ops=[sign], comparators=[right]) if type(sign) in _ORDERING:
+            case ast.Compare(left=left, ops=[sign], comparators=[right]) if type(sign) in ORDERING:
                 return _Code(f"({self._ordered(self.write(left), type(sign), self.write(right))})")
         return super().write(node)
 

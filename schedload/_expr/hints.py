@@ -9,6 +9,8 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+from schedload._expr.runtime import size_in
+
 # A function's name keeps its bracket, so that it is not taken for a field.
 _TOKEN = r""""[^"]*"|'[^']*'|[<>]=?|\w+\s*\(|[\w.]+|\S"""
 _BUILT_IN_VERSIONS = ("osvers", "libc", "distro")
@@ -18,6 +20,8 @@ _NAME_OF_VERSION = r"(\w*_)?(ver|vers|release|kernel|driver|cuda|glibc)|\w*versi
 def _is_version(field: str, literal: str) -> bool:
     is_text = literal[0] in "'\""
     if not field.isidentifier() or not (is_text or literal[0].isdigit()):
+        return False
+    if size_in(literal.strip("'\"")):
         return False
     if field in _BUILT_IN_VERSIONS:
         return bool(re.search("[0-9]", literal))

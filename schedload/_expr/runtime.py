@@ -6,11 +6,13 @@ import math
 import operator
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
-from schedload._model.units import MAX_NUMBER, as_number
+from schedload._model.errors import UsageError
+from schedload._model.units import MAX_NUMBER, as_number, parse_size
 
 # What a host's own values can cause. It fails that host alone.
 EVALUATION_ERRORS = (TypeError, ArithmeticError, ValueError)
@@ -18,6 +20,20 @@ EVALUATION_ERRORS = (TypeError, ArithmeticError, ValueError)
 _PRERELEASES = ("dev", "alpha", "beta", "pre", "rc")
 # The kinds of piece that may follow a version's dotted numbers, in order.
 _PRERELEASE, _END, _WORD, _NUMBER = range(4)
+
+
+@lru_cache(maxsize=4096)
+def size_in(value: object) -> int | None:
+    """The bytes that text with a unit, such as `8G`, stands for."""
+    if isinstance(value, str) and re.search("[kmgtp]i?b?$", value.lower()):
+        with suppress(UsageError):
+            return parse_size(value, "a size")
+    return None
+
+
+def as_amount(value: Any) -> Any:
+    """Like `as_number`, but it reads a size too."""
+    return as_number(value) if (size := size_in(value)) is None else size
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -64,6 +80,12 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], boo
 
 
 _equal = _comparison(operator.eq)
+
+
+def _by_size(compare: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
+    """One side is written as a size. Against other text it stays text."""
+    amounts = as_amount(left), as_amount(right)
+    return compare(left, right) if str in map(type, amounts) else compare(*amounts)
 
 
 def _among(value: Any, *items: Any) -> bool:
@@ -113,6 +135,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "LtE": _comparison(operator.le),
     "Gt": _comparison(operator.gt),
     "GtE": _comparison(operator.ge),
+    "by_size": _by_size,
     "among": _among,
     "contains": _contains,
     "min": _extreme(min),
