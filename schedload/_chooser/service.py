@@ -96,8 +96,6 @@ class Service:
         self._term: trio.CancelScope | None = None
         self._long_work = trio.Lock()
         self._is_serving_queue = self._is_ticking = False
-        # Until this time, waiters get the last known reason for their wait, and not a new one.
-        self.explains_waits_at = 0.0
         self.store: Store = NoStore()
         self.store_id = ""
         # With etcd: reads the stored records of one kind, whether or not this chooser leads.

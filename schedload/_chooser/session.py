@@ -18,7 +18,7 @@ from schedload._chooser.privacy import shown
 from schedload._chooser.service import SLICE_SECONDS, Service
 from schedload._core.bookings.desk import HostEvent
 from schedload._core.credentials import Record
-from schedload._core.request import Caller, Part, Request, Selection, build_part
+from schedload._core.request import Caller, Part, Query, Request, Selection, build_part
 from schedload._core.work import T, Work
 from schedload._model import keywords
 from schedload._model.errors import first_in
@@ -118,6 +118,10 @@ class Session:
         typed = await self.run_read_only(farm.listings.with_keys(typed, self.identity.name))
         part = build_part({"allow_reserved": not for_work} | typed, farm.policy, allow_none=True)
         selection = part.query.selection
+        if selection.match and (
+            slip := await self.run_read_only(farm.find_slip([Query(selection)]))
+        ):
+            raise slip
         return selection._replace(named=selection.named or not for_work)
 
     def _read_parts(self, given: list[object], allow_none: bool) -> Work[tuple[Part, ...]]:
@@ -133,8 +137,11 @@ class Session:
     async def read_request(
         self, options: Message, now: float, *, allow_none: bool = False
     ) -> Request:
-        """The request keeps `options`, which are checked hold keywords. `parts` is taken out."""
-        service, given = self.service, options.pop("parts", [{}])
+        """The request keeps `options`, which are checked hold keywords. `parts` is taken out.
+
+        `allow_none` is for `capacity`, which counts jobs and never calls them impossible.
+        """
+        service, given, is_counted = self.service, options.pop("parts", [{}]), allow_none
         allow_none = bool(allow_none or options.get("allow_none") or options.get("wait"))
         fingerprint = _pack((given, allow_none))
         parts = service.known_parts.get(fingerprint)
@@ -153,7 +160,13 @@ class Session:
                     service.known_parts.clear()
                 service.known_parts[fingerprint] = parts
         account = service.farm.policy.account_for(self.caller.user, options.get("account"))
-        return Request(parts, self.caller, account, options, now)
+        request = Request(parts, self.caller, account, options, now)
+        for part in parts:
+            if part.query.selection.match or part.query.rating:
+                work = service.farm.check_expressions(request, now, is_counted=is_counted)
+                await self.run_read_only(work)
+                break
+        return request
 
     async def send_rows(self, rows: Iterable[Any], *, are_fields: bool = False) -> None:
         """Send a listing in slices. A None is work that gave no row, and is left out.

@@ -29,6 +29,7 @@ from schedload._core.placement.place import Placer
 from schedload._core.placement.rule import Kind, Refusal
 from schedload._core.policy import Policy
 from schedload._core.queue.buckets import Waiter
+from schedload._core.queue.reasons import Reasons
 from schedload._core.queue.service import QueueService
 from schedload._core.reports.explanation import Explainer
 from schedload._core.reports.listings import Listings
@@ -77,7 +78,8 @@ class Farm(FarmState):
         self.listings = Listings(self)
         self.desk = Desk(self, self.listings)
         self.resources = Resources(self)
-        self.explainer = Explainer(self)
+        self.reasons = Reasons(self, service)
+        self.explainer = Explainer(self, self.reasons)
 
     def set_policy(self, policy: Policy, now: float) -> None:
         self.policy = self.records.policy = policy

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from schedload._core.bookings.calendar import Calendar
 from schedload._core.bookings.jumps import Jumps
@@ -29,13 +29,14 @@ from schedload._core.hosts.table import HostTable
 from schedload._core.placement.attempt import NOW, Attempt, Horizon
 from schedload._core.placement.feasibility import why_never
 from schedload._core.placement.place import Placer
+from schedload._core.placement.slips import find_slip
 from schedload._core.policy import Policy
 from schedload._core.queue.buckets import Queue
 from schedload._core.queue.set_aside import SetAside
 from schedload._core.request import Query, Request, Selection
 from schedload._core.role import Role
 from schedload._core.work import Work
-from schedload._model.errors import NoMatchError
+from schedload._model.errors import ExpressionError, NoMatchError
 
 
 class FarmState:
@@ -103,6 +104,24 @@ class FarmState:
             return False
         # An owner that is cut off from this chooser cannot say that it is leaving.
         return not self.owners.is_alive(hold.user, hold.request.session, now)
+
+    def find_slip(self, queries: Iterable[Query]) -> Work[ExpressionError | None]:
+        """The first mistake in an expression. Nobody can tell until the hosts are here."""
+        for query in queries if self.table.present_count and not self.awaits_hosts else ():
+            if slip := (yield from find_slip(query, self.table, self.policy)):
+                return slip
+        return None
+
+    def check_expressions(
+        self, request: Request, now: float, *, is_counted: bool = False
+    ) -> Work[None]:
+        """Raise for a mistake, unless the request will be called impossible with the same advice.
+
+        One that only `is_counted`, for `capacity`, never is.
+        """
+        slip = yield from self.find_slip(part.query for part in request.parts)
+        if slip and (is_counted or not (yield from why_never(self.placer, request, now))):
+            raise slip
 
     def check_possible(self, request: Request, now: float) -> Work[None]:
         """Raise if waiting could never help. Soon after a restart, nobody can tell."""

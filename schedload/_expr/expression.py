@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from schedload._expr.check import CONSTANTS, checked_tree
-from schedload._expr.generate import exact_function_for, function_for
-from schedload._expr.runtime import EVALUATION_ERRORS
-from schedload._model.units import as_number
+from schedload._expr.generate import ORDERING, exact_function_for, function_for
+from schedload._expr.runtime import EVALUATION_ERRORS, as_amount
+
+_NUMBERS = (int, float)
 
 
 def _split(node: ast.expr, joint: type[ast.boolop]) -> Iterator[ast.expr]:
@@ -43,6 +45,32 @@ def _call_cost(node: ast.AST) -> int:
         case ast.Call(func=ast.Name(id="version")):
             return 4
     return 0
+
+
+def _pairs(tree: ast.expr) -> Iterator[tuple[ast.expr, type[ast.cmpop], ast.expr]]:
+    """The sides of each comparison. `In` is for a part of a text, and an item of a list is `Eq`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Compare(comparators=[ast.List(items) | ast.Tuple(items) | ast.Set(items)]):
+                yield from ((node.left, ast.Eq, item) for item in items)
+            case ast.Compare():
+                sides = pairwise([node.left, *node.comparators])
+                for (left, right), sign in zip(sides, node.ops, strict=True):
+                    yield left, ast.In if isinstance(sign, ast.NotIn) else type(sign), right
+            case ast.Call(func=ast.Name(id="glob"), args=[text, pattern]):
+                yield text, ast.Eq, pattern
+
+
+class Comparison(NamedTuple):
+    """A field, and what it is compared with, on whichever side."""
+
+    field: str
+    other: Expression
+    sign: type[ast.cmpop]
+
+    @property
+    def is_part(self) -> bool:
+        return self.sign is ast.In
 
 
 class Expression:
@@ -79,6 +107,35 @@ class Expression:
         return tuple(dict.fromkeys(_field_names(self._tree)))
 
     @cached_property
+    def comparisons(self) -> list[Comparison]:
+        return [
+            Comparison(field.id, Expression(self._line, other), sign)
+            for left, sign, right in _pairs(self._tree)
+            for field, other in ((left, right), (right, left))
+            if isinstance(field, ast.Name)
+        ]
+
+    @cached_property
+    def optional_names(self) -> set[str]:
+        """The fields that it expects may be missing: those in `defined()` or compared with None."""
+        names = {one.field for one in self.comparisons if one.other.text == "None"}
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "defined":
+                names.update(_field_names(node))
+        return names
+
+    @cached_property
+    def ordered_as_text(self) -> list[tuple[str, str]]:
+        """Each field that is ordered against text that is no number or size, with its source."""
+        return [
+            (field, other.text)
+            for field, other, sign in self.comparisons
+            if sign in ORDERING
+            and isinstance(other._tree, ast.Constant)
+            and isinstance(as_amount(other._tree.value), str)
+        ]
+
+    @cached_property
     def cost(self) -> int:
         """Roughly how long one evaluation takes, in quarters of a microsecond."""
         nodes = list(ast.walk(self._tree))
@@ -109,9 +166,13 @@ class Expression:
 
     def gap(self, host: object) -> float:
         """How far apart, from 0 to 1, the two sides of a comparison of numbers are."""
-        match [as_number(side(host)) for side in self._sides]:
-            case [int(left) | float(left), int(right) | float(right)]:
-                return min(1.0, abs(left - right) / (abs(left) + abs(right) or 1))
+        if not self._sides:
+            return 1
+        left, right = self._sides[0](host), self._sides[1](host)
+        if type(left) is str or type(right) is str:
+            left, right = as_amount(left), as_amount(right)
+        if isinstance(left, _NUMBERS) and isinstance(right, _NUMBERS):
+            return min(1.0, abs(left - right) / (abs(left) + abs(right) or 1))
         return 1
 
     @cached_property

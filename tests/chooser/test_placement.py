@@ -169,3 +169,23 @@ def test_only_an_exclusive_grant_is_logged(farm):
     client.best(hold_key="plain", hold_time=60)
     client.best(hold_key="device", hold_time=60, gpus=1)
     assert " holds a as device\n" in farm.chooser.log and "as plain" not in farm.chooser.log
+
+
+def test_every_command_with_a_match_refuses_a_slip(farm):
+    farm.add_host("a", rack="b2", reservable=1)
+    for command in "best", "explain", "capacity", "hosts", "ps", "jobs", "reserve":
+        done = farm.run(command, "--match", "rack != b2", status=2)
+        assert 'put it in quotes: "b2"' in done.stderr
+    for command, status in ("best", 3), ("capacity", 2), ("hosts", 2):
+        done = farm.run(command, "--match", 'hostnme == "a"', status=status)
+        assert "did you mean hostname?" in done.stderr
+
+
+def test_a_waiter_and_those_who_ask_about_it_hear_one_reason(farm):
+    farm.add_host("a", 4, dynamic={"report_load": 1})
+    wire = connect(farm, "me")
+    wire.send(
+        {"op": "pick", "parts": [{"cpus": 4}], "hold_key": "k", "wait": 600, "progress": True}
+    )
+    assert wire.receive()["reason"] == "waiting for 4 free CPUs"
+    assert "in line, waiting for 4 free CPUs" in explain(farm, "--hold-key", "k")

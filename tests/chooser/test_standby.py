@@ -287,7 +287,7 @@ def test_a_standby_starts_no_job_on_a_seat_and_the_primary_learns_of_an_end(
     assert not (cluster.folder / "ran").exists()
     waiter = cluster.spawn("run", "--use", "seat", "--ssh", ssh, "--", "true")
     (waiting,) = eventually(lambda: [row for row in client.ps() if row["state"] == "waiting"])
-    assert waiting["reason"].startswith("only the primary chooser grants GPUs, counters")
+    assert waiting["reason"].startswith("waiting for the primary chooser: only the primary")
     let_end("j")
     assert run.wait(PATIENCE) == 0
     first.start()

@@ -221,6 +221,14 @@ class Driver:
     def place_of(self, waiter):
         return self.farm.queue.place_of(waiter)
 
+    def reasons(self, *waiters, has_time=True):
+        """What one `ps` would say of each."""
+        self.now += 1e-6
+        return [finish(self.farm.reasons.of(one, self.now, has_time=has_time)) for one in waiters]
+
+    def check_expressions(self, **given):
+        finish(self.farm.check_expressions(self.request(**given), self.now))
+
     def waiter_notes(self, waiter):
         return self.farm.explainer.waiter_notes(waiter)
 

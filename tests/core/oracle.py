@@ -52,14 +52,18 @@ def load_of(part, host):
     return host["cpus"] if load == -1 else load
 
 
-def matches(part, host):
+def selection_rules(part, host):
     classes = part.get("classes")
-    return (
-        (not classes or any(host.get("class_" + name) for name in classes))
-        and MATCHES[part.get("match")](host)
-        and not host.get("drained")
-        and (part.get("allow_reserved") or not host.get("reserved"))
-    )
+    return {
+        "classes": not classes or any(host.get("class_" + name) for name in classes),
+        "match": MATCHES[part.get("match")](host),
+        "drained": not host.get("drained"),
+        "reserved": part.get("allow_reserved") or not host.get("reserved"),
+    }
+
+
+def matches(part, host):
+    return all(selection_rules(part, host).values())
 
 
 def is_under_load_limit(part, host):
@@ -99,11 +103,14 @@ class Oracle:
 
     def can_place_when_empty(self, request):
         """Whether it fits with no holds, load, reservations or drains."""
+        return self._emptied().can_place(request)
+
+    def _emptied(self):
         hosts = {
             name: {key: value for key, value in host.items() if key not in PASSING_FIELDS}
             for name, host in self.hosts.items()
         }
-        return replace(self, hosts=hosts, holds={}).can_place(request)
+        return replace(self, hosts=hosts, holds={})
 
     def is_ruled_out(self, request):
         """Whether it would not fit an empty farm even with every gate and changing match met."""
@@ -173,28 +180,54 @@ class Oracle:
             held = [slot for slot in held if slot.host == host["name"]]
         return total - sum(slot.use.get(counter, 0) for slot in held)
 
+    def _faults(self, request, part, name, held):
+        """The rules that keep one slot of a part off a host."""
+        host, cpus, use = self._state(name, held), cpus_of(part), part.get("use", {})
+        mem, gpus = part.get("mem", 0), part.get("gpus", 0)
+        needs_a_cpu = request.allow_none or mem or gpus or use or part.get("count", 1) > 1
+        passes = selection_rules(part, host) | {
+            "avoid": name not in part.get("avoid", ()),
+            "load_limit": is_under_load_limit(part, host),
+            "cpus": host["free_cpus"] >= (cpus or bool(needs_a_cpu))
+            and (not cpus or host["held_load"] + cpus <= host["cpus"]),
+            "mem": host["free_mem"] >= mem,
+            "gpus": len(host["free_gpus"]) >= gpus,
+            "bind": len(host["unbound"]) >= (cpus if part.get("bind") else 0),
+            **{counter: self._free_units(counter, host, held) >= use[counter] for counter in use},
+        }
+        return {rule for rule, is_met in passes.items() if not is_met}
+
+    def _slot(self, part, name, held):
+        host, bound = self._state(name, held), cpus_of(part) if part.get("bind") else 0
+        devices, cpu_set = host["free_gpus"][: part.get("gpus", 0)], host["unbound"][:bound]
+        mem, use = part.get("mem", 0), part.get("use", {})
+        return Slot(name, load_of(part, host), mem, tuple(devices), tuple(cpu_set), use)
+
     def _take(self, request, part, name, held):
         """One slot of a part on a host, or None."""
-        host, cpus = self._state(name, held), cpus_of(part)
-        mem, gpus, use = part.get("mem", 0), part.get("gpus", 0), part.get("use", {})
-        bound = cpus if part.get("bind") else 0
-        needs_a_cpu = request.allow_none or mem or gpus or use or part.get("count", 1) > 1
-        if (
-            matches(part, host)
-            and name not in part.get("avoid", ())
-            and is_under_load_limit(part, host)
-            and host["free_cpus"] >= (cpus or bool(needs_a_cpu))
-            and (not cpus or host["held_load"] + cpus <= host["cpus"])
-            and host["free_mem"] >= mem
-            and len(host["free_gpus"]) >= gpus
-            and len(host["unbound"]) >= bound
-            and all(self._free_units(counter, host, held) >= use[counter] for counter in use)
-        ):
-            devices, cpu_set = tuple(host["free_gpus"][:gpus]), tuple(host["unbound"][:bound])
-            return Slot(name, load_of(part, host), mem, devices, cpu_set, use)
-        return None
+        return None if self._faults(request, part, name, held) else self._slot(part, name, held)
 
-    def _gate_is_open(self, part, held):
+    def obstacles(self, request, part, name):
+        """The rules that leave a host room for fewer of a part's slots than it has when empty.
+
+        It is None if the host could never take one.
+        """
+        empty, held, on_empty, found = self._emptied(), self.held_by_others(request), [], set()
+        for _ in range(1 if part.get("distinct") else part.get("count", 1)):
+            lasting = empty._faults(request, part, name, on_empty)
+            if lasting - ({"match"} if part.get("match") in CHANGING_MATCHES else set()):
+                break
+            found |= self._faults(request, part, name, held)
+            on_empty.append(empty._slot(part, name, on_empty))
+            held.append(self._slot(part, name, held))
+        return found if on_empty else None
+
+    def held_by_others(self, request):
+        """Every slot but those of the hold that a request would replace."""
+        own = request.user, request.key
+        return [slot for name, slots in self.holds.items() if name != own for slot in slots]
+
+    def gate_is_open(self, part, held):
         if not any(name in part for name in GATES):
             return True
         states = (self._state(name, held) for name in self.hosts)
@@ -223,17 +256,38 @@ class Oracle:
             for kind, most in self.user_limit.items()
         )
 
+    def _own_holds(self, request):
+        mine = {key: slots for (user, key), slots in self.holds.items() if user == request.user}
+        return [slots for key, slots in mine.items() if key != request.key]
+
+    def is_within_limits(self, request):
+        """Whether its user may have it, if a slot that takes every CPU takes only one."""
+        own, parts = (
+            self._own_holds(request),
+            map(request.parts.__getitem__, request.part_of_each_slot()),
+        )
+        least = [
+            Slot(
+                "",
+                load_of(part, {"cpus": 1}),
+                part.get("mem", 0),
+                (0,) * part.get("gpus", 0),
+                (),
+                {},
+            )
+            for part in parts
+        ]
+        held = [slot for slots in own for slot in slots]
+        return len(own) < self.max_holds_per_user and self._is_within_limit(held, least)
+
     def _search(self, request, allowed):
         """Try every order of taking slots. `allowed` counts the slots of each part on each host."""
-        kept = {
-            name: slots for name, slots in self.holds.items() if name != (request.user, request.key)
-        }
-        own = [slots for (user, _), slots in kept.items() if user == request.user]
+        own = self._own_holds(request)
         if len(own) >= self.max_holds_per_user:
             return False
         own = [slot for slots in own for slot in slots]
-        held = [slot for slots in kept.values() for slot in slots]
-        if request.allow_none and not all(self._gate_is_open(part, held) for part in request.parts):
+        held = self.held_by_others(request)
+        if request.allow_none and not all(self.gate_is_open(part, held) for part in request.parts):
             return False
         wanted, seen = len(request.part_of_each_slot()), set()
 

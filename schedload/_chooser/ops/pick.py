@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
 
 import trio
 
@@ -15,8 +13,8 @@ from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.gpus import FAILED, WITHHELD
 from schedload._core.placement.devices import model_warning
 from schedload._core.placement.rule import Refusal
-from schedload._core.queue.buckets import Bucket, Waiter
-from schedload._core.reports.explain_text import as_text, summary
+from schedload._core.queue.buckets import Waiter
+from schedload._core.reports.explain_text import as_text
 from schedload._core.request import Request, check_request
 from schedload._core.role import STANDBY
 from schedload._core.work import collect
@@ -32,14 +30,9 @@ _RESTART_WAIT_SECONDS = 3
 # Waiters are told that the chooser is alive each second, or less often in a long queue.
 _WAITING_FRAMES_A_SECOND = 500
 _LONGEST_QUIET_SECONDS = 10
-_REASON_SECONDS = 5
-# Working out what waiters wait for may take one part in this many of the chooser's time.
-_REASON_PARTS = 50
 # A listing spends this long on reasons. The rest of its waiters get the last known one.
 _LISTING_REASONS_SECONDS = 0.5
 _SLOTS_AT_ONCE = 100
-
-_reasons: WeakKeyDictionary[Bucket, tuple[float, str]] = WeakKeyDictionary()
 
 
 def _visible_devices(slot: Slot) -> str:
@@ -72,6 +65,8 @@ async def grant(session: Session, request: Request, given: Message, now: float) 
     """Place a request, waiting in line if it may, and store its hold if that must be."""
     service = session.service
     farm, outcome = service.farm, "refused"
+    if request.terms:  # Any other request was checked as it was read.
+        await session.run_read_only(farm.check_expressions(request, now))
     try:
         found = await service.run(farm.pick(request, now), session.keep_alive_if_possible)
         if service.metrics:
@@ -174,8 +169,9 @@ async def _stand_in_line(
         if farm.role.why_standby:
             progress["standby"] = True
         if with_progress:
-            may_explain = trio.current_time() >= session.service.explains_waits_at
-            progress["reason"] = await _reason_for(session, farm, waiter, may_explain=may_explain)
+            progress["reason"] = await session.run_read_only(
+                farm.reasons.of(waiter, trio.current_time())
+            )
             progress["place"] = farm.queue.place_of(waiter)
         await session.link.send(progress)
         session.quiet_since = trio.current_time()
@@ -190,35 +186,17 @@ async def _stand_in_line(
             return
 
 
-async def _reason_for(session: Session, farm: Farm, waiter: Waiter, *, may_explain: bool) -> str:
-    """What a waiter waits for; nothing, if it has left the queue."""
-    service, request, lane, now = session.service, waiter.request, waiter.lane, trio.current_time()
-    if quota := farm.explainer.quota_in_the_way(request, now):
-        return quota
-    if lane is None:
-        return ""
-    found_at, reason = _reasons.get(lane.bucket, (now - _REASON_SECONDS, "room"))
-    if now - found_at >= _REASON_SECONDS and may_explain:
-        service.explains_waits_at = math.inf
-        try:
-            reason = summary(await session.run_read_only(farm.explainer.why_refused(request, now)))
-        finally:
-            took = trio.current_time() - now
-            service.explains_waits_at = now + took + min(_REASON_SECONDS, took * _REASON_PARTS)
-        _reasons[lane.bucket] = now, reason
-    return "; ".join([reason, *farm.explainer.waiter_notes(waiter)])
-
-
 async def with_reasons(
     session: Session, waiters: list[Waiter], is_wanted: Callable[[Request], object]
 ) -> list[tuple[Waiter, str, int]]:
     """The waiters that pass `is_wanted` and still wait, each with its reason and its place."""
-    farm, found = session.service.farm, []
-    explains_until = trio.current_time() + _LISTING_REASONS_SECONDS
+    farm, now, found = session.service.farm, trio.current_time(), []
     for place, waiter in enumerate(waiters, 1):
         if is_wanted(waiter.request):
-            may_explain = trio.current_time() < explains_until
-            if reason := await _reason_for(session, farm, waiter, may_explain=may_explain):
+            has_time = trio.current_time() < now + _LISTING_REASONS_SECONDS
+            if reason := await session.run_read_only(
+                farm.reasons.of(waiter, now, has_time=has_time)
+            ):
                 found.append((waiter, reason, place))
         if not place % 20:
             await session.service.pause()

@@ -1,16 +1,17 @@
-"""Why a request gets the host that it does, or none. It places nothing."""
+"""Why a request gets the host that it does, or none, and what it waits for. It places nothing."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from itertools import compress
 from operator import not_
 from typing import NamedTuple
 
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
-from schedload._core.placement.attempt import Attempt
+from schedload._core.placement.attempt import DRAFT_COST, EMPTY, Attempt
 from schedload._core.placement.pipeline import PartRules
 from schedload._core.placement.place import ROOM, Placer
 from schedload._core.placement.rule import Refusal, Rule
@@ -154,3 +155,73 @@ def sift(part: PartRules, explanation: Explanation) -> Work[Misses]:
                 yield
         explanation["nearest"].append({"hostname": host.name, "fails": fails})
     return misses
+
+
+def _most_in_a_group(part: PartRules, hosts: list[HostState], rooms: list[float]) -> Work[float]:
+    if not part.groupings:
+        return sum(rooms)
+    totals: dict[Hashable, float] = defaultdict(float)
+    groups = yield from _ask_each(part.group_of, hosts, 8, part.attempt.pace)
+    for group, room in zip(groups, rooms, strict=True):
+        totals[group] += room
+    return max(totals.values(), default=0)
+
+
+def _in_the_way(
+    part: PartRules, on_empty_farm: PartRules, hosts: list[HostState]
+) -> Work[list[Rule]]:
+    """Start from the room of an empty farm, and find the rule that leaves too little of it.
+
+    If that rule is about room, the others of that kind which all its hosts fail are given too.
+    """
+    pace, slots = part.attempt.pace, part.part.slots
+    # Hosts that could never serve are left out, so that a job for the one host with a GPU waits
+    # for whatever closes that host, and not for the GPUs that the others lack.
+    hosts = (yield from on_empty_farm.could_serve(hosts)) or hosts
+    rooms: list[float] = [1] * len(hosts)
+    if slots > 1:
+        rooms = yield from _ask_each(
+            on_empty_farm.room_in_one_job, hosts, part.cost + DRAFT_COST, pace
+        )
+        if (yield from _most_in_a_group(part, hosts, rooms)) < slots:
+            return []
+    rules = yield from _conditions(part)
+    for index, rule in enumerate(rules):
+        passes = yield from _ask_each(rule.test, hosts, 1 + rule.cost, pace)
+        before, hosts, rooms = hosts, list(compress(hosts, passes)), list(compress(rooms, passes))
+        if rule.slots and slots > 1:
+            rooms = list(
+                map(min, rooms, (yield from _ask_each(rule.slots, hosts, 4 + rule.cost, pace)))
+            )
+        if (yield from _most_in_a_group(part, hosts, rooms)) < slots:
+            found = [rule]
+            for other in rules[index + 1 : len(rules) - len(part.live)] if rule.slots else ():
+                if other.slots and not any(
+                    (yield from _ask_each(other.test, before, 1 + other.cost, pace))
+                ):
+                    found.append(other)
+            return found
+    return []
+
+
+def awaited(placer: Placer, attempt: Attempt) -> Work[str]:
+    """What a request lacks now, in words that can follow "waiting for". The attempt is a trial."""
+    request, now, replacing = attempt.request, attempt.now, attempt.replacing
+    found = yield from placer.place(attempt)
+    if not isinstance(found, Refusal):
+        return "its turn"
+    if found.awaited:
+        return found.awaited
+    if not attempt.table.hosts:
+        return "a host to join the farm"
+    asked = request.parts[found.part or 0]
+    part = yield from placer.rules_for(placer.attempt(request, now, replacing=replacing), asked)
+    on_empty_farm = yield from placer.rules_for(placer.attempt(request, now, EMPTY), asked)
+    hosts = placer.index.considered(part.compiled.query.selection) or list(
+        attempt.table.hosts.values()
+    )
+    rules = yield from _in_the_way(part, on_empty_farm, hosts)
+    words = " and ".join(rule.awaited for rule in rules) or "more room"
+    if len(request.parts) > 1:
+        words += f", for part {(found.part or 0) + 1} of {len(request.parts)}"
+    return f"{words}: {found.reason}" if asked.slots > 1 else words

@@ -100,6 +100,7 @@ def cpus(query: Query, policy: Policy) -> Iterable[Rule]:
         return host.free_cpus >= wanted and host.held_load + wanted <= host.cpus + _ROUNDING
 
     if needs.free_cpu:
+        slack = _ROUNDING if needs.cpus else FREE_CPU_SLACK
         yield _room_rule(
             counted(wanted, "free CPU"),
             fewer_than(wanted, "free CPU"),
@@ -108,7 +109,7 @@ def cpus(query: Query, policy: Policy) -> Iterable[Rule]:
             slots=slots,
             actual=lambda host: f"{min(host.free_cpus, int(host.cpus))} of {host.cpus:g} free",
             share=lambda host: (host.cpus - host.adj_load) / wanted,
-            could_pass_later=lambda host, table: host.cpus + FREE_CPU_SLACK >= wanted,
+            could_pass_later=lambda host, table: host.cpus + slack >= wanted,
         )
 
 

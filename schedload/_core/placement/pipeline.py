@@ -86,7 +86,7 @@ class PartRules:
         It makes no drafts, so it costs much less than `room`.
         """
         table = self.attempt.table
-        for rule in (yield from self.by_clause()) + self.compiled.room_rules:
+        for rule in (yield from self.by_clause()) + self.compiled.room_rules + self.live:
             test, could_pass_later, kept = rule.test, rule.could_pass_later, []
             if could_pass_later is always:
                 continue

@@ -31,12 +31,3 @@ def as_text(explanation: Explanation) -> str:
     for label, rated in ("winner", explanation["winner"]), ("runner-up", explanation["runner_up"]):
         lines += [_rating_line(label, rated)] if rated else []
     return "\n".join(printable(line) for line in lines + explanation["notes"])
-
-
-def summary(explanation: Explanation) -> str:
-    """What a waiter waits for, in one line."""
-    if explanation["notes"]:
-        return str(explanation["notes"][0])
-    nearest = explanation["nearest"]
-    fails = nearest[0]["fails"] if nearest and not explanation["remaining"] else []
-    return " and ".join(fail["condition"] for fail in fails) or "its turn"

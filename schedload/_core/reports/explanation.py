@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
-from itertools import islice
 
 from schedload._core.features.track_records.apps import ANY_APP
 from schedload._core.features.track_records.rules import crowding
@@ -13,12 +12,14 @@ from schedload._core.placement.devices import is_model, model_warning
 from schedload._core.placement.explain import Misses, sift, try_out
 from schedload._core.placement.match import NOT_RESERVED
 from schedload._core.placement.pipeline import PartRules
+from schedload._core.placement.slips import hint_for
 from schedload._core.queue.buckets import Waiter
+from schedload._core.queue.reasons import Reasons
 from schedload._core.reports.explain_text import as_text
 from schedload._core.request import ANY_DEVICE, Request
 from schedload._core.state import FarmState
 from schedload._core.work import Work
-from schedload._expr.expression import compile_expression
+from schedload._expr.expression import Expression, compile_expression
 from schedload._model.errors import NoMatchError, suggestion
 from schedload._model.messages import Explanation, RatedHost
 
@@ -28,8 +29,8 @@ _MOST_MODELS = 50
 
 
 class Explainer:
-    def __init__(self, farm: FarmState) -> None:
-        self._farm = farm
+    def __init__(self, farm: FarmState, reasons: Reasons) -> None:
+        self._farm, self._reasons = farm, reasons
 
     def explain(self, request: Request, now: float, *, is_brief: bool = False) -> Work[Explanation]:
         """`is_brief` leaves out the tally of hosts, unless the request is impossible."""
@@ -55,7 +56,8 @@ class Explainer:
         if waiter:
             whose = "it" if request.caller.user == user else f"this waiter of {request.caller.user}"
             place = self._farm.queue.place_of(waiter)
-            explanation["notes"] += [f"{whose} is number {place} in line"]
+            if reason := (yield from self._reasons.of(waiter, now, has_time=True)):
+                explanation["notes"] += [f"{whose} is number {place} in line, {reason}"]
             explanation["notes"] += self.waiter_notes(waiter)
         elif key and not is_held:
             explanation["notes"] += [f"no waiter has the key {key}, so this is about a new request"]
@@ -72,16 +74,11 @@ class Explainer:
         """The first keyword that names a class, a field or a GPU's model that no host has."""
         placer = self._farm.placer
         for part in (yield from placer.rules_for_all(placer.attempt(request, now))):
-            for keyword, _ in self._unknown_names(part):
+            for keyword, _ in (yield from self._unknown_names(part)):
                 return keyword
             if (yield from self._unknown_model(part)):
                 return "gpu_model"
         return None
-
-    def quota_in_the_way(self, request: Request, now: float) -> str | None:
-        """What a waiter waits for, if that is a quota. This is quicker than `why_refused`."""
-        refusal = self._farm.placer.check_quotas(self._farm.trial(request, now))
-        return refusal and refusal.reason
 
     def _try_out(self, request: Request, now: float) -> Work[tuple[Explanation, PartRules]]:
         replacing = self._farm.ledger.find(request.caller.user, request.key)
@@ -112,9 +109,7 @@ class Explainer:
         notes += yield from self._farm.booking_rules.notes(part, is_refused=not chosen)
         misses = yield from sift(part, explanation)
         if not chosen:
-            for _, note in islice(self._unknown_names(part), _MOST_MISSPELT):
-                notes.append(note)
-                yield
+            notes += [note for _, note in (yield from self._unknown_names(part))]
             notes += yield from self._unknown_model(part)
             notes += self._own_reservation(part.attempt.request, misses)
             return
@@ -162,27 +157,38 @@ class Explainer:
             why = self._farm.records.describe(name, host, part.attempt.now)
             yield f"{host.name} ranks last: {why}"
 
-    def _unknown_names(self, part: PartRules) -> Iterator[tuple[str, str]]:
-        """The keyword, and a note, for each class or field in a part that no host has."""
-        if not self._farm.table.present_count:
-            return
-        query, known = part.compiled.query, self._farm.table.known_fields
+    def _unknown_names(self, part: PartRules) -> Work[list[tuple[str, str]]]:
+        """The keyword, and a note, for the first classes and fields in a part that no host has."""
+        table, query, found = self._farm.table, part.compiled.query, list[tuple[str, str]]()
+        if not table.present_count:
+            return found
+        known = table.known_fields
         for field in query.selection.classes:
-            if not known.keys() & {field, *self._farm.table.classes.stand_ins([field])}:
+            if len(found) < _MOST_MISSPELT and not known.keys() & {
+                field,
+                *table.classes.stand_ins([field]),
+            }:
                 classes = [one.removeprefix("class_") for one in known if one.startswith("class_")]
                 name = field.removeprefix("class_")
-                yield "classes", f"no host has a class {name}{suggestion(name, classes)}"
+                found.append(("classes", f"no host has a class {name}{suggestion(name, classes)}"))
+                yield
         rating = query.rating if query.rates_by_expression else None
-        keywords: dict[str, str] = {}
+        sources: dict[str, tuple[str, Expression | None]] = {}
         for keyword, text in ("match", query.selection.match), ("rating", rating):
-            for name in compile_expression(text).names if text else ():
-                keywords.setdefault(name, keyword)
+            if text:
+                for name in compile_expression(text).names:
+                    sources.setdefault(name, (keyword, compile_expression(text)))
         for rule in part.live:
             if rule.field:
-                keywords.setdefault(rule.field, rule.code)
-        for name, keyword in keywords.items():
-            if name not in known:
-                yield keyword, f"no host has a field {name}{suggestion(name, known)}"
+                sources.setdefault(rule.field, (rule.code, None))
+        for name, (keyword, expression) in sources.items():
+            if len(found) < _MOST_MISSPELT and name not in known:
+                hint = expression and (yield from hint_for(name, expression, table))
+                found.append(
+                    (keyword, f"no host has a field {name}{hint or suggestion(name, known)}")
+                )
+                yield
+        return found
 
     def _unknown_model(self, part: PartRules) -> Work[list[str]]:
         """A note if no GPU is of the model that a part asks for."""

@@ -122,7 +122,7 @@ class TrackRules:
         yield Rule(
             "within its allowance for this app",
             "has used up the allowance or daily quota for this app",
-            "a host with some of its allowance and daily quota left for this app",
+            "room in a host's allowance or daily quota for this app",
             lambda host: allowance(host) > 0,
             describe,
             never,
