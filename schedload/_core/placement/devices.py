@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import repeat
 from operator import attrgetter
 
 from schedload._core.holds.hold import Slot
@@ -37,12 +38,15 @@ def could_suit(device: Device, wanted: DeviceNeeds) -> bool:
     return device.mem_total >= wanted.mem and is_model(wanted.model or "", device.model)
 
 
+def _of_model(host: HostState, model: str | None) -> list[Device]:
+    devices = host.devices()
+    return [one for one in devices if is_model(model, one.model)] if model else devices
+
+
 def usable(host: HostState, wanted: DeviceNeeds | None) -> list[Device]:
     """The devices that will do, in the order in which they are taken."""
     mem, model, shared = wanted or ANY_DEVICE
-    devices = host.devices()
-    if model:
-        devices = [one for one in devices if is_model(model, one.model)]
+    devices = _of_model(host, model)
     if not shared:
         return [one for one in devices if one.state == FREE and one.mem_total >= mem]
     devices = [one for one in devices if one.mem_free >= mem]
@@ -95,9 +99,10 @@ def _gap(device: Device, wanted: DeviceNeeds) -> float:
     return sum(gap for gap, _ in _faults(device, wanted))
 
 
-def _nearest(host: HostState, wanted: DeviceNeeds) -> tuple[float, Device] | None:
+def _nearest(host: HostState, wanted: DeviceNeeds) -> Device | None:
     """Of the devices that will not do, the one that comes nearest."""
-    return min([(gap, one) for one in host.devices() if (gap := _gap(one, wanted))], default=None)
+    misses = [(gap, one) for one in host.devices() if (gap := _gap(one, wanted))]
+    return min(misses)[1] if misses else None
 
 
 def _describe_nearest(host: HostState, device: Device, wanted: DeviceNeeds) -> str:
@@ -129,22 +134,29 @@ def rules(query: Query, policy: Policy) -> Iterable[Rule]:
                 f"GPU {one.number} is withheld{_why_withheld(host, one)}" for one in withheld
             ]
             return "; ".join([f"{found} of {len(devices)} free", *reasons[:2]])
-        words = _describe_nearest(host, nearest[1], wanted)
+        words = _describe_nearest(host, nearest, wanted)
         return f"it has {found}, and {words}" if found else words
 
     def could_pass_later(host: HostState, table: HostTable) -> bool:
-        devices = host.devices()
-        if len(devices) < needs.gpus:
-            return False
-        suited = [one for one in devices if could_suit(one, wanted) and one.state != WITHHELD]
+        suited = [
+            one
+            for one in _of_model(host, wanted.model)
+            if one.mem_total >= wanted.mem and one.state != WITHHELD
+        ]
         return len(suited) >= needs.gpus
 
     def gap(host: HostState) -> float:
-        missing = 1 - len(usable(host, wanted)) / needs.gpus
-        nearest = _nearest(host, wanted) if needs.device else None
-        if nearest:
-            return missing * nearest[0]
-        return missing if host.devices() else missing + 1
+        devices = host.devices()
+        gaps = list(filter(None, map(_gap, devices, repeat(wanted))))
+        missing = 1 - (len(devices) - len(gaps)) / needs.gpus
+        if needs.device and gaps:
+            return missing * min(gaps)
+        return missing if devices else missing + 1
+
+    def test(host: HostState) -> bool:
+        devices = host.devices()  # The largest is last.
+        is_possible = len(devices) >= needs.gpus and devices[-1].mem_total >= wanted.mem
+        return is_possible and len(usable(host, wanted)) >= needs.gpus
 
     noun, kind = "GPU" if wanted.shared else "free GPU", _kind(wanted)
     return [
@@ -152,7 +164,7 @@ def rules(query: Query, policy: Policy) -> Iterable[Rule]:
             counted(needs.gpus, noun) + kind,
             fewer_than(needs.gpus, noun) + kind,
             one_or_more(needs.gpus, "GPU") + kind,
-            lambda host: len(usable(host, wanted)) >= needs.gpus,
+            test,
             actual,
             could_pass_later,
             gap,
