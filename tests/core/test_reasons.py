@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from schedload._core.placement.place import Placer
 from schedload._core.queue.reasons import UNKNOWN
 from schedload._model.units import GB, HOUR
-from tests.core.oracle import Request
+from tests.core.oracle import CHANGING_MATCHES, Request
 from tests.core.test_against_oracle import Pair, farms, histories, limits, parts, requests, users
 from tests.gpu_fields import A100, gpu_fields
 
@@ -92,10 +92,13 @@ def test_hosts_that_are_set_aside_hold_up_only_the_others(make):
     core.pick()
     large = core.queue(cpus=4)
     core.advance(6)
-    assert core.reasons(large, core.queue()) == [
+    small = core.queue()
+    assert core.reasons(large, small) == [
         "waiting for 4 free CPUs",
         "waiting for a host that is not set aside for a request that has waited long",
     ]
+    younger, older = core.reasons(core.queue(count=4), core.queue(count=4, waited=60))
+    assert "room for 0 of the 4 slots" in younger and "room for 3 of the 4 slots" in older
 
 
 def test_a_waiter_for_an_empty_or_restarting_farm_is_told_so(make):
@@ -226,7 +229,9 @@ class Watched(Pair):
         words, number, detail = found.groups()
         if re.fullmatch(".* licences?|room under (a limit|max_jobs)|more idle CPUs", words):
             assert self._is_quota_true(waiter, request, words, detail), reason
-        elif re.fullmatch("more room|room for all of its slots together.*", words):
+        elif words == "more room":  # Each slot that is placed may close a host to the next.
+            assert any(part.get("match") in CHANGING_MATCHES for part in request.parts), reason
+        elif words.startswith("room for all of its slots together"):
             assert len(request.part_of_each_slot()) > 1, reason
             is_closed_by_test = waiter.request.app or self._booked or self.core.farm.set_aside.hosts
             assert is_closed_by_test or not self.oracle.can_place(request), reason
@@ -241,14 +246,20 @@ class Watched(Pair):
             ), reason
 
 
-one_part = st.builds(Request, parts=st.lists(parts, min_size=1, max_size=1), user=users)
+one_part = st.builds(
+    Request, parts=st.lists(parts, min_size=1, max_size=1), user=users, key=st.none()
+)
+# A few requests are made again and again, so that waiters share buckets.
+repetitive = st.lists(one_part, min_size=2, max_size=4).flatmap(
+    lambda few: histories(st.sampled_from(few) | requests)
+)
 
 
 @settings(max_examples=200)
 @given(
     farm=farms,
     limited=limits,
-    events=histories(one_part | one_part | requests),
+    events=repetitive,
     options=st.lists(st.sampled_from(OPTIONS), min_size=1, max_size=3),
     is_booked=st.booleans(),
 )
