@@ -40,7 +40,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
     def apply(left: Any, right: Any) -> Any:
         if left is None or right is None:
             return None
-        if type(left) is str or type(right) is str:
+        if isinstance(left, str) or isinstance(right, str):
             left, right = +as_number(left), +as_number(right)  # The sign refuses other text.
         result = operation(left, right)
         # Integers would grow without bound, and their cost with them.
@@ -50,9 +50,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
 
 
 def _of_number(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: (
-        None if value is None else function(as_number(value) if type(value) is str else value)
-    )
+    return lambda value: None if value is None else function(as_number(value))
 
 
 def _extreme(choose: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,7 +58,7 @@ def _extreme(choose: Callable[..., Any]) -> Callable[..., Any]:
         if None in values:
             return None
         try:
-            if type(chosen := choose(values)) is not str:
+            if not isinstance(chosen := choose(values), str):
                 return chosen
         except TypeError:
             pass  # Text has met a number.
@@ -74,7 +72,7 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], boo
     """Text counts as a number only against something that is not text."""
     return lambda left, right: (
         compare(left, right)
-        if (type(left) is str) == (type(right) is str)
+        if isinstance(left, str) == isinstance(right, str)
         else compare(as_number(left), as_number(right))
     )
 
@@ -117,7 +115,7 @@ def _contains(part: Any, text: Any) -> bool:
 def _glob(text: Any, pattern: Any) -> bool:
     if text is None or pattern is None:
         return False
-    if type(text) is not str or type(pattern) is not str:
+    if not (isinstance(text, str) and isinstance(pattern, str)):
         raise TypeError("glob is for text")
     return fnmatchcase(text, pattern)
 

@@ -148,9 +148,6 @@ class FalseWord(str):
     def __bool__(self) -> bool:
         return False
 
-    # Otherwise an expression could repeat it until the chooser's memory is full.
-    __mul__ = __rmul__ = None  # type: ignore[assignment]
-
 
 def _any_value(value: object, what: str) -> object:
     if isinstance(value, str):

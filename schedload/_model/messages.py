@@ -236,7 +236,7 @@ class ConditionCount(TypedDict):
     condition: str
     removed: int
     # The same in plain words, such as "6 are reserved".
-    text: NotRequired[str]
+    text: str
 
 
 class FailedCondition(TypedDict):

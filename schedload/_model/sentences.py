@@ -49,3 +49,14 @@ def times_in(text: str) -> dict[str, list[Part]]:
     """For the frame or row that holds `text`: the key `parts`, if the text mentions a time."""
     parts = parts_of(text)
     return {} if all(isinstance(part, str) for part in parts) else {"parts": parts}
+
+
+class Advice(str):
+    """A text and then how to act on it with a flag. A page, which has no flags, shows `plain`."""
+
+    plain: str
+
+    def __new__(cls, text: str, with_a_flag: str = "", on_a_page: str = "") -> Advice:
+        advice = super().__new__(cls, text + with_a_flag)
+        advice.plain = text + on_a_page
+        return advice

@@ -29,9 +29,11 @@ def test_a_word_for_true_is_1(word):
     assert not holds_for("x != 1", word)
 
 
-def test_a_false_word_cannot_be_repeated_to_fill_the_choosers_memory():
-    assert not holds_for("x * 1000000000000000", "no")
-    assert not holds_for("1000000000000000 * x", "no")
+@pytest.mark.parametrize(
+    "match", ["x == 0", "x == False", "x < 1", "x * 9 == -x", "glob(x, 'o*')", "x != 'no'"]
+)
+def test_a_word_for_false_is_0_beside_a_number_and_text_beside_text(match):
+    assert holds_for(match, "off")
 
 
 def test_a_reservations_comment_and_a_label_may_be_such_a_word():
@@ -52,7 +54,7 @@ def test_no_keeps_a_host_out_of_matches_and_classes_wherever_it_comes_from(farm)
     for selection in ({"match": "sim"}, {"classes": "sim"}, {"match": lambda host: host.sim}):
         assert client.hostnames(**selection) == ["good"]
     assert [host.hostname for host in client.hosts() if host.classes_match("sim")] == ["good"]
-    assert "set" in client.hostnames(match='sim == "off"')
+    assert client.hostnames(match='sim == "off"') == ["set"]
     assert client.get_host("set").sim == farm.json("hosts", "--host", "set")[0]["sim"] == "off"
 
 

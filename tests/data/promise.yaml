@@ -38,7 +38,7 @@ groups:
   query: allow_reserved class csv host match mine pool
   picked: addresses cpu_sets gpus hostname hostnames key
   explanation:
-    conditions conditions.condition conditions.removed hostname hostnames hosts nearest notes
+    conditions conditions.condition conditions.removed conditions.text hostname hostnames hosts nearest notes
     (heading)
     outcome remaining runner_up runner_up.hostname runner_up.rating runner_up.terms text winner
     winner.hostname winner.rating winner.terms
@@ -283,7 +283,7 @@ json:
   rschedule hold: OBJECT $picked
   rschedule explain, Client.explain: OBJECT $explanation
   rschedule explain --match, Client.explain --match:
-    OBJECT conditions conditions.condition conditions.removed hostname hostnames hosts nearest
+    OBJECT conditions conditions.condition conditions.removed conditions.text hostname hostnames hosts nearest
     nearest.fails nearest.fails.actual nearest.fails.condition nearest.hostname notes outcome
     remaining runner_up text winner (heading)
   POST explain -> 200: OBJECT $explanation

@@ -3,9 +3,11 @@ import subprocess
 
 import pytest
 
+from tests.daemons import PATIENCE
 from tests.gpu_fields import A100, T4, gpu_fields
 from tests.jobs.lab import Lab
 from tests.secure import Secure
+from tests.web.site import ZONE, chromium
 
 HERE = socket.gethostname()
 SETTINGS = {"counters": {"vcs": 1}}
@@ -49,3 +51,19 @@ def idle_shop(cluster, tmp_path, monkeypatch):
 @pytest.fixture(params=["credentials", "none"])
 def shop(request, idle_shop):
     return idle_shop.start(credentials=request.param == "credentials")
+
+
+@pytest.fixture
+def page():
+    with chromium() as browser:
+        context = browser.new_context(timezone_id=ZONE, locale="en-GB", color_scheme="dark")
+        context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page = context.new_page()
+        page.set_default_timeout(1000 * PATIENCE)
+        page.errors, page.requested = [], set()
+        page.on("console", lambda said: said.type == "error" and page.errors.append(said.text))
+        page.on("pageerror", lambda error: page.errors.append(str(error)))
+        page.on("request", lambda request: page.requested.add(request.url.split("/")[2]))
+        yield page
+        assert page.errors == []
+        assert len(page.requested) == 1, "every asset is rweb's own"

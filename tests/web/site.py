@@ -13,6 +13,8 @@ import httpx
 from tests.accounts import as_account
 from tests.daemons import BIN, PATIENCE, free_port
 
+# The browser's.
+ZONE = "America/New_York"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 # It makes the requests on stdin over one connection, and prints each status and answer.

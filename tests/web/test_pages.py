@@ -13,13 +13,12 @@ from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, gated, started
 from tests.secure import Secure
 from tests.web.conftest import HERE
-from tests.web.site import Site, chromium, link_for
+from tests.web.site import ZONE, Site, link_for
 
 pytestmark = pytest.mark.slow(needs="chromium")
 
 MARKUP = '<img src=x onerror="console.error(1)">'
-ZONE = "America/New_York"
-PAGES = ("/", "/hosts/gpu1", "/gpus", "/jobs", "/where", "/reservations", "/usage")
+PAGES = ("/", "/hosts/gpu1", "/gpus", "/jobs", "/where", "/reservations", "/usage", "/lists/ps")
 
 
 def expect(subject):
@@ -28,22 +27,6 @@ def expect(subject):
 
     sync_api.expect.set_options(timeout=1000 * PATIENCE)
     return sync_api.expect(subject)
-
-
-@pytest.fixture
-def page():
-    with chromium() as browser:
-        context = browser.new_context(timezone_id=ZONE, locale="en-GB", color_scheme="dark")
-        context.grant_permissions(["clipboard-read", "clipboard-write"])
-        page = context.new_page()
-        page.set_default_timeout(1000 * PATIENCE)
-        page.errors, page.requested = [], set()
-        page.on("console", lambda said: said.type == "error" and page.errors.append(said.text))
-        page.on("pageerror", lambda error: page.errors.append(str(error)))
-        page.on("request", lambda request: page.requested.add(request.url.split("/")[2]))
-        yield page
-        assert page.errors == []
-        assert len(page.requested) == 1, "every asset is rweb's own"
 
 
 def card(page, title):
@@ -143,13 +126,13 @@ def check_where(page, shop):
     expect(page.get_by_role("status")).to_contain_text("Copied")
     assert shlex.split(page.evaluate("navigator.clipboard.readText()")) == [
         *("rschedule", "run", "--gpu-model", "A100", "--match", "osname != 'a; b'"),
-        *("--", "sh", "-c", "echo '$(x)' ;"),
+        *("--", "bash", "-c", "echo '$(x)' ;"),
     ]
 
 
 def check_jobs(page, shop, running, waiting):
     follow(page, "Jobs")
-    expect(card(page, "Waiting").locator("tbody tr")).to_contain_text(["counter vcs has 0 of 1"])
+    expect(card(page, "Waiting").locator("tbody tr")).to_contain_text(["waiting for a vcs licence"])
     expect(card(page, "Running")).to_contain_text(MARKUP)
     others = page.get_by_role("button", name=f"Cancel job {waiting}")
     expect(others).to_have_count(0 if shop.tokens["ci"] else 1)
@@ -189,6 +172,7 @@ def check_reservations(page, shop):
         page.get_by_role("button", name="Sign out").click()
         sign_in(page, shop, "admin")
     page.get_by_label("Host", exact=True).fill("gpu1")
+    page.get_by_label("Kind").select_option("drain")
     page.get_by_role("button", name="Drain", exact=True).click()
     expect(page.locator(".days .booking.drained")).to_be_visible()
     assert shop.client.get_host("gpu1").get("drained")
@@ -205,7 +189,7 @@ def check_usage(page):
     with page.expect_download() as download:
         card(page, "Who used it").get_by_role("link", name="CSV").click()
     rows = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
-    assert float({row["name"]: row for row in rows}["'=1+1"]["licence_held"]) > 1
+    assert float({row["name"]: row for row in rows}["'=1+1"]["licence_held (licence hours)"]) > 0
     page.get_by_role("link", name="=1+1").click()
     expect(page.get_by_role("img", name=re.compile("^Licences"))).to_be_visible()
 

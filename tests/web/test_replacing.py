@@ -5,13 +5,13 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from tests.web.site import Site
-from tests.web.test_pages import ZONE, expect, page  # noqa: F401
+from tests.web.site import ZONE, Site
+from tests.web.test_pages import expect
 
 pytestmark = pytest.mark.slow(needs="chromium")
 
 
-def test_the_form_asks_before_it_replaces_a_reservation(farm, page):  # noqa: F811
+def test_the_form_asks_before_it_replaces_a_reservation(farm, page):
     for name in "n1", "n2":
         farm.start_reporter(name, "reservable=1")
     client, dialog = farm.client(), page.get_by_role("dialog")

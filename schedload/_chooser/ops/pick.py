@@ -20,6 +20,7 @@ from schedload._core.role import STANDBY
 from schedload._core.work import collect
 from schedload._model.errors import NoHostError, NoMatchError, ProtocolError, recast
 from schedload._model.messages import Slot as SlotRecord
+from schedload._model.sentences import Advice
 from schedload._model.units import format_duration
 from schedload._wire import Message
 
@@ -207,4 +208,7 @@ async def with_reasons(
 async def explain(session: Session, given: Message, now: float) -> Message:
     service, request = session.service, await session.read_request(given, now)
     work = service.farm.explainer.explain(request, now, is_brief=given.get("brief", False))
-    return {"op": "ok", "explanation": await session.run_read_only(work)}
+    found = await session.run_read_only(work)
+    if given.get("plain"):
+        found["notes"] = [one.plain if isinstance(one, Advice) else one for one in found["notes"]]
+    return {"op": "ok", "explanation": found}

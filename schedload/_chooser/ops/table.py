@@ -99,7 +99,7 @@ _CHOICE = takes(
 OPERATIONS = {
     # Picking
     "pick": Op(pick.pick, REQUEST | FEEDBACK, open_if=plain_pick.is_plain),
-    "explain": Op(pick.explain, REQUEST | takes(brief=parse_switch), "anyone"),
+    "explain": Op(pick.explain, REQUEST | takes(brief=parse_switch, plain=parse_switch), "anyone"),
     "capacity": Op(listings.capacity, REQUEST, "anyone"),
 
     # Holds, and their owners

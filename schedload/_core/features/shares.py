@@ -17,7 +17,7 @@ from schedload._core.policy import Policy
 from schedload._core.request import Part
 from schedload._core.work import Pace, Work
 from schedload._model.keywords import EVERY_CPU
-from schedload._model.units import format_size
+from schedload._model.units import format_count, format_size
 
 HOLD_LIMIT = "hold_limit"
 LIMIT = "limit"
@@ -37,7 +37,7 @@ NOTHING = Amounts()
 
 
 def shown(kind: str, amount: float) -> str:
-    return format_size(amount) if kind == "mem" else f"{amount:g}"
+    return format_size(amount) if kind == "mem" else format_count(amount)
 
 
 def asked_for(parts: Iterable[Part]) -> Amounts:

@@ -17,6 +17,7 @@ from schedload._core.placement.rule import Rule
 from schedload._core.policy import Policy
 from schedload._core.request import ANY_DEVICE, DeviceNeeds, Needs, Query, Request
 from schedload._expr.expression import compile_expression
+from schedload._model.sentences import Advice
 from schedload._model.text import counted
 from schedload._model.units import format_size
 
@@ -184,8 +185,10 @@ def model_warning(request: Request, slots: list[Slot]) -> str | None:
             continue
         for host in dict.fromkeys(slot.host for slot in slots[:_MOST_CHECKED] if slot.gpus):
             if len({one.model for one in host.devices()}) > 1:
-                return (
+                return Advice(
                     f"{host.name} has GPUs of several models, and a match on gpu_model chooses only"
-                    " the host; to choose the device, use --gpu-model (gpu_model= in Python)"
+                    " the host; to choose the device, ",
+                    "use --gpu-model (gpu_model= in Python)",
+                    "give its model",
                 )
     return None

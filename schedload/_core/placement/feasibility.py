@@ -10,6 +10,7 @@ from schedload._core.request import Request
 from schedload._core.work import Work
 from schedload._expr.expression import compile_expression
 from schedload._model.text import counted
+from schedload._model.units import format_count
 
 
 def _missing_from_rating(part: PartRules) -> str | None:
@@ -29,7 +30,7 @@ def _reason(shortfall: Shortfall, parts: list[PartRules]) -> str:
     part = parts[shortfall.part]
     slots = counted(part.part.slots, "different host" if part.part.distinct else "slot")
     where = "".join(" " + grouping.words for grouping in part.groupings)
-    return f"this needs {slots}{where}, and the farm has only {shortfall.room:g}"
+    return f"this needs {slots}{where}, and the farm has only {format_count(shortfall.room)}"
 
 
 def why_never(placer: Placer, request: Request, now: float) -> Work[str | None]:

@@ -15,6 +15,7 @@ from schedload._core.placement.attempt import Attempt
 from schedload._core.placement.rule import Quota, Test
 from schedload._core.request import Gate, Needs, Query
 from schedload._core.work import Work
+from schedload._model.units import format_count
 
 
 class _Totals(Follower):
@@ -99,7 +100,9 @@ class Gates:
                 "max_jobs",
                 "room under max_jobs",
                 totals.jobs_left(gate),
-                lambda: f"jobs_running is {gate.jobs_running:g} and max_jobs allows {max_jobs:g}",
+                lambda: (
+                    f"jobs_running is {format_count(gate.jobs_running)} and max_jobs allows {format_count(max_jobs)}"
+                ),
                 watch=watch,
             )
         ]
@@ -111,7 +114,9 @@ class Gates:
                     "keep_idle_cpus",
                     "more idle CPUs",
                     math.inf if totals.keeps_idle(gate) else 0,
-                    lambda: f"{free} CPUs are free and keep_idle_cpus keeps {keep_idle:g}",
+                    lambda: (
+                        f"{free} CPUs are free and keep_idle_cpus keeps {format_count(keep_idle)}"
+                    ),
                     watch=watch,
                 )
             )

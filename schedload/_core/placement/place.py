@@ -28,6 +28,7 @@ from schedload._core.placement.rule import (
 from schedload._core.policy import Policy
 from schedload._core.request import Part, Query, Request
 from schedload._core.work import STEP, Work
+from schedload._model.units import format_count
 
 ROOM = "room"
 
@@ -62,7 +63,7 @@ def _refusal_for(shortfall: Shortfall, parts: Sequence[PartRules]) -> Refusal:
     else:
         parts = [parts[shortfall.part]]
         slots = parts[0].part.slots
-        reason = f"there is room for {shortfall.room:g} of the {slots} slots"
+        reason = f"there is room for {format_count(shortfall.room)} of the {slots} slots"
         reason += _on_hosts(parts[0].groupings, is_distinct=parts[0].part.distinct)
         if slots == 1 and not attempt.given_back:
             query = parts[0].compiled.query

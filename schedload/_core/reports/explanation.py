@@ -22,6 +22,8 @@ from schedload._core.work import Work
 from schedload._expr.expression import Expression, compile_expression
 from schedload._model.errors import NoMatchError, suggestion
 from schedload._model.messages import Explanation, RatedHost
+from schedload._model.places import in_line
+from schedload._model.sentences import Advice
 
 _MOST_NAMED = 3
 _MOST_MISSPELT = 10
@@ -57,7 +59,7 @@ class Explainer:
             whose = "it" if request.caller.user == user else f"this waiter of {request.caller.user}"
             place = self._farm.queue.place_of(waiter)
             if reason := (yield from self._reasons.of(waiter, now, has_time=True)):
-                explanation["notes"] += [f"{whose} is number {place} in line, {reason}"]
+                explanation["notes"] += [f"{whose} is {in_line(place, reason)}"]
             explanation["notes"] += self.waiter_notes(waiter)
         elif key and not is_held:
             explanation["notes"] += [f"no waiter has the key {key}, so this is about a new request"]
@@ -128,7 +130,13 @@ class Explainer:
         for host, failed in () if request.terms else misses.items():
             is_only_reserved = [rule.code for rule in failed] == [NOT_RESERVED]
             if is_only_reserved and host.fields.get("reserved_by") == request.caller.user:
-                return [f"you have reserved {host.name}; to use it, add --mine"]
+                return [
+                    Advice(
+                        f"you have reserved {host.name}; to use it, ",
+                        "add --mine",
+                        "ask for only the hosts that you have reserved",
+                    )
+                ]
         return []
 
     def _rated(self, part: PartRules, host: HostState) -> RatedHost:

@@ -59,7 +59,7 @@ async def view(look: Look) -> dict[str, Any]:
     # Limits and reservations make the answers differ by user.
     try:
         answer = await look.fetch_as_caller(
-            ("explain", *typed), lambda api: api.consider("explain", request)
+            ("explain", *typed), lambda api: api.consider("explain", request, plain=True)
         )
         explanation, fits = answer["explanation"], 0
         if explanation["outcome"] == "chosen":
