@@ -1,6 +1,6 @@
 """Run the benchmarks: python -m benchmarks [NAME ...]. Plots are written to build/.
 
-bookings, queues, shapes and stalls also take some of their cases alone: NAME:CASE[,CASE ...].
+bookings, listings, queues, shapes and stalls also take some of their cases alone: NAME:CASE[,CASE ...].
 """
 
 import shutil
@@ -21,6 +21,7 @@ from benchmarks import (
     history,
     jobs,
     licences,
+    listings,
     live_view,
     picks,
     placement,
@@ -55,6 +56,7 @@ BENCHMARKS = {
     "batch": jobs.batch_utilisation,
     "throughput": throughput.measure,
     "history": history.measure,
+    "listings": listings.measure,
     "slurm": jobs.against_slurm,
     "failover": partial(failover.measure, with_etcd=bool(shutil.which("etcd"))),
     "placement": placement.compare_policies,

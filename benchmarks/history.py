@@ -37,6 +37,7 @@ def _fill(rig, count):
     os.sync()
     rig.chooser.start()
     eventually(lambda: rig.client.status()["chooser"]["hosts"] == rig.hosts, 120)
+    rig.client.history(search="none")  # It waits for the index.
     assert len(rig.client.history(since="1h")) == IN_THE_LAST_HOUR
     return path.stat().st_size
 
@@ -64,7 +65,9 @@ def _listing(rig):
 def _longest_call(rig, **query):
     def list_and_discard():
         with closing(rig.wire()) as wire:
-            assert wire.ask({"op": "history", **query})["op"] == "ok"
+            more = {}
+            while more is not None:
+                more = wire.ask({"op": "history", **query, **more})["more"]
 
     with closing(Bystander(rig.cluster.dhost)) as bystander:
         tries = [bystander.during(list_and_discard) for _ in range(3)]

@@ -50,6 +50,7 @@ def test_a_jobs_page_and_what_may_be_cancelled(idle_shop, page):
     site = Site(shop.cluster)
     running = shop.submit("ci", *SEAT, "--class=sim", "--", *gated("job"), MARKUP, "W" * 500)
     started("job")
+    shop.run("set_const", "gpus=2", env=shop.env("admin"))
     waiting = shop.submit("qa", *SEAT, "--gpus=2", "--", "true")
     Path("jobs").write_text("true\n" * 1234)
     batch = shop.run("batch", "jobs", "--detach", *SEAT, env=shop.env("ci")).stdout.strip()

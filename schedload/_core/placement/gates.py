@@ -101,7 +101,8 @@ class Gates:
                 "room under max_jobs",
                 totals.jobs_left(gate),
                 lambda: (
-                    f"jobs_running is {format_count(gate.jobs_running)} and max_jobs allows {format_count(max_jobs)}"
+                    f"jobs_running is {format_count(gate.jobs_running)}"
+                    f" and max_jobs allows {format_count(max_jobs)}"
                 ),
                 watch=watch,
             )
@@ -115,7 +116,7 @@ class Gates:
                     "more idle CPUs",
                     math.inf if totals.keeps_idle(gate) else 0,
                     lambda: (
-                        f"{free} CPUs are free and keep_idle_cpus keeps {format_count(keep_idle)}"
+                        f"{free:,} CPUs are free and keep_idle_cpus keeps {format_count(keep_idle)}"
                     ),
                     watch=watch,
                 )

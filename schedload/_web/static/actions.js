@@ -2,7 +2,7 @@
 
 import { h, render } from "./dom.js";
 import { isLost, request } from "./server.js";
-import { poll, redraw, state } from "./state.js";
+import { isStale, poll, redraw, state } from "./state.js";
 
 const dialog = document.querySelector("dialog");
 
@@ -14,11 +14,12 @@ export function forgetNotice() {
   redraw();
 }
 
-// Good news goes by itself. A notice that is about a lost connection goes when that is back.
-export function notify(text, isError = false, { stays = isError, isAboutConnection = false } = {}) {
+// Unless it `stays`, it goes by itself once it has been up for a while on a live page.
+export function notify(text, isError = false, { stays = isError } = {}) {
   clearTimeout(noticeTimer);
-  if (!stays) noticeTimer = setTimeout(forgetNotice, NOTICE_MS);
-  state.notice = { text, isError, isAboutConnection };
+  const expire = () => (isStale() ? (noticeTimer = setTimeout(expire, NOTICE_MS)) : forgetNotice());
+  if (!stays) noticeTimer = setTimeout(expire, NOTICE_MS);
+  state.notice = { text, isError };
   redraw();
 }
 
@@ -61,7 +62,7 @@ export function confirmButton({ label, what, detail, method, path, done }) {
   async function proceed() {
     notify("Working…", false, { stays: true });
     const error = await change(method, path, undefined, done);
-    if (error) notify(error.message, true, { isAboutConnection: isLost(error) });
+    if (error) notify(error.message, true, { stays: !isLost(error) });
   }
   const onclick = () => ask({ label, what, detail }, proceed);
   return h("button.small", { onclick, "aria-label": `${label} ${what}` }, label);

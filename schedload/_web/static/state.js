@@ -39,12 +39,10 @@ export async function poll() {
   const [number, began] = [++latestPoll, Date.now()];
   const { answer, error } = await request("GET", url(page.live, page.query?.(state) ?? params));
   if (number !== latestPoll) return;
-  const wasLost = isLost(state.error);
   state.error = error ?? null;
   if (answer) {
     const { viewer, age, warnings, data } = answer;
-    const isOver = state.notice?.isAboutConnection && wasLost;
-    if (isOver || (state.viewer && viewer.user !== state.viewer.user)) state.notice = null;
+    if (state.viewer && viewer.user !== state.viewer.user) state.notice = null;
     Object.assign(state, { viewer, age, warnings, answeredAt: Date.now() });
     state.data = page.merge ? page.merge(state.data, data) : data;
   } else if (!isLost(error)) {
