@@ -1,6 +1,7 @@
 """Run the benchmarks: python -m benchmarks [NAME ...]. Plots are written to build/.
 
-bookings, listings, queues, shapes and stalls also take some of their cases alone: NAME:CASE[,CASE ...].
+bookings, listings, queues, shapes and stalls also take some of their cases alone:
+NAME:CASE[,CASE ...].
 """
 
 import shutil

@@ -72,14 +72,16 @@ def shown(row: Any, sees: Sees) -> Any:
 
 
 def _with_nested_shown(row: Message, sees: Sees) -> Message:
-    row = dict(row)
-    for key in NESTED.intersection(row):
-        if type(inner := row[key]) is list:
-            row[key] = [shown(one, sees) for one in inner]
-        elif inner and isinstance(inner, bytes):
-            row[key] = (inner if type(inner) is PackedRows else PackedRows(inner)).shown(sees)
+    for key in NESTED:
+        if not (inner := row.get(key)):
+            continue
+        if type(inner) is list:
+            inner = [shown(one, sees) for one in inner]
+        elif isinstance(inner, bytes):
+            inner = (inner if type(inner) is PackedRows else PackedRows(inner)).shown(sees)
         else:
-            row[key] = shown(inner, sees)
+            inner = shown(inner, sees)
+        row = {**row, key: inner}
     return row
 
 
@@ -91,9 +93,13 @@ class PackedRows(bytes):
             users, for_others = self._users_and_copy
             if not any(map(sees, users)):
                 return for_others
-        elif not may_have_env(self.decode("latin-1")):
+        elif not self._may_have_env:
             return self
         return bytes(msgpack.packb([shown(row, sees) for row in msgpack.unpackb(self)]))
+
+    @cached_property
+    def _may_have_env(self) -> bool:
+        return may_have_env(self.decode("latin-1"))
 
     @cached_property
     def _users_and_copy(self) -> tuple[tuple[str, ...], bytes]:

@@ -145,6 +145,12 @@ class ChooserApi(Listings):
         """How many such jobs fit now. Each takes one CPU unless `cpus` says otherwise."""
         return (await self.consider("capacity", requests.public(request)))["capacity"]["jobs"]
 
+    async def capacities(self, request: Mapping[str, Any], sizes: list[Keywords]) -> list[int]:
+        """How many jobs of each of these growing sizes fit, up to the first that fits nowhere."""
+        part, options = requests.split(request)
+        frame = self._request_frame("capacity", [part | size for size in sizes], options)
+        return (await self.choosers.call(frame | {"growing": True}))["jobs"]
+
     async def consider(self, op: str, request: Mapping[str, Any], **details: Any) -> Any:
         """The whole answer of `explain` or `capacity`, which place no hold."""
         return await self._send_request(self._one_part_frame(op, request) | details)

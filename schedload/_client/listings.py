@@ -14,24 +14,12 @@ from schedload._client import requests
 from schedload._client.failover import Choosers
 from schedload._client.host import Host
 from schedload._model import keywords
-from schedload._model.errors import UsageError
 from schedload._model.fields import Fields
 from schedload._model.sentences import Sentence
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import SelectionKeywords
     from schedload._model import messages
-
-
-_BUSY_PCTCPU = 3
-
-
-def check_order(sort: str | None) -> str | None:
-    """Of `top`."""
-    order = sort and sort.removeprefix("-")
-    if order not in (None, "mem", "cpu"):
-        raise UsageError(f"top sorts by mem or cpu, not {sort}")
-    return order
 
 
 def _by_hostname(rows: list[Any]) -> list[Any]:
@@ -132,21 +120,6 @@ class Listings:
     ) -> list[messages.ProcessRow]:
         """With `limit`, only that many of the busiest."""
         return await self.rows("processes", selection, limit=limit)
-
-    async def loads(self, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
-        """Processes that are busy, or have a comment or a fixed load, by host."""
-        rows = (await self.listing("processes", selection))["rows"]
-        return sorted(rows, key=lambda row: (row["hostname"].lower(), -row["pctcpu"], row["pid"]))
-
-    async def top(
-        self, *, sort: str | None = None, **selection: Unpack[SelectionKeywords]
-    ) -> list[dict[str, Any]]:
-        """Busy processes, by host or by `cpu`. Sorting by `mem` adds the largest idle ones."""
-        if (order := check_order(sort)) == "mem":
-            rows = await self.rows("processes", selection, large=True)
-            return sorted(rows, key=lambda row: -row["mem"])
-        rows = [row for row in await self.loads(**selection) if row["pctcpu"] >= _BUSY_PCTCPU]
-        return sorted(rows, key=lambda row: -row["pctcpu"]) if order else rows
 
     async def hostnames(self, **selection: Unpack[SelectionKeywords]) -> list[str]:
         """The names of the hosts that `hosts` lists."""

@@ -16,7 +16,7 @@ from schedload._views.listing import Listing
 from schedload._views.table import LISTINGS
 
 if TYPE_CHECKING:
-    from schedload._client import history, usage
+    from schedload._client import history, processes, usage
     from schedload._client.keyword_types import (
         Argv,
         Duration,
@@ -77,8 +77,8 @@ class Calls:
         jobs = api_call(ChooserApi.jobs)
         capacity = api_call(ChooserApi.capacity)
         classes = api_call(ChooserApi.classes)
-        top = api_call(ChooserApi.top)
-        loads = api_call(ChooserApi.loads)
+        top = api_call(processes.top)
+        loads = api_call(processes.loads)
         gpus = api_call(ChooserApi.gpus)
         reservations = api_call(ChooserApi.reservations)
         status = api_call(ChooserApi.status)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Coroutine, Hashable, Iterator
-from contextlib import closing
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
@@ -169,5 +168,5 @@ class Feed:
         listing = LISTINGS[name]
         given = selection | {"limit": MOST_ROWS}
         values = {key: given[key] for key in listing.keywords if key in given}
-        with closing(Printout(listing, self._api, values, "text", 0)) as printout:
-            return name, "\n".join((await printout.next()).split("\n")[: 2 * MOST_ROWS])
+        text = await Printout(listing, self._api, values, "text").whole()
+        return name, "\n".join(text.split("\n")[: 2 * MOST_ROWS])

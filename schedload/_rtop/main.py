@@ -6,7 +6,6 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import closing
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
@@ -45,8 +44,7 @@ def _print_once(api: ChooserApi, selection: Selection) -> None:
     width = os.get_terminal_size().columns if sys.stdout.isatty() else None
     for name, more in ("hosts", {"all": True}), ("top", {}):
         values = selection.keywords() | more
-        with closing(Printout(LISTINGS[name], api, values, "text", width)) as printout:
-            sys.stdout.write(block(printout.next()))
+        sys.stdout.write(block(Printout(LISTINGS[name], api, values, "text", width).whole()))
 
 
 def _run(flags: argparse.Namespace) -> int | None:

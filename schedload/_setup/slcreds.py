@@ -35,7 +35,7 @@ from schedload._model.text import counted, parse_name, printable
 from schedload._setup.slcreds_farm import ask_farm, left_by, logins
 from schedload._system import program
 from schedload._system.files import PRIVATE, PUBLIC, ids_of, names_a_folder, replace_file
-from schedload._views.columns import Column, Layout
+from schedload._views.columns import Layout, named
 
 PROGRAM = "slcreds"
 _VOUCH_ONLY = {"vouch_only": True}
@@ -277,9 +277,9 @@ def _list(flags: argparse.Namespace) -> None:
     for row in rows:
         row["shared"] = "yes" if row["shared"] else None
         row["expires"] = row["expires"] and _date(row["expires"])
-    headings = [name.upper() for name in (*columns, "user", "expires")]
-    cells = [dict(zip(headings, row.values(), strict=True)) for row in rows]
-    print(*Layout().lines([Column(one, one) for one in headings], cells), sep="\n")
+    layout = Layout(named(*columns, "user", "expires"))
+    layout.add(rows)
+    print(*layout.take(), sep="\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from schedload._model.sentences import LAST_DATE
@@ -12,6 +13,17 @@ from schedload._model.text import printable
 from schedload._model.units import format_duration, format_size
 
 Row = Mapping[str, Any]
+
+_CHUNK = 250
+
+
+def in_chunks(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+    """Going through a long table column by column is much quicker while its rows are in cache."""
+    return (rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK))
+
+
+def values_of(key: str, rows: Sequence[Any]) -> list[Any]:
+    return list(map(dict.get, rows, repeat(key)))
 
 
 def cell(value: object) -> str:
@@ -52,6 +64,10 @@ class Column(NamedTuple):
     def value(self, row: Row) -> Any:
         return row.get(self.source) if isinstance(self.source, str) else self.source(row)
 
+    def values(self, rows: Sequence[Row]) -> list[Any]:
+        source = self.source
+        return values_of(source, rows) if isinstance(source, str) else list(map(source, rows))
+
     def text(self, row: Row) -> str:
         value = self.value(row)
         return "" if value is None else self.unit.show(value)
@@ -80,19 +96,40 @@ class Table(NamedTuple):
     unshown: Sequence[Column] = ()
 
 
+def _cells(column: Column, rows: Sequence[Row]) -> list[str]:
+    """An empty cell is a dash, so that columns can be told apart by white space."""
+    values, show = column.values(rows), column.unit.show
+    kinds = set(map(type, values))
+    if kinds == {str} and show is cell and "".join(values).isprintable():
+        return values if all(values) else [text or "-" for text in values]
+    if not kinds.isdisjoint((list, dict)):
+        values = [str(value) if value else None for value in values]
+    # Many rows have the same value, so each is written once.
+    texts = {value: (value is not None and show(value)) or "-" for value in set(values)}
+    return list(map(texts.__getitem__, values))
+
+
 class Layout:
-    """Writes one table, perhaps in several pages. A later page can only widen its columns."""
+    """Writes one table. Rows that are added after some were taken can only widen its columns."""
 
-    def __init__(self) -> None:
-        self._widths: list[int] = []
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._columns = columns
+        self._widths = [len(column.heading) for column in columns]
+        self._lines = [tuple(column.heading for column in columns)]
 
-    def lines(self, columns: Sequence[Column], rows: Sequence[Row]) -> list[str]:
-        """An empty cell is a dash, so that columns can be told apart by white space."""
-        is_first, padded = not self._widths, []
-        self._widths = self._widths or [0] * len(columns)
-        for at, column in enumerate(columns):
-            cells = [column.heading] * is_first + [column.text(row) or "-" for row in rows]
-            width = self._widths[at] = max([self._widths[at], *map(len, cells)])
-            pad = str.rjust if column.unit.is_number else str.ljust
-            padded.append([pad(text, width) for text in cells])
-        return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def add(self, rows: Sequence[Row]) -> None:
+        for chunk in in_chunks(rows):
+            cells = [_cells(column, chunk) for column in self._columns]
+            self._widths = list(map(max, self._widths, (max(map(len, its)) for its in cells)))
+            self._lines += zip(*cells, strict=True)
+
+    def take(self) -> list[str]:
+        form = "  ".join(
+            f"%{'' if column.unit.is_number else '-'}{width}s"
+            for column, width in zip(self._columns, self._widths, strict=True)
+        )
+        lines, self._lines = self._lines, []
+        return [(form % line).rstrip() for line in lines]

@@ -81,10 +81,8 @@ async def fetch_capacity(api: ChooserApi, *, verbose: bool = False, **request: A
         [{"cpus": 2**power, "mem": 0} for power in range(9)],
         [{"cpus": 1, "mem": 2**power * GB} for power in range(11)],
     ):
-        for size in sizes:
-            rows.append(size | {"jobs": await api.capacity(**request | size)})
-            if not rows[-1]["jobs"]:
-                break
+        counts = await api.capacities(request, sizes)
+        rows += [size | {"jobs": jobs} for size, jobs in zip(sizes, counts, strict=False)]
     return rows
 
 

@@ -126,7 +126,8 @@ def arrange_hosts(table: Table, rows: list[Fields], values: Values) -> Table:
 
 
 def arrange_names(table: Table, names: list[str], values: Values) -> Table:
-    return table._replace(rows=[{"hostname": name} for name in names], alone=" ".join(names))
+    rows = [{"hostname": name} for name in names]
+    return table._replace(rows=rows, alone=" ".join(names))
 
 
 def arrange_classes(table: Table, rows: list[Row], values: Values) -> Table:

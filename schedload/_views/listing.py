@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Literal, NamedTuple, Protocol
 
 from schedload._client.api import ChooserApi
@@ -14,6 +15,8 @@ from schedload._views.columns import Column, Layout, Table
 Values = dict[str, Any]
 Fetch = Callable[..., Coroutine[Any, Any, Any]]
 
+# Text is held back until this many rows have set the widths of its columns.
+_ALIGNED_ROWS = 5000
 _ABOUT_MINE = (
     '--mine means the hosts that you have reserved; for your own jobs: rschedule ps --user "$USER"'
 )
@@ -87,7 +90,7 @@ class Printout:
         self._values = {**values, **listing.for_columns} if form == "text" else values
         self._form, self._width = form, width
         self._pages = listing.pages(api, values) if listing.pages else None
-        self._layout, self._is_first = Layout(), True
+        self._is_first = True
         self.is_done = False
         # For stderr, once it is done.
         self.note = ""
@@ -110,10 +113,17 @@ class Printout:
         self._is_first = False
         return text
 
+    async def whole(self) -> str:
+        with closing(self):
+            pieces = [await self.next()]
+            while not self.is_done:
+                pieces.append(await self.next())
+        return "".join(pieces)
+
     def _as_json(self, answer: Any) -> str:
         import json
 
-        text = json.dumps(answer)
+        text = json.dumps(answer, check_circular=False)
         if not self._is_first:  # It goes on with the array that the first page began.
             text = (", " if answer else "") + text[1:]
         return text + "\n" if self.is_done else text[:-1]
@@ -128,7 +138,12 @@ class Printout:
     def _as_text(self, table: Table) -> str:
         if table.alone is not None:
             return table.alone + "\n"
-        limit = (self._width or None) if table.cuts else None
-        lines = [line[:limit] for line in self._layout.lines(table.columns, table.rows)]
+        if self._is_first:
+            self._layout = Layout(table.columns)
+        self._layout.add(table.rows)
+        if not self.is_done and len(self._layout) < _ALIGNED_ROWS:
+            return ""
+        lines, limit = self._layout.take(), self._width if table.cuts else None
+        lines = [line[:limit] for line in lines] if limit else lines
         lines = [*map(printable, table.above), *lines, *map(printable, table.below)]
-        return "".join(line + "\n" for line in lines)
+        return "\n".join([*lines, ""])

@@ -4,9 +4,10 @@ the route and its OpenAPI, and its rows in rtop and on the pages.
 
 from __future__ import annotations
 
-from schedload._client import history, usage
+from functools import partial
+
+from schedload._client import history, processes, usage
 from schedload._client.api import ChooserApi
-from schedload._client.listings import check_order
 from schedload._client.times import parse_past
 from schedload._model import keywords
 from schedload._model.options import Option
@@ -96,11 +97,11 @@ _TABLE = (
     Listing(
         "top", "show busy processes", "--host sim7 --sort mem",
         SELECTION | {"sort": Option("mem|cpu", parse_name, "order by this; mem has idle ones too")},
-        hosts.TOP, "ProcessRow", ChooserApi.top,
-        check=lambda values: check_order(values.get("sort"))),
+        hosts.TOP, "ProcessRow", processes.top, check=processes.check_order,
+        pages=partial(processes.ProcessPages, only_busy=True)),
     Listing(
         "loads", "show busy processes with their comments and fixed loads", "--kill TERM",
-        SELECTION, hosts.LOADS, "ProcessRow", ChooserApi.loads),
+        SELECTION, hosts.LOADS, "ProcessRow", processes.loads, pages=processes.ProcessPages),
     Listing(
         "holds", "show holds and waiters", "", SELECTION, jobs.HOLDS, "HoldRow"),
     Listing(

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import random
 import re
 
 import pytest
@@ -76,3 +77,13 @@ def test_csv_is_refused_beside_json_and_for_a_pick(cluster):
 def test_no_part_of_a_cell_is_a_formula_where_a_semicolon_separates_cells():
     text = as_csv([{"command": 'cd a; make;=1+1; "@x";', "use": {"b;-2": 1}}], ["command"])
     assert text.splitlines()[1] == '"cd a; make;\'=1+1;\' ""@x"";",b;\'-2=1'
+
+
+def test_any_rows_are_read_back_as_they_were():
+    chance = random.Random(1)
+    values = [None, "", "a b", "a,b", 'a"b', "a;b", "%s", 0, 1.5, True]
+    for _ in range(300):
+        keys, some = "xyz"[: chance.randint(1, 3)], chance.sample(values, 3)
+        rows = [{key: chance.choice(some) for key in keys} for _ in range(chance.randrange(4))]
+        wanted = [["" if value is None else str(value) for value in row.values()] for row in rows]
+        assert list(csv.reader(io.StringIO(as_csv(rows, list(keys))))) == [list(keys), *wanted]

@@ -1,8 +1,11 @@
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from schedload._core.holds.cpu_binding import choose_cpus
+from schedload._core.placement.capacity import capacities
 from schedload._model.errors import NoMatchError, UsageError
 from schedload._model.units import GB
 from tests.core.driver import Driver
@@ -116,3 +119,18 @@ def test_capacity_is_what_placement_then_grants(described, earlier, asked, quant
     while core.pick(allow_none=True, rating=rating, **asked):
         granted += 1
     assert granted == promised
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_growing_sizes_are_counted_as_each_would_be_alone(seed):
+    chance, core = random.Random(seed), Driver(user_limit={"cpus": 40})
+    for number in range(12):
+        limit = {"load_limit": chance.randrange(9)} if number % 4 == 0 else {}
+        core.add(
+            f"h{number}", chance.choice([2, 8, 16]), mem_total=chance.randrange(1, 99), **limit
+        )
+        core.report(f"h{number}", report_load=chance.randrange(5))
+    for sizes in [{"cpus": 2**n} for n in range(6)], [{"cpus": 1, "mem": 2**n} for n in range(8)]:
+        alone = [core.capacity(**size) for size in sizes]
+        found = core.run(capacities(core.farm.placer, core.request(*sizes), core.now))
+        assert found == alone[: alone.index(0) + 1]

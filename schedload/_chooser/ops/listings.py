@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from operator import itemgetter
+from typing import Any
 
 import trio
 
@@ -17,6 +18,7 @@ from schedload._core.farm import Farm
 from schedload._core.features.track_records.rows import app_rows, health_rows
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
+from schedload._core.placement.capacity import capacities
 from schedload._core.placement.match import host_classes
 from schedload._core.queue.buckets import Waiter
 from schedload._core.reports.listings import hold_row, waiting_row
@@ -122,9 +124,30 @@ def _processes_on(service: Service, host: HostState, *, with_large: bool) -> lis
     return [about_host | row for row in rows]
 
 
-def _process_rows(service: Service, selection: Selection, *, with_large: bool) -> Stream[Fields]:
+def _packed_on(service: Service, host: HostState, *, with_large: bool) -> Stream[Fields]:
+    """A real host's processes go out as they are kept, which costs almost nothing."""
+    lists: list[object] = []
+    if not host.real:
+        lists = [_processes_on(service, host, with_large=with_large)]
+    elif reporter := service.reporters.get(host.key):
+        lists = [reporter.packed_processes, with_large and reporter.packed_large]
+    for its in lists:
+        yield (
+            {"hostname": host.name, "address": host.fields.get("address"), "processes": its}
+            if its
+            else None
+        )
+
+
+def _process_rows(
+    service: Service,
+    selection: Selection,
+    rows_on: Callable[..., Iterable[Any]],
+    *,
+    with_large: bool,
+) -> Stream[Fields]:
     for host in service.farm.listings.selected(selection):
-        yield from _processes_on(service, host, with_large=with_large) if host else ()
+        yield from rows_on(service, host, with_large=with_large) if host else ()
         yield None
 
 
@@ -141,8 +164,10 @@ def _busiest(rows: Stream[Fields], limit: int) -> Stream[Fields]:
 async def processes(session: Session, given: Message, now: float) -> None:
     """`limit` keeps the busiest. `large` adds the idle ones that use most memory."""
     selection = await session.read_selection(given)
-    rows = _process_rows(session.service, selection, with_large=given.get("large", False))
-    await session.send_rows(_busiest(rows, given["limit"]) if "limit" in given else rows)
+    has_limit = "limit" in given
+    rows_on = _packed_on if given.get("by_host") and not has_limit else _processes_on
+    rows = _process_rows(session.service, selection, rows_on, with_large=given.get("large", False))
+    await session.send_rows(_busiest(rows, given["limit"]) if has_limit else rows)
 
 
 def _holds_on(farm: Farm, selection: Selection) -> Work[list[Hold]]:
@@ -174,6 +199,9 @@ async def holds(session: Session, given: Message, now: float) -> Message:
 
 async def capacity(session: Session, given: Message, now: float) -> Message:
     service, request = session.service, await session.read_request(given, now, allow_none=True)
+    if given.get("growing"):
+        work = capacities(service.farm.placer, request, now)
+        return {"op": "ok", "jobs": await session.run_read_only(work)}
     found = await session.run_read_only(service.farm.listings.capacity(request, now))
     return {"op": "ok", "capacity": found}
 

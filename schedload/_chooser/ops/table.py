@@ -100,7 +100,7 @@ OPERATIONS = {
     # Picking
     "pick": Op(pick.pick, REQUEST | FEEDBACK, open_if=plain_pick.is_plain),
     "explain": Op(pick.explain, REQUEST | takes(brief=parse_switch, plain=parse_switch), "anyone"),
-    "capacity": Op(listings.capacity, REQUEST, "anyone"),
+    "capacity": Op(listings.capacity, REQUEST | takes(growing=parse_switch), "anyone"),
 
     # Holds, and their owners
     "hold_release": Op(holds.hold_release, HOLD_RELEASE),
@@ -170,7 +170,8 @@ OPERATIONS = {
         all=parse_switch, if_known=parse_switch, room=parse_switch, epoch=parse_text,
         since=parse_count), "anyone"),
     "slots": Op(listings.slots, SELECTION, "anyone"),
-    "processes": Op(listings.processes, _LIMITED | takes(large=parse_switch), "anyone"),
+    "processes": Op(listings.processes, _LIMITED | takes(
+        large=parse_switch, by_host=parse_switch), "anyone"),
     "holds": Op(listings.holds, _LIMITED | takes(reasons=parse_switch), "anyone"),
     "gpus": Op(listings.gpus, _LIMITED, "anyone"),
     "counters": Op(listings.counters, role="anyone"),

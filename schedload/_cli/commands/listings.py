@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shlex
 import sys
@@ -28,6 +29,7 @@ _SLOT_FORMATS = {
 
 
 async def listing(call: Call) -> None:
+    gc.set_threshold(200_000)  # Rows form no cycles, so looking through them frees nothing.
     one, get = LISTINGS[call.name], call.values.get
     values = call.selection(one.keywords) | ({"id": call.argument} if one.takes_id else {})
     form: Any = "json" if get("json") else "csv" if get("csv") else "text"
@@ -77,7 +79,8 @@ async def loads(call: Call) -> None:
     if "kill" not in call.values:
         return await listing(call)
     lines = (
-        _kill_line(row, call.values["kill"]) for row in await call.api.loads(**call.selection())
+        _kill_line(row, call.values["kill"])
+        for row in await LISTINGS["loads"].get(call.api, **call.selection())
     )
     _print_lines(call, "line", list(filter(None, lines)))
 

@@ -41,7 +41,34 @@ def rooms_for(placer: Placer, part: PartRules) -> Work[Rooms]:
     return rooms
 
 
-def capacity(placer: Placer, request: Request, now: float) -> Work[Capacity]:
+def _rooms_among(part: PartRules, smaller: Rooms) -> Work[Rooms]:
+    """The same, given the hosts with room for a slot that differs only in being smaller."""
+    rooms: Rooms = {}
+    room_on = part.room if part.live else part.compiled.slots_on
+    for host in smaller:
+        if room := room_on(host):
+            rooms[host] = room
+        if part.attempt.pace.is_due(part.cost):
+            yield
+    return rooms
+
+
+def capacities(placer: Placer, request: Request, now: float) -> Work[list[int]]:
+    """For each part alone, until one fits nowhere. Each must be a larger size of the one before."""
+    found: list[int] = []
+    rooms = None
+    for part in request.parts:
+        alone = Request((part,), request.caller, request.account, request.options, now)
+        jobs, _, _, rooms = yield from capacity(placer, alone, now, rooms)
+        found.append(jobs)
+        if not jobs:
+            break
+    return found
+
+
+def capacity(
+    placer: Placer, request: Request, now: float, smaller: Rooms | None = None
+) -> Work[Capacity]:
     if len(request.parts) != 1:
         raise UsageError("capacity is for one kind of slot")
     if not request.parts[0].query.needs.load:
@@ -49,7 +76,7 @@ def capacity(placer: Placer, request: Request, now: float) -> Work[Capacity]:
     attempt = placer.attempt(request, now)
     quotas = placer.quotas(attempt)
     part = yield from placer.rules_for(attempt, request.parts[0])
-    rooms = yield from rooms_for(placer, part)
+    rooms = yield from rooms_for(placer, part) if smaller is None else _rooms_among(part, smaller)
     if gate := part.part.gate:
         quotas += yield from placer.gates.quotas(attempt, part.compiled.query, gate)
     tightest = min(quotas, key=lambda quota: quota.times)
@@ -65,7 +92,9 @@ def capacity(placer: Placer, request: Request, now: float) -> Work[Capacity]:
         jobs, limited_by = yield from _one_by_one(placer, part, quotas, tightest)
         return Capacity(jobs, limited_by, part, rooms)
     totals: dict[Hashable, float] = defaultdict(float)
-    for host, room in rooms.items():
+    if not part.groupings:
+        totals[None] = sum(rooms.values())
+    for host, room in rooms.items() if part.groupings else ():
         totals[part.group_of(host)] += room
         if attempt.pace.is_due(4):
             yield

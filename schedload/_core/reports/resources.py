@@ -28,11 +28,15 @@ def gpu_problems(host: HostState) -> list[str]:
 def _reason(host: HostState, device: Device) -> str | None:
     if device.state == WITHHELD:
         return str(host.fields[FIELDS[device.number].withheld])
+    if host.undrained and host.unreserved and not host.slow:
+        return None
     closures = {"slow": host.slow, "drained": not host.undrained, "reserved": not host.unreserved}
     return next((f"host {word}" for word, is_so in closures.items() if is_so), None)
 
 
 def _processes(host: HostState, index: int, held: _OnDevice) -> list[GpuProcess]:
+    if not host.gpu_processes:
+        return []
     jobs = {slot.job for _, slot in held}
     # A hold with no process attached may be for any process of its user.
     users = {hold.user for hold, slot in held if not slot.job}
