@@ -59,7 +59,7 @@ def test_explain_with_a_waiters_key_gives_that_waiters_reason(farm, user):
     start_waiter(farm, user, "first", cpus=4)
     start_waiter(farm, user, "second", cpus=4)
     told = explain(farm, "--hold-key", "second")
-    assert "needs 4 free CPUs" in told and "number 2 in line" in told
+    assert "needs 4 free CPUs" in told and "2nd in line" in told
 
 
 def test_the_callers_own_key_goes_before_another_users_waiter(farm):

@@ -82,7 +82,14 @@ def test_such_text_counts_as_its_number_on_either_side(text, number):
 
 @pytest.mark.parametrize(
     ("line", "value"),
-    [("x='2B'", "2B"), ("pool=4G", "4G"), ("x=1080p", "1080p"), ("x=5m", "5m"), ("x=no # a", "no")],
+    [
+        ("x='2G'", "2G"),
+        ("x=2B", "2B"),
+        ("pool=4G", "4G"),
+        ("x=1080p", "1080p"),
+        ("x=5m", "5m"),
+        ("x=no # a", "no"),
+    ],
 )
 def test_other_text_from_a_sensor_stays_text(line, value):
     assert [*parse_output(line.encode())[0].values()] == [value]

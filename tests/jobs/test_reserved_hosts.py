@@ -28,7 +28,7 @@ def test_a_timeout_keeps_a_job_off_a_booked_host_and_a_shorter_line_passes_it(la
     Path("jobs").write_text("--timeout 1h -- true\n" * 40 + "--timeout 1m -- touch short\n")
     batch = lab.spawn("batch", "jobs", env=BOB)
     eventually(Path("short").exists)
-    assert "ann has booked" in lab.client.ps()[-1]["reason"]
+    assert "a host that is not booked" in lab.client.ps()[-1]["reason"]
     lab.run("release", "--id", booking["id"])
     assert batch.wait(PATIENCE) == 0
 

@@ -69,7 +69,8 @@ def parse_output(output: bytes) -> tuple[Fields, list[str]]:
     fields: Fields = {}
     faults = []
     for number, start, text, is_measured in _lines(output):
-        amount = amount_in(text) if is_measured else None
+        # `2B` is more often a rack than a size. As text it can still be compared with a number.
+        amount = amount_in(text) if is_measured and not re.fullmatch("[1-9][0-9]*B", text) else None
         try:
             name, value = parse_assignment(f"{start}{text if amount is None else amount}")
             if name in _FORBIDDEN_FIELDS:

@@ -7,9 +7,9 @@ import { url } from "../server.js";
 import { badge, hostLinks, jobLink, section, table } from "../widgets.js";
 import { ENDED, cancelButtons, result } from "./jobs.js";
 
-function fact([label, parts], { job }) {
+function fact([label, parts], { job, command }) {
   const text = inWords(parts);
-  if (label === "command" || label === "file" || label === "output") return h("code", text);
+  if (label === "command" || label === "file" || (label === "output" && command)) return h("code", text);
   if (label === "user") return h("a", { href: url("/jobs", { user: text }) }, text);
   if (label === "batch" && job?.batch === text && job.id !== text) return jobLink(text);
   const isOnOneHost = (label === "host" || label === "ran on") && new Set(job.hostnames).size === 1;
