@@ -32,16 +32,18 @@ LATEST = "1.1.0/chooser.sql"
 SAMPLES = [f"{release}/{name}" for release in RELEASES for name in ("chooser.sql", "etcd.json")]
 # A smaller farm, with the kinds of record and the keys that 2.0.0 added.
 ADDED = "2.0.0/chooser.sql"
+BATCH = "2.0.0/batch-store.sql"
 OLDER_SAMPLES = sorted(path.name for path in DATA.glob("store-v1*.sql"))
 # A detached job of the latest sample, and its hold.
 JOB, ITS_HOLD = "sf46gbg89y", "df821473-1"
 NAMESPACE = "00000000.4026531836.4026531833"
 
 # A sound record may lack these keys, or any key of these maps.
+OPTIONAL_FACTS = {"log", "program", "needs", "batch_size", "grace"}
 OPTIONAL_KEYS = {
     "closures", "layers", "released", "disowned", "usual_failures", "reserved_id", "drained_id",
-    "log", "pid", "born", "mem", "gpus", "gpu_mem", "cpu_set", "use",
-    "comment", "metering", "voucher", "resume", "admin",
+    "pid", "born", "mem", "gpus", "gpu_mem", "cpu_set", "use",
+    "comment", "metering", "voucher", "resume", "admin", "output", "doubted", *OPTIONAL_FACTS,
 }  # fmt: skip
 OPTIONAL_IN = {"options", "closures", "use", "ending"}
 TEXT_OR_NUMBER = {
@@ -98,7 +100,7 @@ def test_the_samples_have_every_kind_of_record():
     assert {kind for kind, records in stored.items() if records} == set(KINDS)
 
 
-@pytest.mark.parametrize("sample", [*SAMPLES, *OLDER_SAMPLES, ADDED])
+@pytest.mark.parametrize("sample", [*SAMPLES, *OLDER_SAMPLES, ADDED, BATCH])
 def test_reading_a_sample_drops_and_changes_nothing(sample):
     records = dict(records_of(sample))
     check_version(records, sample)
@@ -114,6 +116,13 @@ def test_what_was_read_is_written_as_the_release_wrote_it(sample):
     records = records_of(sample)
     written = rewritten(restored(records)) | {"store": records["store"]}
     assert {key: written.get(key) for key in records} == records
+
+
+def test_a_batchs_running_job_keeps_its_output_and_its_needs():
+    records, key = records_of(BATCH), "job/bbdctcwack.2"
+    core = restored(records)
+    assert rewritten(core)[key] == records[key]
+    assert running(core)["bbdctcwack.2"]["needs"] == "class sim, for at most 1h00m"
 
 
 def test_new_records_are_written_as_the_release_wrote_them():
@@ -211,7 +220,7 @@ def test_jobs_bookings_and_sticky_picks_are_in_force():
 def distinct_damages(kind):
     """For each key that a record of this kind has in any sample, each kind of damage."""
     seen = set()
-    for sample in [LATEST, *SAMPLES, ADDED]:
+    for sample in [LATEST, *SAMPLES, ADDED, BATCH]:
         for key, record in records_of(sample).items():
             found = [one for one in damages(record) if key.startswith(kind + "/")]
             yield from ((sample, key, one) for one in found if (one.how, one.keys) not in seen)
@@ -223,7 +232,7 @@ def may_be_sound(damage):
         return damage.key in TEXT_OR_NUMBER
     above = damage.keys[-2] if len(damage.keys) > 1 else ""
     # These keys are optional only in a slot, and an ending needs its reason and status.
-    is_needed = above in ("facts", "start") and damage.key != "log"
+    is_needed = above in ("facts", "start") and damage.key not in OPTIONAL_FACTS
     is_needed |= above == "ending" and damage.key in ("reason", "status")
     is_optional = damage.key in OPTIONAL_KEYS or above in OPTIONAL_IN
     return damage.how == "missing" and is_optional and not is_needed
@@ -251,7 +260,7 @@ def test_a_damaged_key_is_named_and_costs_no_other_record(kind):
             assert lost == [], (key, damage)
         hosts_return(core)
         core.advance(60)
-        assert core.usage_rows() and core.best() and (core.health_rows() or sample == ADDED)
+        assert core.usage_rows() and core.best() and (core.health_rows() or sample in (ADDED, BATCH))
         assert all(row["user"] for row in running(core).values())
         core.check_invariants()
 

@@ -64,6 +64,15 @@ def test_the_history_opens_whole(history):
     assert not history.damage
 
 
+def test_a_history_with_the_keys_of_2_0_opens_whole(tmp_path):
+    with closing(HistoryFile(make_database(tmp_path / "history.db", "2.0.0/history.sql"))) as file:
+        (job,) = listed(file, "jobs")
+        assert (job["program"], job["needs"], job["batch_size"]) == ("jobs", "class sim", 2)
+        assert job["logs"][0]["path"] == "/tmp/sample/work/jobs.out/bad.1.out"
+        assert [row["event"] for row in listed(file, "events")] == ["join", "book", "rebook"]
+        assert not file.damage
+
+
 def test_the_history_is_written_as_the_release_wrote_it(history, tmp_path):
     jobs = [history.find(row["id"])[0] for row in listed(history, "jobs")]
     with closing(HistoryFile(tmp_path / "new.db")) as new:
