@@ -50,8 +50,9 @@ def _run(rig, words):
 
 def against_a_pick(gpus=0):
     cases = [["best", "--hold-time", "0"], *(["explain", *words] for words in FAILING)]
-    for name, listing in LISTINGS.items():
-        cases += [] if listing.takes_id else [[name], [name, "--json"], [name, "--csv"]]
+    listings = [[name] for name, listing in LISTINGS.items() if not listing.takes_id]
+    for words in [*listings, ["top", "--sort=cpu"], ["top", "--sort=mem"]]:
+        cases += [words, [*words, "--json"], [*words, "--csv"]]
     with Rig(HOSTS, gpus=gpus) as rig:
         rounds = [[sum(_run(rig, words)[:2]) for words in cases] for _ in range(ROUNDS)]
     pick, *costs = map(median, zip(*rounds, strict=True))

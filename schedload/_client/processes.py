@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import chain, islice
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -27,52 +29,51 @@ def check_order(values: Row) -> str | None:
     return order
 
 
-def _unpacked(host: Row) -> list[Row]:
+def _unpacked(host: Row, least_pctcpu: float) -> list[Row]:
     """Busiest first."""
     packed, hostname, address = host["processes"], host["hostname"], host["address"]
     rows: list[Row] = msgpack.unpackb(packed) if isinstance(packed, bytes) else packed
     rows.sort(key=itemgetter("pid"))
     rows.sort(key=_ORDERS["cpu"], reverse=True)
+    while rows and rows[-1]["pctcpu"] < least_pctcpu:
+        rows.pop()
     for row in rows:
         row["hostname"], row["address"] = hostname, address
     return rows
 
 
 class ProcessPages:
-    """By host. With a `sort` among the values there is one page, in that order."""
+    """By host, or in the order of the `sort` among the values."""
 
     def __init__(self, api: ChooserApi, values: Row, *, only_busy: bool = False) -> None:
         self._api, self._order = api, check_order(values)
         self._selection = {name: value for name, value in values.items() if name != "sort"}
-        self._only_busy = only_busy and self._order != "mem"
-        # Those that have yet to be unpacked, last first.
-        self._hosts: list[Row] | None = None
+        self._least_pctcpu = _BUSY_PCTCPU if only_busy and self._order != "mem" else 0
+        self._rows: Iterator[Row] | None = None
         self.is_done = False
 
     def close(self) -> None:
-        self._hosts = []
+        self._rows = iter(())
 
-    async def next(self, *, is_whole: bool = False) -> list[Row]:
-        if self._hosts is None:
+    async def next(self, most: int | None = _ROWS_A_PAGE) -> list[Row]:
+        if self._rows is None:
             details = {"by_host": True, "large": self._order == "mem"}
-            self._hosts = (await self._api.rows("processes", self._selection, **details))[::-1]
-        rows: list[Row] = []
-        while self._hosts and (is_whole or self._order or len(rows) < _ROWS_A_PAGE):
-            its = _unpacked(self._hosts.pop())
-            while self._only_busy and its and its[-1]["pctcpu"] < _BUSY_PCTCPU:
-                its.pop()
-            rows += its
-        self.is_done = not self._hosts
-        return sorted(rows, key=_ORDERS[self._order], reverse=True) if self._order else rows
+            hosts = await self._api.rows("processes", self._selection, **details)
+            self._rows = chain.from_iterable(_unpacked(one, self._least_pctcpu) for one in hosts)
+            if self._order:
+                self._rows = iter(sorted(self._rows, key=_ORDERS[self._order], reverse=True))
+        rows = list(islice(self._rows, most))
+        self.is_done = len(rows) != most
+        return rows
 
 
 async def loads(api: ChooserApi, **selection: Unpack[SelectionKeywords]) -> list[dict[str, Any]]:
     """Processes that are busy, or have a comment or a fixed load, by host."""
-    return await ProcessPages(api, dict(selection)).next(is_whole=True)
+    return await ProcessPages(api, dict(selection)).next(None)
 
 
 async def top(
     api: ChooserApi, *, sort: str | None = None, **selection: Unpack[SelectionKeywords]
 ) -> list[dict[str, Any]]:
     """Busy processes, by host or by `cpu`. Sorting by `mem` adds the largest idle ones."""
-    return await ProcessPages(api, {**selection, "sort": sort}, only_busy=True).next(is_whole=True)
+    return await ProcessPages(api, {**selection, "sort": sort}, only_busy=True).next(None)
