@@ -10,7 +10,7 @@ import pytest
 
 from schedload import UsageError
 from schedload._client.local_times import show_time
-from schedload._client.times import parse_past, parse_period, parse_time
+from schedload._client.times import on_day_of, parse_past, parse_period, parse_time
 from schedload._model.errors import RefusedError, error_frame, error_from_frame
 from schedload._model.sentences import sentence
 from schedload._wire import Decoder, encode
@@ -49,7 +49,7 @@ def seconds(text):
         ("2027-03-05 18:00", ["2027-03-05T17:00:00Z", "2027-03-05T12:00-05:00", "20270305T1800"]),
         ("2027-03-05 18:00", ["2027-03-05T17:00:00.000+00:00", "2027-03-05 17:00 UTC"]),
         ("2027-03-05 18:00", [1804266000, "1804266000", "@1804266000", datetime(2027, 3, 5, 18)]),
-        ("2027-03-05 18:00", ["2027-03-05 12:00:00-05:00"]),
+        ("2027-03-05 18:00", ["2027-03-05 12:00:00-05:00", "2027-03-05 12:00 -05:00"]),
         ("2027-03-05 09:30", ["2027-03-05 9:30", datetime(2027, 3, 5, 8, 30, tzinfo=UTC)]),
         ("2027-03-04 12:00", ["thurs noon", "thu 12pm"]),
         ("2027-03-09 07:00", ["tue 7:00"]),
@@ -192,3 +192,19 @@ def test_a_choosers_times_are_shown_in_the_callers_zone():
     assert (type(shown), shown.cause, shown.fields) == (RefusedError, "booked", {"host": "a"})
     copied = pickle.loads(pickle.dumps(shown))
     assert (str(copied), error_frame(copied)["parts"]) == (str(shown), frame["parts"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *((text, "2027-03-05 12:00") for text in ("12:00", "Noon", "at 12 p.m.", "11:00 UTC")),
+        ("12:00 CET", "2027-03-05 12:00"),
+        ("midnight", "2027-03-06 00:00"),
+        ("wed noon", "2027-03-03 12:00"),
+        ("+2h", "2027-03-02 14:10:30"),
+        ("in 1:30:00", "2027-03-02 13:40:30"),
+        ("2027-03-04T09:30", "2027-03-04 09:30"),
+    ],
+)
+def test_only_a_time_of_day_alone_takes_a_bookings_day(typed, meant):
+    assert parse_period(on_day_of(seconds("2027-03-05 09:00"), typed), None)[0] == seconds(meant)

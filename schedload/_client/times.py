@@ -24,6 +24,8 @@ _CLOCK = re.compile(
     r"(?: ?(z|(?:\+|(?<= )-)[0-9]{2}(?::?[0-9]{2})?))?(?![\w:])"
 )
 _RANGE = re.compile(r"(?<![t0-9:])[0-9]{1,2}:[0-9]{2} ?(?:[-\u2013]|to) ?[0-9]{1,2}:[0-9]{2}")
+# As `date '+%F %R %:z'` prints it, west of Greenwich.
+_WITH_OFFSET = re.compile(r"[0-9-]{10} [0-9:]+ -[0-9]{2}:[0-9]{2}")
 _LONGEST_TEXT = 100
 # Looking back, a duration is a time ago. These could be one, and could be something else.
 _NOT_ONLY_A_DURATION = {
@@ -142,11 +144,18 @@ def _dates(
     return _days_of(months[0] + 1, int(numbers[1]), numbers[2], base), recent.date
 
 
-def _from_words(text: str, now: float, base: float | None) -> float:
+def _with_plain_clock(text: str) -> str:
     text = re.sub(r"\b([0-9]* ?[ap])\.m\b\.?", r"\1m", re.sub(r"\bnoon\b", "12:00", text))
-    if "midnight" in text and text != "midnight":
+    return "24:00" if text == "midnight" else text
+
+
+def _names_a_day(word: str) -> bool:
+    return word not in ("at", "on", "this", "utc", "gmt", *map(str.lower, time.tzname))
+
+
+def _from_words(text: str, now: float, base: float | None) -> float:
+    if "midnight" in (text := _with_plain_clock(text)):
         raise _Ambiguous("is ambiguous: a day has two; write 0:00 for its start, or 24:00")
-    text = text.replace("midnight", "24:00")
     clock, zone, zone_name = timedelta(), None, None
     if found := _CLOCK.search(text):
         clock, text = _time_of_day(found), f"{text[: found.start()]} {text[found.end() :]}"
@@ -158,7 +167,7 @@ def _from_words(text: str, now: float, base: float | None) -> float:
             zone = zone or UTC
         elif word in map(str.lower, time.tzname):
             zone_name = word
-        elif word not in ("at", "on", "this"):
+        elif _names_a_day(word):
             words.append(word)
     if not (found or words):
         raise ValueError
@@ -198,7 +207,7 @@ def _from_text(typed: str, what: str, now: float, base: float | None) -> float:
         return now - parse_duration(found[1] or found[2], what)
     if base is None and (moment := _time_ago(text, what, now)) is not None:
         return moment
-    if _RANGE.search(text):
+    if _RANGE.search(text) and not _WITH_OFFSET.fullmatch(text):
         raise _Ambiguous("is a range; give its start and its end apart")
     if re.fullmatch(r"@?[0-9]{10}(\.[0-9]*)?", text):
         return float(text.removeprefix("@"))
@@ -246,8 +255,10 @@ def parse_time(value: object, what: str, now: float, base: float | None) -> floa
 
 def on_day_of(moment: float, value: object) -> object:
     """Give a time of day that has no day the day of this moment. Leave any other value."""
-    is_bare = isinstance(value, str) and _CLOCK.fullmatch(value.strip().lower().replace(".", ""))
-    return f"{date.fromtimestamp(moment)} {value}" if is_bare else value
+    text = _with_plain_clock(" ".join(str(value).lower().split()))
+    rest, clocks = _CLOCK.subn(" ", text)
+    is_bare = clocks == 1 and not any(map(_names_a_day, rest.replace(",", " ").split()))
+    return f"{date.fromtimestamp(moment)} {text}" if is_bare else value
 
 
 def parse_past(

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _AWAY_SECONDS = 10
 _RETRY_SECONDS = 0.2
 _CERTAIN = 3
+_GOING_ON = "waiting", "running"
 
 
 class NoStatus(RefusedError):
@@ -72,7 +73,8 @@ async def state_of(api: ChooserApi, name: str, seconds: float = 0) -> JobState:
 
 
 def unknown(name: str, state: JobState) -> RefusedError:
-    hint = "`rschedule ps` and `history` list them"
+    hint = "none with that id is waiting, running or in the history"
+    hint += ". A batch's job has its id once it is in line" if "." in name else ""
     if unasked := state.get("unasked"):
         hint = f"the chooser at {unasked[0]} may know it, but did not answer"
     return RefusedError(f"there is no job or batch {name}; {hint}", cause="unknown_job", id=name)
@@ -118,6 +120,20 @@ async def follow(
         if state["state"] != "ended":
             await steps.sleep(max(0, asked_at + period - monotonic()))
     return state
+
+
+async def await_its_turn(api: ChooserApi, name: str, period: float) -> None:
+    """For a batch's job: wait until the batch has put it in line, or has ended."""
+    batch = name.partition(".")[0]
+    while batch != name:
+        try:
+            await find(api, name)
+            return
+        except RefusedError:
+            its = await follow(api, batch, period, lambda one: one["state"] in _GOING_ON)
+        if its["state"] == "ended":
+            return
+        await steps.sleep(period)
 
 
 def why_no_status(name: str, state: JobState) -> str:

@@ -102,6 +102,8 @@ def print_logs(
             " what is known of it"
         )
 
+    if follow:
+        block(following.await_its_turn(api, name, _FOLLOW_SECONDS))
     with ExitStack() as stack:
         block(following.follow(api, name, _FOLLOW_SECONDS, print_more))
     if not outputs:

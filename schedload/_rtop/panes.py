@@ -41,14 +41,6 @@ def _gauge(heading: str, used: Callable[[Row], float], whole: Callable[[Row], fl
     )
 
 
-def _held_on(hold: Row) -> str:
-    return ",".join(dict.fromkeys(hold["hostnames"]))
-
-
-def _comment(hold: Row) -> str:
-    return str(hold["comment"] or hold["command"])
-
-
 def _job_ids(hold: Row) -> str:
     return ",".join(hold.get("jobs", ()))
 
@@ -112,7 +104,7 @@ _PROCESSES += [text_column("COMMAND", "command", 24)._replace(draw=cells.command
 _HOLDS = [
     text_column("JOB", _job_ids, 16),
     text_column("USER", "user", 10),
-    text_column("ON HOST", _held_on, 18),
+    listed("holds", {"ON_HOST": 18})[0]._replace(heading="ON HOST"),
     number_column("LOAD", "load", 4, _amount),
     text_column("WITH", _held_besides, 12, optional=2),
     number_column("AGE", "age", 6, format_duration),
@@ -120,7 +112,7 @@ _HOLDS = [
     text_column("APP", "app", 10, optional=1),
     text_column("FROM", "user_host", 16, optional=5),
     text_column("KEY", "key", 16, optional=3),
-    text_column("COMMENT", _comment, 20),
+    *listed("holds", {"COMMENT": 20}),
 ]
 _WAITERS = [
     number_column("#", "place", 3)._replace(descending=False),
@@ -132,7 +124,7 @@ _WAITERS = [
     text_column("APP", "app", 10, optional=1),
     text_column("FROM", "user_host", 16, optional=4),
     text_column("KEY", "key", 16, optional=3),
-    text_column("COMMENT", _comment, 20),
+    *listed("holds", {"COMMENT": 20}),
 ]
 _POOLS = [
     text_column("POOL", "indented", 24)._replace(sort_key=lambda pool: 0),

@@ -130,9 +130,9 @@ async def show(api: ChooserApi, id: str) -> dict[str, Any]:
     for one in family.values():
         one.pop("logs", None)
     if is_batch:
-        await _add_batch(
-            api, report, [one for one in family.values() if "state" in one and one["batch"] == name]
-        )
+        live = [one for one in family.values() if "state" in one and one["batch"] == name]
+        words = summary(live[0]) if live and not job else words  # Running jobs are listed first.
+        await _add_batch(api, report, live)
     return report | {
         "state": state,
         "summary": words,
@@ -192,6 +192,8 @@ def facts(report: Row) -> list[tuple[str, str]]:
     """Labels and texts. A text that mentions a time is a `Sentence`."""
     job, totals = report["job"] or {}, report["totals"]
     places = [f"{one['path']} on {one['host']}" for one in report["output"]]
+    if places and job.get("batch") and "ended" in job:
+        places[-1] += "; in earlier.N there if the batch has been restarted"
     no_output = (
         "it is not kept: it went to whatever started the job" if job.get("hostnames") else ""
     )

@@ -94,6 +94,38 @@ def test_a_running_batch_counts_the_jobs_that_are_not_yet_in_line(lab):
     lab.client.cancel(batch)
 
 
+def test_a_batch_that_only_waits_says_what_for(lab):
+    Path("jobs").write_text("true\n")
+    with lab.client.hold(gpus=1):
+        batch = lab.run("batch", "jobs", "--detach", "--gpus", 1).stdout.strip()
+        assert shown(lab, batch)["state"] == "first in line, waiting for a GPU"
+    lab.run("wait", batch)
+
+
+def test_following_a_job_that_is_not_yet_in_line(lab):
+    Path("jobs").write_text(f"{gated('j')[2]}\necho second\n")
+    batch = lab.run("batch", "jobs", "--detach", "--max-jobs", 1).stdout.strip()
+    second, third = (lab.spawn("logs", "-f", f"{batch}.{line}") for line in (2, 3))
+    assert "once it is in line" in lab.run("show", f"{batch}.2", status=1).stderr
+    started("j")
+    let_end("j")
+    assert second.stdout.read() == "second\n" and (second.wait(), third.wait()) == (0, 1)
+
+
+def test_a_resumed_batch_does_not_count_the_jobs_that_had_succeeded(here):
+    text = "true\ntest -e seen || { touch seen; exit 2; }\n"
+    run_batch(here, text, status=1)
+    assert shown(here, run_batch(here, text, "--resume", "--retries", 1))["jobs"] == "1: 1 ok"
+
+
+def test_a_batchs_output_after_tidying_up(here):
+    name = run_batch(here, "echo first") + ".1"
+    Path("jobs.out/1.1.err").unlink()
+    assert here.run("logs", name).stdout == "first\n"
+    Path("jobs.out/joblog.jsonl").unlink()
+    assert "joblog.jsonl has gone" in here.run("logs", name, status=1).stderr
+
+
 def test_logs_never_prints_the_output_of_a_later_run(here):
     first = run_batch(here, "echo first")
     second = run_batch(here, "echo second", "--restart")
@@ -101,6 +133,7 @@ def test_logs_never_prints_the_output_of_a_later_run(here):
         "first\n",
         "second\n",
     ]
+    assert "earlier.N" in shown(here, f"{first}.1")["output"]
     shutil.rmtree("jobs.out")
     run_batch(here, "echo third")
     assert "has gone" in here.run("logs", f"{second}.1", status=1).stderr

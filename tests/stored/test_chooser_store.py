@@ -260,7 +260,8 @@ def test_a_damaged_key_is_named_and_costs_no_other_record(kind):
             assert lost == [], (key, damage)
         hosts_return(core)
         core.advance(60)
-        assert core.usage_rows() and core.best() and (core.health_rows() or sample in (ADDED, BATCH))
+        assert core.usage_rows() and core.best()
+        assert core.health_rows() or sample in (ADDED, BATCH)
         assert all(row["user"] for row in running(core).values())
         core.check_invariants()
 

@@ -169,6 +169,13 @@ def _with_sum(place: Log) -> Log | EndedLog:
     return place
 
 
+def _count_those_left(tasks: list[LineTask], log: JobLog) -> None:
+    """The size of a resumed batch leaves out the jobs that have succeeded."""
+    left = sum(all(end.outcome != "ok" for end in log.earlier_ends(one.line)) for one in tasks)
+    for task in tasks:
+        task.request["batch_size"] = left
+
+
 def batch(call: Call) -> int:
     get = call.values.get
     for name, option in NOT_FOR_BATCH.items():  # In a chain, the parser lets these through.
@@ -197,6 +204,8 @@ def batch(call: Call) -> int:
     ):
         if log.set_aside:
             warn(f"the earlier run is now in {log.set_aside}")
+        if get("resume"):
+            _count_those_left(tasks, log)
         running = FileBatch(dispatcher, log, tasks, get("max_failures", FOREVER))
         if background:
             stopped_by = _run_detached(running, background, tasks, ended)

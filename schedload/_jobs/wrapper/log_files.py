@@ -83,9 +83,10 @@ def batch_outputs(place: "dict[str, Any]", job_id: str) -> "tuple[list[dict[str,
         entries = _entries_of(job_id, one)
         if entries:
             stem = os.path.join(one, os.fsencode(os.path.basename(entries[0]["output"])))
-            places = []
-            for path in stem + b".out", stem + b".err":
+            places, has_errors = [], os.path.exists(stem + b".err")  # People delete empty ones.
+            for path in [stem + b".out", stem + b".err"][: 1 + has_errors]:
                 with _opened(path) as file:
                     places.append(dict(place, path=path, inode=str(os.fstat(file.fileno()).st_ino)))
             return places, entries[-1]["event"] == "end"
-    raise _gone(place["path"])
+    job_log = os.path.join(folder, JOB_LOG.encode())
+    raise _gone(place["path"] if os.path.exists(job_log) else job_log)

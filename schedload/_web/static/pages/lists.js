@@ -19,7 +19,7 @@ export default {
         h("div", { key: one }, h("dt", h("a", { href: `/lists/${one}` }, one)), h("dd", capital(summary))))));
     }
     const shown = columns.map(({ title, is_number: isNumber, is_time: isTime }, at) => ({
-      title, kind: isNumber ? "number" : at === columns.length - 1 && "wrap",
+      title, kind: isNumber ? "number" : at === columns.length - 1 && "wrap long",
       cell: ([, cells]) => (cells[at] && isTime ? time(cells[at]) : cells[at]) || NONE,
     }));
     return [
