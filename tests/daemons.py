@@ -222,8 +222,11 @@ class Cluster:
         state = self.folder / f"state-{port}"
         argv = [BIN / "slchoosed", "--port", port]
         argv += ["--state-dir", state, "--config", config]
-        self.choosers.append(self.start_daemon(argv, port=port, config=config, **options))
-        return self.choosers[-1]
+        chooser = self.start_daemon(argv, port=port, config=config, **options)
+        self.choosers.append(chooser)
+        # It listens before it makes its state directory.
+        eventually(lambda: state.exists() or chooser.process.poll() is not None)
+        return chooser
 
     def start_reporter(self, hostname, *words, fake=True, settings=None, wait=True):
         """A real slreportd. With fake=False it measures this machine under the given name.

@@ -125,7 +125,7 @@ def test_a_start_removes_what_a_killed_backup_or_restore_left(farm):
     farm.chooser.kill()
     folders = [state_of(farm.chooser) / name for name in ("backup.tmp", "restore.new")]
     for folder in folders:
-        folder.mkdir(parents=True)
+        folder.mkdir()
         (folder / "chooser.db").touch()
     farm.chooser.start()
     eventually(lambda: not any(folder.exists() for folder in folders))

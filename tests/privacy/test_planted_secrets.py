@@ -132,6 +132,12 @@ class Scene:
             for words in LISTINGS
         }
 
+    def submitters(self):
+        """A detached one stays until it has told the chooser how its job ended."""
+        wanted = {"--detach", f"--api-key={self.argument}"}
+        lines = (one.info["cmdline"] or () for one in psutil.process_iter(["cmdline"]))
+        return [words for words in lines if wanted <= set(words)]
+
     def with_arguments(self, found):
         assert not [source for source, text in found.items() if self.value in text]
         planted = [self.argument, *OLD_ARGUMENTS]
@@ -156,6 +162,7 @@ def planted(cluster, tmp_path, monkeypatch, spawn):
     (work / "all.open").touch()
     for scene in scenes:  # A detached job would otherwise wait for ever for its chooser.
         cluster.run("cancel", *scene.ids[:2], env=scene.admin)
+        eventually(lambda scene=scene: not scene.submitters())
 
 
 @needs_root
