@@ -64,9 +64,9 @@ def shown(row: Any, sees: Sees) -> Any:
     if (text := row.get("command")) and text != row.get("comment"):
         user, is_process = row.get("user", _NOBODY), row.get("pid") is not None
         row = {**row, "command": _command(text, user, sees, is_process=is_process)}
-    if (app := row.get("app")) and is_own_name(app) and not sees(_NOBODY):
+    if (app := row.get("app")) and is_own_name(app) and not sees_all(sees):
         row = {**row, "app": shown_app(app)}
-    elif row.get("kind") == "app" and not sees(_NOBODY):
+    elif row.get("kind") == "app" and not sees_all(sees):
         row = {**row, "name": shown_app(row["name"])}
     return row if NESTED.isdisjoint(row) else _with_nested_shown(row, sees)
 
@@ -89,7 +89,7 @@ class PackedRows(bytes):
     """A host's processes in msgpack. Most readers own none, and share one filtered copy."""
 
     def shown(self, sees: Sees) -> bytes:
-        if not sees(_NOBODY):
+        if not sees_all(sees):
             users, for_others = self._users_and_copy
             if not any(map(sees, users)):
                 return for_others
@@ -111,7 +111,7 @@ class PackedRows(bytes):
 
 def shown_page(page: str, sees: Sees) -> str:
     """The same for a page of the history, which is JSON. Decoding it all would take too long."""
-    if sees(_NOBODY) and not may_have_env(page):
+    if sees_all(sees) and not may_have_env(page):
         return page
 
     @cache

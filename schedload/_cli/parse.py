@@ -10,8 +10,8 @@ from typing import Any
 from schedload._cli import options
 from schedload._cli.commands import COMMANDS, Command, every_command, find_command, options_of
 from schedload._model.errors import UsageError, suggestion
-from schedload._model.options import Reader, flag, shortened
-from schedload._model.units import FOREVER
+from schedload._model.options import Reader, flag
+from schedload._model.units import FOREVER, shortened
 
 _RESTARTS = {
     "restart": "slchoosed slreportd",

@@ -293,15 +293,6 @@ class Capacity(TypedDict):
 # From a chooser to a client: listings. The client gathers the `rows` frames into the answer.
 
 
-class HostListing(TypedDict):
-    rows: list[Fields]
-    epoch: str
-    version: int
-    # Whether `rows` and `gone` are only the changes since the version that was asked about.
-    update: bool
-    gone: list[str]
-
-
 class LayersRow(TypedDict):
     const: Fields
     stored: Fields

@@ -7,9 +7,7 @@ from typing import Any
 
 from schedload._model.errors import UsageError, suggestion
 from schedload._model.keywords import Parser
-from schedload._model.units import parse_switch
-
-_LONGEST_SHOWN = 60
+from schedload._model.units import parse_switch, shortened
 
 
 class Option:
@@ -36,10 +34,6 @@ class Option:
 
 def flag(name: str) -> str:
     return ("-" if len(name) == 1 else "--") + name.replace("_", "-")
-
-
-def shortened(typed: str) -> str:
-    return typed if len(typed) <= _LONGEST_SHOWN else typed[: _LONGEST_SHOWN - 3] + "..."
 
 
 def spelling(typed: str) -> str:

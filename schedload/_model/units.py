@@ -34,13 +34,16 @@ _DECIMAL = r"([0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+) ?"
 _MINUTES_AND_SECONDS = r"(?::([0-5]?[0-9])(?::([0-5]?[0-9](?:\.[0-9]+)?))?)?"
 
 
+def shortened(text: str) -> str:
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
 def brief(value: object) -> str:
     """Quote a rejected value for a message, however long it is."""
     try:
-        text = repr(value)
+        return shortened(repr(value))
     except RecursionError:
         return "a deeply nested value"
-    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def _finite(value: object) -> float | None:

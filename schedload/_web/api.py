@@ -121,12 +121,9 @@ async def _run(endpoint: Endpoint, request: Request, api: ChooserApi, values: Va
 
     if not values.get("wait"):
         return await drive(run(api, values))
-    work = (
-        request.app.state.line.wait(ask, values["wait"])
-        if endpoint.queues
-        else drive(run(api, values))
-    )
-    return await unless_they_leave(request, work)
+    if endpoint.queues:
+        return await unless_they_leave(request, request.app.state.line.wait(ask, values["wait"]))
+    return await unless_they_leave(request, drive(run(api, values)))
 
 
 async def _answer(by_method: dict[str, Endpoint], request: Request) -> Response:

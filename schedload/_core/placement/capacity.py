@@ -5,16 +5,17 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
+from schedload._core.hosts.state import HostState
 from schedload._core.placement.cover import Rooms
 from schedload._core.placement.pipeline import Offer, PartRules
 from schedload._core.placement.place import Placer, spread
 from schedload._core.placement.rule import Quota
 from schedload._core.request import Request
 from schedload._core.role import STANDBY, STANDBY_LIMIT
-from schedload._core.work import Work
+from schedload._core.work import Pace, Work
 from schedload._model.errors import RefusedError, UsageError
 
 HOSTS = "hosts"
@@ -30,27 +31,28 @@ class Capacity(NamedTuple):
     rooms: Rooms
 
 
-def rooms_for(placer: Placer, part: PartRules) -> Work[Rooms]:
-    """How many slots each host could take now."""
+def _rooms_on(
+    hosts: Iterable[HostState], room_on: Callable[[HostState], float], cost: int, pace: Pace
+) -> Work[Rooms]:
     rooms: Rooms = {}
-    for host in placer.index.considered(part.compiled.query.selection):
-        if room := part.room(host):
+    for host in hosts:
+        if room := room_on(host):
             rooms[host] = room
-        if part.attempt.pace.is_due(part.cost + 6):
+        if pace.is_due(cost):
             yield
     return rooms
+
+
+def rooms_for(placer: Placer, part: PartRules) -> Work[Rooms]:
+    """How many slots each host could take now."""
+    hosts = placer.index.considered(part.compiled.query.selection)
+    return _rooms_on(hosts, part.room, part.cost + 6, part.attempt.pace)
 
 
 def _rooms_among(part: PartRules, smaller: Rooms) -> Work[Rooms]:
     """The same, given the hosts with room for a slot that differs only in being smaller."""
-    rooms: Rooms = {}
     room_on = part.room if part.live else part.compiled.slots_on
-    for host in smaller:
-        if room := room_on(host):
-            rooms[host] = room
-        if part.attempt.pace.is_due(part.cost):
-            yield
-    return rooms
+    return _rooms_on(smaller, room_on, part.cost, part.attempt.pace)
 
 
 def capacities(placer: Placer, request: Request, now: float) -> Work[list[int]]:
@@ -91,14 +93,8 @@ def capacity(
     ):
         jobs, limited_by = yield from _one_by_one(placer, part, quotas, tightest)
         return Capacity(jobs, limited_by, part, rooms)
-    totals: dict[Hashable, float] = defaultdict(float)
-    if not part.groupings:
-        totals[None] = sum(rooms.values())
-    for host, room in rooms.items() if part.groupings else ():
-        totals[part.group_of(host)] += room
-        if attempt.pace.is_due(4):
-            yield
-    jobs = sum(int(total) // part.part.slots for total in totals.values())
+    totals = yield from part.room_by_group(rooms, rooms.values())
+    jobs = sum(int(total) // part.part.slots for total in totals)
     if tightest.times < jobs:
         return Capacity(int(tightest.times), tightest.name, part, rooms)
     is_deferred = any(rule.code == STANDBY for rule in part.blocked_by.values())

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from itertools import compress
 from operator import not_
 from typing import NamedTuple
@@ -158,13 +157,7 @@ def sift(part: PartRules, explanation: Explanation) -> Work[Misses]:
 
 
 def _most_in_a_group(part: PartRules, hosts: list[HostState], rooms: list[float]) -> Work[float]:
-    if not part.groupings:
-        return sum(rooms)
-    totals: dict[Hashable, float] = defaultdict(float)
-    groups = yield from _ask_each(part.group_of, hosts, 8, part.attempt.pace)
-    for group, room in zip(groups, rooms, strict=True):
-        totals[group] += room
-    return max(totals.values(), default=0)
+    return max((yield from part.room_by_group(hosts, rooms)), default=0)
 
 
 def _in_the_way(

@@ -20,6 +20,7 @@ guard stop at `cover`, and ask it about a later horizon.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -157,6 +158,19 @@ class PartRules:
 
     def room_in_one_job(self, host: HostState) -> float:
         return min(self.room(host), 1 if self.part.distinct else self.part.slots)
+
+    def room_by_group(
+        self, hosts: Iterable[HostState], rooms: Iterable[float]
+    ) -> Work[list[float]]:
+        """The sum of these hosts' rooms, for each group that slots may not leave."""
+        if not self.groupings:
+            return [sum(rooms)]
+        totals: dict[Hashable, float] = defaultdict(float)
+        for host, room in zip(hosts, rooms, strict=True):
+            totals[self.group_of(host)] += room
+            if self.attempt.pace.is_due(8):
+                yield
+        return list(totals.values())
 
     def group_of(self, host: HostState) -> tuple[Hashable, Hashable]:
         """What the host must have in common with those of every part, and with those of this."""

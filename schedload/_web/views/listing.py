@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from schedload._model.errors import RefusedError
-from schedload._model.options import shortened
+from schedload._model.units import shortened
 from schedload._views.columns import TIME, Column, Row
 from schedload._views.table import LISTINGS
 from schedload._web.look import Look
