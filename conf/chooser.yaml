@@ -45,7 +45,7 @@ pools:
   sim: {parent: engineering, rating: pack}
   gpu: {parent: engineering, lend: false}
 
-# With any account here, waiters are served in fair order rather than by age alone.
+# Users take turns in the queue. Accounts divide it between teams first.
 accounts:
   verification: {weight: 200}
   nightly: {weight: 50, members: [ci], limit: {cpus: 256, gpus: 0}}
@@ -71,3 +71,5 @@ handshake_timeout: 20s
 # queue_limit: 5000
 # daily_quota: 1000
 # max_reservation: 2d
+# default_timeout: 4h
+# max_timeout: 2d

@@ -18,6 +18,10 @@ interval: 1
 # How often the process table is read, for `rschedule top` and `rschedule loads`.
 process_interval: 10s
 
+# When less memory than this is available, the job that is furthest over its request is ended.
+# A size or a percentage; 0 turns this off. The default is the smaller of 2% and 1G.
+# memory_reserve: 1G
+
 # Const fields. They beat what is measured, and `field=value` words on the command line beat them.
 fields:
   reservable: true          # `rschedule reserve` may take this host

@@ -17,6 +17,34 @@ from tests import nvml_stub
 
 MIB, GIB = 1024**2, 1024**3
 
+# A job with the arguments FOLDER MIB FILE [SECONDS]. It keeps that much of GPU 3 in the stub until
+# the file exists or the time has passed. With 0 it takes what JAX would.
+ON_THE_GPU = """
+import fcntl, json, os, signal, sys, time
+def take(mib):
+    with open(sys.argv[1] + "/events") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with open(sys.argv[1] + "/state") as file:
+            state = json.load(file)
+        gpu = state["3"]
+        gpu["compute"][str(os.getpid())] = mib << 20
+        gpu["compute"] = {pid: size for pid, size in gpu["compute"].items() if size}
+        gpu["used"], gpu["util"] = sum(gpu["compute"].values()), 85
+        assert gpu["used"] <= gpu["total"], "out of memory"
+        with open(sys.argv[1] + "/mine", "w") as file:
+            json.dump(state, file)
+        os.replace(file.name, sys.argv[1] + "/state")
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+fraction = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))
+try:
+    take(int(sys.argv[2]) or int(fraction * 81559) + 500)
+    end = time.monotonic() + float((sys.argv[4:] or ["inf"])[0])
+    while time.monotonic() < end and not any(map(os.path.exists, [sys.argv[3], "all.open"])):
+        time.sleep(0.02)
+finally:
+    take(0)
+"""
+
 
 class _Subject:
     def __init__(self, save, **traits):
@@ -45,8 +73,8 @@ class Nvml:
         (self._folder / "events").touch()
         paths = filter(None, (str(self._folder), os.environ.get("PYTHONPATH")))
         self.environment = {"PYTHONPATH": os.pathsep.join(paths)}
-        # `errors` maps "init" or "count" to an NVML error code.
-        self.driver = _Subject(self._save, errors={}, hangs=False, count=0, generation=0)
+        # `errors` maps "init" or "count" to an NVML error code, and `names` a PID to a path.
+        self.driver = _Subject(self._save, errors={}, hangs=False, count=0, generation=0, names={})
         self.gpus = []
         self.reload_driver(count)
 
@@ -61,6 +89,8 @@ class Nvml:
             util=0,
             compute={},  # Each process's ID, and its bytes or None.
             graphics={},
+            mps={},  # The clients of an MPS server, likewise.
+            utils={},  # Each process's percentage.
             mig=False,
             mig_pending=False,
             compute_mode=0,  # 2 is prohibited, and 3 is one process at a time.

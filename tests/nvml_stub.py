@@ -13,7 +13,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 
 SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED = 0, 1, 2, 3
-INSUFFICIENT_SIZE, ARGUMENT_VERSION_MISMATCH, UNKNOWN = 7, 25, 999
+NOT_FOUND, INSUFFICIENT_SIZE, ARGUMENT_VERSION_MISMATCH, UNKNOWN = 6, 7, 25, 999
 NOT_AVAILABLE = 2**64 - 1
 # The size of nvmlMemory_v2_t, and its version.
 MEMORY_V2 = 40 | 2 << 24
@@ -171,6 +171,22 @@ class Library:
 
     def DeviceGetGraphicsRunningProcesses_v3(self, *arguments):
         self._list_processes("graphics", *arguments)
+
+    def DeviceGetMPSComputeRunningProcesses_v3(self, *arguments):
+        self._list_processes("mps", *arguments)
+
+    def DeviceGetProcessUtilization(self, handle, rows, count, since):
+        utils = self._ask_device(handle, "utils")["utils"]
+        put(count, len(utils))
+        if not utils or rows is None:
+            raise Failure(INSUFFICIENT_SIZE if utils else NOT_FOUND)
+        for row, (pid, util) in zip(rows, utils.items(), strict=True):
+            row.pid, row.smUtil = int(pid), util
+
+    def SystemGetProcessName(self, pid, buffer, size):
+        if not (name := self._traits("driver")["names"].get(str(pid.value))):
+            raise Failure(NOT_FOUND)
+        put_text(buffer, name)
 
 
 def load_binding(folder):

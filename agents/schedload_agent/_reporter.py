@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import socket
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 from typing import Any
@@ -18,9 +19,10 @@ from schedload._version import __version__
 from schedload._wire import Message
 from schedload_agent._collectors.filesystems import report_filesystem
 from schedload_agent._collectors.gpu_processes import GpuProcessLister
-from schedload_agent._collectors.gpus import report_gpus
+from schedload_agent._collectors.gpus import Prompt, report_gpus
 from schedload_agent._collectors.machine import Machine
 from schedload_agent._collectors.sensors import report_sensor
+from schedload_agent._memory_guard import MemoryGuard
 from schedload_agent._requests import Requests
 from schedload_agent._secret import own_secret
 from schedload_agent._settings import Settings
@@ -47,6 +49,8 @@ class Reporter:
         self._stored = StoredFields(stored_file, self._state)
         self._machine = None if settings.fake else Machine(self._state)
         self._supervisor = Supervisor(self._state, stored_file.reporter_id, stored_file.path)
+        self._guard = MemoryGuard(self._machine) if self._machine else None
+        self._supervisor.guard = self._guard
         self._requests = Requests(self._state, self._stored, self._machine, self._supervisor)
         self._identity: Message = {
             "role": "voucher" if settings.vouch_only else "reporter",
@@ -77,12 +81,15 @@ class Reporter:
         self._update_tasks(nursery)
 
     async def _start_measuring(self, nursery: trio.Nursery) -> None:
-        if self._machine:
+        if self._machine and self._guard:
             lister = GpuProcessLister(self._machine.table, self._machine.jobs_of)
-            nursery.start_soon(report_gpus, partial(self._publish_gpus, lister))
+            prompt = Prompt()
+            self._supervisor.on_gpus_left = prompt.read_again
+            nursery.start_soon(report_gpus, partial(self._publish_gpus, lister), prompt)
             await nursery.start(self._supervisor.run)
             await nursery.start(self._machine.run)
             self._supervisor.on_short_job = self._machine.note_short_job
+            nursery.start_soon(self._guard.run)
             with trio.move_on_after(GPU_START_SECONDS):
                 await self._gpus_known.wait()
         self._measured.set()
@@ -90,6 +97,8 @@ class Reporter:
     async def _publish_gpus(
         self, lister: GpuProcessLister, const: Fields, dynamic: Fields, rows: list[dict[str, Any]]
     ) -> None:
+        if self._machine and const.get("gpu_unified") and self._measured.is_set():
+            self._machine.count_as_memory({row["pid"]: row.get("mem", 0) for row in rows})
         # Nothing is awaited after this, so the list and the fields go out in one frame.
         self._state.publish_listings(gpu_processes=await lister.describe(rows))
         self._state.publish(Source("const", Rank.MEASURED, "gpus"), const)
@@ -101,8 +110,11 @@ class Reporter:
         self._settings = settings
         self._state.publish(_CONFIGURED, settings.fields)
         defaults: Fields = {"reservable": 0}
-        if self._machine:
+        if self._machine and self._guard:
             self._machine.configure(settings.interval, settings.process_interval)
+            self._guard.reserve = settings.memory_reserve
+            if (nodename := socket.gethostname()).lower() != settings.hostname.lower():
+                defaults["nodename"] = nodename  # A licence server knows the machine by this.
         else:
             defaults |= dict.fromkeys(("cpus", "physical_cpus"), settings.fields.get("cpus", 1))
         self._state.publish(_DEFAULTS, defaults)

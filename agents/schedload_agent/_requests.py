@@ -33,6 +33,7 @@ _SUPERVISE = PROCESSES | {
     "cancel": parse_switch,
     "grace": parse_duration,
     "signal": parse_signal_name,
+    "overuse": parse_text,
 }
 
 

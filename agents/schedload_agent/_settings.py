@@ -26,6 +26,7 @@ from schedload._model.units import DAY, brief, parse_duration, parse_switch
 from schedload._system.tls import client_context
 from schedload_agent._collectors.filesystems import Filesystem
 from schedload_agent._collectors.sensors import Sensor
+from schedload_agent._memory_guard import DEFAULT_RESERVE, Reserve, parse_reserve
 from schedload_agent._uplink import Chooser
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Settings:
     process_interval: float = 10
     filesystems: tuple[Filesystem, ...] = (Filesystem("root", "/"),)
     sensors: tuple[Sensor, ...] = ()
+    memory_reserve: Reserve = DEFAULT_RESERVE
     # It vouches for a login machine's users, and reports no host.
     vouch_only: bool = False
 
@@ -124,6 +126,7 @@ FILE = schema.section(
         "fields": _fields,
         "interval": schema.scalar(_interval),
         "process_interval": schema.scalar(_period),
+        "memory_reserve": schema.scalar(parse_reserve),
         "fake": schema.scalar(parse_switch),
         "vouch_only": schema.scalar(parse_switch),
         "stored_filename": schema.path,
@@ -179,5 +182,6 @@ def read_settings(flags: argparse.Namespace) -> Settings:
         process_interval=file.get("process_interval", Settings.process_interval),
         filesystems=() if fake else file.get("filesystems", Settings.filesystems),
         sensors=tuple(Sensor(name, **given) for name, given in file.get("sensors", {}).items()),
+        memory_reserve=file.get("memory_reserve", DEFAULT_RESERVE),
         vouch_only=vouch_only,
     )

@@ -11,13 +11,15 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 import os
 import socket
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +28,20 @@ import trio
 from schedload._jobs.wrapper import processes
 from schedload._jobs.wrapper.reporter_link import peer_of
 from schedload._model.endings import LOST, UNSTARTED, Ending
-from schedload._model.errors import RefusedError
+from schedload._model.errors import RefusedError, UsageError
 from schedload._model.job_frames import MAX_JOBS, read_ending
 from schedload._model.messages import CopyEnding
+from schedload._model.units import parse_count
 from schedload_agent._collectors.exits import wait_for_exit
 from schedload_agent._collectors.procfs import ProcessKey, ProcessTable
 from schedload_agent._endings import Endings
+from schedload_agent._memory_guard import Copy, MemoryGuard
 from schedload_agent._state import HostState
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
-# Without pidfds, a runner's death is looked for this often.
-_RUNNER_POLL_SECONDS = 5
+_WRAPPER_POLL_SECONDS = 5
 # A runner that could not reach this reporter tries again twice a second.
 _RECONNECT_SECONDS = 3
 # A login process gets this long to speak for the job of a runner that has died.
@@ -60,8 +63,8 @@ class _Peer:
     socket: socket.socket
     pid: int
     uid: int
-    # The jobs that it has said are running.
-    jobs: set[str] = field(default_factory=set)
+    # The jobs that it has said are running, each with its GPUs.
+    jobs: dict[str, list[int]] = field(default_factory=dict)
     unsent: bytearray = field(default_factory=bytearray)
     is_sending: bool = False
 
@@ -109,6 +112,9 @@ class _Followed:
 class Supervisor:
     def __init__(self, state: HostState, reporter_id: str, stored_path: Path) -> None:
         self._state = state
+        self.guard: MemoryGuard | None = None
+        # Given the GPUs of a job that has ended. It returns once they have been read again.
+        self.on_gpus_left: Callable[[list[int]], Awaitable[None]] | None = None
         # Given the PID of a runner that has ended a job which no chooser had asked about.
         self.on_short_job: Callable[[int], None] = lambda pid: None
         self._table = ProcessTable()
@@ -157,7 +163,7 @@ class Supervisor:
         pid, uid = peer_of(connection)
         peer, unfinished = _Peer(connection, pid, uid), b""
         self._connections[uid] += 1
-        with closing(peer), suppress(OSError, ValueError):
+        with closing(peer), suppress(OSError, ValueError, UsageError):
             while (
                 self._connections[uid] <= _MAX_CONNECTIONS_PER_USER
                 and len(unfinished) < _LONGEST_LINE
@@ -171,30 +177,63 @@ class Supervisor:
                 await peer.send_all()
         for name in peer.jobs:
             if self._peers.get(name) is peer:
-                del self._peers[name]
+                self._forget(name)
         self._connections[uid] -= 1
+
+    def _forget(self, name: str) -> None:
+        if self._peers.pop(name, None) and self.guard:
+            self.guard.remove(name)
+
+    def _tell(self, peer: _Peer, name: str, verb: str, rest: str = "") -> None:
+        line = " ".join([verb, name.partition("/")[2], *rest.split()])
+        peer.unsent += line.encode() + b"\n"
+        assert self._nursery
+        self._nursery.start_soon(peer.send_all)
 
     def _handle(self, peer: _Peer, line: bytes) -> bool:
         """Say whether it is the end of a short job."""
         verb, job, *report = line.split(b" ", 2)
         name = f"{peer.uid}/{job.decode('ascii')}"
-        if verb == b"running" and len(line) < _LONGEST_LINE:
-            peer.jobs.add(name)
-            self._peers[name] = peer
+        if len(line) >= _LONGEST_LINE:
+            return False
+        if verb == b"running":
+            # A login process, or an earlier release's runner, does not say what the job holds.
+            parent, *held = b"".join(report).split() or [b"-", b"0", b"0"]
+            cpus, mem, *gpus = (parse_count(int(word), "what a job holds") for word in held)
+            peer.jobs[name], self._peers[name] = gpus, peer
+            if self.guard:
+                tell = partial(self._tell, peer, name)
+                user, job_id = name.split("/")[:2]
+                names = f"{user}/{job_id}", f"{user}/{parent.decode()}"
+                self.guard.add(name, Copy(names[0], peer.pid, tell, cpus, mem, names[1]))
             if followed := self._followed.get(name):
                 followed.is_taken_over |= peer.pid != followed.processes["pid"]
                 peer.unsent += _take_orders(name, followed)
-        elif verb == b"ended" and len(line) < _LONGEST_LINE:
-            peer.jobs.discard(name)
-            self._peers.pop(name, None)
+        elif verb == b"uses" and self.guard and self._peers.get(name) is peer:
+            self.guard.measured(name, parse_count(int(b"".join(report)), "a job's memory"))
+        elif verb == b"ended":
+            ending, gpus = read_ending(Ending(b"".join(report)).record()), peer.jobs.pop(name, [])
             is_short = name not in self._followed
-            self._end(name, read_ending(Ending(b"".join(report)).record()))
-            peer.unsent += b"noted %s\n" % job
+            if gpus and self._nursery:
+                self._nursery.start_soon(self._end_with_gpus, peer, name, ending, gpus)
+            else:
+                self._end(name, ending)
+                peer.unsent += b"noted %s\n" % job
             return is_short
         return False
 
+    async def _end_with_gpus(
+        self, peer: _Peer, name: str, ending: CopyEnding, gpus: list[int]
+    ) -> None:
+        """So that the chooser knows the devices to be free by the time that the hold is."""
+        if self.on_gpus_left:
+            await self.on_gpus_left(gpus)
+        self._end(name, ending)
+        self._tell(peer, name, "noted")
+
     def _end(self, name: str, ending: CopyEnding) -> None:
         """An ending that no chooser has asked for is only kept. So a short job costs no report."""
+        self._forget(name)
         followed = self._followed.pop(name, None)
         # A second ending may correct `lost`.
         is_awaited = bool(followed or self._endings.get(name))
@@ -212,7 +251,7 @@ class Supervisor:
     def supervise(self, name: str, given: Mapping[str, Any]) -> None:
         """Follow a job until it ends. If it has ended already, publish its ending again.
 
-        `given` has its processes, and may have `cancel`, `grace` and `signal`.
+        `given` has its processes, and may have `cancel`, `grace`, `signal` and `overuse`.
         """
         if ending := self._endings.get(name):
             self._state.publish_ending(name, ending)
@@ -231,6 +270,8 @@ class Supervisor:
         if peer := self._peers.get(name):
             peer.unsent += _take_orders(name, followed)
             self._nursery.start_soon(peer.send_all)
+            if "overuse" in given:  # The chooser repeats this for as long as it is true.
+                self._tell(peer, name, "memory", given["overuse"])
 
     async def _follow(self, name: str, followed: _Followed) -> None:
         """Record the job as lost if its processes end and nobody reports an ending."""
@@ -240,7 +281,7 @@ class Supervisor:
             if about["namespace"] == processes.namespace():
                 session = processes.Session(about["session"], about["session_born"])
                 while processes.is_running(about["pid"], about["born"]):
-                    with trio.move_on_after(_RUNNER_POLL_SECONDS):
+                    with trio.move_on_after(math.inf if followed.runner else _WRAPPER_POLL_SECONDS):
                         await wait_for_exit(self._table, (about["pid"], about["born"]))
                     # An earlier release's wrapper may outlive a job that it never started.
                     if not (followed.runner or name in self._peers or session.members()):

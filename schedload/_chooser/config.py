@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from schedload._config import keys, schema, settings
+from schedload._core.features.time_limits import why_too_long
 from schedload._core.policy import Account, CounterSensor, Policy, Pool, Primary
 from schedload._core.request import FASTEST, PACK
 from schedload._expr.expression import compile_expression
@@ -251,7 +252,10 @@ _POLICY_KEYS: dict[str, schema.Reader] = {
     "starvation_age": schema.or_unlimited(schema.scalar(parse_duration)),
     "owner_silence": _seconds_from(3),
     "job_lost_after": _LONGEST,
-    "max_reservation": schema.or_unlimited(_seconds_from(1), None),
+    **dict.fromkeys(
+        ("max_reservation", "default_timeout", "max_timeout"),
+        schema.or_unlimited(_seconds_from(1), None),
+    ),
     "queue_limit": schema.or_unlimited(schema.scalar(bounded(2, MAX_NUMBER)), None),
     "daily_quota": schema.or_unlimited(_AT_LEAST_ONE, None),
     "average_weight": schema.scalar(_fraction),
@@ -323,6 +327,8 @@ def read_settings(flags: argparse.Namespace) -> Settings:
     from_file = Settings(**_only(file, _SERVER_KEYS), policy=_policy(file))
     for name in from_file.policy.counters.keys() & from_file.policy.host_counters.keys():
         raise UsageError(f"{filename}: {name} is in both counters and host_counters")
+    if why := why_too_long(from_file.policy.default_timeout, from_file.policy):
+        raise UsageError(f"{filename}: default_timeout is too long: {why}")
     chosen = dataclasses.replace(
         from_file,
         listen=[parse_address(one.strip("[]"), "--listen") for one in flags.listen or ()]

@@ -59,7 +59,7 @@ def _job_names(value: object, what: str) -> tuple[str, ...]:
 
 
 _GPU_PROCESS: dict[str, keywords.Parser] = {
-    **dict.fromkeys(("gpu", "pid", "mem"), parse_count),
+    **dict.fromkeys(("gpu", "pid", "mem", "util"), parse_count),
     **dict.fromkeys(("user", "command"), parse_text),
     "jobs": _job_names,
 }

@@ -162,7 +162,7 @@ class Session:
         account = service.farm.policy.account_for(self.caller.user, options.get("account"))
         request = Request(parts, self.caller, account, options, now)
         for part in parts:
-            if part.query.selection.match or part.query.rating:
+            if part.query.selection.match or part.query.rating or part.query.needs.device:
                 work = service.farm.check_expressions(request, now, is_counted=is_counted)
                 await self.run_read_only(work)
                 break

@@ -9,7 +9,13 @@ from schedload._model import keywords
 from schedload._model.errors import UsageError
 from schedload._model.options import Option
 from schedload._model.text import parse_name, parse_text
-from schedload._model.units import brief, parse_count, parse_duration, parse_timeout
+from schedload._model.units import (
+    brief,
+    parse_count,
+    parse_duration,
+    parse_job_timeout,
+    parse_timeout,
+)
 from schedload._views import options as shared
 from schedload._views.options import flags, reworded
 
@@ -98,7 +104,7 @@ ENVIRONMENT = {
     **SSH,
 }
 _TIMEOUT = {
-    "timeout": Option("TIME", parse_timeout, "end a job that runs for longer"),
+    "timeout": Option("TIME", parse_job_timeout, "end a job that runs for longer"),
     "grace": Option("TIME", parse_duration, "the time between TERM and KILL (default 30s)"),
     "signal": Option("NAME@TIME", None, "warn a job this long before its --timeout, as in USR1@2m"),
 }

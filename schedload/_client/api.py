@@ -117,11 +117,7 @@ class ChooserApi(Listings):
     ) -> messages.Grant:
         """Place a timed hold."""
         frame = self._one_part_frame("pick", request)
-        return self._warn_of(await self._send_request(frame, on_waiting))
-
-    def _warn_of(self, grant: messages.Grant) -> messages.Grant:
-        if "warning" in grant:
-            self.warn(grant["warning"])
+        grant: messages.Grant = await self._send_request(frame, on_waiting)
         return grant
 
     async def best(self, **request: Unpack[RequestKeywords]) -> str:
@@ -170,7 +166,7 @@ class ChooserApi(Listings):
         heartbeat = self.heartbeat
         options = await heartbeat.begin(options)
         try:
-            grant = self._warn_of(await self._send_request(frame | options, on_waiting))
+            grant = await self._send_request(frame | options, on_waiting)
         except BaseException:
             heartbeat.abandon(options["serial"])
             raise

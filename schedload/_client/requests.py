@@ -129,7 +129,7 @@ def split_resources(
             raise UsageError("schedule takes a list of ResourceReq")
         part = split(resource._keywords)[0]
         parts.append(part if "cpus" in part else shared | part)
-    return parts, options
+    return parts, enclosing_job() | options
 
 
 def picked(grant: Grant) -> dict[str, Any]:
@@ -143,6 +143,17 @@ def picked(grant: Grant) -> dict[str, Any]:
         "gpus": [slot.get("gpus", []) for slot in slots],
         "cpu_sets": [slot.get("cpu_set", []) for slot in slots],
     }
+
+
+def enclosing_job() -> dict[str, Any]:
+    """The keywords that name the job in which this process runs, if it runs in one."""
+    if not (parent := os.environ.get("SCHEDLOAD_JOB_ID")):
+        return {}
+    given = {"parent": parent, "parent_rank": os.environ.get("SCHEDLOAD_RANK")}
+    try:
+        return keywords.read_keywords(given, keywords.WIRE_HOLD)
+    except UsageError:  # They are not what we set.
+        return {}
 
 
 def hold_defaults() -> dict[str, Any]:

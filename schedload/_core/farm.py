@@ -69,6 +69,7 @@ class Farm(FarmState):
         self.ageing_lag: float = 0
         self.placer = Placer(self.table, policy, build_pipeline(self))
         self.sticky.is_offered = self.placer.is_offered
+        self.placer.lender_for = self.loans.lender_for
         grants = self._grants = Grants(self)
         jobs = self._jobs = Jobs(self, grants)
         service = self.queue_service = QueueService(self, grants)
@@ -82,7 +83,7 @@ class Farm(FarmState):
         self.explainer = Explainer(self, self.reasons)
 
     def set_policy(self, policy: Policy, now: float) -> None:
-        self.policy = self.records.policy = policy
+        self.policy = self.records.policy = self.turns.policy = policy
         self.role.set_policy(policy)
         self.shares.set_policy(policy)
         self.counters.set_policy(policy, now)
@@ -142,8 +143,8 @@ class Farm(FarmState):
             self.counters.note_report(host, now, is_back=was_slow or fields is not host.fields)
         if was_slow:
             self._jobs.host_returned(host, now)
-        if report.jobs:
-            self._jobs.note_use(host)
+        if report.jobs or host.held_gpus:
+            self._jobs.note_use(host, now)
         self.queue_service.serve(now)
 
     def leave(self, host: HostState, now: float) -> None:
@@ -191,7 +192,7 @@ class Farm(FarmState):
         """Grant a request now, or change nothing. Follow a grant with `confirm` or `revoke`."""
         user = request.caller.user
         self.owners.note_request(request, now)
-        if request.job_id:
+        if request.job_id or request.parent:
             self._jobs.admit(request)
         old = self.ledger.find(user, request.key)
         if old and request.session and old.request.origin == request.origin:

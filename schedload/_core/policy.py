@@ -63,12 +63,19 @@ class Policy:
     owner_silence: float = 30
     job_lost_after: float = 600
     max_reservation: float | None = None
+    default_timeout: float | None = None
+    max_timeout: float | None = None
     queue_limit: int | None = None
     daily_quota: int | None = None
     average_weight: float = 0.01
     # Both are twice what one user needs to occupy the largest farm, a slot a host.
     max_holds_per_user: int = 20_000
     max_waiters_per_user: int = 10_000
+
+    @property
+    def usual_timeout(self) -> float | None:
+        """For a job that names none."""
+        return self.default_timeout or self.max_timeout
 
     def pools_in_order(self, name: str) -> list[str]:
         """The pools that a request for `name` may use: itself, then each child and its own."""

@@ -19,9 +19,12 @@ from schedload._model.text import MAX_NAME
 UNNAMED_APP = "-"
 _OWN_ENDING = "'s)"
 
+# In a request for GPUs these are each device's own, and not its host's.
+DEVICE_FIELDS = frozenset({"gpu_model", "gpu_mem_total"})
+
 PACK, FASTEST = "pack", "fastest"
 
-_arrivals = itertools.count()
+arrivals = itertools.count()
 
 
 class Unbooked(NamedTuple):
@@ -66,6 +69,8 @@ class DeviceNeeds(NamedTuple):
     model: str | None = None
     # Whether the slot takes only `mem` of the device.
     shared: bool = False
+    # The clauses of the request's match that read one of DEVICE_FIELDS.
+    match: str | None = None
 
 
 ANY_DEVICE = DeviceNeeds()
@@ -91,6 +96,7 @@ class Needs(NamedTuple):
             mine.shared == theirs.shared
             and mine.mem >= theirs.mem
             and theirs.model in (None, mine.model)
+            and theirs.match in (None, mine.match)
         )
 
     def load_on(self, host: HostState) -> float:
@@ -111,6 +117,11 @@ class Query(NamedTuple):
     ranked: bool = False
     # For `fastest`: the app, the version of its estimates, and whether the job is a small one.
     speed: tuple[str, int, bool] | None = None
+
+    @property
+    def matches(self) -> list[str]:
+        """The expressions that a host, and each of its devices, must meet."""
+        return list(filter(None, [self.selection.match, (self.needs.device or ANY_DEVICE).match]))
 
     @property
     def rates_by_expression(self) -> bool:
@@ -182,7 +193,7 @@ class Request:
     __slots__ = (
         "parts", "caller", "account", "key", "hold_time", "priority", "comment", "wait", "app",
         "size", "group", "platform", "job", "session", "serial", "since", "fixed_pid",
-        "options", "arrival", "job_id", "terms",
+        "options", "arrival", "job_id", "terms", "parent",
     )  # fmt: skip
 
     def __init__(
@@ -210,6 +221,8 @@ class Request:
         self.job: str | None = get("job")
         # The one job that the hold is for, and with which it ends.
         self.job_id: str | None = get("job_id")
+        # The job that is starting this one, and stays attached to it.
+        self.parent: str | None = get("parent")
         # The name of its track record.
         self.app = _record_name(options, caller.user)
         # Names the owner of an owned hold.
@@ -219,7 +232,7 @@ class Request:
         self.fixed_pid: int | None = get("fixed_pid")
         # If given, its hosts are reserved on these terms, and it places no hold.
         self.terms: Terms | None = None
-        self.arrival = next(_arrivals)
+        self.arrival = next(arrivals)
 
     @property
     def length(self) -> float | None:
@@ -287,6 +300,19 @@ def _check_expression(text: Any, keyword: str) -> None:
         raise
 
 
+def _split_match(match: str) -> tuple[str | None, str | None]:
+    """Its clauses about the host, and those about each device."""
+
+    def joined(texts: list[str]) -> str | None:
+        return " and ".join(f"({text})" if texts[1:] else text for text in texts) or None
+
+    clauses = compile_expression(match).clauses
+    of_device = [one.text for one in clauses if not DEVICE_FIELDS.isdisjoint(one.names)]
+    if not of_device:
+        return match, None
+    return joined([one.text for one in clauses if one.text not in of_device]), joined(of_device)
+
+
 def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Part:
     """Make a part from checked keywords, in which `hosts` are keys and `mine` is a user."""
     pool, match, rating = given.get("pool"), given.get("match"), given.get("rating")
@@ -297,6 +323,11 @@ def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Pa
         _check_expression(match, "match")
     if rating not in (None, PACK, FASTEST):
         _check_expression(rating, "rating")
+    needs = _needs(given, policy, allow_none=allow_none)
+    if needs.gpus and match:
+        match, of_device = _split_match(match)
+        if of_device:
+            needs = needs._replace(device=(needs.device or ANY_DEVICE)._replace(match=of_device))
     selection = Selection(
         classes=given.get("classes", ()),
         match=match,
@@ -308,7 +339,6 @@ def build_part(given: dict[str, Any], policy: Policy, *, allow_none: bool) -> Pa
         named="hosts" in given,
         reserved_by=given.get("mine") or None,
     )
-    needs = _needs(given, policy, allow_none=allow_none)
     gate = Gate(**{name: given[name] for name in Gate._fields if name in given})
     return Part(
         Query(selection, needs, rating, given.get("ranked", False)),

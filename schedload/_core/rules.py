@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from schedload._core.features import detach, platform_groups, same
+from schedload._core.features import detach, platform_groups, same, time_limits
 from schedload._core.features.shares import hold_limit
 from schedload._core.features.track_records.rules import TrackRules
+from schedload._core.holds import loans
 from schedload._core.index.compiled_query import HostRules
 from schedload._core.placement import devices, fit, match, rating
 from schedload._core.placement.pipeline import Pipeline
@@ -22,6 +23,7 @@ def build_pipeline(farm: FarmState) -> Pipeline:
     return Pipeline(
         quotas=[
             partial(hold_limit, farm.ledger),
+            time_limits.quotas,
             farm.role.quotas,
             farm.counters.quotas,
             farm.set_aside.counter_quotas,
@@ -33,6 +35,7 @@ def build_pipeline(farm: FarmState) -> Pipeline:
             track_records.with_timings,
             farm.booking_rules.by_length,
             farm.sticky.keep_to_host,
+            loans.past_a_drain,
         ],
         host_rules=HostRules(
             selection=[
@@ -54,6 +57,7 @@ def build_pipeline(farm: FarmState) -> Pipeline:
                 fit.cpus,
                 fit.memory,
                 devices.rules,
+                devices.unified_memory,
                 fit.bound_cpus,
                 fit.host_counters,
             ],
@@ -69,6 +73,8 @@ def build_pipeline(farm: FarmState) -> Pipeline:
             match.not_avoided,
             farm.role.rules,
             detach.rules,
+            loans.prefer_lender,
+            loans.only_lent_if_drained,
             farm.shares.small_enough_hosts,
             track_records.rules,
             farm.set_aside.host_rule,

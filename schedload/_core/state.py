@@ -19,9 +19,11 @@ from schedload._core.features.shares import Shares
 from schedload._core.features.sticky import Sticky
 from schedload._core.features.track_records.outcomes import Outcomes
 from schedload._core.features.track_records.records import Records
+from schedload._core.features.turns import Turns
 from schedload._core.features.usage import Usage
 from schedload._core.holds.hold import Hold
 from schedload._core.holds.ledger import Ledger
+from schedload._core.holds.loans import Loans
 from schedload._core.holds.owners import Owners
 from schedload._core.hosts.membership import Membership
 from schedload._core.hosts.state import HostState
@@ -58,11 +60,13 @@ class FarmState:
         self.credentials = Credentials(effects)
         self.ledger = Ledger(effects)
         self.owners = Owners()
+        self.loans = Loans(changes)
         self.calendar = Calendar(table, self.membership, effects, changes)
         self.booking_rules = BookingRules(self.calendar)
 
         self.counters = Counters(table, policy, changes)
         self.shares = Shares(policy, changes)
+        self.turns = Turns(table, policy, changes)
         self.jumps = Jumps(self.calendar, table, self.membership, effects)
         self.booking_limits = BookingLimits(self.calendar, self.membership, self.shares)
         self.groups = Groups(effects, changes)
@@ -72,8 +76,8 @@ class FarmState:
         self.outcomes = Outcomes(table, self.records, self.usage, self.groups)
         self.hold_meter = HoldMeter(sums, effects, self.is_counted_elsewhere)
 
-        self.queue = Queue(self.shares)
-        self.set_aside = SetAside(changes)
+        self.queue = Queue(self.turns)
+        self.set_aside = SetAside(changes, self.turns)
 
     def wall(self, now: float) -> float:
         """The time of day at the scheduler's time `now`."""

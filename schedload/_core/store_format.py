@@ -152,6 +152,8 @@ _COPY = {
     "is_unseen": OrElse(bool, False),
     "peak_mem": OrElse(int, 0),
     "is_written_off": IfPresent(bool),
+    # The peak memory, the seconds measured, and those weighted by the percentage of use.
+    "gpu_use": IfPresent((int, float, float)),
 }
 _JOB = {
     "facts": _FACTS,
@@ -182,6 +184,7 @@ def ended_job(path: Shape) -> dict[str, Shape]:
         **dict.fromkeys(("cancelled_by", "message"), OrElse(OrNone(str), None)),
         "peak_mem": OrElse(OrNone(int), None),
         "logs": OrElse([place], []),
+        **dict.fromkeys(("gpu_util", "peak_gpu_mem"), IfPresent(int)),
     }
 
 

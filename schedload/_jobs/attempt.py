@@ -11,10 +11,11 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
 from schedload._client.owned_hold import OwnedHold, OwnedJob
+from schedload._client.requests import enclosing_job
 from schedload._client.starting import End
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, Job, RunnerLeft, StartError
 from schedload._model.command_lines import program_of_process
-from schedload._model.endings import CANCELLED, INTERRUPTED, UNSTARTED, Ending
+from schedload._model.endings import CANCELLED, INTERRUPTED, MEMORY, UNSTARTED, Ending
 from schedload._model.errors import NoMatchError, RefusedError, UnavailableError
 from schedload._model.units import FOREVER
 
@@ -80,12 +81,12 @@ class Actions(Protocol):
 
 
 def job_request(given: dict[str, Any], program: str) -> dict[str, Any]:
-    """The keywords for every try at a job."""
+    """The keywords for every try at a job. Work that is detached must have a `parent` of None."""
     # Everybody can read the name, and by mistake `program` may be a whole command.
     if (first := program_of_process(program)) != program and not os.path.isfile(program):
         program = first
     defaults = {"allow_none": True, "program": os.path.basename(program)[:_PROGRAM_LENGTH] or None}
-    return defaults | given | {"real": True, "job": os.urandom(8).hex()}
+    return defaults | enclosing_job() | given | {"real": True, "job": os.urandom(8).hex()}
 
 
 class Task:
@@ -231,7 +232,7 @@ class Attempt:
         """A job that is asked for again keeps its place in line, and what is left of its wait."""
         task, wait = self.task, self.task.request.get("wait", FOREVER)
         own = {"job_id": self.id, "command": self.job.command, "avoid": task.avoid}
-        request: dict[str, Any] = task.request | own | {"time_limit": self.job.timing.timeout}
+        request: dict[str, Any] = task.request | own | {"time_limit": self.job.timing.time_limit}
         request["wait"] = wait if task.deadline is None else max(0, task.deadline - now)
         if task.asked_at is not None:
             request["waited"] = now - task.asked_at
@@ -270,6 +271,8 @@ class Attempt:
             has_ended = f"the hold {self.hold.key} has ended; take another"
             self._problem = HoldLapsed(started.get("why", has_ended))
         self.reporters = started.get("reporters", [])
+        if limit := started.get("time_limit"):
+            self.job = self.job._replace(timing=self.job.timing._replace(timeout=limit))
         self._move(Event.FAILED if self.problem else Event.CONFIRMED)
 
     def copy_changed(self) -> None:
@@ -306,9 +309,10 @@ class Attempt:
             self.is_to_be_retried = task.failures <= task.retries and not task.is_called_off
 
     def results(self) -> list[JobResult]:
-        """What it says of each host. A signal, a cancel or a shell's status says nothing."""
+        """What it says of each host. A signal, a cancel, a leak or a shell's status does not."""
         endings = [copy.ending for copy in self.copies if isinstance(copy.ending, Ending)]
-        is_judged = not (self.job.is_interactive or any(one.was_stopped for one in endings))
+        is_cut_short = any(one.was_stopped or one.reason == MEMORY for one in endings)
+        is_judged = not (self.job.is_interactive or is_cut_short)
         results: list[JobResult] = []
         for copy in self.copies:
             host, ending = copy.host, copy.ending

@@ -38,7 +38,17 @@ _IGNORING = ("/bin/sh", "-c", 'trap "" INT QUIT HUP; exec "$@"', "sh")
 _BLOCKED = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 # The modules of each program, each after those that it imports.
 _COMMON = ("frames", "processes", "waiting", "reporter_link", "job_io")
-LOGIN = (*_COMMON, "context", "programs", "output_dir", "job", "runner", "login")
+LOGIN = (
+    *_COMMON,
+    "context",
+    "programs",
+    "defaults",
+    "memory",
+    "output_dir",
+    "job",
+    "runner",
+    "login",
+)
 _ERRANDS = (*_COMMON, "log_files", "errands")
 _LOADER = """
 import sys

@@ -190,6 +190,8 @@ class Dispatcher:
             "detached": job.log is not None,
             "copies": [copy.start for copy in attempt.copies if copy.start],
         }
+        if (limit := job.timing.time_limit) is not None:
+            start["time_limit"] = limit
         if output := attempt.task.output():
             start["output"] = output
         return OwnedJob(start, partial(self.stop_and_wait, attempt.task))

@@ -8,13 +8,19 @@ import os
 import re
 import resource
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from schedload._client.owned_hold import OwnedHold
 from schedload._jobs.wrapper.context import matching
+from schedload._jobs.wrapper.defaults import JAX_FRACTION, THREAD_COUNTS, TORCH_SETTINGS
 from schedload._jobs.wrapper.processes import read_proc
 from schedload._model.errors import UsageError
-from schedload._model.units import brief
+from schedload._model.gpu_shares import framework_limit
+from schedload._model.units import MB, brief
 from schedload._system.program import complain
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Slot
 
 Variables = dict[bytes, bytes]
 
@@ -30,7 +36,7 @@ OF_A_LOGIN = b"""
 ONLY_BY_NAME = b"""
     SCHEDLOAD_TOKEN SCHEDLOAD_JOB_ID SCHEDLOAD_HOST SCHEDLOAD_HOLD_KEY SCHEDLOAD_COUNT
     SCHEDLOAD_RANK SCHEDLOAD_HOST_RANK SCHEDLOAD_CPUS SCHEDLOAD_CPU_SET SCHEDLOAD_OUTPUT_DIR
-    SCHEDLOAD_DEFAULTS
+    SCHEDLOAD_GPU_MEM SCHEDLOAD_DEFAULTS
 """
 SEARCH_PATHS = b"""
     PATH LD_LIBRARY_PATH LD_PRELOAD LD_RUN_PATH DYLD_* LIBRARY_PATH CPATH C_INCLUDE_PATH
@@ -38,8 +44,6 @@ SEARCH_PATHS = b"""
     PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX PERL5LIB
 """
 _LOGIN_PATH = b"/usr/local/bin:/usr/bin:/bin"
-# For a job whose output goes to a file. SCHEDLOAD_DEFAULTS keeps it from that job's own jobs.
-UNBUFFERED = {b"PYTHONUNBUFFERED": b"1", b"SCHEDLOAD_DEFAULTS": b"PYTHONUNBUFFERED=1"}
 # Linux's limits: on one variable, and on all of them however large the stack may be.
 _LARGEST_VARIABLE, _LARGEST_ENVIRONMENT = 128 * 1024, 6 * 1024**2
 # For the variables of the login and of the slot.
@@ -56,23 +60,26 @@ def local_login(here: Variables) -> Variables:
 
 
 def _for_an_inner_make(here: Variables) -> Variables:
-    """make's options and variables, without its job slots, which only its own children can use."""
+    """make's options and variables, without its job server, which only its children can use."""
     if b"MAKELEVEL" not in here or b"MAKEFLAGS" not in here:
         return {}
     options, dashes, variables = (b" " + here[b"MAKEFLAGS"]).partition(b" -- ")
-    kept = (word for word in options.split(b" ") if not word.startswith((b"-j", b"--jobserver")))
+    kept = [word for word in options.split(b" ") if not word.startswith(b"--jobserver")]
+    if b"--jobserver" in options:  # Before make 4.2 the number is left out, which means no limit.
+        kept = [word for word in kept if word != b"-j"]
     flags = b" ".join(kept) + dashes + variables
     return {b"MAKEFLAGS": flags[1:], b"MAKELEVEL": here[b"MAKELEVEL"]}
 
 
+def without_defaults(variables: Variables) -> Variables:
+    """Less those that an enclosing job was given by default."""
+    defaults = variables.get(b"SCHEDLOAD_DEFAULTS", b"").split()
+    return {name: value for name, value in variables.items() if name + b"=" + value not in defaults}
+
+
 def _free_to_follow(here: Variables) -> Variables:
     staying = matching(here, OF_A_LOGIN + ONLY_BY_NAME)
-    defaults = here.get(b"SCHEDLOAD_DEFAULTS", b"").split()
-    return {
-        name: value
-        for name, value in here.items()
-        if name not in staying and name + b"=" + value not in defaults
-    }
+    return {name: value for name, value in without_defaults(here).items() if name not in staying}
 
 
 def _check_one_variable(name: str, value: bytes) -> None:
@@ -171,6 +178,26 @@ def slot_variables(hold: OwnedHold, rank: int) -> dict[str, str]:
         "SCHEDLOAD_CPUS": str(max(1, math.ceil(slot["load"]))),
         "SCHEDLOAD_CPU_SET": ",".join(map(str, slot.get("cpu_set", ()))),
     }
+    if "gpu_mem" in slot:
+        variables["SCHEDLOAD_GPU_MEM"] = str(slot["gpu_mem"])
     if "cuda" in slot:
         variables |= {"CUDA_VISIBLE_DEVICES": slot["cuda"], "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return variables
+
+
+def defaults_for(slot: Slot, *, is_logged: bool) -> Variables:
+    """The runner leaves out those that the user has set, or that do not suit the command."""
+    defaults = {b"PYTHONUNBUFFERED": b"1"} if is_logged else {}
+    if slot.get("names_cpus"):
+        defaults |= dict.fromkeys(THREAD_COUNTS, b"%d" % slot["load"])
+    if slot.get("gpu_total"):
+        limit = framework_limit(slot["gpu_mem"])
+        fraction = b"0.%06d" % (10**6 * limit // (slot["gpu_total"] + 1))
+        defaults |= {
+            JAX_FRACTION: fraction,
+            TORCH_SETTINGS: b"per_process_memory_fraction:" + fraction,
+            b"CUPY_GPU_MEMORY_LIMIT": b"%d" % limit,
+            b"TF_FORCE_GPU_ALLOW_GROWTH": b"true",
+            b"TF_PER_DEVICE_MEMORY_LIMIT_MB": b"%d" % (limit // MB),
+        }
+    return defaults

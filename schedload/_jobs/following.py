@@ -14,6 +14,7 @@ from schedload._model.endings import (
     CANCELLED,
     INTERRUPTED,
     LOST,
+    MEMORY,
     STOPPED,
     TIMEOUT,
     UNSTARTED,
@@ -167,6 +168,8 @@ def why_cut_short(name: str, state: JobState) -> str | None:
         return f"job {name} was ended at its time limit"
     if state["reason"] == INTERRUPTED:
         return f"job {name} was interrupted"
+    if state["reason"] == MEMORY:
+        return f"job {name} was ended for its memory: {why}"
     if signal := signal_of(status):
         why = f"its status {status} stands for the signal {signal}"
     return why and f"job {name}: {why}"

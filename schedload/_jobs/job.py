@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from schedload._client.keyword_types import PathOrText
 
 DEFAULT_GRACE = 30
+_AN_INSTANT = 1e-6
 
 
 class StartError(RefusedError):
@@ -118,7 +119,7 @@ def _context(
     limits: tuple[tuple[str, int | None], ...],
 ) -> Context:
     variables, search_paths = environment.passed_variables(dict(here), defaults, words)
-    variables |= settings
+    variables |= environment.without_defaults(dict(settings))
     environment.check_variables(search_paths | variables)
     check_words([cwd])
     sent = {
@@ -165,6 +166,15 @@ class Timing(NamedTuple):
     # From TERM to KILL.
     grace: float = DEFAULT_GRACE
     warning: tuple[str, float] | None = None
+    # Whether its user asked for no limit, so that the farm's default does not apply.
+    is_unlimited: bool = False
+
+    @property
+    def time_limit(self) -> float | None:
+        """As a chooser takes it: None if none was given, and 0 for no limit."""
+        if self.timeout is None:
+            return 0 if self.is_unlimited else None
+        return self.timeout or _AN_INSTANT
 
 
 def read_timing(timeout: object, grace: object, warning: object) -> Timing:
@@ -173,6 +183,7 @@ def read_timing(timeout: object, grace: object, warning: object) -> Timing:
         None if timeout is None or is_endless(timeout) else parse_duration(timeout, "timeout"),
         DEFAULT_GRACE if grace is None else parse_duration(grace, "grace"),
         None if warning is None else parse_warning(warning, "signal"),
+        is_endless(timeout),
     )
     if timing.warning and timing.timeout is None:
         raise UsageError(f"signal {warning} warns a job of its time limit, so it needs a timeout")
@@ -212,8 +223,6 @@ class Job(NamedTuple):
         slot = hold.slots[rank]
         own = environment.slot_variables(hold, rank) | {"SCHEDLOAD_JOB_ID": job_id}
         variables = {name.encode(): value.encode() for name, value in own.items()}
-        if self.is_logged and b"PYTHONUNBUFFERED" not in self.context.variables:
-            variables |= environment.UNBUFFERED
         # A counter may be held by another slot of the hold, on a host where nothing runs.
         is_sole_user = slot.keys() & {"gpus", "cpu_set"} or any("use" in one for one in hold.slots)
         daemons = frames.AWAIT if self.is_interactive else frames.END
@@ -222,8 +231,11 @@ class Job(NamedTuple):
             "argv": list(self.argv),
             "line": self.line,
             "variables": variables,
+            "defaults": environment.defaults_for(slot, is_logged=self.is_logged),
             "cpus": slot.get("cpu_set"),
-            "timeout": self.timing.timeout,
+            "mem": slot.get("mem", 0),
+            "gpus": slot.get("gpus", []),
+            "parent": (hold.options.get("parent") or "-").encode(),
             "warning": self.timing.warning,
             "daemons": daemons if is_sole_user else frames.KEEP,
             "is_interactive": self.is_interactive,

@@ -72,7 +72,9 @@ class RemoteRunner:
         if self.has_left:
             return self.fail(self._why_unstarted("its runner has left"))
         receipt = attempt.receipt and os.fsencode(attempt.receipt)
-        go |= {"reporter": reporter, "grace": attempt.job.timing.grace, "receipt": receipt}
+        timing = attempt.job.timing
+        go |= {"reporter": reporter, "receipt": receipt}
+        go |= {"grace": timing.grace, "timeout": timing.timeout}
         self.send(frames.GO, packed(go))
         if attempt.job.has_input and not streams.stdin:
             self.send(frames.INPUT)

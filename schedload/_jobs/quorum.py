@@ -23,7 +23,7 @@ from schedload._jobs.job import Job, warn
 from schedload._jobs.single import Show, Single
 from schedload._jobs.streams import Streams, reader, writer
 from schedload._jobs.wrapper.frames import CHUNK
-from schedload._model.endings import CANCELLED, TIMED_OUT, Ending
+from schedload._model.endings import CANCELLED, MEMORY, TIMED_OUT, Ending
 from schedload._model.errors import Error, NoHostError, RefusedError
 from schedload._model.text import counted, printable
 
@@ -142,6 +142,8 @@ class _Replica:
             warn(f"the replica on {self.host} was ended at its time limit")
         elif ending.was_stopped:
             warn(f"the replica on {self.host} was interrupted")
+        elif ending.reason == MEMORY:
+            warn(f"the replica on {self.host} was ended for its memory")
         elif quorum.comparer:
             self.answer = (ending.status,)
         elif quorum.compared:

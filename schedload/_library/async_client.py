@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, Unpack
 import anyio
 
 from schedload._client.awaiting import awaiting, drive
-from schedload._client.requests import ResourceReq, public, split_resources
+from schedload._client.requests import ResourceReq, enclosing_job, public, split_resources
 from schedload._library.calls import Calls
 from schedload._library.driven import driven
 from schedload._library.hold import HoldCalls
@@ -108,7 +108,8 @@ class AsyncClient(Calls):
     def hold(self, **request: Unpack[RequestKeywords]) -> _Opening[AsyncHold]:
         """Take an owned hold. Await this, or use it in `async with`."""
         return _Opening(
-            partial(AsyncHold, self._api, self._jobs), lambda: self._api.hold(public(request))
+            partial(AsyncHold, self._api, self._jobs),
+            lambda: self._api.hold({**enclosing_job(), **public(request)}),
         )
 
     def schedule(

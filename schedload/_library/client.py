@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Unpack
 
 from schedload._client.blocking import block, blocking
-from schedload._client.requests import ResourceReq, public, split_resources
+from schedload._client.requests import ResourceReq, enclosing_job, public, split_resources
 from schedload._library.calls import Calls
 from schedload._library.driven import driven
 from schedload._library.hold import Hold
@@ -41,7 +41,9 @@ class Client(Calls):
 
     def hold(self, **request: Unpack[RequestKeywords]) -> Hold:
         """Take an owned hold. It ends when it is released, or soon after this process does."""
-        return Hold(self._api, self._jobs, block(self._api.hold(public(request))))
+        return Hold(
+            self._api, self._jobs, block(self._api.hold({**enclosing_job(), **public(request)}))
+        )
 
     def schedule(
         self, resources: Iterable[ResourceReq], **hold_options: Unpack[HoldKeywords]

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
 TIMED_OUT = 124
 
 EXITED, TIMEOUT, CANCELLED, INTERRUPTED = "exited", "timeout", "cancelled", "interrupted"
+# It was over its memory, or its share of a GPU, when a neighbour needed that.
+MEMORY = "memory"
 # LOST: nobody saw the job end. UNSTARTED: its command was never run.
 LOST, UNSTARTED = "lost", "unstarted"
 # Where a job's copies differ, the earliest of these is the job's reason.
-REASONS = (CANCELLED, INTERRUPTED, LOST, TIMEOUT, EXITED, UNSTARTED)
+REASONS = (CANCELLED, INTERRUPTED, MEMORY, LOST, TIMEOUT, EXITED, UNSTARTED)
 
 _REASON_BY_WORD = {
     b"itself": EXITED,
@@ -26,6 +28,7 @@ _REASON_BY_WORD = {
     b"timeout": TIMEOUT,
     b"cancelled": CANCELLED,
     b"stopped": INTERRUPTED,
+    b"memory": MEMORY,
 }
 _SIGNALS = (
     "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2",
@@ -47,7 +50,7 @@ class Ending:
 
     def __init__(self, report: bytes) -> None:
         """Only the first three words are needed. Raises ValueError."""
-        returncode, elapsed, how, *more = report.split()
+        returncode, elapsed, how, *more = report.split(None, 9)
         if how not in _REASON_BY_WORD:
             raise ValueError("not a job's ending")
         cpu_time, peak_mem, log_end, log_sum = [*more, *[b"0", b"0", b"0", b"-1"][len(more) :]][:4]
@@ -59,9 +62,11 @@ class Ending:
         self.log_end, self.log_sum = int(log_end), int(log_sum)
         # The bytes of stdout and of stderr, if they are known.
         self.sizes = list(map(int, more[4:6]))
-        self.message = "its log could not be written in full" if how == b"unsaved" else ""
+        self.message = b"".join(more[6:]).decode(errors="replace").strip()
+        if how == b"unsaved":
+            self.message = "its log could not be written in full"
         if not self.returncode and (self.was_stopped or self.message):
-            self.returncode = RUN_FAILED if self.message else -_SIGTERM
+            self.returncode = RUN_FAILED if how == b"unsaved" else -_SIGTERM
 
     @property
     def timed_out(self) -> bool:

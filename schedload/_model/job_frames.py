@@ -74,7 +74,7 @@ _START: dict[str, keywords.Parser] = {
     "command": parse_text,
     "serial": parse_count,
     "detached": parse_switch,
-    "age": parse_duration,
+    **dict.fromkeys(("age", "time_limit"), parse_duration),
     "output": keywords.LOG["path"],
     "copies": _read_copies,
 }

@@ -72,6 +72,8 @@ class JobStart(TypedDict):
     serial: int
     copies: list[CopyStart]
     detached: NotRequired[bool]
+    # If its user gave one. 0 is no limit.
+    time_limit: NotRequired[float]
     # In a claim, the seconds since it started.
     age: NotRequired[float]
     # For a batch's job: the file for its stdout, on the submitter's machine.
@@ -182,6 +184,10 @@ class Slot(TypedDict):
     gpus: NotRequired[list[int]]
     # Only for a share: what it holds of each of those GPUs.
     gpu_mem: NotRequired[int]
+    # And the memory of the largest of them.
+    gpu_total: NotRequired[int]
+    # Whether the request gave `cpus`.
+    names_cpus: NotRequired[bool]
     cpu_set: NotRequired[list[int]]
     use: NotRequired[dict[str, int]]
     address: NotRequired[str]
@@ -199,8 +205,6 @@ class Grant(TypedDict):
     exclusive: bool
     # Whether it has something that a standby would not grant.
     needs_primary: NotRequired[bool]
-    # The request was granted, but may not have got what its author meant.
-    warning: NotRequired[str]
     # Not sent: the client adds the welcome of the connection that the answer came by.
     welcome: Welcome
 
@@ -226,6 +230,8 @@ class Started(TypedDict):
     state: Literal["started", "later", "lapsed", "unsupervised"]
     # For each copy, its reporter's socket and user, and its name there; or None.
     reporters: NotRequired[list[tuple[str, int, str] | None]]
+    # The farm's, for a job that gave none.
+    time_limit: NotRequired[float]
     # For `later` from a standby: the reason, in words.
     why: NotRequired[str]
     # The hosts that cannot supervise a detached job.
@@ -382,13 +388,25 @@ class JobFacts(TypedDict):
     batch_size: NotRequired[int]
 
 
-class JobRow(JobFacts):
+class GpuFigures(TypedDict):
+    """Only of a job whose GPUs were measured."""
+
+    # In percent: now, or on average if it has ended.
+    gpu_util: NotRequired[int]
+    peak_gpu_mem: NotRequired[int]
+
+
+class _LiveJob(JobFacts):
     state: Literal["waiting", "running"]
     reason: str | None
     place: int | None
     elapsed: float | None
     used_cpus: float | None
     used_mem: int | None
+
+
+class JobRow(_LiveJob, GpuFigures):
+    pass
 
 
 class LogPlace(Log):
@@ -412,18 +430,20 @@ class _JobEnding(JobFacts):
     message: str | None
 
 
-class HistoryRow(_JobEnding):
+class HistoryRow(_JobEnding, GpuFigures):
     """The row of a batch as a whole has its own id as `batch`."""
 
     logs: list[LogPlace]
 
 
-class EndedJob(_JobEnding):
-    """A `HistoryRow` as the client gives it."""
-
+class _ShownEnding(_JobEnding):
     log: str | None
     # The name of the signal that its status stands for.
     signal: str | None
+
+
+class EndedJob(_ShownEnding, GpuFigures):
+    """A `HistoryRow` as the client gives it."""
 
 
 class HistoryEvent(TypedDict):
@@ -553,6 +573,8 @@ class AccountRow(TypedDict):
     deserved: float
     waiting: int
     limit: dict[str, float]
+    # In percent, the largest part of the farm's CPUs, memory or GPUs that it holds.
+    part: float
 
 
 class PoolRow(TypedDict):

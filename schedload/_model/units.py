@@ -196,6 +196,16 @@ def parse_timeout(value: object, what: str) -> float | None:
     return None if is_endless(value) else parse_time_limit(value, what)
 
 
+def parse_job_timeout(value: object, what: str) -> float:
+    """FOREVER for `unlimited`, which overrides the farm's default as giving none does not."""
+    return parse_timeout(value, what) or FOREVER
+
+
+def as_time_limit(timeout: float | None) -> float | None:
+    """A job's timeout as a request has it, where 0 is no limit."""
+    return 0 if timeout == FOREVER else timeout
+
+
 def parse_wait(value: object, what: str) -> float:
     """A duration that may also be endless."""
     if value is True or is_endless(value):

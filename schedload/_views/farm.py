@@ -15,6 +15,7 @@ from schedload._views.columns import (
     DECIMAL,
     FINE_SECONDS,
     NUMBER,
+    PERCENT,
     SECONDS,
     TIME,
     Column,
@@ -147,6 +148,7 @@ SHARES = [
     Column("ACCOUNT", "account"),
     *named("weight", "held", "deserved", "waiting", unit=NUMBER),
     Column("LIMIT", _limits),
+    Column("PART", "part", PERCENT),
 ]
 
 

@@ -10,7 +10,15 @@ from typing import Any
 from schedload._client.api import ChooserApi
 from schedload._client.history import HistoryPages, read_history
 from schedload._client.local_times import local_sentence
-from schedload._model.endings import CANCELLED, EXITED, INTERRUPTED, LOST, TIMEOUT, UNSTARTED
+from schedload._model.endings import (
+    CANCELLED,
+    EXITED,
+    INTERRUPTED,
+    LOST,
+    MEMORY,
+    TIMEOUT,
+    UNSTARTED,
+)
 from schedload._model.sentences import sentence
 from schedload._model.text import counted, parse_name, printable, some_of
 from schedload._model.units import format_duration, format_size
@@ -23,6 +31,7 @@ _MOST_NAMED = 20
 _ENDINGS = {
     TIMEOUT: "ended at its time limit",
     INTERRUPTED: "interrupted: what started it was signalled, died or lost its connection",
+    MEMORY: "ended for its memory",
     LOST: "lost: nobody saw how it ended",
     UNSTARTED: "never started",
     CANCELLED: "cancelled",
@@ -153,12 +162,22 @@ def asked_for(job: Row) -> str:
     return ", ".join(filter(None, [counted(job["cpus"], "CPU"), mem, *counters, others]))
 
 
+def gpu_use(job: Row) -> str:
+    util, mem = job.get("gpu_util"), job.get("peak_gpu_mem")
+    parts = [
+        "" if util is None else f"{util}% of its GPU time",
+        mem and f"{format_size(mem)} of GPU memory at most",
+    ]
+    return ", ".join(filter(None, parts))
+
+
 def _used(job: Row) -> str:
     cpus, mem, cpu_time = cpus_used(job), mem_used(job), job.get("cpu_time")
     parts = [
         "" if cpus is None else f"{cpus:.1f} CPUs",
         "" if cpu_time is None else f"{FINE_SECONDS.show(cpu_time)} of CPU time",
         mem and f"{format_size(mem)} of memory{' at most' if 'ended' in job else ''}",
+        gpu_use(job),
     ]
     return ", ".join(filter(None, parts))
 

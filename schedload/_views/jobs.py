@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from schedload._client.local_times import local_sentence
-from schedload._model.endings import EXITED
+from schedload._model.endings import EXITED, MEMORY
 from schedload._model.places import in_line
 from schedload._model.units import format_size
 from schedload._views.columns import NUMBER, SECONDS, TIME, Column, Row, Table, named
@@ -58,10 +58,17 @@ def _memory(job: Row) -> str | None:
     return "/".join(format_size(size) if size else "-" for size in sizes) if any(sizes) else None
 
 
+def _gpu_figures(job: Row) -> str:
+    """Such as `(85%,12G)`: the use of its GPUs' time, and its peak memory there."""
+    parts = [f"{job['gpu_util']}%"] if "gpu_util" in job else []
+    parts += [format_size(job["peak_gpu_mem"])] if "peak_gpu_mem" in job else []
+    return f"({','.join(parts)})" if parts else ""
+
+
 def _devices(job: Row) -> str:
     gpus = ",".join([str(gpu) for gpus in job["gpus"] for gpu in gpus])
     counters = (f"{name}={amount}" for name, amount in job["use"].items())
-    return ",".join([*([f"gpu:{gpus}"] if gpus else []), *counters])
+    return ",".join([*([f"gpu:{gpus}{_gpu_figures(job)}"] if gpus else []), *counters])
 
 
 def why_it_waits(job: Row) -> str:
@@ -70,7 +77,8 @@ def why_it_waits(job: Row) -> str:
 
 def memory_excess(job: Row) -> str:
     """Only of a job that a signal ended, and that had used more than it asked for."""
-    if not (job["signal"] and job["mem"] and (job["peak_mem"] or 0) > job["mem"]):
+    is_killed = job["signal"] and job["reason"] != MEMORY  # Otherwise its message says so.
+    if not (is_killed and job["mem"] and (job["peak_mem"] or 0) > job["mem"]):
         return ""
     return f"it used {format_size(job['peak_mem'])} and asked for {format_size(job['mem'])}"
 

@@ -7,7 +7,7 @@ from schedload._model import keywords
 from schedload._model.fields import class_field
 from schedload._model.options import Option
 from schedload._model.text import parse_name
-from schedload._model.units import parse_duration, parse_timeout
+from schedload._model.units import parse_duration, parse_job_timeout
 
 
 def _expression(value: object, what: str) -> str:
@@ -65,7 +65,7 @@ def reworded(name: str, help: str) -> Option:
 SELECTION = flags(*keywords.SELECTION)
 REQUEST = flags(*keywords.PUBLIC)
 CAPACITY = flags(*(row.name for row in keywords.TABLE if row.capacity))
-TIME_LIMIT = {"timeout": Option("TIME", parse_timeout, "as for a job with this limit")}
+TIME_LIMIT = {"timeout": Option("TIME", parse_job_timeout, "as for a job with this limit")}
 CSV = {"csv": Option(None, None, "print the rows as CSV")}
 USER = {"user": Option("NAME", parse_name, "whose hold it is (administrators only)")}
 HOLD_RELEASE = {

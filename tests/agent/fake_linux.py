@@ -103,7 +103,7 @@ class FakeLinux:
         lines = "".join(f"{name} {n} 0 0 9999 77 0 0 0 0 0\n" for name, n in rows)
         self.write("proc/stat", lines + "intr 1 2 3\n")
         running = 1 + sum(process.busy for process in self.processes.values())
-        self.write("proc/loadavg", f"0.00 0.00 0.00 {running}/500 99\n")
+        self.write("proc/loadavg", f"0.00 0.00 0.00 {running}/500 {self._next_pid}\n")
         self.write("proc/uptime", f"{self.now} 0\n")
         for process in self.processes.values():
             if not process.hidden:

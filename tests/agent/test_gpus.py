@@ -23,10 +23,10 @@ class Collector:
     def __init__(self, nursery):
         self.fields = None
         self.history = []
-        self._nursery = nursery
+        self._nursery, self.prompt = nursery, gpus.Prompt()
 
     async def start(self):
-        self._nursery.start_soon(gpus.report_gpus, self._publish)
+        self._nursery.start_soon(gpus.report_gpus, self._publish, self.prompt)
         await until(lambda: self.fields is not None)
         return self.fields
 
@@ -358,17 +358,71 @@ async def test_without_pynvml_or_a_driver_there_are_no_gpu_fields(collector, mon
     assert await collector.start() == {}
 
 
-def test_the_file_runs_alone(tmp_path, spawn):
-    for package in ("schedload", "schedload_agent"):
-        (tmp_path / f"{package}.py").write_text("raise ImportError")
-    copy = shutil.copy(gpus.__file__, tmp_path)
-    environment = os.environ | Nvml(tmp_path / "nvml", count=0).environment
-    command = spawn(sys.executable, copy, "60", env=environment, stdout=subprocess.PIPE)
-    assert command.stdout.readline() == b"{'gpus': 0}\n"
-
-
 def test_the_manuals_command_prints_what_would_be_reported(tmp_path, spawn):
     environment = os.environ | Nvml(tmp_path / "nvml", count=1).environment
     argv = [sys.executable, "-m", "schedload_agent._collectors.gpus", "60"]
     command = spawn(*argv, env=environment, stdout=subprocess.PIPE, text=True)
     assert command.stdout.readline().startswith("{'gpus': 1, 'gpu0_model': 'NVIDIA H100'")
+
+
+@pytest.mark.parametrize("named_by", ["NVML", "/proc"])
+async def test_an_mps_server_is_no_work_and_its_clients_are(
+    nvml, collector, spawn, tmp_path, named_by
+):
+    program = shutil.copy(shutil.which("sleep"), tmp_path / "nvidia-cuda-mps-server")
+    server = spawn(program, "600").pid if named_by == "/proc" else 2**30
+    nvml.driver.set(names={2**30: "/usr/bin/nvidia-cuda-mps-server"})
+    nvml.gpus[0].set(used=300 * MIB, compute={server: 300 * MIB})
+    nvml.gpus[1].set(used=GIB, compute={server: 30 * MIB}, mps={7: 900 * MIB})
+    nvml.gpus[2].set(used=9 * GIB, compute={server: 9 * GIB})  # An old one, with its clients'.
+    await collector.start()
+    assert collector.each("busy") == [0, 1, 1, 0]
+    assert [(row["gpu"], row["pid"]) for row in collector.processes] == [(1, 7), (2, server)]
+
+
+async def test_exclusive_mode_and_unified_memory_are_reported(nvml, collector):
+    nvml.gpus[1].set(compute_mode=pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+    nvml.gpus[2].set(errors={"memory": pynvml.NVML_ERROR_NO_PERMISSION})
+    assert "gpu_unified" not in await collector.start()
+    assert collector.each("exclusive") == [None, 1, None, None]
+    nvml.gpus[0].set(errors={"memory": pynvml.NVML_ERROR_NOT_SUPPORTED}, compute={7: GIB})
+    await until(lambda: collector.fields.get("gpu_unified"))
+    assert (collector.fields["gpu0_mem_used"], collector.fields["gpu0_failed"]) == (GIB, 0)
+
+
+async def test_each_process_has_its_own_utilisation_where_they_share_a_device(nvml, collector):
+    nvml.gpus[0].set(compute={7: GIB, 8: GIB}, utils={7: 61})
+    nvml.gpus[1].set(compute={7: GIB, 8: GIB})
+    await collector.start()
+    assert [row.get("util") for row in collector.processes] == [60, 0, None, None]
+
+
+@pytest.mark.parametrize("present", [[], ["nvidiactl"]])
+async def test_missing_device_files_are_named_with_the_remedy(
+    nvml, collector, monkeypatch, tmp_path, present
+):
+    monkeypatch.setattr(gpus, "DRIVER_FILE", __file__)
+    files = [one.replace("/dev", str(tmp_path)) for one in gpus.DEVICE_FILES]
+    monkeypatch.setattr(gpus, "DEVICE_FILES", files)
+    for name in present:
+        (tmp_path / name).touch()
+    nvml.driver.set(**{"count": 0} if present else {"errors": {"init": NO_DRIVER}})
+    problem = (await collector.start())["gpu_problem"]
+    assert "/dev/nvidia* is missing" in problem and "nvidia-persistenced" in problem
+    nvml.driver.set(count=4, errors={})
+    await until(lambda: collector.fields.get("gpus") and "gpu_problem" not in collector.fields)
+
+
+async def test_a_jobs_end_has_its_device_read_at_once_and_its_last_work_forgotten(
+    nvml, collector, monkeypatch
+):
+    for name in ("POLL_SECONDS", "PROMPT_SECONDS", "AFTERGLOW_SECONDS"):
+        monkeypatch.setattr(gpus, name, 3600)
+    for gpu in nvml.gpus:
+        gpu.set(used=GIB, compute={7: GIB}, util=90)
+    await collector.start()
+    for gpu in nvml.gpus[:3]:
+        gpu.set(used=GIB * (gpu is nvml.gpus[1]), compute={})
+    with trio.fail_after(PATIENCE):
+        await collector.prompt.read_again([0, 1])
+    assert collector.each("busy") == [0, 1, 1, 1]

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from schedload_agent._collectors import procfs
 from schedload_agent._collectors.load import LoadMeter
 from schedload_agent._collectors.procfs import ProcessTable
 from schedload_agent._collectors.trees import FixedLoad
@@ -301,3 +302,20 @@ def test_a_cpu_counter_that_steps_back_gives_no_negative_load(bench, linux):
     bench.run(2)
     assert min(bench.others_seen) == 0
     assert bench.fields["total_load"] == 1
+
+
+def test_a_sample_reads_one_file_of_a_process_until_something_starts_or_grows(
+    bench, linux, monkeypatch
+):
+    root = linux.start(memory=GB)
+    child = linux.start(root, memory=GB)
+    bench.watch("job", root)
+    bench.run(1)
+    read, real = [], procfs.read_file
+    monkeypatch.setattr(procfs, "read_file", lambda path: read.append(path) or real(path))
+    bench.run(0.5)
+    assert [os.path.basename(path) for path in read if str(child.pid) in path] == ["stat"]
+    child.memory = 2 * GB
+    linux.start(child, memory=GB)
+    bench.run(0.5)
+    assert bench.jobs["job"]["mem"] == 4 * GB

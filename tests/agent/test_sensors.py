@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import trio
 
+from schedload._core.features.counter_seats import listing_in
 from schedload_agent._collectors.sensors import Sensor, parse_output, report_sensor
 from schedload_agent._state import HostState, Rank, Source
 from tests.agent.waiting import has_ended, until
@@ -124,9 +125,10 @@ def printing(output, status=0):
     return f"printf %s {shlex.quote(output)}; exit {status}"
 
 
-def flexlm(tmp_path, output, *features, status=0):
-    command = ["flexlm", "27000@localhost", *features]
-    return run_example(tmp_path, command, lmutil=printing(output, status))
+def flexlm(tmp_path, output, *words, status=0, with_users=False):
+    command = ["flexlm", "27000@localhost", *words]
+    fields, *rest = run_example(tmp_path, command, lmutil=printing(output, status))
+    return {name: fields[name] for name in fields if with_users or "_users" not in name}, *rest
 
 
 def server(name, daemon="UP v11.19.1"):
@@ -235,6 +237,55 @@ def test_flexlm_reads_one_vendor_daemon_while_another_is_down(tmp_path):
     fields, said, status = flexlm(tmp_path, output, "vcs", "spectre")
     assert (fields, status) == (seats(vcs=(10, 7)), 0)
     assert "spectre" in said and DAEMON_DOWN in said
+
+
+RESERVED = (
+    "\t4 RESERVATIONs for HOST_GROUP farm (one/27000)\n\t1 RESERVATION for GROUP rf (one/27000)\n"
+)
+
+
+def checkout(user, host, handle, more=""):
+    return f"    {user} {host} /dev/tty (v1) (one/27000 {handle}), start Mon 1/5 9:30{more}\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "in_use", "free"),
+    [
+        ("", 6, 0),
+        ("--group farm", 6, 4),
+        ("vcs --group=farm --group rf", 6, 5),
+        ("--group farm,other vcs", 6, 4),
+        ("--group farm", 1, 5),  # This server does not count its reservations as in use.
+    ],
+)
+def test_flexlm_counts_the_seats_reserved_for_our_groups_as_free(tmp_path, words, in_use, free):
+    output = server("one") + usage("vcs", 6, in_use) + checkout("ann", "a", 1) + RESERVED
+    assert flexlm(tmp_path, output, *words.split()) == (seats(vcs=(6, free)), "", 0)
+
+
+def test_flexlm_refuses_an_unknown_option(tmp_path):
+    fields, said, status = flexlm(tmp_path, LMSTAT, "--groups", "farm")
+    assert (fields, status) == ({}, 2) and "unknown option --groups" in said
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_flexlm_lists_whose_seats_they_are_where_the_server_says(tmp_path, newline):
+    queued = "    bo b /dev/tty (v1) (one/27000 9) queued for 1 license\n"
+    output = LMSTAT + usage("idle", 2, 0) + usage("two", 2, 2) + checkout("bo", "b.example", 7)
+    output += checkout('c"y', "b", 8, " (linger: 60)") + queued
+    fields = flexlm(tmp_path, output.replace("\n", newline), with_users=True)[0]
+    assert {name: its for name, its in fields.items() if "_users" in name} == {
+        "seats_vcs_users": "alice@desk/101*3",
+        "seats_idle_users": "",
+        "seats_two_users": "bo@b.example/7 c_y@b/8",
+    }
+
+
+def test_flexlm_lists_more_seats_than_one_field_holds(tmp_path):
+    output = server("one") + usage("vcs", 400, 300)
+    output += "".join(checkout("ann", f"node{number}", number) for number in range(300))
+    listing = listing_in(flexlm(tmp_path, output, with_users=True)[0], "seats_vcs_free")
+    assert listing.split() == [f"ann@node{number}/{number}" for number in range(300)]
 
 
 def terminal(tmp_path, idle_minutes):

@@ -75,7 +75,7 @@ def test_a_job_and_a_reservation_may_be_unlimited(here):  # noqa: F811
 
 def test_a_line_of_a_job_file_may_have_no_time_limit(tmp_path):
     (tmp_path / "jobs").write_text("--timeout unlimited -- true")
-    assert read_job_file(str(tmp_path / "jobs"))[0].options == {"timeout": None}
+    assert read_job_file(str(tmp_path / "jobs"))[0].options == {"timeout": float("inf")}
 
 
 def test_the_choosers_limits_may_be_unlimited(cluster, work):  # noqa: F811

@@ -1,7 +1,6 @@
 """GPUs through the commands and the library, with a real chooser."""
 
 import re
-import warnings
 
 import pytest
 
@@ -30,20 +29,12 @@ def test_the_options_choose_the_device(mixed, words, index):
     assert mixed.json("hold", *KEPT, "k", *words.split())["gpus"] == [[index]]
 
 
-def test_a_match_on_the_hosts_model_warns_and_points_to_the_option(mixed):
-    match = 'glob(gpu_model, "*A100*")'
-    said = mixed.run("hold", *KEPT, "k", "--gpus", 1, "--match", match).stderr
-    assert said.count("use --gpu-model") == 1
-    assert mixed.run("hold", *KEPT, "k", "--gpu-model", "A100", "--match", match).stderr == ""
-    with pytest.warns(RuntimeWarning, match="gpu_model="):
-        assert mixed.client().hold(gpus=1, match=match).gpus == [[0]]
-
-
-def test_a_warning_that_is_raised_as_an_error_leaves_no_hold(mixed):
-    client = mixed.client()
-    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning):
-        client.hold(gpus=1, match='glob(gpu_model, "*A100*")')
-    eventually(lambda: not client.holds())
+@pytest.mark.parametrize(("model", "index"), [(A100[0], 1), (T4[0], 0)])
+def test_a_match_on_the_model_gets_that_device(mixed, model, index):
+    match = f"gpu_model == '{model}'"
+    assert mixed.json("hold", *KEPT, "k", "--gpus", 1, "--match", match)["gpus"] == [[index]]
+    with pytest.raises(schedload.NoHostError):
+        mixed.client().hold(gpus=1, match=match)
 
 
 @pytest.mark.parametrize("command", [["hold", *KEPT, "k"], ["explain"], ["capacity"]])

@@ -383,6 +383,7 @@ def test_capacity_shares_health_and_usage(cluster):
         "3",
         "0",
         "mem=1T",
+        "9.4%",
     ]
     cluster.run("hold_release", "k", "--outcome", "ok", "--elapsed", "2m")
     assert [(row["app"], row["run_time"]) for row in cluster.json("health")["records"]] == [

@@ -351,7 +351,11 @@ class Driver:
         for host in (table.hosts | table.unjoined).values():
             mine = by_host[host]
             assert host.slot_count == len(mine)
-            assert host.held_load == pytest.approx(sum(slot.load for slot in mine))
+            assert host.held_load == pytest.approx(sum(one.load - one.borrowed for one in mine))
+            for slot in mine:
+                lent = sum(one.borrowed for one in mine if one.lender is slot)
+                assert host.lent.get(slot, 0) == pytest.approx(lent) and lent <= slot.load + 1e-6
+                assert slot.lender is None or slot.lender in mine
             assert host.held_mem == sum(slot.mem for slot in mine)
             assert sorted(host.held_gpus) == sorted(gpu for slot in mine for gpu in slot.gpus)
             assert sorted(host.held_cpus) == sorted(cpu for slot in mine for cpu in slot.cpu_set)
@@ -367,8 +371,18 @@ class Driver:
         jobs = Counter(hold.user for hold in holds for _ in hold.slots)
         shares = farm.shares
         assert Counter(hold.user for hold in shares._holds for _ in hold.slots) == jobs
-        if shares.has_limits or shares.is_fair:
-            assert {user: held.jobs for user, held in shares._by_user.items()} == jobs
+        if shares.has_limits:
+            guests = Counter(
+                hold.user
+                for hold in holds
+                for slot in hold.slots
+                if slot.lender and slot.borrowed == slot.load
+            )
+            assert {user: held.jobs for user, held in shares._by_user.items()} == jobs - guests
+        members = Counter((hold.request.account, hold.user) for hold in holds)
+        assert {member: held.holds for member, held in farm.turns._by_member.items()} == members
+        assert farm.turns._went_at.keys() <= queue.by_member.keys()
+        assert table.size.cpus == pytest.approx(sum(host.cpus for host in table.hosts.values()))
         known = Counter(name for host in table.hosts.values() for name in host.fields)
         assert known <= table.known_fields and len(table.known_fields - known) == 8
 

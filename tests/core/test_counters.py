@@ -205,11 +205,85 @@ def test_the_listing_has_totals_users_and_waiters(make):
 
 @pytest.mark.parametrize(("seed", "interval"), [(1, 10), (2, 30)])
 def test_a_licence_server_is_kept_full_and_never_oversold(seed, interval):
-    outcome = simulate(seed, hours=4, interval=interval, checkout_time=30)
+    outcome = simulate(seed, hours=4, interval=interval)
     assert outcome.grants > 100 and outcome.outside_users > 5
     assert outcome.oversold == 0
     assert outcome.use >= 0.9
 
 
 def test_without_the_sensor_the_same_simulation_oversells():
-    assert simulate(1, hours=1, interval=10, checkout_time=30, follows=False).oversold
+    assert simulate(1, hours=1, interval=10, follows=False).oversold
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_with_names_a_late_checkout_is_never_oversold(seed):
+    late = {"hours": 4, "interval": 30, "latest": 300}
+    outcome = simulate(seed, names=True, **late)
+    assert outcome.grants > 100 and outcome.oversold == 0
+    assert outcome.spoken_for >= 0.9
+    assert simulate(seed, **late).oversold
+
+
+def listed(core, free, *seats, after=60, age=0):
+    core.advance(after)
+    core.report("lic", free=free, free_users=" ".join(seats), sensed={"free": age})
+    return core.capacity(use="vcs")
+
+
+def test_a_grant_counts_until_its_own_seats_appear(core):
+    old = "user@farm/1"
+    assert listed(core, 5, old) == 5
+    core.pick(use="vcs=3", host="farm")
+    assert listed(core, 5, old, after=3000) == 2
+    assert listed(core, 3, old, "user@desk/2", "other@farm/3") == 0
+    assert listed(core, 3, old, "user@FARM.example/4*2") == 2
+    assert listed(core, 2, old, "user@FARM.example/4*2", "user@farm/5") == 2
+
+
+def test_a_seat_is_known_by_the_machines_own_name_too(core):
+    core.add("alias", nodename="real.example")
+    listed(core, 5)
+    core.pick(use="vcs", host="alias")
+    assert listed(core, 4, "user@real/1") == 4
+
+
+def test_the_seat_of_a_job_that_has_just_ended_is_not_taken_for_the_next_jobs(core):
+    listed(core, 5)
+    first, _ = (core.pick(use="vcs", host="farm") for _ in range(2))
+    core.advance(10)
+    core.release(first)
+    assert listed(core, 4, "user@farm/1", after=1, age=5) == 3
+    assert listed(core, 5) == 4
+
+
+def test_after_a_restart_a_running_jobs_seat_is_found_again(make, core):
+    core.pick(use="vcs", host="farm")
+    new = make(**POLICY)
+    new.restore_from(core, down_for=5)
+    new.add("farm", 100)
+    new.add("lic", dynamic={"free": 4, "free_users": "user@farm/1"})
+    assert new.capacity(use="vcs") == 4
+
+
+def test_a_second_checkout_is_not_taken_for_a_later_jobs_first(core):
+    listed(core, 2)
+    core.pick(use="vcs", host="farm")
+    assert listed(core, 1, "user@farm/101") == 1
+    core.pick(use="vcs", host="farm")
+    assert listed(core, 1, "user@farm/102") == 0
+
+
+def test_a_seat_that_is_given_back_is_kept_for_its_hold(core):
+    listed(core, 1)
+    hold = core.pick(use="vcs", host="farm")
+    assert [listed(core, 0, "user@farm/101"), listed(core, 1)] == [0, 0]
+    core.release(hold)
+    assert core.capacity(use="vcs") == 1
+
+
+def test_a_seat_that_outlasts_the_hold_it_was_put_down_to_is_anothers(core):
+    listed(core, 5)
+    first, _ = (core.pick(use="vcs", host="farm") for _ in range(2))
+    assert listed(core, 4, "user@farm/1") == 3
+    core.release(first)
+    assert listed(core, 4, "user@farm/1") == 4

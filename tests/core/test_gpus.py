@@ -96,13 +96,81 @@ def test_a_withheld_device_is_never_offered_and_a_failed_one_may_be_later(core):
     assert where(waiter.hold) == [("a", 1)]
 
 
-def test_a_match_on_the_hosts_model_warns_only_where_devices_differ(core):
-    core.add("mixed", **gpu_fields(T4, A100))
-    core.add("even", **gpu_fields(A100, A100))
-    match = {"match": 'glob(gpu_model, "*A100*")', "gpus": 1}
-    assert "use --gpu-model" in core.explain(host="mixed", **match)["text"]
-    assert "--gpu-model" not in core.explain(host="even", **match)["text"]
-    assert "--gpu-model" not in core.explain(host="mixed", gpu_model="A100", **match)["text"]
+@pytest.mark.parametrize(
+    ("match", "indexes"),
+    [
+        ('glob(gpu_model, "*A100*")', [1]),
+        ("gpu_model == 'Tesla T4'", [0]),
+        ("gpu_model != 'Tesla T4' and cpus > 1", [1, 2]),
+        ("(rack == 2 or 'H100' in gpu_model) and (cpus > 1 or rack == 9)", [2]),
+        ("gpu_mem_total > 20*GB and gpu_mem_total < 50*GB", [1]),
+        ("gpu_model == 'Tesla T4' and rack == 2", []),
+        ("gpu_model == 'V100'", []),
+    ],
+)
+def test_a_match_on_the_model_or_the_memory_chooses_among_the_devices(core, match, indexes):
+    core.add("a", rack=1, **gpu_fields(T4, A100, H100))
+    assert core.is_impossible(gpus=1, match=match) == (not indexes)
+    assert core.capacity(gpus=1, match=match) == len(indexes)
+    granted = [where(core.pick(gpus=1, match=match)) for _ in range(len(indexes) + 1)]
+    assert granted == [*([("a", index)] for index in indexes), None]
+
+
+def test_such_a_match_is_checked_for_slips_and_waits_for_a_field_that_moves(core):
+    core.add("a", dynamic={"cool": 0}, **gpu_fields(T4, A100))
+    assert (
+        "(Tesla T4, 16G), does not match" in core.explain(gpus=1, match="gpu_model == 'X'")["text"]
+    )
+    with pytest.raises(UsageError, match="did you mean cool"):
+        core.check_expressions(gpus=1, match="gpu_model == 'Tesla T4' or coool")
+    waiter = core.queue(gpus=1, match="gpu_model == 'X' or cool")
+    core.report("a", cool=1)
+    assert where(waiter.hold) == [("a", 0)]
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "met", "unmet"),
+    [
+        (15360, "16G", "16.1G"),  # T4
+        (23028, "24G", "25G"),  # A10
+        (24564, "24G", "25G"),  # RTX 4090
+        (46068, "48G", "49G"),  # L40S
+        (81559, "80G", "81G"),  # H100
+        (11264, "11G", "12G"),  # RTX 2080 Ti, which is not sold as 12G
+    ],
+)
+def test_a_whole_device_goes_by_its_nameplate_and_a_share_does_not(core, mebibytes, met, unmet):
+    core.add("a", **gpu_fields(("card", mebibytes * MB)))
+    assert core.is_impossible(gpu_mem=unmet)
+    assert core.is_impossible(gpu_mem=mebibytes * MB + 1, gpu_shared=True)
+    assert core.capacity(gpu_mem=mebibytes * MB, gpu_shared=True) == 1
+    assert not core.is_impossible(gpu_mem=met) and core.pick(gpu_mem=met)
+
+
+def test_a_device_in_exclusive_mode_takes_one_job_at_a_time(core):
+    core.add("a", gpu0_exclusive=1, **gpu_fields(A100))
+    assert core.capacity(gpu_mem="4G", gpu_shared=True) == 1
+    assert core.is_impossible(gpu_mem="4G", gpu_shared=True, count=2)
+    first, waiter = share(core, "4G"), core.queue(gpu_mem="4G", gpu_shared=True)
+    assert "takes one job at a time" in core.explain(gpu_mem="4G", gpu_shared=True)["text"]
+    assert not waiter.hold
+    core.release(first)
+    assert waiter.hold
+
+
+def test_a_device_with_no_memory_of_its_own_is_judged_by_the_hosts(core):
+    core.add("a", 20, gpus=1, gpu_unified=1, mem_total=120 * GB, dynamic={"mem_free": 110 * GB})
+    assert core.is_impossible(gpu_mem="100G", mem="30G") and core.is_impossible(gpu_mem="130G")
+    assert core.capacity(gpu_mem="20G", gpu_shared=True, mem="10G") == 3
+    whole = core.pick(gpu_mem="100G")
+    assert core.pick(mem="20G") is None
+    core.release(whole)
+    hog = core.pick(mem="60G")
+    assert core.gpu_rows()[0]["mem_free"] == 50 * GB
+    waiter = core.queue(gpu_mem="60G")
+    assert not waiter.hold
+    core.release(hog)
+    assert waiter.hold
 
 
 def test_parts_are_given_devices_in_an_order_that_works(core):

@@ -123,14 +123,6 @@ def test_a_thousand_queued_jobs_do_not_delay_another_users_first(make):
     assert core.served() == [newcomer]
 
 
-def test_with_no_accounts_the_oldest_goes_first(core):
-    core.add("a", 2)
-    flood = [core.queue(user="flood") for _ in range(3)]
-    core.queue(user="newcomer")
-    core.release(flood[0].hold)
-    assert core.served() == [flood[2]]
-
-
 @pytest.mark.parametrize(
     ("policy", "who"),
     [

@@ -10,7 +10,7 @@ from schedload._model.units import GB
 def test_waiters_are_served_by_priority_then_age_as_room_appears(core):
     core.add("a", 1)
     hold = core.pick()
-    old, young, urgent = core.queue(), core.queue(user="other"), core.queue(priority=-1)
+    old, young, urgent = core.queue(), core.queue(cpus=1), core.queue(priority=-1)
     for expected in (urgent, old, young):
         core.release(hold)
         assert core.served() == [expected]

@@ -45,11 +45,11 @@ def test_with_nobody_waiting_each_pick_that_fits_is_granted(core):
     [
         ({}, [True, False]),
         ({"priority": -1}, [True, True]),
-        ({"waited": 1}, [True, True]),
+        ({"waited": 1}, [True, False]),
         ({"priority": 1, "waited": 1}, [True, False]),
     ],
 )
-def test_picks_and_a_waiter_are_served_by_priority_and_then_age(core, mine, granted):
+def test_picks_and_a_waiter_are_served_by_priority_and_then_in_turn(core, mine, granted):
     held = fill(core)
     waiter = core.queue(user="other")
     core.now += 0.1

@@ -147,12 +147,14 @@ configuration:
   chooser.yaml:
     $connection accounts average_weight counters daily_quota etcd gpu_idle_after handshake_timeout
     history host_counters insecure job_lost_after listen login_time max_connections
-    max_holds_per_user max_reservation max_waiters_per_user memory_quantum metrics owner_silence pools primary
+    max_holds_per_user max_reservation max_timeout default_timeout
+    max_waiters_per_user memory_quantum metrics owner_silence pools primary
     queue_limit
     resource_log show_commands starvation_age state_dir tls_cert tls_key tokens_file
     trust_stated_names usage user_limit user_limits
   reporter.yaml:
-    $connection fake fields filesystems interval process_interval sensors stored_filename vouch_only
+    $connection fake fields filesystems interval memory_reserve process_interval sensors
+    stored_filename vouch_only
   web.yaml: $connection behind_proxy http public server_names tls_cert tls_key
   chooser.yaml etcd: ca cert compact endpoints key lease password_file prefix user
   chooser.yaml metrics: listen port
@@ -172,9 +174,9 @@ environment:
     SCHEDLOAD_CONFIG SCHEDLOAD_SSH SCHEDLOAD_TLS_CA SCHEDLOAD_TOKEN SLCHOOSED_HOST SLCHOOSED_PORT
     STATE_DIRECTORY XDG_CONFIG_HOME
   given to a job:
-    CUDA_DEVICE_ORDER CUDA_VISIBLE_DEVICES SCHEDLOAD_COUNT SCHEDLOAD_CPUS SCHEDLOAD_CPU_SET
+    CUDA_DEVICE_ORDER CUDA_VISIBLE_DEVICES SCHEDLOAD_COUNT SCHEDLOAD_CPUS SCHEDLOAD_CPU_SET SCHEDLOAD_GPU_MEM
     SCHEDLOAD_HOLD_KEY SCHEDLOAD_HOST SCHEDLOAD_HOST_RANK SCHEDLOAD_JOB_ID SCHEDLOAD_OUTPUT_DIR
-    SCHEDLOAD_RANK
+    SCHEDLOAD_DEFAULTS SCHEDLOAD_RANK
 
 # A class has its members, and an error its base classes too. A call has its parameters:
 # `2:name` may also be given as the second argument, `name!` is required, and `...` is `*args`.
@@ -354,7 +356,7 @@ json:
     hosts.drained hosts.drained_until hosts.hostname hosts.problems hosts.reserved
     hosts.reserved_until hosts.silence hosts.state hosts.version
     chooser.problem_codes (chooser.refused.cause) hosts.problem_codes
-  rschedule shares, GET shares, Client.shares: ARRAY account deserved held limit waiting weight
+  rschedule shares, GET shares, Client.shares: ARRAY account deserved held limit part waiting weight
   rschedule health, GET health, Client.health:
     OBJECT apps apps.app apps.failing_everywhere apps.size_deviation apps.size_mean
     apps.speed_deviation apps.speed_mean records records.allowance records.app records.failed

@@ -2,13 +2,15 @@
 
 import getpass
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
 import schedload
-from tests.daemons import eventually
+from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import gated, started
-from tests.nvml import GIB, Nvml
+from tests.nvml import GIB, MIB, ON_THE_GPU, Nvml
 
 
 @pytest.fixture
@@ -94,3 +96,57 @@ def test_a_share_is_charged_its_own_use_and_outsiders_are_named(nvml, idle_lab):
     assert [(one["pid"], one["outside"]) for one in ours["processes"]] == [(pid, False)]
     assert [(one["pid"], one["outside"]) for one in theirs["processes"]] == [(os.getpid(), True)]
     assert theirs["users"] == [getpass.getuser()]
+
+
+@pytest.fixture
+def h100(nvml, idle_lab, tmp_path):
+    """A lab that offers one real-sized H100, and the words of a job on it."""
+    nvml.gpus[3].set(name="H100 80GB HBM3", total=81559 * MIB)
+    lab = start(idle_lab)
+
+    def job(mebibytes, until, *options):
+        program = [sys.executable, "-c", ON_THE_GPU, tmp_path / "nvml", mebibytes, until]
+        return "--gpu-model", "HBM3", *options, "--", *program
+
+    return lab, job
+
+
+def used(lab):
+    return sorted(one["mem"] // MIB for one in lab.client.gpus()[3]["processes"])
+
+
+def test_jax_keeps_to_its_share_beside_a_neighbour(h100):
+    lab, job = h100
+    jax = lab.spawn("run", *job(0, "go", "--gpu-mem", "8G", "--gpu-shared"))
+    eventually(lambda: used(lab))
+    other = lab.spawn("run", *job(40_000, "go", "--gpu-mem", "40G", "--gpu-shared"))
+    eventually(lambda: len(used(lab)) == 2)
+    assert 7 * 1024 < used(lab)[0] <= 8 * 1024
+    Path("go").touch()
+    assert (jax.wait(PATIENCE), other.wait(PATIENCE)) == (0, 0)
+
+
+def test_a_job_that_takes_its_neighbours_share_is_ended_and_told_why(h100):
+    lab, job = h100
+    with lab.client.hold(gpu_model="HBM3", gpu_mem="40G", gpu_shared=True):
+        said = lab.run("run", *job(61_440, "never", "--gpu-mem", "8G", "--gpu-shared"), status=143)
+    why = "it used 60G of GPU 3 with a share of 8G"
+    (row,) = eventually(lab.client.history)
+    assert why in said.stderr and why in row["message"] and row["reason"] == "memory"
+
+
+def test_the_device_is_free_once_its_job_has_ended_and_the_listings_have_its_use(h100):
+    lab, job = h100
+    running = lab.spawn("run", *job(12 * 1024, "go", "--gpu-mem", "80G"))
+    eventually(lambda: "gpu:3(85%,12G)" in lab.run("ps").stdout)
+    Path("go").touch()
+    assert running.wait(PATIENCE) == 0
+    assert states(lab)[3] == "free"
+    (row,) = eventually(lab.client.history)
+    # An average, which takes in the time before it began to compute.
+    util = row["gpu_util"]
+    assert util <= 85
+    assert row["peak_gpu_mem"] == 12 * GIB
+    assert f"gpu:3({util}%,12G)" in lab.run("history").stdout
+    shown = lab.run("show", row["id"]).stdout
+    assert f"{util}% of its GPU time, 12G of GPU memory at most" in shown

@@ -80,3 +80,34 @@ def test_dask(two, heading, page, printed):
     said = run(two, sys.executable, "-c", ON_LOOPBACK + block_under(heading, page))
     assert said == f"{printed}\n"
     assert "dask_spec" in eventually(two.client().history)[0]["command"]
+
+
+# It succeeds only if `together` of them are running at one time.
+COMPILER = """#!/bin/sh
+touch ../started/$$
+until [ $(ls ../started | wc -l) -ge {together} ]; do sleep 0.1; done
+echo $SCHEDLOAD_JOB_ID > $1
+"""
+
+
+@pytest.mark.parametrize(("folders", "cpus"), [(8, 8), (1, 4)], ids=["wide", "deep, as Lua is"])
+@pytest.mark.parametrize("form", ["Makefile", "command line"])
+def test_make_builds_a_recursive_project_on_every_cpu(remote, folders, cpus, form):
+    remote.add_host("a", cpus)
+    Path("started").mkdir()
+    Path("cc").write_text(COMPILER.format(together=cpus))
+    Path("cc").chmod(0o755)
+    names = [f"part{number}" for number in range(folders)]
+    for name in names:
+        Path(name).mkdir()
+        Path(name, "Makefile").write_text(
+            "SHELL = /bin/sh\n.PHONY: all\nguess:\n\t$(MAKE) linux\nlinux:\n\t$(MAKE) all\n"
+            f"all: {' '.join(f'{n}.o' for n in range(2 * cpus // folders))}\n%.o:\n\t../cc $@\n"
+        )
+    rules = f".PHONY: {' '.join(names)}\nall: {' '.join(names)}\n{' '.join(names)}:\n"
+    rules += f"\tcd $@ && $(MAKE) {'all' if folders > 1 else ''}\n"
+    recipe = block_under("make").partition("\n\n")[0] if form == "Makefile" else ""
+    Path("Makefile").write_text(f"{recipe}\n{rules}")
+    command = re.search("^make -j32 .*", (DOCS / "recipes.md").read_text(), re.MULTILINE)[0]
+    run(remote, "sh", "-c", ("make -j32" if recipe else command).replace("32", str(cpus)))
+    assert len({path.read_text() for path in Path().glob("*/*.o")}) == 2 * cpus

@@ -94,8 +94,8 @@ def variables_read(farm, monkeypatch):
 
 
 def variables_of_a_job(farm):
-    # The output of `env` names each variable. With --quorum a job gets them all.
-    lines = farm.run("run", "--quorum", 1, "--", "env").stdout
+    # The output of `env` names each variable. With these options a job gets them all.
+    lines = farm.run("run", "--quorum", 1, "--gpu-mem", "4G", "--gpu-shared", "--", "env").stdout
     names = set(re.findall(r"^((?:SCHEDLOAD|CUDA)_\w+)=", lines, re.MULTILINE))
     return names - farm.environment().keys()
 
@@ -104,7 +104,7 @@ def test_environment_variables(farm, monkeypatch):
     for name in [name for name in os.environ if name.startswith("CUDA_")]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(farm.folder)
-    farm.add_host(socket.gethostname(), gpus=1)
+    farm.add_host(socket.gethostname(), gpus=1, gpu_mem_total=8 * 2**30)
     offered = {
         "read": variables_read(farm, monkeypatch),
         "given to a job": variables_of_a_job(farm),

@@ -33,6 +33,7 @@ SAMPLES = [f"{release}/{name}" for release in RELEASES for name in ("chooser.sql
 # A smaller farm, with the kinds of record and the keys that 2.0.0 added.
 ADDED = "2.0.0/chooser.sql"
 BATCH = "2.0.0/batch-store.sql"
+NEIGHBOURS = "2.0.0/neighbours-store.sql"
 OLDER_SAMPLES = sorted(path.name for path in DATA.glob("store-v1*.sql"))
 # A detached job of the latest sample, and its hold.
 JOB, ITS_HOLD = "sf46gbg89y", "df821473-1"
@@ -43,7 +44,8 @@ OPTIONAL_FACTS = {"log", "program", "needs", "batch_size", "grace"}
 OPTIONAL_KEYS = {
     "closures", "layers", "released", "disowned", "usual_failures", "reserved_id", "drained_id",
     "pid", "born", "mem", "gpus", "gpu_mem", "cpu_set", "use",
-    "comment", "metering", "voucher", "resume", "admin", "output", "doubted", *OPTIONAL_FACTS,
+    "comment", "metering", "voucher", "resume", "admin", "output", "doubted", "gpu_use",
+    *OPTIONAL_FACTS,
 }  # fmt: skip
 OPTIONAL_IN = {"options", "closures", "use", "ending"}
 TEXT_OR_NUMBER = {
@@ -100,7 +102,7 @@ def test_the_samples_have_every_kind_of_record():
     assert {kind for kind, records in stored.items() if records} == set(KINDS)
 
 
-@pytest.mark.parametrize("sample", [*SAMPLES, *OLDER_SAMPLES, ADDED, BATCH])
+@pytest.mark.parametrize("sample", [*SAMPLES, *OLDER_SAMPLES, ADDED, BATCH, NEIGHBOURS])
 def test_reading_a_sample_drops_and_changes_nothing(sample):
     records = dict(records_of(sample))
     check_version(records, sample)
@@ -123,6 +125,14 @@ def test_a_batchs_running_job_keeps_its_output_and_its_needs():
     core = restored(records)
     assert rewritten(core)[key] == records[key]
     assert running(core)["bbdctcwack.2"]["needs"] == "class sim, for at most 1h00m"
+
+
+def test_a_job_keeps_its_parent_and_its_use_of_a_gpu():
+    records, key = records_of(NEIGHBOURS), "job/ra3xnm25v9"
+    core = restored(records)
+    assert rewritten(core)[key] == records[key]
+    assert running(core)["ra3xnm25v9"]["peak_gpu_mem"] == 30_000 * 2**20
+    assert [hold.slots[0].borrowed for hold in core.holds()] == [0, 1]
 
 
 def test_new_records_are_written_as_the_release_wrote_them():
@@ -220,7 +230,7 @@ def test_jobs_bookings_and_sticky_picks_are_in_force():
 def distinct_damages(kind):
     """For each key that a record of this kind has in any sample, each kind of damage."""
     seen = set()
-    for sample in [LATEST, *SAMPLES, ADDED, BATCH]:
+    for sample in [LATEST, *SAMPLES, ADDED, BATCH, NEIGHBOURS]:
         for key, record in records_of(sample).items():
             found = [one for one in damages(record) if key.startswith(kind + "/")]
             yield from ((sample, key, one) for one in found if (one.how, one.keys) not in seen)
@@ -261,7 +271,7 @@ def test_a_damaged_key_is_named_and_costs_no_other_record(kind):
         hosts_return(core)
         core.advance(60)
         assert core.usage_rows() and core.best()
-        assert core.health_rows() or sample in (ADDED, BATCH)
+        assert core.health_rows() or sample in (ADDED, BATCH, NEIGHBOURS)
         assert all(row["user"] for row in running(core).values())
         core.check_invariants()
 

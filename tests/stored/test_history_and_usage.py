@@ -73,6 +73,13 @@ def test_a_history_with_the_keys_of_2_0_opens_whole(tmp_path):
         assert not file.damage
 
 
+def test_a_history_keeps_a_job_that_was_ended_for_its_memory(tmp_path):
+    path = make_database(tmp_path / "history.db", "2.0.0/neighbours-history.sql")
+    with closing(HistoryFile(path)) as file:
+        (job,) = listed(file, "jobs")
+        assert (job["reason"], job["peak_gpu_mem"]) == ("memory", 47177531392) and not file.damage
+
+
 def test_the_history_is_written_as_the_release_wrote_it(history, tmp_path):
     jobs = [history.find(row["id"])[0] for row in listed(history, "jobs")]
     with closing(HistoryFile(tmp_path / "new.db")) as new:

@@ -114,6 +114,12 @@ def test_endings_open_whole_and_are_written_as_the_release_wrote_them(path, said
     assert path.read_text() == (DATA / ENDINGS).read_text() and not said()
 
 
+def test_an_ending_for_memory_keeps_its_message(path, said):
+    shutil.copy(DATA / "2.0.0/endings.jsonl", path)
+    ending = Endings(path).get("0/wgjc3dz6tk/4813494d137e1631/2/0")
+    assert ending["reason"] == "memory" and "share of 8G" in ending["message"] and not said()
+
+
 def test_a_damaged_ending_is_named_and_kept_and_costs_no_other(path, said):
     for how, key, text in damaged_lines(ENDINGS, 6):
         path.write_text(text)

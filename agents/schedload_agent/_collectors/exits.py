@@ -1,4 +1,4 @@
-"""Waiting for a process to end, without polling."""
+"""Waiting for a process to end."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import sys
 import trio
 
 from schedload_agent._collectors.procfs import ProcessKey, ProcessTable
+
+# Only before Linux 5.3, which has pidfds.
+POLL_SECONDS = 5
 
 
 def allow_descriptors(count: int) -> None:
@@ -29,12 +32,13 @@ def _open_pidfd(pid: int) -> int | None:
 
 
 async def wait_for_exit(table: ProcessTable, key: ProcessKey) -> None:
-    """Without pidfds (before Linux 5.3) this may never return, so callers must also poll."""
     pidfd = _open_pidfd(key[0])
     try:
         # Check after opening the pidfd, because another process may have reused the PID.
-        if table.find(key):
-            await (trio.sleep_forever() if pidfd is None else trio.lowlevel.wait_readable(pidfd))
+        while (process := table.find(key)) and not process.ended:
+            if pidfd is not None:
+                return await trio.lowlevel.wait_readable(pidfd)
+            await trio.sleep(POLL_SECONDS)
     finally:
         if pidfd is not None:
             os.close(pidfd)

@@ -1,24 +1,25 @@
-"""NVIDIA GPUs, through NVML.
+"""Polling NVIDIA GPUs through NVML, and starting that again when it fails.
 
-This file needs only trio and pynvml. Run it alone to see what would be reported over the next
-few seconds: `python gpus.py [SECONDS]`.
+To see what would be reported: `python -m schedload_agent._collectors.gpus [SECONDS]`.
 """
 
 from __future__ import annotations
 
+import glob
 import logging
 import os
 import re
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import trio
 
+from schedload_agent._collectors.gpu_reading import POLL_SECONDS, Fields, Reading, read_device
+
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 1
 ANSWER_SECONDS = 5
 # A driver that is not kept loaded can take many seconds to start.
 START_SECONDS = 30
@@ -27,105 +28,43 @@ FIRST_RETRY_SECONDS = 2
 # The longest wait. A host without devices always uses it, since a driver may be loaded later.
 DRIVER_RETRY_SECONDS = 60
 DRIVER_FILE = "/proc/driver/nvidia/version"
+DEVICE_FILES = ("/dev/nvidiactl", "/dev/nvidia[0-9]*")
+# A job's end waits this long for its devices to be read again.
+PROMPT_SECONDS = 0.5
+# Utilisation is an average over up to a second, so it outlasts the job that caused it.
+AFTERGLOW_SECONDS = 2
 
-MIB = 1024 * 1024
-MEMORY_STEP = 16 * MIB
-# A larger size is a negative or unknown one, and a chooser would refuse the whole report for it.
-MAX_BYTES = 2**50
-UTILISATION_STEP = 5
-# A container hides other processes, so a device also counts as busy from these thresholds up.
-# An idle device stays under both, and even an empty CUDA context takes more memory.
-BUSY_MEMORY = 256 * MIB
-BUSY_UTILISATION = 20
-
-Fields = dict[str, Any]
-# Takes the const fields, the dynamic fields, and each compute process's `gpu`, `pid` and `mem`.
+# Takes the const fields, the dynamic fields, and each compute process's `gpu`, `pid`, `mem`
+# and `util`.
 Publish = Callable[[Fields, Fields, list[Fields]], Awaitable[None]]
 
 
-class _Reading(NamedTuple):
-    facts: Fields
-    use: Fields
-    processes: list[Fields]
-    # Why ordinary jobs cannot use the device in its present mode. Empty if they can.
-    barred: str
+class Prompt:
+    """Lets the end of a job bring the next poll forward."""
+
+    def __init__(self) -> None:
+        self.is_polling = False
+        self.is_wanted, self.is_read = trio.Event(), trio.Event()
+        # By device, when a job last left it.
+        self.left_at: dict[int, float] = {}
+
+    async def read_again(self, indexes: list[int]) -> None:
+        """Return once a poll that began after this call has been published."""
+        if self.is_polling:
+            self.left_at |= dict.fromkeys(indexes, trio.current_time())
+            self.is_wanted.set()
+            with trio.move_on_after(PROMPT_SECONDS):
+                await self.is_read.wait()
 
 
-def _optional(nvml: Any, query: Callable[..., Any], *arguments: Any) -> Any:
-    """None if a healthy device or an old driver does not support the query, as under MIG."""
-    try:
-        return query(*arguments)
-    except nvml.NVMLError as error:
-        if error.value not in (
-            nvml.NVML_ERROR_NOT_SUPPORTED,
-            nvml.NVML_ERROR_NO_PERMISSION,
-            nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-        ):
-            raise
-    return None
-
-
-def _text(query: Callable[[Any], str], handle: Any) -> str:
-    try:
-        text = query(handle)
-    except UnicodeDecodeError as error:
-        text = error.object.decode("ascii", "replace")
-    return re.sub(r"[^ -~]", "?", text)
-
-
-def _size(process: Any) -> int | None:
-    size: int | None = process.usedGpuMemory
-    return size if size is not None and size <= MAX_BYTES else None
-
-
-def _is_numa_node(nvml: Any, handle: Any) -> bool:
-    # Old bindings lack the function.
-    with suppress(nvml.NVMLError, AttributeError):
-        return bool(nvml.nvmlDeviceGetNumaNodeId(handle) >= 0)
-    return False
-
-
-def _barring_mode(nvml: Any, handle: Any) -> str:
-    current_and_pending = _optional(nvml, nvml.nvmlDeviceGetMigMode, handle)
-    if current_and_pending and current_and_pending[0] == nvml.NVML_DEVICE_MIG_ENABLE:
-        return "in MIG mode"
-    if _optional(nvml, nvml.nvmlDeviceGetComputeMode, handle) == nvml.NVML_COMPUTEMODE_PROHIBITED:
-        return "set to prohibit compute work"
-    return ""
-
-
-def _read(nvml: Any, index: int) -> _Reading:
-    handle = nvml.nvmlDeviceGetHandleByIndex(index)
-    facts: Fields = {
-        "model": _text(nvml.nvmlDeviceGetName, handle),
-        "uuid": _text(nvml.nvmlDeviceGetUUID, handle),
-    }
-    # Only the second version leaves out what the driver reserves for itself.
-    memory = _optional(nvml, nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
-    memory = memory or _optional(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
-    rates = _optional(nvml, nvml.nvmlDeviceGetUtilizationRates, handle)
-    compute = _optional(nvml, nvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    processes = []
-    for process in compute or []:
-        processes.append({"gpu": index, "pid": process.pid})
-        if (size := _size(process)) is not None:
-            processes[-1]["mem"] = size // MEMORY_STEP * MEMORY_STEP
-    busy, use = bool(compute), {"failed": 0}
-    if rates:
-        use["util"] = round(rates.gpu / UTILISATION_STEP) * UTILISATION_STEP
-        busy = busy or rates.gpu >= BUSY_UTILISATION
-    if memory and memory.total <= MAX_BYTES:
-        facts["mem_total"], used = memory.total, memory.used
-        sizes_known = compute is not None and all("mem" in process for process in processes)
-        if sizes_known and _is_numa_node(nvml, handle):
-            # The kernel manages such a device's memory, and keeps some in use after a job ends.
-            used = sum(process.usedGpuMemory for process in compute)
-        if used <= MAX_BYTES:
-            use["mem_used"] = used // MEMORY_STEP * MEMORY_STEP
-            if not busy and used >= BUSY_MEMORY:
-                displays = _optional(nvml, nvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
-                busy = used - sum(_size(process) or 0 for process in displays or []) >= BUSY_MEMORY
-    return _Reading(facts, use | {"busy": int(busy)}, processes, _barring_mode(nvml, handle))
+def _missing_device_files() -> str:
+    """NVML makes them through a setuid program, which the reporter's unit forbids."""
+    if not os.path.exists(DRIVER_FILE) or all(map(glob.glob, DEVICE_FILES)):
+        return ""
+    return (
+        "the NVIDIA driver is loaded, but /dev/nvidia* is missing;"
+        " run nvidia-smi once as root, and enable nvidia-persistenced to have that done at boot"
+    )
 
 
 def _visible_devices(setting: str, uuids: list[str]) -> tuple[set[int], str]:
@@ -169,7 +108,7 @@ class _Device:
         self._index = index
         # A call that hangs keeps this limiter, so no second thread is started.
         self._limiter = trio.CapacityLimiter(1)
-        self.reading = _Reading({}, {}, [], "")
+        self.reading = Reading({}, {}, [], "")
         self.fault = _Warning(f"GPU {index} is not offered: %s")
         self.withheld = _Warning(f"GPU {index} is %s, so it is not offered")
         self.polled = trio.Event()
@@ -179,15 +118,23 @@ class _Device:
     def in_call(self) -> bool:
         return not self.polled.is_set() or self._limiter.borrowed_tokens > 0
 
-    def start_poll(self, nvml: Any, nursery: trio.Nursery) -> None:
+    def start_poll(self, nvml: Any, nursery: trio.Nursery, prompt: Prompt) -> None:
         self.polled = trio.Event()
-        nursery.start_soon(self._poll, nvml)
+        quiet_since = trio.current_time() - AFTERGLOW_SECONDS
+        nursery.start_soon(
+            self._poll, nvml, prompt.left_at.get(self._index, quiet_since) > quiet_since
+        )
 
-    async def _poll(self, nvml: Any) -> None:
+    async def _poll(self, nvml: Any, was_just_left: bool) -> None:
         try:
             with trio.fail_after(ANSWER_SECONDS):
                 self.reading = await trio.to_thread.run_sync(
-                    _read, nvml, self._index, abandon_on_cancel=True, limiter=self._limiter
+                    read_device,
+                    nvml,
+                    self._index,
+                    was_just_left,
+                    abandon_on_cancel=True,
+                    limiter=self._limiter,
                 )
             self.fault.set("")
         except Exception as error:  # The binding raises more than NVMLError.
@@ -208,8 +155,8 @@ class _Collector:
     reloaded or a device that was reset.
     """
 
-    def __init__(self, nvml: Any, publish: Publish) -> None:
-        self._nvml = nvml
+    def __init__(self, nvml: Any, publish: Publish, prompt: Prompt) -> None:
+        self._nvml, self._prompt = nvml, prompt
         self._publish = publish
         self._initialised = False
         self._devices: list[_Device] | None = None  # None until NVML has first counted them.
@@ -223,6 +170,7 @@ class _Collector:
             devices = self._devices
             restart_at = trio.current_time() + (wait if devices else DRIVER_RETRY_SECONDS)
             wait = min(2 * wait, DRIVER_RETRY_SECONDS)
+            self._prompt.is_polling = bool(devices and not self._problem.text)
             if self._problem.text or not devices:
                 await self._report()
                 await trio.sleep_until(restart_at)
@@ -238,16 +186,19 @@ class _Collector:
 
     async def _poll(self, devices: list[_Device], nursery: trio.Nursery) -> None:
         """Each device has its own thread, and a slow one's answer goes in a later report."""
-        end = trio.current_time() + POLL_SECONDS
+        end, prompt = trio.current_time() + POLL_SECONDS, self._prompt
+        is_read, prompt.is_read, prompt.is_wanted = prompt.is_read, trio.Event(), trio.Event()
         ready = [device for device in devices if not device.in_call]
         for device in ready:
-            device.start_poll(self._nvml, nursery)
+            device.start_poll(self._nvml, nursery, prompt)
         with trio.move_on_at(end):
             for device in ready:
                 await device.polled.wait()
         if all(device.reading.use for device in devices):
             await self._report()
-        await trio.sleep_until(end)
+        is_read.set()
+        with trio.move_on_at(end):
+            await prompt.is_wanted.wait()
 
     async def _restart(self) -> None:
         async def report_hang() -> None:
@@ -263,7 +214,7 @@ class _Collector:
                 log.debug("NVML did not start: %s", error)
                 self._fail_all(self._problem_from(error))
             else:
-                self._problem.set("")
+                self._problem.set("" if count else _missing_device_files())
                 if self._devices is None or count != len(self._devices):
                     self._devices = [_Device(index) for index in range(count)]
             nursery.cancel_scope.cancel()
@@ -280,6 +231,8 @@ class _Collector:
     def _problem_from(self, error: Exception) -> str:
         """Describe why NVML did not start. The text is empty on an ordinary host without GPUs."""
         nvml, code = self._nvml, getattr(error, "value", None)
+        if code != nvml.NVML_ERROR_LIBRARY_NOT_FOUND and (problem := _missing_device_files()):
+            return problem
         if code in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
             return "the NVIDIA driver is no longer loaded" if self._devices else ""
         if code == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
@@ -320,13 +273,15 @@ class _Collector:
         offered = [device.reading.facts for device in devices if not device.withheld.text]
         if models := [facts["model"] for facts in offered if facts]:
             const["gpu_model"] = ", ".join(dict.fromkeys(models))
+        if any(device.reading.is_unified for device in devices):
+            const["gpu_unified"] = 1
         if sizes := [facts["mem_total"] for facts in offered if "mem_total" in facts]:
             const["gpu_mem_total"] = min(sizes)
         processes = [process for device in devices for process in device.reading.processes]
         await self._publish(const, dynamic, processes)
 
 
-async def report_gpus(publish: Publish) -> None:
+async def report_gpus(publish: Publish, prompt: Prompt | None = None) -> None:
     """Call `publish` after each poll, and after each attempt that finds no GPUs."""
     try:
         import pynvml as nvml
@@ -340,7 +295,7 @@ async def report_gpus(publish: Publish) -> None:
         await publish({}, {"gpu_problem": problem} if has_driver else {}, [])
         return
     async with trio.open_nursery() as nursery:
-        await _Collector(nvml, publish).run(nursery)
+        await _Collector(nvml, publish, prompt or Prompt()).run(nursery)
 
 
 async def _print_changes(seconds: float) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Collection
 from typing import Any
 
 import trio
@@ -24,7 +25,7 @@ from schedload_agent._collectors.process_list import SHORTEST_SPAN_SECONDS, Proc
 from schedload_agent._collectors.procfs import Process, ProcessKey, ProcessTable
 from schedload_agent._collectors.rounding import steady
 from schedload_agent._collectors.scope import LinuxScope, Scope
-from schedload_agent._collectors.trees import FixedLoad, Tree
+from schedload_agent._collectors.trees import Census, FixedLoad, Footprint, Tree, take_census
 from schedload_agent._collectors.worker_thread import WorkerThread
 from schedload_agent._state import HostState, Rank, Source
 
@@ -32,8 +33,9 @@ from schedload_agent._state import HostState, Rank, Source
 SAMPLE_SECONDS = 0.5
 SAMPLES_PER_REPORT = 2
 FIRST_SAMPLE_SECONDS = 0.25
-# Jobs with many thousands of threads are sampled less often, to stay within this much of a CPU.
-SAMPLING_CPU_BUDGET = 0.05
+# Samples of many processes are spaced out to take this part of a CPU, but only up to so many
+# seconds apart, unless they would then take more than the second part.
+USUAL_SAMPLING_CPU, USUAL_LONGEST_PAUSE, MOST_SAMPLING_CPU = 0.01, 2, 0.05
 SCAN_SECONDS = 3
 # The limit for each kind of mark: several for each CPU of the largest machines.
 MAX_MARKS = 1024
@@ -47,6 +49,11 @@ _LOAD, _ACTIVITY, _TABLE = (
 )
 # A runner reports its short jobs four times a second.
 _SHORT_JOBS_SECONDS = 1
+
+
+def pause_after(cost: float) -> float:
+    """The least time from a sample that took so many seconds of CPU to the next."""
+    return max(min(cost / USUAL_SAMPLING_CPU, USUAL_LONGEST_PAUSE), cost / MOST_SAMPLING_CPU)
 
 
 class Machine:
@@ -93,9 +100,9 @@ class Machine:
         due = activity_at = trio.current_time()
         cost = 0.0
         while True:
-            for _ in range(SAMPLES_PER_REPORT):
+            for _ in range(1 if pause_after(cost) > 2 * SAMPLE_SECONDS else SAMPLES_PER_REPORT):
                 # After a stall, skip the missed samples: very short ones would be mostly noise.
-                earliest = trio.current_time() + max(SAMPLE_SECONDS / 2, cost / SAMPLING_CPU_BUDGET)
+                earliest = trio.current_time() + max(SAMPLE_SECONDS / 2, pause_after(cost))
                 due = max(due + SAMPLE_SECONDS, earliest)
                 await trio.sleep_until(due)
                 began = time.thread_time()
@@ -179,6 +186,36 @@ class Machine:
 
     def _fixed_loads(self) -> dict[ProcessKey, FixedLoad]:
         return {key: tree.fixed for key, tree in self._meter.forest.trees.items() if tree.fixed}
+
+    @property
+    def mem_total(self) -> int:
+        return self._scope.mem_total
+
+    def mem_available(self) -> int:
+        return self._scope.memory()[0]
+
+    def mem_of_one_cpu(self) -> float:
+        """By the fields, which a site may have set."""
+        field = self._state.field
+        return float(field("mem_total") or self.mem_total) / max(1, field("cpus"))
+
+    def footprints(self) -> dict[int, Footprint]:
+        """At the last sample, by each root's PID."""
+        return {pid: tree.footprint for (pid, _), tree in self._meter.forest.trees.items()}
+
+    def has_other_work(self, runners: Collection[int]) -> bool:
+        """Whether a hold or a fixed load names a process that is no job's."""
+        trees = self._meter.forest.trees.values()
+        return any(not tree.is_runner and tree.root[0] not in runners for tree in trees)
+
+    async def census(self, runners: Collection[int]) -> Census:
+        return await trio.to_thread.run_sync(
+            take_census, self.table, runners, abandon_on_cancel=True
+        )
+
+    def count_as_memory(self, by_pid: dict[int, int]) -> None:
+        """What processes have on a GPU that uses the host's memory. /proc does not show it."""
+        self._meter.forest.device_memory = by_pid
 
     def jobs_of(self, process: ProcessKey) -> list[str]:
         """The nearest watched jobs whose tree had this process at the last sample."""

@@ -111,6 +111,10 @@ class ProcessTable:
     def pids(self) -> list[int]:
         return _numbered(self._proc)
 
+    def newest_pid(self) -> bytes:
+        """It changes whenever a process or a thread starts. Empty if it is not known."""
+        return read_file(f"{self._proc}/loadavg").rpartition(b" ")[2]
+
     def process(self, pid: int) -> Process | None:
         return _parse_stat(pid, read_file(f"{self._proc}/{pid}/stat"))
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from schedload_agent._collectors.procfs import ChildFinder, Process, ProcessKey, ProcessTable
@@ -22,6 +24,38 @@ class TreeUse(NamedTuple):
     root_alive: bool
 
 
+class Footprint(NamedTuple):
+    """Bounds on a tree's memory. `resident` counts shared pages once for each process."""
+
+    least: int = 0
+    resident: int = 0
+    # Of one process.
+    largest: int = 0
+
+
+class Census(NamedTuple):
+    # By each runner's PID, the sum of its descendants' resident sizes.
+    resident: dict[int, int]
+    # The largest process that is no runner's.
+    outside: int
+
+
+def take_census(table: ProcessTable, runners: Collection[int]) -> Census:
+    """It reads every process, so it knows jobs that no chooser has had watched."""
+    children: dict[int, list[Process]] = defaultdict(list)
+    for process in table.all_processes():
+        if process.pid not in runners:
+            children[process.parent].append(process)
+    resident = {}
+    for runner in runners:
+        family = children.pop(runner, [])
+        for process in family:  # The loop appends to this list.
+            family += children.pop(process.pid, ())
+        resident[runner] = sum(process.resident for process in family)
+    outside = (process.resident for some in children.values() for process in some)
+    return Census(resident, max(outside, default=0))
+
+
 class Tree:
     """A root and its descendants, without those that are in a nested tree."""
 
@@ -38,6 +72,9 @@ class Tree:
         self.members: set[ProcessKey] = {root}
         # For each forked member, the bytes that it may have shared when it was first seen.
         self.inherited: dict[ProcessKey, int] = {}
+        # For each member, its resident and private bytes when the latter were last read.
+        self.sizes: dict[ProcessKey, tuple[int, int]] = {}
+        self.footprint = Footprint()
 
     def nearest_jobs(self) -> list[str]:
         """This tree's jobs, or else those of the nearest enclosing tree that has any."""
@@ -53,6 +90,10 @@ class Forest:
     def __init__(self, table: ProcessTable) -> None:
         self._table = table
         self.trees: dict[ProcessKey, Tree] = {}
+        # By PID, the host's memory that a process has taken through a GPU.
+        self.device_memory: dict[int, int] = {}
+        # The table's newest PID when children were last listed.
+        self._listed_at = b""
 
     def add(self, root: Process, *, is_runner: bool = False) -> tuple[Tree, TreeUse]:
         tree = self.trees[root.key] = Tree(root.key, is_runner=is_runner)
@@ -65,6 +106,7 @@ class Forest:
 
     def remove(self, tree: Tree) -> None:
         del self.trees[tree.root]
+        self._listed_at = b""  # Its processes may belong to an enclosing tree now.
         for other in self.trees.values():
             if other.enclosing is tree:
                 other.enclosing = tree.enclosing
@@ -72,7 +114,9 @@ class Forest:
     def measure(self) -> dict[Tree, TreeUse]:
         if not self.trees:
             return {}
-        children_of = self._table.child_finder()
+        before, self._listed_at = self._listed_at, self._table.newest_pid()
+        has_news = not before or before != self._listed_at
+        children_of = self._table.child_finder() if has_news else lambda _: ()
         return {
             tree: self._use(tree, self._walk(tree, children_of)) for tree in self.trees.values()
         }
@@ -98,11 +142,14 @@ class Forest:
 
     def _use(self, tree: Tree, members: list[Process]) -> TreeUse:
         counted = [process for process in members if process.pid != os.getpid()]
+        sizes = [one.resident for one in counted if one.key != tree.root or not tree.is_runner]
+        tree.footprint = Footprint(self._memory(tree, counted), sum(sizes), max(sizes, default=0))
+        on_devices = sum(self.device_memory.get(one.pid, 0) for one in counted)
         return TreeUse(
             # A child that ends between samples is still counted, in its parent's reaped time.
             cpu_seconds=sum(one.cpu_seconds + one.reaped_cpu_seconds for one in counted),
             runnable=sum(len(self._table.runnable_threads(one)) for one in counted),
-            memory=self._memory(tree, counted),
+            memory=tree.footprint.least + on_devices,
             root_alive=any(one.key == tree.root and not one.ended for one in members),
         )
 
@@ -114,10 +161,14 @@ class Forest:
         """
         total = largest = 0
         known, tree.inherited = tree.inherited, {}
+        sizes, tree.sizes = tree.sizes, {}
         for process in members:
             if tree.is_runner and process.key == tree.root:
                 continue
-            size = self._table.private_memory(process)
+            resident, size = sizes.get(process.key, (None, 0))
+            if resident != process.resident:
+                size = self._table.private_memory(process)
+            tree.sizes[process.key] = process.resident, size
             largest = max(largest, size)
             if process.forked:
                 if (inherited := known.get(process.key)) is None:

@@ -11,7 +11,6 @@ from schedload._chooser.session import Session
 from schedload._core.farm import Farm
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.gpus import FAILED, WITHHELD
-from schedload._core.placement.devices import model_warning
 from schedload._core.placement.rule import Refusal
 from schedload._core.queue.buckets import Waiter
 from schedload._core.reports.explain_text import as_text
@@ -50,6 +49,11 @@ def granted_slot(slot: Slot) -> SlotRecord:
         record["address"] = fields["address"]
     if fields.get("gpus"):
         record["cuda"] = _visible_devices(slot)
+    if slot.gpu_mem:
+        sizes = (one.mem_total for one in slot.host.devices() if one.number in slot.gpus)
+        record["gpu_total"] = max(sizes, default=0)
+    if slot.names_cpus:
+        record["names_cpus"] = True
     if not slot.host.real:
         record["fake"] = True
     return record
@@ -102,8 +106,6 @@ async def pick(session: Session, given: Message, now: float) -> Message:
     )
     answer = granted(found, records)
     answer["op"] = "ok"
-    if found.exclusive and (warning := model_warning(request, found.slots)):
-        answer["warning"] = warning
     return answer
 
 

@@ -193,6 +193,8 @@ def batch(call: Call) -> int:
     block(starting.await_chooser(call.api, get("wait", call.api.choosers.timeout)))
     shared = call.request() | {"batch": ended["id"], "batch_size": len(lines)}
     shared.pop("max_jobs", None)  # The dispatcher enforces it; only it knows how many run now.
+    if background:
+        shared["parent"] = None
     tasks = [_task(call, line, context, shared) for line in lines]
     _warn_of_memory(call, tasks, filename)
     at_once = _most_at_once(call)

@@ -7,6 +7,7 @@ from typing import Any
 from schedload._cli.call import Call, WaitLine
 from schedload._client.requests import hold_defaults, picked
 from schedload._model.text import printable, printable_lines
+from schedload._model.units import as_time_limit
 from schedload._system.program import complain
 
 
@@ -31,7 +32,7 @@ async def hold(call: Call) -> None:
 
 
 async def explain(call: Call) -> None:
-    request = call.request() | {"time_limit": call.values.get("timeout")}
+    request = call.request() | {"time_limit": as_time_limit(call.values.get("timeout"))}
     explanation = (await call.api.consider("explain", request))["explanation"]
     if not call.print_json(explanation):
         print(printable_lines(explanation["text"]))

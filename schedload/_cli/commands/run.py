@@ -80,7 +80,8 @@ def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
                 return 128 + task.ended_by
             raise task.attempt.error
         if ending.timed_out:
-            warn(f"the job on {host} was ended at its time limit of {job.timing.timeout:g} s")
+            limit = task.attempt.job.timing.timeout
+            warn(f"the job on {host} was ended at its time limit of {limit:g} s")
         statuses.append(ending.status)
     return next(filter(None, statuses), 0)
 
@@ -101,7 +102,9 @@ def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
 
     try:
         with closing(own_dispatcher(call.api)) as dispatcher:
-            task = Single(dispatcher, job, request | {"detach": True}, leave_once_in_line)
+            task = Single(
+                dispatcher, job, request | {"detach": True, "parent": None}, leave_once_in_line
+            )
             task.run()
         if not task.attempt.has_begun:
             raise RefusedError(f"job {job.id} was interrupted before it started")

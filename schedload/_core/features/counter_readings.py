@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
+from schedload._core.features.counter_seats import Seats, listing_in
 from schedload._core.holds.hold import Hold
 from schedload._core.hosts.state import HostState
 from schedload._core.policy import CounterSensor
@@ -20,20 +22,38 @@ class Reading:
         self._taken_at = -math.inf
         # Holds whose jobs may not have checked out when it was taken: since when, and how many.
         self.unseen: dict[Hold, tuple[float, int]] = {}
+        # Where it names each seat's user and host: those, and how many each hold is seen to have.
+        self._seats = Seats()
+        self._shown: Counter[Hold] = Counter()
+        # Holds that have ended, and when. A reading from before then may list their seats.
+        self._ended: dict[Hold, tuple[float, int]] = {}
 
-    def take(self, host: HostState, now: float) -> None:
+    def take(self, host: HostState, now: float, holders: dict[Hold, tuple[float, int]]) -> None:
         """A host that has the field has reported. A value that comes with no time is current."""
         field = self.sensor.free_field
         taken_at = host.sensed_at.get(field, now)
         if taken_at < self._taken_at and host is not self._host:
             return
         self._host, self._value, self._taken_at = host, as_number(host.fields[field]), taken_at
-        cutoff = taken_at - self.sensor.checkout_time
-        self.unseen = {hold: its for hold, its in self.unseen.items() if its[0] > cutoff}
+        if (listing := listing_in(host.fields, field)) is None:
+            cutoff, self._shown = taken_at - self.sensor.checkout_time, Counter()
+            self.unseen = {hold: its for hold, its in self.unseen.items() if its[0] > cutoff}
+            self._ended.clear()
+            return
+        self._seats.take(listing, now)
+        self._ended = {hold: its for hold, its in self._ended.items() if its[0] >= taken_at}
+        units = {hold: its[1] for hold, its in (self._ended | holders).items()}
+        shown = self._shown = self._seats.match(units)
+        self.unseen = {hold: its for hold, its in holders.items() if shown[hold] < its[1]}
+
+    def forget(self, hold: Hold, now: float, units: int) -> None:
+        """It has ended."""
+        self.unseen.pop(hold, None)
+        self._ended[hold] = now, units
 
     def seats(self) -> int:
         """Free at the last reading, less the grants that it may not show. It may be below 0."""
-        unseen = sum(amount for _, amount in self.unseen.values())
+        unseen = sum(max(0, units - self._shown[hold]) for hold, (_, units) in self.unseen.items())
         return self.value - unseen if self.has_value else 0
 
     @property

@@ -72,7 +72,7 @@ class Counters:
             if host.answering:
                 self.note_report(host, now, is_back=True)
 
-    def count(self, hold: Hold, sign: int) -> None:
+    def count(self, hold: Hold, sign: int, now: float) -> None:
         for name, amount in taken_by(hold.slots).items() if hold.exclusive else ():
             self.held[name] = self.held.get(name, 0) + sign * amount
             if sign > 0:
@@ -80,7 +80,7 @@ class Counters:
                 continue
             del self._holders[name][hold]
             if name in self.readings:
-                self.readings[name].unseen.pop(hold, None)
+                self.readings[name].forget(hold, now, amount)
             self._changes.announce(("counter", name))
 
     def _expect_checkout(self, name: str, hold: Hold, since: float, amount: int) -> None:
@@ -100,7 +100,7 @@ class Counters:
         for field in self._by_field.keys() & host.fields.keys():
             for name in self._by_field[field]:
                 before = self.free(name, now)
-                self.readings[name].take(host, now)
+                self.readings[name].take(host, now, self._holders.get(name, {}))
                 if self.free(name, now) > before or is_back:
                     self._changes.announce(("counter", name))
 

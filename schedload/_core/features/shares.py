@@ -1,7 +1,8 @@
-"""What each user and account holds, against their limits and their weights."""
+"""What each user and account holds, against their limits."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from operator import attrgetter
@@ -54,19 +55,32 @@ def asked_for(parts: Iterable[Part]) -> Amounts:
 
 
 def asked_by(attempt: Attempt) -> Amounts:
-    asked = asked_for(attempt.request.parts)
-    return asked._replace(cpus=attempt.load_taken) if attempt.load_taken else asked
+    """Less what it borrows. Until it has its hosts, it is taken to borrow all that it may."""
+    asked, lender = asked_for(attempt.request.parts), attempt.lender
+    if attempt.load_taken:
+        cpus = attempt.load_taken - sum(slot.borrowed for slot in attempt.borrowers)
+        jobs = asked.jobs - sum(slot.borrowed == slot.load for slot in attempt.borrowers)
+    elif lender and asked.cpus:
+        cpus = max(0, asked.cpus - lender.host.lendable(lender))
+        jobs = math.ceil(asked.jobs * cpus / asked.cpus)
+    else:
+        return asked
+    return asked._replace(cpus=round(cpus, 6), jobs=jobs)
 
 
 def taken_by(slots: list[Slot], sign: int = 1) -> tuple[float, int, int, int]:
-    """What a hold takes, in the order of the fields of `Amounts`."""
+    """What a hold takes, in the order of the fields of `Amounts`.
+
+    What it borrows counts for its lender, and so does a slot that borrows all its CPUs.
+    """
     cpus: float = 0
-    mem = gpus = 0
+    mem = gpus = jobs = 0
     for slot in slots:
-        cpus += slot.load
+        cpus += slot.load - slot.borrowed
+        jobs += not slot.lender or slot.borrowed < slot.load
         mem += slot.mem
         gpus += len(slot.gpus)
-    return sign * cpus, sign * mem, sign * gpus, sign * len(slots)
+    return sign * cpus, sign * mem, sign * gpus, sign * jobs
 
 
 class Held:
@@ -80,12 +94,11 @@ class Held:
 def _add(totals: dict[Any, Held], key: object, cpus: float, mem: int, gpus: int, jobs: int) -> None:
     held = totals.get(key) or totals.setdefault(key, Held())
     held.jobs += jobs
-    if not held.jobs:
-        del totals[key]
-        return
     held.cpus = held.cpus + cpus if type(cpus) is int else round(held.cpus + cpus, 6)
     held.mem += mem
     held.gpus += gpus
+    if not (held.jobs or held.mem or held.gpus):
+        del totals[key]
 
 
 def deserved_shares(
@@ -154,25 +167,22 @@ class Shares:
         self._changes = changes
         # The holds that count, in order of grant.
         self._holds: dict[Hold, None] = {}
-        # These sums are kept only while fair shares or limits read them.
-        self._has_sums = False
+        # These sums are kept only while there are limits.
+        self.has_limits = False
         self._by_account: dict[str, Held] = {}
         self._by_user: dict[str, Held] = {}
-        self._by_member: dict[tuple[str, str], Held] = {}
         self._by_holder: dict[Topic, dict[Hold, None]] = {}
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
-        self._policy = policy
-        self.is_fair = bool(policy.accounts)
+        self._policy, had_limits = policy, self.has_limits
         self.has_limits = bool(
             policy.user_limit
             or policy.user_limits
             or any(account.limit for account in policy.accounts.values())
         )
-        had_sums, self._has_sums = self._has_sums, self.is_fair or self.has_limits
-        if self._has_sums and not had_sums:
-            self._by_account, self._by_user, self._by_member, self._by_holder = {}, {}, {}, {}
+        if self.has_limits and not had_limits:
+            self._by_account, self._by_user, self._by_holder = {}, {}, {}
             for hold in self._holds:
                 self._add_to_sums(hold, +1)
 
@@ -181,13 +191,12 @@ class Shares:
             self._holds[hold] = None
         else:
             del self._holds[hold]
-        if self._has_sums:
+        if self.has_limits:
             self._add_to_sums(hold, sign)
 
     def _add_to_sums(self, hold: Hold, sign: int) -> None:
         cpus, mem, gpus, jobs = taken_by(hold.slots, sign)
         user, account = hold.user, hold.request.account
-        _add(self._by_member, (account, user), cpus, mem, gpus, jobs)
         _add(self._by_account, account, cpus, mem, gpus, jobs)
         _add(self._by_user, user, cpus, mem, gpus, jobs)
         for holder in ("user", user), ("account", account):
@@ -195,9 +204,7 @@ class Shares:
                 self._by_holder.setdefault(holder, {})[hold] = None
             else:
                 remove_from(self._by_holder, holder, hold)
-        if self.is_fair:
-            self._changes.holdings_changed(account, user)
-        if self.has_limits and sign < 0:
+        if sign < 0:
             self._changes.announce(("account", account))
 
     def by_account(self) -> Work[dict[str, Held]]:
@@ -208,15 +215,6 @@ class Shares:
             if pace.is_due(6 + len(hold.slots)):
                 yield
         return totals
-
-    def account_level(self, account: str) -> float:
-        """What an account holds for its weight. With no accounts, order is by age alone."""
-        if not self.is_fair:
-            return 0
-        return self._by_account.get(account, NOTHING).cpus / self._policy.account(account).weight
-
-    def member_level(self, account: str, user: str) -> float:
-        return self._by_member.get((account, user), NOTHING).cpus if self.is_fair else 0
 
     def holds_of(self, holder: Topic) -> Iterable[Hold]:
         """The holds of a user or an account. They are known only while there are limits."""

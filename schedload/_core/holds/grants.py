@@ -9,6 +9,8 @@ from schedload._core.bookings.booking import Booking, Terms, numbered
 from schedload._core.features.counters import taken_by
 from schedload._core.features.shares import HOLD_LIMIT
 from schedload._core.holds.hold import Hold, Slot, lifetime
+from schedload._core.holds.loans import topic_of
+from schedload._core.hosts.charge import Charge
 from schedload._core.placement.attempt import CHARGE_COST, Attempt
 from schedload._core.placement.fit import counter_total
 from schedload._core.placement.rule import Refusal
@@ -59,6 +61,8 @@ class Grants:
             else (yield from self._farm.placer.place(attempt))
         )
         if isinstance(slots, Refusal):
+            if request.parent:  # Its parent may fall idle, or get back CPUs that it has lent.
+                return slots._replace(topics=(*slots.topics, topic_of(request)), is_temporary=True)
             return slots
         length = booked != self._farm.calendar.version and request.length
         if length and self._farm.booking_rules.in_the_way(request, slots, length, now):
@@ -216,14 +220,17 @@ class Grants:
             yield from self._uncharge(hold, now)
             return False
         self._enter(hold, now)
+        self.borrow_again(hold)
         self._farm.changes.key_changed(hold.user, hold.key)
         return True
 
     def _start(self, hold: Hold, now: float, *, is_new: bool) -> Work[None]:
         """Count a hold whose slots are charged. No step may come between its quotas and this."""
         self._farm.table.version += 1  # An attempt that is under way must check its quotas again.
-        self._farm.counters.count(hold, +1)
-        self._farm.shares.count(hold, +1)
+        self._farm.counters.count(hold, +1, now)
+        if hold.request.parent:
+            self._farm.loans.started(hold)
+        self._count_holdings(hold, +1)
         if hold.request.app or hold.request.group:
             yield from self._farm.outcomes.started(hold, now, is_new=is_new)
         for count, slot in enumerate(hold.slots, 1):
@@ -232,6 +239,42 @@ class Grants:
                 yield
         if self._farm.effects.resource_events is not None:
             yield from self._log(hold, "allocate")
+
+    def _count_holdings(self, hold: Hold, sign: int) -> None:
+        self._farm.shares.count(hold, sign)
+        self._farm.turns.count(hold, sign)
+
+    def borrow_again(self, hold: Hold) -> None:
+        """Loans are not stored, so make them again for a hold that has been reinstated."""
+        if lender := self._farm.loans.lender_for(hold.request):
+            host = lender.host
+            self._count_holdings(hold, -1)
+            for slot in hold.slots:
+                cpus = min(slot.load, lender.load - host.lent.get(lender, 0))
+                if slot.host is host and cpus and not slot.lender and slot is not lender:
+                    slot.lender, slot.borrowed = lender, cpus
+                    host.lend(lender, cpus)
+            self._count_holdings(hold, +1)
+            self._farm.loans.started(hold)
+            self._farm.table.changed(host)
+
+    def _end_loans(self, hold: Hold) -> None:
+        """Those that outlast their lender take over what it had borrowed, and hold the rest."""
+        if not (borrowers := self._farm.loans.ended(hold)):
+            return
+        left: dict[Charge, float] = {slot: slot.borrowed for slot in hold.slots}
+        for borrower in borrowers:
+            self._count_holdings(borrower, -1)
+            for slot in borrower.slots:
+                if old := slot.lender:
+                    slot.borrowed = min(slot.borrowed, left[old])
+                    left[old] -= slot.borrowed
+                    slot.lender = old.lender if slot.borrowed else None
+                if slot.lender:
+                    slot.host.lend(slot.lender, slot.borrowed)
+            self._count_holdings(borrower, +1)
+            borrower.request.parent = hold.request.parent
+            self._farm.loans.started(borrower)
 
     def _enter(self, hold: Hold, now: float) -> None:
         self._farm.ledger.add(hold)
@@ -258,8 +301,9 @@ class Grants:
 
     def _uncharge(self, hold: Hold, now: float, event: str = "release") -> Work[None]:
         hold.has_ended = True
-        self._farm.counters.count(hold, -1)
-        self._farm.shares.count(hold, -1)
+        self._farm.counters.count(hold, -1, now)
+        self._count_holdings(hold, -1)
+        self._end_loans(hold)
         self._farm.changes.announce(("user", hold.user))
         yield from self._discharge(hold, hold.slots)
         if self._farm.effects.resource_events is not None:
@@ -293,7 +337,10 @@ def _has_room_on(index: int, slot: Slot) -> bool:
     shares, is_whole = host.holds_on_gpu(index)
     if is_whole or (shares and not slot.gpu_mem):
         return False
-    total = next((one.mem_total for one in host.devices() if one.number == index), 0)
+    device = next((one for one in host.devices() if one.number == index), None)
+    if device and device.is_exclusive and shares:
+        return False
+    total = device.mem_total if device else 0
     return not total or sum(one.gpu_mem for one in shares) + slot.gpu_mem <= total
 
 

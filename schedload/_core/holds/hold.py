@@ -18,7 +18,7 @@ _KEYED_SECONDS = 70
 class Slot(Charge):
     """What one job takes on one host, and from the farm's counters."""
 
-    __slots__ = ("host", "farm_use", "pid", "born")
+    __slots__ = ("host", "farm_use", "pid", "born", "names_cpus")
 
     def __init__(
         self, host: HostState, load: float, mem: int, host_use: Counters, farm_use: Counters
@@ -30,6 +30,9 @@ class Slot(Charge):
         self.farm_use = farm_use
         self.gpus = self.cpu_set = self.gpu_excess = ()
         self.gpu_mem, self.gpu_user = 0, None
+        self.lender, self.borrowed = None, 0
+        # Whether its request gave `cpus`.
+        self.names_cpus = False
         # Once a process is attached: its name at the reporter, its PID, and when it began.
         self.job = None
         self.pid = 0

@@ -1,5 +1,7 @@
 """What one slot takes from its host."""
 
+from __future__ import annotations
+
 # Names and amounts.
 Counters = tuple[tuple[str, int], ...]
 
@@ -7,6 +9,7 @@ Counters = tuple[tuple[str, int], ...]
 class Charge:
     __slots__ = (
         "load", "mem", "gpus", "gpu_mem", "gpu_user", "gpu_excess", "cpu_set", "host_use", "job",
+        "lender", "borrowed",
     )  # fmt: skip
 
     load: float
@@ -21,3 +24,6 @@ class Charge:
     host_use: Counters
     # Once a process is attached, its name in the reporter's `jobs`.
     job: str | None
+    # The slot on the same host whose idle CPUs it uses, and how many of them.
+    lender: Charge | None
+    borrowed: float

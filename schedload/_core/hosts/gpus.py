@@ -9,12 +9,13 @@ from typing import NamedTuple
 from schedload._core.hosts.charge import Charge
 from schedload._model.errors import UsageError
 from schedload._model.fields import MAX_GPUS, Fields
-from schedload._model.units import MB, as_number, parse_size
+from schedload._model.units import GB, MB, as_number, parse_size
 
 FREE, SHARED, HELD, BUSY, FAILED, WITHHELD = "free", "shared", "held", "busy", "failed", "withheld"
 
 # Memory in use below this is the driver's own, and counts as none.
 _OVERHEAD = 256 * MB
+_NAMEPLATE_STEP = 4
 
 
 class FieldNames(NamedTuple):
@@ -26,6 +27,7 @@ class FieldNames(NamedTuple):
     busy: str
     failed: str
     withheld: str
+    exclusive: str
 
 
 # By the device's index.
@@ -42,6 +44,8 @@ class DeviceProcess(NamedTuple):
     command: str = ""
     # The watched jobs that it is part of.
     jobs: tuple[str, ...] = ()
+    # Its percentage of the device's time, if it shares that and the driver says.
+    util: int | None = None
 
 
 class Device(NamedTuple):
@@ -55,6 +59,18 @@ class Device(NamedTuple):
     mem_free: int
     # In use beyond what the shares account for.
     excess: int
+    # What it counts as having when it is taken whole.
+    nameplate: int
+    # Whether it takes only one process at a time.
+    is_exclusive: bool
+    # By how much its shares, and what is in use beyond them, exceed its memory.
+    shortfall: int = 0
+
+
+def nameplate(total: int) -> int:
+    """A card that is sold as 80G has at least 80 thousand million bytes, and less than 80G."""
+    sold_as = -(-total // (_NAMEPLATE_STEP * GB)) * _NAMEPLATE_STEP
+    return sold_as * GB if total >= sold_as * 10**9 else total
 
 
 @lru_cache(maxsize=1024)
@@ -76,7 +92,7 @@ def read_devices(fields: Fields) -> list[Device]:
         models = [get("gpu_model")] * len(names)
     sizes = [get(one.mem_total) for one in names]
     if not any(sizes):
-        sizes = [get("gpu_mem_total")] * len(names)
+        sizes = [get("mem_total" if get("gpu_unified") else "gpu_mem_total")] * len(names)
     devices = []
     for index, one in enumerate(names):
         state = BUSY if get(one.busy) else FREE
@@ -84,7 +100,10 @@ def read_devices(fields: Fields) -> list[Device]:
         total, used = size_of(sizes[index] or 0), size_of(get(one.mem_used, 0))
         used = used if used >= _OVERHEAD else 0
         model = str(models[index] or "")
-        devices.append(Device(total, index, model, state, max(0, total - used), used))
+        free, is_exclusive = max(0, total - used), bool(get(one.exclusive))
+        devices.append(
+            Device(total, index, model, state, free, used, nameplate(total), is_exclusive)
+        )
     return sorted(devices)
 
 
@@ -92,7 +111,7 @@ def under_holds(
     device: Device, shares: list[Charge], processes: Sequence[DeviceProcess], *, is_whole: bool
 ) -> Device:
     """A held device. Each share takes the larger of what it holds and what it uses."""
-    total, index, model, state, _, used = device
+    index, state, used = device.number, device.state, device.excess
     if state in (FREE, BUSY):
         state = HELD if is_whole else SHARED
     measured = unmeasured = earlier_excess = 0
@@ -111,9 +130,9 @@ def under_holds(
     # The rest may be the unmeasured shares' use, unless it is another user's or was there first.
     not_theirs = max(earlier_excess, sum(p.mem for p in processes if p.user not in possible_owners))
     excess = max(used - unmeasured, min(used, not_theirs)) if used >= _OVERHEAD else 0
-    return Device(
-        total, index, model, state, max(0, total - measured - unmeasured - excess), excess
-    )
+    left = device.mem_total - measured - unmeasured - excess
+    free = 0 if device.is_exclusive else max(0, left)
+    return device._replace(state=state, mem_free=free, excess=excess, shortfall=max(0, -left))
 
 
 def memory_freed(fields: Fields, dynamic: Fields, index: int) -> int:
@@ -121,6 +140,12 @@ def memory_freed(fields: Fields, dynamic: Fields, index: int) -> int:
     name = FIELDS[index].mem_used
     before = fields.get(name, 0)
     return max(0, size_of(before) - size_of(dynamic.get(name, before)))
+
+
+def utilisation(fields: Fields, index: int) -> float | None:
+    """In percent, or None if it is not measured."""
+    util = as_number(fields.get(FIELDS[index].util)) if index < len(FIELDS) else None
+    return min(max(util, 0), 100) if isinstance(util, int | float) else None
 
 
 def is_working(fields: Fields, index: int) -> bool | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ MAX_CLASSES = 10_000
 FREE_CPU_SLACK = 0.7 + 1e-9
 
 _LOAD_DEFAULTS: dict[str, Any] = dict.fromkeys(LOAD_FIELDS, 0)
+_NO_LOANS: Mapping[Charge, float] = {}
 
 
 @lru_cache(maxsize=4096)
@@ -78,7 +79,7 @@ class HostState:
         "held_counters", "cpus", "bindable_cpus", "clock", "load_limit", "adj_load", "free_cpus",
         "free_mem", "rating", "answering", "undrained", "unreserved", "general", "real",
         "under_limit", "job_socket", "gpu_shares", "gpu_processes", "gpu_worked_at", "sensed_at",
-        "farm_classes", "_unheld_devices", "_devices",
+        "farm_classes", "lent", "is_emptied", "_unheld_devices", "_devices",
     )  # fmt: skip
 
     def __init__(self, name: str, farm_classes: FarmClasses) -> None:
@@ -109,6 +110,7 @@ class HostState:
         self.joined = False
         self.present = False
         self.slow = False
+        self.is_emptied = False
 
         # Released jobs whose use is still in the last report.
         self.ended_jobs: frozenset[str] = frozenset()
@@ -120,6 +122,8 @@ class HostState:
         self.slot_count = 0
         self.attached: dict[str, Charge] = {}
         self.held_load: float = 0
+        # The CPUs that each slot has lent. It is replaced and never changed, so drafts share it.
+        self.lent = _NO_LOANS
         self.held_mem = 0
         # A number is here once for each slot on that device.
         self.held_gpus: tuple[int, ...] = ()
@@ -167,7 +171,7 @@ class HostState:
             for job, (load, mem) in self.jobs.items():
                 if slot := self.attached.get(job):
                     other_load -= load
-                    held_load += max(0, load - slot.load)
+                    held_load += max(0, load - slot.load + self.lent.get(slot, 0))
                     free_mem += min(mem, slot.mem)
                 elif job in self.ended_jobs:
                     other_load -= load
@@ -208,6 +212,9 @@ class HostState:
             held, devices = self.held_gpus, self._unheld_devices
             if held:
                 devices = [self._under_holds(one) if one.number in held else one for one in devices]
+            if self.fields.get("gpu_unified"):
+                most = self.free_mem
+                devices = [one._replace(mem_free=min(one.mem_free, most)) for one in devices]
             self._devices = devices
         return self._devices
 
@@ -241,9 +248,25 @@ class HostState:
     def runs_job(self, job: str) -> bool:
         return self.answering and job in self.jobs
 
+    def lendable(self, slot: Charge) -> float:
+        """The CPUs that a slot holds, and neither uses nor has lent. It must have a job."""
+        if self.attached.get(slot.job or "") is not slot:
+            return 0
+        left = slot.load - self.lent.get(slot, 0)
+        used = self.jobs.get(slot.job or "", (0, 0))[0]
+        return max(0, min(left, int(left - used + FREE_CPU_SLACK)))
+
+    def lend(self, lender: Charge, cpus: float) -> None:
+        """They count once while they are lent. A negative number gives them back."""
+        lent = {**self.lent, lender: round(self.lent.get(lender, 0) + cpus, 6)}
+        self.lent = {slot: its for slot, its in lent.items() if its}
+        self.held_load -= cpus
+
     def charge(self, slot: Charge) -> None:
         self.slot_count += 1
         self.held_load += slot.load
+        if slot.lender:
+            self.lend(slot.lender, slot.borrowed)
         self.held_mem += slot.mem
         self.held_gpus += slot.gpus
         if slot.gpu_mem:
@@ -255,6 +278,10 @@ class HostState:
             self.attached[slot.job] = slot
 
     def discharge(self, slot: Charge) -> None:
+        if self.lent:
+            if slot.lender and slot.lender in self.lent:
+                self.lend(slot.lender, -slot.borrowed)
+            self.lend(slot, -self.lent.get(slot, 0))
         self.slot_count -= 1
         self.held_load = self.held_load - slot.load if self.slot_count else 0
         self.held_mem -= slot.mem
@@ -289,6 +316,16 @@ class HostState:
         draft.recompute()
         return draft
 
+    def lending(self, slot: Charge) -> HostState:
+        """With a slot's idle CPUs free, however loaded the host is: they were granted already."""
+        cpus, most = self.lendable(slot), min(self.cpus, self.load_limit)
+        if not 0 < cpus <= most:
+            return self
+        draft = self.draft()
+        draft.held_load -= cpus + max(0, max(self.adj_load, self.held_load) - most)
+        draft.recompute()
+        return draft
+
     def with_holds_ended(self) -> HostState:
         draft = self.draft()
         draft.ended_jobs = self.ended_jobs.union(self.attached)
@@ -305,7 +342,7 @@ class HostState:
         draft = self.draft()
         fields = draft.fields
         draft._hold_nothing()
-        draft.jobs, fields["report_load"] = {}, 0
+        draft.jobs, fields["report_load"], draft.is_emptied = {}, 0, True
         if "mem_free" in fields:
             fields["mem_free"] = MAX_NUMBER
         for names in FIELDS[: fields.get("gpus", 0)]:

@@ -3,11 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
+from operator import add, sub
+from typing import NamedTuple
 
+from schedload._core.hosts.gpus import WITHHELD, read_devices, size_of
 from schedload._core.hosts.state import FarmClasses, HostState
 from schedload._model.errors import RefusedError
 from schedload._model.fields import CLOSURE_FIELDS, DERIVED_FIELDS, LOAD_FIELDS
 from schedload._model.host_names import HostNames
+
+
+class Size(NamedTuple):
+    cpus: float = 0
+    mem: int = 0
+    gpus: int = 0
+    gpu_mem: int = 0
+
+
+def _size_of(host: HostState) -> Size:
+    devices = read_devices(host.fields) if "gpus" in host.fields else []
+    sizes = [one.mem_total for one in devices if one.state != WITHHELD]
+    return Size(host.cpus, size_of(host.fields.get("mem_total", 0)), len(sizes), sum(sizes))
 
 
 def not_connected(name: str) -> RefusedError:
@@ -33,6 +49,9 @@ class HostTable(HostNames):
         self.known_fields = Counter(DERIVED_FIELDS.union(LOAD_FIELDS))
         self.moving_fields = self.known_fields.copy()
         self.classes = FarmClasses()
+        # Of all the `hosts` together, and what each has added to that.
+        self.size = Size()
+        self._sizes: dict[HostState, Size] = {}
 
     def changed(self, host: HostState) -> None:
         host.recompute()
@@ -83,6 +102,8 @@ class HostTable(HostNames):
 
     def count_fields(self, host: HostState, sign: int) -> None:
         """Call this with -1 before a host's layers change, and with +1 after."""
+        its = self._sizes.setdefault(host, _size_of(host)) if sign > 0 else self._sizes.pop(host)
+        self.size = Size._make(map(add if sign > 0 else sub, self.size, its))
         known = len(self.known_fields)
         for counts, names in (self.known_fields, host.fields), (self.moving_fields, host.dynamic):
             for name in names:

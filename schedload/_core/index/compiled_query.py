@@ -100,7 +100,7 @@ class CompiledQuery:
     def reads_holds(self) -> bool:
         """Whether an expression could give another answer once a slot is on the host."""
         query = self.query
-        texts = query.selection.match, query.rating if query.rates_by_expression else None
+        texts = *query.matches, query.rating if query.rates_by_expression else None
         return any(
             DERIVED_FIELDS.intersection(compile_expression(text).names) for text in texts if text
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from schedload._core.features.time_limits import why_too_long
 from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
 from schedload._core.jobs.facts import asked_facts, held_facts, row_without_a_run
@@ -20,6 +21,7 @@ from schedload._model.errors import RefusedError
 from schedload._model.messages import (
     CopyEnding,
     EndedSubmission,
+    GpuFigures,
     JobFacts,
     JobRow,
     JobStart,
@@ -33,6 +35,7 @@ from schedload._model.messages import (
 def _waiting_row(facts: JobFacts, reason: str, place: int | None) -> JobRow:
     return {
         **facts,
+        **GpuFigures(),
         "state": "waiting",
         "reason": reason,
         "place": place,
@@ -96,6 +99,7 @@ class JobControl:
             "elapsed": max(0, self._farm.wall(now) - job.started),
             "used_cpus": sum(load for load, _ in uses) if uses else None,
             "used_mem": sum(mem for _, mem in uses) if uses else None,
+            **job.gpu_figures,
         }
 
     def user_of(self, name: str) -> str | None:
@@ -125,6 +129,8 @@ class JobControl:
         hold, jobs = self._farm.ledger.find(user, key), self._jobs
         if error := self._submissions.refusal(start["id"]):
             raise error
+        if why := why_too_long(start.get("time_limit"), self._farm.policy):
+            raise RefusedError(why)
         if hold and hold.request.origin != origin:
             raise key_taken(key)
         if hold is None:
@@ -150,7 +156,10 @@ class JobControl:
             (*socket[:2], job.name_at_runner(copy)) if socket and copy.is_supervised else None
             for socket, copy in zip((host.job_socket for host in hosts), copies, strict=True)
         ]
-        return {"state": "started", "reporters": reporters}
+        started: Started = {"state": "started", "reporters": reporters}
+        if "time_limit" not in start and (limit := self._farm.policy.usual_timeout):
+            started["time_limit"] = limit
+        return started
 
     def end(
         self, job_id: str, owner: tuple[str, str], endings: Mapping[int, CopyEnding], now: float

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.request import ANY_DEVICE, Request
 from schedload._model.command_lines import command_and_comment
-from schedload._model.messages import HistoryRow, JobFacts
+from schedload._model.messages import GpuFigures, HistoryRow, JobFacts
 from schedload._model.text import MAX_TEXT, counted, some_of
 from schedload._model.units import format_duration, format_size
 
@@ -28,9 +28,9 @@ def _other_needs(request: Request) -> Iterator[str]:
             yield "class " + " or ".join(name.removeprefix("class_") for name in hosts.classes)
         if hosts.named and hosts.among:
             yield "host " + some_of(list(hosts.among), 3)
-        yield from (
-            f"{word} {its}" for word, its in (("pool", hosts.pool), ("match", hosts.match)) if its
-        )
+        if hosts.pool:
+            yield f"pool {hosts.pool}"
+        yield from (f"match {text}" for text in part.query.matches)
         if hosts.reserved_by:
             yield "a reserved host"
     if limit := request.options.get("time_limit"):
@@ -87,6 +87,7 @@ def held_facts(hold: Hold, slots: list[Slot]) -> JobFacts:
 def row_without_a_run(facts: JobFacts, reason: str, wall: float) -> HistoryRow:
     return {
         **facts,
+        **GpuFigures(),
         "started": None,
         "ended": wall,
         "elapsed": None,

@@ -7,20 +7,34 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from schedload._core.jobs import gpu_use
+from schedload._core.jobs.gpu_use import GpuUse
 from schedload._model.endings import (
     CANCELLED,
     INTERRUPTED,
     LOST,
+    MEMORY,
     REASONS,
     STOPPED,
     TIMED_OUT,
     TIMEOUT,
     UNSTARTED,
 )
-from schedload._model.messages import CopyEnding, CopyStart, HistoryRow, JobFacts, LogPlace
+from schedload._model.messages import (
+    CopyEnding,
+    CopyStart,
+    GpuFigures,
+    HistoryRow,
+    JobFacts,
+    LogPlace,
+)
 
 # A job that did not run to its end is never a success. These take the place of its status 0.
-_INSTEAD_OF_SUCCESS = {CANCELLED: STOPPED, INTERRUPTED: STOPPED, TIMEOUT: TIMED_OUT, LOST: None}
+_INSTEAD_OF_SUCCESS = {
+    **dict.fromkeys((CANCELLED, INTERRUPTED, MEMORY), STOPPED),
+    TIMEOUT: TIMED_OUT,
+    LOST: None,
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +51,7 @@ class Copy:
     peak_mem: int = 0
     # Whether its hold was forced or its host forgotten, so that a guess at its end is final.
     is_written_off: bool = False
+    gpu_use: GpuUse | None = None
 
     @property
     def is_unknown(self) -> bool:
@@ -66,6 +81,7 @@ class Copy:
         return place
 
     def record(self) -> dict[str, Any]:
+        use = self.gpu_use
         return {
             "host": self.host,
             "address": self.address,
@@ -75,6 +91,7 @@ class Copy:
             "is_unseen": self.is_unseen,
             "peak_mem": self.peak_mem,
             **({"is_written_off": True} if self.is_written_off else {}),
+            **({"gpu_use": [use.peak_mem, use.seconds, use.percent_seconds]} if use else {}),
         }
 
 
@@ -136,6 +153,11 @@ class TrackedJob:
     def name_at_reporter(self, copy: Copy) -> str:
         return f"{copy.start['uid']}/{self.name_at_runner(copy)}"
 
+    @property
+    def gpu_figures(self) -> GpuFigures:
+        uses = [copy.gpu_use for copy in self.copies if copy.gpu_use]
+        return gpu_use.figures(uses, has_ended=not self.running) if uses else {}
+
     def history_row(self, wall: float) -> HistoryRow:
         """The row of a job whose copies have all ended. `wall` is the time of day."""
         endings = [copy.ending for copy in self.copies if copy.ending]
@@ -164,6 +186,7 @@ class TrackedJob:
             "peak_mem": sum(peaks) or None,
             "message": next((one["message"] for one in endings if one.get("message")), None),
             "logs": self.logs,
+            **self.gpu_figures,
         }
 
     def record(self) -> dict[str, Any]:
@@ -199,6 +222,7 @@ def _read_copy(record: dict[str, Any]) -> Copy:
         is_unseen=record["is_unseen"],
         peak_mem=record["peak_mem"],
         is_written_off=record.get("is_written_off", False),
+        gpu_use=GpuUse(*record["gpu_use"]) if "gpu_use" in record else None,
     )
 
 

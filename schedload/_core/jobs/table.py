@@ -17,12 +17,14 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from schedload._core.features.time_limits import why_too_long
 from schedload._core.features.track_records.outcomes import Result
 from schedload._core.holds.grants import Grants
-from schedload._core.holds.hold import Hold
+from schedload._core.holds.hold import Hold, Slot
 from schedload._core.holds.records import hold_record, read_hold
 from schedload._core.hosts.state import HostState
 from schedload._core.jobs.facts import held_facts
+from schedload._core.jobs.gpu_use import GpuUse, mark_overuse
 from schedload._core.jobs.job import Copy, TrackedJob
 from schedload._core.jobs.submissions import Submissions
 from schedload._core.nested import remove_from
@@ -51,6 +53,7 @@ class Jobs:
     def __init__(self, farm: FarmState, grants: Grants) -> None:
         self._farm, self._grants = farm, grants
         self.submissions = Submissions(farm.effects, farm.owners)
+        farm.loans.hold_of = self._hold_of_running
         self.running: dict[str, TrackedJob] = {}
         self.by_batch: dict[str, dict[TrackedJob, None]] = {}
         # Jobs that have ended, or may have, without a known status. Oldest first.
@@ -67,6 +70,9 @@ class Jobs:
     def hold_of(self, job: TrackedJob) -> Hold | None:
         hold = self._farm.ledger.find(job.user, job.key)
         return hold if hold and job in hold.jobs else None
+
+    def _hold_of_running(self, job_id: str) -> Hold | None:
+        return self.hold_of(self.running[job_id]) if job_id in self.running else None
 
     def is_behind(self, job: TrackedJob) -> bool:
         """Whether it waits for an earlier job of its hold, which has the same runner."""
@@ -87,8 +93,16 @@ class Jobs:
     # Starting
 
     def admit(self, request: Request) -> None:
-        """Note a request for room for a job, or refuse it."""
+        """Note a request that is for a job or comes from one, or refuse it."""
+        if (parent := self.running.get(request.parent or "")) and parent in self._untold:
+            self._store_and_supervise(parent)  # It lends only what it is seen not to use.
+        if not request.job_id:
+            return
         self.submissions.check(request)
+        if why := why_too_long(request.options.get("time_limit"), self._farm.policy):
+            raise RefusedError(why)
+        if limit := self._farm.policy.usual_timeout:
+            request.options.setdefault("time_limit", limit)
         for name in filter(None, (request.job_id, request.options.get("batch"))):
             self._check_user(name, request)
             self.submissions.remember(name, request)
@@ -189,6 +203,7 @@ class Jobs:
                 self._tie(job, hold)
             self._enter(job, now)
         for hold in list(self._farm.ledger):
+            self._grants.borrow_again(hold)
             if hold.jobs or not hold.is_released:
                 self.note_submission(hold)
             elif is_whole:  # The store was cut off between the job's deletion and the hold's.
@@ -243,18 +258,38 @@ class Jobs:
         hold.jobs += (job,)
         job.is_charged = True
 
-    def note_use(self, host: HostState) -> None:
+    def note_use(self, host: HostState, now: float) -> None:
+        on_gpus: dict[Slot, tuple[TrackedJob, Copy, GpuUse]] = {}
         for job, copy in self._by_host.get(host.key, {}).values():
-            if copy.ending is None and (use := self.use_of(job, copy)):
-                copy.peak_mem = max(copy.peak_mem, use[1])
+            if copy.ending or not (slot := self._slot_of(job, copy)):
+                continue
+            copy.peak_mem = max(copy.peak_mem, host.jobs.get(slot.job or "", (0, 0))[1])
+            if slot.gpus:
+                use = copy.gpu_use = copy.gpu_use or GpuUse()
+                use.note(host, slot, now)
+                on_gpus[slot] = job, copy, use
+                if len(job.copies) <= _MOST_COPIES_SAVED:
+                    self._farm.effects.save_later("job/" + job.id, self._record_of, now)
+        if len(host.gpu_shares) > 1:
+            mark_overuse(host, {slot: (job.id, use) for slot, (job, _, use) in on_gpus.items()})
+        for job, copy, use in on_gpus.values():
+            if use.overuse:
+                self._tell_reporter(job, copy, overuse=use.overuse)
+
+    def _record_of(self, key: str) -> dict[str, Any] | None:
+        job = self.find(key.removeprefix("job/"))
+        return job.record() if job else None
+
+    def _slot_of(self, job: TrackedJob, copy: Copy) -> Slot | None:
+        """If its host's reporter measures this copy under the slot's name."""
+        hold = self.hold_of(job)
+        slot = hold and hold.slots[copy.start["rank"]]
+        return slot if slot and slot.job and slot.pid == copy.start["session"] else None
 
     def use_of(self, job: TrackedJob, copy: Copy) -> tuple[float, int] | None:
         """A copy's load and memory in its host's last report."""
-        hold = self.hold_of(job)
-        slot = hold and hold.slots[copy.start["rank"]]
-        if slot and slot.job and slot.pid == copy.start["session"]:
-            return slot.host.jobs.get(slot.job)
-        return None
+        slot = self._slot_of(job, copy)
+        return slot.host.jobs.get(slot.job or "") if slot else None
 
     def reported(self, host: HostState, name: str, ending: CopyEnding, now: float) -> Work[None]:
         if found := self._by_host.get(host.key, {}).get(name):

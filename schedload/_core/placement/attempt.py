@@ -10,7 +10,7 @@ from schedload._core.holds.cpu_binding import choose_cpus
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.hosts.state import HostState
 from schedload._core.hosts.table import HostTable
-from schedload._core.placement.devices import chosen
+from schedload._core.placement.devices import chosen, host_memory
 from schedload._core.policy import Policy
 from schedload._core.request import Needs, Request
 from schedload._core.work import Pace, Work
@@ -35,8 +35,10 @@ NOW, HOLDS_ENDED, EMPTY = Horizon
 def slot_on(host: HostState, state: HostState, needs: Needs) -> Slot:
     """A slot for `host`, with GPUs and CPUs that are free in `state`."""
     slot = Slot(host, needs.load_on(state), needs.mem, needs.host_use, needs.farm_use)
+    slot.names_cpus = needs.cpus > 0
     if needs.gpus:
         devices = chosen(state, needs)
+        slot.mem = host_memory(state, needs)
         slot.gpus = tuple(sorted(one.number for one in devices))
         if needs.device and needs.device.shared:
             slot.gpu_mem = needs.device.mem
@@ -74,6 +76,9 @@ class Attempt:
         self.load_taken: float = 0
         # A cap on that load, where it depends on which hosts are chosen.
         self.most_load = math.inf
+        # The slot of the job that made the request, and the slots taken that borrow from it.
+        self.lender: Slot | None = None
+        self.borrowers: tuple[Slot, ...] = ()
         # The slots of the hold that it would replace.
         self.given_back: dict[HostState, list[Slot]] = {}
         self._replacing = replacing
@@ -89,6 +94,12 @@ class Attempt:
 
     def state_of(self, host: HostState) -> HostState:
         """The host as this attempt sees it: the host itself, or a draft. Do not change it."""
+        if self.lender and host is self.lender.host:
+            self.pace.spent += DRAFT_COST
+            return self._without_loan(host).lending(self.lender)
+        return self._without_loan(host)
+
+    def _without_loan(self, host: HostState) -> HostState:
         if self.horizon is NOW:
             if host in self._drafts:
                 return self._drafts[host]
@@ -102,8 +113,12 @@ class Attempt:
         return host.emptied() if self.horizon is EMPTY else host.with_holds_ended()
 
     def take(self, host: HostState, needs: Needs) -> Slot:
-        state = self.state_of(host)
+        state = self._without_loan(host)
         slot = slot_on(host, state, needs)
+        if self.lender and host is self.lender.host:
+            slot.borrowed = min(slot.load, state.lendable(self.lender))
+            if slot.borrowed:
+                slot.lender, self.borrowers = self.lender, (*self.borrowers, slot)
         if slot.gpu_mem:
             slot.gpu_user = self.request.caller.user
         if self.is_real:
@@ -126,6 +141,8 @@ class Attempt:
             else:
                 self._drafts[host].discharge(slot)
                 self._drafts[host].recompute()
+            if slot.lender:
+                self.borrowers = tuple(one for one in self.borrowers if one is not slot)
             self.taken_on[host.key] -= 1
             self.load_taken = round(self.load_taken - slot.load, 9)
             if self.pace.is_due(CHARGE_COST):

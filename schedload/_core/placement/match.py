@@ -212,15 +212,18 @@ def reporting(query: Query, policy: Policy) -> Iterable[Rule]:
     )
 
 
+UNDRAINED = Rule(
+    "not drained",
+    "is drained",
+    "a host that is not drained",
+    attrgetter("undrained"),
+    lambda host: f"drained: {host.fields['drained']}",
+)
+
+
 def undrained(query: Query, policy: Policy) -> Iterable[Rule]:
     if not query.selection.allow_drained:
-        yield Rule(
-            "not drained",
-            "is drained",
-            "a host that is not drained",
-            attrgetter("undrained"),
-            lambda host: f"drained: {host.fields['drained']}",
-        )
+        yield UNDRAINED
 
 
 def not_avoided(attempt: Attempt, part: Part) -> Iterable[Rule]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from schedload._core.holds.hold import Hold, Slot
@@ -122,6 +122,7 @@ class Placer:
         self._table = table
         self._pipeline = pipeline
         self.index = Index(table, policy, pipeline.host_rules)
+        self.lender_for: Callable[[Request], Slot | None] = lambda request: None
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
@@ -137,7 +138,10 @@ class Placer:
         replacing: Hold | None = None,
         is_real: bool = False,
     ) -> Attempt:
-        return Attempt(request, self._table, self.policy, now, horizon, replacing, is_real)
+        attempt = Attempt(request, self._table, self.policy, now, horizon, replacing, is_real)
+        if request.parent and horizon is NOW:
+            attempt.lender = self.lender_for(request)
+        return attempt
 
     def quotas(self, attempt: Attempt) -> list[Quota]:
         return [quota for rule in self._pipeline.quotas for quota in rule(attempt)]
@@ -253,8 +257,9 @@ class Placer:
             return refusal
         if first.part.slots == 1 and not has_more and not first.groupings:
             offers = yield from self.offers(first, 1)
-            # If nothing changed between the steps, the best offer still stands.
-            if offers and attempt.version == self._table.version:
+            # If nothing changed between the steps, the best offer still stands. With a lender,
+            # the limits depend on the host.
+            if offers and attempt.version == self._table.version and not attempt.lender:
                 return [attempt.take(offers[0][-1], first.part.query.needs)]
             found = yield from self._place_one(first, offers)
         else:

@@ -97,10 +97,11 @@ def _slip_in(expression: Expression, table: HostTable) -> Work[str | None]:
 
 def find_slip(query: Query, table: HostTable, policy: Policy) -> Work[ExpressionError | None]:
     """A pool's own rating is left alone, since the caller cannot mend it."""
-    pool, texts = policy.pools.get(query.selection.pool or ""), {"match": query.selection.match}
+    pool = policy.pools.get(query.selection.pool or "")
+    texts = [("match", text) for text in query.matches]
     if query.rates_by_expression and not (pool and pool.rating == query.rating):
-        texts["rating"] = query.rating
-    for keyword, text in texts.items():
-        if text and (slip := (yield from _slip_in(compile_expression(text), table))):
+        texts.append(("rating", str(query.rating)))
+    for keyword, text in texts:
+        if slip := (yield from _slip_in(compile_expression(text), table)):
             return ExpressionError(slip, keyword=keyword)
     return None

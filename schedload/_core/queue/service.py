@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Iterable
 
 from schedload._core.changes import CALLER_SPECIFIC
+from schedload._core.features.turns import Turn
 from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
 from schedload._core.placement.rule import Kind, Refusal
-from schedload._core.queue.buckets import Bucket, Lane, Shape, Turn, Waiter, shape_of
+from schedload._core.queue.buckets import Bucket, Lane, Shape, Waiter, shape_of
 from schedload._core.queue.reviews import Reviews
 from schedload._core.queue.starvation import StarvationGuard
 from schedload._core.queue.wakeups import Openings, Wakeups
@@ -192,7 +193,6 @@ class QueueService:
         self._oldest_valid = self._farm.table.version
         for waiter in list(self._farm.set_aside.by_waiter):
             self._farm.set_aside.clear(waiter)
-        self._farm.queue.holdings_changed(self._farm.queue.by_member)
         for lane in self._farm.queue.lanes():
             self._unpark(lane)
         for bucket in self._farm.queue.buckets.values():
@@ -263,8 +263,9 @@ class QueueService:
     def _note_holds(self) -> None:
         """Move the waiters whose turn, or whose bucket, a change of holds has changed."""
         changes = self._farm.changes
+        self._farm.queue.follow_size()
         if changes.members:
-            self._farm.queue.holdings_changed(changes.members)
+            self._farm.queue.holdings_changed(changes.members, self._now)
             changes.members.clear()
         while changes.keys:
             if waiter := self._farm.queue.find(*changes.keys.popitem()[0]):

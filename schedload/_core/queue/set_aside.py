@@ -8,6 +8,7 @@ from itertools import chain
 
 from schedload._core.changes import Changes
 from schedload._core.features import counters
+from schedload._core.features.turns import Turns
 from schedload._core.hosts.state import HostState
 from schedload._core.placement.attempt import EMPTY, NOW, Attempt
 from schedload._core.placement.devices import chosen, could_suit
@@ -35,18 +36,6 @@ def _is_no_smaller(one: Part, other: Part) -> bool:
     )
 
 
-def _must_yield(request: Request, starved: Waiter | None) -> bool:
-    """Whether what is set aside for `starved` is closed to a request.
-
-    An older request may pass, so two starved ones never wait for each other. So may one that
-    is no smaller: it did not get ahead by fitting in a gap, and the usual order decides.
-    """
-    if starved is None or request is starved.request or request.since < starved.request.since:
-        return False
-    theirs = starved.request.parts
-    return len(request.parts) != len(theirs) or not all(map(_is_no_smaller, request.parts, theirs))
-
-
 def _takes_other_gpus(request: Request, starved: Request, host: HostState) -> bool:
     """Whether one slot takes only GPUs that `starved` cannot use, and leaves it enough else."""
     if any(len(one.parts) > 1 or one.parts[0].slots > 1 for one in (request, starved)):
@@ -58,16 +47,18 @@ def _takes_other_gpus(request: Request, starved: Request, host: HostState) -> bo
     return (
         load <= min(host.free_cpus, host.load_limit - host.adj_load)
         and mine.mem + theirs.mem <= host.free_mem
-        and not any(could_suit(device, theirs.device) for device in chosen(host, mine))
+        and not any(could_suit(host, device, theirs.device) for device in chosen(host, mine))
     )
 
 
 class SetAside:
-    def __init__(self, changes: Changes) -> None:
-        self._changes = changes
+    def __init__(self, changes: Changes, turns: Turns) -> None:
+        self._changes, self._turns = changes, turns
         self.hosts: dict[HostState, Waiter] = {}
         self.counters: dict[str, Waiter] = {}
         self.by_waiter: dict[Waiter, ByPart] = {}
+        # For those whose users held as much as they wait for, at the last review: their levels.
+        self._well_served: dict[Waiter, tuple[float, float]] = {}
 
     def hosts_for(self, waiter: Waiter) -> list[HostState]:
         return list(dict.fromkeys(chain.from_iterable(self.by_waiter.get(waiter, {}).values())))
@@ -87,8 +78,12 @@ class SetAside:
                 del self.counters[name]
                 self._changes.announce(("counter", name))
         self.counters |= dict.fromkeys(names, waiter)
+        self._well_served.pop(waiter, None)
+        levels = self._turns.levels(waiter.request)
         if not hosts and not names:
             del self.by_waiter[waiter]
+        elif levels[1] >= self._turns.part_asked(waiter.request):
+            self._well_served[waiter] = levels
 
     def clear(self, waiter: Waiter) -> bool:
         """Say whether anything was set aside."""
@@ -96,6 +91,23 @@ class SetAside:
             return False
         self.set(waiter, {}, [])
         return True
+
+    def _must_yield(self, attempt: Attempt, starved: Waiter | None) -> bool:
+        """Whether what is set aside for `starved` is closed to a request."""
+        request = attempt.request
+        # An older request may pass, so two starved ones never wait for each other.
+        if starved is None or request is starved.request or request.since < starved.request.since:
+            return False
+        # The starved one waits for this one's parent to end.
+        if attempt.lender and self.hosts.get(attempt.lender.host) is starved:
+            return False
+        # Otherwise a long sweep would keep out every user who asks for less.
+        is_other = request.caller.user != starved.request.caller.user
+        if is_other and self._turns.levels(request) < self._well_served.get(starved, (0, 0)):
+            return False
+        # One that is no smaller did not get ahead by fitting in a gap.
+        mine, theirs = request.parts, starved.request.parts
+        return len(mine) != len(theirs) or not all(map(_is_no_smaller, mine, theirs))
 
     def counter_quotas(self, attempt: Attempt) -> Iterable[Quota]:
         if not self.counters or attempt.horizon is EMPTY:
@@ -111,7 +123,7 @@ class SetAside:
                 is_personal=True,
             )
             for name, amount in counters.asked_for(attempt.request.parts).items()
-            if _must_yield(attempt.request, self.counters.get(name))
+            if self._must_yield(attempt, self.counters.get(name))
         ]
 
     def host_rule(self, attempt: Attempt, part: Part) -> Iterable[Rule]:
@@ -121,7 +133,7 @@ class SetAside:
 
         def is_open(host: HostState) -> bool:
             starved = self.hosts.get(host)
-            if starved is None or not _must_yield(attempt.request, starved):
+            if starved is None or not self._must_yield(attempt, starved):
                 return True
             return _takes_other_gpus(attempt.request, starved.request, host)
 

@@ -52,8 +52,8 @@ class StarvationGuard:
 
     def _most_deserving(self, heads: list[Waiter], now: float) -> Work[Waiter | None]:
         """The oldest starved waiter that is within its limits and not ahead of its share."""
-        level, lowest = self._farm.shares.account_level, 0.0
-        if self._farm.shares.is_fair:
+        level, lowest = self._farm.turns.account_level, 0.0
+        if self._farm.policy.accounts:
             rivals = [next(iter(lanes)).waiters[0] for lanes in self._farm.queue.by_member.values()]
             for rival in sorted(rivals, key=lambda one: level(one.request.account)):
                 lowest = level(rival.request.account)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from schedload._core.features.track_records.apps import ANY_APP
 from schedload._core.features.track_records.rules import crowding
 from schedload._core.hosts.state import HostState
-from schedload._core.placement.devices import is_model, model_warning
+from schedload._core.placement.devices import is_model
 from schedload._core.placement.explain import Misses, sift, try_out
 from schedload._core.placement.match import NOT_RESERVED
 from schedload._core.placement.pipeline import PartRules
@@ -87,8 +87,6 @@ class Explainer:
         slots, part, obstacles = yield from try_out(self._farm.placer, request, replacing, now)
         if not self._farm.table.present_count:
             obstacles.insert(0, "no host is reporting to this chooser; start slreportd on each")
-        if warning := model_warning(request, slots):
-            obstacles.append(warning)
         explanation: Explanation = {
             "hostname": slots[0].host.name if slots else None,
             "hostnames": [slot.host.name for slot in slots],
@@ -218,18 +216,18 @@ class Explainer:
         return [f"no GPU is of the model {wanted}; {known}"]
 
     def waiter_notes(self, waiter: Waiter) -> list[str]:
-        """What starvation, and its account's share, have to do with a waiter's wait."""
+        """What starvation, and fair order, have to do with a waiter's wait."""
         request, notes = waiter.request, []
         if hosts := self._farm.set_aside.hosts_for(waiter):
             notes.append("set aside for this request: " + ", ".join(one.name for one in hosts[:10]))
         head = waiter.lane.bucket.head() if waiter.lane else None
-        if head and self._farm.shares.is_fair and head[0][0] == request.priority:
+        if head and head[0].priority == request.priority:
             first, mine = head[1].request, self._farm.queue.turn(waiter)
-            if head[0][1] < mine[1]:
+            if head[0].account_level < mine.account_level:
                 notes.append(
                     f"fair share: account {first.account} goes first, as it holds less for its"
                     f" weight than {request.account}"
                 )
-            elif head[0][2] < mine[2]:
+            elif head[0].member_level < mine.member_level:
                 notes.append(f"fair share: {first.caller.user} goes first, as that user holds less")
         return notes

@@ -213,6 +213,7 @@ class Listings:
                 yield
         free = yield from rooms_for(self._farm.placer, (yield from self._one_cpu(Selection(), now)))
         by_account = yield from shares.by_account()
+        self._farm.queue.follow_size()
         names = dict.fromkeys([*policy.accounts, *by_account, *waiters]) or [DEFAULT_ACCOUNT]
         held = {name: by_account.get(name, NOTHING).cpus for name in names}
         limits = {name: policy.account(name).limit for name in names}
@@ -232,6 +233,7 @@ class Listings:
                 "deserved": round(deserved[name], 2),
                 "waiting": waiters[name],
                 "limit": dict(limits[name]),
+                "part": round(100 * self._farm.turns.part_held(name), 1),
             }
             for name in names
         ]

@@ -16,7 +16,7 @@ from schedload._jobs.dispatch import Dispatcher
 from schedload._jobs.job import Job, warn
 from schedload._jobs.signals import Forwarding
 from schedload._jobs.streams import Streams, writer
-from schedload._model.endings import CANCELLED, INTERRUPTED, Ending
+from schedload._model.endings import CANCELLED, INTERRUPTED, MEMORY, Ending
 from schedload._model.errors import (
     BatchCancelled,
     Error,
@@ -78,7 +78,7 @@ class LineTask(Task):
     def __init__(self, line: Line, job: Job, request: dict[str, Any], retries: int) -> None:
         super().__init__(job, request)
         self.line, self.retries = line, retries
-        self.number, self.kind, self.label = line.number, job.timing.timeout, f"{line}: "
+        self.number, self.kind, self.label = line.number, job.timing.time_limit, f"{line}: "
 
     def waits(self, progress: object) -> None:
         self.batch.is_in_line |= self.was_in_line
@@ -165,6 +165,8 @@ def _why(attempt: Attempt, path: str) -> str:
     if not isinstance(copy.ending, Ending):
         return str(copy.ending)
     how = "timed out" if copy.ending.timed_out else f"failed with status {copy.ending.status}"
+    if copy.ending.reason == MEMORY:
+        how = "was ended for its memory"
     return f"{'was interrupted' if copy.ending.was_stopped else how} on {copy.host}; see {path}.err"
 
 

@@ -13,7 +13,7 @@ from schedload._model import keywords
 from schedload._model.errors import UsageError
 from schedload._model.options import Option, Reader, flag, unknown_option
 from schedload._model.text import parse_name
-from schedload._model.units import MB, brief, format_size, parse_duration, parse_timeout
+from schedload._model.units import MB, brief, format_size, parse_duration, parse_job_timeout
 
 STDIN = "-"
 
@@ -36,7 +36,7 @@ _LINE_OPTIONS = {
         for row in keywords.TABLE
         if row.job_file
     },
-    "timeout": Option("TIME", parse_timeout, ""),
+    "timeout": Option("TIME", parse_job_timeout, ""),
     "grace": Option("TIME", parse_duration, ""),
     "signal": Option("NAME@TIME", parse_name, ""),
     "name": Option("NAME", _name, ""),

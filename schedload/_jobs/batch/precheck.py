@@ -15,6 +15,7 @@ from schedload._client.blocking import block
 from schedload._jobs.attempt import Task
 from schedload._jobs.backlog import Needs, needs_of
 from schedload._model.errors import ChooserTooOld, Error, NoMatchError, UsageError, recast
+from schedload._model.units import FOREVER
 
 
 def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str) -> None:
@@ -22,7 +23,8 @@ def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str) -> Non
 
     def problem_of(task: Task) -> Error | None:
         try:
-            answer = block(api.consider("explain", task.request | {"wait": None}, brief=True))
+            own = {"wait": None, "time_limit": task.job.timing.time_limit}
+            answer = block(api.consider("explain", task.request | own, brief=True))
             explanation = answer["explanation"]
         except ChooserTooOld:  # No line is at fault.
             raise
@@ -35,13 +37,18 @@ def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str) -> Non
         raise recast(error, type(error), f"{filename}, line {task.number}: {error}")
 
 
+def _with_time(task: Task) -> Needs:
+    (kind, amounts), limit = needs_of(task.request), task.job.timing.time_limit
+    return Needs(kind, (*amounts, 0 if limit is None else limit or FOREVER))
+
+
 def first_problem(
     tasks: Sequence[Task], problem_of: Callable[[Task], Error | None]
 ) -> tuple[Task, Error] | None:
     problems: dict[Needs, Error] = {}
     possible: dict[object, list[tuple[float, ...]]] = defaultdict(list)
 
-    all_needs = {task: needs_of(task.request) for task in tasks}
+    all_needs = {task: _with_time(task) for task in tasks}
 
     def is_possible(task: Task) -> bool:
         needs = all_needs[task]

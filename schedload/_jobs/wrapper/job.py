@@ -10,7 +10,7 @@ import sys
 from time import monotonic
 from typing import Any
 
-from schedload._jobs.wrapper import frames, output_dir, processes, programs
+from schedload._jobs.wrapper import defaults, frames, memory, output_dir, processes, programs
 from schedload._jobs.wrapper.context import HostContext
 from schedload._jobs.wrapper.frames import Channel
 from schedload._jobs.wrapper.job_io import JobIO, Log
@@ -25,11 +25,16 @@ _PATH_HINT = (
     b"status 127 means that a program was not found, and your PATH did not follow the job;"
     b" pass it with --env PATH"
 )
+_KILLED_BY_KERNEL = b"it used more than %s, and the kernel killed it when its host had none left"
 _LAST_LINES = {
     "timeout": "the job was ended at its time limit",
     "cancelled": "the job was cancelled",
     "stopped": "the job was interrupted",
 }
+_OVER_ITS_MEMORY = (
+    b"the job uses more memory than %s. It may be ended if its host runs short; ask for more"
+    b" with --mem"
+)
 
 
 class Unfit(Exception):
@@ -70,6 +75,10 @@ class HostJob:
         self._how, self._stopped_by = "itself", int(signal.SIGTERM)
         self._began = self._stepped_at = self._cpu = 0.0
         self._peak_mem = 0
+        self._allowance = memory.Allowance()
+        # Why it was ended for its memory, if it was.
+        self._overuse = b""
+        self.has_gpus = bool(settings["gpus"])
         self._warn_at = self._timeout_at = self._linger_until = self._kill_at = NEVER
 
     # Starting
@@ -95,6 +104,11 @@ class HostJob:
             raise Unfit(kind, b"cannot %s: %s" % (step, _why(error))) from None
         if settings["line"] and not settings["argv"]:
             self._find_bash()
+        if settings["defaults"]:
+            words = settings["argv"] or settings["line"].split()
+            self._environment.update(
+                defaults.to_add(settings["defaults"], self._environment, words)
+            )
 
     def _find_bash(self) -> None:
         found = programs.find(b"bash", self._environment[b"PATH"])
@@ -137,7 +151,11 @@ class HostJob:
         finally:
             for descriptor in set(streams):
                 os.close(descriptor)
-        self.name = self._reporter.begin(settings["reporter"])
+        cpus, gpus = settings["variables"][b"SCHEDLOAD_CPUS"], settings["gpus"]
+        held = b" ".join([settings["parent"], cpus, *(b"%d" % n for n in (settings["mem"], *gpus))])
+        self.name = self._reporter.begin(settings["reporter"], held)
+        if gpus:
+            self._reporter.stop_grouping()
         self.has_begun, self.is_detached = True, bool(io.log)
         if settings["timeout"] is not None:
             self._timeout_at = self._began + settings["timeout"]
@@ -174,6 +192,20 @@ class HostJob:
     def signal(self, name: bytes) -> None:
         if hasattr(signal, name.decode()):
             self._family().notify(getattr(signal, name.decode()))
+
+    def allow(self, adjustment: int, size: int, words: bytes) -> None:
+        self._allowance.set(self._family, adjustment, size, words)
+
+    def measure(self) -> None:
+        used, allowance = memory.own_bytes(self._family()), self._allowance
+        self._reporter.say(b"uses %s %d\n" % (self.name, used))
+        if 0 < allowance.size < used and not allowance.is_exceeded:
+            allowance.is_exceeded = True
+            self.io.warn(_OVER_ITS_MEMORY % allowance.words)
+
+    def stop_for_memory(self, why: bytes) -> None:
+        self._overuse = self._overuse or why
+        self.stop("memory")
 
     def _pass_on(self, number: int) -> None:
         """The submitter's TERM or KILL ends the job. Another goes where a terminal's would."""
@@ -217,7 +249,8 @@ class HostJob:
             if not pid:
                 return
             self._cpu += usage.ru_utime + usage.ru_stime
-            self._peak_mem = max(self._peak_mem, usage.ru_maxrss)
+            peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            self._peak_mem = max(self._peak_mem, peak)
             if pid == self._pid and self._code is None:
                 is_signal = os.WIFSIGNALED(status)
                 self._code = -os.WTERMSIG(status) if is_signal else os.WEXITSTATUS(status)
@@ -301,27 +334,32 @@ class HostJob:
     def _report(self) -> bytes:
         """What `Ending` in _model/endings.py reads."""
         code, how, log, place = self._code or 0, self._how, self.io.log, (0, -1)
-        if not code and how in ("cancelled", "stopped"):
+        if not code and how in ("cancelled", "stopped", "memory"):
             code = -self._stopped_by
         if log:
             if how in _LAST_LINES:
                 log.note(_LAST_LINES[how].encode())
-            elif code < 0:
+            elif code < 0 and how != "memory":
                 names = {one.value: one.name for one in signal.Signals}
                 log.note(f"the job was ended by the signal {names.get(-code, -code)}".encode())
             place = log.finish()
             how = "unsaved" if how == "itself" and not log.is_whole else how
-        peak = self._peak_mem * (1 if sys.platform == "darwin" else 1024)
-        words = f"{code} {monotonic() - self._began:.6f} {how} {self._cpu:.3f} {peak}"
+        words = f"{code} {monotonic() - self._began:.6f} {how} {self._cpu:.3f} {self._peak_mem}"
         sizes = self.io.sizes[frames.STDOUT], self.io.sizes[frames.STDERR]
-        return words.encode() + b" %d %d %d %d" % (*place, *sizes)
+        report = words.encode() + b" %d %d %d %d" % (*place, *sizes)
+        return report + b" " + self._overuse if how == "memory" else report
 
     def _finish(self) -> float:
         self.io.finish()
         if self._code == 127 and self._lacks_path:
             self.io.warn(_PATH_HINT)
+        was_killed = self._how == "itself" and self._code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        if was_killed and self._allowance.explains_a_kill(self._peak_mem):
+            self._how, self._overuse = "memory", _KILLED_BY_KERNEL % self._allowance.words
+        if self._how == "memory":
+            self.io.warn(b"the job was ended for its memory: " + self._overuse)
         self.report, self.is_over = self._report(), True
-        if self._how in ("itself", "timeout"):
+        if self._how in ("itself", "timeout", "memory"):
             self.receipt = self._settings["receipt"]
         self._reporter.end(self.name, self.report)
         return NEVER

@@ -51,18 +51,26 @@ class ReporterLink:
     def sources(self) -> "list[int]":
         return [self._socket.fileno()] if self._socket else []
 
-    def begin(self, reporter: "tuple[str, int, str] | None") -> bytes:
-        """Return the job's name at the reporter, if it has one."""
+    def begin(self, reporter: "tuple[str, int, str] | None", held: bytes = b"") -> bytes:
+        """Return the job's name at the reporter, if it has one. `held` follows that name."""
         if not reporter:
             return b""
         self._address, self._uid = b"\0" + reporter[0].encode(), reporter[1]
         name = reporter[2].encode()
-        self.lines[name] = self._unsent[name] = b"running %s\n" % name
+        self.lines[name] = self._unsent[name] = b"running %s %s\n" % (name, held)
         return name
 
     def end(self, name: bytes, ending: bytes) -> None:
         if name:
             self.lines[name] = self._unsent[name] = b"ended %s %s\n" % (name, ending)
+
+    def say(self, line: bytes) -> None:
+        """At once, and only on this connection."""
+        self._unsent[b""], self._write_at = line, 0
+
+    def awaits(self, name: bytes) -> bool:
+        """Whether a reporter is there, and has yet to note this job's ending."""
+        return bool(self._socket) and name in self.lines
 
     def stop_grouping(self) -> None:
         if self._pause:

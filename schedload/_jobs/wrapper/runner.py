@@ -20,6 +20,8 @@ from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, NEVER, POLL_SECONDS, 
 _DETACHED_PATIENCE, _PATIENCE = 86400, 600
 _ORDER_SECONDS = 2
 _RECEIPT_SECONDS = 0.1
+# A GPU's job waits this long for the reporter to see the device free, so that the next can have it.
+_GPU_SECONDS = 1
 _ENDINGS = {b"cancel": "cancelled", b"stop": "stopped"}
 
 
@@ -116,6 +118,14 @@ class Runner:
                 grace = float(value[0])
             elif verb == b"signal":
                 job.signal(value[0])
+            elif verb == b"allow":
+                job.allow(int(value[0]), int(value[1]), b" ".join(value[2:]))
+            elif verb == b"measure":
+                job.measure()
+            elif verb == b"memory":
+                job.stop_for_memory(b" ".join(value))
+            elif verb == b"kill":
+                job.stop("memory", 0)
             elif verb in _ENDINGS:
                 job.stop(_ENDINGS[verb], grace)
 
@@ -186,6 +196,9 @@ class Runner:
         due = job.step()
         if job.is_over:
             self._job, self._last, self._receipt = None, job, _Receipt(job.receipt, job.report)
+            give_up_at = monotonic() + _GPU_SECONDS
+            while job.has_gpus and self._reporter.awaits(job.name) and monotonic() < give_up_at:
+                self._wait(give_up_at)
             while self._cancellers:
                 self._answer(self._cancellers.pop())
             if job.output_dir:

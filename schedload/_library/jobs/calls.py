@@ -79,7 +79,7 @@ def submit(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> JobFuture:
     )
     request = task.request
     kind = [(name, _likeness(request[name])) for name in sorted(request.keys() - _NO_BEARING)]
-    task.kind = repr(kind), task.job.timing.timeout
+    task.kind = repr(kind), task.job.timing.time_limit
     if "wait" in request:
         task.deadline = monotonic() + request["wait"]
     jobs.add(task, is_numbered=True)

@@ -26,6 +26,7 @@ from schedload._system.ids import new_id
 if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import Argv, Duration, Environment, PathOrText, Redirection
+    from schedload._jobs.attempt import Attempt
     from schedload._jobs.streams import Sink, Source
     from schedload._model.endings import Ending
 
@@ -156,16 +157,16 @@ class Command:
             return bytes(data)
         return io.TextIOWrapper(io.BytesIO(data), self.encoding, self.errors).read()
 
-    def result(self, ending: Ending, hostname: str, job_id: str) -> CompletedJob:
+    def result(self, ending: Ending, hostname: str, attempt: Attempt) -> CompletedJob:
         """Or raise what `subprocess.run` would, with the same two attributes added."""
         decode = bytes if ending.timed_out else self.decode  # What was cut short may not decode.
         out, err = (decode(self._kept[one]) if one in self._kept else None for one in (1, 2))
         done: Any = CompletedJob(self.argv, ending.returncode, out, err)
         if ending.timed_out:
-            done = subprocess.TimeoutExpired(self.argv, self.job.timing.timeout or 0, out, err)
+            done = subprocess.TimeoutExpired(self.argv, attempt.job.timing.timeout or 0, out, err)
         elif self._check and ending.returncode:
             done = subprocess.CalledProcessError(ending.returncode, self.argv, out, err)
-        done.hostname, done.job_id = hostname, job_id
+        done.hostname, done.job_id = hostname, attempt.id
         if isinstance(done, CompletedJob):
             return done
         raise done

@@ -82,7 +82,7 @@ class Submission(Task):
         if error := self._streams and self._streams.error:
             raise error
         if attempt.has_begun and isinstance((copy := attempt.decisive).ending, Ending):
-            return self.command.result(copy.ending, copy.host, attempt.id)
+            return self.command.result(copy.ending, copy.host, attempt)
         raise attempt.error
 
     def settle(self, attempt: Attempt | BaseException | None) -> None:

@@ -12,7 +12,7 @@ from schedload._client.times import parse_past
 from schedload._model.search import has_phrases, labels_of, parse_search, words_in
 from schedload._model.sentences import parts_of
 from schedload._model.units import parse_number
-from schedload._views.job_report import asked_for, facts, logs_command, show
+from schedload._views.job_report import asked_for, facts, gpu_use, logs_command, show
 from schedload._views.jobs import cpus_used, mem_used, memory_excess
 from schedload._web.inputs import reading
 from schedload._web.look import Look
@@ -24,6 +24,7 @@ _HISTORY_SECONDS = 4
 
 def in_words(job: Row) -> Row:
     words = {"asked": asked_for(job), "cpus_used": cpus_used(job), "mem_used": mem_used(job)}
+    words["gpu_use"] = gpu_use(job)
     return (
         job | words | {"remark": (memory_excess(job) or job["message"]) if "ended" in job else ""}
     )

@@ -10,7 +10,7 @@ from schedload._model import keywords
 from schedload._model.errors import NoMatchError, UsageError
 from schedload._model.options import flag
 from schedload._model.text import parse_text
-from schedload._model.units import parse_switch
+from schedload._model.units import as_time_limit, parse_switch
 from schedload._views.options import REQUEST, TIME_LIMIT
 from schedload._web.inputs import read_query, reading
 from schedload._web.look import Look
@@ -54,7 +54,7 @@ async def view(look: Look) -> dict[str, Any]:
     values = read_query(typed, _FORM)
     command = _command(typed, given.get("command", ""))
     # Like `run`, and unlike `best`, it needs a free CPU on a real host.
-    limit, values["real"] = values.pop("timeout", None), True
+    limit, values["real"] = as_time_limit(values.pop("timeout", None)), True
     request = values | {"allow_none": True, "favor_host": None, "time_limit": limit}
     # Limits and reservations make the answers differ by user.
     try:

@@ -113,7 +113,7 @@ class HoldMeter:
             self._forget(hold)
         host, start, holder = slot.host, hold.granted_at, _holder(hold)
         seconds = now - start if now > start else 0
-        cpu = slot.load * seconds if host.general else 0
+        cpu = (slot.load - slot.borrowed) * seconds if host.general else 0
         mem, wait = slot.mem * seconds, start - hold.request.since
         by_host = self._brief_by_host
         for brief in (
@@ -258,7 +258,7 @@ class HoldMeter:
     def _count_held(self, slot: Slot, subjects: list[Subject], start: float, now: float) -> None:
         host, seconds = slot.host, now - start
         # A host that is used only by request stands for a licence, and has no CPUs.
-        cpu_held = slot.load * seconds if host.general else 0
+        cpu_held = (slot.load - slot.borrowed) * seconds if host.general else 0
         held = {"cpu_held": cpu_held, "mem_held": slot.mem * seconds}
         for index in slot.gpus:
             whole = gpu_part(host, slot, index) * seconds

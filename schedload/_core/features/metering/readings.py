@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from schedload._core.hosts.charge import Charge
-from schedload._core.hosts.gpus import FIELDS, size_of
+from schedload._core.hosts.gpus import FIELDS, size_of, utilisation
 from schedload._core.hosts.state import HostState
-from schedload._model.units import as_number
 
 
 def gpu_util(host: HostState, index: int) -> float | None:
     """From 0 to 1, or None if it is not measured."""
-    util = as_number(host.fields.get(FIELDS[index].util)) if index < len(FIELDS) else None
-    return min(max(util / 100, 0), 1) if isinstance(util, int | float) else None
+    util = utilisation(host.fields, index)
+    return None if util is None else util / 100
 
 
 def gpu_part(host: HostState, slot: Charge, index: int) -> float:

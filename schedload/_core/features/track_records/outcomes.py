@@ -103,7 +103,7 @@ class Outcomes:
         """The credit for a second of a slot. A hold with no key only spaces out picks."""
         host = slot.host
         if hold.request.key and host.general and host.key in self._table.names:
-            return slot.load * self._records.speed(hold.request.app, host)
+            return (slot.load - slot.borrowed) * self._records.speed(hold.request.app, host)
         return 0
 
     def _credit(self, hold: Hold, slot: Slot, seconds: float, now: float, *, is_job: bool) -> None:

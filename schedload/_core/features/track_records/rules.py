@@ -99,7 +99,9 @@ class TrackRules:
         topics = (CALLER_SPECIFIC,) if is_default_name(name) and records.has_doubts(name) else ()
 
         def allowance(host: HostState) -> float:
-            free = records.free_allowance(name, host, now, once_idle=attempt.horizon is not NOW)
+            # A parent of the same app would never end, if it used up the allowance.
+            is_idle = attempt.horizon is not NOW or (attempt.lender and attempt.lender.host is host)
+            free = records.free_allowance(name, host, now, once_idle=bool(is_idle))
             return free - attempt.taken_on.get(host.key, 0)
 
         def rank(host: HostState) -> int:

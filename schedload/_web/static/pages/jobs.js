@@ -10,8 +10,8 @@ import { badge, empty, hostLinks, isFiltered, jobLink, section, someOf, table } 
 const PERIODS = [["", "Finished at any time"], ["1h", "Finished in the last hour"], ["1d", "Finished in the last day"],
   ["7d", "Finished in the last week"], ["30d", "Finished in the last 30 days"]];
 
-const used = ({ cpus_used: cpus, mem_used: mem }) =>
-  [cpus !== null && `${number(cpus)} CPU`, mem && size(mem)].filter(Boolean).join(", ") || NONE;
+const used = ({ cpus_used: cpus, mem_used: mem, gpu_use: gpus }) =>
+  [cpus !== null && `${number(cpus)} CPU`, mem && size(mem), gpus].filter(Boolean).join(", ") || NONE;
 
 // For a batch as a whole, `job` has no `id`.
 export function cancelButtons(job) {
