@@ -4,11 +4,12 @@ from dataclasses import asdict
 
 from tests.licence_server import simulate
 
+CASES = {
+    **{f"read every {interval} s": {"interval": interval} for interval in (10, 30, 60)},
+    "5 minutes late": {"interval": 30, "latest": 300},
+    "5 minutes late, with names": {"interval": 30, "latest": 300, "names": True},
+}
+
 
 def measure():
-    return {
-        f"read every {interval} s": asdict(
-            simulate(1, hours=240, interval=interval, checkout_time=30)
-        )
-        for interval in (10, 30, 60)
-    }
+    return {name: asdict(simulate(1, hours=240, **case)) for name, case in CASES.items()}
