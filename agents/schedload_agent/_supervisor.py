@@ -203,9 +203,8 @@ class Supervisor:
             peer.jobs[name], self._peers[name] = gpus, peer
             if self.guard:
                 tell = partial(self._tell, peer, name)
-                user, job_id = name.split("/")[:2]
-                names = f"{user}/{job_id}", f"{user}/{parent.decode()}"
-                self.guard.add(name, Copy(names[0], peer.pid, tell, cpus, mem, names[1]))
+                own, above = (f"{peer.uid}/{its.decode()}" for its in (job.split(b"/")[0], parent))
+                self.guard.add(name, Copy(own, peer.pid, tell, cpus, mem, parent=above))
             if followed := self._followed.get(name):
                 followed.is_taken_over |= peer.pid != followed.processes["pid"]
                 peer.unsent += _take_orders(name, followed)
@@ -270,7 +269,7 @@ class Supervisor:
         if peer := self._peers.get(name):
             peer.unsent += _take_orders(name, followed)
             self._nursery.start_soon(peer.send_all)
-            if "overuse" in given:  # The chooser repeats this for as long as it is true.
+            if "overuse" in given:  # The chooser repeats this until the job has gone.
                 self._tell(peer, name, "memory", given["overuse"])
 
     async def _follow(self, name: str, followed: _Followed) -> None:

@@ -24,14 +24,6 @@ def topic_of(request: Request) -> Topic:
     return "parent", request.parent or ""
 
 
-def prefer_lender(attempt: Attempt, part: Part) -> Iterable[Preference]:
-    lender = attempt.lender
-    if not (lender and part.query.needs.load and lender.host.lendable(lender)):
-        return ()
-    host = lender.host
-    return [Preference(lambda usable: host if host in dict(usable) else None, also=[host])]
-
-
 def past_a_drain(attempt: Attempt, query: Query) -> Query:
     """A drain waits for the lender, which waits for this request."""
     if not attempt.lender or attempt.lender.host.undrained:
@@ -39,17 +31,24 @@ def past_a_drain(attempt: Attempt, query: Query) -> Query:
     return query._replace(selection=query.selection._replace(allow_drained=True))
 
 
-def only_lent_if_drained(attempt: Attempt, part: Part) -> Iterable[Rule]:
-    """It stands in for the rule that `past_a_drain` lifts."""
-    lender, load = attempt.lender, part.query.needs.load
-    if not lender or lender.host.undrained:
+def rules(attempt: Attempt, part: Part) -> Iterable[Rule | Preference]:
+    """Prefer the lender's host. If that is drained, stand in for the rule that was lifted."""
+    if not attempt.lender:
         return ()
-    lent = lender.host.lendable(lender) // load if load > 0 else 0
+    own, load = attempt.lender.host, part.query.needs.load
+    lendable = own.lendable(attempt.lender)
 
     def slots(host: HostState) -> float:
-        return math.inf if host.undrained else lent if host is lender.host else 0
+        if host.undrained:
+            return math.inf
+        return lendable // load if host is own and load > 0 else 0
 
-    return [match.UNDRAINED._replace(test=slots, slots=slots)]
+    found: list[Rule | Preference] = []
+    if load and lendable:
+        found.append(Preference(lambda usable: own if own in dict(usable) else None, also=[own]))
+    if not own.undrained:
+        found.append(match.UNDRAINED._replace(test=slots, slots=slots))
+    return found
 
 
 class Loans:

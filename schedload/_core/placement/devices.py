@@ -67,11 +67,13 @@ def usable(host: HostState, wanted: DeviceNeeds | None) -> list[Device]:
     return opened + [one for one in devices if one.state == FREE]
 
 
+def _memory_in_all(needs: Needs) -> int:
+    return needs.mem + (needs.device or ANY_DEVICE).mem * needs.gpus
+
+
 def host_memory(host: HostState, needs: Needs) -> int:
     """What a slot takes of the host's memory, which some GPUs use in place of their own."""
-    if needs.device and host.fields.get("gpu_unified"):
-        return needs.mem + needs.device.mem * needs.gpus
-    return needs.mem
+    return _memory_in_all(needs) if host.fields.get("gpu_unified") else needs.mem
 
 
 def chosen(host: HostState, needs: Needs) -> list[Device]:
@@ -212,7 +214,7 @@ def unified_memory(query: Query, policy: Policy) -> Iterable[Rule]:
         size = host_memory(host, needs)
         return host.free_mem // size if size > needs.mem else math.inf
 
-    size = format_size(needs.mem + needs.device.mem * needs.gpus)
+    size = format_size(_memory_in_all(needs))
     yield Rule(
         f"{size} of free memory, where the GPU uses the host's",
         f"has less than {size} free of the memory that it shares with its GPU",
