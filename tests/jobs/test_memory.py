@@ -1,5 +1,6 @@
 """Jobs and their memory, with real processes. The reserve is raised, so no host runs short."""
 
+import fcntl
 import mmap
 import os
 import sys
@@ -49,7 +50,15 @@ def holder(name, megabytes, forks=0):
 
 
 @pytest.fixture
-def short_lab(idle_lab):
+def only_leak(tmp_path_factory):
+    """Another worker's leak would be a larger outsider, for whose sake no job is ended."""
+    with open(tmp_path_factory.getbasetemp().parent / "leak.lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@pytest.fixture
+def short_lab(only_leak, idle_lab):
     """Its host is always short of memory."""
     if max(one.info["memory_info"].rss for one in psutil.process_iter(["memory_info"])) > MOST / 2:
         pytest.skip("a process on this machine is so large that no test's job would be ended")
