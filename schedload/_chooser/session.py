@@ -108,8 +108,8 @@ class Session:
                 nursery.start_soon(keep_alive_forever)
                 yield
                 nursery.cancel_scope.cancel()
-        except ExceptionGroup as group:
-            raise first_in(group) from None
+        except BaseExceptionGroup as group:
+            raise first_in(group.subgroup(Exception) or group) from None
 
     async def read_selection(self, given: Message, *, for_work: bool = False) -> Selection:
         """A listing includes reserved hosts and those used only by request. Work does not."""
