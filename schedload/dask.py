@@ -18,6 +18,7 @@ from time import monotonic
 from typing import Any, Unpack
 
 from schedload._client.blocking import block
+from schedload._client.requests import check_names
 from schedload._library.client import Client
 from schedload._library.jobs.calls import check_keywords
 from schedload._library.jobs.submitted import JobFuture
@@ -36,7 +37,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from schedload._client.keyword_types import JobKeywords
+from schedload._client.keyword_types import CommonKeywords
 
 __all__ = ["Cluster"]
 
@@ -199,8 +200,9 @@ class Cluster(SpecCluster):
         silence_logs: int = logging.WARNING,
         asynchronous: bool = False,
         name: str | None = None,
-        **job: Unpack[JobKeywords],
+        **job: Unpack[CommonKeywords],
     ) -> None:
+        check_names(job, CommonKeywords.__annotations__)
         check_keywords(job)
         given: Any = {"comment": "Dask worker", **job, "cpus": job.get("cpus") or 1}
         request = {key: value for key, value in given.items() if key in keywords.PUBLIC}

@@ -15,6 +15,7 @@ from tests.awaited import awaited_clients
 from tests.daemons import Cluster
 from tests.fork_server import ForkServer
 from tests.secure import Secure
+from tests.spools import end_spools
 from tests.sshd import SYSTEM_PATH, Sshd, runtime_directory
 
 # These are for the systemd, make or pytest that runs the tests, not for one that a test starts.
@@ -77,6 +78,9 @@ def own_settings(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("SCHEDLOAD_CONFIG", str(tmp_path))
     monkeypatch.setenv("STATE_DIRECTORY", str(tmp_path / "state"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "user-state"))
+    yield
+    end_spools(tmp_path)
 
 
 @pytest.fixture(autouse=True)

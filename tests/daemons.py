@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -270,11 +271,20 @@ class Cluster:
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         return os.environ | {"SLCHOOSED_HOST": self.dhost, "PATH": path} | chosen | more
 
+    def _environment_of(self, account, env):
+        """Another account has a state directory of its own, as it would in its home."""
+        own = {}
+        if account:
+            (state := self.folder / f"state-of-{account}").mkdir(exist_ok=True)
+            shutil.chown(state, account)
+            own = {"XDG_STATE_HOME": str(state)}
+        return self.environment(**own | (env or {}))
+
     def run(self, *words, program="rschedule", status=0, env=None, account=None, **options):
         """Run a command to its end, and check its exit status unless that is None."""
         done = self._launcher.run(
             [*as_account(account), BIN / program, *map(str, words)],
-            env=self.environment(**env or {}),
+            env=self._environment_of(account, env),
             **{"capture_output": True, "text": True, "timeout": 120} | options,
         )
         assert "Traceback" not in str(done.stderr), done.stderr
@@ -288,7 +298,7 @@ class Cluster:
         """Start a command, and leave it running."""
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         argv = [*as_account(account), BIN / program, *map(str, words)]
-        process = subprocess.Popen(argv, env=self.environment(**env or {}), **piped | options)
+        process = subprocess.Popen(argv, env=self._environment_of(account, env), **piped | options)
         self._commands.append(process)
         return process
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from schedload._client import keyword_types
+from schedload._library.jobs import calls
 from schedload._library.jobs.command import Command
 from schedload._model import keywords
 
@@ -121,9 +122,10 @@ def test_mypy_accepts_every_documented_form_and_rejects_each_mistake(tmp_path):
         (keyword_types.HoldKeywords, {*keywords.HOLD, "hold_load"}),
         (keyword_types.RequestKeywords, keywords.PUBLIC),
         (keyword_types.RunKeywords, {*COMMAND, "rank"}),
-        (keyword_types.JobKeywords, {*COMMAND, *keywords.PUBLIC}),
+        (keyword_types.JobKeywords, {*COMMAND, *keywords.PUBLIC, "name", "fail_fast"}),
+        (keyword_types.SubmitKeywords, {*calls._JOB_KEYWORDS, "detach", *calls._ONLY_DETACHED}),
     ],
-    ids=["selection", "part", "hold", "request", "run", "job"],
+    ids=["selection", "part", "hold", "request", "run", "job", "submit"],
 )
 def test_the_declared_keywords_are_those_that_are_accepted(declared, accepted):
     assert declared.__optional_keys__ == set(accepted)

@@ -46,6 +46,8 @@ class History(FileThreads[HistoryFile]):
         self._awaited: WeakValueDictionary[str, trio.Event] = WeakValueDictionary()
 
     def add(self, row: HistoryRow) -> None:
+        if row["status"] is None and self._jobs.get(row["id"], row)["status"] is not None:
+            return  # As in the file, a row with a status is final.
         self._jobs[row["id"]] = row
         if len(self._jobs) > _MOST_UNWRITTEN:
             self._done_with(next(iter(self._jobs.values())))
@@ -129,7 +131,7 @@ class History(FileThreads[HistoryFile]):
     async def page(self, query: HistoryQuery) -> tuple[str, HistoryQuery | None]:
         """The next page that has rows, unless it is the last; and the query for the rest."""
         await self.write()
-        if query.ids or query.family:
+        if query.ids or query.family or query.name:
             return await self._read_in_thread(self._file.by_id, query), None
         if query.for_the_index:
             query = query._replace(is_indexed=await self._is_indexed(must_be=bool(query.search)))
@@ -143,10 +145,12 @@ class History(FileThreads[HistoryFile]):
         await self.write()
         return await self._read_in_thread(self._file.figures, since, until, name)
 
-    async def find(self, name: str) -> tuple[HistoryRow | None, str | None]:
+    async def find(
+        self, name: str, *, of_last_try: bool = False
+    ) -> tuple[HistoryRow | None, str | None]:
         """The row of a job or a batch, if it has one; and the user of a batch with that id."""
-        if name in self._jobs:
-            return self._jobs[name], None
+        if (row := self._jobs.get(name)) and not (of_last_try and row["status"] != 0):
+            return row, None
         await self.write()
-        row, batch_user = await self._read_in_thread(self._file.find, name)
-        return self._jobs.get(name, row), batch_user
+        row, batch_user = await self._read_in_thread(self._file.find, name, of_last_try)
+        return row if row and row["id"] != name else self._jobs.get(name, row), batch_user

@@ -18,8 +18,18 @@ from schedload._system.program import complain, exit_status
 from schedload._version import __version__
 from schedload._views.connecting import Farm
 
+# Each of these starts the user's spool again, if its process has died.
+_ABOUT_JOBS = {
+    "run", "shell", "batch", "ps", "show", "history", "logs", "wait", "cancel", "promote", "rerun",
+    "spool",
+}  # fmt: skip
+
 
 def _run_chain(program: str, line: CommandLine) -> int:
+    if not _ABOUT_JOBS.isdisjoint(name for name, _ in line.chain):
+        from schedload._jobs.spool.folder import revive
+
+        revive()
     with Farm("rschedule", line.values) as farm:
         for name, argument in line.chain:
             command = COMMANDS.get(name) or every_command()[name]

@@ -108,15 +108,43 @@ _TIMEOUT = {
     "grace": Option("TIME", parse_duration, "the time between TERM and KILL (default 30s)"),
     "signal": Option("NAME@TIME", None, "warn a job this long before its --timeout, as in USR1@2m"),
 }
+WAIT = {
+    "all": Option(None, None, "all your jobs and batches"),
+    "name": Option("NAME", None, "those of yours that have this name"),
+}
 CANCEL = {
+    **WAIT,
+    "user": Option(
+        "USER", parse_name, "all this user's, or with --name those (administrators only)"
+    ),
     "grace": Option("TIME", parse_duration, "the time between TERM and KILL (default the job's)"),
     "signal": Option("NAME", None, "only send this signal, such as USR1"),
     **SSH,
 }
+AFTER = {
+    "after": Option("ID", None, "start once this job or batch has succeeded", repeats=True),
+    "after_any": Option("ID", None, "start once it has ended, in any way", repeats=True),
+}
 _JOB = {
     **ENVIRONMENT,
     **_TIMEOUT,
-    "detach": Option(None, None, "print the id, and go on in the background"),
+    "detach": Option(None, None, "put it in your spool, and print its id"),
+    "via": Option("HOST", parse_name, "use your spool on this machine, which stays on"),
+    "name": Option("NAME", None, "a name for listings, `cancel` and `wait`"),
+    **AFTER,
+    "on_end": Option("COMMAND", None, "run this here, or on the --via machine, at the end"),
+    "retries": Option("N", parse_count, "run a failed job this many times more, elsewhere"),
+    "retry_on": Option(
+        "STATUS", None, "only after this status, or if it was cut off", repeats=True
+    ),
+}
+_OF_A_BATCH = {
+    "max_failures": Option(
+        "N", keywords.bounded(1, 2**31), "start no more once this many jobs have failed"
+    ),
+    "output_dir": Option("DIR", None, "where outputs and the job log go"),
+    "resume": Option(None, None, "skip the jobs that the job log shows as finished"),
+    "restart": Option(None, None, "run every job afresh, and keep the earlier outputs aside"),
 }
 EXPLAIN = PICK | shared.TIME_LIMIT
 _ONE_SLOT = {name: option for name, option in PICK.items() if name not in NOT_FOR_BATCH}
@@ -140,19 +168,16 @@ RUN = {
     **_JOB,
     "log": Option("FILE", None, "a detached job's output; %j is its id (default schedload-%j.log)"),
     "t": Option(None, None, "give the job a terminal"),
+    "fail_fast": Option(None, None, "end all the copies of --count when one fails"),
+    "array": Option("INDEXES", None, "a batch, with a job for each $SCHEDLOAD_INDEX: 1-40, 2-8:3"),
+    **_OF_A_BATCH,
     **QUORUM,
 }
 BATCH = {
     **_ONE_SLOT,
     **_JOB,
     "shell": Option("PROGRAM", parse_name, "run each line with this (default bash)"),
-    "retries": Option("N", parse_count, "run a failed job this many times more, elsewhere"),
-    "max_failures": Option(
-        "N", keywords.bounded(1, 2**31), "start no more once this many jobs have failed"
-    ),
-    "output_dir": Option("DIR", None, "where outputs and the job log go (default FILE.out)"),
-    "resume": Option(None, None, "skip the jobs that the job log shows as finished"),
-    "restart": Option(None, None, "run every job afresh, and keep the earlier outputs aside"),
+    **_OF_A_BATCH,
 }
 
 # The groups of `--help`.
@@ -167,6 +192,7 @@ HELP_GROUPS = {
     ],
     "the hold": ["hold_key", "hold_time", "comment", "account", "app", "size"],
     "environment": list(ENVIRONMENT),
+    "walking away": ["via", "name", *AFTER, "on_end", "retry_on"],
     "quorum": list(QUORUM),
 }  # fmt: skip
 # These go first, wherever a command has many options.

@@ -85,9 +85,10 @@ class CommandLine:
             )
         if command and command.argument:
             is_field = command.argument == "FIELD=VALUE" and "=" in word
-            is_id = command.argument == "ID..." and not _is_command(word)
-            if argument is None or is_field or is_id:
-                what = f"the {command.argument} of {last}"
+            takes_ids = command.argument == "[ID...]"
+            is_id = takes_ids and not _is_command(word)
+            if (argument is None and not takes_ids) or is_field or is_id:
+                what = f"the {command.argument.strip('[]')} of {last}"
                 value = command.parse(word, what) if command.parse else word
                 if argument is not None:
                     value = argument + value if is_id else argument | value

@@ -23,6 +23,7 @@ from schedload._client.rpc import OnWaiting
 from schedload._config.settings import (
     Connection,
     describe_config,
+    find_config,
     read_client_config,
     read_connection,
 )
@@ -46,6 +47,8 @@ class ChooserApi(Listings):
     """Safe to share between threads. Close it."""
 
     _heartbeat: Heartbeat | None = None
+    # The configuration file that was read, if one was.
+    config_path: str | None = None
 
     def __init__(
         self,
@@ -81,6 +84,9 @@ class ChooserApi(Listings):
 
         secret = new_secret("browser")
         return secret, (await self.ask("redeem_link", sha256=digest_of(secret)))["expires"]
+
+    async def welcome(self) -> messages.Welcome:
+        return (await self.ask("ping"))["welcome"]
 
     # Picking
 
@@ -240,6 +246,10 @@ class ChooserApi(Listings):
         """
         return (await self.ask("cancel", id=name, seconds=seconds, **how))["rows"]
 
+    async def promote(self, id: str) -> None:
+        """Put a waiting job, or a batch's jobs, ahead of their user's others."""
+        await self.ask("promote", id=id)
+
     # Holds by key
 
     async def hold_release(
@@ -289,7 +299,9 @@ def configured_api(
     authority = os.fsdecode(tls_ca) if tls_ca else None
     connection = read_connection(file, about, dhost=dhost, port=port, token=token, tls_ca=authority)
     seconds = file.get("timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
-    return ChooserApi(connection, parse_time_limit(seconds, "timeout"), file)
+    api = ChooserApi(connection, parse_time_limit(seconds, "timeout"), file)
+    api.config_path = os.path.abspath(find_config("client.yaml", flag) or "") if file else None
+    return api
 
 
 @contextmanager

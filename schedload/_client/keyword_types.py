@@ -183,5 +183,31 @@ class PopenKeywords(_CommandKeywords, _RankKeyword, total=False):
     """The buffering of the pipes, as in `open`."""
 
 
-class JobKeywords(_WaitedKeywords, RequestKeywords):
+class CommonKeywords(_WaitedKeywords, RequestKeywords):
     pass
+
+
+class JobKeywords(CommonKeywords, total=False):
+    name: str | None
+    """A name for listings, and for `rschedule cancel --name` and `wait --name`."""
+    fail_fast: bool
+    """End all the `count` copies when one fails."""
+
+
+class SubmitKeywords(JobKeywords, total=False):
+    detach: bool
+    """Put the job in your spool, so that it outlives this process. The rest need this."""
+    via: str | None
+    """Use your spool on that machine."""
+    log: PathOrText | None
+    """The file for its output. `%j` is its id."""
+    after: str | list[str] | None
+    """Start once the jobs or batches with these ids have succeeded."""
+    after_any: str | list[str] | None
+    """Start once they have ended, in any way."""
+    on_end: str | None
+    """A line for bash, which is run on the spool's machine when the job has ended."""
+    retries: int | None
+    """Run it this many times more if it fails."""
+    retry_on: int | list[int] | None
+    """Only after these statuses, or if it was cut off."""

@@ -25,3 +25,8 @@ def local_sentence(*parts: Part) -> Sentence:
 def local_text(row: Mapping[str, Any]) -> Sentence:
     """The text of a notice, or of an error's frame."""
     return local_sentence(*row.get("parts", [row["message"]]))
+
+
+def away_text(away: Mapping[str, Any]) -> Sentence:
+    """Of a job's `away`."""
+    return local_sentence(f"its spool on {away['host']} has been away since ", away["since"])

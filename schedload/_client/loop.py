@@ -30,6 +30,8 @@ class Loop:
         self._posted: deque[Callback] = deque()
         self._timers: list[tuple[float, int, Callback]] = []
         self._numbers = itertools.count()
+        # How many calls of `in_thread` have yet to come back.
+        self.threads = 0
         self._woken, self._wake = socket.socketpair()
         self._wake.setblocking(False)
         self.watch(self._woken.fileno(), READ, partial(self._woken.recv, blocking.READ_BYTES))
@@ -50,12 +52,17 @@ class Loop:
             self._selector.unregister(descriptor)
 
     def in_thread(self, function: Callable[[], object], then: Then) -> None:
+        def come_back(result: object, error: Exception | None) -> None:
+            self.threads -= 1
+            then(result, error)
+
         def run() -> None:
             try:
-                self.post(partial(then, function(), None))
+                self.post(partial(come_back, function(), None))
             except Exception as error:
-                self.post(partial(then, None, error))
+                self.post(partial(come_back, None, error))
 
+        self.threads += 1
         threading.Thread(target=run, daemon=True).start()
 
     def turn(self, until: float) -> None:

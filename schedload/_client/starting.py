@@ -11,11 +11,10 @@ from schedload._client import steps
 from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._model.errors import Error, UnavailableError
-from schedload._model.units import DAY
 from schedload._wire import Message
 
 if TYPE_CHECKING:
-    from schedload._model.messages import CopyEnding, EndedSubmission, JobResult, JobStart, Started
+    from schedload._model.messages import CopyEnding, JobResult, JobStart, Started
 
 # A confirmation that is older than this, as after Ctrl-Z, is asked for again.
 _FRESH_SECONDS = 2
@@ -110,16 +109,3 @@ async def await_chooser(api: ChooserApi, seconds: float) -> None:
             if monotonic() >= give_up_at:
                 raise
         await steps.sleep(4 * _RETRY_SECONDS)
-
-
-async def end_submission(api: ChooserApi, ended: EndedSubmission, *, is_detached: bool) -> None:
-    """A detached command keeps trying for a day, since nothing else would record its result."""
-    give_up_at = monotonic() + (DAY if is_detached else 0)
-    while True:
-        try:
-            await api.choosers.call({"op": "end_submission", **ended}, retry=False)
-            return
-        except Error as error:
-            if not isinstance(error, UnavailableError) or monotonic() >= give_up_at:
-                return
-        await steps.sleep(1)

@@ -52,6 +52,7 @@ CLIENT_KEYS: dict[str, schema.Reader] = {
     **CONNECTION_KEYS,
     "timeout": schema.scalar(parse_duration),
     "ssh": schema.scalar(parse_text),
+    "via": schema.scalar(parse_text),
     "env": schema.list_of(schema.scalar(_variable)),
     "env_all": schema.scalar(parse_switch),
     "web_url": schema.scalar(parse_web_url),

@@ -106,6 +106,7 @@ class Farm(FarmState):
         self.sticky.restore(stored["sticky"])
         self.usage.restore(stored)
         self._jobs.submissions.cancelled |= stored["cancelled"]
+        self._jobs.plans.restore(stored, now)
         self.hold_meter.gaps.restore(stored, self.wall(now))
         effects.endings.extend(sorted(stored["ended"].values(), key=lambda row: row["ended"]))
         self.calendar.restore(stored, now)
@@ -399,6 +400,7 @@ class Farm(FarmState):
         """Shift last-heard times, so that our own stall expires no host or owner."""
         self.membership.discount_stall(stall, now)
         self.owners.discount_stall(stall, now)
+        self._jobs.plans.discount_stall(now)
 
     def set_wall_offset(
         self, offset: float, now: float = 0, jump: Jump | None = None
@@ -440,6 +442,8 @@ class Farm(FarmState):
                 if pace.is_due(150):
                     yield
         yield from self._jobs.tick(now)
+        for owner in self.owners.stalled(now):
+            yield from self.job_control.pass_over(owner, now)
         if self.restarted_at is not None:
             if self.queue_service.is_paused and now >= self.restarted_at + _SETTLING_SECONDS:
                 self.queue_service.is_paused = False

@@ -102,7 +102,8 @@ _CLOCK = {
 }
 
 _LOG = {"path": bytes, "inode": str, "offset": int}
-_OPTIONS = keywords.WIRE_HOLD | {"batch_log": _LOG}
+# `batch_log` is no longer written.
+_OPTIONS = {name: keywords.WIRE_HOLD[name] for name in keywords.STORED} | {"batch_log": _LOG}
 _SLOT = {
     "host": parse_hostname,
     "load": OrElse(float, 1),
@@ -115,7 +116,7 @@ _HOLD = {
     "key": str,
     # The user, and the host and PID that asked.
     "caller": (str, str, int),
-    "options": {name: IfPresent(_OPTIONS[name]) for name in keywords.STORED},
+    "options": {name: IfPresent(shape) for name, shape in _OPTIONS.items()},
     "slots": NotEmpty([_SLOT]),
     "exclusive": OrElse(bool, True),
     "granted_at": float,
@@ -128,7 +129,7 @@ _FACTS = {
     "batch": OrElse(OrNone(str), None),
     "user": str,
     "command": OrElse(str, ""),
-    **dict.fromkeys(("comment", "program", "needs"), IfPresent(str)),
+    **dict.fromkeys(("comment", "program", "needs", "name", "spool"), IfPresent(str)),
     "batch_size": IfPresent(int),
     "app": OrElse(OrNone(str), None),
     "account": OrElse(str, ""),
@@ -168,14 +169,27 @@ _JOB = {
     "cancel_grace": IfPresent(float),
     "is_abandoned": OrElse(bool, False),
     "output": IfPresent({"host": str, "path": bytes}),
+    "fails_fast": IfPresent(bool),
     "freed_hold": OrElse(OrNone(_HOLD), None),
+}
+_PLAN = {
+    "spool": str,
+    "facts": _FACTS,
+    "submitted": float,
+    "reason": OrElse(str, ""),
+    "current": OrElse(int, 1),
+    "may_retry": OrElse(bool, True),
+    "cancelled_by": OrElse(OrNone(str), None),
+    "progress": IfPresent(dict.fromkeys(("jobs", "ok", "failed", "running", "waiting"), int)),
+    "log": IfPresent(_LOG),
+    "numbers": IfPresent((int, int)),
 }
 
 
 def ended_job(path: Shape) -> dict[str, Shape]:
     """A row of the history. A log's path is bytes in the store, and text in history.db."""
     place = _LOG | {"path": path, "host": str, "address": OrNone(str), "end": OrNone(int)}
-    place["sum"] = IfPresent(int)
+    place |= {"sum": IfPresent(int), "kept_on": IfPresent((str, OrNone(str)))}
     return _FACTS | {
         **dict.fromkeys(("started", "elapsed", "cpu_time"), OrElse(OrNone(float), None)),
         "ended": float,
@@ -184,6 +198,7 @@ def ended_job(path: Shape) -> dict[str, Shape]:
         **dict.fromkeys(("cancelled_by", "message"), OrElse(OrNone(str), None)),
         "peak_mem": OrElse(OrNone(int), None),
         "logs": OrElse([place], []),
+        "copies": IfPresent([{"state": str, "status": OrNone(int)}]),
         **dict.fromkeys(("gpu_util", "peak_gpu_mem"), IfPresent(int)),
     }
 
@@ -247,6 +262,8 @@ KINDS: dict[str, Shape] = {
     "meter": _METER,
     # Who cancelled a job or batch that may yet ask for room.
     "cancelled": str,
+    "plan": _PLAN,
+    "spool": {"spool": str, "host": str, "heard_at": float, "promoted": OrElse([str], [])},
     "record": _TRACK_RECORD,
     "app": _APP,
     "group": {"level": str, "platform": str, "succeeded": bool, "failed": bool},

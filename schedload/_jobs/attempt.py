@@ -1,31 +1,31 @@
 """One try at a job, as a table of states. It does no I/O and reads no clock.
 
-Whether to try again, the place in line, and whom to blame are all decided here.
+The place in line and whom to blame are decided here, and in `verdicts.py` whether to try again.
 """
 
 from __future__ import annotations
 
-import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
 from schedload._client.owned_hold import OwnedHold, OwnedJob
-from schedload._client.requests import enclosing_job
 from schedload._client.starting import End
-from schedload._jobs.job import ConnectionLostError, HoldLapsed, Job, RunnerLeft, StartError
-from schedload._model.command_lines import program_of_process
-from schedload._model.endings import CANCELLED, INTERRUPTED, MEMORY, UNSTARTED, Ending
-from schedload._model.errors import NoMatchError, RefusedError, UnavailableError
+from schedload._jobs.job import ConnectionLostError, HoldLapsed, Job, StartError, warn
+from schedload._model.endings import (
+    CANCELLED,
+    INTERRUPTED,
+    MEMORY,
+    UNSTARTED,
+    Ending,
+    first_failure,
+)
+from schedload._model.job_ids import try_id
 from schedload._model.units import FOREVER
 
 if TYPE_CHECKING:
     from schedload._jobs.streams import Streams
     from schedload._model.messages import CopyEnding, CopyStart, JobResult, Started, Waiting
-
-# If a job fails to start this often, the cause is probably not the hosts.
-MAX_FAILED_STARTS = 10
-_PROGRAM_LENGTH = 60
 
 
 class State(Enum):
@@ -36,6 +36,7 @@ class State(Enum):
     CONFIRMING = "confirm"
     RUNNING = "go"
     RELEASING = "release"
+    FINDING = "find"
     OVER = "conclude"
 
 
@@ -48,6 +49,9 @@ class Event(Enum):
     FAILED = auto()
     ENDED = auto()
     RELEASED = auto()
+    # It is detached, and its end was not heard.
+    UNHEARD = auto()
+    FOUND = auto()
 
 
 TRANSITIONS = {
@@ -61,13 +65,10 @@ TRANSITIONS = {
     (State.RUNNING, Event.FAILED): State.RELEASING,
     (State.RUNNING, Event.ENDED): State.RELEASING,
     (State.RELEASING, Event.RELEASED): State.OVER,
+    (State.RELEASING, Event.UNHEARD): State.FINDING,
+    (State.WAITING, Event.UNHEARD): State.FINDING,
+    (State.FINDING, Event.FOUND): State.OVER,
 }
-
-
-class Verdict(Enum):
-    DONE = auto()
-    AGAIN = auto()
-    AFTER_A_PAUSE = auto()
 
 
 class Actions(Protocol):
@@ -77,16 +78,9 @@ class Actions(Protocol):
     def confirm(self, attempt: Attempt) -> None: ...
     def go(self, attempt: Attempt) -> None: ...
     def release(self, attempt: Attempt) -> None: ...
+    def find(self, attempt: Attempt) -> None: ...
+    def stop_copies(self, attempt: Attempt) -> None: ...
     def conclude(self, attempt: Attempt) -> None: ...
-
-
-def job_request(given: dict[str, Any], program: str) -> dict[str, Any]:
-    """The keywords for every try at a job. Work that is detached must have a `parent` of None."""
-    # Everybody can read the name, and by mistake `program` may be a whole command.
-    if (first := program_of_process(program)) != program and not os.path.isfile(program):
-        program = first
-    defaults = {"allow_none": True, "program": os.path.basename(program)[:_PROGRAM_LENGTH] or None}
-    return defaults | enclosing_job() | given | {"real": True, "job": os.urandom(8).hex()}
 
 
 class Task:
@@ -98,7 +92,21 @@ class Task:
     kind: Hashable = None
     # Whether its `wait` has ended before its turn came.
     is_overdue = False
+    # When the plan that it belongs to was submitted, and its id. Earlier ones go first.
+    origin: tuple[float, str] = 0, ""
+    # Whether it can be picked for in a round, which takes only plain requests for one slot.
+    suits_rounds = True
+    # Below 0 once it is promoted.
+    turn = 0
     retries = 0
+    # If there are any, a job that ends by itself is tried again only after these statuses.
+    retry_on: Collection[int] = ()
+    # Whether it waits out a failed login or a refused token, since nobody is there to see it fail.
+    is_patient = False
+    # A try that an earlier process began: its id and its copies' hosts and runners.
+    recalled: dict[str, Any] | None = None
+    # Its last try, once it is done.
+    last: Attempt | None = None
     # A hold of the caller's, and the slot to run in.
     given_hold: tuple[OwnedHold, int] | None = None
     # What its warnings start with.
@@ -113,8 +121,8 @@ class Task:
         self.was_in_line = False
         # Whether no further try may start.
         self.is_called_off = False
-        # How many ids it has used up.
-        self.starts = self.failures = 0
+        # How many ids it has used up, how many tries have begun, and how many of those failed.
+        self.starts = self.tries = self.failures = 0
         # Hosts to avoid. One in `failed_on` is used again if no other is left.
         self.failed_on: list[str] = []
         self.unstarted_on: dict[str, StartError] = {}
@@ -124,7 +132,7 @@ class Task:
 
     @property
     def next_id(self) -> str:
-        return f"{self.job.id}.{self.starts + 1}" if self.starts else self.job.id
+        return try_id(self.job.id, self.starts + 1)
 
     @property
     def avoid(self) -> list[str]:
@@ -133,23 +141,29 @@ class Task:
     def waits(self, progress: Waiting | None) -> None:
         """The chooser has said what it waits for. None means that it has left the queue."""
 
-    def output(self) -> bytes | None:
-        """The file for the next try's stdout, if the chooser is to know it."""
+    def warn(self, message: object) -> None:
+        warn(message)
+
+    def confirming(self, attempt: Attempt) -> bytes | None:
+        """Its runners are known. Return the file for its stdout, if the chooser is to know it."""
         return None
 
     def open(self, attempt: Attempt) -> Sequence[Streams]:
-        """It is about to start. Return each copy's streams, or raise OSError."""
+        """It is about to start. Return each copy's streams, or raise OSError or Error."""
         raise NotImplementedError
 
     def started(self, attempt: Attempt) -> None:
         """A copy's command has started. This is called only for a job that `is_awaited`."""
 
+    def find(self, attempt: Attempt) -> None:
+        """A detached try is out of sight. Set its copies' results, and then call its `found`."""
+        raise NotImplementedError
+
     def ended(self, attempt: Attempt) -> None:
-        """It was opened, and no longer runs. Its hold is about to be released."""
+        """It was opened, and no longer runs. Its hold has been released, or soon is."""
 
     def done(self, attempt: Attempt) -> None:
         """That was its last try: it ran, or has a `problem`, or was called off."""
-        raise NotImplementedError
 
     def reported(self, results: list[JobResult]) -> list[JobResult]:
         """Those of a try's results that go into the track records now."""
@@ -163,10 +177,10 @@ class Task:
 class Copy:
     """The part of a try that runs in one slot."""
 
-    __slots__ = ("rank", "host", "start", "pid", "problem", "ending", "goes_on")
+    __slots__ = ("rank", "host", "address", "start", "pid", "problem", "ending", "goes_on")
 
-    def __init__(self, rank: int, host: str) -> None:
-        self.rank, self.host = rank, host
+    def __init__(self, rank: int, host: str, address: str | None) -> None:
+        self.rank, self.host, self.address = rank, host, address
         # Its runner, once that is ready; and its command's PID.
         self.start: CopyStart | None = None
         self.pid = 0
@@ -189,12 +203,16 @@ class Attempt:
         # For each copy, the reporter that is to follow it.
         self.reporters: list[tuple[str, int, str] | None] = []
         # A file to which the runner writes the ending, in case the submitter has died.
-        self.receipt: str | None = None
-        self.is_opened = self.is_to_be_retried = False
+        self.receipt = self.id if self.job.is_detached else None
+        # For a detached batch's job: a file that marks its folder, and how its files' paths begin.
+        self.outputs: tuple[bytes, bytes] | None = None
+        self.is_opened = self.is_to_be_retried = self.is_stopping = False
+        # Whether it is detached and out of sight, or was.
+        self.is_unsure = False
         # Whether the hold is not its own to release: it is the caller's, or it is shared with
         # other jobs and the turn is another's.
         self.keeps_hold = bool(task.given_hold)
-        self._problem: Exception | None = None
+        self.own_problem: Exception | None = None
 
     def _move(self, event: Event) -> None:
         self.state = TRANSITIONS[self.state, event]
@@ -202,7 +220,9 @@ class Attempt:
 
     @property
     def problem(self) -> Exception | None:
-        return self._problem or next((copy.problem for copy in self.copies if copy.problem), None)
+        return self.own_problem or next(
+            (copy.problem for copy in self.copies if copy.problem), None
+        )
 
     @property
     def error(self) -> Exception:
@@ -225,8 +245,21 @@ class Attempt:
     @property
     def decisive(self) -> Copy:
         """The copy whose status is the job's: the first that did not succeed."""
+        if self.job.fails_fast and (culprit := self.culprit):
+            return culprit
         failed = (one for one in self.copies if getattr(one.ending, "status", None) != 0)
         return next(failed, self.copies[0])
+
+    @property
+    def culprit(self) -> Copy | None:
+        """The first copy to fail by itself, to be lost, or not to start."""
+        copies = self.copies
+        ended = [one.ending.record() if isinstance(one.ending, Ending) else None for one in copies]
+        if (at := first_failure(ended)) is not None:
+            return copies[at]
+        # A detached copy outlives its link.
+        lost = () if self.job.is_detached else (ConnectionLostError,)
+        return next((one for one in copies if one.problem or isinstance(one.ending, lost)), None)
 
     def request(self, now: float, *, joins_the_queue: bool) -> dict[str, Any]:
         """A job that is asked for again keeps its place in line, and what is left of its wait."""
@@ -246,7 +279,9 @@ class Attempt:
         given = self.task.given_hold
         self.hold, self.task.was_in_line = hold, True
         ranks = [given[1]] if given else range(len(hold.slots))
-        self.copies = [Copy(rank, hold.slots[rank]["host"]) for rank in ranks]
+        self.copies = [
+            Copy(rank, hold.slots[rank]["host"], hold.slots[rank].get("address")) for rank in ranks
+        ]
 
     def granted(self, hold: OwnedHold) -> None:
         self._take(hold)
@@ -257,9 +292,20 @@ class Attempt:
         self.copies[0].start, self.keeps_hold = leader.copies[0].start, True
         self._move(Event.FOLLOWS)
 
+    def recall(self, recalled: dict[str, Any]) -> None:
+        self.id, self.receipt, self.is_opened, self.is_unsure = recalled["id"], None, True, True
+        for one in recalled["copies"]:
+            self.copies.append(copy := Copy(one["start"]["rank"], one["host"], one["address"]))
+            copy.start = one["start"]
+        self._move(Event.UNHEARD)
+
+    def found(self) -> None:
+        self._count_the_try()
+        self._move(Event.FOUND)
+
     def fail(self, problem: Exception) -> None:
         """It will not begin."""
-        self._problem = problem
+        self.own_problem = problem
         self._move(Event.FAILED)
 
     def confirmed(self, started: Started) -> None:
@@ -269,7 +315,7 @@ class Attempt:
                 copy.problem = StartError(why, is_hosts_fault=False)
         if started["state"] != "started" and not self.problem:
             has_ended = f"the hold {self.hold.key} has ended; take another"
-            self._problem = HoldLapsed(started.get("why", has_ended))
+            self.own_problem = HoldLapsed(started.get("why", has_ended))
         self.reporters = started.get("reporters", [])
         if limit := started.get("time_limit"):
             self.job = self.job._replace(timing=self.job.timing._replace(timeout=limit))
@@ -283,26 +329,37 @@ class Attempt:
         elif self.state is State.RUNNING and all(
             one.problem or one.ending or one.goes_on for one in copies
         ):
-            self._count_a_failure()
+            lost = (isinstance(one.ending, ConnectionLostError) for one in copies)
+            self.is_unsure = self.job.is_detached and any(lost)
+            if not self.is_unsure:
+                self._count_the_try()
             self._move(Event.ENDED)
+        elif self.state is State.RUNNING and self.job.fails_fast and self.culprit:
+            self._actions.stop_copies(self)
 
     def released(self, *, is_heard: bool) -> None:
         """Its id is used up if it began, or if the chooser may think so."""
-        if self.task.number is not None and (self.has_begun or (self.owned and not is_heard)):
+        may_be_known = self.owned and not is_heard
+        if self.has_begun or (
+            may_be_known and (self.task.number is not None or self.job.is_detached)
+        ):
             self.task.starts += 1
-        self._move(Event.RELEASED)
+        self._move(Event.UNHEARD if self.is_unsure else Event.RELEASED)
 
     # Decisions
 
-    def _count_a_failure(self) -> None:
+    def _count_the_try(self) -> None:
         """A job that was cancelled is not tried again. One that was cut off in another way is."""
         task, copy = self.task, self.decisive
         ending = copy.ending
+        task.tries += self.has_begun
         if isinstance(ending, Ending):
+            if task.retry_on and ending.status not in task.retry_on and not ending.was_stopped:
+                task.retries = 0
             is_failure = bool(ending.status) and ending.reason != CANCELLED
             is_failure &= not (ending.reason == INTERRUPTED and task.is_called_off)
         else:
-            is_failure = ending is not None
+            is_failure = self.has_begun
         if is_failure:
             task.failures += 1
             task.failed_on.append(copy.host)
@@ -311,7 +368,9 @@ class Attempt:
     def results(self) -> list[JobResult]:
         """What it says of each host. A signal, a cancel, a leak or a shell's status does not."""
         endings = [copy.ending for copy in self.copies if isinstance(copy.ending, Ending)]
-        is_cut_short = any(one.was_stopped or one.reason == MEMORY for one in endings)
+        is_cut_short = self.is_unsure or any(
+            one.was_stopped or one.reason == MEMORY for one in endings
+        )
         is_judged = not (self.job.is_interactive or is_cut_short)
         results: list[JobResult] = []
         for copy in self.copies:
@@ -337,68 +396,3 @@ class Attempt:
         return End(
             self.hold, self.owned, endings, self.task.reported(self.results()), self.keeps_hold
         )
-
-    def verdict(self, now: float, timeout: float, *, has_company: bool) -> Verdict:
-        """What follows, once it is over. `timeout` is the client's, for a chooser that is away.
-
-        `has_company` says whether other jobs of the submitter wait or run.
-        """
-        task, problem = self.task, self.problem
-        if task.is_called_off or (self.has_begun and not self.is_to_be_retried):
-            return Verdict.DONE
-        if self.has_begun:
-            self._note_if_it_may_run()
-            task.asked_at = task.deadline = None
-            return Verdict.AGAIN
-        if isinstance(problem, RunnerLeft):
-            return Verdict.AGAIN
-        if task.given_hold:
-            return Verdict.DONE
-        if isinstance(problem, HoldLapsed):
-            return Verdict.AGAIN
-        if isinstance(problem, StartError):
-            return self._try_elsewhere()
-        if isinstance(problem, NoMatchError):
-            return self._use_up_hosts()
-        if isinstance(problem, UnavailableError):
-            is_patient = "wait" in task.request or task.was_in_line
-            until = task.deadline if is_patient else (task.asked_at or now) + timeout
-            return Verdict.AFTER_A_PAUSE if until is None or now < until else Verdict.DONE
-        # A bounded queue has room again once one of our own has left it, and a store may be mended.
-        is_refused = isinstance(problem, RefusedError) and problem.cause in ("limit", "no_store")
-        is_in_time = task.number is not None and now < (task.deadline or FOREVER)
-        return Verdict.AFTER_A_PAUSE if is_refused and has_company and is_in_time else Verdict.DONE
-
-    def _note_if_it_may_run(self) -> None:
-        copy = self.decisive
-        if isinstance(copy.ending, ConnectionLostError) and not copy.ending.has_gone:
-            address = self.hold.slots[copy.rank].get("address")
-            place = {"id": self.id, "host": copy.host, "address": address}
-            self.task.earlier = place | dict(copy.start or {})
-
-    def _try_elsewhere(self) -> Verdict:
-        task = self.task
-        task.failed_starts += 1
-        for copy in self.copies:
-            if isinstance(copy.problem, StartError):
-                task.unstarted_on[copy.host] = copy.problem
-        if task.failed_starts < MAX_FAILED_STARTS:
-            return Verdict.AGAIN
-        why = f"gave up after {task.failed_starts} tries; the job has not started"
-        return self._give_up(RefusedError(why, cause="unstarted"))
-
-    def _use_up_hosts(self) -> Verdict:
-        """No host is left that it has not tried."""
-        task = self.task
-        if task.failed_on:
-            del task.failed_on[0]
-            return Verdict.AGAIN
-        if not task.unstarted_on:
-            return Verdict.DONE
-        why = f"the job could not start on {', '.join(task.unstarted_on)}, and no other will do"
-        return self._give_up(NoMatchError(why, cause="unstarted"))
-
-    def _give_up(self, error: Exception) -> Verdict:
-        error.__cause__ = next(reversed(self.task.unstarted_on.values()))
-        self._problem = error
-        return Verdict.DONE

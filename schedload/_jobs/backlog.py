@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from functools import lru_cache
 from itertools import islice
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from sortedcontainers import SortedList
@@ -19,8 +21,18 @@ from schedload._model import keywords
 IN_ORDER = 32
 MOST_WAITING = 128
 # These differ among jobs that are otherwise alike.
-_OWN = ("comment", "job", "size")
+_OWN = ("comment", "job", "job_name", "size")
 _SHAPING = [row for row in keywords.TABLE if row.shapes]
+# The other keywords may decide whether a job fits. `needs_of` reads those that shape it.
+_NO_BEARING = {
+    *_OWN,
+    "program",
+    "wait",
+    "priority",
+    "batch",
+    "batch_size",
+    *(row.name for row in _SHAPING),
+}
 
 
 class Needs(NamedTuple):
@@ -48,8 +60,24 @@ def needs_of(request: dict[str, Any]) -> Needs:
     return Needs(tuple(kind), tuple(amounts))
 
 
+def _likeness(value: object) -> object:
+    """A lambda in a loop is a new function each time, but mostly the same one."""
+    if not isinstance(value, FunctionType):
+        return value
+    return id(value.__code__), value.__defaults__, list(map(id, value.__closure__ or ()))
+
+
+def kind_of(task: Task) -> Hashable:
+    """For a task whose request may differ from the others' in any keyword."""
+    request = task.request
+    kind = [(name, _likeness(request[name])) for name in sorted(request.keys() - _NO_BEARING)]
+    return repr(kind), task.job.timing.time_limit
+
+
 class _Entry(NamedTuple):
+    turn: int
     priority: int
+    origin: tuple[float, str]
     number: int
     # Tasks of one shape fit on the same hosts.
     shape: Hashable
@@ -59,8 +87,14 @@ class _Entry(NamedTuple):
 def entry_of(task: Task) -> _Entry:
     """Raises UsageError."""
     priority = keywords.PUBLIC["priority"].parse(task.request.get("priority", 0), "priority")
-    shape = needs_of(task.request), frozenset(task.avoid), task.kind, task.is_overdue
-    return _Entry(priority, task.number or 0, shape, task)
+    shape = needs_of(task.request), frozenset(task.avoid), task.kind, task.is_overdue, task.turn
+    return _Entry(task.turn, priority, task.origin, task.number or 0, _shared(shape), task)
+
+
+@lru_cache(maxsize=64)
+def _shared(shape: Hashable) -> Hashable:
+    """Thousands of tasks mostly have one shape."""
+    return shape
 
 
 def may_follow(leader: Task, task: Task) -> bool:
@@ -71,7 +105,8 @@ def may_follow(leader: Task, task: Task) -> bool:
         asked = {name: value for name, value in one.request.items() if name not in _OWN}
         return asked, one.avoid, job.context.ssh, job.context.login, job.timing
 
-    return kind(leader) == kind(task)
+    # A runner says where a log begins only when it is prepared for that job.
+    return not (leader.job.log or task.job.log) and kind(leader) == kind(task)
 
 
 class Backlog:
@@ -130,7 +165,7 @@ class Backlog:
         Once `in_order` are waiting, only one that asks for something different should.
         """
         waiting = self.waiting
-        for _, _, shape, task in self._heads if waiting < MOST_WAITING else ():
+        for *_, shape, task in self._heads if waiting < MOST_WAITING else ():
             if waiting < in_order or shape not in self._waiting:
                 self.remove(task)
                 self._taken[task] = shape

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from schedload._client import steps
-from schedload._client.api import ChooserApi
+from schedload._client.api import ChooserApi, each_chooser
 from schedload._jobs.connection import Errands
 from schedload._jobs.following import locate, state_of, unknown
-from schedload._jobs.job import parse_signal, warn
+from schedload._jobs.job import parse_signal
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import (
     AuthError,
@@ -27,6 +27,7 @@ from schedload._model.errors import (
 from schedload._model.units import parse_duration
 
 if TYPE_CHECKING:
+    from schedload._jobs.attempt import Task
     from schedload._model.messages import CancelRow
 
 # A job that outlasts its grace by this much has a runner that is stopped, or no reporter.
@@ -126,6 +127,14 @@ async def _await_end(
     _raise_failure(rows, failures, "may still run")
 
 
+async def _tell_the_others(api: ChooserApi, name: str) -> None:
+    """A spool that is away may come back to any of the choosers."""
+    with each_chooser(api) as choosers:
+        for chooser in choosers:
+            with suppress(Error):
+                await chooser.cancel(name, ahead=True)
+
+
 async def cancel(
     api: ChooserApi,
     names: Iterable[str],
@@ -157,6 +166,8 @@ async def cancel(
                         continue
                     await chooser.cancel(name, **how)
                     choosers[name] = chooser
+                    if "away" in state:
+                        await _tell_the_others(api, name)
             except (RefusedError, AuthError) as error:
                 errors.append(error)
         began = monotonic()
@@ -170,7 +181,7 @@ async def cancel(
 
 
 async def await_gone(
-    api: ChooserApi, ssh: Sequence[str], earlier: dict[str, Any], label: str
+    api: ChooserApi, ssh: Sequence[str], earlier: dict[str, Any], task: Task
 ) -> None:
     """Return once a try whose submitter lost it is known to have gone, or is forced.
 
@@ -201,8 +212,8 @@ async def await_gone(
             return
         if (is_late or login_at) and not has_warned:
             has_warned = True
-            warn(
-                f"{label}waiting for the earlier try {earlier['id']}, which may still run on"
+            task.warn(
+                f"{task.label}waiting for the earlier try {earlier['id']}, which may still run on"
                 f" {earlier['host']}; if that host is gone for good, `rschedule forget` it"
             )
         await steps.sleep(0.1 if state["state"] == "running" else 1)

@@ -18,6 +18,7 @@ from weakref import WeakSet
 
 from schedload._jobs.job import packed
 from schedload._jobs.wrapper import frames
+from schedload._jobs.wrapper.context import matching
 from schedload._jobs.wrapper.processes import BOOT_START
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import parse_address
@@ -37,13 +38,14 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4
 _IGNORING = ("/bin/sh", "-c", 'trap "" INT QUIT HUP; exec "$@"', "sh")
 _BLOCKED = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 # The modules of each program, each after those that it imports.
-_COMMON = ("frames", "processes", "waiting", "reporter_link", "job_io")
+_COMMON = ("frames", "processes", "waiting", "reporter_link", "job_io", "kept")
 LOGIN = (
     *_COMMON,
     "context",
     "programs",
     "defaults",
     "memory",
+    "logout",
     "output_dir",
     "job",
     "runner",
@@ -79,7 +81,7 @@ class ConnectionBroken(Exception):
 
 
 @cache
-def _code(program: tuple[str, ...]) -> bytes:
+def program_text(program: tuple[str, ...]) -> bytes:
     modules = [(str(frames.__package__), b"")]
     for name in program:
         with open(os.path.join(os.path.dirname(frames.__file__), name + ".py"), "rb") as file:
@@ -95,14 +97,22 @@ class Connection:
     def __init__(
         self, ssh: Sequence[str], address: str | None, program: tuple[str, ...], *, share: bool
     ) -> None:
-        self._ssh, self._address, self._code, self._share = ssh, address, _code(program), share
+        self._ssh, self._address, self._code, self._share = (
+            ssh,
+            address,
+            program_text(program),
+            share,
+        )
         self._process: subprocess.Popen[bytes] | None = None
         self.stderr = -1
         self._said = b""
         self._is_called_off = False
 
     def open(self, local_environment: Mapping[bytes, bytes] | None = None) -> None:
-        """Return once the program has answered. Raises ConnectionBroken, and is then closed."""
+        """Return once the program has answered. Raises ConnectionBroken, and is then closed.
+
+        Of `local_environment`, ssh gets the agents. A spool's jobs may each have their own.
+        """
         if self._address and not shutil.which(self._ssh[0]):
             raise UsageError(
                 f"there is no program {self._ssh[0]}; name your ssh with --ssh", cause="ssh_missing"
@@ -131,7 +141,8 @@ class Connection:
         if self._address:
             argv = ssh_argv(self._ssh, self._address, share=self._share)
             argv.append(f"exec python3 -ISc '{boot}'")
-            environment, is_in_front = None, has_terminal()
+            agents = matching(dict(environment or {}), b"SSH_AUTH_SOCK KRB5CCNAME")
+            environment, is_in_front = {**os.environb, **agents}, has_terminal()
         pipe = subprocess.PIPE
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED if is_in_front else ())
         try:
@@ -233,8 +244,16 @@ class Errands:
     """A login on a host, for things other than running a job. It blocks. Close it."""
 
     def __init__(
-        self, ssh: Sequence[str], host: str, address: str | None, here: str, *, share: bool = True
+        self,
+        ssh: Sequence[str],
+        host: str,
+        address: str | None,
+        here: str,
+        *,
+        share: bool = True,
+        environment: Mapping[bytes, bytes] | None = None,
     ) -> None:
+        self._environment = environment
         route = route_to(host, address, here)
         route = route and parse_address(route, "host")
         self._host, self._is_open = host, False
@@ -245,7 +264,7 @@ class Errands:
         connection = self._connection
         try:
             if not self._is_open:
-                connection.open()
+                connection.open(self._environment)
                 self._is_open = True
             connection.channel.send(kind, packed(asked))
             while not (answer := connection.channel.take()):

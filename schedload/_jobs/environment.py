@@ -36,7 +36,8 @@ OF_A_LOGIN = b"""
 ONLY_BY_NAME = b"""
     SCHEDLOAD_TOKEN SCHEDLOAD_JOB_ID SCHEDLOAD_HOST SCHEDLOAD_HOLD_KEY SCHEDLOAD_COUNT
     SCHEDLOAD_RANK SCHEDLOAD_HOST_RANK SCHEDLOAD_CPUS SCHEDLOAD_CPU_SET SCHEDLOAD_OUTPUT_DIR
-    SCHEDLOAD_GPU_MEM SCHEDLOAD_DEFAULTS
+    SCHEDLOAD_GPU_MEM SCHEDLOAD_DEFAULTS SCHEDLOAD_HOSTS SCHEDLOAD_LEADER SCHEDLOAD_TRY
+    SCHEDLOAD_INDEX SCHEDLOAD_STATUS
 """
 SEARCH_PATHS = b"""
     PATH LD_LIBRARY_PATH LD_PRELOAD LD_RUN_PATH DYLD_* LIBRARY_PATH CPATH C_INCLUDE_PATH
@@ -168,7 +169,7 @@ def soft_limits() -> tuple[tuple[str, int | None], ...]:
 
 
 def slot_variables(hold: OwnedHold, rank: int) -> dict[str, str]:
-    slot = hold.slots[rank]
+    slot, leader = hold.slots[rank], hold.slots[0]
     variables = {
         "SCHEDLOAD_HOST": slot["host"],
         "SCHEDLOAD_HOLD_KEY": hold.key,
@@ -177,7 +178,10 @@ def slot_variables(hold: OwnedHold, rank: int) -> dict[str, str]:
         "SCHEDLOAD_HOST_RANK": str(hold.hostnames[:rank].count(slot["host"])),
         "SCHEDLOAD_CPUS": str(max(1, math.ceil(slot["load"]))),
         "SCHEDLOAD_CPU_SET": ",".join(map(str, slot.get("cpu_set", ()))),
+        "SCHEDLOAD_LEADER": leader.get("address", leader["host"]),
     }
+    if len(hosts := " ".join(hold.hostnames)) < _LARGEST_VARIABLE - _ROOM_LEFT:
+        variables["SCHEDLOAD_HOSTS"] = hosts
     if "gpu_mem" in slot:
         variables["SCHEDLOAD_GPU_MEM"] = str(slot["gpu_mem"])
     if "cuda" in slot:

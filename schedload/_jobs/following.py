@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from schedload._client import steps
 from schedload._client.api import ChooserApi, each_chooser
+from schedload._client.blocking import block
+from schedload._client.history import read_history
+from schedload._client.local_times import away_text
+from schedload._jobs.spool.folder import revive
 from schedload._model.addresses import format_address
 from schedload._model.endings import (
     CANCELLED,
@@ -20,7 +25,7 @@ from schedload._model.endings import (
     UNSTARTED,
     signal_of,
 )
-from schedload._model.errors import Error, RefusedError, UnavailableError
+from schedload._model.errors import Error, RefusedError, UnavailableError, UsageError, recast
 from schedload._model.text import parse_name
 from schedload._model.units import FOREVER
 
@@ -32,7 +37,6 @@ if TYPE_CHECKING:
 _AWAY_SECONDS = 10
 _RETRY_SECONDS = 0.2
 _CERTAIN = 3
-_GOING_ON = "waiting", "running"
 
 
 class NoStatus(RefusedError):
@@ -75,7 +79,6 @@ async def state_of(api: ChooserApi, name: str, seconds: float = 0) -> JobState:
 
 def unknown(name: str, state: JobState) -> RefusedError:
     hint = "none with that id is waiting, running or in the history"
-    hint += ". A batch's job has its id once it is in line" if "." in name else ""
     if unasked := state.get("unasked"):
         hint = f"the chooser at {unasked[0]} may know it, but did not answer"
     return RefusedError(f"there is no job or batch {name}; {hint}", cause="unknown_job", id=name)
@@ -97,6 +100,38 @@ async def find(api: ChooserApi, name: str) -> JobState:
         return state
 
 
+def check_known(api: ChooserApi, names: Iterable[str]) -> None:
+    """This blocks. It raises UsageError for an id that no chooser knows."""
+    for name in names:
+        try:
+            block(find(api, name))
+        except RefusedError as error:
+            raise recast(
+                error, UsageError if error.cause == "unknown_job" else RefusedError
+            ) from None
+
+
+async def ids_of(api: ChooserApi, user: str | None, name: str | None) -> list[str]:
+    """A user's jobs and batches that wait or run, or those with a name. By default the caller's.
+
+    If none of those has the name, the last that had it. A job that this process is in is left out.
+    """
+    user = user or (await api.welcome())["user"]
+    own = os.environ.get("SCHEDLOAD_JOB_ID", "").partition(".")[0]
+    found: dict[str, None] = {}
+    for row in (await api.ask("ps", user=user))["rows"]:
+        whole = row["id"].partition(".")[0]
+        if name is None or name == row.get("batch_name"):
+            found |= {} if whole == own else {whole: None}
+        elif name == row.get("name"):
+            found[row["id"] if row["batch"] else whole] = None
+    if name is None or found:
+        return list(found)
+    if not (ended := await read_history(api, {"user": user, "name": parse_name(name, "a name")})):
+        raise RefusedError(f"{user} has no job or batch named {name}", cause="unknown_job")
+    return [ended[-1]["id"]]
+
+
 async def follow(
     api: ChooserApi, name: str, period: float, is_enough: Callable[[JobState], object]
 ) -> JobState:
@@ -107,6 +142,9 @@ async def follow(
     state, seen_at = await find(api, name), monotonic()
     while not is_enough(state) and state["state"] != "ended":
         asked_at = monotonic()
+        if "away" in state:
+            api.warn(f"{name}: {away_text(state['away'])}; waiting")
+            revive()
         try:
             latest = await state_of(api, name, period)
             # A standby may not know a job of a chooser that is down.
@@ -114,7 +152,9 @@ async def follow(
                 state = latest
         except UnavailableError:
             seen_at = monotonic()
-        if state["state"] not in ("away", "unknown"):
+        if state["state"] == "unknown" and "." in name and not state.get("unasked"):
+            raise unknown(name, state)  # Its batch has ended without it.
+        if state["state"] not in ("away", "unknown") or "away" in state:
             seen_at = monotonic()
         elif asked_at > seen_at + _AWAY_SECONDS:
             raise NoStatus(f"{name} has no status: its rschedule has been killed or is stopped")
@@ -123,27 +163,15 @@ async def follow(
     return state
 
 
-async def await_its_turn(api: ChooserApi, name: str, period: float) -> None:
-    """For a batch's job: wait until the batch has put it in line, or has ended."""
-    batch = name.partition(".")[0]
-    while batch != name:
-        try:
-            await find(api, name)
-            return
-        except RefusedError:
-            its = await follow(api, batch, period, lambda one: one["state"] in _GOING_ON)
-        if its["state"] == "ended":
-            return
-        await steps.sleep(period)
-
-
 def why_no_status(name: str, state: JobState) -> str:
+    if state["reason"] == CANCELLED and not state["cancelled_by"]:
+        return f"job {name} was cancelled: {state['message']}"
     if state["reason"] == CANCELLED:
         return f"job {name} was cancelled by {state['cancelled_by']}, and has no status"
     if state["reason"] == UNSTARTED:
         return f"job {name} never started: {state['message']}"
     assert state["reason"] == LOST
-    return f"job {name} is lost: nobody saw how it ended"
+    return f"job {name} is lost: {state['message'] or 'nobody saw how it ended'}"
 
 
 async def final_state(api: ChooserApi, name: str, timeout: float = FOREVER) -> JobState | None:

@@ -80,6 +80,10 @@ class Holds:
         """Whether no other job of the backlog may join the queue now."""
         return self._backlog.waiting >= MOST_WAITING or len(self._counted) >= self._at_once
 
+    def count(self, attempt: Attempt) -> None:
+        """It may be running, under a hold of an earlier process."""
+        self._counted.add(attempt)
+
     def forget(self, attempt: Attempt) -> None:
         """It is over."""
         self._counted.discard(attempt)
@@ -92,7 +96,8 @@ class Holds:
             self._send_back(hold)
         may_ask = bool(backlog) and now >= self.paused_until
         # A round cannot run a `match` or a `rating` that is a function.
-        may_pick = may_ask and backlog.is_uniform and not has_functions(backlog.first(1)[0].request)
+        first = backlog.first(1)[0] if may_ask and backlog.is_uniform else None
+        may_pick = bool(first and first.suits_rounds and not has_functions(first.request))
         is_quick = may_pick and now < self._ended_at + _QUICK_SECONDS
         is_busy = self._asking or self._is_picking or self._may_return
         if may_ask and not (is_quick or is_busy or self.is_full):
@@ -217,7 +222,7 @@ class Holds:
         if any(one.keeps_hold and not one.has_begun for one in ends):
             # Followers that are sent back must be in the backlog again before the next pick.
             ends, may_pick = [one for one in ends if one.keeps_hold], False
-        freed = [one for one in ends if one in self._counted]
+        freed = [one for one in ends if one in self._counted and not one.is_unsure]
         count = len(freed) - self._backlog.waiting
         if skips_queue:
             count += min(

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold
+from schedload._client.requests import enclosing_job
 from schedload._jobs import environment
 from schedload._jobs.wrapper import frames
 from schedload._jobs.wrapper.context import matching, platform
-from schedload._model.command_lines import words_without_env_values
+from schedload._model.command_lines import program_of_process, words_without_env_values
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.text import MAX_TEXT
 from schedload._model.units import (
@@ -29,9 +30,11 @@ from schedload._system.program import complain
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import PathOrText
+    from schedload._model.messages import Slot
 
 DEFAULT_GRACE = 30
 _AN_INSTANT = 1e-6
+_PROGRAM_LENGTH = 60
 
 
 class StartError(RefusedError):
@@ -77,6 +80,7 @@ class Context(NamedTuple):
     variables: environment.Variables
     # Whether `variables` has a name that a slot may set too.
     may_clash: bool
+    umask: int
     frame: bytes
 
 
@@ -132,9 +136,16 @@ def _context(
         "umask": umask,
         "limits": dict(limits),
     }
-    login = tuple(environment.local_login(dict(here)).items())
+    return context_of(ssh, environment.local_login(dict(here)), sent)
+
+
+def context_of(ssh: Sequence[str], login: environment.Variables, sent: dict[str, Any]) -> Context:
+    """`sent` is what its frame holds."""
+    cwd, variables = os.fsdecode(sent["directory"]), sent["variables"]
     may_clash = bool(matching(variables, environment.ONLY_BY_NAME + b"CUDA_*"))
-    return Context(ssh, login, cwd, variables, may_clash, packed(sent))
+    return Context(
+        (*ssh,), (*login.items(),), cwd, variables, may_clash, sent["umask"], packed(sent)
+    )
 
 
 def check_words(words: Iterable[str]) -> None:
@@ -208,8 +219,13 @@ class Job(NamedTuple):
     # Whether it is a login shell, whose status says nothing of its host.
     is_interactive: bool = False
     has_output_dir: bool = False
-    # Where its output goes, if it is detached.
+    # Whether it outlives its submitter; and then, unless it is a batch's, where its output goes.
+    is_detached: bool = False
     log: str | None = None
+    # Whether its other copies are ended when one fails.
+    fails_fast: bool = False
+    # Its number in an array.
+    array_index: int | None = None
     # Whether its output goes to files, so that Python's should not wait in a buffer.
     is_logged: bool = False
     # Whether the submitter must hear that it has started.
@@ -218,33 +234,42 @@ class Job(NamedTuple):
     def log_path(self, rank: int) -> bytes | None:
         return os.fsencode(f"{self.log}.{rank}" if rank else self.log) if self.log else None
 
-    def settings(self, job_id: str, hold: OwnedHold, rank: int) -> dict[str, Any]:
-        """What a runner is told of one copy."""
-        slot = hold.slots[rank]
-        own = environment.slot_variables(hold, rank) | {"SCHEDLOAD_JOB_ID": job_id}
-        variables = {name.encode(): value.encode() for name, value in own.items()}
-        # A counter may be held by another slot of the hold, on a host where nothing runs.
-        is_sole_user = slot.keys() & {"gpus", "cpu_set"} or any("use" in one for one in hold.slots)
-        daemons = frames.AWAIT if self.is_interactive else frames.END
+    def settings(self, own: dict[str, str], slot: Slot, rank: int = 0) -> dict[str, Any]:
+        """What a runner is told of one copy, apart from its hold. `own` are its variables."""
+        if self.array_index is not None:
+            own["SCHEDLOAD_INDEX"] = str(self.array_index)
         return {
-            "id": job_id.encode(),
+            "id": own["SCHEDLOAD_JOB_ID"].encode(),
+            "rank": rank,
             "argv": list(self.argv),
             "line": self.line,
-            "variables": variables,
+            "variables": {name.encode(): value.encode() for name, value in own.items()},
             "defaults": environment.defaults_for(slot, is_logged=self.is_logged),
             "cpus": slot.get("cpu_set"),
             "mem": slot.get("mem", 0),
             "gpus": slot.get("gpus", []),
-            "parent": (hold.options.get("parent") or "-").encode(),
+            "parent": b"-",
             "warning": self.timing.warning,
-            "daemons": daemons if is_sole_user else frames.KEEP,
+            "daemons": frames.KEEP,
             "is_interactive": self.is_interactive,
+            "is_detached": self.is_detached,
             "has_input": self.has_input,
             "window": self.window and window_frame(self.window),
             "has_output_dir": self.has_output_dir,
             "log": self.log_path(rank),
-            "says_started": self.is_awaited or self.has_input or bool(self.log),
+            "says_started": self.is_awaited or self.has_input,
         }
+
+    def held_settings(self, job_id: str, tries: int, hold: OwnedHold, rank: int) -> dict[str, Any]:
+        """`tries` have begun before this one."""
+        slot, own = hold.slots[rank], environment.slot_variables(hold, rank)
+        own |= {"SCHEDLOAD_JOB_ID": job_id, "SCHEDLOAD_TRY": str(tries + 1)}
+        settings = self.settings(own, slot, rank)
+        settings["parent"] = (hold.options.get("parent") or "-").encode()
+        # A counter may be held by another slot of the hold, on a host where nothing runs.
+        if slot.keys() & {"gpus", "cpu_set"} or any("use" in one for one in hold.slots):
+            settings["daemons"] = frames.AWAIT if self.is_interactive else frames.END
+        return settings
 
     def overridden(self, hold: OwnedHold, rank: int) -> Iterable[str]:
         """A warning for each variable that the user passed, and the slot gives another value."""
@@ -305,3 +330,12 @@ def directory_to_enter(given: str | None) -> str:
     if not os.path.isdir(path):
         warn(f"--cwd {given}: there is no such directory here")
     return path
+
+
+def job_request(given: dict[str, Any], program: str) -> dict[str, Any]:
+    """The keywords for every try at a job. Work that is detached must have a `parent` of None."""
+    # Everybody can read the name, and by mistake `program` may be a whole command.
+    if (first := program_of_process(program)) != program and not os.path.isfile(program):
+        program = first
+    defaults = {"allow_none": True, "program": os.path.basename(program)[:_PROGRAM_LENGTH] or None}
+    return defaults | enclosing_job() | given | {"real": True, "job": os.urandom(8).hex()}

@@ -61,7 +61,7 @@ class RemoteRunner:
         if context != self._context:
             self._context = context
             self.send(frames.CONTEXT, context)
-        return attempt.job.settings(attempt.id, attempt.hold, copy.rank)
+        return attempt.job.held_settings(attempt.id, attempt.task.tries, attempt.hold, copy.rank)
 
     def prepare(self, attempt: Attempt, copy: Copy) -> None:
         self.send(frames.PREPARE, packed(self._take_on(attempt, copy)))
@@ -73,7 +73,7 @@ class RemoteRunner:
             return self.fail(self._why_unstarted("its runner has left"))
         receipt = attempt.receipt and os.fsencode(attempt.receipt)
         timing = attempt.job.timing
-        go |= {"reporter": reporter, "receipt": receipt}
+        go |= {"reporter": reporter, "receipt": receipt, "outputs": attempt.outputs}
         go |= {"grace": timing.grace, "timeout": timing.timeout}
         self.send(frames.GO, packed(go))
         if attempt.job.has_input and not streams.stdin:
@@ -159,16 +159,15 @@ class RemoteRunner:
         elif kind == frames.GOES_ON:
             copy.goes_on = self._is_retired = True
         elif kind == frames.STARTED:
-            copy.pid, copy.goes_on = int(body), bool(attempt.job.log)
+            copy.pid = int(body)
             streams.start_input()
             attempt.task.started(attempt)
-            if copy.goes_on:
-                self.dismiss()
-                attempt.copy_changed()
         elif kind == frames.EXIT:
             copy.ending = Ending(body)
             self._let_go()
-            if self._is_retired:
+            if streams.error and attempt.job.is_detached:
+                self.dismiss()  # It keeps the output that could not be written here.
+            elif self._is_retired:
                 self._leave()
             else:
                 self._login.idle.append(self)
@@ -243,7 +242,7 @@ class _Login:
 
     def _cannot_start(self, failure: Failure) -> StartError:
         message = f"cannot start a job on {self.host}: {failure.reason}"
-        return StartError(message, is_hosts_fault=failure.is_hosts_fault)
+        return StartError(message, is_hosts_fault=failure.is_hosts_fault, cause="login_failed")
 
     def send(self, kind: int, body: bytes, number: int) -> None:
         if self._early is not None:
@@ -349,8 +348,7 @@ class Logins:
     def prepare(self, attempt: Attempt) -> None:
         runners = self._runners[attempt] = []
         for copy in attempt.copies:
-            address = attempt.hold.slots[copy.rank].get("address")
-            login = self._login_for(copy.host, address, attempt.job.context)
+            login = self._login_for(copy.host, copy.address, attempt.job.context)
             runners.append(runner := login.take_runner())
             runner.prepare(attempt, copy)
             if login.refusal:

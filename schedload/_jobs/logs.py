@@ -14,6 +14,7 @@ from schedload._jobs.connection import Errands
 from schedload._jobs.wrapper import frames
 from schedload._jobs.wrapper.errands import answer
 from schedload._jobs.wrapper.frames import ErrandFailed
+from schedload._model.endings import EXITED
 from schedload._model.errors import RefusedError
 from schedload._model.units import parse_count
 
@@ -30,25 +31,35 @@ _BATCH_SECONDS = 2
 class _Output:
     """One copy's log, or the two files of a batch's job. Close it.
 
-    A file here may have the log's path and be another one. Then the log is read over ssh.
+    A file here may have the log's path and be another one. Then the log is read over ssh. The files
+    of a detached batch's job may be on its own host at first, and move when it has ended.
     """
 
-    def __init__(self, name: str, errands: Errands, tail: int | None) -> None:
-        self._name, self._errands, self._tail, self._is_here = name, errands, tail, True
+    def __init__(self, name: str, logins: list[Errands], tail: int | None) -> None:
+        self._name, self._tail, self._logins = name, tail, logins
+        # Where to look, with None for this machine. The first is where they were last found.
+        self._sources: list[Errands | None] = [None, *logins]
         self._offsets: dict[int, int] = {}
         # Those of a batch's job.
         self._files: list[Any] = []
 
     def close(self) -> None:
-        self._errands.close()
+        for login in self._logins:
+            login.close()
 
     def _ask(self, kind: int, *asked: object) -> bytes:
-        try:
-            if self._is_here:
-                return answer(kind, asked)
-        except (ErrandFailed, ValueError):
-            self._is_here = False
-        return self._errands.ask(kind, asked)
+        errors: list[RefusedError] = []
+        for source in self._sources:
+            try:
+                data = source.ask(kind, asked) if source else answer(kind, asked)
+            except (ErrandFailed, ValueError):
+                continue
+            except RefusedError as error:
+                errors.append(error)
+                continue
+            self._sources.sort(key=lambda one: one is not source)
+            return data
+        raise errors[-1]
 
     def _find_files(self, log: LogPlace, *, has_ended: bool) -> None:
         give_up_at = monotonic() + _BATCH_SECONDS
@@ -59,13 +70,23 @@ class _Output:
                 if is_whole or is_late or not has_ended:
                     return
             except RefusedError as error:
-                if is_late or has_ended or error.cause != "errand_failed":
+                may_be_moving = "kept_on" in log or not has_ended
+                if is_late or not may_be_moving or error.cause != "errand_failed":
                     raise
             sleep(_FOLLOW_SECONDS)
 
     def copy_to(self, sinks: tuple[Sink, ...], log: LogPlace, *, has_ended: bool) -> None:
         if not log["inode"] and (has_ended or not self._files):
             self._find_files(log, has_ended=has_ended)
+        try:
+            self._copy(sinks, log)
+        except RefusedError:
+            if "kept_on" not in log:
+                raise
+            self._find_files(log, has_ended=has_ended)
+            self._copy(sinks, log)
+
+    def _copy(self, sinks: tuple[Sink, ...], log: LogPlace) -> None:
         for at, place in enumerate(self._files or [log]):
             if at not in self._offsets and self._tail is not None:
                 self._offsets[at] = int(self._ask(frames.TAIL, place, self._tail))
@@ -84,15 +105,19 @@ def print_logs(
     tail: int | None = None,
 ) -> None:
     """`sinks` are for stdout and stderr. A detached job's log has both, and goes to the first."""
-    outputs: list[_Output] = []
+    # By file. A later try may go on in the same one.
+    outputs: dict[object, _Output] = {}
     lines = None if tail is None else parse_count(tail, "tail")
 
     def print_more(state: JobState) -> bool:
-        for log in state["logs"][len(outputs) :]:
-            errands = Errands(ssh, log["host"], log["address"], api.here)
-            outputs.append(stack.enter_context(closing(_Output(name, errands, lines))))
-        for output, log in zip(outputs, state["logs"], strict=False):
-            output.copy_to(sinks, log, has_ended=state["state"] == "ended")
+        for log in state["logs"]:
+            if (key := (log["path"], log["inode"])) not in outputs:
+                places = filter(None, (log.get("kept_on"), (log["host"], log["address"])))
+                logins = [Errands(ssh, host, address, api.here) for host, address in places]
+                outputs[key] = stack.enter_context(closing(_Output(name, logins, lines)))
+            outputs[key].copy_to(sinks, log, has_ended=state["state"] == "ended")
+        if outputs and (why := state.get("message")) and state["reason"] == EXITED:
+            api.warn(f"{name}: {why}")  # The log could not take this.
         if outputs or state["state"] not in ("running", "ended"):
             return not follow
         if state["state"] == "ended" and state["status"] is None:
@@ -102,8 +127,6 @@ def print_logs(
             " what is known of it"
         )
 
-    if follow:
-        block(following.await_its_turn(api, name, _FOLLOW_SECONDS))
     with ExitStack() as stack:
         block(following.follow(api, name, _FOLLOW_SECONDS, print_more))
     if not outputs:

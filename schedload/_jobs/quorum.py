@@ -9,19 +9,19 @@ import signal
 import stat
 import subprocess
 import tempfile
-import threading
 from collections.abc import Hashable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedload._client.api import ChooserApi
 from schedload._client.blocking import block
 from schedload._jobs.attempt import Attempt
 from schedload._jobs.dispatch import Dispatcher
 from schedload._jobs.job import Job, warn
+from schedload._jobs.shared_input import SharedInput
 from schedload._jobs.single import Show, Single
-from schedload._jobs.streams import Streams, reader, writer
+from schedload._jobs.streams import Streams, writer
 from schedload._jobs.wrapper.frames import CHUNK
 from schedload._model.endings import CANCELLED, MEMORY, TIMED_OUT, Ending
 from schedload._model.errors import Error, NoHostError, RefusedError
@@ -46,50 +46,6 @@ class Quorum(NamedTuple):
     compared: list[str]
     # A command that is given two replicas' directories, and exits 0 if they agree.
     comparer: list[str]
-
-
-class _SharedInput:
-    """Our stdin, kept as it is read, so that a replica that starts late still gets all of it."""
-
-    def __init__(self, spool: IO[bytes]) -> None:
-        self._spool = spool
-        self._read = reader(0)
-        self._lock = threading.Lock()
-        self._has_ended = os.isatty(0)
-        self._error: Error | None = None
-
-    def from_the_start(self) -> Source:
-        offset = 0
-
-        def read() -> bytes | None:
-            nonlocal offset
-            with self._lock:
-                if self._spool.closed:
-                    return b""
-                if self._error:
-                    raise self._error
-                self._spool.seek(offset)
-                data: bytes | None = self._spool.read(CHUNK)
-                if not data and not self._has_ended:
-                    data = self._read()
-                    self._keep(data or b"")
-                    self._has_ended = data == b""
-            offset += len(data or b"")
-            return data
-
-        return read
-
-    def _keep(self, data: bytes) -> None:
-        try:
-            writer(self._spool)(data)
-        except OSError as error:
-            why = f"cannot keep the input in {tempfile.gettempdir()}: {error.strerror}"
-            self._error = RefusedError(f"{why}; set TMPDIR to a place with room")
-            raise self._error from None
-
-    def close(self) -> None:
-        with self._lock:
-            self._spool.close()
 
 
 def _appender(path: Path) -> Sink:
@@ -201,7 +157,7 @@ class _Vote:
     ) -> None:
         self.dispatcher, self._job, self._request, self.show = dispatcher, job, request, show
         self._quorum, self._is_decided = quorum, False
-        self.stdin = _SharedInput(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        self.stdin = SharedInput()
         self.folder = Path(tempfile.mkdtemp(prefix="schedload-quorum-"))
         # Whether the folder has something that was not delivered.
         self.is_kept = False
@@ -248,7 +204,8 @@ class _Vote:
         task.run()
         for error in filter(None, (replica.streams.error for replica in task.replicas)):
             raise error
-        endings = [copy.ending or copy.problem for copy in task.attempt.copies]
+        assert task.last
+        endings = [copy.ending or copy.problem for copy in task.last.copies]
         if any(isinstance(one, Ending) and one.reason == CANCELLED for one in endings):
             warn(f"job {self._job.id} was cancelled")
             return signal.SIGTERM

@@ -20,8 +20,8 @@ class Forwarding:
     A second Ctrl-C kills them, and the block then raises KeyboardInterrupt.
     """
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, dispatcher: Dispatcher, on_end: Callable[[], object] = lambda: None) -> None:
+        self._dispatcher, self._on_end = dispatcher, on_end
         self._interrupts = 0
         # The first signal that asked the jobs to end.
         self.ended_by: int | None = None
@@ -52,6 +52,7 @@ class Forwarding:
     def _pass_on(self, number: int, is_urgent: bool) -> None:
         dispatcher = self._dispatcher
         if number in ENDING_SIGNALS:
+            self._on_end()
             dispatcher.call_off_all()
         dispatcher.signal(None, signal.SIGKILL if is_urgent else number)
         if is_urgent:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterable
 from inspect import Parameter, Signature
@@ -23,8 +24,10 @@ if TYPE_CHECKING:
         JobKeywords,
         PathOrText,
         SelectionKeywords,
+        SubmitKeywords,
     )
     from schedload._library.jobs.command import CompletedJob
+    from schedload._library.jobs.detached import Detached
     from schedload._library.jobs.submitted import JobFuture, Submitted
     from schedload._views import job_report
 
@@ -34,6 +37,7 @@ _first_job = threading.Lock()
 
 class Calls:
     _submitted: Submitted | None = None
+    _detached: Detached | None = None
 
     def __init__(
         self,
@@ -130,14 +134,42 @@ class Calls:
 
         return await run(self._jobs(), one_command(argv, more), options)
 
-    def submit(self, argv: Argv, *more: Never, **options: Unpack[JobKeywords]) -> JobFuture:
+    def submit(self, argv: Argv, *more: Never, **options: Unpack[SubmitKeywords]) -> JobFuture:
         """Like `run`, for one slot, but return a `concurrent.futures.Future` at once.
 
         Its `cancel` ends the wait or the job. The job has no input unless you give it some.
+        With `detach=True` it returns once the job is in your spool, and the job outlives you.
         """
         from schedload._library.jobs.calls import one_command, submit
 
-        return submit(self._jobs(), one_command(argv, more), options)
+        if not options.get("detach"):
+            return submit(self._jobs(), one_command(argv, more), options)
+        from schedload._library.jobs.detached import Detached
+
+        with _first_job:
+            if not self._detached or self._detached.pid != os.getpid():
+                self._detached = Detached(self._api)
+        return self._detached.submit(one_command(argv, more), options)
+
+    promote = api_call(ChooserApi.promote)
+
+    @call
+    async def rerun(
+        self,
+        id: str,
+        *,
+        after: str | Iterable[str] | None = None,
+        after_any: str | Iterable[str] | None = None,
+        ssh: PathOrText | None = None,
+    ) -> str:
+        """Submit a detached job again, or a detached batch's failures. Return the new id."""
+        from schedload._jobs.job import ssh_command
+        from schedload._jobs.plans.plan import options_among
+        from schedload._jobs.spool.handing import rerun
+
+        order = options_among({"after": after, "after_any": after_any}, str)
+        command = ssh_command(self._api, ssh)
+        return (await steps.off_loop(lambda: rerun(self._api, id, command, order)))["id"]
 
     @call
     async def cancel(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from schedload._model.errors import RUN_FAILED
@@ -45,7 +46,7 @@ class Ending:
 
     __slots__ = (
         "returncode", "elapsed", "reason", "cpu_time", "peak_mem", "log_end", "log_sum", "sizes",
-        "message",
+        "message", "is_unsaved",
     )  # fmt: skip
 
     def __init__(self, report: bytes) -> None:
@@ -63,10 +64,19 @@ class Ending:
         # The bytes of stdout and of stderr, if they are known.
         self.sizes = list(map(int, more[4:6]))
         self.message = b"".join(more[6:]).decode(errors="replace").strip()
-        if how == b"unsaved":
-            self.message = "its log could not be written in full"
+        self.is_unsaved = how == b"unsaved"
+        if self.is_unsaved:
+            why = f": {self.message}" if self.message else ""
+            self.message = f"its log could not be written in full{why}"
         if not self.returncode and (self.was_stopped or self.message):
-            self.returncode = RUN_FAILED if how == b"unsaved" else -_SIGTERM
+            self.returncode = RUN_FAILED if self.is_unsaved else -_SIGTERM
+
+    @classmethod
+    def of(cls, status: int, reason: str, elapsed: float, message: str) -> Ending:
+        """From what a chooser or a spool has kept."""
+        ending = cls(b"%d %f itself" % (status, elapsed))
+        ending.reason, ending.message = reason, message
+        return ending
 
     @property
     def timed_out(self) -> bool:
@@ -112,3 +122,13 @@ def signal_of(status: int | None) -> str | None:
 def outcome_of(ending: CopyEnding) -> str:
     """The outcome that goes into the host's track record."""
     return "timeout" if ending["reason"] == TIMEOUT else "failed" if ending["status"] else "ok"
+
+
+def first_failure(endings: Sequence[CopyEnding | None]) -> int | None:
+    """The index of the copy that failed first, of those that nobody had asked to end."""
+    failed = [
+        (one.get("elapsed", 0), at)
+        for at, one in enumerate(endings)
+        if one and one.get("status") != 0 and one["reason"] not in (CANCELLED, INTERRUPTED)
+    ]
+    return min(failed)[1] if failed else None

@@ -8,12 +8,14 @@ from typing import Any, cast
 from schedload._model import keywords
 from schedload._model.endings import REASONS
 from schedload._model.errors import UsageError
-from schedload._model.messages import CopyEnding, CopyStart, JobStart
+from schedload._model.messages import CopyEnding, CopyStart, JobStart, PlanEnding, PlanUpdate
 from schedload._model.text import MAX_TEXT, parse_name, parse_text
 from schedload._model.units import brief, parse_count, parse_duration, parse_switch
 
 # The most jobs that a reporter follows, and that a chooser takes from one host.
 MAX_JOBS = 10_000
+# The most plans that a chooser lists for one user. A batch is one.
+MAX_PLANS = 200_000
 
 
 def parse_signal_name(value: object, what: str) -> str:
@@ -23,7 +25,7 @@ def parse_signal_name(value: object, what: str) -> str:
     return value
 
 
-def parse_ended_log(value: object, what: str) -> dict[str, Any]:
+def _parse_ended_log(value: object, what: str) -> dict[str, Any]:
     readers = keywords.LOG | dict.fromkeys(("end", "sum"), parse_count)
     return keywords.read_map(value, what, readers, *keywords.LOG)
 
@@ -73,7 +75,7 @@ _START: dict[str, keywords.Parser] = {
     "id": keywords.parse_job_id,
     "command": parse_text,
     "serial": parse_count,
-    "detached": parse_switch,
+    **dict.fromkeys(("detached", "fail_fast"), parse_switch),
     **dict.fromkeys(("age", "time_limit"), parse_duration),
     "output": keywords.LOG["path"],
     "copies": _read_copies,
@@ -83,3 +85,36 @@ _START: dict[str, keywords.Parser] = {
 def read_start(value: object, what: str = "job") -> JobStart:
     start = keywords.read_map(value, what, _START, "id", "command", "serial", "copies")
     return cast(JobStart, start)
+
+
+def _parse_span(value: object, what: str) -> list[int]:
+    if not isinstance(value, list) or len(value) != 2:
+        raise UsageError(f"{what} must be a list of 2")
+    return [parse_count(one, what) for one in value]
+
+
+_PROGRESS = dict.fromkeys(("jobs", "ok", "failed", "running", "waiting"), parse_count)
+_PLAN: dict[str, keywords.Parser] = {
+    "id": keywords.parse_job_id,
+    "reason": _parse_message,
+    "request": lambda value, what: value,  # It is read as any request is.
+    "current": keywords.bounded(1, 2**31),
+    "may_retry": parse_switch,
+    "progress": lambda value, what: keywords.read_map(value, what, _PROGRESS, *_PROGRESS),
+    "log": keywords.parse_log,
+    "numbers": _parse_span,
+}
+_PLAN_ENDING: dict[str, keywords.Parser] = {
+    **dict.fromkeys(("id", "last", "batch"), keywords.parse_job_id),
+    **{name: _ENDING[name] for name in ("reason", "status", "message")},
+    "command": parse_text,
+    "log": _parse_ended_log,
+}
+
+
+def read_plan(value: object) -> PlanUpdate:
+    return cast(PlanUpdate, keywords.read_map(value, "a plan", _PLAN, "id", "reason", "request"))
+
+
+def read_plan_ending(value: object) -> PlanEnding:
+    return cast(PlanEnding, keywords.read_map(value, "a plan's ending", _PLAN_ENDING, "id"))

@@ -320,7 +320,9 @@ TABLE = (
             public=False, stored=True),
     Keyword("batch_size", "hold", parse_count, None, "how many jobs that batch has",
             public=False, stored=True),
-    Keyword("batch_log", "hold", parse_log, None, "where a detached batch writes its messages",
+    Keyword("job_name", "hold", parse_name, None, "the name that its user gave that job",
+            public=False, stored=True),
+    Keyword("spool", "hold", parse_host, None, "the machine whose spool has that job",
             public=False, stored=True),
 )
 # fmt: on

@@ -78,6 +78,8 @@ class JobStart(TypedDict):
     age: NotRequired[float]
     # For a batch's job: the file for its stdout, on the submitter's machine.
     output: NotRequired[bytes]
+    # Whether its other copies are ended when one fails.
+    fail_fast: NotRequired[bool]
 
 
 class CopyEnding(TypedDict):
@@ -98,14 +100,42 @@ class EndedLog(Log):
     end: NotRequired[int]
 
 
-class EndedSubmission(TypedDict):
-    """A batch's exit status; or, with none, why a detached job never started."""
+class Progress(TypedDict):
+    """Of a batch. The jobs that are not counted have yet to run, or were cancelled."""
+
+    jobs: int
+    ok: int
+    failed: int
+    running: int
+    waiting: int
+
+
+class PlanUpdate(TypedDict):
+    id: str
+    # What it waits for, unless it is in line.
+    reason: str
+    # The frame of its request.
+    request: dict[str, Any]
+    current: NotRequired[int]
+    may_retry: NotRequired[bool]
+    # Of a batch: its counts, and if it is detached the file of its messages.
+    progress: NotRequired[Progress]
+    log: NotRequired[Log]
+    # The lowest and the highest of its jobs' numbers.
+    numbers: NotRequired[list[int]]
+
+
+class PlanEnding(TypedDict):
+    """With a `reason`, it makes a row in the history: for the try `last`, or the whole batch."""
 
     id: str
-    command: str
+    reason: NotRequired[str]
+    last: NotRequired[str]
+    batch: NotRequired[str]
+    command: NotRequired[str]
     status: NotRequired[int]
     message: NotRequired[str]
-    batch_log: NotRequired[Log | EndedLog]
+    log: NotRequired[Log | EndedLog]
 
 
 class Claim(TypedDict):
@@ -386,6 +416,33 @@ class JobFacts(TypedDict):
     needs: NotRequired[str]
     # How many jobs its batch has.
     batch_size: NotRequired[int]
+    name: NotRequired[str]
+    # If it is detached: the machine whose spool has it.
+    spool: NotRequired[str]
+
+
+class CopyState(TypedDict):
+    # `running`, or the reason for its end.
+    state: str
+    status: int | None
+
+
+class Copies(TypedDict):
+    # By rank, if it has several.
+    copies: NotRequired[list[CopyState]]
+
+
+class Away(TypedDict):
+    host: str
+    since: Time
+
+
+class PlanNotes(TypedDict):
+    # Of its batch as a whole.
+    progress: NotRequired[Progress]
+    batch_name: NotRequired[str]
+    # If its spool is.
+    away: NotRequired[Away]
 
 
 class GpuFigures(TypedDict):
@@ -405,11 +462,16 @@ class _LiveJob(JobFacts):
     used_mem: int | None
 
 
-class JobRow(_LiveJob, GpuFigures):
+class JobRow(_LiveJob, GpuFigures, Copies, PlanNotes):
     pass
 
 
-class LogPlace(Log):
+class KeptOn(TypedDict):
+    # For a detached batch's job: its own host and address, where its output may still be.
+    kept_on: NotRequired[tuple[str, str | None]]
+
+
+class LogPlace(Log, KeptOn):
     """With an empty `inode` it is the stdout of a batch's job, which its job log identifies."""
 
     # Where the job's output ends, once that is known.
@@ -430,7 +492,7 @@ class _JobEnding(JobFacts):
     message: str | None
 
 
-class HistoryRow(_JobEnding, GpuFigures):
+class HistoryRow(_JobEnding, GpuFigures, Copies):
     """The row of a batch as a whole has its own id as `batch`."""
 
     logs: list[LogPlace]
@@ -442,7 +504,7 @@ class _ShownEnding(_JobEnding):
     signal: str | None
 
 
-class EndedJob(_ShownEnding, GpuFigures):
+class EndedJob(_ShownEnding, GpuFigures, Copies):
     """A `HistoryRow` as the client gives it."""
 
 
@@ -462,6 +524,7 @@ class JobState(TypedDict):
     logs: list[LogPlace]
     # True if it runs, or if its end is only a guess.
     may_run: NotRequired[bool]
+    away: NotRequired[Away]
     # Not sent: the client notes the choosers that it could not ask.
     unasked: NotRequired[list[str]]
     # Once it has ended.
@@ -469,6 +532,21 @@ class JobState(TypedDict):
     reason: NotRequired[str]
     cancelled_by: NotRequired[str | None]
     message: NotRequired[str | None]
+    elapsed: NotRequired[float | None]
+    hostnames: NotRequired[list[str]]
+    spool: NotRequired[str]
+
+
+class PlansAnswer(TypedDict):
+    # Whether the submitter should name all its plans again.
+    afresh: bool
+    # By id, who cancelled each plan; and the ids that were promoted, the latest last.
+    cancelled: dict[str, str]
+    promoted: list[str]
+    # Those of the ids asked about that neither wait nor run.
+    awaited: dict[str, JobState]
+    tries: dict[str, JobState]
+    welcome: Welcome
 
 
 class CancelRow(CopyStart):

@@ -9,7 +9,7 @@ from typing import Any
 
 from schedload._client.api import ChooserApi
 from schedload._client.history import HistoryPages, read_history
-from schedload._client.local_times import local_sentence
+from schedload._client.local_times import away_text, local_sentence
 from schedload._model.endings import (
     CANCELLED,
     EXITED,
@@ -19,11 +19,12 @@ from schedload._model.endings import (
     TIMEOUT,
     UNSTARTED,
 )
+from schedload._model.job_ids import first_try, try_number
 from schedload._model.sentences import sentence
 from schedload._model.text import counted, parse_name, printable, some_of
 from schedload._model.units import format_duration, format_size
 from schedload._views.columns import FINE_SECONDS, Row, Table
-from schedload._views.jobs import cpus_used, mem_used, memory_excess, why_it_waits
+from schedload._views.jobs import copies_in_words, cpus_used, mem_used, memory_excess, why_it_waits
 from schedload._views.listing import Values
 
 _MOST_FAILURES = 50
@@ -46,7 +47,9 @@ _WITHOUT_A_ROW = {
 def summary(job: Row) -> str:
     """Why it waits, or how it ended."""
     if "ended" not in job:
-        return "running" if job["state"] == "running" else why_it_waits(job)
+        if job["state"] == "running":
+            return sentence("running; ", away_text(job["away"])) if "away" in job else "running"
+        return why_it_waits(job)
     status = job["status"]
     if job["cancelled_by"]:
         how = f"cancelled by {job['cancelled_by']}"
@@ -61,13 +64,11 @@ def summary(job: Row) -> str:
 
 
 def _first_try(job: Row) -> str:
-    """The id of a second try is its first's, and `.2`."""
-    return ".".join(job["id"].split(".")[: 2 if job["batch"] else 1])
+    return first_try(job["id"], job["batch"])
 
 
 def _try_number(job: Row) -> int:
-    number = job["id"].removeprefix(_first_try(job)).removeprefix(".")
-    return int(number) if number.isdecimal() else 1
+    return try_number(job["id"], job["batch"])
 
 
 async def _family(api: ChooserApi, name: str) -> dict[str, Any]:
@@ -88,6 +89,8 @@ async def _add_batch(api: ChooserApi, report: dict[str, Any], live: list[Row]) -
         report["user"], totals["jobs"] = job["user"], job.get("batch_size", totals["jobs"])
         totals["cpu_time"] += job.get("cpu_time") or 0
         totals["peak_mem"] = max(totals["peak_mem"] or 0, mem_used(job) or 0) or None
+        if job.get("started", 0) is None and not job["cancelled_by"]:
+            return  # What it waited for has failed.
         outcome = job.get("state") or ("ok" if job["status"] == 0 else "failed")
         if (number := _try_number(job)) >= outcomes.get(first := _first_try(job), (0,))[0]:
             outcomes[first] = number, outcome
@@ -107,6 +110,7 @@ async def _add_batch(api: ChooserApi, report: dict[str, Any], live: list[Row]) -
         report["totals"] = totals | {
             key: counts[key] for key in ("ok", "failed", "running", "waiting")
         }
+        report["totals"]["jobs"] = totals["jobs"] or (report["job"] or {}).get("batch_size")
         report["failures"] = list(failures.values())[:_MOST_FAILURES]
 
 
@@ -119,6 +123,8 @@ async def show(api: ChooserApi, id: str) -> dict[str, Any]:
 
     family = await _family(api, name := parse_name(id, "an id"))
     job = family.get(name)
+    if tries := [one for one in family.values() if not one["batch"] and "." not in name]:
+        job = max(tries, key=lambda one: (one.get("status") == 0, _try_number(one)))
     is_batch = not job or job["batch"] == name
     if job and not is_batch and _first_try(job) != name:
         family |= await _family(api, _first_try(job))
@@ -131,6 +137,8 @@ async def show(api: ChooserApi, id: str) -> dict[str, Any]:
     }
     if job:
         state, words, logs = job.get("state", "ended"), summary(job), job.get("logs", [])
+        if is_batch and state != "ended":
+            logs = (await following.find(api, name))["logs"]
     else:
         found = await following.find(api, name)
         if found["state"] == "ended":  # It has just done so.
@@ -139,9 +147,13 @@ async def show(api: ChooserApi, id: str) -> dict[str, Any]:
     for one in family.values():
         one.pop("logs", None)
     if is_batch:
-        live = [one for one in family.values() if "state" in one and one["batch"] == name]
+        live = [
+            one for one in family.values() if "state" in one and one["batch"] == name != one["id"]
+        ]
         words = summary(live[0]) if live and not job else words  # Running jobs are listed first.
         await _add_batch(api, report, live)
+    if state == "waiting" and any("away" in one for one in family.values()):
+        state = "away"
     return report | {
         "state": state,
         "summary": words,
@@ -190,6 +202,7 @@ def _about_a_job(job: Row) -> Iterator[tuple[str, str]]:
     yield from ((key, job.get(key) or "") for key in ("command", "comment", "batch", "app"))
     yield "asked for", asked_for(job)
     yield "ran on" if "ended" in job else "host", some_of([*dict.fromkeys(places)], _MOST_NAMED)
+    yield "copies", copies_in_words(job)
     yield "waited", format_duration(job["waited"])
     yield "started", sentence(job["started"]) if job.get("started") else ""
     yield "run time", "" if job["elapsed"] is None else FINE_SECONDS.show(job["elapsed"])
@@ -199,7 +212,7 @@ def _about_a_job(job: Row) -> Iterator[tuple[str, str]]:
 def _about_a_batch(totals: Row, own: Row) -> Iterator[tuple[str, str]]:
     counts = {key: totals[key] for key in ("ok", "failed", "running", "waiting")}
     jobs = max(totals["jobs"] or 0, sum(counts.values()))
-    counts["not run" if own else "not yet in line"] = jobs - sum(counts.values())
+    counts["not run" if "ended" in own else "not yet in line"] = jobs - sum(counts.values())
     parts = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
     largest = f"; the largest had {format_size(totals['peak_mem'])}" if totals["peak_mem"] else ""
     yield "file", own.get("command", "")

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from schedload._client.local_times import local_sentence
-from schedload._model.endings import EXITED, MEMORY
+from schedload._client.local_times import away_text, local_sentence
+from schedload._model.endings import CANCELLED, EXITED, INTERRUPTED, MEMORY
 from schedload._model.places import in_line
+from schedload._model.text import counted, some_of
 from schedload._model.units import format_size
 from schedload._views.columns import NUMBER, SECONDS, TIME, Column, Row, Table, named
 from schedload._views.hosts import HOST
@@ -72,7 +73,35 @@ def _devices(job: Row) -> str:
 
 
 def why_it_waits(job: Row) -> str:
-    return in_line(job["place"], job["reason"])
+    return away_text(job["away"]) if "away" in job else in_line(job["place"], job["reason"])
+
+
+def copies_in_words(job: Row) -> str:
+    """Of a job whose copies differ: those that have failed by themselves, or have ended early."""
+    copies = job.get("copies", [])
+    is_over = "ended" in job
+    odd = [
+        f"rank {rank} "
+        + (f"exited with {one['status']}" if one["state"] == EXITED else one["state"])
+        for rank, one in enumerate(copies)
+        if one["state"] not in ("running", CANCELLED, INTERRUPTED)
+        and (one["status"] != 0 or not is_over)
+    ]
+    return some_of(odd, _HOSTS_SHOWN) if odd and any(one != copies[0] for one in copies) else ""
+
+
+def progress_in_words(progress: Row) -> str:
+    counts = {key: progress[key] for key in ("ok", "failed", "running", "waiting")}
+    counts["not run"] = progress["jobs"] - sum(counts.values())
+    parts = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count > 0)
+    return f"{counted(progress['jobs'], 'job')}: {parts or 'none'}"
+
+
+def remark(job: Row) -> str:
+    """What the listings say of a job, beside its state."""
+    if job.get("state") == "waiting":
+        return why_it_waits(job) if job["reason"] else ""
+    return copies_in_words(job) or (away_text(job["away"]) if "away" in job else "")
 
 
 def memory_excess(job: Row) -> str:
@@ -93,11 +122,7 @@ def why_it_ended(job: Row) -> str:
 
 def _command(job: Row) -> str:
     command = "  # ".join(filter(None, [job["command"], job.get("comment")]))
-    return (
-        f"({why_it_waits(job)}) {command}"
-        if job.get("state") == "waiting" and job["reason"]
-        else command
-    )
+    return f"({said}) {command}" if (said := remark(job)) else command
 
 
 _USE = Column("CPUS", _cpus, NUMBER), Column("MEM", _memory, NUMBER), Column("WITH", _devices)
@@ -141,7 +166,11 @@ def _as_one(jobs: list[Row]) -> Row:
     running = [job for job in jobs if job["state"] == "running"]
     counts = Counter(job["state"] for job in jobs)
     summary = ", ".join(f"{count:,} {state}" for state, count in counts.items())
-    first_in_line = next((f" ({why_it_waits(job)})" for job in jobs if job["place"]), "")
+    if progress := jobs[0].get("progress"):
+        summary = progress_in_words(progress)
+    waiting = (job for job in jobs if job["state"] == "waiting" or "away" in job)
+    why = next((f" ({why_it_waits(job)})" for job in waiting), "")
+    name = f" {jobs[0]['batch_name']}" if "batch_name" in jobs[0] else ""
     return {
         **{
             key: _total(job[key] for job in running or jobs)
@@ -155,7 +184,7 @@ def _as_one(jobs: list[Row]) -> Row:
         "gpus": [],
         "use": {},
         "reason": None,
-        "command": f"batch: {summary}{first_in_line}",
+        "command": f"batch{name}: {summary}{why}",
     }
 
 
@@ -164,7 +193,10 @@ def arrange_ps(table: Table, jobs: list[Row], values: Values) -> Table:
     groups: dict[str, list[Row]] = {}
     for job in jobs:
         groups.setdefault((values.get("terminal") and job["batch"]) or job["id"], []).append(job)
-    rows = [its[0] if name == its[0]["id"] else _as_one(its) for name, its in groups.items()]
+    rows = [
+        its[0] if name == its[0]["id"] != its[0]["batch"] else _as_one(its)
+        for name, its in groups.items()
+    ]
     return table._replace(rows=rows)
 
 

@@ -92,6 +92,8 @@ ENDPOINTS = (
              operations.release_booking, "Done", changes=True),
     Endpoint("POST", "jobs/{id}/cancel", "End a job or a batch, and answer once it has ended",
              operations.cancel_job, "Cancelled", body={}, changes=True),
+    Endpoint("POST", "jobs/{id}/promote", "Put a waiting job or batch ahead of its user's others",
+             operations.promote_job, "Done", body={}, changes=True),
 )
 # fmt: on
 

@@ -116,3 +116,7 @@ async def cancel_job(api: ChooserApi, values: Values) -> dict[str, bool]:
     after = await following.state_of(api, values["id"])
     ended_by_itself = after["state"] == "ended" and not after["cancelled_by"]
     return {"cancelled": before["state"] != "ended" and not ended_by_itself}
+
+
+async def promote_job(api: ChooserApi, values: Values) -> None:
+    await api.promote(values["id"])

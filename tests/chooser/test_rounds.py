@@ -108,8 +108,9 @@ def test_a_signal_is_sent_to_the_reporter_and_changes_nothing(farm):
 
 def test_a_batchs_log_has_its_end_and_checksum(farm):
     log = {"path": b"/log", "inode": "1", "offset": 0, "end": 9, "sum": 77}
+    ended = {"id": "b", "batch": "b", "reason": "exited", "status": 0, "log": log}
     wire = connect(farm)
-    wire.ask({"op": "end_submission", "id": "b", "command": "", "status": 0, "batch_log": log})
+    wire.ask({"op": "plans", "submitter": "s", "session": "s", "ended": [ended]})
     (place,) = wire.ask({"op": "find_job", "id": "b"})["logs"]
     assert place.items() >= log.items()
 

@@ -10,7 +10,6 @@ import pytest
 from schedload._core.farm import Farm
 from schedload._core.hosts.membership import Report
 from schedload._core.hosts.state import JobSocket
-from schedload._core.request import Caller
 from schedload._core.work import finish
 from schedload._model.errors import JobCancelled, RefusedError
 from tests.core.driver import NEVER, Driver
@@ -335,10 +334,25 @@ def test_an_id_stays_its_users(core, is_lost):
         lose(core)
     with pytest.raises(RefusedError, match="another user's"):
         ask(core, "j", user="other")
+    control = core.farm.job_control
+    other, _ = control.plans.hear("other", "s", "s", None, "", core.now)
     with pytest.raises(RefusedError, match="in use"):
-        core.farm.job_control.end_submission(
-            {"id": "j", "command": "", "status": 0}, Caller("other"), core.now
-        )
+        control.end_plan({"id": "j", "reason": "exited", "status": 0}, other, core.now)
+
+
+@pytest.mark.parametrize("beats", [True, False])
+def test_a_submitter_that_misses_three_beats_keeps_only_what_its_jobs_run_under(core, beats):
+    core.farm.heartbeat("user", "s", None, core.now)
+    start(core, ask(core, "running", session="s"))
+    ask(core, "granted", session="s", use="seat")
+    core.queue(use="seat", session="s", serial=next(_serials), hold_key="w", job_id="w")
+    for _ in range(4):
+        core.advance(1)
+        if beats:
+            core.farm.heartbeat("user", "s", None, core.now)
+    held = {hold.key for hold in core.farm.ledger}
+    wanted = ({"running", "granted"}, 1) if beats else ({"running"}, 0)
+    assert (held, core.farm.queue.length) == wanted
 
 
 def test_a_host_that_falls_silent_has_left_and_one_that_outlasts_a_restart_has_not(make):

@@ -18,7 +18,9 @@ groups:
   slot: $login --bind --gpu-mem= --gpu-model= --gpu-shared --gpus= --max-jobs= --use=
   picking: $slot --count= --distinct --hold-key= --jobs-running= --same=
   starting: --cwd= --env-all --env= --grace= --signal= --ssh= --timeout=
-  connection: dhost env env_all port ssh timeout tls_ca token token_file web_url
+  planning: --after-any= --after= --detach --name= --on-end= --retries= --retry-on= --via=
+  many: --max-failures= --output-dir= --restart --resume
+  connection: dhost env env_all port ssh timeout tls_ca token token_file via web_url
   selection: allow_reserved classes host match mine pool
   part:
     $selection bind count cpus distinct favor_host gpu_mem gpu_model gpu_shared gpus hold_load
@@ -32,8 +34,8 @@ groups:
   calls:
     best best_or_none cancel capacity classes close cmnd_comment counters cpus drain explain
     fixed_load forget get_host gpus history hold hold_release hold_renew holds hostnames hosts
-    health idle_host_names jobs loads logs ping ps release reservations reserve run schedule
-    set_const set_stored shares show status submit top undrain usage wait
+    health idle_host_names jobs loads logs ping promote ps release rerun reservations reserve
+    run schedule set_const set_stored shares show status submit top undrain usage wait
   error: (cause) (fields)
   query: allow_reserved class csv host match mine pool
   picked: addresses cpu_sets gpus hostname hostnames key
@@ -77,17 +79,17 @@ commands:
   rschedule hold_renew: $general --hold-time= --user=
   rschedule hold_release: $general --elapsed= --force --outcome= --user=
   rschedule run:
-    $picking $general $starting --compare-with= --compare= --detach --log= --max-replicas= --quorum=
-    -t
+    $picking $general $starting $planning $many --array= --compare-with= --compare= --fail-fast
+    --log= --max-replicas= --quorum= -t
   rschedule shell: $slot $general $starting -X
-  rschedule batch:
-    $slot $general $starting --detach --max-failures= --output-dir= --restart --resume --retries=
-    --shell=
+  rschedule batch: $slot $general $starting $planning $many --shell=
   rschedule login: $general --print --ssh= --web
   rschedule ssh_config: $login $general
   rschedule ps: $general $selecting --csv --user=
-  rschedule cancel: $general --grace= --signal= --ssh=
-  rschedule wait: $general
+  rschedule cancel: $general --all --grace= --name= --signal= --ssh= --user=
+  rschedule wait: $general --all --name=
+  rschedule promote, rschedule spool, rschedule spool_take: $general
+  rschedule rerun: $general --after-any= --after= --ssh=
   rschedule logs: $general --follow --ssh= --tail=
   rschedule show: $general --csv
   rschedule history:
@@ -176,7 +178,7 @@ environment:
   given to a job:
     CUDA_DEVICE_ORDER CUDA_VISIBLE_DEVICES SCHEDLOAD_COUNT SCHEDLOAD_CPUS SCHEDLOAD_CPU_SET SCHEDLOAD_GPU_MEM
     SCHEDLOAD_HOLD_KEY SCHEDLOAD_HOST SCHEDLOAD_HOST_RANK SCHEDLOAD_JOB_ID SCHEDLOAD_OUTPUT_DIR
-    SCHEDLOAD_DEFAULTS SCHEDLOAD_RANK
+    SCHEDLOAD_DEFAULTS SCHEDLOAD_HOSTS SCHEDLOAD_LEADER SCHEDLOAD_RANK SCHEDLOAD_TRY
 
 # A class has its members, and an error its base classes too. A call has its parameters:
 # `2:name` may also be given as the second argument, `name!` is required, and `...` is `*args`.
@@ -238,11 +240,14 @@ library:
   Client.reservations(), AsyncClient.reservations(): $selection
   Client.reserve(), AsyncClient.reserve():
     1:host 2:comment 3:duration classes count id if_free match pool start until wait
-  Client.run(), AsyncClient.run(): 1:argv! (...) $request $job
+  Client.run(), AsyncClient.run(): 1:argv! (...) $request $job fail_fast name
+  Client.promote(), AsyncClient.promote(): 1:id!
+  Client.rerun(), AsyncClient.rerun(): 1:id! after after_any ssh
   Client.schedule(), AsyncClient.schedule(): 1:resources! $hold
   Client.set_const(), AsyncClient.set_const(): 1:host ANY_KEYWORD
   Client.set_stored(), AsyncClient.set_stored(): 1:host ANY_KEYWORD
-  Client.submit(), AsyncClient.submit(): 1:argv! (...) $request $job
+  Client.submit(), AsyncClient.submit():
+    1:argv! (...) $request $job after after_any detach fail_fast log name on_end retries retry_on via
   Client.undrain(), AsyncClient.undrain(): 1:host
   Client.wait(), AsyncClient.wait(): 1:id! 2:timeout
   Hold: __enter__ attach cpu_sets gpus hostname hostnames key lost popen release run
@@ -343,6 +348,7 @@ json:
   rschedule history, GET history, Client.history:
     ARRAY account app batch cancelled_by command cpu_time cpus elapsed ended gpus hostnames id log
     mem message peak_mem reason signal started status use user waited (batch_size) (needs) (program)
+    name spool
   rschedule show, GET show, Client.show:
     OBJECT failures id job output state summary totals totals.cpu_time totals.failed totals.jobs
     totals.ok totals.peak_mem totals.running totals.waiting tries user
@@ -404,4 +410,4 @@ routes:
   POST drains: comment duration from host until wait
   PATCH reservations/{id}: comment duration from id until
   DELETE reservations/{id}: id
-  POST jobs/{id}/cancel: id
+  POST jobs/{id}/cancel, POST jobs/{id}/promote: id

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from schedload._jobs.attempt import MAX_FAILED_STARTS, Attempt, State, Task, Verdict
+from schedload._jobs.attempt import Attempt, State, Task
 from schedload._jobs.job import ConnectionLostError, RunnerLeft, StartError
+from schedload._jobs.verdicts import MAX_FAILED_STARTS, Verdict, verdict_on
 from schedload._model.endings import Ending
 from schedload._model.errors import NoMatchError, RefusedError, UnavailableError
 from tests.jobs.tasks import JOB, numbered
@@ -59,7 +60,7 @@ def try_on(task, now=0, confirmation="started", **fates):
     attempt = Attempt(task, fake := Fake(fates, confirmation))
     fake.request = attempt.request(now, joins_the_queue=True)
     attempt.granted(SimpleNamespace(key="k", slots=[{"host": host} for host in fates]))
-    fake.attempt, fake.verdict = attempt, attempt.verdict(now, TIMEOUT, has_company=False)
+    fake.attempt, fake.verdict = attempt, verdict_on(attempt, now, TIMEOUT, has_company=False)
     fake.outcomes = {result["host"]: result["outcome"] for result in fake.end.results}
     return fake
 
@@ -68,7 +69,7 @@ def refuse(task, error, now=0, has_company=False):
     attempt = Attempt(task, Fake({}))
     attempt.request(now, joins_the_queue=True)
     attempt.fail(error)
-    return attempt.verdict(now, TIMEOUT, has_company=has_company), attempt.problem
+    return verdict_on(attempt, now, TIMEOUT, has_company=has_company), attempt.problem
 
 
 def retrying(retries=1):

@@ -19,6 +19,7 @@ from schedload._jobs import following
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, gated, let_end, started
 from tests.jobs.watching import have_ended, read_until, records, script
+from tests.spools import kill, own_spool, process_of
 from tests.sshd import with_each_ssh
 
 STUBBORN = "trap '' TERM; "
@@ -52,7 +53,7 @@ def test_a_terminal_folds_a_batch_and_cancel_ends_all_of_it(lab):
     assert job_id == f"{name}.1" and {row["batch"] for row in lab.json("ps")} == {name}
     ours, theirs = os.openpty()
     lab.spawn("ps", stdout=theirs).wait()
-    assert read_until(ours, b"1 running, 32 waiting").count(name.encode()) == 1
+    assert read_until(ours, b"40 jobs: 1 running, 39 waiting").count(name.encode()) == 1
     lab.run("cancel", name)
     assert have_ended([pid]) and lab.client.ps() == []
     lab.run("wait", name, status=1)
@@ -362,6 +363,8 @@ def test_wait_outlasts_the_chooser_that_a_standby_cannot_answer_for(idle_lab, mo
     lab = idle_lab.start()
     lab.cluster.start_chooser()
     job_id = lab.detach("--", *gated("j"))
+    kill(process_of(own_spool()))  # Or it would tell the standby of the job.
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
     states = []
 
     def is_enough(state):

@@ -15,6 +15,7 @@ import schedload
 from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, SILENCE, gated, let_end, started
 from tests.jobs.watching import have_ended
+from tests.spools import kill, own_spool, process_of
 from tests.sshd import with_each_ssh
 
 STUBBORN = "trap '' TERM; "
@@ -209,9 +210,12 @@ def test_force_frees_a_hold_and_ends_no_job(lab):
 def test_a_job_on_a_host_that_stays_silent_is_lost_until_the_truth_arrives(lab):
     lab.chooser.reload("counters: {vcs: 1}\njob_lost_after: 1s")
     job_id = lab.detach(*SEAT, "--", *gated("j", "trap 'exit 9' EXIT; "))
+    kill(process_of(own_spool()))
     lab.reporter.kill()
     assert lab.row(job_id)["reason"] == "lost"
-    assert (lab.seats_taken(), lab.states()) == (0, [])
+    (row,) = lab.client.ps()
+    assert (row["id"], row["reason"]) == (job_id, "it was lost; waiting to learn how it ended")
+    assert lab.seats_taken() == 0
     lab.reporter.start()
     eventually(lambda: lab.states() == ["running"])
     let_end("j")

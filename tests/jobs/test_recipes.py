@@ -1,6 +1,8 @@
 """The manual's recipes, as they are printed, with the real tools."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -111,3 +113,37 @@ def test_make_builds_a_recursive_project_on_every_cpu(remote, folders, cpus, for
     command = re.search("^make -j32 .*", (DOCS / "recipes.md").read_text(), re.MULTILINE)[0]
     run(remote, "sh", "-c", ("make -j32" if recipe else command).replace("32", str(cpus)))
     assert len({path.read_text() for path in Path().glob("*/*.o")}) == 2 * cpus
+
+
+# It meets its peer at the master's address and port, and says which rank it is.
+TORCHRUN = """
+import socket, sys, time
+given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+master = given["--master-addr"], int(given["--master-port"])
+if given["--node-rank"] == "0":
+    socket.create_server(master).accept()
+else:
+    while socket.socket().connect_ex(master):
+        time.sleep(0.05)
+print("rank", given["--node-rank"], "of", given["--nnodes"])
+"""
+TRAIN = """
+import torch.distributed as group
+group.init_process_group("gloo")
+group.barrier()
+print("rank", group.get_rank(), "of", group.get_world_size())
+"""
+
+
+def test_torchrun(remote, monkeypatch, tmp_path):
+    for number in 1, 2:
+        remote.add_host(f"gpu{number}", 2, gpus=1, address=f"127.0.0.{number}")
+    if not shutil.which("torchrun"):
+        (tmp_path / "torchrun").write_text(f"#!{sys.executable}{TORCHRUN}")
+        (tmp_path / "torchrun").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    Path("train.py").write_text(TRAIN)
+    printed = run(remote, "sh", "-c", block_under("torchrun"))
+    assert sorted(re.findall("rank . of .", printed)) == ["rank 0 of 2", "rank 1 of 2"]
+    assert sorted(jobs(remote, 1)[0]["hostnames"]) == ["gpu1", "gpu2"]

@@ -106,7 +106,7 @@ def test_following_a_job_that_is_not_yet_in_line(lab):
     Path("jobs").write_text(f"{gated('j')[2]}\necho second\n")
     batch = lab.run("batch", "jobs", "--detach", "--max-jobs", 1).stdout.strip()
     second, third = (lab.spawn("logs", "-f", f"{batch}.{line}") for line in (2, 3))
-    assert "once it is in line" in lab.run("show", f"{batch}.2", status=1).stderr
+    assert lab.client.show(f"{batch}.2")["summary"] == "waiting to join the queue"
     started("j")
     let_end("j")
     assert second.stdout.read() == "second\n" and (second.wait(), third.wait()) == (0, 1)

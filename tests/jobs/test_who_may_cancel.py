@@ -11,6 +11,7 @@ from tests.daemons import PATIENCE, eventually
 from tests.jobs.lab import SEAT, Lab, gated, let_end, started
 from tests.jobs.scripts import gate
 from tests.secure import Secure
+from tests.spools import kill, own_spool, process_of
 
 SETTINGS = {"counters": {"vcs": 1}}
 NO_SSH = {"SCHEDLOAD_SSH": "false"}
@@ -74,6 +75,19 @@ def test_a_stated_name_is_enough_where_the_site_trusts_it(start):
     assert lab.row(job_id)["cancelled_by"] == "ci"
 
 
+def test_two_tokens_in_one_spool_each_keep_their_own_user(cluster, work):
+    secure, lab = Secure(cluster, settings=SETTINGS), Lab(cluster, work)
+    lab.add_host(socket.gethostname())
+    ann, bob = ({"SCHEDLOAD_TOKEN": secure.slcreds("add", name)} for name in ("ann", "bob"))
+    eventually(lambda: not lab.run("ps", env=bob, status=None).returncode)
+    first = lab.detach("--", *gated("j"), env=ann)
+    second = lab.detach("--after", first, "--", "true", env=bob)
+    kill(process_of(own_spool()))
+    let_end("j")
+    lab.run("wait", second)
+    assert {row["id"]: row["user"] for row in lab.json("history")} == {first: "ann", second: "bob"}
+
+
 def test_another_user_cannot_rewrite_the_end_of_a_cancelled_job(start):
     lab = start(credentials=False)
     with lab.client.hold(use="vcs"):
@@ -81,6 +95,8 @@ def test_another_user_cannot_rewrite_the_end_of_a_cancelled_job(start):
         lab.run("cancel", job_id, env={"LOGNAME": "ci"})
     wire = lab.cluster.wire()
     wire.ask({"op": "hello", "version": 1, "role": "client", "user": "qa"})
-    answer = wire.ask({"op": "end_submission", "id": job_id, "command": "x", "status": 0})
-    assert answer["op"] == "error"
+    eventually(lambda: not process_of(own_spool()))
+    ended = [{"id": one, "reason": "exited", "status": 0} for one in (job_id, f"{job_id}.2")]
+    wire.ask({"op": "plans", "submitter": "s", "session": "s", "ended": ended})
+    lab.run("wait", job_id, status=125)
     assert (lab.row(job_id)["user"], lab.row(job_id)["reason"]) == ("ci", "cancelled")

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from schedload._chooser.privacy import NESTED, PackedRows, shown, shown_page
 from schedload._cli.parse import CommandLine
-from schedload._jobs.attempt import job_request
-from schedload._jobs.job import command_and_argv
+from schedload._jobs.job import command_and_argv, job_request
 from schedload._model import messages
 from schedload._model.command_lines import (
     command_and_comment,

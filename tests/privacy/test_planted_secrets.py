@@ -114,7 +114,7 @@ class Scene:
             "by": ["app"], "pid": [1], "limit": [50],
             **{name: [True] for name in ("all", "large", "reasons", "events", "troubled")},
             # The rest are only what some operation needs.
-            **{name: ["x"] for name in ("session", "epoch", "command", "comment")},
+            **{name: ["x"] for name in ("session", "submitter", "epoch", "command", "comment")},
             "sha256": ["0" * 64], "resume": [bytes(16)], "job": ["x", START],
             "serial": [1], "rank": [0], "load": [1], "fields": [{"x": 1}], "endings": [[]],
         }  # fmt: skip
@@ -131,12 +131,6 @@ class Scene:
             words[0]: self.cluster.run(*words, "--json", account=account, env=env).stdout
             for words in LISTINGS
         }
-
-    def submitters(self):
-        """A detached one stays until it has told the chooser how its job ended."""
-        wanted = {"--detach", f"--api-key={self.argument}"}
-        lines = (one.info["cmdline"] or () for one in psutil.process_iter(["cmdline"]))
-        return [words for words in lines if wanted <= set(words)]
 
     def with_arguments(self, found):
         assert not [source for source, text in found.items() if self.value in text]
@@ -160,9 +154,8 @@ def planted(cluster, tmp_path, monkeypatch, spawn):
 
     yield start
     (work / "all.open").touch()
-    for scene in scenes:  # A detached job would otherwise wait for ever for its chooser.
+    for scene in scenes:
         cluster.run("cancel", *scene.ids[:2], env=scene.admin)
-        eventually(lambda scene=scene: not scene.submitters())
 
 
 @needs_root

@@ -34,17 +34,19 @@ SAMPLES = [f"{release}/{name}" for release in RELEASES for name in ("chooser.sql
 ADDED = "2.0.0/chooser.sql"
 BATCH = "2.0.0/batch-store.sql"
 NEIGHBOURS = "2.0.0/neighbours-store.sql"
+PLANS = "2.0.0/plans-store.sql"
 OLDER_SAMPLES = sorted(path.name for path in DATA.glob("store-v1*.sql"))
 # A detached job of the latest sample, and its hold.
 JOB, ITS_HOLD = "sf46gbg89y", "df821473-1"
 NAMESPACE = "00000000.4026531836.4026531833"
 
 # A sound record may lack these keys, or any key of these maps.
-OPTIONAL_FACTS = {"log", "program", "needs", "batch_size", "grace"}
+OPTIONAL_FACTS = {"log", "program", "needs", "batch_size", "grace", "name", "spool"}
 OPTIONAL_KEYS = {
     "closures", "layers", "released", "disowned", "usual_failures", "reserved_id", "drained_id",
     "pid", "born", "mem", "gpus", "gpu_mem", "cpu_set", "use",
     "comment", "metering", "voucher", "resume", "admin", "output", "doubted", "gpu_use",
+    "fails_fast", "progress", "numbers",
     *OPTIONAL_FACTS,
 }  # fmt: skip
 OPTIONAL_IN = {"options", "closures", "use", "ending"}
@@ -89,6 +91,8 @@ def rewritten(core):
     records |= {f"host/{key}": one for key, one in farm.membership._last_seen.items()}
     records |= {f"ended/{row['id']}": row for row in farm.effects.endings}
     records |= {f"cancelled/{name}": by for name, by in jobs.submissions.cancelled.items()}
+    for key in [*(f"plan/{name}" for name in jobs.plans.by_id), *jobs.plans._submitters]:
+        records[key] = jobs.plans._record_of(key)
     return msgpack.unpackb(msgpack.packb(records | farm.sticky._last | farm.usage.rows))
 
 
@@ -98,11 +102,11 @@ def running(core):
 
 
 def test_the_samples_have_every_kind_of_record():
-    stored = read_store(records_of(LATEST) | records_of(ADDED), pytest.fail)
+    stored = read_store(records_of(LATEST) | records_of(ADDED) | records_of(PLANS), pytest.fail)
     assert {kind for kind, records in stored.items() if records} == set(KINDS)
 
 
-@pytest.mark.parametrize("sample", [*SAMPLES, *OLDER_SAMPLES, ADDED, BATCH, NEIGHBOURS])
+@pytest.mark.parametrize("sample", [*SAMPLES, *OLDER_SAMPLES, ADDED, BATCH, NEIGHBOURS, PLANS])
 def test_reading_a_sample_drops_and_changes_nothing(sample):
     records = dict(records_of(sample))
     check_version(records, sample)
@@ -115,8 +119,10 @@ def test_reading_a_sample_drops_and_changes_nothing(sample):
 
 @pytest.mark.parametrize("sample", [LATEST, "1.1.0/etcd.json"])
 def test_what_was_read_is_written_as_the_release_wrote_it(sample):
-    records = records_of(sample)
-    written = rewritten(restored(records)) | {"store": records["store"]}
+    records = store_records(sample)
+    for key in filter(lambda key: key.startswith("hold/"), records):
+        records[key]["options"].pop("batch_log", None)  # It is no longer written.
+    written = rewritten(restored(records_of(sample))) | {"store": records["store"]}
     assert {key: written.get(key) for key in records} == records
 
 
@@ -133,6 +139,22 @@ def test_a_job_keeps_its_parent_and_its_use_of_a_gpu():
     assert rewritten(core)[key] == records[key]
     assert running(core)["ra3xnm25v9"]["peak_gpu_mem"] == 30_000 * 2**20
     assert [hold.slots[0].borrowed for hold in core.holds()] == [0, 1]
+
+
+def test_a_spools_plans_are_listed_as_they_were_and_then_as_away():
+    records = records_of(PLANS)
+    core = restored(records)
+    keys = [key for key in records if key.startswith(("plan/", "spool/", "job/"))]
+    assert [rewritten(core)[key] for key in keys] == [records[key] for key in keys]
+    core.advance(5)
+    plans = core.farm.job_control.plans.by_id
+    assert [plan.cancelled_by for plan in plans.values() if not plan.is_waiting] == ["ann"]
+    notes = plans["m6b3nmqftd"].notes
+    assert (notes["progress"]["ok"], notes["batch_name"], notes["away"]["host"]) == (
+        1,
+        "sweep",
+        "vm",
+    )
 
 
 def test_new_records_are_written_as_the_release_wrote_them():
@@ -230,7 +252,7 @@ def test_jobs_bookings_and_sticky_picks_are_in_force():
 def distinct_damages(kind):
     """For each key that a record of this kind has in any sample, each kind of damage."""
     seen = set()
-    for sample in [LATEST, *SAMPLES, ADDED, BATCH, NEIGHBOURS]:
+    for sample in [LATEST, *SAMPLES, ADDED, BATCH, NEIGHBOURS, PLANS]:
         for key, record in records_of(sample).items():
             found = [one for one in damages(record) if key.startswith(kind + "/")]
             yield from ((sample, key, one) for one in found if (one.how, one.keys) not in seen)
@@ -271,7 +293,7 @@ def test_a_damaged_key_is_named_and_costs_no_other_record(kind):
         hosts_return(core)
         core.advance(60)
         assert core.usage_rows() and core.best()
-        assert core.health_rows() or sample in (ADDED, BATCH, NEIGHBOURS)
+        assert core.health_rows() or sample in (ADDED, BATCH, NEIGHBOURS, PLANS)
         assert all(row["user"] for row in running(core).values())
         core.check_invariants()
 

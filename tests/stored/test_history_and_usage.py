@@ -80,6 +80,16 @@ def test_a_history_keeps_a_job_that_was_ended_for_its_memory(tmp_path):
         assert (job["reason"], job["peak_gpu_mem"]) == ("memory", 47177531392) and not file.damage
 
 
+def test_a_history_keeps_each_copy_and_try_of_a_spooled_job(tmp_path):
+    path = make_database(tmp_path / "history.db", "2.0.0/plans-history.sql")
+    with closing(HistoryFile(path)) as file:
+        first, last = (file.find("q6dayyje2v", of_last_try)[0] for of_last_try in (False, True))
+        assert [one["status"] for one in first["copies"]] == [0, 3]
+        assert (last["id"], last["name"], last["spool"]) == ("q6dayyje2v.2", "prep", "vm")
+        assert file.find("m6b3nmqftd.1")[0]["logs"][0]["kept_on"] == ["vm", None]
+        assert listed(file, "jobs") and not file.damage
+
+
 def test_the_history_is_written_as_the_release_wrote_it(history, tmp_path):
     jobs = [history.find(row["id"])[0] for row in listed(history, "jobs")]
     with closing(HistoryFile(tmp_path / "new.db")) as new:

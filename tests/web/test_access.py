@@ -21,6 +21,7 @@ def test_each_change_is_refused_with_no_token_a_revoked_one_and_another_users(id
     site = Site(shop.cluster, "--public", env={"SCHEDLOAD_TOKEN": shop.tokens["admin"]})
     job = shop.submit("ci", "--", *gated("job"))
     started("job")
+    waiting = shop.submit("ci", "--after", job, "--", "true")
     site.ask("POST", "holds", {"hold_key": "k", "hold_time": "1h"}, token=ci, status=201)
     later = {"host": "gpu1", "from": "+1d", "duration": "1h"}
     (booking,) = site.ask("POST", "reservations", later, token=ci, status=201).json()
@@ -46,6 +47,7 @@ def test_each_change_is_refused_with_no_token_a_revoked_one_and_another_users(id
             None,
         ),
         ("DELETE", "reservations/{id:path}"): (f"reservations/{booking['id']}", None, None),
+        ("POST", "jobs/{id}/promote"): (f"jobs/{waiting}/promote", None, None),
         ("POST", "jobs/{id}/cancel"): (f"jobs/{job}/cancel", None, None),
     }
     assert {*changes} == {(one.method, one.path) for one in ENDPOINTS if one.changes}

@@ -9,7 +9,9 @@ from schedload._chooser.session import Session
 from schedload._chooser.storage.history_file import PAGE_ROWS, HistoryQuery
 from schedload._wire import Message
 
-_AS_GIVEN = ("before", "user", "app", "batch", "failed", "search", "ids", "family", "newest")
+_AS_GIVEN = (
+    "before", "user", "app", "batch", "failed", "search", "ids", "family", "name", "newest",
+)  # fmt: skip
 
 
 async def history(session: Session, given: Message, now: float) -> Message:

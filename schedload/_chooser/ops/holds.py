@@ -18,9 +18,6 @@ from schedload._model import keywords
 from schedload._model.errors import AuthError, RefusedError, UsageError
 from schedload._wire import Message
 
-# Owners beat each second, or less often when there are thousands of them.
-_BEATS_A_SECOND = 1000
-
 _RESULT = needs(
     host=keywords.parse_host, outcome=keywords.Choice((*keywords.OUTCOMES, UNSTARTED, WRONG))
 ) | takes(elapsed=parse_elapsed)
@@ -142,7 +139,7 @@ async def beat(session: Session, given: Message, now: float) -> Message:
         "holds": len(owner.holds),
         "lapses": owner.lapses,
         "silence": silence,
-        "next": min(silence / 6, max(1, len(farm.owners) / _BEATS_A_SECOND)),
+        "next": min(silence / 6, farm.owners.beat_seconds),
         "standby": bool(farm.role.why_standby),
     }
 

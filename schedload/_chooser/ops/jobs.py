@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import msgpack
 import trio
@@ -18,7 +17,8 @@ from schedload._core.request import WHOLE_FARM
 from schedload._core.work import Work, collect
 from schedload._model.errors import AuthError, RefusedError
 from schedload._model.job_frames import read_ending
-from schedload._model.messages import CancelRow, JobState, Started
+from schedload._model.job_ids import first_try
+from schedload._model.messages import CancelRow, HistoryRow, JobRow, JobState, Started
 from schedload._model.units import parse_count
 from schedload._wire import Message
 
@@ -74,21 +74,8 @@ async def end_job(session: Session, given: Message, now: float) -> None:
     session.service.flush()
 
 
-async def end_submission(session: Session, given: Message, now: float) -> None:
-    service, name = session.service, given["id"]
-    if service.farm.job_control.user_of(name) is None:
-        row, user = None, None
-        with suppress(RefusedError):  # A history that cannot be read must not cost it its status.
-            row, user = await service.history.find(name)
-        if (row["user"] if row else user) not in (None, session.caller.user):
-            raise RefusedError(f"the id {name} is in use")
-    submission: Any = given
-    service.farm.job_control.end_submission(submission, session.caller, service.now())
-    await service.commit()
-
-
 async def ps(session: Session, given: Message, now: float) -> None:
-    """Running jobs, then those that are starting, then the waiters in their order."""
+    """Running jobs, then those that are starting, then the waiters in their order, then plans."""
     farm, user, name = session.service.farm, given.get("user"), given.get("family")
 
     def is_wanted(its_user: str, job_id: str | None) -> object:
@@ -107,52 +94,76 @@ async def ps(session: Session, given: Message, now: float) -> None:
         keys = set(await session.run_read_only(collect(hosts, 10)))
         starting = [hold for hold in starting if any(one.host.key in keys for one in hold.slots)]
         running = [job for job in running if any(one.host.lower() in keys for one in job.copies)]
+    # The ids of the plans that have a row for one of their jobs.
+    listed: set[str | None] = set()
+
+    def with_notes(row: JobRow) -> JobRow:
+        listed.update((first_try(row["id"], row["batch"]), row["batch"]))
+        plan = control.plans.by_id.get(row["batch"] or first_try(row["id"], None))
+        return {**row, **plan.notes} if plan and plan.submitter.user == row["user"] else row
+
     await session.send_rows(
-        {**control.running_row(job, now), **({"logs": job.logs} if name else {})}
+        {**with_notes(control.running_row(job, now)), **({"logs": job.logs} if name else {})}
         if is_wanted(job.user, job.id)
         else None
         for job in running
     )
     await session.send_rows(
-        starting_row(hold) if is_wanted(hold.user, hold.request.job_id) else None
+        with_notes(starting_row(hold)) if is_wanted(hold.user, hold.request.job_id) else None
         for hold in starting
     )
     waiting = await with_reasons(
         session, waiters, lambda request: is_wanted(request.caller.user, request.job_id)
     )
-    await session.send_rows(waiter_row(*one, now) for one in waiting)
+    await session.send_rows(with_notes(waiter_row(*one, now)) for one in waiting)
+    await session.send_rows(
+        with_notes(control.plan_row(plan, now))
+        if is_wanted(plan.submitter.user, plan.id) and plan.is_waiting and plan.id not in listed
+        else None
+        for plan in (list(control.plans.by_id.values()) if selection == WHOLE_FARM else ())
+    )
 
 
-async def _state_of(service: Service, name: str) -> JobState:
+def ended_state(row: HistoryRow | None) -> JobState:
+    if not row:
+        return {"state": "unknown", "logs": []}
+    state: JobState = {
+        "state": "ended",
+        "logs": row["logs"],
+        "status": row["status"],
+        "reason": row["reason"],
+        "cancelled_by": row["cancelled_by"],
+        "message": row["message"],
+        "elapsed": row["elapsed"],
+        "hostnames": row["hostnames"][:1],
+    }
+    return state | {"spool": row["spool"]} if "spool" in row else state
+
+
+async def state_of(service: Service, name: str, *, of_last_try: bool) -> JobState:
     def live() -> JobState | None:
         return service.farm.job_control.state_of(name, trio.current_time())
+
+    def is_certain(state: JobState) -> bool:
+        return state["state"] != "away" or "away" in state
 
     # Submitters have yet to say that they are waiting.
     with trio.move_on_after(_LONGEST_POLL_SECONDS * 2):
         while service.farm.is_settling and not live():
             await trio.sleep(0.05)
-    if (state := live()) and state["state"] != "away":
+    if (state := live()) and is_certain(state):
         return state
     try:
-        row, batch_user = await service.history.find(name)
+        row, batch_user = await service.history.find(name, of_last_try=of_last_try)
     except RefusedError:
         if state:
             return state
         raise
     if batch_user and not row:
         service.farm.job_control.recall_batch(name, batch_user, trio.current_time())
-    if (state := live()) and (state["state"] != "away" or not row):
+    if (state := live()) and (is_certain(state) or not row):
         return state
-    if row:
-        return {
-            "state": "ended",
-            "logs": row["logs"],
-            "status": row["status"],
-            "reason": row["reason"],
-            "cancelled_by": row["cancelled_by"],
-            "message": row["message"],
-        }
-    return {"state": "unknown", "logs": []}
+    return (not row and service.farm.job_control.state_out_of_line(name)) or ended_state(row)
 
 
 async def find_job(session: Session, given: Message, now: float) -> Message:
@@ -160,7 +171,7 @@ async def find_job(session: Session, given: Message, now: float) -> Message:
     service, seconds = session.service, min(given.get("seconds", 0), _LONGEST_POLL_SECONDS)
     if seconds and service.farm.job_control.state_of(given["id"], now):
         await service.history.await_ending(given["id"], seconds)
-    state = await _state_of(service, given["id"])
+    state = await state_of(service, given["id"], of_last_try="." not in given["id"])
     if service.farm.job_control.may_run(given["id"]):
         state["may_run"] = True
     return {"op": "ok", **state}
@@ -195,6 +206,23 @@ def _signal(service: Service, jobs: list[TrackedJob], name: str) -> Iterator[Can
             yield row
 
 
+def _check_whose(session: Session, name: str, user: str, action: str) -> None:
+    if user != session.caller.user and not session.caller.admin:
+        raise AuthError(
+            f"{name} is {user}'s; only they or an administrator may {action} it", cause="not_admin"
+        )
+
+
+async def promote(session: Session, given: Message, now: float) -> None:
+    service, name = session.service, given["id"]
+    control = service.farm.job_control
+    user = control.user_of(name) or control.user_of(name.partition(".")[0])
+    if user:
+        _check_whose(session, name, user, "promote")
+    control.promote(name, user or "", now)
+    await service.commit()
+
+
 async def cancel(session: Session, given: Message, now: float) -> None:
     """List the copies that still run, after waiting up to `seconds` for one of them to end.
 
@@ -203,12 +231,16 @@ async def cancel(session: Session, given: Message, now: float) -> None:
     service, seconds = session.service, min(given.get("seconds", 0), _LONGEST_POLL_SECONDS)
     name, caller = given["id"], session.caller
     control = service.farm.job_control
+    if control.plans.batch_of(name) and "signal" not in given and not control.user_of(name):
+        with suppress(RefusedError):
+            if not (await service.history.find(name, of_last_try=True))[0]:
+                control.recall_line(name, now)
     if (user := control.user_of(name)) is None:
+        if given.get("ahead"):
+            control.cancel_ahead(name, caller)
+            await service.commit()
         return
-    if user != caller.user and not caller.admin:
-        raise AuthError(
-            f"{name} is {user}'s; only they or an administrator may cancel it", cause="not_admin"
-        )
+    _check_whose(session, name, user, "cancel")
     jobs = [job for job in control.unended(name) if job.user == user]
     if "signal" in given:
         if jobs:

@@ -30,6 +30,8 @@ _RESTART_WAIT_SECONDS = 3
 # Waiters are told that the chooser is alive each second, or less often in a long queue.
 _WAITING_FRAMES_A_SECOND = 500
 _LONGEST_QUIET_SECONDS = 10
+# Nobody watches a spool's waiters, and each frame wakes its process.
+_SPOOL_QUIET_SECONDS = 5
 # A listing spends this long on reasons. The rest of its waiters get the last known one.
 _LISTING_REASONS_SECONDS = 0.5
 _SLOTS_AT_ONCE = 100
@@ -165,9 +167,10 @@ async def _wait_or_fail(
 async def _stand_in_line(
     session: Session, farm: Farm, waiter: Waiter, deadline: float, with_progress: bool
 ) -> None:
+    least_quiet = _SPOOL_QUIET_SECONDS if "spool" in waiter.request.options else 1
     while waiter.lane and trio.current_time() < deadline:
         quiet = farm.queue.length / _WAITING_FRAMES_A_SECOND
-        quiet = min(_LONGEST_QUIET_SECONDS, max(1, quiet))
+        quiet = min(_LONGEST_QUIET_SECONDS, max(least_quiet, quiet))
         progress: Message = {"op": "waiting", "next": quiet}
         if farm.role.why_standby:
             progress["standby"] = True

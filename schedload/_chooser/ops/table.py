@@ -20,6 +20,7 @@ from schedload._chooser.ops import (
     logins,
     pick,
     plain_pick,
+    plans,
     release,
     reserve,
     rounds,
@@ -43,7 +44,7 @@ from schedload._chooser.ops.arguments import (
 from schedload._chooser.session import Session
 from schedload._model import keywords
 from schedload._model.fields import DRAINED, RESERVED, check_settable
-from schedload._model.job_frames import parse_ended_log, parse_signal_name
+from schedload._model.job_frames import parse_signal_name
 from schedload._model.keywords import Choice, bounded, parse_host, parse_job_id
 from schedload._model.search import parse_search
 from schedload._model.text import parse_any_name, parse_name, parse_text
@@ -119,14 +120,18 @@ OPERATIONS = {
     "start_failed": Op(jobs.start_failed, needs(key=parse_name, rank=parse_count)),
     "batch_round": Op(rounds.batch_round, needs(session=parse_name) | takes(
         starts=rounds.parse_entries, ends=rounds.parse_entries, picks=rounds.parse_entries)),
-    "end_submission": Op(jobs.end_submission, needs(id=parse_job_id, command=parse_text) | takes(
-        status=bounded(0, 255), message=parse_text, batch_log=parse_ended_log)),
+    "plans": Op(plans.plans, needs(submitter=parse_job_id, session=parse_name) | takes(
+        spool=parse_host, whole=parse_switch, plans=parse_maps, ended=parse_maps,
+        awaited=parse_names, tries=parse_names)),
+    "promote": Op(jobs.promote, needs(id=parse_name)),
     "ps": Op(jobs.ps, SELECTION | takes(user=parse_name, family=parse_name), "anyone"),
-    "cancel": Op(jobs.cancel, _JOB | takes(grace=parse_duration, signal=parse_signal_name)),
+    "cancel": Op(jobs.cancel, _JOB | takes(
+        grace=parse_duration, signal=parse_signal_name, ahead=parse_switch)),
     "find_job": Op(jobs.find_job, _JOB, "anyone", needs_leader=False),
     "history": Op(history.history, _SPAN | takes(
         before=parse_number, user=parse_name, host=parse_host, app=parse_name, batch=parse_name,
-        search=parse_search, ids=parse_names, family=parse_name, limit=bounded(1, MAX_NUMBER),
+        search=parse_search, ids=parse_names, family=parse_name, name=parse_name,
+        limit=bounded(1, MAX_NUMBER),
         **dict.fromkeys(("events", "failed", "newest"), parse_switch)),
                   "anyone", needs_leader=False),
     "app_figures": Op(history.app_figures, _SPAN | takes(name=parse_any_name),

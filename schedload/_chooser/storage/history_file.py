@@ -84,6 +84,18 @@ SELECT name, max(value), count(*) FROM (
 ) WHERE typeof(name) = 'text' AND value < '' AND name = coalesce(:name, name)
 GROUP BY name, printf('%.2e', value)
 """
+_FAMILY = "FROM jobs WHERE id >= ?1 AND id < ?1 || '/' AND (id = ?1 OR batch IS NOT ?1)"
+# No try follows one that has succeeded. Another user's id cannot pass for a later try.
+_LAST_TRY = f"""
+{_FAMILY} AND user = coalesce((SELECT user FROM jobs WHERE id = ?1), user)
+ORDER BY status IS 0 DESC, length(id) DESC, id DESC
+"""
+_NAMED = """
+FROM jobs WHERE rowid = (
+    SELECT rowid FROM jobs WHERE user = ?1
+    AND CASE WHEN json_valid(row) THEN json_extract(row, '$.name') END = ?2 ORDER BY time DESC
+)
+"""
 PAGE_ROWS = 500
 _TRIMS_A_CALL = 50
 
@@ -103,9 +115,11 @@ class HistoryQuery(NamedTuple):
     # Phrases; and the one user whose arguments they may be found in, or None for every user.
     search: Sequence[str] = ()
     reader: str | None = None
-    # These two give every row at once: those of some ids; or one id's, and its tries'.
+    # These give every row at once: those of some ids; one id's, and its tries'; or the latest
+    # that has a name, of `user`.
     ids: Sequence[str] = ()
     family: str | None = None
+    name: str | None = None
     # Whether the pages go back in time, and about how many rows each has.
     newest: bool = False
     limit: int = PAGE_ROWS
@@ -212,10 +226,11 @@ class HistoryFile(BoundedFile):
                 return False
         return True
 
-    def find(self, name: str) -> tuple[HistoryRow | None, str | None]:
-        """The row with this id, and the user of a batch with it."""
+    def find(self, name: str, of_last_try: bool = False) -> tuple[HistoryRow | None, str | None]:
+        """The row with this id, or of its last try; and the user of a batch with this id."""
+        rows = _LAST_TRY if of_last_try else "FROM jobs WHERE id = ?"
         with self._reader() as db:
-            found = db.execute(f"SELECT {_ROW} FROM jobs WHERE id = ?", [name]).fetchone()
+            found = db.execute(f"SELECT {_ROW} {rows}", [name]).fetchone()
             in_batch = db.execute("SELECT user FROM jobs WHERE batch = ?", [name]).fetchone()
         row = found and _read_row("jobs", found[0], found[1], self.damage.append)
         for log in row["logs"] if row else ():
@@ -239,8 +254,9 @@ class HistoryFile(BoundedFile):
         rows = "FROM jobs WHERE id IN (SELECT value FROM json_each(?))"
         values: list[object] = [json.dumps(query.ids)]
         if query.family:
-            rows = "FROM jobs WHERE id >= ?1 AND id < ?1 || '/' AND (id = ?1 OR batch IS NOT ?1)"
-            values = [query.family]
+            rows, values = _FAMILY, [query.family]
+        elif query.name:
+            rows, values = _NAMED, [query.user, query.name]
         with self._reader() as db:
             db.execute("BEGIN")
             return f"[{self._joined(db, 'jobs', rows, values)}]"

@@ -95,10 +95,23 @@ COMMANDS = {
         "rschedule ssh-pick ~/.ssh/schedload/sim --class sim", options.SSH_ALIAS, "FILE"),
     "cancel": Command(
         "jobs:cancel", "end jobs or batches", "rschedule cancel k7d2m9xq4a",
-        options.CANCEL, "ID...", _ids),
+        options.CANCEL, "[ID...]", _ids),
     "wait": Command(
         "jobs:wait", "wait for jobs or batches, and exit with their status",
-        'id=$(rschedule run --detach -- make) && rschedule wait "$id"', {}, "ID...", _ids),
+        'id=$(rschedule run --detach -- make) && rschedule wait "$id"',
+        options.WAIT, "[ID...]", _ids),
+    "promote": Command(
+        "jobs:promote", "put a waiting job or batch ahead of your others",
+        "rschedule promote k7d2m9xq4a", {}, "ID", parse_name),
+    "rerun": Command(
+        "plans:rerun", "submit a detached job again, or a detached batch's failures",
+        "rschedule rerun k7d2m9xq4a", options.AFTER | options.SSH, "ID", parse_name),
+    "spool": Command(
+        "plans:spool", "start your spool on this machine, if it has work left",
+        "rschedule spool", {}),
+    "spool_take": Command(
+        "plans:spool_take", "what --via has ssh run; not for use by hand",
+        "rschedule spool-take", {}),
     "logs": Command(
         "jobs:logs", "print the output of a detached job, or of a batch's job",
         "rschedule logs -f --tail 20 k7d2m9xq4a",

@@ -1,11 +1,30 @@
-"""The commands that cancel, wait for or read a job by its id."""
+"""The commands that cancel, promote, wait for or read jobs."""
 
 from __future__ import annotations
 
 from schedload._cli.call import Call
 from schedload._jobs import following
-from schedload._model.errors import RUN_FAILED
+from schedload._model.errors import RUN_FAILED, UsageError
 from schedload._system.program import complain
+
+
+async def _ids(call: Call, command: str) -> list[str]:
+    """Those that were typed, or that the options stand for. Running ones come first."""
+    get = call.values.get
+    user = get("user") if command == "cancel" else None
+    if not (get("all") or user or "name" in call.values):
+        if not call.argument:
+            raise UsageError(
+                f"{command} needs ID..., --all or --name: rschedule {command} k7d2m9xq4a"
+            )
+        return list(call.argument)
+    if call.argument or (get("all") and "name" in call.values):
+        raise UsageError(f"give {command} only one of ids, --all and --name")
+    return await following.ids_of(call.api, user, get("name"))
+
+
+async def promote(call: Call) -> None:
+    await call.api.promote(call.argument)
 
 
 async def cancel(call: Call) -> None:
@@ -13,7 +32,11 @@ async def cancel(call: Call) -> None:
     from schedload._jobs.job import ssh_command
 
     ssh = ssh_command(call.api, call.values.get("ssh"))
-    await cancel(call.api, call.argument, ssh, **call.given("grace", "signal"))
+    names = await _ids(call, "cancel")
+    # The last first, or it would get the room of another, or its cancel would be put down to that.
+    await cancel(
+        call.api, names if call.argument else reversed(names), ssh, **call.given("grace", "signal")
+    )
 
 
 def logs(call: Call) -> None:
@@ -29,10 +52,11 @@ def logs(call: Call) -> None:
 
 async def wait(call: Call) -> int:
     """Return the status of the first job that failed, or 0."""
-    for name in call.argument:  # Check every id before waiting for any.
+    names = await _ids(call, "wait")
+    for name in call.argument or ():  # Check every id before waiting for any.
         await following.find(call.api, name)
     statuses: dict[str, int | None] = {}
-    for name in call.argument:
+    for name in names:
         try:
             state = await following.final_state(call.api, name)
             assert state

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import shutil
-from collections.abc import Callable
-from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
 
 from schedload._cli.call import Call, WaitLine
-from schedload._cli.detaching import Background
-from schedload._client import starting
+from schedload._cli.commands.plans import check_with_chooser, detach, new_plan
 from schedload._client.blocking import block
-from schedload._jobs.attempt import job_request
-from schedload._jobs.job import Job, command_and_argv, read_timing, warn
+from schedload._jobs.dispatch import Dispatcher
+from schedload._jobs.job import Job, warn
+from schedload._jobs.plans.plan import Plan
 from schedload._jobs.signals import window_size
 from schedload._jobs.single import Single, own_dispatcher
 from schedload._model.endings import CANCELLED, INTERRUPTED, Ending
-from schedload._model.errors import Error, RefusedError, UsageError
+from schedload._model.errors import RefusedError, UsageError
 from schedload._model.options import flag
-from schedload._model.text import MAX_TEXT
 from schedload._model.units import brief
-from schedload._system.ids import new_id
 from schedload._system.ssh.options import is_ssh
 
-if TYPE_CHECKING:
-    from schedload._model.messages import EndedSubmission, Waiting
-
+_NEED_A_PLAN = {"after", "after_any", "retries", "on_end"}
+# Options that mean nothing without another, and those that cannot go with one.
+_NEEDS = {
+    **dict.fromkeys(("compare", "compare_with", "max_replicas"), "quorum"),
+    **dict.fromkeys(("output_dir", "max_failures", "resume", "restart"), "array"),
+    "log": "detach",
+    "fail_fast": "count",
+}
+_EXCLUDES = {"quorum": (*sorted(_NEED_A_PLAN), "array"), "array": ("t", "log")}
 # The job reads SHELL on its host, where sshd has set it.
 _LOGIN_SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l']
 
@@ -39,34 +42,68 @@ def _check_options(values: dict[str, Any]) -> None:
         raise UsageError("-t gives a terminal to one job, so it cannot go with --count or --quorum")
     if "quorum" in values and several:
         raise UsageError("give only one of --count and --quorum")
-    for name in ("compare", "compare_with", "max_replicas"):
-        if name in values and "quorum" not in values:
-            raise UsageError(f"{flag(name)} needs --quorum")
+    given = {name for name, value in values.items() if value is not False}
+    for name, needed in _NEEDS.items():
+        if name in given and needed not in given:
+            raise UsageError(f"{flag(name)} needs {flag(needed)}")
+    for name, others in _EXCLUDES.items():
+        for other in given.intersection(others) if name in given else ():
+            raise UsageError(f"{flag(other)} cannot go with {flag(name)}")
     if "compare" in values and "compare_with" in values:
         raise UsageError("give only one of --compare and --compare-with")
     if values.get("detach") and (values.get("t") or "quorum" in values):
         raise UsageError(
             "-t and --quorum need this command to stay, so they cannot go with --detach"
         )
-    if "log" in values and not values.get("detach"):
-        raise UsageError("--log needs --detach")
-    if values.get("log") == "":
-        raise UsageError("--log must name a file")
 
 
-def _job(call: Call, words: list[str], *, has_terminal: bool) -> Job:
-    get = call.values.get
-    timing = read_timing(get("timeout"), get("grace"), get("signal"))
+def _plan(call: Call, words: list[str], *, has_terminal: bool) -> tuple[Plan, Job, dict[str, Any]]:
     context = call.job_context(*(["TERM"] if has_terminal and "TERM" in os.environ else []))
-    window = window_size() if has_terminal else None
-    return Job(new_id(), *command_and_argv(words), context, timing, has_input=True, window=window)
+    plan = new_plan(call, context, words=words)
+    job, request = plan.job()
+    return (
+        plan,
+        job._replace(has_input=True, window=window_size() if has_terminal else None),
+        request,
+    )
 
 
-def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
+def _run_as_a_plan(call: Call, plan: Plan, task: Single, dispatcher: Dispatcher) -> None:
+    """Others can then see that it waits for other jobs, or is to be tried again."""
+    from schedload._jobs.plans.attached import carry_out, follow_with_hook
+    from schedload._jobs.plans.plan_run import JobRun, awaited_in_words
+    from schedload._jobs.plans.updates import Updates
+
+    run = JobRun(plan, task, dispatcher, Updates(call.api, dispatcher.loop, plan.id))
+
+    def show() -> None:
+        if run.unmet:
+            task.waits({"next": 0, "reason": awaited_in_words(run.unmet)})
+
+    try:
+        task.run(lambda: carry_out(run, show))
+    finally:
+        task.waits(None)
+        if run.ending:
+            follow_with_hook(run)
+    if run.error and not (task.last or task.ended_by):
+        raise run.error
+
+
+def _run_copies(call: Call, plan: Plan, job: Job, request: dict[str, Any]) -> int:
     with WaitLine() as show, closing(own_dispatcher(call.api)) as dispatcher:
         task = Single(dispatcher, job, request, show)
-        task.run()
-    endings = [(copy.host, copy.ending) for copy in task.attempt.copies]
+        if plan.options.keys() & _NEED_A_PLAN:
+            _run_as_a_plan(call, check_with_chooser(call, plan), task, dispatcher)
+        else:
+            task.run()
+    attempt = task.last
+    copies = attempt.copies if attempt else []
+    if attempt and job.fails_fast and attempt.has_begun and (culprit := attempt.culprit):
+        copies = [culprit]
+        if len(attempt.copies) > 1:
+            warn(f"rank {culprit.rank} failed on {culprit.host}, which ends the others")
+    endings = [(copy.host, copy.ending) for copy in copies]
     reasons = {ending.reason for _, ending in endings if isinstance(ending, Ending)}
     if CANCELLED in reasons:
         by = block(call.api.ending_of(job.id)).get("cancelled_by")
@@ -75,52 +112,17 @@ def _run_copies(call: Call, job: Job, request: dict[str, Any]) -> int:
         warn(f"job {job.id} was interrupted on its host")
     statuses = []
     for host, ending in endings or [("", None)]:
+        if task.ended_by and not isinstance(ending, Ending):
+            return 128 + task.ended_by  # It had not started, or the signal reached ssh too.
+        assert attempt
         if not isinstance(ending, Ending):
-            if task.ended_by:  # It had not started, or the signal reached ssh too.
-                return 128 + task.ended_by
-            raise task.attempt.error
+            raise attempt.error
         if ending.timed_out:
-            limit = task.attempt.job.timing.timeout
-            warn(f"the job on {host} was ended at its time limit of {limit:g} s")
+            warn(
+                f"the job on {host} was ended at its time limit of {attempt.job.timing.timeout:g} s"
+            )
         statuses.append(ending.status)
     return next(filter(None, statuses), 0)
-
-
-def _run_detached(call: Call, job: Job, request: dict[str, Any]) -> int:
-    name = call.values.get("log") or "schedload-%j.log"
-    name = re.sub("%[j%]", lambda found: job.id if found[0] == "%j" else "%", name)
-    log = os.path.join(job.context.cwd, name)
-    job = job._replace(log=log, has_input=False, is_logged=True)
-    background = Background(call, job.id)
-
-    def leave_once_in_line(progress: Waiting | None) -> None:
-        if progress and "place" in progress and not background.has_left:
-            # Warn now, since the job may wait hours before a host tries to open its log.
-            if os.path.isdir(log) or not os.access(os.path.dirname(log), os.W_OK):
-                warn(f"the log {log} cannot be written here; if not on its host, it will not start")
-            background.leave(log)
-
-    try:
-        with closing(own_dispatcher(call.api)) as dispatcher:
-            task = Single(
-                dispatcher, job, request | {"detach": True, "parent": None}, leave_once_in_line
-            )
-            task.run()
-        if not task.attempt.has_begun:
-            raise RefusedError(f"job {job.id} was interrupted before it started")
-    except Error as error:
-        if background.has_left:
-            why = "; ".join(str(one.args[0]) for one in (error, error.__cause__) if one)
-            ended: EndedSubmission = {"id": job.id, "command": job.command}
-            ended["message"] = why[:MAX_TEXT]
-            block(starting.end_submission(call.api, ended, is_detached=True))
-        raise
-    for copy in task.attempt.copies:
-        if not copy.goes_on:
-            why = f"{copy.ending or copy.problem}"
-            raise RefusedError(f"{why}; `rschedule ps` shows whether job {job.id} runs")
-    background.leave(log)
-    return 0
 
 
 def _comparer(call: Call) -> list[str]:
@@ -148,23 +150,32 @@ def _run_replicas(call: Call, job: Job, request: dict[str, Any]) -> int:
 
 def run(call: Call) -> int:
     _check_options(call.values)
-    job = _job(call, call.argument, has_terminal=bool(call.values.get("t")))
-    if "quorum" in call.values:
-        return _run(call, job, _run_replicas)
-    return _run(call, job, _run_detached if call.values.get("detach") else _run_copies)
+    plan, job, request = _plan(call, call.argument, has_terminal=bool(call.values.get("t")))
+    with _as_our_failure():
+        if plan.is_batch:
+            from schedload._cli.commands.batch import run_batch
+
+            return run_batch(call, plan, f"schedload-{plan.id}.out")
+        if call.values.get("detach"):
+            return detach(call, check_with_chooser(call, plan))
+        if "quorum" in call.values:
+            return _run_replicas(call, job, request)
+        return _run_copies(call, plan, job, request)
 
 
 def shell(call: Call) -> int:
-    job = _job(call, _LOGIN_SHELL, has_terminal=os.isatty(0))
+    plan, job, request = _plan(call, _LOGIN_SHELL, has_terminal=os.isatty(0))
     if call.values.get("X") and not is_ssh(job.context.ssh[0]):
         raise UsageError(f"-X is for ssh itself; have {job.context.ssh[0]} forward X11")
-    return _run(call, job._replace(command="(shell)", is_interactive=True), _run_copies)
+    job = job._replace(command="(shell)", is_interactive=True)
+    with _as_our_failure():
+        return _run_copies(call, plan, job, request | {"program": "shell"})
 
 
-def _run(call: Call, job: Job, how: Callable[[Call, Job, dict[str, Any]], int]) -> int:
-    program = "shell" if job.is_interactive else os.fsdecode(job.argv[0])
+@contextmanager
+def _as_our_failure() -> Iterator[None]:
     try:
-        return how(call, job, job_request(call.request(), program))
+        yield
     except BrokenPipeError:
         raise
     except OSError as error:  # As an Error it exits 125. Status 1 could be the job's own.

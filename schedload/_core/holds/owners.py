@@ -12,6 +12,9 @@ from schedload._core.timers import Timers
 # After its connection closes, an owner that is in fact alive has this long to come back.
 DEATH_SECONDS = 1.0
 _RECHECK_SECONDS = 0.2
+# Owners beat each second, or less often when there are thousands of them.
+_BEATS_A_SECOND = 1000
+_MISSED_BEATS = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +37,12 @@ class Owners:
     def __init__(self) -> None:
         self._owners: dict[tuple[str, str], Owner] = {}
         self._timers: Timers[Owner] = Timers()
+        # When to look at each owner that has asked for room for a job.
+        self._submitters: Timers[Owner] = Timers()
+
+    @property
+    def beat_seconds(self) -> float:
+        return max(1, len(self._owners) / _BEATS_A_SECOND)
 
     def __len__(self) -> int:
         return len(self._owners)
@@ -59,6 +68,17 @@ class Owners:
         """A request is a sign of life too. It can come back from a standby before the beats do."""
         if owner := self.find(request.caller.user, request.session):
             owner.heard_at = max(owner.heard_at, now)
+            if request.job_id and owner not in self._submitters:
+                self._submitters.set(owner, now + _MISSED_BEATS)
+
+    def stalled(self, now: float) -> Iterator[Owner]:
+        """The submitters that have fallen silent, as when they are stopped or their lid is shut."""
+        for owner in self._submitters.due(now):
+            stalls_at = owner.heard_at + _MISSED_BEATS * self.beat_seconds
+            if stalls_at <= now:
+                yield owner
+            else:
+                self._submitters.set(owner, stalls_at)
 
     def add(self, hold: Hold, session: str, now: float, patience: float) -> None:
         owner = self._owners.get((hold.user, session))

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from schedload._core.features.time_limits import why_too_long
 from schedload._core.holds.grants import Grants, key_taken
 from schedload._core.holds.hold import Hold
+from schedload._core.holds.owners import Owner
 from schedload._core.jobs.facts import asked_facts, held_facts, row_without_a_run
 from schedload._core.jobs.job import Copy, TrackedJob
+from schedload._core.jobs.plans import Plan, Submitter
 from schedload._core.jobs.table import Jobs
 from schedload._core.policy import DEFAULT_ACCOUNT
 from schedload._core.queue.buckets import Waiter
@@ -16,18 +18,22 @@ from schedload._core.queue.service import QueueService
 from schedload._core.request import Caller, Request
 from schedload._core.state import FarmState
 from schedload._core.work import Pace, Work, collect
-from schedload._model.endings import CANCELLED, EXITED, UNSTARTED
+from schedload._model.endings import CANCELLED, LOST
 from schedload._model.errors import RefusedError
+from schedload._model.job_ids import first_try
 from schedload._model.messages import (
+    Copies,
     CopyEnding,
-    EndedSubmission,
     GpuFigures,
     JobFacts,
     JobRow,
     JobStart,
     JobState,
+    KeptOn,
     Log,
     LogPlace,
+    PlanEnding,
+    PlanNotes,
     Started,
 )
 
@@ -36,6 +42,8 @@ def _waiting_row(facts: JobFacts, reason: str, place: int | None) -> JobRow:
     return {
         **facts,
         **GpuFigures(),
+        **Copies(),
+        **PlanNotes(),
         "state": "waiting",
         "reason": reason,
         "place": place,
@@ -53,14 +61,29 @@ def starting_row(hold: Hold) -> JobRow:
     return _waiting_row(held_facts(hold, hold.slots), "its host is getting ready", None)
 
 
-def _batch_logs(caller: Caller, log: Log | None) -> list[LogPlace]:
-    return [{"host": caller.host, "address": None, "end": None, **log}] if log else []
+def _batch_logs(submitter: Submitter, log: Log | None) -> list[LogPlace]:
+    address = None if submitter.spool == submitter.host else submitter.spool
+    if not log:
+        return []
+    return [{"host": submitter.host, "address": address, "end": None, **log, **KeptOn()}]
+
+
+def _with_away(state: JobState, plan: Plan | None) -> JobState:
+    return state | {"away": plan.away} if plan and plan.away else state
+
+
+def _state_of_plan(plan: Plan, logs: list[LogPlace], *, runs: bool = False) -> JobState:
+    if runs:
+        return _with_away({"state": "running", "logs": logs}, plan)
+    return _with_away(
+        {"state": "waiting" if plan.submitter.is_there else "away", "logs": logs}, plan
+    )
 
 
 class JobControl:
     def __init__(self, farm: FarmState, jobs: Jobs, grants: Grants, service: QueueService) -> None:
         self._farm, self._jobs, self._submissions = farm, jobs, jobs.submissions
-        self._grants, self._service = grants, service
+        self._grants, self._service, self.plans = grants, service, jobs.plans
 
     # These only read.
 
@@ -74,6 +97,10 @@ class JobControl:
     def may_run(self, name: str) -> bool:
         """Whether a job of this id runs, or its end is only a guess."""
         return any(copy.may_run for job in self._jobs.named(name) for copy in job.copies)
+
+    def try_may_run(self, job_id: str) -> bool:
+        job = self._jobs.find(job_id)
+        return bool(job and any(copy.may_run for copy in job.copies))
 
     def starting(self) -> Work[list[Hold]]:
         """The holds that have been granted to a job, which has yet to start."""
@@ -100,25 +127,38 @@ class JobControl:
             "used_cpus": sum(load for load, _ in uses) if uses else None,
             "used_mem": sum(mem for _, mem in uses) if uses else None,
             **job.gpu_figures,
+            **job.copy_states,
+            **PlanNotes(),
         }
+
+    def plan_row(self, plan: Plan, now: float) -> JobRow:
+        waited = max(0, self._farm.wall(now) - plan.submitted)
+        is_lost = self._jobs.find(plan.current_id)
+        reason = "it was lost; waiting to learn how it ended" if is_lost else plan.reason
+        return _waiting_row({**plan.facts, "id": plan.current_id, "waited": waited}, reason, None)
 
     def user_of(self, name: str) -> str | None:
         return self._jobs.user_of(name) or next((job.user for job in self.unended(name)), None)
 
     def state_of(self, name: str, now: float) -> JobState | None:
         """None if it has ended or is unknown."""
-        if job := self._jobs.running.get(name):
-            return {"state": "running", "logs": job.logs}
-        request, runs = self._submissions.requests.get(name), name in self._jobs.by_batch
-        if request is None:
+        plan, runs = self.plans.by_id.get(name), name in self._jobs.by_batch
+        if job := self._jobs.running.get(plan.current_id if plan else name):
+            return _with_away({"state": "running", "logs": job.logs}, plan)
+        if plan:
+            if plan.cancelled_by and not runs and not (plan.progress and plan.submitter.is_there):
+                return None
+            return _state_of_plan(plan, _batch_logs(plan.submitter, plan.log), runs=runs)
+        if (request := self._submissions.requests.get(name)) is None:
             return {"state": "running", "logs": []} if runs else None
-        log = None if request.job_id == name else request.options.get("batch_log")
         is_alive = self._farm.owners.is_alive(request.caller.user, request.session, now)
         is_there = is_alive or self._waiter_of(request)
-        return {
-            "state": "running" if runs else "waiting" if is_there else "away",
-            "logs": _batch_logs(request.caller, log),
-        }
+        return {"state": "running" if runs else "waiting" if is_there else "away", "logs": []}
+
+    def state_out_of_line(self, name: str) -> JobState | None:
+        """Of a batch's job that neither `state_of` nor the history knows."""
+        plan = self.plans.batch_of(name)
+        return _state_of_plan(plan, []) if plan and not plan.cancelled_by else None
 
     # Changes
 
@@ -178,6 +218,17 @@ class JobControl:
             request = Request((), Caller(user), DEFAULT_ACCOUNT, {"batch": name}, now)
             self._submissions.remember(name, request)
 
+    def recall_line(self, name: str, now: float) -> None:
+        """Note a batch's job that has yet to ask for room, so that it can be cancelled."""
+        if (plan := self.plans.batch_of(name)) and self.user_of(name) is None:
+            options = {"batch": plan.id, "job_id": name, "spool": plan.submitter.spool}
+            request = Request((), Caller(plan.submitter.user), DEFAULT_ACCOUNT, options, now)
+            self._submissions.remember(name, request)
+
+    def cancel_ahead(self, name: str, caller: Caller) -> None:
+        """It is not known here, but its spool may come here without having heard of the cancel."""
+        self._submissions.cancel(name if caller.admin else f"{name}/{caller.user}", caller.user)
+
     def signal(self, job: TrackedJob, copy: Copy, name: str) -> None:
         self._jobs.signal(job, copy, name)
 
@@ -192,7 +243,13 @@ class JobControl:
         for job in running:
             is_new |= self._jobs.cancel(job, by, grace)
             yield
-        is_new |= yield from self._cancel_unstarted(name, by, now)
+        plan = self.plans.by_id.get(name)
+        if plan and not plan.cancelled_by:
+            self.plans.cancel(plan, by)
+            is_new = True
+            if plan.progress or not (running or plan.current_id in self._submissions.requests):
+                self._end_unstarted(plan, CANCELLED, now)
+        is_new |= yield from self._cancel_unstarted(plan.current_id if plan else name, by, now)
         self._service.serve(now)
         return is_new
 
@@ -200,7 +257,7 @@ class JobControl:
         submissions, user = self._submissions, self.user_of(name)
         request = submissions.requests.get(name)
         is_batch = name in self._jobs.by_batch or (request and request.job_id != name)
-        if name in submissions.cancelled or not (request or is_batch):
+        if name in submissions.cancelled or not (request or is_batch or name in self.plans.by_id):
             return False
         submissions.cancel(name, by)
         pace = Pace()
@@ -222,18 +279,84 @@ class JobControl:
         if hold := self._hold_of(request):
             yield from self._grants.end(hold, now, is_loss=True)
 
-    def end_submission(self, ended: EndedSubmission, caller: Caller, now: float) -> None:
+    def pass_over(self, owner: Owner, now: float) -> Work[None]:
+        """Give others the room that a silent submitter has not used. It asks again if it wakes."""
+        user, session = owner.identity
+        error = RefusedError("its submitter was silent", cause="stalled")
+        for waiter in self._farm.queue.waiters_of(user):
+            if waiter.request.session == session and waiter.request.job_id:
+                self._service.answer(waiter, error, now)
+        for hold in list(owner.holds.values()):
+            if hold.request.job_id and not hold.jobs:
+                yield from self._grants.end(hold, now, event="lapse", is_loss=True)
+        self._service.serve(now)
+
+    def promote(self, name: str, user: str, now: float) -> None:
+        """Put a job, or those of a batch, ahead of their user's others."""
+        plan = self.plans.by_id.get(name) or self.plans.batch_of(name)
+        waiters = [
+            waiter
+            for waiter in self._farm.queue.waiters_of(user)
+            if (job_id := waiter.request.job_id)
+            and name in (batch := waiter.request.options.get("batch"), first_try(job_id, batch))
+        ]
+        if name in self._jobs.running or not (waiters or (plan and not plan.cancelled_by)):
+            raise RefusedError(f"{name} is not waiting, so it cannot be promoted")
+        if plan:
+            self.plans.promote(plan.submitter, name)
+        for waiter in sorted(waiters, key=lambda waiter: waiter.age, reverse=True):
+            self._service.move(waiter, self._jobs.put_first, now)
+        self._service.serve(now)
+
+    # Plans
+
+    def _end_unstarted(self, plan: Plan, reason: str, now: float, why: str | None = None) -> None:
+        """The row has no status, so its submitter can still correct it."""
+        if self._jobs.find(plan.current_id):
+            return  # It runs or was lost, and has a row of its own.
+        wall = self._farm.wall(now)
+        waited = max(0, wall - plan.submitted)
+        row = row_without_a_run(
+            {**plan.facts, "id": plan.current_id, "waited": waited}, reason, wall
+        )
+        row["cancelled_by"], row["message"] = plan.cancelled_by, why
+        row["logs"] = _batch_logs(plan.submitter, plan.log)
+        self._farm.effects.record_ending(row)
+
+    def end_missing(self, submitter: Submitter, now: float) -> Work[None]:
+        """The spool has named all its plans since it returned. End those that it no longer has."""
+        for plan in [one for one in submitter.plans.values() if one.visit != submitter.visit]:
+            if self.plans.by_id.get(plan.id) is plan:
+                is_line = plan.facts["batch"] not in (None, plan.id)
+                if not (plan.cancelled_by or is_line):
+                    why = f"the spool on {submitter.spool} no longer has it"
+                    self._end_unstarted(plan, LOST, now, why)
+                self.plans.drop(plan)
+                yield
+
+    def end_plan(self, ended: PlanEnding, submitter: Submitter, now: float) -> None:
         name, wall = ended["id"], self._farm.wall(now)
-        if self.user_of(name) not in (None, caller.user) or name in self._jobs.running:
-            raise RefusedError(f"the id {name} is in use")
-        by = self._submissions.cancelled.get(name)
-        request = self._submissions.finish(name) or Request((), caller, DEFAULT_ACCOUNT, {}, now)
-        if by and "status" not in ended:
-            return  # Cancelling it has already added its row to the history.
-        facts: JobFacts = {**asked_facts(request, now), "id": name, "command": ended["command"]}
-        row = row_without_a_run(facts, UNSTARTED, wall)
-        row["cancelled_by"], row["message"] = by, ended.get("message")
-        if "status" in ended:
-            row["batch"], row["status"], row["reason"] = name, ended["status"], EXITED
-            row["logs"] = _batch_logs(caller, ended.get("batch_log"))
+        last, batch = ended.get("last", name), ended.get("batch")
+        for one in filter(None, {name, last, batch}):
+            if self.user_of(one) not in (None, submitter.user):
+                raise RefusedError(f"the id {one} is in use")
+        plan = self.plans.by_id.get(name)
+        by = (plan and plan.cancelled_by) or self._submissions.cancelled.get(name)
+        if plan:
+            self.plans.drop(plan)
+        if "reason" not in ended and batch:
+            return  # A line that waited for others can now ask for room.
+        for one in last, name:  # A spool may lose its own note of a cancel in a power cut.
+            self._submissions.finish(one, keeps_cancel=bool(submitter.spool))
+        if "reason" not in ended or last in self._jobs.running or (by and "status" not in ended):
+            return  # Its own end, or its cancel, makes its row.
+        if plan:
+            facts: JobFacts = {**plan.facts, "waited": max(0, wall - plan.submitted)}
+        else:
+            options = {"batch": batch, "command": ended.get("command"), "spool": submitter.spool}
+            caller = Caller(submitter.user)
+            facts = asked_facts(Request((), caller, DEFAULT_ACCOUNT, options, now), now)
+        row = row_without_a_run({**facts, "id": last}, ended["reason"], wall)
+        row["cancelled_by"], row["message"] = by or None, ended.get("message")
+        row["status"], row["logs"] = ended.get("status"), _batch_logs(submitter, ended.get("log"))
         self._farm.effects.record_ending(row)

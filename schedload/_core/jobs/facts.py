@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from schedload._core.holds.hold import Hold, Slot
 from schedload._core.request import ANY_DEVICE, Request
 from schedload._model.command_lines import command_and_comment
-from schedload._model.messages import GpuFigures, HistoryRow, JobFacts
+from schedload._model.messages import Copies, GpuFigures, HistoryRow, JobFacts
 from schedload._model.text import MAX_TEXT, counted, some_of
 from schedload._model.units import format_duration, format_size
 
@@ -66,6 +66,10 @@ def asked_facts(request: Request, now: float) -> JobFacts:
         facts["needs"] = needs[:MAX_TEXT]
     if size := get("batch_size"):
         facts["batch_size"] = size
+    if job_name := get("job_name"):
+        facts["name"] = job_name
+    if spool := get("spool"):
+        facts["spool"] = spool
     return facts
 
 
@@ -88,6 +92,7 @@ def row_without_a_run(facts: JobFacts, reason: str, wall: float) -> HistoryRow:
     return {
         **facts,
         **GpuFigures(),
+        **Copies(),
         "started": None,
         "ended": wall,
         "elapsed": None,

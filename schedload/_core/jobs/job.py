@@ -19,13 +19,17 @@ from schedload._model.endings import (
     TIMED_OUT,
     TIMEOUT,
     UNSTARTED,
+    first_failure,
 )
 from schedload._model.messages import (
+    Copies,
     CopyEnding,
     CopyStart,
+    CopyState,
     GpuFigures,
     HistoryRow,
     JobFacts,
+    KeptOn,
     LogPlace,
 )
 
@@ -73,6 +77,7 @@ class Copy:
             "address": self.address,
             "end": None,
             **self.start["log"],
+            **KeptOn(),
         }
         if self.ending:
             place["end"] = self.ending.get("log_end")
@@ -117,6 +122,9 @@ class TrackedJob:
     freed_hold: dict[str, Any] | None = None
     # For a batch's job: the `path` of its stdout, on the submitter's `host`.
     output: dict[str, Any] | None = None
+    fails_fast: bool = False
+    # Whether its other copies have been told to end, because one has failed.
+    is_failing: bool = False
 
     @property
     def id(self) -> str:
@@ -143,8 +151,30 @@ class TrackedJob:
     def logs(self) -> list[LogPlace]:
         if self.output:
             host, path = self.output["host"], self.output["path"]
-            return [LogPlace(host=host, address=None, end=None, path=path, inode="", offset=0)]
+            spool, copy = self.facts.get("spool"), self.copies[0]
+            address = None if spool == host else spool
+            place = LogPlace(host=host, address=address, end=None, path=path, inode="", offset=0)
+            return [place | {"kept_on": (copy.host, copy.address)} if spool else place]
         return [copy.log_place() for copy in self.copies if "log" in copy.start]
+
+    @property
+    def culprit(self) -> CopyEnding | None:
+        """The failure for which its other copies are ended."""
+        endings = [copy.ending for copy in self.copies] if self.fails_fast else []
+        at = first_failure(endings)
+        return None if at is None else endings[at]
+
+    @property
+    def copy_states(self) -> Copies:
+        if len(self.copies) < 2:
+            return {}
+        states: list[CopyState] = [
+            {"state": one.ending["reason"], "status": one.ending.get("status")}
+            if one.ending
+            else {"state": "running", "status": None}
+            for one in self.copies
+        ]
+        return {"copies": states}
 
     def name_at_runner(self, copy: Copy) -> str:
         """The name depends on the user, so that one user cannot name another's job."""
@@ -167,6 +197,8 @@ class TrackedJob:
         statuses = [ending.get("status") for ending in endings]
         is_known = None not in statuses
         status = next(filter(None, statuses), 0 if is_known else None)
+        if (culprit := self.culprit) and culprit.get("status") and not self.cancelled_by:
+            reason, status = culprit["reason"], culprit["status"]
         elapsed = max(0, wall - self.started)
         if is_known:
             elapsed = max(ending.get("elapsed", 0) for ending in endings)
@@ -187,6 +219,7 @@ class TrackedJob:
             "message": next((one["message"] for one in endings if one.get("message")), None),
             "logs": self.logs,
             **self.gpu_figures,
+            **self.copy_states,
         }
 
     def record(self) -> dict[str, Any]:
@@ -204,6 +237,7 @@ class TrackedJob:
             "is_abandoned": self.is_abandoned,
             "freed_hold": self.freed_hold,
             **({"output": self.output} if self.output else {}),
+            **({"fails_fast": True} if self.fails_fast else {}),
         }
 
 
@@ -227,7 +261,7 @@ def _read_copy(record: dict[str, Any]) -> Copy:
 
 
 def read_job(record: dict[str, Any]) -> TrackedJob:
-    return TrackedJob(
+    job = TrackedJob(
         facts=record["facts"],
         started=record["started"],
         key=record["key"],
@@ -241,4 +275,7 @@ def read_job(record: dict[str, Any]) -> TrackedJob:
         is_abandoned=record["is_abandoned"],
         freed_hold=record["freed_hold"],
         output=record.get("output"),
+        fails_fast=record.get("fails_fast", False),
     )
+    job.is_failing = bool(job.culprit)
+    return job

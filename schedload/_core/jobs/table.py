@@ -47,12 +47,14 @@ _UNTOLD_SECONDS = 0.1
 _MOST_LOST = MAX_JOBS
 # A job with more copies is not saved again as each one ends; the reporters remember those.
 _MOST_COPIES_SAVED = 100
+_AN_INSTANT = 1e-6
 
 
 class Jobs:
     def __init__(self, farm: FarmState, grants: Grants) -> None:
         self._farm, self._grants = farm, grants
         self.submissions = Submissions(farm.effects, farm.owners)
+        self.plans = self.submissions.plans
         farm.loans.hold_of = self._hold_of_running
         self.running: dict[str, TrackedJob] = {}
         self.by_batch: dict[str, dict[TrackedJob, None]] = {}
@@ -82,11 +84,15 @@ class Jobs:
     def named(self, name: str) -> list[TrackedJob]:
         """The running or lost job with this id, and those of the batch with it."""
         lost = (job for job in self._lost.values() if job.facts["batch"] == name)
-        return [*filter(None, [self.find(name)]), *self.by_batch.get(name, ()), *lost]
+        plan = self.plans.by_id.get(name)
+        own = map(self.find, {name, plan.current_id} if plan else [name])
+        return [*filter(None, own), *self.by_batch.get(name, ()), *lost]
 
     def user_of(self, name: str) -> str | None:
         if request := self.submissions.requests.get(name):
             return request.caller.user
+        if plan := self.plans.by_id.get(name):
+            return plan.submitter.user
         job = self.find(name) or next(iter(self.by_batch.get(name, ())), None)
         return job.user if job else None
 
@@ -106,6 +112,16 @@ class Jobs:
         for name in filter(None, (request.job_id, request.options.get("batch"))):
             self._check_user(name, request)
             self.submissions.remember(name, request)
+        batch, user = request.options.get("batch"), request.caller.user
+        self.plans.note_try(request.job_id, batch, user, has_ended=False)
+        if self.plans.is_promoted(request.job_id, batch):
+            self.put_first(request)
+
+    def put_first(self, request: Request) -> None:
+        """Among its user's waiters. It gains nothing on other users that those had not."""
+        for waiter in self._farm.queue.waiters_of(request.caller.user):
+            request.priority = min(request.priority, waiter.request.priority)
+            request.since = min(request.since, waiter.request.since - _AN_INSTANT)
 
     def _check_user(self, name: str, request: Request) -> None:
         if self.user_of(name) not in (None, request.caller.user):
@@ -126,7 +142,7 @@ class Jobs:
         """The caller has checked that the hold is in force."""
         request = hold.request
         if start["id"] in self.running:
-            raise RefusedError(f"the id {start['id']} cannot be given to this job")
+            raise RefusedError(f"the id {start['id']} cannot be given to this job", cause="id_used")
         self._check_user(start["id"], request)
         self.submissions.check(request)
         if earlier := self._lost.get(start["id"]):  # Its submitter says that it never began.
@@ -139,14 +155,17 @@ class Jobs:
         job = TrackedJob(
             facts, started, hold.key, request.session or "", start["serial"], is_detached, copies
         )
+        job.fails_fast = start.get("fail_fast", False)
         if "output" in start:
             job.output = {"host": request.caller.host, "path": start["output"]}
         self._tie(job, hold)
         for copy in () if request.job else copies:
             self._farm.outcomes.of_start(hold, copy.start["rank"], now, ok=True)
-        self._farm.effects.durable |= is_detached
+        # A batch's job is followed by its spool, so it is as cheap as one that is attached.
+        is_alone = is_detached and not job.output
+        self._farm.effects.durable |= is_alone
         self._enter(job, now)
-        if request.job_id and len(copies) == 1 and not (is_detached or hold.exclusive):
+        if request.job_id and len(copies) == 1 and not (is_alone or hold.exclusive):
             self._untold.set(job, now + _UNTOLD_SECONDS)
             self._save(job)
             if not hold.stored:
@@ -225,7 +244,8 @@ class Jobs:
         if copy.is_supervised and copy.ending is None:
             start: Mapping[str, Any] = copy.start
             about = {name: start[name] for name in PROCESSES}
-            about |= {"job": job.name_at_reporter(copy), "cancel": bool(job.cancelled_by), **more}
+            is_to_end = bool(job.cancelled_by or job.is_failing)
+            about |= {"job": job.name_at_reporter(copy), "cancel": is_to_end, **more}
             if job.cancel_grace is not None:
                 about["grace"] = job.cancel_grace
             self._farm.effects.requests.append((copy.host.lower(), {"op": "supervise", **about}))
@@ -336,10 +356,15 @@ class Jobs:
         if any(copy.ending is None for copy in job.copies):
             if len(job.copies) <= _MOST_COPIES_SAVED:
                 self._save(job)
+            if not job.is_failing and job.culprit:
+                job.is_failing = True
+                for copy in job.running:
+                    self._tell_reporter(job, copy)
             return
         row = job.history_row(self._farm.wall(now))
         if row["reason"] != UNSTARTED:
             self._farm.effects.record_ending(row)
+            self.plans.job_ended(row)
             if (hold := self.hold_of(job)) and self._farm.hold_meter.job_ended(hold, row, now):
                 self._farm.outcomes.job_ended(hold, row, now)
         if job.cancelled_by and job.copies[0].ending == {"reason": UNSTARTED}:
@@ -390,7 +415,7 @@ class Jobs:
             self._farm.ledger.amended(hold)
         else:
             yield from self._grants.end(hold, now, is_loss=True)
-        if has_outcome and job.is_detached and hold.request.job:
+        if has_outcome and job.is_detached and hold.request.job and not hold.jobs:
             yield from self._farm.outcomes.of_job(
                 job.user, hold.request.job, _results(job), replicas=False, now=now
             )
@@ -467,6 +492,7 @@ class Jobs:
         yield from self.end_copies(job, lost, now)
 
     def tick(self, now: float) -> Work[None]:
+        yield from self.plans.tick(now, is_standby=bool(self._farm.role.why_standby))
         for job in self._untold.due(now):
             if self.is_behind(job) and (hold := self.hold_of(job)) and not hold.is_released:
                 self._untold.set(job, now + _UNTOLD_SECONDS)

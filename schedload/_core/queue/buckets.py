@@ -153,6 +153,9 @@ class Queue:
     def lanes(self) -> list[Lane]:
         return list(itertools.chain.from_iterable(self.by_member.values()))
 
+    def waiters_of(self, user: str) -> list[Waiter]:
+        return list(self.by_user.get(user, {}).values())
+
     def find(self, user: str, key: str | None) -> Waiter | None:
         waiters = self.by_user.get(user)
         return waiters.get(key) if waiters and key else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from schedload._core.changes import CALLER_SPECIFIC
 from schedload._core.features.turns import Turn
@@ -183,6 +183,13 @@ class QueueService:
             waiter.error = answer
         if waiter.on_answer:
             waiter.on_answer()
+
+    def move(self, waiter: Waiter, change: Callable[[Request], None], now: float) -> None:
+        """Give a waiter the place that its request has after `change`."""
+        self.remove(waiter, now)
+        change(waiter.request)
+        waiter.age = waiter.request.since, waiter.request.arrival
+        self._wakeups.wake(self._enqueue(waiter, now).bucket)
 
     def displace(self, waiter: Waiter, now: float) -> None:
         self.answer(waiter, key_taken(waiter.key), now)

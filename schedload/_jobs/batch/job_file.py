@@ -6,31 +6,22 @@ import os
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from schedload._jobs.job import warn
 from schedload._model import keywords
-from schedload._model.errors import UsageError
+from schedload._model.errors import UsageError, suggestion
+from schedload._model.job_options import LONGEST_COMMAND, OPTIONS, dependencies_of
 from schedload._model.options import Option, Reader, flag, unknown_option
-from schedload._model.text import parse_name
+from schedload._model.text import parse_name, some_of
 from schedload._model.units import MB, brief, format_size, parse_duration, parse_job_timeout
 
 STDIN = "-"
 
 
-def _name(value: object, what: str) -> str:
-    """It names files, beside those that are named by their lines' numbers."""
-    if not re.fullmatch(r"\w[\w.+=@,-]*", name := str(value)) or len(name.encode()) > 128:
-        raise UsageError(
-            f"{what} must be up to 128 letters, digits and _.+=@,- that start with a letter or"
-            f" a digit, not {brief(value)}"
-        )
-    if name.isdigit():
-        raise UsageError(f"{what} {name} could be taken for a line's number")
-    return name
-
-
-_LINE_OPTIONS = {
+LINE_OPTIONS = {
     **{
         row.flag: Option(row.metavar, row.parse, row.help, keyword=row.name)
         for row in keywords.TABLE
@@ -39,16 +30,15 @@ _LINE_OPTIONS = {
     "timeout": Option("TIME", parse_job_timeout, ""),
     "grace": Option("TIME", parse_duration, ""),
     "signal": Option("NAME@TIME", parse_name, ""),
-    "name": Option("NAME", _name, ""),
+    "name": Option("NAME", OPTIONS["name"], ""),
+    **{name: Option("NAME", OPTIONS[name], "", repeats=True) for name in ("after", "after_any")},
     "shell": Option("PROGRAM", parse_name, ""),
 }
-_ADVICE = f"; a line can set {' '.join(map(flag, _LINE_OPTIONS))}"
+_ADVICE = f"; a line can set {' '.join(map(flag, LINE_OPTIONS))}"
 # A value may be in quotes, as in `--gpu-model 'RTX 4090'`.
 _WORD = re.compile(r"""((?:--[\w-]+=)?)(?:"([^"]*)"|'([^']*)')(?!\S)|(\S+)""")
 _EXAMPLE = "--cpus 4 --mem 8G -- make -j4"
 _PROBLEMS_SHOWN = 10
-# Linux passes no longer argument to a shell.
-_LONGEST_COMMAND = 128 * 1024 - 1
 _LONGEST_OPTIONS = 4096
 # These stop endless input.
 _MOST_BYTES, _MOST_LINES = 256 * MB, 5_000_000
@@ -82,12 +72,16 @@ class Line(NamedTuple):
     def name(self) -> str | None:
         return self.options.get("name")
 
+    @property
+    def dependencies(self) -> dict[str, bool]:
+        return dependencies_of(self.options) if self.options else {}
+
     def __str__(self) -> str:
         return f"line {self.number}" + (f" ({self.name})" if self.name else "")
 
 
 def _read_options(text: str) -> dict[str, Any]:
-    reader, words = Reader(_LINE_OPTIONS), map("".join, _WORD.findall(text))
+    reader, words = Reader(LINE_OPTIONS), map("".join, _WORD.findall(text))
     for word in words:
         if not word.startswith("-"):
             raise unknown_option(word, (), _ADVICE)
@@ -146,7 +140,7 @@ def _read_line(text: str) -> tuple[str, dict[str, Any]]:
         options, text = _read_options(found[1]), found[2]
     if (len(text) - len(text.rstrip("\\"))) % 2:
         raise UsageError("it ends in a backslash, but a job cannot go on to the next line")
-    if len(text.encode(errors="surrogateescape")) > _LONGEST_COMMAND:
+    if len(text.encode(errors="surrogateescape")) > LONGEST_COMMAND:
         raise UsageError("the command is over 128 KiB; put it in a script")
     unquoted = _COMMENT.split(_QUOTED.sub("_", text), 1)[0]
     _check_visible(unquoted)
@@ -180,6 +174,21 @@ def _read_texts(given: str) -> list[str]:
     return data.decode("utf-8-sig", "surrogateescape").split("\n")
 
 
+def _faults_of_order(lines: list[Line]) -> Iterator[tuple[Line, str]]:
+    named = {line.name: line for line in lines if line.name}
+    waiting = [line for line in lines if line.dependencies]
+    unknown = ((line, name) for line in waiting for name in line.dependencies if name not in named)
+    for count, (line, name) in enumerate(unknown):
+        hint = suggestion(name, named) if count < _PROBLEMS_SHOWN else ""
+        yield line, f"it is to start after {brief(name)}, but no line has that --name{hint}"
+    try:
+        TopologicalSorter({line.name: line.dependencies for line in waiting if line.name}).prepare()
+    except CycleError as error:
+        names = error.args[1][:0:-1]
+        circle = "each other" if names[1:] else "itself"
+        yield named[names[0]], f"{some_of(names, 5)} would wait for {circle} for ever"
+
+
 def read_job_file(given: str) -> list[Line]:
     filename = shown_as(given)
     lines, problems = [], []
@@ -198,6 +207,10 @@ def read_job_file(given: str) -> list[Line]:
         else:
             seen[command] += 1
             lines.append(Line(number, command, seen[command], options))
+    if not problems:
+        problems = [
+            f"{filename}, line {line.number}: {why}" for line, why in _faults_of_order(lines)
+        ]
     if len(problems) > _PROBLEMS_SHOWN:
         problems[_PROBLEMS_SHOWN:] = [f"and {len(problems) - _PROBLEMS_SHOWN} more"]
     if problems:

@@ -24,6 +24,7 @@ from schedload._model.stored import IfPresent, OneOf, OrElse, OrNone, read_json_
 
 # A detached batch's messages.
 MESSAGES = "batch.log"
+_MARKER = ".detached-"
 _HEADER = {"format": "schedload-joblog", "version": 1}
 _RUNNER = {"namespace": str, "uid": int, "pid": int, "born": int, "address": OrNone(str)}
 _START = {
@@ -78,6 +79,15 @@ def _identity_of(entry: Mapping[str, Any]) -> Hashable:
     return _identity(entry["command"], entry["copy"], entry.get("name"))
 
 
+def marker_of(folder: str, batch: str) -> str:
+    """A file that shows that a detached batch has the folder, and which hosts share it."""
+    return os.path.join(folder, _MARKER + batch)
+
+
+def batches_marked_in(folder: str) -> list[str]:
+    return [path.name.removeprefix(_MARKER) for path in Path(folder).glob(_MARKER + "*")]
+
+
 class JobLog:
     """Only one batch at a time can have it open. Close it. Its methods may raise OSError."""
 
@@ -106,6 +116,7 @@ class JobLog:
             raise
 
     def close(self) -> None:
+        """A later entry opens it again, with no lock. A spool may have very many batches."""
         self._file.close()
 
     def _lock_and_load(self, *, resume: bool, restart: bool) -> None:
@@ -213,6 +224,8 @@ class JobLog:
         if self._error:
             raise self._error
         try:
+            if self._file.closed:
+                self._file = io.FileIO(self.absolute_path(JOB_LOG), "a")
             writer(self._file)(json.dumps(entry).encode() + b"\n")
         except OSError as error:
             error.filename, self._error = str(self.path), error
@@ -231,10 +244,15 @@ class JobLog:
     def output_path(self, output: str) -> str:
         return f"{self.folder}/{output}"
 
-    def next_stdout(self, line: Line) -> bytes:
-        """The absolute path that `open_outputs` is likely to use."""
-        paths = (f"{self._absolute}/{line.name or line.number}.{n}.out" for n in itertools.count(1))
-        return os.fsencode(next(path for path in paths if not os.access(path, os.F_OK)))
+    def absolute_path(self, name: str) -> str:
+        return f"{self._absolute}/{name}"
+
+    def next_output(self, line: Line) -> str:
+        """The name that `open_outputs` is likely to use."""
+        names = (f"{line.name or line.number}.{number}" for number in itertools.count(1))
+        return next(
+            one for one in names if not os.access(self.absolute_path(one + ".out"), os.F_OK)
+        )
 
     def open_outputs(self, line: Line) -> tuple[str, io.FileIO, io.FileIO]:
         """The name for a try's files, and those. None is overwritten, even if lines have moved."""
@@ -249,9 +267,7 @@ class JobLog:
             stdout.close()
             raise
 
-    def started(
-        self, line: Line, host: str, output: str, job_id: str, runner: dict[str, Any] | None = None
-    ) -> StartEntry:
+    def start_entry(self, line: Line, host: str, output: str, job_id: str) -> StartEntry:
         entry = StartEntry(
             event="start",
             time=round(time.time(), 3),
@@ -264,6 +280,12 @@ class JobLog:
         )
         if line.name:
             entry["name"] = line.name
+        return entry
+
+    def started(
+        self, line: Line, host: str, output: str, job_id: str, runner: dict[str, Any] | None = None
+    ) -> StartEntry:
+        entry = self.start_entry(line, host, output, job_id)
         if runner:
             entry["runner"] = {name: runner.get(name) for name in _RUNNER}
         self._append(entry)

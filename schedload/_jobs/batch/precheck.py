@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import le
 
 from schedload._client.api import ChooserApi
@@ -18,23 +19,23 @@ from schedload._model.errors import ChooserTooOld, Error, NoMatchError, UsageErr
 from schedload._model.units import FOREVER
 
 
-def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str) -> None:
+def _problem_of(api: ChooserApi, task: Task) -> Error | None:
+    try:
+        own = {"wait": None, "time_limit": task.job.timing.time_limit}
+        explanation = block(api.consider("explain", task.request | own, brief=True))["explanation"]
+    except ChooserTooOld:  # No line is at fault.
+        raise
+    except UsageError as error:
+        return error
+    return NoMatchError(explanation["text"]) if explanation["outcome"] == "impossible" else None
+
+
+def check_possible(api: ChooserApi, tasks: Sequence[Task], filename: str = "") -> None:
     """Raise NoMatchError or UsageError for the first task that the chooser would never grant."""
-
-    def problem_of(task: Task) -> Error | None:
-        try:
-            own = {"wait": None, "time_limit": task.job.timing.time_limit}
-            answer = block(api.consider("explain", task.request | own, brief=True))
-            explanation = answer["explanation"]
-        except ChooserTooOld:  # No line is at fault.
-            raise
-        except UsageError as error:
-            return error
-        return NoMatchError(explanation["text"]) if explanation["outcome"] == "impossible" else None
-
-    if found := first_problem(tasks, problem_of):
+    if found := first_problem(tasks, partial(_problem_of, api)):
         task, error = found
-        raise recast(error, type(error), f"{filename}, line {task.number}: {error}")
+        where = f"{filename}, line {task.number}: " if filename else ""
+        raise recast(error, type(error), f"{where}{error}")
 
 
 def _with_time(task: Task) -> Needs:

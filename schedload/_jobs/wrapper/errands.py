@@ -1,4 +1,4 @@
-"""What a login on a host can do for its user: end a job, read its log, and try a directory."""
+"""What a login on a host can do for its user: end or find a job, read its log, try a directory."""
 
 import marshal
 import os
@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic, sleep
 from typing import Any
 
-from schedload._jobs.wrapper import frames
+from schedload._jobs.wrapper import frames, kept
 from schedload._jobs.wrapper.frames import CHUNK, Channel, ErrandFailed
 from schedload._jobs.wrapper.log_files import batch_outputs, read_log, tail_offset
 from schedload._jobs.wrapper.processes import Session, is_running, namespace
@@ -91,6 +91,12 @@ def answer(kind: int, asked: Any) -> bytes:
         return str(tail_offset(*asked)).encode()
     if kind == frames.FIND:
         return marshal.dumps(batch_outputs(*asked), 4)
+    if kind in (frames.LOOK, frames.FORGET):
+        errand = kept.look if kind == frames.LOOK else kept.forget
+        try:
+            return marshal.dumps(errand(*asked), 4)
+        except OSError as error:
+            raise ErrandFailed(str(error)) from None
     if kind == frames.CANCEL:
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             list(pool.map(_cancel, asked))

@@ -24,7 +24,7 @@ CANCELLED, LEFT = range(70, 72)
 # From the login process. KILLED is said of a runner once its job's processes have gone too.
 ALIVE, KILLED = range(80, 82)
 # Errands. Each is answered by DONE or UNFIT.
-CANCEL, READ, ENTER, DONE, TAIL, FIND = range(90, 96)
+CANCEL, READ, ENTER, DONE, TAIL, FIND, LOOK, FORGET = range(90, 98)
 
 # What becomes of the daemons that a command leaves in other sessions when it ends by itself.
 # They survive; they are ended; or they survive, and the job lasts until they have gone.

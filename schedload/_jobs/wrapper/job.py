@@ -7,13 +7,15 @@ reporter and the submitter told.
 import os
 import signal
 import sys
+from functools import lru_cache
 from time import monotonic
 from typing import Any
 
-from schedload._jobs.wrapper import defaults, frames, memory, output_dir, processes, programs
+from schedload._jobs.wrapper import defaults, frames, kept, memory, output_dir, processes, programs
 from schedload._jobs.wrapper.context import HostContext
 from schedload._jobs.wrapper.frames import Channel
 from schedload._jobs.wrapper.job_io import JobIO, Log
+from schedload._jobs.wrapper.logout import outlive_logout
 from schedload._jobs.wrapper.processes import Family, Session
 from schedload._jobs.wrapper.reporter_link import ReporterLink
 from schedload._jobs.wrapper.waiting import ENDING_SIGNALS, NEVER, POLL_SECONDS
@@ -61,14 +63,16 @@ class HostJob:
         self.io = JobIO(submitter)
         self.output_dir = self._bash = self.report = b""
         self._lacks_path = context.has_our_path and not settings["window"]
-        # A file that should have the report, if the submitter does not hear it.
-        self.receipt = b""
+        # A file that should have the report, if the submitter does not hear it; and its path.
+        self.receipt = self.receipt_path = b""
+        # The folder that has its output, if its batch's is not shared with this host.
+        self.kept_output = b""
         # Its id, and its name at the reporter.
         self.id: bytes = settings["id"]
         self.name = b""
         self.has_begun = self.is_over = self.has_children = False
         # Whether it outlives its submitter.
-        self.is_detached = False
+        self.is_detached: bool = settings["is_detached"]
         self._pid = 0
         # The command's status, once it has ended. A signal's number is negative.
         self._code: int | None = None
@@ -86,6 +90,8 @@ class HostJob:
     def prepare(self) -> None:
         """Do the steps that may fail on this host only. Raises Unfit."""
         settings, directory = self._settings, self._context.directory
+        if self.is_detached and _why_ended_at_logout():
+            raise Unfit(frames.UNFIT, os.fsencode(_why_ended_at_logout()))
         kind, step = frames.NO_DIRECTORY, b"enter " + directory
         try:
             os.chdir(directory)
@@ -96,7 +102,7 @@ class HostJob:
                 os.sched_setaffinity(0, settings["cpus"])
             if settings["log"]:
                 step = b"write the log " + settings["log"]
-                self.io.log = Log(settings["log"])
+                self.io.logs = [Log(settings["log"])]
             if settings["has_output_dir"]:
                 step = b"make an output directory"
                 self.output_dir = self._environment[b"SCHEDLOAD_OUTPUT_DIR"] = output_dir.make()
@@ -132,10 +138,31 @@ class HostJob:
             line = b"export BASH_ENV='%s'; %s" % (path, line)
         return starter.spawn(self._bash, [b"bash", b"--noprofile", b"--norc", b"-c", line])
 
+    def _claim(self) -> None:
+        """Make a detached job's receipt, and open its output if it is a batch's. Raises Unfit."""
+        settings, step = self._settings, b"keep a detached job's receipt"
+        try:
+            path = kept.receipt_path(settings["receipt"], settings["rank"])
+            if not kept.claim_quickly(path):
+                raise Unfit(frames.UNFIT, b"has been given this try before")
+            self.receipt_path = path
+            if settings["outputs"]:
+                marker, stem = settings["outputs"]
+                if not os.path.exists(marker):
+                    self.kept_output = kept.output_folder(path)
+                    os.mkdir(self.kept_output, 0o700)
+                    stem = self.kept_output + b"/"
+                step = b"write " + stem + kept.OUTPUTS[0]
+                self.io.logs = [Log(stem + name) for name in kept.OUTPUTS]
+        except OSError as error:
+            raise Unfit(frames.UNFIT, b"cannot %s: %s" % (step, _why(error))) from None
+
     def start(self, go: "dict[str, Any]") -> None:
         """Raises Unfit."""
         self._settings.update(go)
         settings, io, streams = self._settings, self.io, []
+        if self.is_detached:
+            self._claim()
         self._began, window = monotonic(), settings["window"]
         try:
             streams = io.open_terminal(window) if window else io.open_pipes(settings["has_input"])
@@ -151,12 +178,12 @@ class HostJob:
         finally:
             for descriptor in set(streams):
                 os.close(descriptor)
-        cpus, gpus = settings["variables"][b"SCHEDLOAD_CPUS"], settings["gpus"]
+        cpus, gpus = settings["variables"].get(b"SCHEDLOAD_CPUS", b"1"), settings["gpus"]
         held = b" ".join([settings["parent"], cpus, *(b"%d" % n for n in (settings["mem"], *gpus))])
         self.name = self._reporter.begin(settings["reporter"], held)
         if gpus:
             self._reporter.stop_grouping()
-        self.has_begun, self.is_detached = True, bool(io.log)
+        self.has_begun = True
         if settings["timeout"] is not None:
             self._timeout_at = self._began + settings["timeout"]
         if settings["warning"]:
@@ -333,21 +360,26 @@ class HostJob:
 
     def _report(self) -> bytes:
         """What `Ending` in _model/endings.py reads."""
-        code, how, log, place = self._code or 0, self._how, self.io.log, (0, -1)
+        code, how, logs, place = self._code or 0, self._how, self.io.logs, (0, -1)
         if not code and how in ("cancelled", "stopped", "memory"):
             code = -self._stopped_by
-        if log:
+        why = self._overuse if how == "memory" else b""
+        if logs:
+            log = logs[-1]
             if how in _LAST_LINES:
                 log.note(_LAST_LINES[how].encode())
             elif code < 0 and how != "memory":
                 names = {one.value: one.name for one in signal.Signals}
                 log.note(f"the job was ended by the signal {names.get(-code, -code)}".encode())
-            place = log.finish()
-            how = "unsaved" if how == "itself" and not log.is_whole else how
+            for one in logs:
+                one.flush()
+            place = log.end() if self._settings["log"] else place
+            if how == "itself" and (logs[0].failure or log.failure):
+                how, why = "unsaved", os.fsencode(logs[0].failure or log.failure)
         words = f"{code} {monotonic() - self._began:.6f} {how} {self._cpu:.3f} {self._peak_mem}"
         sizes = self.io.sizes[frames.STDOUT], self.io.sizes[frames.STDERR]
         report = words.encode() + b" %d %d %d %d" % (*place, *sizes)
-        return report + b" " + self._overuse if how == "memory" else report
+        return report + b" " + why if why else report
 
     def _finish(self) -> float:
         self.io.finish()
@@ -359,17 +391,26 @@ class HostJob:
         if self._how == "memory":
             self.io.warn(b"the job was ended for its memory: " + self._overuse)
         self.report, self.is_over = self._report(), True
-        if self._how in ("itself", "timeout", "memory"):
+        if self.receipt_path or self._how in ("itself", "timeout", "memory"):
             self.receipt = self._settings["receipt"]
+        while self.io.logs and not self.io.outputs:
+            self.io.logs.pop().close()
         self._reporter.end(self.name, self.report)
         return NEVER
 
     @property
     def spoils_its_runner(self) -> bool:
         """Whether the runner now has children, files or CPUs that another job must not get."""
+        has_gone_alone = self.is_detached and not self.receipt_path
         return bool(
-            self.has_children or self.is_detached or self.io.outputs or self._settings["cpus"]
+            self.has_children or has_gone_alone or self.io.outputs or self._settings["cpus"]
         )
+
+
+@lru_cache(maxsize=1)
+def _why_ended_at_logout() -> str:
+    """Of this runner and its login's process."""
+    return outlive_logout([os.getpid(), os.getppid()])
 
 
 def _why(error: OSError) -> bytes:

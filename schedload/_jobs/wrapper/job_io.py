@@ -33,7 +33,8 @@ class Log:
         os.write(self._descriptor, b"")
         status = os.fstat(self._descriptor)
         self.inode, self.start = status.st_ino, status.st_size
-        self.is_whole = True
+        # Why it is not whole, if it is not.
+        self.failure = ""
         self._is_in_a_line = False
 
     def write(self, data: bytes) -> None:
@@ -42,19 +43,27 @@ class Log:
         try:
             while data:
                 data = data[os.write(self._descriptor, data) :]
-        except OSError:
-            self.is_whole = False
+        except OSError as error:
+            self.failure = error.strerror or "?"
 
     def note(self, text: bytes) -> None:
         self.write(b"%srschedule: %s\n" % (b"\n" if self._is_in_a_line else b"", text))
 
-    def finish(self) -> "tuple[int, int]":
-        """Return where the job's part ends, and its sum."""
+    def flush(self) -> None:
         try:
             os.close(os.dup(self._descriptor))  # NFS may report a failed write only at a close.
+        except OSError as error:
+            self.failure = error.strerror or "?"
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def end(self) -> "tuple[int, int]":
+        """Return where the job's part ends, and its sum."""
+        try:
             status = os.fstat(self._descriptor)
-        except OSError:
-            self.is_whole = False
+        except OSError as error:
+            self.failure = error.strerror or "?"
             return self.start, -1
         if not os.path.exists(self._path) or os.stat(self._path).st_ino != self.inode:
             return status.st_size, _NO_FILES_SUM
@@ -66,7 +75,8 @@ class JobIO:
 
     def __init__(self, submitter: Channel) -> None:
         self._submitter = submitter
-        self.log: Log | None = None
+        # One for both streams, or one for each.
+        self.logs: list[Log] = []
         self._stdin = self.terminal = -1
         self._unfed: list[bytes] = []
         # By descriptor, the kind of its frames.
@@ -83,7 +93,7 @@ class JobIO:
     def open_pipes(self, has_input: bool) -> "list[int]":
         stdin = os.pipe() if has_input else (os.open(os.devnull, os.O_RDONLY), -1)
         stdout = os.pipe()
-        if self.log:  # One pipe keeps the order of writing.
+        if len(self.logs) == 1:  # One pipe keeps the order of writing.
             self._keep(stdin[1], {stdout[0]: frames.STDOUT})
             return [stdin[0], stdout[1], stdout[1]]
         stderr = os.pipe()
@@ -141,15 +151,15 @@ class JobIO:
     def send(self, kind: int, data: bytes) -> None:
         """With no submitter it is dropped, so that a job that is saving its work can go on."""
         self.sizes[kind] = self.sizes.get(kind, 0) + len(data)
-        if self.log:
-            self.log.write(data)
+        if self.logs:
+            self.logs[0 if kind == frames.STDOUT else -1].write(data)
         elif not self._is_finished:
             self._submitter.send(kind, data)
             self.untaken += len(data)
 
     def warn(self, text: bytes) -> None:
-        if self.log:
-            self.log.note(text)
+        if self.logs:
+            self.logs[-1].note(text)
         else:
             self._submitter.send(frames.WARNING, text)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
+from schedload._jobs.wrapper import kept
 from schedload._jobs.wrapper.frames import CHUNK, ErrandFailed
 from schedload._jobs.wrapper.job_io import log_sum
 
@@ -78,6 +79,9 @@ def batch_outputs(place: "dict[str, Any]", job_id: str) -> "tuple[list[dict[str,
 
     Only a job log can tell, since `--restart` moves the files, and gives their names to others.
     """
+    uncollected = kept.output_places(job_id.encode()) if "kept_on" in place else []
+    if uncollected:
+        return uncollected, False
     folder = os.path.dirname(place["path"])
     for one in [folder, *glob.glob(glob.escape(folder) + b"/earlier.*")]:
         entries = _entries_of(job_id, one)

@@ -9,6 +9,7 @@ _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _PR_SET_CHILD_SUBREAPER = 36
 # How the command line of a login and of its runners begins, after Python's options.
 BOOT_START = b"import io;exec("
+SPOOL_MODULE = "schedload._jobs.spool"
 
 
 def adopt_orphans() -> bool:
@@ -64,8 +65,9 @@ class Process:
 
     @property
     def is_a_login(self) -> bool:
-        """As when a job's own `rschedule` got this machine. Its jobs have holds of their own."""
-        return self.pid == self.session and b" -ISc " + BOOT_START in self.command
+        """Or a spool, that a job's own `rschedule` started. Their jobs have holds of their own."""
+        marks = b" -ISc " + BOOT_START, b" -Pm %s " % SPOOL_MODULE.encode()
+        return self.pid == self.session and any(mark in self.command for mark in marks)
 
     def pipe_ends(self) -> "dict[str, tuple[str, bool]]":
         """By the path of each descriptor that leads to a pipe: which, and whether it writes."""

@@ -9,7 +9,7 @@ import signal
 import socket
 from time import monotonic
 
-from schedload._jobs.wrapper import frames, output_dir, processes
+from schedload._jobs.wrapper import frames, kept, output_dir, processes
 from schedload._jobs.wrapper.context import HostContext
 from schedload._jobs.wrapper.frames import CHUNK, Channel
 from schedload._jobs.wrapper.job import HostJob, Unfit
@@ -26,32 +26,32 @@ _ENDINGS = {b"cancel": "cancelled", b"stop": "stopped"}
 
 
 class _Receipt:
-    """Tells a batch that resumes how a job ended, if its submitter has died without noting that."""
+    """Tells how a job ended, if its submitter has died without noting that."""
 
-    def __init__(self, path: bytes = b"", report: bytes = b"") -> None:
-        self.path, self._report, self._is_written = path, report, False
-        self.due = monotonic() + _RECEIPT_SECONDS if path else NEVER
+    def __init__(self, job: "HostJob | None" = None) -> None:
+        # What the submitter calls it.
+        self.name, self._report = (job.receipt, job.report) if job else (b"", b"")
+        # A detached job's is there from its start.
+        self._exists = bool(job and job.receipt_path)
+        self._path = job.receipt_path if job and self._exists else self.name
+        self.due = monotonic() + _RECEIPT_SECONDS if self.name else NEVER
 
     @property
     def is_pending(self) -> bool:
-        return self._is_written or self.due < NEVER
+        return self._exists or self.due < NEVER
 
     def write(self) -> None:
         try:
             if self.due < NEVER:
-                self.due, self._is_written = NEVER, True
-                with open(self.path, "wb", 0) as file:
-                    file.write(self._report + b"\n")
+                self.due, self._exists = NEVER, True
+                kept.write_report(self._path, self._report)
         except OSError:
             pass  # This host does not share the folder.
 
     def withdraw(self) -> None:
-        is_written, self._is_written, self.due = self._is_written, False, NEVER
-        try:
-            if is_written:
-                os.unlink(self.path)
-        except OSError:
-            pass
+        exists, self._exists, self.due = self._exists, False, NEVER
+        if exists:
+            kept.remove(self._path)
 
 
 class Runner:
@@ -80,13 +80,15 @@ class Runner:
             self._context = HostContext(marshal.loads(body))
         elif kind == frames.DISMISS:
             self._submitter.give_up()
-        elif kind == frames.NOTED and body == self._receipt.path:
+        elif kind == frames.NOTED and body == self._receipt.name:
             self._receipt.withdraw()
         elif kind in (frames.PREPARE, frames.GO):
             self._receipt.withdraw()  # The submitter has heard of the last job's end.
             try:
                 self._begin(kind, body)
             except Unfit as unfit:
+                if self._job and self._job.receipt_path:
+                    kept.remove(self._job.receipt_path)
                 self._submitter.send(*unfit.args)
                 self._is_dismissed = True
         elif self._job and self._job.has_begun:
@@ -104,8 +106,8 @@ class Runner:
         if kind == frames.GO:
             self._job.start(settings)
         else:
-            log = self._job.io.log
-            ready = f"{self._identity} {log.inode} {log.start}" if log else self._identity
+            logs = (f"{log.inode} {log.start}" for log in self._job.io.logs)
+            ready = " ".join([self._identity, *logs])
             self._submitter.send(frames.READY, ready.encode())
 
     def _obey(self, orders: "list[list[bytes]]") -> None:
@@ -195,7 +197,7 @@ class Runner:
             return NEVER
         due = job.step()
         if job.is_over:
-            self._job, self._last, self._receipt = None, job, _Receipt(job.receipt, job.report)
+            self._job, self._last, self._receipt = None, job, _Receipt(job)
             give_up_at = monotonic() + _GPU_SECONDS
             while job.has_gpus and self._reporter.awaits(job.name) and monotonic() < give_up_at:
                 self._wait(give_up_at)
@@ -203,6 +205,9 @@ class Runner:
                 self._answer(self._cancellers.pop())
             if job.output_dir:
                 self._send_files(job.output_dir)
+                output_dir.remove(job.output_dir)
+            if job.kept_output:
+                self._send_files(job.kept_output)
             if job.spoils_its_runner:
                 self._submitter.send(frames.RETIRED)
                 self._is_dismissed = True
@@ -211,9 +216,10 @@ class Runner:
 
     def _send_files(self, folder: bytes) -> None:
         for kind, body in output_dir.as_frames(folder):
+            if not self._submitter.is_open:
+                return
             self._submitter.send(kind, body)
             self._flush(CHUNK)
-        output_dir.remove(folder)
 
     def _flush(self, left: int) -> None:
         """Until no more than this many bytes are unsent."""
@@ -246,7 +252,8 @@ class Runner:
     def _hand_over(self) -> None:
         """Stay until the reporter has every ending, and while a daemon writes to our pipes."""
         last = self._last
-        patience = _DETACHED_PATIENCE if last and last.is_detached else _PATIENCE
+        is_heard = bool(last and last.receipt_path) and not self._receipt.is_pending
+        patience = _DETACHED_PATIENCE if last and last.is_detached and not is_heard else _PATIENCE
         give_up_at = monotonic() + (patience if self._reporter.lines else _ORDER_SECONDS)
         if last and last.name:  # This tells it that any job we have not named never began.
             self._reporter.end(b"runner.%d.%d" % (os.getpid(), self._session.birth), b"0 0 itself")

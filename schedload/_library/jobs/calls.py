@@ -7,19 +7,21 @@ from collections.abc import Mapping, Sequence
 from concurrent import futures
 from functools import partial
 from time import monotonic
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from schedload._client import steps
 from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold
 from schedload._client.requests import check_names
-from schedload._jobs.attempt import job_request
+from schedload._jobs.backlog import kind_of
+from schedload._jobs.job import job_request
 from schedload._library.jobs.command import Command, CompletedJob, refuse_function
 from schedload._library.jobs.submitted import JobFuture, Submission, Submitted
 from schedload._model import keywords
 from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import without_nil
+from schedload._model.job_options import parse_job_name
+from schedload._model.text import MAX_TEXT
 from schedload._model.units import parse_count, parse_wait
 
 if TYPE_CHECKING:
@@ -28,21 +30,19 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _COMMAND_KEYWORDS = frozenset(Command.__init__.__kwdefaults__ or ())
-_JOB_KEYWORDS = _COMMAND_KEYWORDS.union(keywords.PUBLIC)
+_JOB_KEYWORDS = _COMMAND_KEYWORDS.union(keywords.PUBLIC, ("name", "fail_fast"))
+_ONLY_DETACHED = ("via", "log", "after", "after_any", "on_end", "retries", "retry_on")
 _NOT_FOR_SUBMIT = {"max_jobs", *(row.name for row in keywords.TABLE if not row.batch)}
-# The other keywords may decide whether a job fits. The backlog reads those that shape it.
-_NO_BEARING = {
-    *("comment", "program", "job", "wait", "priority", "size"),
-    *(row.name for row in keywords.TABLE if row.shapes),
-}
 
 
 def check_keywords(given: Mapping[str, Any]) -> None:
     """Of `submit`."""
-    check_names(given, _JOB_KEYWORDS)
-    for name in _NOT_FOR_SUBMIT.intersection(given):
-        if given[name] is not None:
+    check_names(given, {*_JOB_KEYWORDS, "detach", *_ONLY_DETACHED})
+    for name in () if given.get("detach") else without_nil(dict(given)):
+        if name in _NOT_FOR_SUBMIT:
             raise UsageError(f"{name} is not for a submitted job; Client.run takes it")
+        if name in _ONLY_DETACHED:
+            raise UsageError(f"{name} needs detach=True")
 
 
 def one_command(argv: Argv, more: Sequence[object]) -> Argv:
@@ -53,22 +53,28 @@ def one_command(argv: Argv, more: Sequence[object]) -> Argv:
     return argv
 
 
-def _submission(api: ChooserApi, argv: Argv, given: Mapping[str, Any]) -> Submission:
+def command_and_request(
+    api: ChooserApi, argv: Argv, given: Mapping[str, Any]
+) -> tuple[Command, dict[str, Any]]:
     """Sort keywords into a command and the request for its room."""
     asked = without_nil({name: given[name] for name in given if name in keywords.PUBLIC})
     for name, value in asked.items():  # The caller may change a list while the job waits.
         asked[name] = value.copy() if isinstance(value, list | set | dict) else value
     if "wait" in asked:
         asked["wait"] = parse_wait(asked["wait"], "wait")
-    command = Command(api, argv, **{name: given[name] for name in _COMMAND_KEYWORDS & given.keys()})
+    own = {name: given[name] for name in _COMMAND_KEYWORDS & given.keys()}
+    return Command(api, argv, **own), asked
+
+
+def _submission(api: ChooserApi, argv: Argv, given: Mapping[str, Any]) -> Submission:
+    name = given.get("name") and parse_job_name(given["name"], "name")
+    command, asked = command_and_request(api, argv, given)
+    if name:
+        asked["job_name"] = name
+        command.job = command.job._replace(command=f"{name}: {command.job.command}"[:MAX_TEXT])
+    if given.get("fail_fast"):
+        command.job = command.job._replace(fails_fast=True)
     return Submission(command, job_request(asked, command.program))
-
-
-def _likeness(value: object) -> object:
-    """A lambda in a loop is a new function each time, but mostly the same one."""
-    if not isinstance(value, FunctionType):
-        return value
-    return id(value.__code__), value.__defaults__, list(map(id, value.__closure__ or ()))
 
 
 def submit(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> JobFuture:
@@ -78,8 +84,7 @@ def submit(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> JobFuture:
         jobs.api, argv, given if has_input else {**given, "stdin": subprocess.DEVNULL}
     )
     request = task.request
-    kind = [(name, _likeness(request[name])) for name in sorted(request.keys() - _NO_BEARING)]
-    task.kind = repr(kind), task.job.timing.time_limit
+    task.kind = kind_of(task)
     if "wait" in request:
         task.deadline = monotonic() + request["wait"]
     jobs.add(task, is_numbered=True)

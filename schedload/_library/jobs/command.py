@@ -26,7 +26,6 @@ from schedload._system.ids import new_id
 if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
     from schedload._client.keyword_types import Argv, Duration, Environment, PathOrText, Redirection
-    from schedload._jobs.attempt import Attempt
     from schedload._jobs.streams import Sink, Source
     from schedload._model.endings import Ending
 
@@ -99,9 +98,10 @@ class Command:
         if not os.path.isabs(directory):
             directory = os.path.join(current_directory(), directory).rstrip("/") or "/"
         settings = {os.fsencode(name): os.fsencode(value) for name, value in (env or {}).items()}
+        self.words = ["/bin/sh", "-c", *texts] if shell else texts
         self.job = Job(
             new_id(),
-            *command_and_argv(["/bin/sh", "-c", *texts] if shell else texts),
+            *command_and_argv(self.words),
             current_context(
                 api, ssh_command(api, ssh), directory, env_all=env_all, settings=settings
             ),
@@ -157,16 +157,16 @@ class Command:
             return bytes(data)
         return io.TextIOWrapper(io.BytesIO(data), self.encoding, self.errors).read()
 
-    def result(self, ending: Ending, hostname: str, attempt: Attempt) -> CompletedJob:
+    def result(self, ending: Ending, hostname: str, job_id: str, job: Job) -> CompletedJob:
         """Or raise what `subprocess.run` would, with the same two attributes added."""
         decode = bytes if ending.timed_out else self.decode  # What was cut short may not decode.
         out, err = (decode(self._kept[one]) if one in self._kept else None for one in (1, 2))
         done: Any = CompletedJob(self.argv, ending.returncode, out, err)
         if ending.timed_out:
-            done = subprocess.TimeoutExpired(self.argv, attempt.job.timing.timeout or 0, out, err)
+            done = subprocess.TimeoutExpired(self.argv, job.timing.timeout or 0, out, err)
         elif self._check and ending.returncode:
             done = subprocess.CalledProcessError(ending.returncode, self.argv, out, err)
-        done.hostname, done.job_id = hostname, attempt.id
+        done.hostname, done.job_id = hostname, job_id
         if isinstance(done, CompletedJob):
             return done
         raise done

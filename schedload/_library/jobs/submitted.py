@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Generator, Sequence
 from concurrent import futures
 from functools import partial
-from time import monotonic
 from typing import Any
 from weakref import ref
 
@@ -23,8 +22,7 @@ from schedload._jobs.dispatch import DESCRIPTORS_A_JOB, Dispatcher
 from schedload._jobs.streams import Merged, Streams
 from schedload._library.jobs.command import Command, CompletedJob
 from schedload._model.endings import Ending
-from schedload._model.errors import NoHostError, RefusedError, UsageError
-from schedload._model.units import FOREVER
+from schedload._model.errors import RefusedError, UsageError
 
 # Half of the descriptors are kept for logins, and these for the program itself.
 _SPARE_DESCRIPTORS = 64
@@ -82,7 +80,7 @@ class Submission(Task):
         if error := self._streams and self._streams.error:
             raise error
         if attempt.has_begun and isinstance((copy := attempt.decisive).ending, Ending):
-            return self.command.result(copy.ending, copy.host, attempt)
+            return self.command.result(copy.ending, copy.host, attempt.id, attempt.job)
         raise attempt.error
 
     def settle(self, attempt: Attempt | BaseException | None) -> None:
@@ -167,7 +165,7 @@ class Submitted:
                 task.number, task.label = self._count, f"job {task.job.id}: "
             task.dispatcher, task.owner = self._dispatcher, self
             self._unsettled[task] = None
-            task.dispatcher.loop.post(partial(self._admit, task))
+            task.dispatcher.loop.post(partial(task.dispatcher.add, task))
 
     def wait(self) -> None:
         """Until every job of `submit` has ended, those that callbacks submit included."""
@@ -231,25 +229,3 @@ class Submitted:
                 self._with_numbers -= 1
                 if not self._with_numbers:
                     self._lock.notify_all()
-
-    def _admit(self, task: Submission) -> None:
-        task.dispatcher.add(task)
-        if task.deadline is not None and task.deadline < FOREVER:
-            # The timer must not keep a finished job's output in memory.
-            task.dispatcher.loop.later(task.deadline - monotonic(), partial(_hurry, ref(task)))
-
-
-def _hurry(reference: ref[Submission]) -> None:
-    """If a task's `wait` has ended in the backlog, it asks at once, as a kind of its own."""
-    task = reference()
-    if not task or task not in task.dispatcher.tasks or task.future.hostname:
-        return
-    dispatcher = task.dispatcher
-    dispatcher.loop.later(1, partial(_hurry, reference))
-    if task in dispatcher.backlog and dispatcher.holds.is_full:
-        problem = "its wait ended while too many of this client's jobs waited or ran"
-        dispatcher.give_up(task, NoHostError(problem))
-    elif task in dispatcher.backlog:
-        dispatcher.backlog.remove(task)
-        task.is_overdue = True
-        dispatcher.backlog.add(task)
