@@ -18,6 +18,7 @@ from tests.daemons import eventually
 from tests.gpu_fields import A100, T4, gpu_fields
 from tests.history_rows import ended_job
 from tests.jobs.lab import SEAT, gated, let_end, started
+from tests.spools import kill, own_spool, process_of
 from tests.usage_rows import write
 from tests.web.site import ZONE, Site
 from tests.web.test_pages import MARKUP, card, confirm, expect, sign_in
@@ -333,3 +334,20 @@ def test_every_listing_has_a_page(idle_shop, page):
         if name == "history":
             expect(page.locator("tbody")).to_contain_text(MARKUP)
         page.go_back()
+
+
+def test_the_jobs_page_promotes_and_shows_progress_and_a_spool_that_is_away(idle_shop, page):
+    shop = idle_shop.start(credentials=True)
+    site = Site(shop.cluster)
+    first = shop.submit("ci", *SEAT, "--array", "1-2", "--", *gated("job"))
+    last = shop.submit("ci", *SEAT, "--", "true")
+    after = shop.submit("ci", "--after", first, "--", "true")
+    page.goto(f"{site.url}/jobs")
+    sign_in(page, shop, "ci")
+    waiting = card(page, "Waiting")
+    expect(waiting.locator("tr", has_text=after)).to_contain_text(f"for {first} to succeed")
+    expect(card(page, "Running")).to_contain_text("Its batch has 2 jobs: 1 running, 1 waiting")
+    page.get_by_role("button", name=f"Promote {last}").click()
+    expect(waiting.locator("tbody tr").first).to_contain_text(last)
+    kill(process_of(own_spool()))
+    expect(card(page, "Running")).to_contain_text(re.compile(r"spool on \S+ has been away since"))

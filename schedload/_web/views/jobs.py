@@ -13,7 +13,13 @@ from schedload._model.search import has_phrases, labels_of, parse_search, words_
 from schedload._model.sentences import parts_of
 from schedload._model.units import parse_number
 from schedload._views.job_report import asked_for, facts, gpu_use, logs_command, show
-from schedload._views.jobs import cpus_used, mem_used, memory_excess
+from schedload._views.jobs import (
+    copies_in_words,
+    cpus_used,
+    mem_used,
+    memory_excess,
+    progress_in_words,
+)
 from schedload._web.inputs import reading
 from schedload._web.look import Look
 from schedload._web.views.paging import ROWS_A_PAGE, paged
@@ -25,9 +31,10 @@ _HISTORY_SECONDS = 4
 def in_words(job: Row) -> Row:
     words = {"asked": asked_for(job), "cpus_used": cpus_used(job), "mem_used": mem_used(job)}
     words["gpu_use"] = gpu_use(job)
-    return (
-        job | words | {"remark": (memory_excess(job) or job["message"]) if "ended" in job else ""}
-    )
+    said = (memory_excess(job) or job["message"]) if "ended" in job else ""
+    words["remark"] = said or copies_in_words(job)
+    words["batch_progress"] = progress_in_words(job["progress"]) if "progress" in job else ""
+    return job | words
 
 
 def _search(look: Look) -> str | None:

@@ -1,6 +1,6 @@
 // Waiting, running and finished jobs.
 
-import { confirmButton, mayChange } from "../actions.js";
+import { change, confirmButton, mayChange, notify } from "../actions.js";
 import { h } from "../dom.js";
 import { NONE, counted, duration, midnight, number, size, sum, time } from "../format.js";
 import { choice, dateInput, search, toggle, whose } from "../forms.js";
@@ -13,6 +13,14 @@ const PERIODS = [["", "Finished at any time"], ["1h", "Finished in the last hour
 const used = ({ cpus_used: cpus, mem_used: mem, gpu_use: gpus }) =>
   [cpus !== null && `${number(cpus)} CPU`, mem && size(mem), gpus].filter(Boolean).join(", ") || NONE;
 
+const firstTry = ({ id, batch }) => id.split(".").slice(0, batch ? 2 : 1).join(".");
+
+async function promote(job) {
+  const done = `${job.id} is now ahead of the other jobs of ${job.user}.`;
+  const error = await change("POST", `jobs/${encodeURIComponent(firstTry(job))}/promote`, undefined, done);
+  if (error) notify(error.message, true);
+}
+
 // For a batch as a whole, `job` has no `id`.
 export function cancelButtons(job) {
   if (!job) return null;
@@ -23,7 +31,8 @@ export function cancelButtons(job) {
   });
   const extent = job.batch_size ? `It has ${counted(job.batch_size, "job")}. ` : "";
   return [
-    job.id && button(job.id, "Cancel", `job ${job.id}`, `${job.user}: ${job.command}`),
+    job.state === "waiting" && h("button.small", { onclick: () => promote(job), "aria-label": `Promote ${job.id}` }, "Promote"),
+    job.id && job.id !== job.batch && button(job.id, "Cancel", `job ${job.id}`, `${job.user}: ${job.command}`),
     job.batch && button(job.batch, "Cancel batch", job.batch, `${extent}Those that are running will be ended, and the rest will not start.`),
   ];
 }
@@ -36,7 +45,9 @@ export function result(job) {
 }
 
 const JOB = { title: "Job", kind: "wrap main", cell: (job) => [
-  jobLink(job.id, h("code.command", job.command || job.id)), h("small", [job.id, job.comment].filter(Boolean).join(" · "))] };
+  jobLink(job.id, h("code.command", job.command || job.id)), h("small", [job.id, job.comment].filter(Boolean).join(" · ")),
+  job.state && [job.batch_progress && `Its batch has ${job.batch_progress}`, job.remark].map((text) => text && h("small", text)),
+  job.away && h("small.remark", `Its spool on ${job.away.host} has been away since `, time(job.away.since))] };
 const USER = { title: "User", cell: (job) => h("a", { href: url("/jobs", { user: job.user }) }, job.user) };
 const HOSTS = { title: "Host", cell: (job) => hostLinks(job.hostnames) };
 const ASKED = { title: "Asked for", kind: "wrap", cell: (job) => job.asked };
