@@ -40,6 +40,7 @@ def farm_with_sshd():
         cluster = stack.enter_context(closing(Cluster(folder)))
         cluster.start_chooser()
         env = cluster.environment(SCHEDLOAD_SSH=sshd.command, SCHEDLOAD_CONFIG=str(folder))
+        env["XDG_STATE_HOME"] = str(folder / "user-state")
         # An installed package has its bytecode; a checkout might compile itself on every run.
         env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
         yield cluster, env

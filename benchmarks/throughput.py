@@ -18,6 +18,7 @@ import psutil
 
 from benchmarks.jobs import REMOTE, farm_with_sshd
 from tests.daemons import BIN, eventually
+from tests.spools import process_of
 
 SLOTS = 8
 TARGETS = {"batch_over_hyperqueue": 1.5, "submit_over_batch": 0.8}
@@ -104,6 +105,16 @@ def _batch(folder, env, jobs):
     return _watched([BIN / "rschedule", "batch", "jobs", "--host", REMOTE], folder, env)
 
 
+def _detached(folder, env, jobs):
+    """From the command until `wait` returns. The spool's process has to start, and to log in."""
+    shutil.rmtree(folder / "jobs.out", ignore_errors=True)
+    (folder / "jobs").write_text(_lines(jobs))
+    script = f'rschedule wait "$(rschedule batch jobs --detach --host {REMOTE})"'
+    sample = {"seconds": _watched(["sh", "-c", script], folder, env)["seconds"]}
+    eventually(lambda: not any(map(process_of, folder.glob("*/schedload/spool/*"))))
+    return sample
+
+
 def _submit(folder, env, jobs):
     return _watched([sys.executable, "-c", SUBMIT, str(jobs), REMOTE], folder, env)
 
@@ -173,6 +184,7 @@ def measure(rounds=5, jobs=2000, many=20_000):
         for name, tool in ours.items():
             turns["alone", name] = tool
             turns |= {(case, name): partial(_beside, cluster, env, case, tool) for case in OTHERS}
+        turns["alone", "detached"] = partial(_detached, cluster.folder, env)
         samples = {key: [] for key in turns}
         for _ in range(rounds):
             for key, tool in turns.items():
@@ -186,6 +198,9 @@ def measure(rounds=5, jobs=2000, many=20_000):
         batch = rates[case, "batch"]
         found[case] |= {f"batch_over_{one}": round(batch / rates["peers", one], 2) for one in peers}
         found[case]["submit_over_batch"] = round(rates[case, "submit"] / batch, 2)
+    for one in peers:
+        ratio = rates["alone", "detached"] / rates["peers", one]
+        found["alone"][f"detached_over_{one}"] = round(ratio, 2)
     return found | {
         "targets": TARGETS,
         f"batch_of_{many}_over_{jobs}": round(rate_of_many / rates["alone", "batch"], 2),
