@@ -29,12 +29,12 @@ async def serve(farm, web_port, nursery):
     print(f"Simulating {len(inventory.MACHINES)} hosts and their past week.", flush=True)
     (farm.folder / "chooser.yaml").write_text(yaml.safe_dump(inventory.CHOOSER_SETTINGS))
     past.write(farm.folder)
-    web_port = free_port(web_port)
     # In process groups of their own, Ctrl-C does not stop them before the simulation.
     farm.start("slchoosed", process_group=0)
-    farm.start("rweb", "--http", f"{LOOPBACK}:{web_port}", process_group=0)
     with trio.fail_after(START_SECONDS):
         await wait_for_listener(farm.port)
+        web_port = free_port(web_port)  # Before now, the chooser's own port would seem free.
+        farm.start("rweb", "--http", f"{LOOPBACK}:{web_port}", process_group=0)
         await nursery.start(live.run, (LOOPBACK, farm.port))
         await wait_for_listener(web_port)
     print(
