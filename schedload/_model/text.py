@@ -56,6 +56,11 @@ def csv_cell(value: object) -> object:
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
+def counts_in_words(counts: dict[str, int]) -> str:
+    """Such as `1,200 ok, 3 failed`."""
+    return ", ".join(f"{count:,} {words}" for words, count in counts.items() if count > 0)
+
+
 def counted(number: float, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{format_count(number)} {noun}s"
 

@@ -21,7 +21,7 @@ from schedload._model.endings import (
 )
 from schedload._model.job_ids import first_try, try_number
 from schedload._model.sentences import sentence
-from schedload._model.text import counted, parse_name, printable, some_of
+from schedload._model.text import counted, counts_in_words, parse_name, printable, some_of
 from schedload._model.units import format_duration, format_size
 from schedload._views.columns import FINE_SECONDS, Row, Table
 from schedload._views.jobs import copies_in_words, cpus_used, mem_used, memory_excess, why_it_waits
@@ -213,7 +213,7 @@ def _about_a_batch(totals: Row, own: Row) -> Iterator[tuple[str, str]]:
     counts = {key: totals[key] for key in ("ok", "failed", "running", "waiting")}
     jobs = max(totals["jobs"] or 0, sum(counts.values()))
     counts["not run" if "ended" in own else "not yet in line"] = jobs - sum(counts.values())
-    parts = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
+    parts = counts_in_words(counts)
     largest = f"; the largest had {format_size(totals['peak_mem'])}" if totals["peak_mem"] else ""
     yield "file", own.get("command", "")
     yield "jobs", f"{jobs:,}: {parts or 'none'}"

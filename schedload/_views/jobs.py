@@ -9,7 +9,7 @@ from typing import Any
 from schedload._client.local_times import away_text, local_sentence
 from schedload._model.endings import CANCELLED, EXITED, INTERRUPTED, MEMORY
 from schedload._model.places import in_line
-from schedload._model.text import counted, some_of
+from schedload._model.text import counted, counts_in_words, some_of
 from schedload._model.units import format_size
 from schedload._views.columns import NUMBER, SECONDS, TIME, Column, Row, Table, named
 from schedload._views.hosts import HOST
@@ -93,8 +93,7 @@ def copies_in_words(job: Row) -> str:
 def progress_in_words(progress: Row) -> str:
     counts = {key: progress[key] for key in ("ok", "failed", "running", "waiting")}
     counts["not run"] = progress["jobs"] - sum(counts.values())
-    parts = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count > 0)
-    return f"{counted(progress['jobs'], 'job')}: {parts or 'none'}"
+    return f"{counted(progress['jobs'], 'job')}: {counts_in_words(counts) or 'none'}"
 
 
 def remark(job: Row) -> str:
@@ -165,7 +164,7 @@ def _as_one(jobs: list[Row]) -> Row:
     """The jobs of a batch, as one row."""
     running = [job for job in jobs if job["state"] == "running"]
     counts = Counter(job["state"] for job in jobs)
-    summary = ", ".join(f"{count:,} {state}" for state, count in counts.items())
+    summary = counts_in_words(counts)
     if progress := jobs[0].get("progress"):
         summary = progress_in_words(progress)
     waiting = (job for job in jobs if job["state"] == "waiting" or "away" in job)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from schedload._jobs.batch.job_log import JobLog
-from schedload._model.text import counted
+from schedload._model.text import counted, counts_in_words
 
 _FAILURES_LISTED = 50
 
@@ -60,6 +60,6 @@ class Tally:
                 f"skipped {counted(self.skipped, 'job')} that an earlier run finished;"
                 " --restart runs every job afresh"
             )
-        parts = ", ".join(f"{number:,} {name}" for name, number in self.counts.items() if number)
+        parts = counts_in_words(self.counts)
         rest = f"; {to_go_on} runs the rest" if self.counts["unfinished"] else ""
         yield f"{counted(self.total, 'job')}: {parts or 'none'}; outputs in {log.folder}{rest}"
