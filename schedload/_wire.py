@@ -16,7 +16,7 @@ Message = dict[str, Any]
 
 PROTOCOL_VERSION = 1
 # Raise this whenever a frame gains an operation or a key. See `check_revision`.
-REVISION = 6
+REVISION = 7
 
 # The largest real frame lists 10,000 candidate hosts, in about 400 KiB.
 MAX_FRAME = 2 * 1024 * 1024

@@ -66,12 +66,15 @@ class Call:
 
     def job_context(self, *first: str) -> Context:
         """`first` are as if given to `--env`."""
-        from schedload._jobs.job import current_context, directory_to_enter, ssh_command
+        from schedload._jobs.job import directory_to_enter, ssh_command
+        from schedload._jobs.sync import context_for
 
         get = self.values.get
         ssh = [*ssh_command(self.api, get("ssh")), *(["-X"] if get("X") else [])]
         cwd, words = directory_to_enter(get("cwd")), [*first, *get("env", [])]
-        return current_context(self.api, ssh, cwd, env_all=get("env_all"), words=words)
+        env_all = False if "job" in self.values else get("env_all")
+        copying = self.given("sync", "fetch")
+        return context_for(self.api, ssh, cwd, env_all=env_all, words=words, **copying)
 
     def print_json(self, value: object) -> bool:
         """With --json, print the value. Say whether that was done."""

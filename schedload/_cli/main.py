@@ -21,7 +21,7 @@ from schedload._views.connecting import Farm
 # Each of these starts the user's spool again, if its process has died.
 _ABOUT_JOBS = {
     "run", "shell", "batch", "ps", "show", "history", "logs", "wait", "cancel", "promote", "rerun",
-    "spool",
+    "spool", "fetch", "forward",
 }  # fmt: skip
 
 

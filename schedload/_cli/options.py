@@ -6,6 +6,7 @@ import os
 
 from schedload._config.settings import parse_service
 from schedload._model import keywords
+from schedload._model.addresses import parse_port
 from schedload._model.errors import UsageError
 from schedload._model.options import Option
 from schedload._model.text import parse_name, parse_text
@@ -34,6 +35,16 @@ def _output_file(value: object, what: str) -> str:
     if name.split("/")[0] in ("", ".", ".."):
         raise UsageError(f"{what} must name a file in the output directory, not {brief(value)}")
     return name
+
+
+def parse_ports(value: object, what: str) -> tuple[int, int]:
+    """`PORT` or `LOCAL:PORT`. A LOCAL of 0 is any that is free."""
+    local, _, port = str(value).rpartition(":")
+    if not port.isdigit() or not str(value)[0].isdigit() or ":" in local or "." in local:
+        raise UsageError(
+            f"{what} must be like 8888, or 9000:8888 for 9000 here, not {brief(value)}"
+        )
+    return 0 if local == "0" else parse_port(local or port, what), parse_port(port, what)
 
 
 GENERAL = {
@@ -87,6 +98,7 @@ RESET = {"reset": Option(None, None, "forget the records of --host (administrato
 _replicas = keywords.bounded(1, keywords.MAX_SLOTS)
 SSH = {"ssh": Option("COMMAND", None, "how to reach another host (default ssh)")}
 LOGIN = SSH | {
+    "owner": Option("USER", parse_name, "join the farm that this user set up with `slsetup ssh`"),
     "web": Option(None, None, "print a link that signs a browser in; the argument is rweb's URL"),
     "print": Option(None, None, "on one of the farm's machines, print your personal client.yaml"),
 }
@@ -102,6 +114,15 @@ ENVIRONMENT = {
     "env_all": Option(None, None, "pass your environment (default); --no-env-all gives a login's"),
     "cwd": Option("DIR", None, "start in this directory (default the current one)"),
     **SSH,
+}
+SYNC = {
+    "sync": Option(None, None, "run in a copy of this directory, less what git ignores"),
+    "fetch": Option("PATTERN", None, "bring these results back from that copy", repeats=True),
+}
+FORWARD = {
+    "forward": Option(
+        "PORT", parse_ports, "reach the job's PORT from here; or LOCAL:PORT", repeats=True
+    ),
 }
 _TIMEOUT = {
     "timeout": Option("TIME", parse_job_timeout, "end a job that runs for longer"),
@@ -127,6 +148,7 @@ AFTER = {
 }
 _JOB = {
     **ENVIRONMENT,
+    **SYNC,
     **_TIMEOUT,
     "detach": Option(None, None, "put it in your spool, and print its id"),
     "via": Option("HOST", parse_name, "use your spool on this machine, which stays on"),
@@ -148,7 +170,16 @@ _OF_A_BATCH = {
 }
 EXPLAIN = PICK | shared.TIME_LIMIT
 _ONE_SLOT = {name: option for name, option in PICK.items() if name not in NOT_FOR_BATCH}
-SHELL = {**_ONE_SLOT, **ENVIRONMENT, **_TIMEOUT, "X": Option(None, None, "forward X11")}
+BESIDE = {
+    "job": Option(
+        "ID", parse_name, "open it beside this job of yours, with its directory and GPUs"
+    ),
+    "X": Option(None, None, "forward X11"),
+    **FORWARD,
+    **SSH,
+    "env": ENVIRONMENT["env"],
+}
+SHELL = {**_ONE_SLOT, **ENVIRONMENT, **SYNC, **_TIMEOUT, **BESIDE}
 # A plain ssh login cannot be given a device, a seat or a CPU set, and cannot release a hold.
 SSH_ALIAS = {
     name: option
@@ -167,6 +198,7 @@ RUN = {
     **PICK,
     **_JOB,
     "log": Option("FILE", None, "a detached job's output; %j is its id (default schedload-%j.log)"),
+    **FORWARD,
     "t": Option(None, None, "give the job a terminal"),
     "fail_fast": Option(None, None, "end all the copies of --count when one fails"),
     "array": Option("INDEXES", None, "a batch, with a job for each $SCHEDLOAD_INDEX: 1-40, 2-8:3"),
@@ -192,6 +224,7 @@ HELP_GROUPS = {
     ],
     "the hold": ["hold_key", "hold_time", "comment", "account", "app", "size"],
     "environment": list(ENVIRONMENT),
+    "with no shared disk": [*SYNC, *FORWARD],
     "walking away": ["via", "name", *AFTER, "on_end", "retry_on"],
     "quorum": list(QUORUM),
 }  # fmt: skip

@@ -71,6 +71,10 @@ class CommandLine:
             self._check()
 
     def _read_job(self) -> None:
+        if self.chain and self.chain[-1][0] == "fetch":  # A pattern may start with `-`.
+            while self._words:
+                self._read_word(self._words.pop())
+            return
         if self.chain[-1:] != [("run", None)]:
             raise UsageError("`--` goes after run, as in: rschedule run -- make")
         self.chain[-1] = ("run", self._words[::-1] or None)
@@ -86,7 +90,8 @@ class CommandLine:
         if command and command.argument:
             is_field = command.argument == "FIELD=VALUE" and "=" in word
             takes_ids = command.argument == "[ID...]"
-            is_id = takes_ids and not _is_command(word)
+            takes_the_rest = command.argument.startswith("ID ")
+            is_id = takes_the_rest or (takes_ids and not _is_command(word))
             if (argument is None and not takes_ids) or is_field or is_id:
                 what = f"the {command.argument.strip('[]')} of {last}"
                 value = command.parse(word, what) if command.parse else word

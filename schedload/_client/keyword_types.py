@@ -13,6 +13,7 @@ from typing import IO, Any, Literal, TypedDict
 from schedload._client.host import Host
 
 PathOrText = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Patterns = PathOrText | Iterable[PathOrText]
 Argv = PathOrText | Sequence[PathOrText]
 # Names are text or bytes. With a union of two mappings, mypy rejects a literal of mixed values.
 Environment = Mapping[Any, PathOrText]
@@ -154,6 +155,10 @@ class _CommandKeywords(TypedDict, total=False):
     """How to handle encoding errors, as in `bytes.decode`. It implies `text`."""
     ssh: PathOrText | None
     """How to reach the host: a command with its options, or the path of a program."""
+    sync: bool
+    """Run it in a copy of the current directory, less what git ignores."""
+    fetch: Patterns | None
+    """Bring these results back from that copy when the job has ended."""
 
 
 class _WaitedKeywords(_CommandKeywords, total=False):

@@ -10,7 +10,14 @@ from schedload._config import schema
 from schedload._model.addresses import DEFAULT_PORT, names_a_file, parse_choosers, parse_port
 from schedload._model.errors import UsageError
 from schedload._model.text import bare_token, parse_text
-from schedload._model.units import brief, parse_duration, parse_switch
+from schedload._model.units import (
+    FOREVER,
+    brief,
+    is_endless,
+    parse_duration,
+    parse_size,
+    parse_switch,
+)
 
 
 def _dhost(text: str, _what: str) -> str:
@@ -55,5 +62,8 @@ CLIENT_KEYS: dict[str, schema.Reader] = {
     "via": schema.scalar(parse_text),
     "env": schema.list_of(schema.scalar(_variable)),
     "env_all": schema.scalar(parse_switch),
+    "sync_limit": schema.scalar(
+        lambda text, what: FOREVER if is_endless(text) else parse_size(text, what)
+    ),
     "web_url": schema.scalar(parse_web_url),
 }

@@ -183,6 +183,7 @@ _PLAN = {
     "progress": IfPresent(dict.fromkeys(("jobs", "ok", "failed", "running", "waiting"), int)),
     "log": IfPresent(_LOG),
     "numbers": IfPresent((int, int)),
+    "fetches": IfPresent(bool),
 }
 
 

@@ -1,17 +1,17 @@
-"""One try at a job, as a table of states. It does no I/O and reads no clock.
+"""One try at a job, which follows the table in `states.py`. It does no I/O and reads no clock.
 
 The place in line and whom to blame are decided here, and in `verdicts.py` whether to try again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
-from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from schedload._client.owned_hold import OwnedHold, OwnedJob
 from schedload._client.starting import End
 from schedload._jobs.job import ConnectionLostError, HoldLapsed, Job, StartError, warn
+from schedload._jobs.states import TRANSITIONS, Event, State
 from schedload._model.endings import (
     CANCELLED,
     INTERRUPTED,
@@ -28,49 +28,6 @@ if TYPE_CHECKING:
     from schedload._model.messages import CopyEnding, CopyStart, JobResult, Started, Waiting
 
 
-class State(Enum):
-    """Each value names the method of `Actions` that is called on entering the state."""
-
-    WAITING = ""
-    PREPARING = "prepare"
-    CONFIRMING = "confirm"
-    RUNNING = "go"
-    RELEASING = "release"
-    FINDING = "find"
-    OVER = "conclude"
-
-
-class Event(Enum):
-    GRANTED = auto()
-    # It is to run after another job, under that one's hold and on its runner.
-    FOLLOWS = auto()
-    READY = auto()
-    CONFIRMED = auto()
-    FAILED = auto()
-    ENDED = auto()
-    RELEASED = auto()
-    # It is detached, and its end was not heard.
-    UNHEARD = auto()
-    FOUND = auto()
-
-
-TRANSITIONS = {
-    (State.WAITING, Event.GRANTED): State.PREPARING,
-    (State.WAITING, Event.FOLLOWS): State.CONFIRMING,
-    (State.WAITING, Event.FAILED): State.OVER,
-    (State.PREPARING, Event.READY): State.CONFIRMING,
-    (State.PREPARING, Event.FAILED): State.RELEASING,
-    (State.CONFIRMING, Event.CONFIRMED): State.RUNNING,
-    (State.CONFIRMING, Event.FAILED): State.RELEASING,
-    (State.RUNNING, Event.FAILED): State.RELEASING,
-    (State.RUNNING, Event.ENDED): State.RELEASING,
-    (State.RELEASING, Event.RELEASED): State.OVER,
-    (State.RELEASING, Event.UNHEARD): State.FINDING,
-    (State.WAITING, Event.UNHEARD): State.FINDING,
-    (State.FINDING, Event.FOUND): State.OVER,
-}
-
-
 class Actions(Protocol):
     """Each begins some work, whose result comes back through a method of the attempt."""
 
@@ -81,6 +38,15 @@ class Actions(Protocol):
     def find(self, attempt: Attempt) -> None: ...
     def stop_copies(self, attempt: Attempt) -> None: ...
     def conclude(self, attempt: Attempt) -> None: ...
+
+
+class Place(NamedTuple):
+    """Where one copy of a try has run."""
+
+    id: str
+    rank: int
+    host: str
+    address: str | None
 
 
 class Task:
@@ -111,6 +77,9 @@ class Task:
     given_hold: tuple[OwnedHold, int] | None = None
     # What its warnings start with.
     label = ""
+    # With `--sync`: where its tries have run, oldest first; and why its results are not all here.
+    ran: Sequence[Place] = ()
+    fetch_error: Exception | None = None
 
     def __init__(self, job: Job, request: dict[str, Any]) -> None:
         self.job, self.request = job, request
@@ -161,6 +130,15 @@ class Task:
 
     def ended(self, attempt: Attempt) -> None:
         """It was opened, and no longer runs. Its hold has been released, or soon is."""
+
+    def note_ran(self, places: Iterable[Place]) -> None:
+        if self.job.has_results_to_fetch:
+            self.ran = [*dict.fromkeys([*self.ran, *places])]
+
+    def fetched(self, notes: list[str]) -> None:
+        """A fetch of its results has ended, before `done`."""
+        for note in notes:
+            self.warn(self.label + note)
 
     def done(self, attempt: Attempt) -> None:
         """That was its last try: it ran, or has a `problem`, or was called off."""

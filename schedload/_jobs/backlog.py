@@ -105,8 +105,9 @@ def may_follow(leader: Task, task: Task) -> bool:
         asked = {name: value for name, value in one.request.items() if name not in _OWN}
         return asked, one.avoid, job.context.ssh, job.context.login, job.timing
 
-    # A runner says where a log begins only when it is prepared for that job.
-    return not (leader.job.log or task.job.log) and kind(leader) == kind(task)
+    # Only when it is prepared for a job does a runner say where its log begins, or ask for a tree.
+    needs_preparing = any(one.job.log or one.job.context.sync for one in (leader, task))
+    return not needs_preparing and kind(leader) == kind(task)
 
 
 class Backlog:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import select
 import shutil
@@ -9,7 +10,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+import zlib
+from base64 import b64encode
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from time import sleep
@@ -21,7 +24,7 @@ from schedload._jobs.wrapper import frames
 from schedload._jobs.wrapper.context import matching
 from schedload._jobs.wrapper.processes import BOOT_START
 from schedload._model.errors import RefusedError, UsageError
-from schedload._model.fields import parse_address
+from schedload._model.fields import parse_destination
 from schedload._model.text import printable
 from schedload._system.ssh.failures import Failure, judge
 from schedload._system.ssh.options import has_terminal, route_to, ssh_argv
@@ -47,11 +50,18 @@ LOGIN = (
     "memory",
     "logout",
     "output_dir",
+    "store",
+    "workplace",
     "job",
     "runner",
     "login",
 )
-_ERRANDS = (*_COMMON, "log_files", "errands")
+# For a job in a copy, or beside another.
+FULL_LOGIN = (*LOGIN[:-1], "trees", "copies", "other_runner", "login")
+_ERRANDS = (*_COMMON, "other_runner", "log_files", "answering", "errands")
+SYNC_ERRANDS = (*_COMMON[:3], "kept", "store", "trees", "copies", "answering", "sync_errands")
+RELAY = ("frames", "relay")
+_ANSWERS = frames.DONE, frames.UNFIT
 _LOADER = """
 import sys
 for name, source in {}:
@@ -59,6 +69,8 @@ for name, source in {}:
     exec(compile(source, name, "exec"), vars(module))
 module.main()
 """
+
+Take = Callable[[int, bytes], object]
 
 _logins: dict[str, threading.Semaphore] = {}
 # Closing these tells another process that we have gone, so a forked child must not keep them.
@@ -86,7 +98,18 @@ def program_text(program: tuple[str, ...]) -> bytes:
     for name in program:
         with open(os.path.join(os.path.dirname(frames.__file__), name + ".py"), "rb") as file:
             modules.append((f"{frames.__package__}.{name}", file.read()))
-    return _LOADER.format(modules).encode()
+    text = _LOADER.format(modules).encode()
+    if "trees" not in program:  # A plain job does not need its host's Python to have zlib.
+        return text
+    # It would be most of what `--sync` sends.
+    return b"import binascii,zlib;exec(zlib.decompress(binascii.a2b_base64(%r)))" % b64encode(
+        zlib.compress(text)
+    )
+
+
+def ssh_environment(login: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """This process's, with a job's agents. A spool's jobs may each have their own."""
+    return {**os.environb, **matching(dict(login), b"SSH_AUTH_SOCK KRB5CCNAME")}
 
 
 class Connection:
@@ -109,10 +132,7 @@ class Connection:
         self._is_called_off = False
 
     def open(self, local_environment: Mapping[bytes, bytes] | None = None) -> None:
-        """Return once the program has answered. Raises ConnectionBroken, and is then closed.
-
-        Of `local_environment`, ssh gets the agents. A spool's jobs may each have their own.
-        """
+        """Return once the program has answered. Raises ConnectionBroken, and is then closed."""
         if self._address and not shutil.which(self._ssh[0]):
             raise UsageError(
                 f"there is no program {self._ssh[0]}; name your ssh with --ssh", cause="ssh_missing"
@@ -141,8 +161,7 @@ class Connection:
         if self._address:
             argv = ssh_argv(self._ssh, self._address, share=self._share)
             argv.append(f"exec python3 -ISc '{boot}'")
-            agents = matching(dict(environment or {}), b"SSH_AUTH_SOCK KRB5CCNAME")
-            environment, is_in_front = {**os.environb, **agents}, has_terminal()
+            environment, is_in_front = ssh_environment(environment or {}), has_terminal()
         pipe = subprocess.PIPE
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED if is_in_front else ())
         try:
@@ -252,23 +271,31 @@ class Errands:
         *,
         share: bool = True,
         environment: Mapping[bytes, bytes] | None = None,
+        program: tuple[str, ...] = _ERRANDS,
     ) -> None:
         self._environment = environment
         route = route_to(host, address, here)
-        route = route and parse_address(route, "host")
+        route = route and parse_destination(route, "host")
         self._host, self._is_open = host, False
-        self._connection = Connection(ssh, route, _ERRANDS, share=share)
+        self._connection = Connection(ssh, route, program, share=share)
 
-    def ask(self, kind: int, asked: object, seconds: float = 0) -> bytes:
-        """`seconds` is how long the errand itself may take."""
+    def call(self, kind: int, *asked: object, seconds: float = 0, take: Take | None = None) -> Any:
+        """For an errand whose answer is marshalled."""
+        return marshal.loads(self.ask(kind, asked, seconds, take))
+
+    def ask(self, kind: int, asked: object, seconds: float = 0, take: Take | None = None) -> bytes:
+        """`seconds` is how long the errand itself may take. `take` gets the frames before DONE."""
         connection = self._connection
         try:
             if not self._is_open:
                 connection.open(self._environment)
                 self._is_open = True
             connection.channel.send(kind, packed(asked))
-            while not (answer := connection.channel.take()):
-                connection.exchange(READY_SECONDS + seconds)
+            while not (answer := connection.channel.take()) or answer[0] not in _ANSWERS:
+                if answer and take:
+                    take(*answer[:2])
+                else:
+                    connection.exchange(READY_SECONDS + seconds)
         except (ConnectionBroken, UsageError) as broken:
             message = f"cannot reach {self._host}: {broken}"
             cause = broken.cause if isinstance(broken, UsageError) else "login_failed"

@@ -13,17 +13,19 @@ from weakref import ref
 from schedload._client.api import ChooserApi
 from schedload._client.loop import Call, Loop
 from schedload._client.owned_hold import OwnedJob
-from schedload._jobs.attempt import Attempt, State, Task
+from schedload._jobs.attempt import Attempt, Place, Task
 from schedload._jobs.backlog import Backlog
 from schedload._jobs.holds import Holds
 from schedload._jobs.job import StartError
 from schedload._jobs.login import Logins
+from schedload._jobs.states import State
 from schedload._jobs.verdicts import Verdict, verdict_on
 from schedload._jobs.wrapper import frames
 from schedload._model.errors import AuthError, Error, JobCancelled, NoHostError, UnavailableError
 from schedload._model.units import FOREVER
 
 if TYPE_CHECKING:
+    from schedload._jobs.sync.fetcher import Fetcher
     from schedload._model.messages import JobStart
 
 # A job costs two files, at times a connection, and on a host of its own three pipes.
@@ -58,6 +60,7 @@ class Dispatcher:
         # Whether a chooser has had a task of the backlog in line.
         self._was_in_line = False
         self._said: set[object] = set()
+        self._fetcher: Fetcher | None = None
         self._with_lost_holds: set[Attempt] = set()
         self.thread = threading.current_thread()
         self.is_closed = threading.Event()
@@ -75,6 +78,8 @@ class Dispatcher:
     def close(self) -> None:
         """Jobs that still run are ended by their runners, unless they are detached."""
         self.logins.close()
+        if self._fetcher:
+            self._fetcher.close()
         if self._owns_loop:
             self.loop.close()
         self.is_closed.set()
@@ -146,7 +151,7 @@ class Dispatcher:
         elif task.is_still_needed():
             self._queue(task)
         elif task in self.tasks:
-            self._forget(task)
+            self._finish(task)
 
     def give_up(self, task: Task, problem: Exception) -> None:
         """End a task that has no attempt now."""
@@ -161,7 +166,9 @@ class Dispatcher:
             return
         task.is_called_off, attempt = True, self._attempts.get(task)
         called_off = JobCancelled(f"job {task.job.id} was called off")
-        if task in self._held_back:
+        if self._fetcher and task in self._fetcher.tasks:
+            self._fetcher.end_pause(task)
+        elif task in self._held_back:
             self._held_back[task].throw(called_off)
         elif not attempt:
             self.give_up(task, called_off)
@@ -209,11 +216,24 @@ class Dispatcher:
             has_ended.wait(KILLING_SECONDS)
             raise
 
-    def _forget(self, task: Task, last: Attempt | None = None) -> None:
+    def fetch_only(self, task: Task, then: Callable[[], object]) -> None:
+        """For a task that an earlier process has run, and perhaps not fetched."""
+        self.tasks[task] = [then]
+        self._finish(task)
+
+    def _finish(self, task: Task, last: Attempt | None = None) -> None:
+        task.last = last
+        if not task.ran:
+            return self._forget(task)
+        from schedload._jobs.sync.fetcher import Fetcher
+
+        self._fetcher = self._fetcher or Fetcher(self.loop, self._api.here, self._is_new)
+        self._fetcher.add(task, partial(self._forget, task))
+
+    def _forget(self, task: Task) -> None:
         watchers = self.tasks.pop(task)
-        if last:
-            task.last = last
-            task.done(last)
+        if task.last:
+            task.done(task.last)
         for then in watchers:
             then()
         if not self.tasks:  # The user may mend what was wrong before the next job.
@@ -288,6 +308,10 @@ class Dispatcher:
         task, problem = attempt.task, attempt.problem
         if attempt.is_unsure:
             task.ended(attempt)
+        if attempt.has_begun:
+            task.note_ran(
+                Place(attempt.id, one.rank, one.host, one.address) for one in attempt.copies
+            )
         del self._attempts[task]
         self.logins.forget(attempt)
         self.holds.forget(attempt)
@@ -301,7 +325,7 @@ class Dispatcher:
         if verdict is Verdict.AFTER_A_PAUSE and task.is_patient and _is_not_mended_soon(problem):
             self._warn_once(task, f"{problem}; it will be tried again")
         if verdict is Verdict.DONE:
-            self._forget(task, attempt)
+            self._finish(task, attempt)
         elif verdict is Verdict.AGAIN:
             self._queue(task)
         elif verdict is Verdict.LATER:
@@ -337,12 +361,16 @@ class Dispatcher:
             Call(self.loop, self._api.ending_of(attempt.id), partial(_warn_of_lost_hold, attempt))
         self._with_lost_holds = lost
 
-    def _warn_once(self, task: Task, message: object, prefix: str = "") -> None:
+    def _is_new(self, task: Task, message: object) -> bool:
         """The next thousand jobs of its plan may well give the same."""
-        if (said := (task.origin, str(message))) not in self._said:
+        if is_new := (said := (task.origin, str(message))) not in self._said:
             if len(self._said) >= _MOST_REMEMBERED:
                 self._said.clear()
             self._said.add(said)
+        return is_new
+
+    def _warn_once(self, task: Task, message: object, prefix: str = "") -> None:
+        if self._is_new(task, message):
             task.warn(f"{prefix}{message}")
 
     def _warn_of(self, attempt: Attempt, text: str) -> None:

@@ -8,7 +8,7 @@ import shlex
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from schedload._client.api import ChooserApi
 from schedload._client.owned_hold import OwnedHold
@@ -30,9 +30,10 @@ from schedload._system.program import complain
 
 if TYPE_CHECKING:
     from schedload._client.keyword_types import PathOrText
-    from schedload._model.messages import Slot
+    from schedload._model.messages import Runner, Slot
 
 DEFAULT_GRACE = 30
+USE_SYNC = "With --sync, a job runs in a copy of this directory"
 _AN_INSTANT = 1e-6
 _PROGRAM_LENGTH = 60
 
@@ -70,6 +71,18 @@ def packed(value: Any) -> bytes:
     return marshal.dumps(value, frames.MARSHAL_VERSION)
 
 
+class Sync(TypedDict):
+    """What `--sync` has made of a directory at a submission."""
+
+    tree: str
+    top: str
+    # Names the marks of the files that are not in the tree, and that a fetch might replace.
+    others: str
+    # What is to be fetched, from `top`. That is done at the job's end only if `top` is here.
+    patterns: list[str]
+    fetches_here: bool
+
+
 class Context(NamedTuple):
     """How jobs reach their hosts, and what they all take there from this process."""
 
@@ -82,6 +95,9 @@ class Context(NamedTuple):
     may_clash: bool
     umask: int
     frame: bytes
+    sync: Sync | None = None
+    # It keeps the tree of `sync` from being removed.
+    keeper: object = None
 
 
 def current_context(
@@ -143,9 +159,13 @@ def context_of(ssh: Sequence[str], login: environment.Variables, sent: dict[str,
     """`sent` is what its frame holds."""
     cwd, variables = os.fsdecode(sent["directory"]), sent["variables"]
     may_clash = bool(matching(variables, environment.ONLY_BY_NAME + b"CUDA_*"))
-    return Context(
-        (*ssh,), (*login.items(),), cwd, variables, may_clash, sent["umask"], packed(sent)
-    )
+    umask, sync = sent["umask"], sent.get("sync")
+    return Context((*ssh,), (*login.items(),), cwd, variables, may_clash, umask, packed(sent), sync)
+
+
+def with_sync(context: Context, sync: Sync, cwd: str) -> Context:
+    sent = marshal.loads(context.frame) | {"sync": sync, "directory": os.fsencode(cwd)}
+    return context._replace(cwd=cwd, frame=packed(sent), sync=sync)
 
 
 def check_words(words: Iterable[str]) -> None:
@@ -230,6 +250,15 @@ class Job(NamedTuple):
     is_logged: bool = False
     # Whether the submitter must hear that it has started.
     is_awaited: bool = False
+    # Whether its user is told of results that nobody has asked for.
+    names_results: bool = False
+    # The runner of a job whose directory and environment it takes, and with which it ends.
+    beside: Runner | None = None
+
+    @property
+    def has_results_to_fetch(self) -> bool:
+        sync = self.context.sync
+        return bool(sync and sync["fetches_here"] and (sync["patterns"] or self.log))
 
     def log_path(self, rank: int) -> bytes | None:
         return os.fsencode(f"{self.log}.{rank}" if rank else self.log) if self.log else None
@@ -257,6 +286,8 @@ class Job(NamedTuple):
             "window": self.window and window_frame(self.window),
             "has_output_dir": self.has_output_dir,
             "log": self.log_path(rank),
+            "names_results": self.names_results,
+            "beside": self.beside,
             "says_started": self.is_awaited or self.has_input,
         }
 

@@ -1,27 +1,22 @@
-"""A submitter's logins, and their runners. Jobs on a host share a login, which is then kept."""
+"""A submitter's logins, to hosts. Jobs on a host share a login, which is then kept."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from schedload._client.loop import READ, WRITE, Loop
 from schedload._jobs import connection
 from schedload._jobs.attempt import Attempt, Copy
 from schedload._jobs.connection import Connection, ConnectionBroken
-from schedload._jobs.job import ConnectionLostError, Context, RunnerLeft, StartError, packed
+from schedload._jobs.job import ConnectionLostError, Context, Job, RunnerLeft, StartError
+from schedload._jobs.remote_runner import RemoteRunner, Warn, WhenSent
 from schedload._jobs.streams import Streams
 from schedload._jobs.wrapper import frames
-from schedload._model.endings import Ending
-from schedload._model.errors import JobCancelled
-from schedload._model.text import printable
+from schedload._model.errors import RefusedError
 from schedload._system.ssh.failures import Failure
 from schedload._system.ssh.options import route_to
-
-if TYPE_CHECKING:
-    from schedload._model.messages import CopyStart
 
 # If a login is lost, so are all its jobs.
 _RUNNERS_A_LOGIN = 50
@@ -30,169 +25,12 @@ _DOUBTFUL_SECONDS, _SILENT_SECONDS = 15, 120
 # A login with no job is kept this long, and so is the reason why one was refused to this user.
 _IDLE_SECONDS = 60
 
-Warn = Callable[[Attempt, str], None]
-
-
-class RemoteRunner:
-    """One on a host. It has one copy of a job at a time, to whose attempt it passes all news."""
-
-    def __init__(self, login: _Login, number: int) -> None:
-        self._login, self._number = login, number
-        self._context = b""
-        self._job: tuple[Attempt, Copy] | None = None
-        # Its job's, from the go on.
-        self._streams: Streams | None = None
-        self._has_worked = self._is_prepared = self._is_retired = False
-        self.has_left = self.is_spent = False
-
-    @property
-    def has_a_job(self) -> bool:
-        return self._job is not None
-
-    def send(self, kind: int, body: bytes = b"") -> None:
-        self._login.send(kind, body, self._number)
-
-    def _send_for(self, streams: Streams, kind: int, body: bytes) -> None:
-        if streams is self._streams:  # Otherwise that job has ended.
-            self.send(kind, body)
-
-    def _take_on(self, attempt: Attempt, copy: Copy) -> dict[str, object]:
-        self._job, context = (attempt, copy), attempt.job.context.frame
-        if context != self._context:
-            self._context = context
-            self.send(frames.CONTEXT, context)
-        return attempt.job.held_settings(attempt.id, attempt.task.tries, attempt.hold, copy.rank)
-
-    def prepare(self, attempt: Attempt, copy: Copy) -> None:
-        self.send(frames.PREPARE, packed(self._take_on(attempt, copy)))
-        self._is_prepared = True
-
-    def go(self, attempt: Attempt, copy: Copy, streams: Streams, reporter: object) -> None:
-        go = {} if self._is_prepared else self._take_on(attempt, copy)
-        if self.has_left:
-            return self.fail(self._why_unstarted("its runner has left"))
-        receipt = attempt.receipt and os.fsencode(attempt.receipt)
-        timing = attempt.job.timing
-        go |= {"reporter": reporter, "receipt": receipt, "outputs": attempt.outputs}
-        go |= {"grace": timing.grace, "timeout": timing.timeout}
-        self.send(frames.GO, packed(go))
-        if attempt.job.has_input and not streams.stdin:
-            self.send(frames.INPUT)
-        self._streams, post = streams, self._login.loop.post
-        streams.send = lambda kind, body: post(partial(self._send_for, streams, kind, body))
-
-    def dismiss(self) -> None:
-        """It ends its job, unless that is detached. Nothing more is heard of it."""
-        if not self.has_left:
-            self.send(frames.DISMISS)
-        self._leave()
-        self._let_go()
-
-    def stop_resting(self) -> None:
-        if self in self._login.idle:
-            self._login.idle.remove(self)
-
-    def _leave(self) -> None:
-        self.has_left = True
-        self._login.runners.pop(self._number, None)
-        self.stop_resting()
-
-    def _let_go(self) -> None:
-        if self._streams:
-            self._streams.stop_input()
-        self._job, self._streams, self._is_prepared = None, None, False
-
-    def _why_unstarted(self, why: str) -> Exception:
-        if self._has_worked:
-            return RunnerLeft(why)
-        return StartError(f"cannot start a job on {self._login.host}: {why}", is_hosts_fault=False)
-
-    def fail(self, unstarted: Exception, lost: ConnectionLostError | None = None) -> None:
-        """It has gone. With `lost`, a job that has had its go may have begun."""
-        job, had_its_go = self._job, self._streams
-        self._leave()
-        self._let_go()
-        if job and had_its_go and lost:
-            job[1].ending = lost
-        elif job:
-            job[1].problem = unstarted
-        if job:
-            job[0].copy_changed()
-
-    def take(self, kind: int, body: bytes) -> None:
-        host = self._login.host
-        if kind == frames.KILLED:
-            why = f"the job on {host} was ended, because its runner was killed"
-            lost = ConnectionLostError(why, is_hosts_fault=False, has_gone=True)
-            self.fail(self._why_unstarted("its runner was killed"), lost)
-        elif kind == frames.LEFT:
-            self.fail(self._why_unstarted("its runner has left"))
-        elif kind == frames.RETIRED:
-            self._is_retired = True
-        elif kind in (frames.UNFIT, frames.NO_DIRECTORY):
-            # One user's missing directory must not count against the host.
-            cause = "no_directory" if kind == frames.NO_DIRECTORY else ""
-            why = f"{host} {printable(os.fsdecode(body))}"
-            self.fail(StartError(why, is_hosts_fault=False, cause=cause))
-        elif self._job:
-            self._take_news(*self._job, kind, body)
-
-    def _take_news(self, attempt: Attempt, copy: Copy, kind: int, body: bytes) -> None:
-        streams = self._streams
-        if kind == frames.READY:
-            copy.start, self._has_worked = _read_start(attempt, copy, body), True
-            attempt.copy_changed()
-        elif kind == frames.CANCELLED and body.decode() == attempt.id:
-            self.fail(JobCancelled(f"job {attempt.id} was cancelled"))
-        elif kind == frames.WARNING:
-            warning = partial(self._login.warn, attempt, printable(os.fsdecode(body)))
-            if streams:
-                streams.when_written(warning)
-            else:
-                warning()
-        elif not streams:
-            pass
-        elif kind in frames.OUTPUT:
-            streams.take(kind, body)
-        elif kind == frames.INPUT_TAKEN:
-            streams.note_taken()
-        elif kind == frames.GOES_ON:
-            copy.goes_on = self._is_retired = True
-        elif kind == frames.STARTED:
-            copy.pid = int(body)
-            streams.start_input()
-            attempt.task.started(attempt)
-        elif kind == frames.EXIT:
-            copy.ending = Ending(body)
-            self._let_go()
-            if streams.error and attempt.job.is_detached:
-                self.dismiss()  # It keeps the output that could not be written here.
-            elif self._is_retired:
-                self._leave()
-            else:
-                self._login.idle.append(self)
-            attempt.copy_changed()
-
-
-def _read_start(attempt: Attempt, copy: Copy, ready: bytes) -> CopyStart:
-    namespace, uid, pid, born, *log = ready.decode().split()
-    start: CopyStart = {
-        "rank": copy.rank,
-        "namespace": namespace,
-        "uid": int(uid),
-        "pid": int(pid),
-        "born": int(born),
-        "session": int(pid),
-        "session_born": int(born),
-        "grace": attempt.job.timing.grace,
-    }
-    if path := attempt.job.log_path(copy.rank):
-        start["log"] = {"path": path, "inode": log[0], "offset": int(log[1])}
-    return start
-
 
 class _Login:
-    def __init__(self, logins: Logins, host: str, address: str | None, context: Context) -> None:
+    def __init__(
+        self, logins: Logins, host: str, address: str | None, context: Context, *, is_full: bool
+    ) -> None:
+        self.send_tree: Callable[[Context, Copy, WhenSent], None] = logins.send_tree
         self.loop, self.warn, self._unflushed = logins.loop, logins.warn, logins.unflushed
         self.host = host
         self.runners: dict[int, RemoteRunner] = {}
@@ -204,7 +42,8 @@ class _Login:
         self.silent_seconds = self.idle_seconds = 0
         # Why it could not be opened, if that is the user's fault and so would happen again.
         self.refusal: Exception | None = None
-        self._connection = Connection(context.ssh, address, connection.LOGIN, share=True)
+        program = connection.FULL_LOGIN if is_full else connection.LOGIN
+        self._connection = Connection(context.ssh, address, program, share=True)
         self.loop.in_thread(partial(self._connection.open, dict(context.login)), self._opened)
 
     @property
@@ -327,6 +166,9 @@ class Logins:
         self._logins: dict[tuple[object, ...], list[_Login]] = {}
         self._runners: dict[Attempt, list[RemoteRunner]] = {}
         self.unflushed: set[_Login] = set()
+        # By a host and a tree: who waits for it to be sent, or why that has just failed.
+        self._sending: dict[tuple[object, ...], list[WhenSent]] = {}
+        self._unsent: dict[tuple[object, ...], Exception] = {}
 
     def __bool__(self) -> bool:
         return bool(self._logins)
@@ -334,25 +176,46 @@ class Logins:
     def _all(self) -> list[_Login]:
         return [login for some in self._logins.values() for login in some]
 
-    def _login_for(self, host: str, address: str | None, context: Context) -> _Login:
-        key = host, address, context.ssh, context.login
+    def _login_for(self, host: str, address: str | None, job: Job) -> _Login:
+        context, is_full = job.context, bool(job.context.sync or job.beside)
+        key = host, address, context.ssh, context.login, is_full
         for login in self._logins.get(key, ()):
             if login.refusal or login.has_room:
                 return login
         if len(self._logins) >= self._most:  # Each takes three descriptors.
             self._close(lambda login: not login.is_busy)
-        login = _Login(self, host, route_to(host, address, self._here), context)
+        login = _Login(self, host, route_to(host, address, self._here), context, is_full=is_full)
         self._logins.setdefault(key, []).append(login)
         return login
 
     def prepare(self, attempt: Attempt) -> None:
         runners = self._runners[attempt] = []
         for copy in attempt.copies:
-            login = self._login_for(copy.host, copy.address, attempt.job.context)
+            login = self._login_for(copy.host, copy.address, attempt.job)
             runners.append(runner := login.take_runner())
             runner.prepare(attempt, copy)
             if login.refusal:
                 runner.fail(login.refusal)
+
+    def send_tree(self, context: Context, copy: Copy, then: WhenSent) -> None:
+        """Once, for all the jobs on that host that need it."""
+        from schedload._jobs.sync.sending import send_tree
+
+        def sent(_: object, error: Exception | None) -> None:
+            if isinstance(error, RefusedError):
+                error = StartError(str(error), is_hosts_fault=False, cause=error.cause)
+                self._unsent[key] = error
+                self.loop.later(_IDLE_SECONDS, partial(self._unsent.pop, key, None))
+            for one in self._sending.pop(key):
+                one(error)
+
+        key = copy.host, copy.address, context.ssh, context.sync and context.sync["tree"]
+        if key in self._unsent:
+            return then(self._unsent[key])
+        if key not in self._sending:
+            work = partial(send_tree, context, copy.host, copy.address, self._here)
+            self.loop.in_thread(work, sent)
+        self._sending.setdefault(key, []).append(then)
 
     def pass_on(self, ended: Attempt, heir: Attempt) -> bool:
         """Give it the runner that has just come free. Say whether that is still there."""
@@ -405,6 +268,7 @@ class Logins:
         self._close(lambda login: login.idle_seconds >= _IDLE_SECONDS)
 
     def forget_refusals(self) -> None:
+        self._unsent.clear()
         self._close(lambda login: login.is_closed)
 
     def _close(self, which: Callable[[_Login], bool]) -> None:

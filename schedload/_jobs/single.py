@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from schedload._client.api import ChooserApi
 from schedload._jobs.attempt import Attempt, Task
 from schedload._jobs.dispatch import DESCRIPTORS_A_JOB, Dispatcher
-from schedload._jobs.job import Job, window_frame
+from schedload._jobs.job import Job, warn, window_frame
 from schedload._jobs.signals import Forwarding, raw_terminal
 from schedload._jobs.streams import Merged, Streams, reader, writer
 from schedload._jobs.wrapper import frames
@@ -21,6 +21,7 @@ from schedload._model.endings import Ending
 from schedload._model.units import FOREVER
 
 if TYPE_CHECKING:
+    from schedload._jobs.forwarding import Forwards
     from schedload._jobs.shared_input import SharedInput
     from schedload._model.messages import Waiting
 
@@ -41,11 +42,16 @@ def own_dispatcher(api: ChooserApi, at_once: float = FOREVER) -> Dispatcher:
     return Dispatcher(api, most_at_once(at_once))
 
 
+def _say_where(address: str, port: int, host: str) -> None:
+    warn(f"{address} leads to port {port} on {host}")
+
+
 class Single(Task):
     """`show` is given what it waits for, and then None. It has this process's own streams."""
 
     # Known once `run` has returned: the signal that asked it to end.
     ended_by: int | None
+    forwards: Forwards | None = None
 
     def __init__(
         self,
@@ -91,6 +97,8 @@ class Single(Task):
             self._show(progress)
 
     def open(self, attempt: Attempt) -> Sequence[Streams]:
+        if self.forwards and (first := attempt.copies[0]).start:
+            self.forwards.lead_to(first.host, first.address, first.start, _say_where)
         if self.job.window and os.isatty(0):
             self._terminal.enter_context(raw_terminal(self._resize))
         stdin = reader(0) if self.job.has_input else None
@@ -107,6 +115,11 @@ class Single(Task):
     def _resize(self, window: os.terminal_size) -> None:
         dispatcher = self._dispatcher
         dispatcher.loop.post(partial(dispatcher.send, self, frames.WINDOW, window_frame(window)))
+
+    def fetched(self, notes: list[str]) -> None:
+        self._finish_writing()
+        self._terminal.close()
+        super().fetched(notes)
 
     def ended(self, attempt: Attempt) -> None:
         if attempt.is_to_be_retried:

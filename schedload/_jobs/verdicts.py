@@ -6,7 +6,7 @@ import errno
 from enum import Enum, auto
 
 from schedload._jobs.attempt import Attempt
-from schedload._jobs.job import ConnectionLostError, HoldLapsed, RunnerLeft, StartError
+from schedload._jobs.job import USE_SYNC, ConnectionLostError, HoldLapsed, RunnerLeft, StartError
 from schedload._model.errors import AuthError, NoMatchError, RefusedError, UnavailableError
 from schedload._model.units import FOREVER
 
@@ -38,6 +38,12 @@ def verdict_on(attempt: Attempt, now: float, timeout: float, *, has_company: boo
     if isinstance(problem, RunnerLeft):
         return Verdict.AGAIN
     if task.given_hold:
+        if (
+            isinstance(problem, StartError)
+            and problem.cause == "no_directory"
+            and not task.job.beside
+        ):
+            problem.args = (f"{problem}. {USE_SYNC}",)
         return Verdict.DONE
     cause = getattr(problem, "cause", "")
     if isinstance(problem, HoldLapsed) or cause == "stalled":
@@ -100,6 +106,8 @@ def _give_up(attempt: Attempt, error: Exception, now: float) -> Verdict:
     if task.is_patient and may_mend and now < (task.deadline or FOREVER):
         task.unstarted_on, task.failed_starts = {}, 0
         return Verdict.LATER
+    if all(one.cause == "no_directory" for one in task.unstarted_on.values()):
+        error.args = (f"{error.args[0]}. {USE_SYNC}",)
     error.__cause__ = next(reversed(task.unstarted_on.values()))
     attempt.own_problem = error
     return Verdict.DONE

@@ -205,6 +205,21 @@ class Calls:
         return data.decode(errors="replace")
 
     @call
+    async def fetch(
+        self, id: str, *patterns: PathOrText, ssh: PathOrText | None = None
+    ) -> list[str]:
+        """Bring the results of a job or a batch that had `sync` into the current directory.
+
+        Return their paths. If any cannot be fetched, it raises RefusedError once it has the rest.
+        """
+        from schedload._jobs.job import ssh_command
+        from schedload._jobs.sync.by_id import fetch
+        from schedload._library.jobs.command import patterns_of
+
+        command = ssh_command(self._api, ssh)
+        return await steps.off_loop(lambda: fetch(self._api, id, patterns_of(patterns), command))
+
+    @call
     async def wait(self, id: str, timeout: Duration | None = None) -> int | None:
         """The exit status of a job or a batch, once it has ended; None if `timeout` passes first.
 

@@ -79,6 +79,12 @@ def parse_address(value: object, what: str) -> str:
     return parse_hostname(value, what)
 
 
+def parse_destination(text: str, what: str) -> str:
+    """What ssh is given: an address, perhaps after `USER@`. It must not look like an option."""
+    parse_address(text if text.startswith("-") else text.rpartition("@")[2], what)
+    return text
+
+
 def parse_field_name(value: object, what: str = "a field name") -> str:
     if isinstance(value, str) and re.fullmatch(_FIELD_NAME, value):
         return value

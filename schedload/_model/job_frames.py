@@ -99,7 +99,7 @@ _PLAN: dict[str, keywords.Parser] = {
     "reason": _parse_message,
     "request": lambda value, what: value,  # It is read as any request is.
     "current": keywords.bounded(1, 2**31),
-    "may_retry": parse_switch,
+    **dict.fromkeys(("may_retry", "fetches"), parse_switch),
     "progress": lambda value, what: keywords.read_map(value, what, _PROGRESS, *_PROGRESS),
     "log": keywords.parse_log,
     "numbers": _parse_span,

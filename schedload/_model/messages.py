@@ -118,6 +118,7 @@ class PlanUpdate(TypedDict):
     request: dict[str, Any]
     current: NotRequired[int]
     may_retry: NotRequired[bool]
+    fetches: NotRequired[bool]
     # Of a batch: its counts, and if it is detached the file of its messages.
     progress: NotRequired[Progress]
     log: NotRequired[Log]
@@ -517,6 +518,15 @@ class HistoryEvent(TypedDict):
     parts: NotRequired[list[str | float]]
 
 
+class Runner(CopyStart):
+    """Of a running job's first copy that has not ended."""
+
+    id: str
+    user: str
+    host: str
+    address: str | None
+
+
 class JobState(TypedDict):
     """`away` is not in line, since its submitter is stopped, dead or about to ask again."""
 
@@ -524,6 +534,7 @@ class JobState(TypedDict):
     logs: list[LogPlace]
     # True if it runs, or if its end is only a guess.
     may_run: NotRequired[bool]
+    runner: NotRequired[Runner]
     away: NotRequired[Away]
     # Not sent: the client notes the choosers that it could not ask.
     unasked: NotRequired[list[str]]

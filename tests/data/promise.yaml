@@ -19,8 +19,9 @@ groups:
   picking: $slot --count= --distinct --hold-key= --jobs-running= --same=
   starting: --cwd= --env-all --env= --grace= --signal= --ssh= --timeout=
   planning: --after-any= --after= --detach --name= --on-end= --retries= --retry-on= --via=
+  copying: --fetch= --sync
   many: --max-failures= --output-dir= --restart --resume
-  connection: dhost env env_all port ssh timeout tls_ca token token_file via web_url
+  connection: dhost env env_all port ssh sync_limit timeout tls_ca token token_file via web_url
   selection: allow_reserved classes host match mine pool
   part:
     $selection bind count cpus distinct favor_host gpu_mem gpu_model gpu_shared gpus hold_load
@@ -29,11 +30,11 @@ groups:
     account allow_none app comment group hold_key hold_load hold_time platform priority size sticky
     wait
   request: $part $hold
-  process: cwd encoding env env_all errors grace shell ssh stderr stdin stdout text
+  process: cwd encoding env env_all errors fetch grace shell ssh stderr stdin stdout sync text
   job: $process capture_output check input signal timeout
   calls:
     best best_or_none cancel capacity classes close cmnd_comment counters cpus drain explain
-    fixed_load forget get_host gpus history hold hold_release hold_renew holds hostnames hosts
+    fetch fixed_load forget get_host gpus history hold hold_release hold_renew holds hostnames hosts
     health idle_host_names jobs loads logs ping promote ps release rerun reservations reserve
     run schedule set_const set_stored shares show status submit top undrain usage wait
   error: (cause) (fields)
@@ -79,11 +80,11 @@ commands:
   rschedule hold_renew: $general --hold-time= --user=
   rschedule hold_release: $general --elapsed= --force --outcome= --user=
   rschedule run:
-    $picking $general $starting $planning $many --array= --compare-with= --compare= --fail-fast
-    --log= --max-replicas= --quorum= -t
-  rschedule shell: $slot $general $starting -X
-  rschedule batch: $slot $general $starting $planning $many --shell=
-  rschedule login: $general --print --ssh= --web
+    $picking $general $starting $planning $many $copying --array= --compare-with= --compare=
+    --fail-fast --forward= --log= --max-replicas= --quorum= -t
+  rschedule shell: $slot $general $starting $copying --forward= --job= -X
+  rschedule batch: $slot $general $starting $planning $many $copying --shell=
+  rschedule login: $general --owner= --print --ssh= --web
   rschedule ssh_config: $login $general
   rschedule ps: $general $selecting --csv --user=
   rschedule cancel: $general --all --grace= --name= --signal= --ssh= --user=
@@ -91,6 +92,7 @@ commands:
   rschedule promote, rschedule spool, rschedule spool_take: $general
   rschedule rerun: $general --after-any= --after= --ssh=
   rschedule logs: $general --follow --ssh= --tail=
+  rschedule fetch, rschedule forward: $general --ssh=
   rschedule show: $general --csv
   rschedule history:
     $general --app= --batch= --csv --events --failed --host= --limit= --search= --since= --until=
@@ -241,6 +243,7 @@ library:
   Client.reserve(), AsyncClient.reserve():
     1:host 2:comment 3:duration classes count id if_free match pool start until wait
   Client.run(), AsyncClient.run(): 1:argv! (...) $request $job fail_fast name
+  Client.fetch(), AsyncClient.fetch(): 1:id! ... ssh
   Client.promote(), AsyncClient.promote(): 1:id!
   Client.rerun(), AsyncClient.rerun(): 1:id! after after_any ssh
   Client.schedule(), AsyncClient.schedule(): 1:resources! $hold

@@ -1,8 +1,10 @@
+import shutil
 import socket
 
 import pytest
 
 from tests.jobs.lab import Lab
+from tests.jobs.separate import Separate
 
 
 @pytest.fixture
@@ -48,3 +50,14 @@ def idle_lab(cluster, ssh, work, monkeypatch):
 def lab(idle_lab):
     """A real chooser and reporter; one host with a GPU; and a one-seat licence."""
     return idle_lab.start()
+
+
+@pytest.fixture
+def apart(idle_lab, tmp_path, monkeypatch):
+    """With `lab`: its hosts share no state directory, with each other or with this machine."""
+    for program in "rsync", "git":
+        if not shutil.which(program):
+            pytest.skip(f"needs {program}")
+    hosts = Separate(tmp_path)
+    monkeypatch.setenv("SCHEDLOAD_SSH", hosts.ssh)
+    return hosts

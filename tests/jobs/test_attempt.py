@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from schedload._jobs.attempt import Attempt, State, Task
+from schedload._jobs.attempt import Attempt, Task
 from schedload._jobs.job import ConnectionLostError, RunnerLeft, StartError
+from schedload._jobs.states import State
 from schedload._jobs.verdicts import MAX_FAILED_STARTS, Verdict, verdict_on
 from schedload._model.endings import Ending
 from schedload._model.errors import NoMatchError, RefusedError, UnavailableError

@@ -3,13 +3,18 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import pytest
 
-from tests.daemons import eventually
+from tests.daemons import PATIENCE, eventually
+from tests.jobs.separate import write
+from tests.jobs.watching import script
 
 pytestmark = pytest.mark.slow(needs="sshd ssh")
 DOCS = Path(__file__).parents[2] / "docs"
@@ -147,3 +152,47 @@ def test_torchrun(remote, monkeypatch, tmp_path):
     printed = run(remote, "sh", "-c", block_under("torchrun"))
     assert sorted(re.findall("rank . of .", printed)) == ["rank 0 of 2", "rank 1 of 2"]
     assert sorted(jobs(remote, 1)[0]["hostnames"]) == ["gpu1", "gpu2"]
+
+
+def test_jupyter(lab, spawn, tmp_path):
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make namespaces")
+    # The host has a network of its own, so only the forwarded port leads to Jupyter.
+    network = spawn(
+        "unshare",
+        "--net",
+        "sh",
+        "-c",
+        "ip link set lo up; echo; exec sleep 600",
+        stdout=subprocess.PIPE,
+    )
+    network.stdout.readline()
+    enter = f"nsenter --net=/proc/{network.pid}/ns/net"
+    ssh = script(
+        tmp_path / "far-ssh", f'exec {os.environ["SCHEDLOAD_SSH"]} "$1" "exec {enter} ${{2#exec }}"'
+    )
+    write({"jupyter/jupyter_server_config.py": "c.ServerApp.allow_root = True"}, tmp_path)
+    folders = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"), str(tmp_path / "jupyter"))
+    env = lab.cluster.environment(SCHEDLOAD_SSH=str(ssh), **folders)
+    recipe = block_under("Jupyter").replace("rschedule", "exec rschedule")
+    job = spawn(
+        "sh", "-c", recipe, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
+    printed = (
+        re.search(r"(http://127.0.0.1:\d+)/lab\?token=(\w{40,})$", line) for line in job.stderr
+    )
+    found = next(filter(None, printed))
+
+    def front_page():
+        with suppress(httpx.TransportError):  # Jupyter prints the address before it listens.
+            return browser.get("/lab", follow_redirects=True).text
+
+    with httpx.Client(
+        base_url=found[1], params={"token": found[2]}, trust_env=False, timeout=PATIENCE
+    ) as browser:
+        assert "JupyterLab" in eventually(front_page)
+        assert browser.post("/api/contents", json={"type": "notebook"}).is_success
+    assert Path("Untitled.ipynb").exists() and lab.client.ps()[0]["gpus"] == [[0]]
+    job.send_signal(signal.SIGINT)
+    job.communicate(timeout=PATIENCE)
+    eventually(lambda: not lab.client.ps())

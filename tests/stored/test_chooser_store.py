@@ -35,6 +35,7 @@ ADDED = "2.0.0/chooser.sql"
 BATCH = "2.0.0/batch-store.sql"
 NEIGHBOURS = "2.0.0/neighbours-store.sql"
 PLANS = "2.0.0/plans-store.sql"
+SYNC = "2.0.0/sync-store.sql"
 OLDER_SAMPLES = sorted(path.name for path in DATA.glob("store-v1*.sql"))
 # A detached job of the latest sample, and its hold.
 JOB, ITS_HOLD = "sf46gbg89y", "df821473-1"
@@ -46,7 +47,7 @@ OPTIONAL_KEYS = {
     "closures", "layers", "released", "disowned", "usual_failures", "reserved_id", "drained_id",
     "pid", "born", "mem", "gpus", "gpu_mem", "cpu_set", "use",
     "comment", "metering", "voucher", "resume", "admin", "output", "doubted", "gpu_use",
-    "fails_fast", "progress", "numbers",
+    "fails_fast", "progress", "numbers", "fetches",
     *OPTIONAL_FACTS,
 }  # fmt: skip
 OPTIONAL_IN = {"options", "closures", "use", "ending"}
@@ -106,7 +107,9 @@ def test_the_samples_have_every_kind_of_record():
     assert {kind for kind, records in stored.items() if records} == set(KINDS)
 
 
-@pytest.mark.parametrize("sample", [*SAMPLES, *OLDER_SAMPLES, ADDED, BATCH, NEIGHBOURS, PLANS])
+@pytest.mark.parametrize(
+    "sample", [*SAMPLES, *OLDER_SAMPLES, ADDED, BATCH, NEIGHBOURS, PLANS, SYNC]
+)
 def test_reading_a_sample_drops_and_changes_nothing(sample):
     records = dict(records_of(sample))
     check_version(records, sample)
@@ -155,6 +158,11 @@ def test_a_spools_plans_are_listed_as_they_were_and_then_as_away():
         "sweep",
         "vm",
     )
+
+
+def test_a_plan_that_fetches_still_does():
+    records, key = records_of(SYNC), "plan/s76p5kx5kr"
+    assert records[key]["fetches"] and rewritten(restored(records))[key] == records[key]
 
 
 def test_new_records_are_written_as_the_release_wrote_them():

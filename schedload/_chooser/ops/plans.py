@@ -47,7 +47,11 @@ async def _end(service: Service, submitter: Submitter, ended: PlanEnding) -> Non
                 row, user = await service.history.find(name)
                 if (row["user"] if row else user) not in (None, submitter.user):
                     return
-    control.end_plan(ended, submitter, service.now())
+    earlier = None
+    if "last" in ended and "status" in ended:
+        with suppress(RefusedError):
+            earlier = (await service.history.find(ended["last"]))[0]
+    control.end_plan(ended, submitter, service.now(), earlier)
 
 
 async def _outcome(service: Service, name: str) -> JobState | None:

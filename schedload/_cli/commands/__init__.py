@@ -51,6 +51,10 @@ def _ids(word: object, what: str) -> list[str]:
     return [parse_name(word, what)]
 
 
+def _word(word: object, what: str) -> list[object]:
+    return [word]
+
+
 _pid = keywords.bounded(1, 2**31)
 
 # All but the listings.
@@ -116,6 +120,12 @@ COMMANDS = {
         "jobs:logs", "print the output of a detached job, or of a batch's job",
         "rschedule logs -f --tail 20 k7d2m9xq4a",
         options.LOGS, "ID", parse_name),
+    "fetch": Command(
+        "jobs:fetch", "bring the results of a job or a batch with --sync into this directory",
+        "rschedule fetch k7d2m9xq4a 'results/*.csv'", options.SSH, "ID [PATTERN...]", _word),
+    "forward": Command(
+        "jobs:forward", "reach ports of your running job from this machine, until it ends",
+        "rschedule forward k7d2m9xq4a 8888", options.SSH, "ID PORT...", _word),
     "doctor": Command(
         "doctor:doctor", "find what is wrong; with a selection, try ssh to those hosts too",
         "rschedule doctor --host sim7", SELECTION | options.SSH | CSV),

@@ -125,7 +125,7 @@ def run_batch(call: Call, plan: Plan, usual_folder: str) -> int:
 
 def batch(call: Call) -> int:
     filename = shown_as(call.argument)
-    context, lines = call.job_context(), read_job_file(call.argument)
+    lines, context = read_job_file(call.argument), call.job_context()
     if "signal" in call.values:
         parse_warning(call.values["signal"], "--signal")  # No line is at fault for this.
     plan = new_plan(call, context, file=filename, file_lines=lines)

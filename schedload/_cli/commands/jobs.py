@@ -1,10 +1,14 @@
-"""The commands that cancel, promote, wait for or read jobs."""
+"""The commands that cancel, promote, wait for, read or reach jobs."""
 
 from __future__ import annotations
 
+import sys
+
 from schedload._cli.call import Call
+from schedload._cli.options import parse_ports
 from schedload._jobs import following
 from schedload._model.errors import RUN_FAILED, UsageError
+from schedload._model.text import counted
 from schedload._system.program import complain
 
 
@@ -48,6 +52,32 @@ def logs(call: Call) -> None:
     print_logs(
         call.api, call.argument, ssh, writer(1), writer(2), follow=follow, **call.given("tail")
     )
+
+
+def fetch(call: Call) -> None:
+    from schedload._jobs.job import ssh_command
+    from schedload._jobs.sync.by_id import fetch
+
+    name, *patterns = call.argument
+    paths = fetch(call.api, name, patterns, ssh_command(call.api, call.values.get("ssh")))
+    if not call.print_json(paths):
+        print(f"fetched {counted(len(paths), 'file')}")
+
+
+def forward(call: Call) -> None:
+    from schedload._jobs.beside import forward
+    from schedload._jobs.job import ssh_command
+
+    def say(address: str, port: int, host: str) -> None:
+        if not call.print_json({"address": address, "port": port, "hostname": host}):
+            print(f"{address} leads to port {port} on {host}")
+        sys.stdout.flush()
+
+    name, *words = call.argument
+    if not words:
+        raise UsageError(f"forward needs a port too: rschedule forward {name} 8888")
+    ports = [parse_ports(word, "a port to forward") for word in words]
+    forward(call.api, name, ports, ssh_command(call.api, call.values.get("ssh")), say)
 
 
 async def wait(call: Call) -> int:

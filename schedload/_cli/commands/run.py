@@ -6,9 +6,10 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any
 
+from schedload._cli import options
 from schedload._cli.call import Call, WaitLine
 from schedload._cli.commands.plans import check_with_chooser, detach, new_plan
 from schedload._client.blocking import block
@@ -18,10 +19,13 @@ from schedload._jobs.plans.plan import Plan
 from schedload._jobs.signals import window_size
 from schedload._jobs.single import Single, own_dispatcher
 from schedload._model.endings import CANCELLED, INTERRUPTED, Ending
-from schedload._model.errors import RefusedError, UsageError
+from schedload._model.errors import RUN_FAILED, RefusedError, UsageError
 from schedload._model.options import flag
 from schedload._model.units import brief
 from schedload._system.ssh.options import is_ssh
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Runner
 
 _NEED_A_PLAN = {"after", "after_any", "retries", "on_end"}
 # Options that mean nothing without another, and those that cannot go with one.
@@ -31,7 +35,10 @@ _NEEDS = {
     "log": "detach",
     "fail_fast": "count",
 }
-_EXCLUDES = {"quorum": (*sorted(_NEED_A_PLAN), "array"), "array": ("t", "log")}
+_EXCLUDES = {
+    "quorum": (*sorted(_NEED_A_PLAN), "array", "fetch", "forward"),
+    "array": ("t", "log", "forward"),
+}
 # The job reads SHELL on its host, where sshd has set it.
 _LOGIN_SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l']
 
@@ -51,6 +58,10 @@ def _check_options(values: dict[str, Any]) -> None:
             raise UsageError(f"{flag(other)} cannot go with {flag(name)}")
     if "compare" in values and "compare_with" in values:
         raise UsageError("give only one of --compare and --compare-with")
+    if values.get("detach") and "forward" in values:
+        raise UsageError(
+            "--forward needs this command to stay; after --detach, use `rschedule forward ID PORT`"
+        )
     if values.get("detach") and (values.get("t") or "quorum" in values):
         raise UsageError(
             "-t and --quorum need this command to stay, so they cannot go with --detach"
@@ -61,11 +72,8 @@ def _plan(call: Call, words: list[str], *, has_terminal: bool) -> tuple[Plan, Jo
     context = call.job_context(*(["TERM"] if has_terminal and "TERM" in os.environ else []))
     plan = new_plan(call, context, words=words)
     job, request = plan.job()
-    return (
-        plan,
-        job._replace(has_input=True, window=window_size() if has_terminal else None),
-        request,
-    )
+    window, names_results = window_size() if has_terminal else None, "quorum" not in call.values
+    return plan, job._replace(has_input=True, window=window, names_results=names_results), request
 
 
 def _run_as_a_plan(call: Call, plan: Plan, task: Single, dispatcher: Dispatcher) -> None:
@@ -91,8 +99,22 @@ def _run_as_a_plan(call: Call, plan: Plan, task: Single, dispatcher: Dispatcher)
 
 
 def _run_copies(call: Call, plan: Plan, job: Job, request: dict[str, Any]) -> int:
-    with WaitLine() as show, closing(own_dispatcher(call.api)) as dispatcher:
+    with WaitLine() as show, ExitStack() as stack:
+        if job.beside:
+            from schedload._jobs.beside import Unheld, slot_of
+
+            dispatcher: Dispatcher = stack.enter_context(closing(Unheld(call.api)))
+        else:
+            dispatcher = stack.enter_context(closing(own_dispatcher(call.api)))
         task = Single(dispatcher, job, request, show)
+        task.given_hold = slot_of(job.beside) if job.beside else None
+        if ports := call.values.get("forward"):
+            from schedload._jobs.forwarding import Forwards
+
+            forwards = Forwards(ports, job.context.ssh, call.api.here)
+            task.forwards = stack.enter_context(closing(forwards))
+            if not job.beside:
+                forwards.reserve()
         if plan.options.keys() & _NEED_A_PLAN:
             _run_as_a_plan(call, check_with_chooser(call, plan), task, dispatcher)
         else:
@@ -108,7 +130,7 @@ def _run_copies(call: Call, plan: Plan, job: Job, request: dict[str, Any]) -> in
     if CANCELLED in reasons:
         by = block(call.api.ending_of(job.id)).get("cancelled_by")
         warn(f"job {job.id} was cancelled" + (f" by {by}" if by else ""))
-    elif INTERRUPTED in reasons and not task.ended_by:
+    elif INTERRUPTED in reasons and not (task.ended_by or job.beside):
         warn(f"job {job.id} was interrupted on its host")
     statuses = []
     for host, ending in endings or [("", None)]:
@@ -122,7 +144,7 @@ def _run_copies(call: Call, plan: Plan, job: Job, request: dict[str, Any]) -> in
                 f"the job on {host} was ended at its time limit of {attempt.job.timing.timeout:g} s"
             )
         statuses.append(ending.status)
-    return next(filter(None, statuses), 0)
+    return next(filter(None, statuses), RUN_FAILED if task.fetch_error else 0)
 
 
 def _comparer(call: Call) -> list[str]:
@@ -163,11 +185,25 @@ def run(call: Call) -> int:
         return _run_copies(call, plan, job, request)
 
 
+def _job_to_join(call: Call) -> Runner | None:
+    if "job" not in call.values:
+        return None
+    for name, option in options.SHELL.items():
+        if (option.keyword or name) in call.values and name not in options.BESIDE:
+            raise UsageError(
+                f"{flag(name)} cannot go with --job, whose shell has what that job has"
+            )
+    from schedload._jobs.beside import running_job
+
+    return running_job(call.api, call.values["job"])
+
+
 def shell(call: Call) -> int:
+    beside = _job_to_join(call)
     plan, job, request = _plan(call, _LOGIN_SHELL, has_terminal=os.isatty(0))
     if call.values.get("X") and not is_ssh(job.context.ssh[0]):
         raise UsageError(f"-X is for ssh itself; have {job.context.ssh[0]} forward X11")
-    job = job._replace(command="(shell)", is_interactive=True)
+    job = job._replace(command="(shell)", is_interactive=True, beside=beside)
     with _as_our_failure():
         return _run_copies(call, plan, job, request | {"program": "shell"})
 

@@ -187,7 +187,7 @@ _GROUPS: list[tuple[str, str, str, dict[str, str | None]]] = [
         "no_python": "put python3, 3.6 or newer, on the PATH of an ssh command",
     }),
     (BROKEN, "directory", "{why}", {
-        "no_directory": "mount it there, or give jobs another with --cwd",
+        "no_directory": "mount it there, give jobs another with --cwd, or send a copy with --sync",
     }),
 ]  # fmt: skip
 _KINDS = {

@@ -25,6 +25,7 @@ from schedload._model.messages import (
     Copies,
     CopyEnding,
     GpuFigures,
+    HistoryRow,
     JobFacts,
     JobRow,
     JobStart,
@@ -34,6 +35,7 @@ from schedload._model.messages import (
     LogPlace,
     PlanEnding,
     PlanNotes,
+    Runner,
     Started,
 )
 
@@ -144,9 +146,15 @@ class JobControl:
         """None if it has ended or is unknown."""
         plan, runs = self.plans.by_id.get(name), name in self._jobs.by_batch
         if job := self._jobs.running.get(plan.current_id if plan else name):
-            return _with_away({"state": "running", "logs": job.logs}, plan)
+            state: JobState = {"state": "running", "logs": job.logs}
+            for copy in job.unended[:1]:
+                state["runner"] = Runner(
+                    **copy.start, id=job.id, user=job.user, host=copy.host, address=copy.address
+                )
+            return _with_away(state, plan)
         if plan:
-            if plan.cancelled_by and not runs and not (plan.progress and plan.submitter.is_there):
+            is_finishing = (plan.progress or plan.fetches) and plan.submitter.is_there
+            if plan.cancelled_by and not runs and not is_finishing:
                 return None
             return _state_of_plan(plan, _batch_logs(plan.submitter, plan.log), runs=runs)
         if (request := self._submissions.requests.get(name)) is None:
@@ -334,7 +342,10 @@ class JobControl:
                 self.plans.drop(plan)
                 yield
 
-    def end_plan(self, ended: PlanEnding, submitter: Submitter, now: float) -> None:
+    def end_plan(
+        self, ended: PlanEnding, submitter: Submitter, now: float, earlier: HistoryRow | None = None
+    ) -> None:
+        """`earlier` is what the history has of its last try, whose end its spool has found out."""
         name, wall = ended["id"], self._farm.wall(now)
         last, batch = ended.get("last", name), ended.get("batch")
         for one in filter(None, {name, last, batch}):
@@ -350,6 +361,13 @@ class JobControl:
             self._submissions.finish(one, keeps_cancel=bool(submitter.spool))
         if "reason" not in ended or last in self._jobs.running or (by and "status" not in ended):
             return  # Its own end, or its cancel, makes its row.
+        if earlier and earlier["started"] is not None and earlier["user"] == submitter.user:
+            if earlier["status"] is None:
+                self._farm.effects.record_ending(
+                    earlier
+                    | {"status": ended["status"], "reason": ended["reason"], "message": None}
+                )
+            return
         if plan:
             facts: JobFacts = {**plan.facts, "waited": max(0, wall - plan.submitted)}
         else:

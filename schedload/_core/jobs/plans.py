@@ -73,6 +73,8 @@ class Plan:
     progress: Progress | None = None
     log: Log | None = None
     numbers: list[int] | None = None
+    # Whether it lasts until its submitter has fetched its last try's results.
+    fetches: bool = False
     # The visit in which it was last named.
     visit: int = 0
 
@@ -121,6 +123,7 @@ class Plan:
             **({"progress": self.progress} if self.progress else {}),
             **({"log": self.log} if self.log else {}),
             **({"numbers": self.numbers} if self.numbers else {}),
+            **({"fetches": True} if self.fetches else {}),
         }
 
 
@@ -174,6 +177,7 @@ class Plans:
                 "numbers",
             )
             plan = self._enter(Plan(submitter, *map(record.get, keys)))
+            plan.fetches = record.get("fetches", False)
             if record["cancelled_by"]:
                 submitter.cancelled[plan.id] = record["cancelled_by"]
 
@@ -254,7 +258,7 @@ class Plans:
         before = plan.reason, plan.may_retry, plan.progress, plan.log
         plan.reason, plan.may_retry = update["reason"], update.get("may_retry", False)
         plan.progress, plan.log = update.get("progress"), update.get("log")
-        plan.numbers = update.get("numbers")
+        plan.numbers, plan.fetches = update.get("numbers"), update.get("fetches", False)
         has_changed = before != (plan.reason, plan.may_retry, plan.progress, plan.log)
         if has_changed and plan.submitter.spool and not is_new:
             self._effects.save_later("plan/" + plan.id, self._record_of, now)
@@ -282,9 +286,11 @@ class Plans:
         plan = self.by_id.get(first_try(row["id"], row["batch"])) if self.by_id else None
         if not plan or plan.submitter.user != row["user"] or plan.progress:
             return
-        self.note_try(row["id"], row["batch"], row["user"], has_ended=row["reason"] != LOST)
         is_last = row["status"] == 0 or (row["status"] and not plan.may_retry)
-        if is_last and row["reason"] != CANCELLED:  # Its submitter must still hear of a cancel.
+        has_next = row["reason"] != LOST and not (is_last and plan.fetches)
+        self.note_try(row["id"], row["batch"], row["user"], has_ended=has_next)
+        # Its submitter must still hear of a cancel.
+        if is_last and row["reason"] != CANCELLED and not plan.fetches:
             self.drop(plan)
         else:
             self._save(plan.submitter, "plan/" + plan.id)

@@ -13,7 +13,7 @@ from schedload._jobs.batch.line_task import LineTask
 from schedload._jobs.batch.order import Order
 from schedload._jobs.batch.tally import Tally
 from schedload._jobs.dispatch import Dispatcher
-from schedload._jobs.job import warn
+from schedload._jobs.job import USE_SYNC, warn
 from schedload._jobs.plans.plan import Plan
 from schedload._jobs.plans.plan_run import PlanRun, awaited_in_words, request_frame
 from schedload._jobs.plans.updates import Updates
@@ -97,6 +97,8 @@ class BatchRun(PlanRun):
     def _begin(self) -> None:
         self.has_begun = True
         self._left = dict.fromkeys(self._tasks)
+        for task in self._tasks if self.plan.context.sync else ():
+            task.note_ran(self.log.places(task.line))
         needed = {task: None for task in self._tasks if task.has_work_left()}
         self._count_those_left()
         for task in needed:
@@ -105,7 +107,11 @@ class BatchRun(PlanRun):
         for task in needed:
             if task not in self.order.unmet:
                 self._add(task)
-        self._done(*(task for task in self._tasks if task not in needed))
+        over = [task for task in self._tasks if task not in needed]
+        for task in over:
+            if task.ran:
+                self.dispatcher.fetch_only(task, partial(self._done, task))
+        self._done(*(task for task in over if not task.ran))
         for task in list(self.order.unmet)[:_MOST_LISTED]:
             self._held[task] = _HeldLine(self, task)
             self.updates.add(self._held[task])
@@ -202,6 +208,9 @@ class BatchRun(PlanRun):
         self.is_in_line = self.has_started_any = True
         self.updates.changed(self)
 
+    def note_unfetched(self) -> None:
+        self.error = self.error or RefusedError("some results were not fetched")
+
     def note_success(self, task: LineTask) -> None:
         task.is_ok = True
         self.tally.ok += 1
@@ -241,4 +250,5 @@ class BatchRun(PlanRun):
             return
         is_usage = all(error.cause == "no_directory" for error in errors)
         why = f": {next(iter(errors))}" if self.plan.spool else ""
+        why += f". {USE_SYNC}" if is_usage else ""
         self.stop((UsageError if is_usage else RefusedError)(f"no job could start on {tried}{why}"))

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+from schedload._jobs.attempt import Place
 from schedload._jobs.batch.job_file import Line
 from schedload._jobs.job import warn
 from schedload._jobs.streams import writer
@@ -68,6 +69,9 @@ class EarlierTry(NamedTuple):
     host: str
     output: str
     status: int | None
+    # A log of the first release has no ids.
+    id: str | None
+    address: str | None
 
 
 def _identity(command: str, copy: int, name: str | None) -> Hashable:
@@ -180,8 +184,9 @@ class JobLog:
             # A try with no status lost its link, whatever its outcome was called.
             is_lost = entry["status"] is None and entry["outcome"] == "failed"
             outcome = INTERRUPTED if is_lost else entry["outcome"]
+            place = entry.get("id"), entry.get("runner", {}).get("address")
             self._ends[job].append(
-                EarlierTry(outcome, entry["host"], entry["output"], entry["status"])
+                EarlierTry(outcome, entry["host"], entry["output"], entry["status"], *place)
             )
 
     def _set_aside(self, text: bytes, outputs: set[str]) -> None:
@@ -233,6 +238,12 @@ class JobLog:
 
     def earlier_ends(self, line: Line) -> list[EarlierTry]:
         return self._ends.get(_identity(line.command, line.copy, line.name), [])
+
+    def places(self, line: Line) -> list[Place]:
+        """Of its tries that have ended."""
+        return [
+            Place(end.id, 0, end.host, end.address) for end in self.earlier_ends(line) if end.id
+        ]
 
     def unseen_try(self, line: Line) -> StartEntry | None:
         """One that may still run. Once it has gone, `settle` it."""

@@ -39,6 +39,7 @@ class Batch(Protocol):
     def stop(self, error: Exception) -> None: ...
     def guarded(self, write: Callable[..., None], *arguments: object) -> bool: ...
     def note_running(self, change: int) -> None: ...
+    def note_unfetched(self) -> None: ...
     def note_success(self, task: LineTask) -> None: ...
     def note_failure(self, task: LineTask) -> None: ...
     def give_up(self, task: LineTask, why: str | None) -> None: ...
@@ -77,6 +78,7 @@ class LineTask(Task):
         if start := log.unseen_try(self.line):
             batch.guarded(log.settle, start)
         ends = log.earlier_ends(self.line)
+        self.note_ran(log.places(self.line))
         self.tries = max(self.tries, len(ends))
         if any(end.outcome == "ok" for end in ends):
             batch.note_success(self)
@@ -143,6 +145,11 @@ class LineTask(Task):
             batch.give_up(self, _why(attempt, path))
         elif not self.is_called_off:
             self.warn(self.label + _why(attempt, path))
+
+    def fetched(self, notes: list[str]) -> None:
+        super().fetched(notes)
+        if self.fetch_error:
+            self.batch.note_unfetched()
 
     def done(self, attempt: Attempt) -> None:
         batch, problem = self.batch, attempt.problem

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import marshal
 import os
+import sys
 from contextlib import closing
 
 from schedload._jobs import connection
@@ -33,6 +34,9 @@ def run_hook(plan: Plan, status: int, log: str | None = None, receipt: bytes = b
     go |= {"reporter": None, "receipt": receipt, "outputs": None, "says_started": bool(log)}
     go |= {"grace": job.timing.grace, "timeout": None}
     context = marshal.loads(plan.context.frame)
+    if context.pop("sync", None):  # It runs here, so it needs a PATH of this machine.
+        path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+        context["variables"].setdefault(b"PATH", os.fsencode(path))
     if not os.path.isdir(context["directory"]):
         context["directory"] = context["variables"][b"PWD"] = os.path.expanduser(b"~")
     with closing(Connection((), None, connection.LOGIN, share=False)) as login:

@@ -220,7 +220,9 @@ class JobRun(PlanRun):
         if isinstance(result, Ending):
             if attempt.is_unsure:  # It may have been found on its host, unknown to the chooser.
                 ending |= {"reason": result.reason, "status": result.status}
-            return self._finish(ending, result.status)
+            return self._finish(
+                ending, result.status or (RUN_FAILED if self.task.fetch_error else 0)
+            )
         self.error = error = _error_of(attempt) if not self.error else self.error
         ending["reason"] = (
             LOST if result else CANCELLED if isinstance(error, JobCancelled) else UNSTARTED

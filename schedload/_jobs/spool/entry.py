@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import marshal
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -52,6 +53,12 @@ def _read_request(request: Any, what: str) -> Any:
     return request
 
 
+def _read_tree(tree: Any, what: str) -> Any:
+    if not isinstance(tree, str) or not re.fullmatch("[0-9a-f]+-[0-9a-f]+", tree):
+        raise UsageError(f"{what} names no tree")
+    return tree
+
+
 _KEYWORDS = {name: row.parse for name, row in keywords.PUBLIC.items() if name != "host"}
 _HEADER = {"format": "schedload-spool", "version": 1}
 _TEXTS = [(str, str)]
@@ -72,6 +79,9 @@ _CONTEXT = checker(
         **dict.fromkeys((*_BYTES, "platform"), str),
         "umask": int,
         "limits": MapOf(OrNone(int)),
+        "sync": IfPresent(
+            {"tree": _read_tree, "top": str, "others": str, "patterns": [str], "fetches_here": bool}
+        ),
     }
 )
 _LINE_OPTIONS = {one.keyword or name: IfPresent(one.parse) for name, one in LINE_OPTIONS.items()}

@@ -6,7 +6,6 @@ began at all, and output that has yet to be collected.
 
 from __future__ import annotations
 
-import marshal
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -101,8 +100,7 @@ class Finding:
     def _ask_host(self, copy: Copy, state: JobState) -> Result:
         try:
             with self._login(copy) as errands:
-                asked = self._attempt.id.encode(), copy.start
-                there = marshal.loads(errands.ask(frames.LOOK, asked))
+                there = errands.call(frames.LOOK, self._attempt.id.encode(), copy.start)
                 result = _judge(copy, state, there)
                 if self._collected and there["outputs"]:
                     self._collected.fetch(errands, there["outputs"])

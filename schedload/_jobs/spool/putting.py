@@ -13,7 +13,7 @@ from schedload._client.api import ChooserApi
 from schedload._jobs import following
 from schedload._jobs.batch.directory import open_job_log
 from schedload._jobs.batch.job_log import marker_of
-from schedload._jobs.job import warn
+from schedload._jobs.job import Sync, warn
 from schedload._jobs.plans.plan import Plan
 from schedload._jobs.spool.entry import Farm, entry_text, read_entry
 from schedload._jobs.spool.folder import KEPT_DAYS, Folder
@@ -35,6 +35,8 @@ def put(api: ChooserApi, plan: Plan, events: Iterable[Mapping[str, Any]] = ()) -
     with ExitStack() as undo:
         try:
             folder.make()
+            if plan.context.sync:
+                plan = _keep_copies(plan, plan.context.sync, folder.waiting_path(name))
             if plan.is_batch:
                 plan = _take_directory(api, plan, undo)
             text = entry_text(farm, plan, events)
@@ -50,6 +52,17 @@ def put(api: ChooserApi, plan: Plan, events: Iterable[Mapping[str, Any]] = ()) -
     except KeyboardInterrupt:
         warn(f"{plan.id} is in the spool; `rschedule cancel {plan.id}` takes it back")
         raise
+
+
+def _keep_copies(plan: Plan, sync: Sync, entry: str) -> Plan:
+    from schedload._jobs.sync.outputs import keep_outputs
+    from schedload._jobs.sync.snapshot import keep_for
+
+    keep_for(sync, entry)
+    if sync["fetches_here"] or not plan.is_batch:
+        return plan
+    folder = keep_outputs(sync, plan.id, plan.options["output_dir"])
+    return plan._replace(options=plan.options | {"output_dir": folder})
 
 
 def _take_directory(api: ChooserApi, plan: Plan, undo: ExitStack) -> Plan:

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from schedload._jobs.attempt import Place
 from schedload._jobs.batch.batch_run import BatchRun
 from schedload._jobs.batch.job_log import MESSAGES, JobLog, marker_of
 from schedload._jobs.dispatch import Dispatcher
@@ -58,7 +59,7 @@ class _DetachedJob(JobRun):
     task: SpooledJob
 
     def update(self) -> PlanUpdate:
-        update = super().update()
+        update = super().update() | {"fetches": self.task.job.has_results_to_fetch}
         return update | {"reason": self.task.trouble} if self.task.trouble else update
 
 
@@ -148,6 +149,11 @@ class Entry:
         for event in events:
             if event["event"] == "met":
                 run.unmet.pop(event["id"], None)
+            elif event["event"] == "start" and not self.plan.is_batch:
+                self._tasks[0].note_ran(
+                    Place(event["id"], one["start"]["rank"], one["host"], one["address"])
+                    for one in event["copies"]
+                )
         run.watcher = self
         run.start()
 

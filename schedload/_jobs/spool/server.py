@@ -12,7 +12,7 @@ from time import monotonic
 
 from schedload._client.api import configured_api
 from schedload._client.loop import READ, Loop
-from schedload._jobs.connection import LOGIN, program_text
+from schedload._jobs.connection import FULL_LOGIN, LOGIN, program_text
 from schedload._jobs.dispatch import Dispatcher
 from schedload._jobs.job import warn
 from schedload._jobs.plans.updates import Updates
@@ -193,7 +193,8 @@ class Server:
 
 def serve(path: str) -> None:
     folder = Folder(path)
-    program_text(LOGIN)  # Now, while there are descriptors, and before any upgrade.
+    for program in LOGIN, FULL_LOGIN:  # Now, while there are descriptors, and before any upgrade.
+        program_text(program)
     gc.set_threshold(20_000)  # The tasks live long, so looking through them frees little.
     if why := outlive_logout([os.getpid()]):
         warn(f"this machine {why}")

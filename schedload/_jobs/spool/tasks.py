@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from schedload._jobs.attempt import Attempt, Task
 from schedload._jobs.backlog import kind_of
 from schedload._jobs.batch.job_log import StartEntry, marker_of
 from schedload._jobs.batch.line_task import LineTask
-from schedload._jobs.job import Job
+from schedload._jobs.job import Job, warn
 from schedload._jobs.plans.updates import Updates
 from schedload._jobs.spool.collecting import Collected
 from schedload._jobs.spool.entry import Journal
 from schedload._jobs.spool.finding import Finding
 from schedload._jobs.streams import Streams
+from schedload._jobs.wrapper.job_io import Log
 from schedload._model import keywords
 from schedload._model.endings import Ending
 from schedload._model.errors import RefusedError, reason_of
@@ -115,6 +117,15 @@ class SpooledJob(Spooled):
     def ended(self, attempt: Attempt) -> None:
         if attempt.is_to_be_retried or not attempt.has_begun:
             self._note_result(attempt, "again")
+        elif self.job.has_results_to_fetch:
+            self.warn("it has ended, and its results are being fetched")
+
+    def fetched(self, notes: list[str]) -> None:
+        """They go into the spool's log, and into its own, which has been fetched too."""
+        for note in notes:
+            warn(f"{self.job.id}: {note}")
+            with suppress(OSError), closing(Log(self.job.log_path(0) or b"")) as log:
+                log.note(os.fsencode(note))
 
 
 class SpooledLine(Spooled, LineTask):

@@ -16,7 +16,7 @@ from schedload._client.api import ChooserApi, configured_api
 from schedload._client.blocking import block
 from schedload._jobs import environment
 from schedload._jobs.connection import Errands
-from schedload._jobs.job import ssh_command, warn
+from schedload._jobs.job import USE_SYNC, ssh_command, warn
 from schedload._jobs.plans.plan import Plan
 from schedload._jobs.spool.entry import Farm, entry_text, read_entry, read_farm
 from schedload._jobs.spool.putting import put, rerun_here
@@ -24,7 +24,7 @@ from schedload._jobs.wrapper import frames
 from schedload._jobs.wrapper.logout import outlive_logout
 from schedload._model import keywords
 from schedload._model.errors import Error, RefusedError, UsageError, error_frame, error_from_frame
-from schedload._model.fields import parse_address
+from schedload._model.fields import parse_destination
 from schedload._model.text import printable_lines
 from schedload._system.ssh.failures import judge
 from schedload._system.ssh.options import is_ssh, route_to, ssh_argv
@@ -50,7 +50,6 @@ def _identity(api: ChooserApi) -> list[str]:
 
 def send(api: ChooserApi, host: str, ssh: Sequence[str], asked: dict[str, Any]) -> dict[str, str]:
     """`asked` has a `plan`, or else the id to `rerun` and what that should be `after`."""
-    user, at, address = host.rpartition("@")
     farm = Farm.of(api)._replace(config=None)
     if plan := asked.pop("plan", None):
         asked["entry"] = entry_text(farm, plan).decode()
@@ -58,7 +57,7 @@ def send(api: ChooserApi, host: str, ssh: Sequence[str], asked: dict[str, Any]) 
     if not shutil.which(ssh[0]):
         raise UsageError(f"there is no program {ssh[0]}; name your ssh with --ssh")
     words = [*ssh, "-a"] if asked["is_openssh"] else ssh
-    argv = [*ssh_argv(words, user + at + parse_address(address, "--via")), _COMMAND]
+    argv = [*ssh_argv(words, parse_destination(host, "--via")), _COMMAND]
     ours = os.path.join(os.path.dirname(sys.executable), "rschedule")
     text = os.fsencode(f"{ours}\n{json.dumps(asked)}\n")
     done = subprocess.run(argv, input=text, capture_output=True, check=False)
@@ -146,6 +145,9 @@ def _take(asked: dict[str, Any]) -> dict[str, str]:
     os.umask(plan.context.umask)
     login = (*environment.local_login(dict(os.environb)).items(),)
     context = plan.context._replace(ssh=_own_ssh(api, plan.context.ssh), login=login)
+    writes_in_cwd = plan.options.get("output_dir", "").startswith(os.path.join(context.cwd, ""))
+    if writes_in_cwd and not (context.sync or os.path.isdir(context.cwd)):
+        raise UsageError(f"there is no {context.cwd} for the batch's outputs. {USE_SYNC}")
     _check_logins(api, plan := plan._replace(context=context))
     put(api, plan)
     return {}

@@ -28,6 +28,8 @@ class HostContext:
     def __init__(self, sent: "dict[str, Any]") -> None:
         self.directory: bytes = sent["directory"]
         self.umask: int = sent["umask"]
+        self.sync: dict[str, Any] | None = sent.get("sync")
+        self.named: dict[bytes, bytes] = sent["variables"]
         login = dict(os.environb)
         self.environment = matching(login, sent["from_login"])
         if sent["platform"] == platform():

@@ -2,7 +2,6 @@
 
 import marshal
 import os
-import select
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -10,45 +9,23 @@ from time import monotonic, sleep
 from typing import Any
 
 from schedload._jobs.wrapper import frames, kept
-from schedload._jobs.wrapper.frames import CHUNK, Channel, ErrandFailed
+from schedload._jobs.wrapper.answering import Answering
+from schedload._jobs.wrapper.frames import CHUNK, ErrandFailed
 from schedload._jobs.wrapper.log_files import batch_outputs, read_log, tail_offset
+from schedload._jobs.wrapper.other_runner import reach_runner
 from schedload._jobs.wrapper.processes import Session, is_running, namespace
-from schedload._jobs.wrapper.reporter_link import peer_of
-from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, POLL_SECONDS
+from schedload._jobs.wrapper.waiting import POLL_SECONDS
 
 # For a runner to answer, and for processes to go after KILL.
 _PATIENCE_SECONDS = 5
 _AT_ONCE = 64
 
 
-def _reach_runner(pid: int, session: Session) -> socket.socket:
-    """Have it connect to us, which shows it who we are. Raises OSError."""
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.settimeout(_PATIENCE_SECONDS)
-        give_up_at = monotonic() + _PATIENCE_SECONDS
-        while True:
-            try:
-                listener.bind(session.cancel_address)
-                break
-            except OSError:  # Another login is doing the same.
-                if monotonic() > give_up_at:
-                    raise
-                sleep(POLL_SECONDS)
-        listener.listen()
-        os.kill(pid, CANCEL_SIGNAL)
-        os.kill(pid, signal.SIGCONT)
-        while True:
-            connection = listener.accept()[0]
-            if peer_of(connection)[0] == pid:
-                return connection
-            connection.close()
-
-
 def _ask_runner(copy: "dict[str, Any]", session: Session) -> bool:
     """Say whether it has carried the orders out."""
     orders = "signal {id} {signal}" if copy["signal"] else "grace {id} {grace}\n{verb} {id}"
     try:
-        with _reach_runner(copy["pid"], session) as connection:
+        with reach_runner(copy["pid"], session) as connection:
             connection.settimeout(copy["grace"] + 2 * _PATIENCE_SECONDS)
             connection.sendall(orders.format(**copy).encode())
             return bool(connection.recv(CHUNK))
@@ -109,14 +86,4 @@ def answer(kind: int, asked: Any) -> bytes:
 
 
 def main() -> None:
-    submitter = Channel(0, 1)
-    submitter.outgoing += frames.GREETING
-    while submitter.is_open:
-        select.select([0], [1] if submitter.outgoing else [], [])
-        submitter.write()
-        submitter.read()
-        for kind, body, _ in iter(submitter.take, None):
-            try:
-                submitter.send(frames.DONE, answer(kind, marshal.loads(body)))
-            except ErrandFailed as error:
-                submitter.send(frames.UNFIT, os.fsencode(str(error)))
+    Answering().serve(answer)

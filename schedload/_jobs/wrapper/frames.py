@@ -14,7 +14,8 @@ INPUT, WINDOW, SIGNAL, STOP, CLOSE, OUTPUT_TAKEN = range(20, 26)
 # To a runner: this receipt is not needed; act as if the submitter had gone.
 NOTED, DISMISS = range(30, 32)
 # From a runner. UNFIT and NO_DIRECTORY are the refusals. STARTED is sent only if it was asked for.
-READY, UNFIT, NO_DIRECTORY, STARTED, INPUT_TAKEN, WARNING, EXIT = range(40, 47)
+# After NO_TREE, the job can be prepared again.
+READY, UNFIT, NO_DIRECTORY, STARTED, INPUT_TAKEN, WARNING, EXIT, NO_TREE = range(40, 48)
 # From a runner: output. FILE names the file to which the FILE_DATA after it belong.
 STDOUT, STDERR, FILE, FILE_DATA = OUTPUT = range(50, 54)
 # From a runner, before EXIT: it will take no other job; the job goes on without its submitter.
@@ -25,6 +26,10 @@ CANCELLED, LEFT = range(70, 72)
 ALIVE, KILLED = range(80, 82)
 # Errands. Each is answered by DONE or UNFIT.
 CANCEL, READ, ENTER, DONE, TAIL, FIND, LOOK, FORGET = range(90, 98)
+# Errands for `--sync`. Before its answer, FETCH gets a READY, and files that each have a FILE_END.
+OFFER_TREE, BEGIN_TREE, FINISH_TREE, FETCH, FETCHED, FILE_END = range(100, 106)
+# To a relay: a new connection, whose frames are INPUT, INPUT_TAKEN and CLOSE in both directions.
+CONNECT = 110
 
 # What becomes of the daemons that a command leaves in other sessions when it ends by itself.
 # They survive; they are ended; or they survive, and the job lasts until they have gone.

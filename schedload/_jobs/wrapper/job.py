@@ -6,6 +6,7 @@ reporter and the submitter told.
 
 import os
 import signal
+import socket
 import sys
 from functools import lru_cache
 from time import monotonic
@@ -19,6 +20,7 @@ from schedload._jobs.wrapper.logout import outlive_logout
 from schedload._jobs.wrapper.processes import Family, Session
 from schedload._jobs.wrapper.reporter_link import ReporterLink
 from schedload._jobs.wrapper.waiting import ENDING_SIGNALS, NEVER, POLL_SECONDS
+from schedload._jobs.wrapper.workplace import Guests, Unfit, cannot, workplace_for
 
 # What a command leaves behind has this long to end, or to leave the session, before it gets TERM.
 _LINGER_SECONDS = 2
@@ -39,10 +41,6 @@ _OVER_ITS_MEMORY = (
 )
 
 
-class Unfit(Exception):
-    """The job cannot start on this host. Its arguments are those of the frame that says so."""
-
-
 class HostJob:
     """Call `prepare`, `start`, and then `step` whenever anything happens, until it `is_over`.
 
@@ -60,7 +58,8 @@ class HostJob:
         self._settings, self._context, self._adopts_orphans = settings, context, adopts_orphans
         self._submitter, self._reporter = submitter, reporter
         self._environment = {**context.environment, **settings["variables"]}
-        self.io = JobIO(submitter)
+        self.place = workplace_for(context, settings, self._environment)
+        self._guests, self.io = Guests(), JobIO(submitter)
         self.output_dir = self._bash = self.report = b""
         self._lacks_path = context.has_our_path and not settings["window"]
         # A file that should have the report, if the submitter does not hear it; and its path.
@@ -89,14 +88,12 @@ class HostJob:
 
     def prepare(self) -> None:
         """Do the steps that may fail on this host only. Raises Unfit."""
-        settings, directory = self._settings, self._context.directory
+        settings = self._settings
         if self.is_detached and _why_ended_at_logout():
             raise Unfit(frames.UNFIT, os.fsencode(_why_ended_at_logout()))
-        kind, step = frames.NO_DIRECTORY, b"enter " + directory
+        os.umask(self._context.umask)
+        self.place.enter()
         try:
-            os.chdir(directory)
-            kind = frames.UNFIT
-            os.umask(self._context.umask)
             if settings["cpus"]:
                 step = b"bind to CPUs " + settings["variables"][b"SCHEDLOAD_CPU_SET"]
                 os.sched_setaffinity(0, settings["cpus"])
@@ -107,7 +104,7 @@ class HostJob:
                 step = b"make an output directory"
                 self.output_dir = self._environment[b"SCHEDLOAD_OUTPUT_DIR"] = output_dir.make()
         except OSError as error:
-            raise Unfit(kind, b"cannot %s: %s" % (step, _why(error))) from None
+            raise cannot(step, error) from None
         if settings["line"] and not settings["argv"]:
             self._find_bash()
         if settings["defaults"]:
@@ -155,7 +152,7 @@ class HostJob:
                 step = b"write " + stem + kept.OUTPUTS[0]
                 self.io.logs = [Log(stem + name) for name in kept.OUTPUTS]
         except OSError as error:
-            raise Unfit(frames.UNFIT, b"cannot %s: %s" % (step, _why(error))) from None
+            raise cannot(step, error) from None
 
     def start(self, go: "dict[str, Any]") -> None:
         """Raises Unfit."""
@@ -163,6 +160,7 @@ class HostJob:
         settings, io, streams = self._settings, self.io, []
         if self.is_detached:
             self._claim()
+        self.place.begin()
         self._began, window = monotonic(), settings["window"]
         try:
             streams = io.open_terminal(window) if window else io.open_pipes(settings["has_input"])
@@ -174,7 +172,7 @@ class HostJob:
             self._code = error.status
             self._lacks_path &= not programs.find(settings["argv"][0], self._environment[b"PATH"])
         except OSError as error:
-            raise Unfit(frames.UNFIT, b"cannot start a process: " + _why(error)) from None
+            raise cannot(b"start a process", error) from None
         finally:
             for descriptor in set(streams):
                 os.close(descriptor)
@@ -208,6 +206,11 @@ class HostJob:
             self._pass_on(signal.SIGHUP)
         elif kind == frames.WINDOW and self.io.terminal >= 0:
             self.io.resize(body)
+
+    def admit(self, guest: socket.socket) -> None:
+        """The runner of a shell beside it."""
+        place = {"directory": self.place.directory, "cpus": self._settings["cpus"]}
+        self._guests.add(guest, dict(place, environment=self._environment))
 
     def _family(self) -> Family:
         if self._adopts_orphans:
@@ -391,6 +394,10 @@ class HostJob:
         if self._how == "memory":
             self.io.warn(b"the job was ended for its memory: " + self._overuse)
         self.report, self.is_over = self._report(), True
+        self._guests.see_out()
+        note = self.place.end()
+        if note:
+            self.io.warn(note)
         if self.receipt_path or self._how in ("itself", "timeout", "memory"):
             self.receipt = self._settings["receipt"]
         while self.io.logs and not self.io.outputs:
@@ -411,10 +418,6 @@ class HostJob:
 def _why_ended_at_logout() -> str:
     """Of this runner and its login's process."""
     return outlive_logout([os.getpid(), os.getppid()])
-
-
-def _why(error: OSError) -> bytes:
-    return os.fsencode(error.strerror or "")
 
 
 def _listed(some: "list[processes.Process]") -> bytes:

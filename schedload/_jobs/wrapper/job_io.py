@@ -28,7 +28,7 @@ class Log:
     def __init__(self, path: bytes) -> None:
         # Without O_NONBLOCK, opening a named pipe would wait for its reader.
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
-        self._path, self._descriptor = path, os.open(path, flags, 0o666)
+        self.path, self._descriptor = path, os.open(path, flags, 0o666)
         os.set_blocking(self._descriptor, True)
         os.write(self._descriptor, b"")
         status = os.fstat(self._descriptor)
@@ -65,9 +65,9 @@ class Log:
         except OSError as error:
             self.failure = error.strerror or "?"
             return self.start, -1
-        if not os.path.exists(self._path) or os.stat(self._path).st_ino != self.inode:
+        if not os.path.exists(self.path) or os.stat(self.path).st_ino != self.inode:
             return status.st_size, _NO_FILES_SUM
-        return status.st_size, log_sum(self._path, self.start, status.st_size)
+        return status.st_size, log_sum(self.path, self.start, status.st_size)
 
 
 class JobIO:

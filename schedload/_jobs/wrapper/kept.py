@@ -7,6 +7,7 @@ spool that cannot tell whether a try began makes the receipt itself. Only one of
 import os
 import shutil
 import stat
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -16,22 +17,29 @@ NEVER_BEGAN = b"never"
 OUTPUTS = (b"out", b"err")
 
 
-@lru_cache(maxsize=1)
-def _folder() -> bytes:
+def state_places(name: bytes) -> "tuple[bytes, bytes]":
+    """The second is for an account that has no home here."""
     state = os.environb.get(b"XDG_STATE_HOME") or os.path.expanduser(b"~/.local/state")
-    path = state + b"/schedload/kept"
-    try:
-        os.makedirs(path, 0o700, exist_ok=True)
-        if os.access(path, os.W_OK):
-            return path
-    except OSError:
-        pass  # The account has no home here.
-    path = b"/var/tmp/schedload-%d" % os.geteuid()
+    return os.path.abspath(state + b"/schedload/" + name), b"/var/tmp/schedload-%d" % os.geteuid()
+
+
+def state_folder(name: bytes) -> bytes:
+    """Make a private folder. Raises OSError."""
+    usual, path = state_places(name)
+    with suppress(OSError):
+        os.makedirs(usual, 0o700, exist_ok=True)
+        if os.access(usual, os.W_OK):
+            return usual
     os.makedirs(path, 0o700, exist_ok=True)
     found = os.lstat(path)
     if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
         raise PermissionError(0, os.fsdecode(path) + " is another user's")
     return path
+
+
+@lru_cache(maxsize=1)
+def _folder() -> bytes:
+    return state_folder(b"kept")
 
 
 def receipt_path(name: bytes, rank: int = 0) -> bytes:

@@ -9,7 +9,7 @@ import signal
 import socket
 from time import monotonic
 
-from schedload._jobs.wrapper import frames, processes
+from schedload._jobs.wrapper import frames, processes, store
 from schedload._jobs.wrapper.frames import Channel
 from schedload._jobs.wrapper.reporter_link import ReporterLink
 from schedload._jobs.wrapper.runner import Runner
@@ -201,6 +201,8 @@ def main() -> None:
     """Go on in a child, which can outlast ssh. sshd would close stdin if the parent left now."""
     os.closerange(3, _MOST_DESCRIPTORS)  # A job must not keep open what ssh has inherited.
     os.chdir("/")
+    if store.is_time_to_sweep():
+        store.sweep_in_background()
     until_closed, stub = os.pipe()
     if os.fork():
         os.close(stub)

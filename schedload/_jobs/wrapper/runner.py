@@ -12,9 +12,10 @@ from time import monotonic
 from schedload._jobs.wrapper import frames, kept, output_dir, processes
 from schedload._jobs.wrapper.context import HostContext
 from schedload._jobs.wrapper.frames import CHUNK, Channel
-from schedload._jobs.wrapper.job import HostJob, Unfit
+from schedload._jobs.wrapper.job import HostJob
 from schedload._jobs.wrapper.reporter_link import ReporterLink, connect
 from schedload._jobs.wrapper.waiting import CANCEL_SIGNAL, NEVER, POLL_SECONDS, Waiter
+from schedload._jobs.wrapper.workplace import GUEST_GRACE, Unfit
 
 # How long an ending is kept for a reporter that is away: of a detached job, and of another.
 _DETACHED_PATIENCE, _PATIENCE = 86400, 600
@@ -89,10 +90,19 @@ class Runner:
             except Unfit as unfit:
                 if self._job and self._job.receipt_path:
                     kept.remove(self._job.receipt_path)
+                self._abandon()
                 self._submitter.send(*unfit.args)
-                self._is_dismissed = True
+                self._is_dismissed = unfit.args[0] != frames.NO_TREE
         elif self._job and self._job.has_begun:
             self._job.take(kind, body)
+
+    def _abandon(self) -> None:
+        """A job that has not begun."""
+        job, self._job = self._job, None
+        if job:
+            job.place.abandon()
+        if job and job.output_dir:
+            output_dir.remove(job.output_dir)
 
     def _begin(self, kind: int, body: bytes) -> None:
         settings = marshal.loads(body)
@@ -106,9 +116,8 @@ class Runner:
         if kind == frames.GO:
             self._job.start(settings)
         else:
-            logs = (f"{log.inode} {log.start}" for log in self._job.io.logs)
-            ready = " ".join([self._identity, *logs])
-            self._submitter.send(frames.READY, ready.encode())
+            logs = (b"%d %d %s" % (log.inode, log.start, log.path) for log in self._job.io.logs)
+            self._submitter.send(frames.READY, b" ".join([self._identity.encode(), *logs]))
 
     def _obey(self, orders: "list[list[bytes]]") -> None:
         """Of the reporter, or of a login. Each is a verb, a job, and perhaps a value."""
@@ -141,6 +150,8 @@ class Runner:
             orders = list(map(bytes.split, connection.recv(CHUNK).splitlines()))
         except OSError:
             orders = []
+        if self._job and self._job.has_begun and [b"join", self._job.id] in orders:
+            return self._job.admit(connection)
         self._obey(orders)
         self._cancellers.append(connection)
         cancelled = [words[1] for words in orders if words[0] in _ENDINGS]
@@ -177,7 +188,15 @@ class Runner:
         if submitter.is_open:
             sources.append(submitter.source)
             sinks += [submitter.sink] if submitter.outgoing else []
+        companion = job.place.companion if job else None
+        sources += [companion.fileno()] if companion else []
         readable = self._waiter.wait(sources, sinks, until)
+        if job and companion and companion.fileno() in readable:
+            job.place.companion = None
+            if job.has_begun and not job.is_over:
+                job.io.warn(b"the job has ended, and so does this shell")
+                job.stop("stopped", GUEST_GRACE)
+            self._is_dismissed = True
         if job:
             job.io.transfer(readable)
         # A job that has just ended by itself must not count as cut off by what is read next.
@@ -212,6 +231,9 @@ class Runner:
                 self._submitter.send(frames.RETIRED)
                 self._is_dismissed = True
             self._submitter.send(frames.EXIT, job.report)
+            if self._context.sync and not job.has_children:
+                self._submitter.write()
+                job.place.tidy()
         return due
 
     def _send_files(self, folder: bytes) -> None:
@@ -237,9 +259,8 @@ class Runner:
             due = self._step()
             if self._job or not job:
                 self._wait(due)
-        if self._job and self._job.output_dir:
-            output_dir.remove(self._job.output_dir)
-        self._job, self._is_dismissed = None, True
+        self._abandon()
+        self._is_dismissed = True
         self._submitter.send(frames.LEFT)
         self._flush(0)
         while self._receipt.is_pending and not self._is_alone:

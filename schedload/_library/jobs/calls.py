@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from functools import partial
 from time import monotonic
@@ -91,6 +91,11 @@ def submit(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> JobFuture:
     return task.future
 
 
+async def made(make: Callable[[], T], given: Mapping[str, Any]) -> T:
+    """Copying a directory must not hold up the caller's event loop."""
+    return await steps.off_loop(make) if given.get("sync") else make()
+
+
 async def follow(jobs: Submitted, task: Submission, until: futures.Future[T]) -> T:
     """Start a task, and wait for `until`. If that is interrupted, first end the job."""
     jobs.add(task)
@@ -104,7 +109,7 @@ async def follow(jobs: Submitted, task: Submission, until: futures.Future[T]) ->
 
 async def run(jobs: Submitted, argv: Argv, given: Mapping[str, Any]) -> CompletedJob:
     check_names(given, _JOB_KEYWORDS)
-    task = _submission(jobs.api, argv, given)
+    task = await made(partial(_submission, jobs.api, argv, given), given)
     return await follow(jobs, task, task.future)
 
 
@@ -127,6 +132,6 @@ async def run_on_hold(
     jobs: Submitted, hold: OwnedHold, argv: Argv, *, rank: int | None = None, **options: Any
 ) -> CompletedJob:
     slot = await slot_to_run_in(jobs.api, hold, rank)
-    task = Submission(Command(jobs.api, argv, **options), {})
+    task = Submission(await made(partial(Command, jobs.api, argv, **options), options), {})
     task.given_hold = slot
     return await follow(jobs, task, task.future)

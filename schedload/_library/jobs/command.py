@@ -12,20 +12,28 @@ from typing import IO, TYPE_CHECKING, Any
 from schedload._jobs.job import (
     Job,
     command_and_argv,
-    current_context,
     current_directory,
     read_timing,
     ssh_command,
 )
 from schedload._jobs.streams import Streams, reader, writer
+from schedload._jobs.sync import context_for
 from schedload._jobs.wrapper.frames import CHUNK
 from schedload._model.command_lines import program_of_job
 from schedload._model.errors import UsageError
+from schedload._model.units import brief
 from schedload._system.ids import new_id
 
 if TYPE_CHECKING:
     from schedload._client.api import ChooserApi
-    from schedload._client.keyword_types import Argv, Duration, Environment, PathOrText, Redirection
+    from schedload._client.keyword_types import (
+        Argv,
+        Duration,
+        Environment,
+        PathOrText,
+        Patterns,
+        Redirection,
+    )
     from schedload._jobs.streams import Sink, Source
     from schedload._model.endings import Ending
 
@@ -55,6 +63,15 @@ def _words_of(argv: Any) -> list[str]:
         raise UsageError(f"each word of a command must be text or a path: {error}") from None
 
 
+def patterns_of(given: Any) -> list[str]:
+    """One, or several."""
+    is_one = isinstance(given, str | bytes | os.PathLike)
+    try:
+        return [os.fsdecode(one) for one in ([given] if is_one else given or ())]
+    except TypeError:
+        raise UsageError(f"fetch takes patterns, as text or paths, not {brief(given)}") from None
+
+
 class Command:
     """Close it. It copies the caller's descriptors, so the caller may close its own at once."""
 
@@ -80,6 +97,8 @@ class Command:
         encoding: str | None = None,
         errors: str | None = None,
         ssh: PathOrText | None = None,
+        sync: bool = False,
+        fetch: Patterns | None = None,
     ) -> None:
         if input is not None and stdin is not None:
             raise UsageError("give only one of stdin and input")
@@ -102,8 +121,14 @@ class Command:
         self.job = Job(
             new_id(),
             *command_and_argv(self.words),
-            current_context(
-                api, ssh_command(api, ssh), directory, env_all=env_all, settings=settings
+            context_for(
+                api,
+                ssh_command(api, ssh),
+                directory,
+                env_all=env_all,
+                settings=settings,
+                sync=sync,
+                fetch=patterns_of(fetch),
             ),
             read_timing(timeout, grace, signal),
             has_input=input is not None or stdin != subprocess.DEVNULL,

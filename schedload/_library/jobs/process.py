@@ -19,7 +19,7 @@ from schedload._jobs.attempt import Attempt
 from schedload._jobs.connection import own_pipes
 from schedload._jobs.streams import reader, writer
 from schedload._jobs.wrapper import frames
-from schedload._library.jobs.calls import follow, slot_to_run_in
+from schedload._library.jobs.calls import follow, made, slot_to_run_in
 from schedload._library.jobs.command import Command
 from schedload._library.jobs.submitted import Submission, Submitted
 from schedload._model.errors import UsageError
@@ -85,7 +85,7 @@ async def start(jobs: Submitted, hold: OwnedHold, argv: Argv, **options: Any) ->
         raise UsageError(f"{name} is for run; with popen, use communicate or wait")
     slot = await slot_to_run_in(jobs.api, hold, options.get("rank"))
     own = {name: value for name, value in options.items() if name not in ("rank", "bufsize")}
-    task = Piped(Command(jobs.api, argv, **own), options)
+    task = Piped(await made(partial(Command, jobs.api, argv, **own), own), options)
     task.given_hold = slot
     await follow(jobs, task, task.pid)
     return task

@@ -80,6 +80,8 @@ class Submission(Task):
         if error := self._streams and self._streams.error:
             raise error
         if attempt.has_begun and isinstance((copy := attempt.decisive).ending, Ending):
+            if self.fetch_error and not copy.ending.status:
+                raise self.fetch_error
             return self.command.result(copy.ending, copy.host, attempt.id, attempt.job)
         raise attempt.error
 
