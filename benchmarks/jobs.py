@@ -60,7 +60,7 @@ def _command(argv, env):
     return partial(subprocess.run, argv, env=env, stdin=subprocess.DEVNULL, check=True)
 
 
-def _median_ms(calls, rounds):
+def median_ms(calls, rounds):
     """Time the calls in turn, so that the machine's moods touch them alike."""
     samples = {name: [] for name in calls}
     for _ in range(WARM_UP_ROUNDS + rounds):
@@ -86,7 +86,7 @@ def run_overhead(rounds=41):
                 "Client.run": partial(client.run, ["true"], host=REMOTE, **keywords),
                 "Hold.run": partial(hold.run, ["true"], **keywords),
             }
-            medians = _median_ms(calls, rounds)
+            medians = median_ms(calls, rounds)
     return {"new_ssh_ms": medians["ssh"]} | {
         name: {
             "ms": medians[name],
@@ -196,7 +196,7 @@ def against_slurm(rounds=21):
         }
         version = subprocess.check_output([programs["srun"], "--version"], env=env, text=True)
         calls = {name: _command(argv, env) for name, argv in commands.items()}
-        return _median_ms(calls, rounds) | {"slurm": version.strip()}
+        return median_ms(calls, rounds) | {"slurm": version.strip()}
 
 
 if __name__ == "__main__":
