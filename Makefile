@@ -65,8 +65,8 @@ $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 $(OLDEST)/.has-minimums: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(PYTHON) -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
-	  needs = project["dependencies"] + project["optional-dependencies"]["gpu"]; \
-	  needs += project["optional-dependencies"]["dask"] + project["optional-dependencies"]["web"]; \
+	  needs = project["dependencies"] + project["optional-dependencies"]["dask"]; \
+	  needs += project["optional-dependencies"]["web"]; \
 	  print("\n".join(needs).replace(">=", "=="))' > $(OLDEST)/minimums.txt
 	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check \
 	  --requirement $(OLDEST)/minimums.txt --editable '.[test,test-slow]'

@@ -11,7 +11,7 @@
 # These variables are optional:
 #
 #   schedload_python     a Python of 3.11 or newer, with venv (default python3)
-#   schedload_extras     such as gpu, for hosts with NVIDIA GPUs; schedload_web adds web
+#   schedload_extras     such as dask; schedload_web adds web
 #   schedload_pip_args   a list, such as [--no-index, --find-links, /mnt/wheels]
 #   schedload_vouch      true has schedload_clients vouch for their users, as login machines should
 #   schedload_replace    true overwrites files that were edited on a machine, keeping a copy

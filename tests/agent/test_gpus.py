@@ -346,18 +346,6 @@ async def test_a_restart_that_hangs_fails_the_devices_and_gathers_no_threads(
     assert "gpu_problem" not in collector.fields
 
 
-async def test_without_pynvml_a_loaded_driver_is_a_problem(collector, monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "pynvml", None)
-    monkeypatch.setattr(gpus, "DRIVER_FILE", tmp_path)
-    assert "pip install nvidia-ml-py" in (await collector.start())["gpu_problem"]
-
-
-async def test_without_pynvml_or_a_driver_there_are_no_gpu_fields(collector, monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "pynvml", None)
-    monkeypatch.setattr(gpus, "DRIVER_FILE", tmp_path / "missing")
-    assert await collector.start() == {}
-
-
 def test_the_manuals_command_prints_what_would_be_reported(tmp_path, spawn):
     environment = os.environ | Nvml(tmp_path / "nvml", count=1).environment
     argv = [sys.executable, "-m", "schedload_agent._collectors.gpus", "60"]

@@ -283,17 +283,8 @@ class _Collector:
 
 async def report_gpus(publish: Publish, prompt: Prompt | None = None) -> None:
     """Call `publish` after each poll, and after each attempt that finds no GPUs."""
-    try:
-        import pynvml as nvml
-    except ImportError:
-        problem = "an NVIDIA driver is loaded, but slreportd needs `pip install nvidia-ml-py`"
-        has_driver = os.path.exists(DRIVER_FILE)
-        if has_driver:
-            log.warning("no GPUs are offered: %s", problem)
-        else:
-            log.debug("no GPUs are reported: nvidia-ml-py is not installed")
-        await publish({}, {"gpu_problem": problem} if has_driver else {}, [])
-        return
+    import pynvml as nvml  # Only here, so that a fake host does not load it.
+
     async with trio.open_nursery() as nursery:
         await _Collector(nvml, publish, prompt or Prompt()).run(nursery)
 
