@@ -138,7 +138,7 @@ class Reporter:
         if has_token and "voucher" not in self._identity and (machine := this_machine()):
             from schedload_agent._voucher import Voucher
 
-            voucher = Voucher(machine)
+            voucher = Voucher(machine, lambda: self._settings.invitation)
             self._identity["voucher"] = voucher.description
             nursery.start_soon(voucher.run)
 

@@ -6,13 +6,14 @@ import argparse
 import logging
 import re
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from schedload._config import keys, schema, settings
+from schedload._config.ready_file import INVITATION_KEYS, ready_file
 from schedload._model.errors import UsageError
 from schedload._model.fields import (
     CLOSURE_FIELDS,
@@ -46,6 +47,8 @@ class Settings:
     memory_reserve: Reserve = DEFAULT_RESERVE
     # It vouches for a login machine's users, and reports no host.
     vouch_only: bool = False
+    # The client.yaml that any user of this machine may ask for, to join the farm.
+    invitation: bytes | None = field(default=None, repr=False)
 
 
 def _duration_between(text: str, what: str, shortest: float, longest: float) -> float:
@@ -113,6 +116,12 @@ def _command(node: yaml.Node, what: str) -> tuple[str, ...]:
     return tuple(words)
 
 
+def _invitation(node: yaml.Node, what: str) -> bytes:
+    path = schema.path(node, what)
+    values = schema.load(path, schema.section(keys.CLIENT_KEYS, required=INVITATION_KEYS))
+    return ready_file(values, values["token"])
+
+
 _SENSOR_KEYS = {
     "command": _command,
     "interval": schema.scalar(_period),
@@ -129,6 +138,7 @@ FILE = schema.section(
         "memory_reserve": schema.scalar(parse_reserve),
         "fake": schema.scalar(parse_switch),
         "vouch_only": schema.scalar(parse_switch),
+        "invitation": _invitation,
         "stored_filename": schema.path,
         "filesystems": _filesystems,
         "sensors": schema.named(schema.section(_SENSOR_KEYS, required=("command",))),
@@ -184,4 +194,5 @@ def read_settings(flags: argparse.Namespace) -> Settings:
         sensors=tuple(Sensor(name, **given) for name, given in file.get("sensors", {}).items()),
         memory_reserve=file.get("memory_reserve", DEFAULT_RESERVE),
         vouch_only=vouch_only,
+        invitation=file.get("invitation"),
     )

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import socket
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from schedload._jobs.wrapper.joining import VOUCHER_PREFIX
 from schedload._jobs.wrapper.reporter_link import peer_of
 from schedload._model.errors import Error
 from schedload._system.link import Link, LinkClosed
@@ -26,10 +28,11 @@ _RETRY_SECONDS = 0.1
 class Voucher:
     """It listens once it is made, and `run` closes the socket. Its key never leaves the process."""
 
-    def __init__(self, machine: str) -> None:
+    def __init__(self, machine: str, invitation: Callable[[], bytes | None]) -> None:
+        self._machine, self._invitation = machine, invitation
         self._key = Ed25519PrivateKey.generate()
         # The name is random, so that no user can take it first.
-        name = "schedload-vouch-" + os.urandom(8).hex()
+        name = VOUCHER_PREFIX + os.urandom(8).hex()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind("\0" + name)
         self._listener.listen(socket.SOMAXCONN)
@@ -59,13 +62,15 @@ class Voucher:
         async with trio.SocketStream(trio.socket.from_stdlib_socket(connection)) as stream:
             if self._connections[uid] <= _MAX_CONNECTIONS_PER_USER:
                 with trio.move_on_after(_REQUEST_SECONDS), suppress(LinkClosed, Error):
-                    await self._vouch(Link(stream, _LONGEST_REQUEST), uid)
+                    await self._answer(Link(stream, _LONGEST_REQUEST), uid)
         self._connections[uid] -= 1
 
-    async def _vouch(self, link: Link, uid: int) -> None:
+    async def _answer(self, link: Link, uid: int) -> None:
         request = await link.receive()
         challenge, certificate = request.get("challenge"), request.get("certificate")
-        if isinstance(challenge, bytes) and isinstance(certificate, bytes):
+        if request["op"] == "join":
+            await link.send({"op": "ok", "machine": self._machine, "file": self._invitation()})
+        elif isinstance(challenge, bytes) and isinstance(certificate, bytes):
             user = await trio.to_thread.run_sync(account_name, uid, abandon_on_cancel=True)
             user = user.encode(errors="replace").decode()  # As a frame will carry it.
             signature = self._key.sign(signed_text(user, challenge, certificate))

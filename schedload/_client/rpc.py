@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 OnWaiting = Callable[["Waiting"], None]
+# Given a chooser's challenge and its certificate, it returns the ticket.
+Vouch = Callable[[Message, bytes], Awaitable[Message]]
 
 # How long a chooser has to say what became of a request that is withdrawn.
 _WITHDRAWING_SECONDS = 1
@@ -82,7 +84,12 @@ class Channel:
 
     @classmethod
     async def open(
-        cls, address: Address, hello: Hello, tls: ssl.SSLContext | None, timeout: float
+        cls,
+        address: Address,
+        hello: Hello,
+        tls: ssl.SSLContext | None,
+        timeout: float,
+        vouch: Vouch = ticket_for,
     ) -> Channel:
         try:
             channel = cls(address, await steps.connect(address, tls, timeout))
@@ -91,18 +98,18 @@ class Channel:
                 _check_tls_failure(error, address[0])
             raise _unreachable(error) from None
         try:
-            await channel._greet(hello, timeout)
+            await channel._greet(hello, timeout, vouch)
         except BaseException:
             channel.close()
             raise
         return channel
 
-    async def _greet(self, hello: Hello, timeout: float) -> None:
+    async def _greet(self, hello: Hello, timeout: float, vouch: Vouch) -> None:
         answer = await self.ask(hello, timeout)
         if answer["op"] == "challenge":
             read_certificate = getattr(self._socket, "getpeercert", None)
             certificate = read_certificate(binary_form=True) if read_certificate else b""
-            answer = await self.ask(await ticket_for(answer, certificate), timeout)
+            answer = await self.ask(await vouch(answer, certificate), timeout)
         if answer.get("code") in ("auth", "usage"):
             raise error_from_frame(answer)
         if answer["op"] != "welcome":

@@ -12,6 +12,10 @@ from schedload._model.addresses import names_a_file
 from schedload._model.errors import UsageError
 
 HEADING = b"# This has a token. Keep it from others.\n"
+# These belong to one farm. The other keys of a client.yaml are its user's own settings.
+FARMS_KEYS = ("dhost", "port", "tls_ca", "web_url")
+# An invitation is a client.yaml with the shared token, whose `dhost` has the names of one chooser.
+INVITATION_KEYS = ("dhost", "tls_ca", "token")
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----\n.*?-----END CERTIFICATE-----", re.DOTALL)
 

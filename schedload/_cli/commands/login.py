@@ -4,30 +4,50 @@ from __future__ import annotations
 
 import os
 import shlex
+import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from schedload._cli.call import Call
 from schedload._client.api import ChooserApi, configured_api, each_chooser
 from schedload._client.blocking import block
+from schedload._client.failover import DEFAULT_TIMEOUT
 from schedload._client.local_times import show_time
+from schedload._client.rpc import Channel, ChooserUnreachable
 from schedload._config import keys, schema, settings
-from schedload._config.ready_file import HEADING, ready_file
+from schedload._config.ready_file import FARMS_KEYS, HEADING, INVITATION_KEYS, ready_file
+from schedload._jobs.connection import READY_SECONDS, Connection, ConnectionBroken
 from schedload._jobs.job import ssh_command
-from schedload._model.addresses import format_address
-from schedload._model.errors import AuthError, Error, RefusedError, UnavailableError, UsageError
+from schedload._jobs.wrapper import calls
+from schedload._jobs.wrapper.frames import ErrandFailed
+from schedload._model.addresses import DEFAULT_PORT, format_address, names_a_file, parse_choosers
+from schedload._model.errors import (
+    AuthError,
+    Error,
+    RefusedError,
+    UnavailableError,
+    UsageError,
+    error_from_frame,
+)
 from schedload._model.text import printable
 from schedload._model.tokens import digest_of, kind_of, new_secret
 from schedload._system.files import PRIVATE, replace_file, unused_bak_path
 from schedload._system.program import complain
-from schedload._system.ssh.options import ssh_argv
+from schedload._system.ssh.options import parse_destination, ssh_argv
+from schedload._system.tls import client_context
+from schedload._wire import PROTOCOL_VERSION, Decoder, Message, encode
+
+if TYPE_CHECKING:
+    from schedload._model.messages import Hello
 
 _DEFAULT_WEB_URL = "http://127.0.0.1:1753"
-_FARMS_KEYS = ("dhost", "port", "tls_ca", "web_url")
 _ERRORS: dict[int, type[Error]] = {4: UnavailableError, 5: AuthError}
+_JOINING = ("frames", "waiting", "reporter_link", "calls", "joining")
 _SSH_FAILED, _NOT_FOUND = 255, 127
 # ssh's PATH is short, so these are tried after it, and then this command's own directory.
 _FIND_AND_PRINT = 'PATH="$PATH:/opt/schedload/bin:$HOME/.local/bin:$0" exec rschedule login --print'
@@ -88,12 +108,80 @@ def _fetch_file(ssh: list[str], host: str) -> dict[str, Any]:
     if done.returncode == _SSH_FAILED:
         raise RefusedError(f"ssh could not log in to {host}; try `ssh -v {host} true`")
     if done.returncode == _NOT_FOUND:
-        raise RefusedError(f"{host} has no rschedule on its PATH; name one of the farm's machines")
+        raise RefusedError(
+            f"{host} has no rschedule on its PATH; name one of the farm's machines, and add"
+            " --owner USER if that user set the farm up with `slsetup ssh`"
+        )
     if done.returncode or not heading:
         raise _ERRORS.get(done.returncode, RefusedError)(
             f"{host} gave no login; it must run a reporter of this release or a later one"
         )
     return schema.parse(f"the client.yaml from {host}", data, schema.section(keys.CLIENT_KEYS))
+
+
+def _log_in_as_vouched(ask_reporter: Callable[[Message], Message], host: str) -> dict[str, Any]:
+    """Log in with the reporter's invitation, as the account for which that reporter vouches."""
+
+    async def vouch(challenge: Message, certificate: bytes) -> Message:
+        request = {"op": "vouch", "challenge": challenge["challenge"], "certificate": certificate}
+        return ask_reporter(request)
+
+    answer = ask_reporter({"op": "join"})
+    if not isinstance(answer.get("file"), bytes):
+        raise RefusedError(f"the reporter on {host} invites nobody; try `rschedule login {host}`")
+    read = schema.section(keys.CLIENT_KEYS, required=INVITATION_KEYS)
+    invitation = schema.parse(f"the invitation from {host}", answer["file"], read)
+    if names_a_file(invitation["tls_ca"]):
+        raise RefusedError(f"the invitation from {host} has no certificate")
+    hello: Hello = {
+        "op": "hello",
+        "version": PROTOCOL_VERSION,
+        "role": "client",
+        "user": None,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "token": invitation["token"],
+        "machine": answer["machine"],
+    }
+    secret, tls, problems = new_secret("login"), client_context(invitation["tls_ca"]), []
+    request = {"op": "log_in", "sha256": digest_of(secret), "resume": os.urandom(16)}
+    for address in parse_choosers(invitation["dhost"], invitation.get("port", DEFAULT_PORT)):
+        try:
+            with closing(block(Channel.open(address, hello, tls, DEFAULT_TIMEOUT, vouch))) as link:
+                answer = block(link.ask(request, DEFAULT_TIMEOUT))
+        except (ChooserUnreachable, AuthError) as error:
+            if isinstance(error, AuthError) and error.cause.startswith(("token_", "ticket_")):
+                raise
+            problems.append(f"{format_address(address)}: {error}")
+            continue
+        if answer["op"] == "error":
+            raise error_from_frame(answer)
+        # The owner's other settings could choose what runs here, or what follows a job.
+        values = {key: invitation[key] for key in ("tls_ca", "web_url") if key in invitation}
+        return values | {"dhost": [format_address(address)], "token": secret}
+    raise UnavailableError(f"no chooser answered this machine ({'; '.join(problems)})")
+
+
+def _join(ssh: list[str], host: str, owner: str) -> dict[str, Any]:
+    """For a farm whose files are in its owner's home. The host needs only python3."""
+
+    def ask_reporter(name: str, request: Message) -> Message:
+        data = calls.call(connection, READY_SECONDS, "ask_reporter", owner, name, encode(request))
+        if not (answer := Decoder().next_message(data)):
+            raise RefusedError(f"the reporter on {host} did not answer; try again")
+        return answer | {"socket": name}
+
+    is_here = host.lower() in ("localhost", socket.gethostname().lower())
+    route = None if is_here else parse_destination(host, "the host")
+    try:
+        with closing(Connection(ssh, route, _JOINING, share=False)) as connection:
+            connection.open()
+            name = calls.call(connection, READY_SECONDS, "find_reporter", owner)
+            return _log_in_as_vouched(partial(ask_reporter, name), host)
+    except ConnectionBroken as broken:
+        raise RefusedError(f"cannot run python3 on {host}: {broken}") from None
+    except ErrandFailed as error:
+        raise RefusedError(f"on {host}: {printable(error)}") from None
 
 
 def _save(path: Path, data: bytes, *, keeps_a_copy: bool) -> None:
@@ -135,12 +223,13 @@ def _log_in_by_ssh(call: Call) -> None:
     flag = call.values.get("config")
     # Only its `config` is used, since the old file's token may be missing.
     unconnected = ChooserApi(settings.Connection([], None, None), config=_settings_in(flag))
-    theirs = _fetch_file(ssh_command(unconnected, call.values.get("ssh")), call.argument)
+    ssh, owner = ssh_command(unconnected, call.values.get("ssh")), call.values.get("owner")
+    theirs = _join(ssh, call.argument, owner) if owner else _fetch_file(ssh, call.argument)
     theirs.pop("ssh", None)  # Another machine must not choose a command that runs here.
     path = _target(flag)
     old = _settings_in(path) or dict(unconnected.config)
     is_same_farm = old.get("dhost") == theirs["dhost"]
-    ours = {key: value for key, value in old.items() if key not in _FARMS_KEYS}
+    ours = {key: value for key, value in old.items() if key not in FARMS_KEYS}
     if is_same_farm and "web_url" in old:
         theirs.setdefault("web_url", old["web_url"])
     is_renewal = is_same_farm and _is_login(_settings_in(path))
@@ -165,6 +254,8 @@ def login(call: Call) -> None:
     is_web, is_print = call.values.get("web"), call.values.get("print")
     if is_print and (is_web or call.argument):
         raise UsageError("--print is for this machine, so it takes neither --web nor a host")
+    if "owner" in call.values and (is_web or is_print):
+        raise UsageError("--owner goes with a host, and with neither --web nor --print")
     if is_web:
         _print_link(call)
     elif is_print:

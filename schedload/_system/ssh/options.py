@@ -17,6 +17,10 @@ from contextlib import suppress
 from functools import cache
 from itertools import chain
 
+from schedload._model.errors import UsageError
+from schedload._model.fields import parse_address
+from schedload._model.units import brief
+from schedload._system.ssh.own_farm import destination_of, is_set_up_here
 from schedload._system.ssh.sockets import private_directory, socket_name
 
 _Settings = dict[str, str]
@@ -73,9 +77,18 @@ def has_terminal() -> bool:
     return True
 
 
+def parse_destination(value: object, what: str) -> str:
+    """HOST or USER@HOST, which ssh cannot take for an option."""
+    user, at, host = str(value).rpartition("@")
+    if not isinstance(value, str) or (at and not re.fullmatch(r"\w[\w.@\\-]*", user)):
+        raise UsageError(f"{what} must be HOST or USER@HOST, not {brief(value)}")
+    return user + at + parse_address(host, what)
+
+
 def route_to(host: str, address: str | None, here: str) -> str | None:
     """What ssh should be given, or None for this machine."""
-    return address or (None if host.lower() == here.lower() else host)
+    is_here = host.lower() == here.lower() and (not address or is_set_up_here(here))
+    return None if is_here else address or host
 
 
 def _flags(arguments: Sequence[str]) -> Iterator[list[str]]:
@@ -201,12 +214,20 @@ def _plan(
     return [*arguments, address], settings, idle_time
 
 
+def real_address(ssh: Sequence[str], destination: str) -> tuple[str, bool]:
+    """The name or address behind an alias, and whether its sshd is on the usual port."""
+    settings = _plan(tuple(ssh), destination, False, None)[1] if is_ssh(ssh[0]) else {}
+    name = settings.get("hostname") or destination.rpartition("@")[2]
+    return name, settings.get("port", "22") == "22"
+
+
 def ssh_argv(ssh: Sequence[str], address: str, *, share: bool = False) -> list[str]:
     """The words that go before a remote command. Any thread may call it, for each login.
 
     With `share`, the connection stays open for later commands, unless the user's settings say
     otherwise, and ssh's stderr is meant for `failures.judge` instead of the user.
     """
+    address = destination_of(address)
     if not is_ssh(ssh[0]):
         return [*ssh, address]
     # A connection that a job opened would be one of its processes, and end with it.
