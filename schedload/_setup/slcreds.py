@@ -13,8 +13,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from schedload._chooser.auth.certificates import make_certificate, trust_warning
 from schedload._chooser.auth.tokens import (
     ROLES,
@@ -23,22 +21,21 @@ from schedload._chooser.auth.tokens import (
     mint,
     read_tokens,
     today,
-    write_tokens,
 )
 from schedload._chooser.config import read_settings
 from schedload._config.ready_file import ready_file
 from schedload._config.settings import find_config, read_client_config, resolve_port
-from schedload._model.addresses import Address, format_address, parse_choosers
+from schedload._model.addresses import parse_choosers
 from schedload._model.errors import Error, RefusedError, UsageError, suggestion, without_secrets
 from schedload._model.fields import parse_hostname
 from schedload._model.text import counted, parse_name, printable
+from schedload._setup.credentials import VOUCH_ONLY, new_farm
 from schedload._setup.slcreds_farm import ask_farm, left_by, logins
 from schedload._system import program
-from schedload._system.files import PRIVATE, PUBLIC, ids_of, names_a_folder, replace_file
+from schedload._system.files import PRIVATE, ids_of, names_a_folder, replace_file
 from schedload._views.columns import Layout, named
 
 PROGRAM = "slcreds"
-_VOUCH_ONLY = {"vouch_only": True}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,10 +63,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _yaml(heading: str, values: dict[str, Any]) -> bytes:
-    return f"# {heading}\n{yaml.safe_dump(values, sort_keys=False)}".encode()
-
-
 def _certificate(flags: argparse.Namespace, hosts: list[str]) -> tuple[bytes, bytes, bytes | None]:
     """The certificate, its key, and what clients trust; None for the system's authorities."""
     if not (flags.cert or flags.key or flags.ca):
@@ -83,12 +76,6 @@ def _certificate(flags: argparse.Namespace, hosts: list[str]) -> tuple[bytes, by
     return Path(flags.cert).read_bytes(), Path(flags.key).read_bytes(), authority
 
 
-def _primary(addresses: list[Address]) -> str:
-    """The first chooser. It has no port unless it needs one, so that `port` can be changed."""
-    ports = {port for _, port in addresses}
-    return format_address(addresses[0]) if len(ports) > 1 else addresses[0][0]
-
-
 def _init(flags: argparse.Namespace) -> None:
     folder = Path(flags.name)
     if folder.exists() and any(folder.iterdir()):
@@ -97,43 +84,9 @@ def _init(flags: argparse.Namespace) -> None:
     dhost = flags.dhost or os.environ.get("SLCHOOSED_HOST") or socket.gethostname()
     addresses = parse_choosers(dhost, port)
     certificate, key, authority = _certificate(flags, [host for host, _ in addresses])
-    minted = {
-        "reporter": mint("reporters", "reporter"),
-        "voucher": mint("vouchers", "voucher"),
-        "client": mint("users", "user", shared=True),
-        "admin": mint("admin", "admin"),
-    }
-    chooser = {
-        "listen": ["0.0.0.0", "::"],
-        "port": addresses[0][1],
-        "primary": _primary(addresses),
-        "tls_cert": "chooser.crt",
-        "tls_key": "chooser.key",
-        "tokens_file": "tokens.json",
-    }
-    files = {
-        "chooser.yaml": (_yaml("For each chooser.", chooser), PUBLIC),
-        "chooser.crt": (certificate, PUBLIC),
-        "chooser.key": (key, PRIVATE),
-    }
-    if authority:
-        files["ca.crt"] = (authority, PUBLIC)
-    for name, heading, mode in (
-        ("reporter", "For each host. Keep it from users.", PRIVATE),
-        ("voucher", "For login machines. Keep it from users.", PRIVATE),
-        ("client", "For everyone who may use the farm.", PUBLIC),
-        ("admin", "For administrators: rschedule --config admin.yaml", PRIVATE),
-    ):
-        values = {
-            "dhost": [format_address(address) for address in addresses],
-            "tls_ca": "ca.crt" if authority else "system",
-            "token": minted[name][0],
-        } | (_VOUCH_ONLY if name == "voucher" else {})
-        files[f"{name}.yaml"] = (_yaml(heading, values), mode)
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    for name, (data, mode) in files.items():
+    for name, (data, mode) in new_farm(addresses, certificate, key, authority).items():
         replace_file(folder / name, data, mode=mode)
-    write_tokens(str(folder / "tokens.json"), [token for _, token in minted.values()])
     word = shlex.quote(str(folder))
     print(
         f"Wrote {folder}. Keep it safe. With a copy of it on each machine, run as root:\n"
@@ -162,7 +115,7 @@ def _write_ready_file(flags: argparse.Namespace, token: Token, secret: str) -> N
     if names_a_folder(flags.output):
         raise UsageError(f"{flags.output} names a folder; --output needs the name of a file")
     site = Path(str(find_config("chooser.yaml", flags.config))).with_name("client.yaml")
-    values = read_client_config(str(site)) | (_VOUCH_ONLY if token.role == "voucher" else {})
+    values = read_client_config(str(site)) | (VOUCH_ONLY if token.role == "voucher" else {})
     owner = ids_of(token.name) if token.is_personal else None
     try:
         replace_file(output, ready_file(values, secret), mode=PRIVATE, owner=owner)

@@ -127,7 +127,7 @@ def read_tokens(path: str, complain: Complain = log.warning) -> list[Token]:
     return tokens[:live] + [one._replace(revoked=one.revoked or today()) for one in tokens[live:]]
 
 
-def _text(tokens: list[Token]) -> bytes:
+def tokens_text(tokens: list[Token]) -> bytes:
     contents = {
         "version": FORMAT_VERSION,
         "tokens": [_entry(token) for token in tokens if not token.revoked],
@@ -143,7 +143,7 @@ def write_tokens(path: str, tokens: list[Token]) -> None:
     old = target.stat() if target.exists() else None
     replace_file(
         target,
-        _text(tokens),
+        tokens_text(tokens),
         mode=old.st_mode & 0o777 if old else 0o600,
         owner=(old.st_uid, old.st_gid) if old else None,
     )
