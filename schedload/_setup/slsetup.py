@@ -20,8 +20,9 @@ PROGRAM = "slsetup"
 def _parser() -> argparse.ArgumentParser:
     parser = program.bare_parser(
         PROGRAM,
-        "Set this machine up from the directory that `slcreds init` made: install its files\n"
-        "in /etc/schedload, start its daemon under systemd, and check that it works.",
+        f"`{PROGRAM} ssh HOST...` makes a whole farm with no root; see `{PROGRAM} ssh --help`.\n\n"
+        "With a role, set this machine up from the directory that `slcreds init` made: install\n"
+        "its files in /etc/schedload, start its daemon under systemd, and check that it works.",
         f"sudo {PROGRAM} host farm",
     )
     add = parser.add_argument
@@ -96,8 +97,13 @@ def _run(flags: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    if words and words[0] == "ssh":
+        from schedload._setup.over_ssh import command
+
+        return command.main(words[1:])
     parser = _parser()
-    flags = parser.parse_args(argv)
+    flags = parser.parse_args(words)
     if flags.root == "":
         parser.error("--root needs a directory")
     if flags.vouch and flags.role != "client":

@@ -1,0 +1,158 @@
+"""The program that `slsetup ssh` runs on each host. A file's name is below the host's folder."""
+
+import hashlib
+import os
+import pwd
+import shutil
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from schedload._jobs.wrapper import calls, setup_releases, setup_services
+from schedload._jobs.wrapper import setup_home as home
+from schedload._jobs.wrapper.frames import ErrandFailed
+from schedload._jobs.wrapper.processes import read_proc
+from schedload._jobs.wrapper.setup_home import FOLDER, HOSTNAME, RELEASES
+
+# Random text, by which hosts are known to share a home.
+_HOME_ID = home.HOME / home.TOP / "home-id"
+_CONNECT_SECONDS = 5
+_PORTS_TRIED = 100
+_LOG_BYTES, _LOG_LINES = 8192, 4
+# The user may have edited these, so they are kept with the stored data.
+_KEPT = ("chooser.yaml", "reporter.yaml", "web.yaml")
+
+
+def describe() -> "dict[str, Any]":
+    """This changes nothing."""
+    if os.uname().sysname != "Linux":
+        raise ErrandFailed(f"it runs {os.uname().sysname}, and a farm's host needs Linux")
+    config = os.environ.get("XDG_CONFIG_HOME") or home.HOME / ".config"
+    state = Path(os.environ.get("XDG_STATE_HOME") or home.HOME / ".local/state")
+    waiting = (state / "schedload/spool" / HOSTNAME.lower() / "waiting").glob("*")
+    # The address by which this login came, and then the others.
+    addresses = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    works, said = home.run("hostname", "-I")
+    return {
+        "hostname": HOSTNAME,
+        "boot": read_proc("sys/kernel/random/boot_id"),
+        "user": pwd.getpwuid(os.getuid()).pw_name,
+        "folder": str(FOLDER),
+        "config": os.path.join(config, "schedload"),
+        "addresses": addresses + (said.split() if works else []),
+        "has_rsync": bool(shutil.which("rsync")),
+        "submissions": len(list(waiting)),
+    }
+
+
+def make_folder() -> str:
+    """Return the home's id."""
+    _HOME_ID.parent.parent.mkdir(parents=True, exist_ok=True)
+    _HOME_ID.parent.mkdir(0o700, exist_ok=True)
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        _HOME_ID.symlink_to(os.urandom(8).hex())  # Unlike a file, a link is made whole at once.
+    return os.readlink(_HOME_ID)
+
+
+def read_file(name: str) -> "bytes | None":
+    return home.read(FOLDER / name)
+
+
+def write_files(files: "dict[str, bytes | None]") -> None:
+    """In order, and for this user alone. None removes the file."""
+    for name, data in files.items():
+        if data is None:
+            home.unlink(FOLDER / name)
+        else:
+            home.write(FOLDER / name, data)
+
+
+def log_of(daemon: str) -> str:
+    with suppress(OSError), open(FOLDER / f"{daemon}.log", "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _LOG_BYTES))
+        return home.last_lines(file.read().decode(errors="replace"), _LOG_LINES)
+    return ""
+
+
+def free_port(first: int, taken: "list[int]") -> int:
+    for port in range(first, min(first + _PORTS_TRIED, 65536)):
+        with suppress(OSError), socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("", port))
+            if port not in taken:
+                return port
+    raise ErrandFailed(f"it has no free port from {first} on; name another with --port")
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
+def try_chooser(names: "list[str]", port: int, certificate: str) -> "tuple[str | None, str]":
+    """The first of these names that leads to the chooser, if any, and why the earlier do not."""
+    context = ssl.create_default_context(cadata=certificate)
+
+    def problem(name: str) -> str:
+        try:
+            with socket.create_connection((name, port), _CONNECT_SECONDS) as plain:
+                context.wrap_socket(plain, server_hostname=name).close()
+        except (OSError, ValueError) as error:
+            return f"{name}: {getattr(error, 'strerror', None) or error}"
+        return ""
+
+    pool, problems = ThreadPoolExecutor(len(names)), []
+    answers = pool.map(problem, names)
+    pool.shutdown(wait=False)
+    for name in names:
+        problems.append(next(answers))
+        if not problems[-1]:
+            return name, ""
+    return None, "; ".join(problems)
+
+
+def try_login(ssh: "list[str]", options: "list[str]", route: str) -> str:
+    """Why this host cannot log in there without an agent. Like `--via`, it may need its own ssh."""
+    if not all(os.path.exists(word) for word in ssh if os.path.isabs(word)):
+        ssh = ["ssh"]
+    if os.path.basename(ssh[0]) != "ssh":
+        options = []
+    works, said = home.run(*ssh, *options, route, "true", variables={"SSH_AUTH_SOCK": ""})
+    return "" if works else home.last_lines(said) or "the login failed"
+
+
+def start(release: str, daemons: "dict[str, list[str]]", reads: "list[str]") -> "tuple[str, bool]":
+    settings = hashlib.sha256(ascii(list(map(read_file, reads))).encode()).hexdigest()
+    started = setup_services.start(RELEASES / release, daemons, settings)
+    setup_releases.prune()
+    return started
+
+
+def remove(purges: bool) -> bool:
+    """Say whether this was the last host of its home."""
+    setup_services.stop()
+    was_last = setup_releases.uninstall()
+    for path in FOLDER.glob("*"):
+        if path.is_dir() and purges:
+            shutil.rmtree(path)
+        elif not path.is_dir() and (purges or path.name not in _KEPT):
+            path.unlink()
+    if was_last:
+        home.unlink(_HOME_ID)
+    for folder in (FOLDER, home.HOSTS, home.HOSTS.parent):
+        with suppress(OSError):
+            folder.rmdir()
+    return was_last
+
+
+def main() -> None:
+    calls.serve(
+        *(describe, make_folder, read_file, write_files, log_of),
+        *(free_port, is_listening, try_chooser, try_login, start, remove),
+        *(setup_releases.choose_python, setup_releases.claim),
+        *(setup_releases.install, setup_releases.switch_to),
+    )

@@ -1,0 +1,214 @@
+"""Logins to many hosts at once, each running `_jobs/wrapper/setup_host.py`."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, as_completed, wait
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from schedload._jobs.connection import READY_SECONDS, Connection, ConnectionBroken
+from schedload._jobs.wrapper import calls, setup_host, setup_releases
+from schedload._jobs.wrapper.frames import ErrandFailed
+from schedload._model.errors import Error, RefusedError, without_secrets
+from schedload._model.text import printable_lines
+from schedload._setup.over_ssh.record import Record, read_record
+from schedload._system.ssh.options import has_terminal, is_ssh
+from schedload._system.ssh.own_farm import RECORD_NAME
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_OWN_MODULES = ("setup_home", "setup_releases", "setup_services", "setup_host")
+_PROGRAM = ("frames", "processes", "logout", "calls", *_OWN_MODULES)
+# A host is given up after READY_SECONDS of silence, except in these.
+_LONGER = {"install": setup_releases.PIP_SECONDS + READY_SECONDS, "start": 180, "remove": 180}
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, this thread does not keep the program waiting after Ctrl-C."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class Console:
+    """Lines from any thread. They wait while ssh may be asking the user something."""
+
+    def __init__(self) -> None:
+        self._lock, self._turn = threading.Lock(), threading.Lock()
+        self._unsaid: list[tuple[str, bool]] = []
+        self.is_prompting = False
+        self.has_failures = False
+
+    def _flush(self) -> None:
+        with self._lock:
+            while self._unsaid and not self.is_prompting:
+                text, is_failure = self._unsaid.pop(0)
+                text = printable_lines(without_secrets(text)).replace("\n", "\n  ")
+                print(text, file=sys.stderr if is_failure else sys.stdout, flush=True)
+
+    def say(self, text: str) -> None:
+        self._unsaid.append((text, False))
+        self._flush()
+
+    def fail(self, text: str) -> None:
+        self.has_failures = True
+        self._unsaid.append((f"slsetup: {text}", True))
+        self._flush()
+
+    @contextmanager
+    def prompting(self) -> Iterator[None]:
+        with self._turn:
+            self.is_prompting = True
+            try:
+                yield
+            finally:
+                self.is_prompting = False
+                self._flush()
+
+
+class Machine:
+    """This machine. `call` runs a function of the hosts' program on it."""
+
+    def __init__(self, config: str) -> None:
+        # The folder of the user's client.yaml.
+        self.config = config
+
+    def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        return function(*arguments, **keywords)
+
+
+class Host(Machine):
+    """It starts to log in when it is made. Use it, from any thread, once `login` has a result."""
+
+    facts: dict[str, Any]
+    # The machine's own name, and its copy of its farm's record.
+    name: str
+    record: Record | None
+
+    def __init__(self, destination: str, ssh: Sequence[str], console: Console) -> None:
+        self.destination, self._ssh, self._console = destination, ssh, console
+        self._lock, self._broken = threading.Lock(), ""
+        # Many logins at once cannot share a terminal, so the first try may ask nothing.
+        quiet = [*ssh, "-oBatchMode=yes"] if is_ssh(ssh[0]) else ssh
+        self._connection = Connection(quiet, destination, _PROGRAM, share=False)
+        self.login = in_thread(self._log_in)
+
+    def say(self, text: str) -> None:
+        self._console.say(f"{self.destination}: {text}")
+
+    def _open(self) -> None:
+        try:
+            self._connection.open()
+        except ConnectionBroken as broken:
+            if broken.failure.is_hosts_fault or not (is_ssh(self._ssh[0]) and has_terminal()):
+                raise
+            self._connection = Connection(self._ssh, self.destination, _PROGRAM, share=False)
+            with self._console.prompting():
+                self._connection.open()
+
+    def _log_in(self) -> None:
+        try:
+            self._open()
+        except ConnectionBroken as broken:
+            raise RefusedError(
+                f"cannot run python3 there: {broken}; get `ssh {self.destination} python3 -V` to"
+                " work, and run this again"
+            ) from None
+        self.facts = self.call(setup_host.describe)
+        self.name, self.config = self.facts["hostname"], self.facts["config"]
+        data = self.call(setup_host.read_file, RECORD_NAME)
+        self.record = read_record(data, f"{self.facts['folder']}/{RECORD_NAME}") if data else None
+
+    def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        seconds = _LONGER.get(function.__name__, READY_SECONDS)
+        with self._lock:
+            try:
+                if not self._broken:
+                    result: T = calls.call(self._connection, seconds, function.__name__, *arguments)
+                    return result
+            except ErrandFailed as error:
+                raise RefusedError(str(error)) from None
+            except ConnectionBroken as broken:
+                self._broken = f"the login to {self.destination} broke: {broken}; run this again"
+        raise RefusedError(self._broken)
+
+    def close(self) -> None:
+        if self.login.done() and self._lock.acquire(blocking=False):
+            self._broken = "it was interrupted"
+            self._connection.close()
+            self._lock.release()
+        else:
+            self._connection.call_off()
+
+
+class Hosts:
+    """Close it."""
+
+    def __init__(self, ssh: Sequence[str]) -> None:
+        self.ssh, self.console = ssh, Console()
+        self._by_destination: dict[str, Host] = {}
+        self._by_name: dict[str, Host] = {}
+
+    def __getitem__(self, destination: str) -> Host:
+        if destination not in self._by_destination:
+            self._by_destination[destination] = Host(destination, self.ssh, self.console)
+        return self._by_destination[destination]
+
+    def original(self, host: Host) -> Host:
+        """Wait for its login. Of several names for one machine, the first to get here stands."""
+        host.login.result()
+        first = self._by_name.setdefault(host.name.lower(), host)
+        if first.facts["boot"] != host.facts["boot"]:
+            raise name_taken(host, first.destination)
+        return first
+
+    def answering(self, hosts: list[Host], seconds: float) -> Iterator[Host]:
+        """Those that let us in, in order, but with any that takes longer than this last."""
+        late, give_up_at = [], time.monotonic() + seconds
+        for host in hosts:
+            while not host.login.done() and time.monotonic() < give_up_at:
+                wait([host.login], 0.1)
+                give_up_at += 0.1 * self.console.is_prompting
+            if not host.login.done():
+                late.append(host)
+            elif not host.login.exception():
+                yield host
+        for login in as_completed(by_login := {host.login: host for host in late}):
+            if not login.exception():
+                yield by_login[login]
+
+    def each(self, hosts: list[Host], work: Callable[[Host], object]) -> list[Future[bool]]:
+        """Side by side. A failure is named at once, and makes that host's result False."""
+
+        def attempt(host: Host) -> bool:
+            try:
+                work(host)
+            except Error as error:
+                self.console.fail(f"{host.destination}: {error}")
+                return False
+            return True
+
+        return [in_thread(partial(attempt, host)) for host in hosts]
+
+    def close(self) -> None:
+        wait([in_thread(host.close) for host in self._by_destination.values()])
+
+
+def name_taken(host: Host, other: str) -> RefusedError:
+    return RefusedError(
+        f"it calls itself {host.name}, as {other} does; give one of them another host name, or"
+        f" take that one out with `slsetup ssh --remove {other}`"
+    )
