@@ -119,16 +119,15 @@ def _fetch_file(ssh: list[str], host: str) -> dict[str, Any]:
     return schema.parse(f"the client.yaml from {host}", data, schema.section(keys.CLIENT_KEYS))
 
 
-def _log_in_as_vouched(ask_reporter: Callable[[Message], Message], host: str) -> dict[str, Any]:
-    """Log in with the reporter's invitation, as the account for which that reporter vouches."""
+def _log_in_as_vouched(
+    answer: Message, ask_reporter: Callable[[Message], Message], host: str
+) -> dict[str, Any]:
+    """With the invitation in a reporter's `answer`, as the account for which it vouches."""
 
     async def vouch(challenge: Message, certificate: bytes) -> Message:
         request = {"op": "vouch", "challenge": challenge["challenge"], "certificate": certificate}
         return ask_reporter(request)
 
-    answer = ask_reporter({"op": "join"})
-    if not isinstance(answer.get("file"), bytes):
-        raise RefusedError(f"the reporter on {host} invites nobody; try `rschedule login {host}`")
     read = schema.section(keys.CLIENT_KEYS, required=INVITATION_KEYS)
     invitation = schema.parse(f"the invitation from {host}", answer["file"], read)
     if names_a_file(invitation["tls_ca"]):
@@ -176,8 +175,10 @@ def _join(ssh: list[str], host: str, owner: str) -> dict[str, Any]:
     try:
         with closing(Connection(ssh, route, _JOINING, share=False)) as connection:
             connection.open()
-            name = calls.call(connection, READY_SECONDS, "find_reporter", owner)
-            return _log_in_as_vouched(partial(ask_reporter, name), host)
+            for name in calls.call(connection, READY_SECONDS, "find_reporters", owner):
+                if isinstance((answer := ask_reporter(name, {"op": "join"})).get("file"), bytes):
+                    return _log_in_as_vouched(answer, partial(ask_reporter, name), host)
+            raise RefusedError(f"the reporter on {host} invites nobody; leave out --owner")
     except ConnectionBroken as broken:
         raise RefusedError(f"cannot run python3 on {host}: {broken}") from None
     except ErrandFailed as error:

@@ -10,10 +10,9 @@ from schedload._jobs.wrapper import frames
 from schedload._jobs.wrapper.frames import Channel, ErrandFailed
 
 
-def call(connection: Any, seconds: float, name: str, *arguments: object) -> Any:
+def call(connection: Any, seconds: float, name: str, *arguments: Any) -> Any:
     """Over an open `Connection`. Raises ErrandFailed, or ConnectionBroken after that silence."""
-    asked: Any = name, arguments
-    connection.channel.send(frames.GO, marshal.dumps(asked, frames.MARSHAL_VERSION))
+    connection.channel.send(frames.GO, marshal.dumps((name, arguments), frames.MARSHAL_VERSION))
     answer = None
     while not answer:
         connection.exchange(seconds)

@@ -20,17 +20,19 @@ def _uid_of(owner: str) -> int:
         raise ErrandFailed(f"there is no user {owner}") from None
 
 
-def find_reporter(owner: str) -> str:
-    """The name of its socket."""
-    uid, mark = _uid_of(owner), b"@" + VOUCHER_PREFIX.encode()
+def find_reporters(owner: str) -> "list[str]":
+    """The names of their sockets."""
+    uid, mark, names = _uid_of(owner), b"@" + VOUCHER_PREFIX.encode(), []
     with open("/proc/net/unix", "rb") as sockets:
         last_words = {line.split()[-1] for line in sockets if line.strip()}
     for name in sorted(word[1:] for word in last_words if word.startswith(mark)):
         reporter = connect(b"\0" + name, uid)
         if reporter:
             reporter.close()
-            return name.decode()
-    raise ErrandFailed(f"{owner} runs no reporter; ask them for one of their farm's hosts")
+            names.append(name.decode(errors="replace"))
+    if not names:
+        raise ErrandFailed(f"{owner} runs no reporter; ask them for one of their farm's hosts")
+    return names
 
 
 def ask_reporter(owner: str, name: str, request: bytes) -> bytes:
@@ -45,4 +47,4 @@ def ask_reporter(owner: str, name: str, request: bytes) -> bytes:
 
 
 def main() -> None:
-    calls.serve(find_reporter, ask_reporter)
+    calls.serve(find_reporters, ask_reporter)

@@ -13,7 +13,7 @@ from typing import Any
 
 from schedload._jobs.wrapper import calls, setup_releases, setup_services
 from schedload._jobs.wrapper import setup_home as home
-from schedload._jobs.wrapper.frames import ErrandFailed
+from schedload._jobs.wrapper.frames import CHUNK, ErrandFailed
 from schedload._jobs.wrapper.processes import read_proc
 from schedload._jobs.wrapper.setup_home import FOLDER, HOSTNAME, RELEASES
 
@@ -93,14 +93,18 @@ def is_listening(port: int) -> bool:
         return not probe.connect_ex(("127.0.0.1", port))
 
 
-def try_chooser(names: "list[str]", port: int, certificate: str) -> "tuple[str | None, str]":
-    """The first of these names that leads to the chooser, if any, and why the earlier do not."""
+def try_chooser(
+    names: "list[str]", port: int, certificate: str, hello: bytes
+) -> "tuple[str | None, str]":
+    """The first of these names that leads to the chooser, or else None and why none does."""
     context = ssl.create_default_context(cadata=certificate)
 
     def problem(name: str) -> str:
         try:
-            with socket.create_connection((name, port), _CONNECT_SECONDS) as plain:
-                context.wrap_socket(plain, server_hostname=name).close()
+            with socket.create_connection((name, port), _CONNECT_SECONDS) as plain:  # noqa: SIM117
+                with context.wrap_socket(plain, server_hostname=name) as chooser:
+                    chooser.sendall(hello)  # Otherwise it reports a peer that distrusts it.
+                    chooser.recv(CHUNK)
         except (OSError, ValueError) as error:
             return f"{name}: {getattr(error, 'strerror', None) or error}"
         return ""
@@ -132,9 +136,19 @@ def start(release: str, daemons: "dict[str, list[str]]", reads: "list[str]") -> 
     return started
 
 
+def stop_sharing_logins() -> None:
+    """The ssh connections that jobs have left open end once nothing uses them."""
+    for parent in {os.environ.get("XDG_RUNTIME_DIR") or "/tmp", "/tmp"}:
+        for path in Path(parent, f"schedload-{os.getuid()}").glob("*"):
+            with suppress(OSError):
+                if path.is_socket() and path.lstat().st_uid == os.getuid():
+                    home.run("ssh", "-F", os.devnull, "-S", path, "-O", "stop", "any")
+
+
 def remove(purges: bool) -> bool:
     """Say whether this was the last host of its home."""
     setup_services.stop()
+    stop_sharing_logins()
     was_last = setup_releases.uninstall()
     for path in FOLDER.glob("*"):
         if path.is_dir() and purges:
@@ -154,5 +168,5 @@ def main() -> None:
         *(describe, make_folder, read_file, write_files, log_of),
         *(free_port, is_listening, try_chooser, try_login, start, remove),
         *(setup_releases.choose_python, setup_releases.claim),
-        *(setup_releases.install, setup_releases.switch_to),
+        *(setup_releases.install, setup_releases.install_from_index, setup_releases.switch_to),
     )

@@ -11,14 +11,16 @@ import os
 import shlex
 import shutil
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from schedload._jobs.wrapper import setup_home as home
 from schedload._jobs.wrapper.frames import ErrandFailed
 from schedload._jobs.wrapper.setup_home import FOLDER, HOSTS, RELEASES
 
-PIP_SECONDS = 600
+PIP_SECONDS, _CHECK_SECONDS = 600, 60
 _OLDEST_PYTHON = 11
 _BIN = home.HOME / ".local/bin"
 _DESCRIBE = (
@@ -72,7 +74,7 @@ def _unpack(archive: bytes, folder: Path) -> None:
         members.extractall(folder)
 
 
-def _fetch(python: str, packages: Path, pip: bytes, requirements: "list[str]") -> None:
+def _fetch(python: str, pip: bytes, requirements: "list[str]", packages: Path) -> None:
     """With the pip that was sent, since a system's Python often has none."""
     tools = packages.parent / "tools"
     _unpack(pip, tools)
@@ -89,17 +91,14 @@ def _fetch(python: str, packages: Path, pip: bytes, requirements: "list[str]") -
         )
 
 
-def install(
+def _build(
     release: str,
-    python: "dict[str, str]",
+    python: str,
     archives: "dict[str, bytes]",
-    requirements: "list[str]",
     check: str,
-) -> bool:
-    """Return False, and install nothing, if the code `check` fails with the `dependencies` sent.
-
-    If none are sent, the `requirements` come from the host's package index.
-    """
+    add: "Callable[[Path], None]",
+) -> str:
+    """`add` puts the dependencies in a folder. If the code `check` then fails, return why."""
     draft = home.draft_of(RELEASES / release)
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -107,24 +106,38 @@ def install(
         _unpack(archives["commands"], draft / "bin")
         for command in (draft / "bin").iterdir():
             command.chmod(0o755)
-        works, said = home.run(python["path"], "-Im", "venv", "--without-pip", draft)
+        works, said = home.run(python, "-Im", "venv", "--without-pip", draft)
         if not works:
             raise ErrandFailed(f"`python3 -m venv` failed: {home.last_lines(said)}")
         packages = next(draft.glob("lib/*/site-packages"))
         _unpack(archives["schedload"], packages)
-        if "dependencies" in archives:
-            _unpack(archives["dependencies"], packages)
-        else:
-            _fetch(python["path"], packages, archives["pip"], requirements)
-        works, said = home.run(draft / "bin/python", "-IBc", check, seconds=PIP_SECONDS)
-        if works:
-            with suppress(OSError):  # Another host of this home may have been quicker.
-                draft.rename(RELEASES / release)
-        elif "dependencies" not in archives:
-            raise ErrandFailed(f"schedload does not run there: {home.last_lines(said)}")
-        return (RELEASES / release).is_dir()
+        add(packages)
+        works, said = home.run(draft / "bin/python", "-IBc", check, seconds=_CHECK_SECONDS)
+        if not works:
+            return home.last_lines(said) or "it crashes"
+        try:
+            draft.rename(RELEASES / release)
+        except OSError:
+            if not (RELEASES / release).is_dir():  # Or another host of this home was quicker.
+                raise
+        return ""
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def install(release: str, python: str, archives: "dict[str, bytes]", check: str) -> bool:
+    """Return False, and install nothing, if the dependencies that were sent do not work here."""
+    return not _build(release, python, archives, check, partial(_unpack, archives["dependencies"]))
+
+
+def install_from_index(
+    release: str, python: str, archives: "dict[str, bytes]", check: str, requirements: "list[str]"
+) -> None:
+    why = _build(
+        release, python, archives, check, partial(_fetch, python, archives["pip"], requirements)
+    )
+    if why:
+        raise ErrandFailed(f"schedload does not run with {python} ({why}); install another Python")
 
 
 def _is_ours(launcher: Path) -> bool:

@@ -28,7 +28,7 @@ _MADE_LINGER = FOLDER / "made-linger"
 _STOPPING_SECONDS, _MANAGER_SECONDS = 15, 10
 # A login's variables would beat the files. The log is a file, so its lines need their times.
 _SCRIPT = """unset SLCHOOSED_HOST SLCHOOSED_PORT SCHEDLOAD_TOKEN SCHEDLOAD_TLS_CA JOURNAL_STREAM
-cd {folder} || exit
+{exports}cd {folder} || exit
 [ -z "$(find {name}.log -size +10M 2>/dev/null)" ] || mv {name}.log {name}.log.1
 exec {command} >> {name}.log 2>&1
 """
@@ -177,9 +177,14 @@ def start(release: Path, daemons: "dict[str, list[str]]", settings: str) -> "tup
     commands = {name: [programs / name, "--config", FOLDER, *daemons[name]] for name in daemons}
     commands["spool"] = [programs / "rschedule", "spool"]
     commands["keeper"] = [programs / "python", "-Im", _KEEPER, FOLDER, *daemons]
+    # The spool must be found at boot where a login finds it.
+    places = [name for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME") if os.environ.get(name)]
+    exports = "".join(f"export {name}={shlex.quote(os.environ[name])}\n" for name in places)
     for name, words in commands.items():
         command = " ".join(shlex.quote(str(word)) for word in words)
-        text = _SCRIPT.format(folder=shlex.quote(str(FOLDER)), name=name, command=command)
+        text = _SCRIPT.format(
+            exports=exports, folder=shlex.quote(str(FOLDER)), name=name, command=command
+        )
         home.write(_START / name, os.fsencode(text))
 
     if _has_lasting_manager():

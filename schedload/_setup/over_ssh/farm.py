@@ -20,11 +20,13 @@ from schedload._model.addresses import DEFAULT_PORT, format_address, is_loopback
 from schedload._model.errors import RefusedError, UnavailableError, UsageError
 from schedload._model.fields import parse_address
 from schedload._setup.credentials import new_farm
+from schedload._setup.over_ssh.client_file import ClientFile
 from schedload._setup.over_ssh.hosts import Host, Machine
 from schedload._setup.over_ssh.record import Record, read_record, record_text
 from schedload._system.ssh.own_farm import RECORD_NAME, record_path
 from schedload._version import __version__
 from schedload._web.settings import DEFAULT_ADDRESS
+from schedload._wire import PROTOCOL_VERSION, encode
 
 LOOPBACK = "127.0.0.1"
 WEB_PORT = DEFAULT_ADDRESS[1]
@@ -101,9 +103,20 @@ class Farm:
             write_files({record_path(): record_text(self.record)})
 
     def name_from(self, machine: Machine) -> str:
-        """The chooser's name for that machine. Raises UnavailableError."""
-        port = self.record["port"]
-        name, problems = machine.call(try_chooser, self.record["names"], port, self.certificate)
+        """The chooser's name for that machine. Raises UnavailableError.
+
+        The one in its client.yaml is tried first, since another machine of that home may need it.
+        """
+        port, in_use = (
+            self.record["port"],
+            ClientFile(machine, self.certificate).values.get("dhost", ()),
+        )
+        names = sorted(
+            self.record["names"], key=lambda one: format_address((one, port)) not in in_use
+        )
+        hello = {"op": "hello", "version": PROTOCOL_VERSION, "role": "client"}
+        greeting = encode(hello | {"token": self.tokens["client"]})
+        name, problems = machine.call(try_chooser, names, port, self.certificate, greeting)
         if not name:
             raise UnavailableError(f"it cannot reach the chooser's port {port} ({problems})")
         return name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 import sys
 import threading
 import time
@@ -15,10 +16,11 @@ from schedload._jobs.connection import READY_SECONDS, Connection, ConnectionBrok
 from schedload._jobs.wrapper import calls, setup_host, setup_releases
 from schedload._jobs.wrapper.frames import ErrandFailed
 from schedload._model.errors import Error, RefusedError, without_secrets
+from schedload._model.fields import parse_hostname
 from schedload._model.text import printable_lines
 from schedload._setup.over_ssh.record import Record, read_record
 from schedload._system.ssh.options import has_terminal, is_ssh
-from schedload._system.ssh.own_farm import RECORD_NAME
+from schedload._system.ssh.own_farm import RECORD_NAME, destination_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,7 +28,10 @@ T = TypeVar("T")
 _OWN_MODULES = ("setup_home", "setup_releases", "setup_services", "setup_host")
 _PROGRAM = ("frames", "processes", "logout", "calls", *_OWN_MODULES)
 # A host is given up after READY_SECONDS of silence, except in these.
-_LONGER = {"install": setup_releases.PIP_SECONDS + READY_SECONDS, "start": 180, "remove": 180}
+_LONGER = dict.fromkeys(("install", "start", "remove"), 3 * READY_SECONDS)
+_LONGER["install_from_index"] = setup_releases.PIP_SECONDS + 3 * READY_SECONDS
+# A host that takes longer than this to log in loses its place as a new farm's chooser.
+_PLACE_SECONDS = 10
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:
@@ -103,8 +108,13 @@ class Host(Machine):
         self._lock, self._broken = threading.Lock(), ""
         # Many logins at once cannot share a terminal, so the first try may ask nothing.
         quiet = [*ssh, "-oBatchMode=yes"] if is_ssh(ssh[0]) else ssh
-        self._connection = Connection(quiet, destination, _PROGRAM, share=False)
+        self._route = None if destination == socket.gethostname() else destination
+        self._connection = Connection(quiet, self._route, _PROGRAM, share=False)
         self.login = in_thread(self._log_in)
+
+    @property
+    def has_answered(self) -> bool:
+        return self.login.done() and not self.login.exception()
 
     def say(self, text: str) -> None:
         self._console.say(f"{self.destination}: {text}")
@@ -115,7 +125,7 @@ class Host(Machine):
         except ConnectionBroken as broken:
             if broken.failure.is_hosts_fault or not (is_ssh(self._ssh[0]) and has_terminal()):
                 raise
-            self._connection = Connection(self._ssh, self.destination, _PROGRAM, share=False)
+            self._connection = Connection(self._ssh, self._route, _PROGRAM, share=False)
             with self._console.prompting():
                 self._connection.open()
 
@@ -128,7 +138,8 @@ class Host(Machine):
                 " work, and run this again"
             ) from None
         self.facts = self.call(setup_host.describe)
-        self.name, self.config = self.facts["hostname"], self.facts["config"]
+        self.name = parse_hostname(self.facts["hostname"], "its host name")
+        self.config = self.facts["config"]
         data = self.call(setup_host.read_file, RECORD_NAME)
         self.record = read_record(data, f"{self.facts['folder']}/{RECORD_NAME}") if data else None
 
@@ -161,8 +172,12 @@ class Hosts:
         self.ssh, self.console = ssh, Console()
         self._by_destination: dict[str, Host] = {}
         self._by_name: dict[str, Host] = {}
+        self._late_at = time.monotonic() + _PLACE_SECONDS
 
     def __getitem__(self, destination: str) -> Host:
+        destination = destination_of(
+            socket.gethostname() if destination == "localhost" else destination
+        )
         if destination not in self._by_destination:
             self._by_destination[destination] = Host(destination, self.ssh, self.console)
         return self._by_destination[destination]
@@ -175,13 +190,14 @@ class Hosts:
             raise name_taken(host, first.destination)
         return first
 
-    def answering(self, hosts: list[Host], seconds: float) -> Iterator[Host]:
-        """Those that let us in, in order, but with any that takes longer than this last."""
-        late, give_up_at = [], time.monotonic() + seconds
+    def answering(self, hosts: list[Host]) -> Iterator[Host]:
+        """Those that let us in, in order, but with the slow ones last."""
+        late = []
         for host in hosts:
-            while not host.login.done() and time.monotonic() < give_up_at:
+            while not host.login.done() and time.monotonic() < self._late_at:
                 wait([host.login], 0.1)
-                give_up_at += 0.1 * self.console.is_prompting
+                if self.console.is_prompting:
+                    self._late_at = time.monotonic() + _PLACE_SECONDS
             if not host.login.done():
                 late.append(host)
             elif not host.login.exception():

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 from schedload._jobs.connection import READY_SECONDS
 from schedload._jobs.wrapper import setup_host, setup_releases
-from schedload._model.errors import RefusedError
 from schedload._model.units import format_size
 from schedload._setup.over_ssh import bundle
 from schedload._setup.over_ssh.hosts import Host
@@ -41,22 +40,21 @@ class Installer:
         archives = self.bundle.archives(with_dependencies=is_whole)
         size = format_size(sum(map(len, archives.values())))
         rest = "" if is_whole else ", and the rest from its package index"
+        common = release, python["path"], archives, bundle.CHECK
         with self._sending:
             host.say(f"installing for Python {python['version']}: {size} from here{rest}")
-            needs = self.bundle.requirements
-            return host.call(setup_releases.install, release, python, archives, needs, bundle.CHECK)
+            if is_whole:
+                return host.call(setup_releases.install, *common)
+            host.call(setup_releases.install_from_index, *common, self.bundle.requirements)
+            return True
 
-    def install(self, host: Host) -> str:
-        """Return the name of the release there."""
-        python = host.call(setup_releases.choose_python, bundle.ABI)
+    def install(self, host: Host, python: dict[str, str]) -> str:
+        """With what `choose_python` gave. Return the name of the release there."""
         release = f"{self.bundle.release}-{python['mark']}"
         is_alike = python["abi"] == bundle.ABI and self.bundle.has_dependencies
         with self.turn(host, release):
             if host.call(setup_releases.claim, release):
                 host.say("its home has this release already")
-            elif not (
-                (is_alike and self._send(host, release, python, is_whole=True))
-                or self._send(host, release, python, is_whole=False)
-            ):
-                raise RefusedError("the release could not be put in its place; run this again")
+            elif not (is_alike and self._send(host, release, python, is_whole=True)):
+                self._send(host, release, python, is_whole=False)
         return release

@@ -10,11 +10,14 @@ import json
 from functools import partial
 from typing import TypedDict
 
+from packaging.version import InvalidVersion, Version
+
 from schedload._model.addresses import parse_port
 from schedload._model.errors import UsageError
 from schedload._model.fields import parse_address, parse_hostname
 from schedload._model.stored import MapOf, OrNone, read_json_file
 from schedload._model.text import parse_name
+from schedload._model.units import brief
 from schedload._system.program import complain
 from schedload._system.ssh.options import parse_destination
 
@@ -45,8 +48,15 @@ class Record(TypedDict):
     hosts: dict[str, Member]
 
 
+def _parse_release(value: object, what: str) -> str:
+    try:
+        return str(Version(parse_name(value, what)))
+    except InvalidVersion:
+        raise UsageError(f"{what} must be a version, not {brief(value)}") from None
+
+
 _SHAPE = {
-    "software": parse_name,
+    "software": _parse_release,
     "chooser": parse_hostname,
     "names": [parse_address],
     "port": parse_port,

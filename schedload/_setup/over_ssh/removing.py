@@ -14,13 +14,21 @@ from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import counted, some_of
 from schedload._setup.over_ssh.client_file import ClientFile
 from schedload._setup.over_ssh.farm import Farm, local_record, this_machine
-from schedload._setup.over_ssh.hosts import Host, Hosts
+from schedload._setup.over_ssh.hosts import Host, Hosts, Machine
 from schedload._setup.over_ssh.record import Record, record_text, with_aliases_of
 from schedload._system.ssh.own_farm import RECORD_NAME, record_path
 
 _FORCE = "or add --force, after which nothing follows running jobs or starts waiting ones"
 # For the chooser to notice that a reporter has gone.
 _FORGETTING_SECONDS = 5
+
+
+def _leave(machine: Machine, certificate: str) -> bool:
+    """Take the farm out of the owner's settings there. Say whether they had it."""
+    files = [ClientFile(machine, certificate, name) for name in ("client.yaml", "admin.yaml")]
+    for file in files:
+        file.leave()
+    return any(file.is_ours for file in files)
 
 
 class _Removal:
@@ -37,7 +45,7 @@ class _Removal:
 
     def _find_farm(self, cleanups: ExitStack) -> None:
         if not self._record:
-            answering = self._hosts.answering(self._named, 0)
+            answering = self._hosts.answering(self._named)
             self._record = next(filter(None, (host.record for host in answering)), None)
         record = self._record
         if record and (member := record["hosts"].get(record["chooser"])):
@@ -111,22 +119,31 @@ class _Removal:
         if self._record and host.name in self._record["hosts"]:
             self._certificate = self._certificate or certificate
         was_last = host.call(setup_host.remove, self._flags.purge)
-        # A home with a record is that of the owner's own machine too, which may still need it.
-        if was_last and not host.call(setup_host.read_file, f"{host.config}/{RECORD_NAME}"):
-            ClientFile(host, certificate).leave()
+        # A home with a record is that of a machine from which the owner runs slsetup.
+        its_record = f"{host.config}/{RECORD_NAME}"
+        is_needed = host is not self._chooser and host.call(setup_host.read_file, its_record)
+        if was_last and not is_needed and _leave(host, certificate):
+            host.call(setup_host.write_files, {its_record: None})
         self._drop(host.name, host.destination)
         kept = f", but for its stored data and settings in {host.facts['folder']}"
         host.say("removed" + ("" if self._flags.purge else kept))
 
     def _remove(self, host: Host) -> None:
         members = self._record["hosts"] if self._record else {}
-        if host.login.exception() and self._flags.force:
+        if error := host.login.exception():
             for name, one in list(members.items()):
                 if host.destination in (name, one["ssh"], one["address"]):
+                    if not self._flags.force:
+                        raise RefusedError(f"{error}; if it is gone for good, add --force")
                     self._drop(name, host.destination)
-                    host.say("it is no longer in the farm, but its files are still there")
-        first = self._hosts.original(host)
-        if self._record and host.name == self._record["chooser"]:
+                    return host.say("it cannot be reached, so it is only struck from the farm")
+        first, chooser = self._hosts.original(host), self._record and self._record["chooser"]
+        if host.record and host.record["chooser"] != chooser and not self._flags.force:
+            raise RefusedError(
+                f"it is in another farm of yours, whose chooser is on {host.record['chooser']};"
+                f" remove it from a machine that uses that farm, {_FORCE}"
+            )
+        if host.name == chooser:
             self._chooser = first
         elif first is host:
             if self._named and host.name in members:
@@ -158,10 +175,10 @@ class _Removal:
         if self._chooser:
             self._hosts.each([self._chooser], self._remove_chooser)[0].result()
         if record and record["chooser"] not in record["hosts"]:
-            for name in ("client.yaml", "admin.yaml"):
-                ClientFile(this_machine(), self._certificate, name).leave()
+            _leave(this_machine(), self._certificate)
             if not record["hosts"]:
                 setup_host.write_files({record_path(): None})
+            setup_host.stop_sharing_logins()
 
 
 def remove(hosts: Hosts, flags: argparse.Namespace) -> None:

@@ -9,10 +9,12 @@ from functools import partial
 
 from packaging.version import Version
 
+from schedload._jobs.connection import READY_SECONDS
 from schedload._jobs.wrapper.setup_host import free_port, remove
+from schedload._jobs.wrapper.setup_releases import choose_python
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import some_of
-from schedload._setup.over_ssh import this_side
+from schedload._setup.over_ssh import bundle, this_side
 from schedload._setup.over_ssh.farm import WEB_PORT, Farm, found_farm, local_record
 from schedload._setup.over_ssh.hosts import Host, Hosts, in_thread, name_taken
 from schedload._setup.over_ssh.installing import Installer
@@ -23,8 +25,6 @@ from schedload._system.ssh.own_farm import record_path
 from schedload._version import __version__
 from schedload._web.settings import check_extra
 
-# A host that takes longer than this to log in loses its place as a new farm's chooser.
-_PLACE_SECONDS = 10
 # Once one host has answered, the others get this long to say that there is a farm already.
 _OTHERS_SECONDS = 1
 
@@ -46,10 +46,12 @@ class _SetUp:
 
     def _record_of_a_host(self) -> Record | None:
         asked = [self._chosen] if self._chosen else self._named
-        next(self._hosts.answering(asked, _PLACE_SECONDS), None)
+        next(self._hosts.answering(asked), None)
         wait([host.login for host in asked], _OTHERS_SECONDS)
-        answered = (host for host in asked if host.login.done() and not host.login.exception())
-        return next(filter(None, (host.record for host in answered)), None)
+        return next(filter(None, (host.record for host in asked if host.has_answered)), None)
+
+    def _named_as(self, name: str) -> Host | None:
+        return next((one for one in self._named if one.has_answered and one.name == name), None)
 
     def _find_farm(self) -> Host | None:
         """The chooser's machine, if there is a farm already."""
@@ -61,7 +63,7 @@ class _SetUp:
                 "your farm was removed only in part; finish that with `slsetup ssh --remove`, or"
                 f" remove {record_path()}"
             )
-        chooser = self._chosen or self._hosts[known["hosts"][name]["ssh"]]
+        chooser = self._chosen or self._named_as(name) or self._hosts[known["hosts"][name]["ssh"]]
         try:
             chooser = self._hosts.original(chooser)
         except Error as error:
@@ -104,22 +106,19 @@ class _SetUp:
         member = self._old["hosts"].get(host.name) if self._old else None
         if member and member["release"] and not host.record and member["ssh"] != host.destination:
             raise name_taken(host, member["ssh"])
+        python = host.call(choose_python, bundle.ABI)
         if not host.record:
             self._newcomers.add(host)
-        return self._installer.install(host)
+        return self._installer.install(host, python)
 
     def _first_fit(self) -> Host | None:
         """For a new farm's chooser."""
         candidates = [self._chosen] if self._chosen else self._named
-        for host in self._hosts.answering(candidates, _PLACE_SECONDS):
+        for host in self._hosts.answering(candidates):
             with suppress(Error):  # Its own thread names the failure.
                 self._releases[first := self._hosts.original(host)].result()
                 return first
         return None
-
-    def _is_named(self, host: Host) -> bool:
-        answered = (one for one in self._named if one.login.done() and not one.login.exception())
-        return any(one.name == host.name for one in answered)
 
     def _start_chooser(self, host: Host, cleanups: ExitStack) -> Farm:
         ssh, flags, record = self._hosts.ssh, self._flags, host.record
@@ -131,7 +130,7 @@ class _SetUp:
             record["web_port"] = host.call(free_port, WEB_PORT, [record["port"]])
         farm = cleanups.enter_context(closing(Farm(host, record)))
         self._starters[host] = Starter(farm, self._installer, host, self._releases[host].result())
-        self._starters[host].start(ssh, reports=self._is_named(host))
+        self._starters[host].start(ssh, reports=bool(self._named_as(host.name)))
         return farm
 
     def _bring_in(self, host: Host) -> None:
@@ -152,7 +151,9 @@ class _SetUp:
                     host.call(remove, False)
 
     def run(self, cleanups: ExitStack) -> None:
-        chooser, console = self._find_farm(), self._hosts.console
+        console = self._hosts.console
+        console.say(f"logging in; a host that is silent for {READY_SECONDS} s is given up")
+        chooser = self._find_farm()
         if not (chooser or self._named):
             raise UsageError("name the machines of the new farm: slsetup ssh HOST...")
         outdated = self._outdated(chooser) if chooser else []
@@ -171,8 +172,10 @@ class _SetUp:
         failed = [host for host, one in zip(hosts, results, strict=True) if not one.result()]
         if not farm:
             raise RefusedError("no chooser could be started, so no other host has been")
-        done = [host for host in hosts if host in self._done]
-        this_side.set_via(farm, done, self._hosts)
+        done = [host for host in dict.fromkeys([farm.chooser, *hosts]) if host in self._done]
+        this_side.set_via(
+            farm, [one for one in done if self._starters[one].outlives_logout], self._hosts
+        )
         this_side.show(farm, done)
         if failed:
             names = some_of([host.destination for host in failed], 10)

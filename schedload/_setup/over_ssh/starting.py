@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from schedload._client.blocking import block
+from schedload._client.changes import Changes
 from schedload._config.ready_file import ready_file
 from schedload._jobs.wrapper import setup_host, setup_releases
 from schedload._model.addresses import format_address
-from schedload._model.errors import RefusedError, UnavailableError
+from schedload._model.errors import Error, RefusedError, UnavailableError
 from schedload._setup.credentials import yaml_file
 from schedload._setup.over_ssh.client_file import ClientFile
 from schedload._setup.over_ssh.farm import LOOPBACK, Farm, is_for_others
@@ -29,6 +30,7 @@ _REPORTER_SETTINGS = {
     "invitation": "invitation.yaml",
     "stored_filename": "data/stored.json",
 }
+_SECRET = "data/stored.json.secret"
 # A daemon is started again when one of these has changed.
 _FILES_READ = ["ca.crt", "chooser.yaml", "reporter.yaml", "invitation.yaml", "web.yaml"]
 _LINGER = "ask its administrator for `loginctl enable-linger {user}`, and run this again"
@@ -115,6 +117,9 @@ class Starter:
         name = LOOPBACK if self._is_chooser else self._name_of_chooser()
         self.member = member = self._enrol(ssh, reports=reports)
         self._write_files()
+        if self._farm.api and host.call(setup_host.read_file, _SECRET) is None:
+            with suppress(Error):  # Its name may be bound to the secret of an earlier life.
+                block(Changes(self._farm.api).forget(host.name))
         if self._is_chooser:
             daemons["slchoosed"] = ["--port", str(record["port"])]
         if member["reports"]:
@@ -130,11 +135,15 @@ class Starter:
         self._how, self._is_new = host.call(setup_host.start, self._release, daemons, _FILES_READ)
         if self._is_chooser:
             _await(host, "slchoosed", lambda: self._farm.name_from(host))
-            name = self._name_of_chooser()
         with self._installer.turn(host, "client.yaml"):
-            copy = ClientFile(host, self._farm.certificate).join(self._farm.settings("owner", name))
+            settings = self._farm.settings("owner", self._name_of_chooser())
+            copy = ClientFile(host, self._farm.certificate).join(settings)
         if copy:
             host.say(f"its earlier client.yaml is kept as {copy}")
+
+    @property
+    def outlives_logout(self) -> bool:
+        return not self._how.endswith("_until_logout")
 
     def _has_reported(self) -> bool:
         assert self._farm.api

@@ -61,13 +61,13 @@ def _first_failure(host: Host, ssh: list[str], routes: dict[str, str]) -> str:
     return ""
 
 
-def set_via(farm: Farm, done: list[Host], hosts: Hosts) -> None:
+def set_via(farm: Farm, fit: list[Host], hosts: Hosts) -> None:
     """To a host that logs in to the others. One that the user has set stays."""
     if not farm.api or is_set_up_here(socket.gethostname()):
         return
     file = ClientFile(this_machine(), farm.certificate)
     via = file.values.get("via")
-    candidates = [host for host in done if via in (None, host.destination)][:_MOST_VIAS]
+    candidates = [host for host in fit if via in (None, host.destination)][:_MOST_VIAS]
     rows = block(farm.api.host_fields({}, ["address", "fake"]))
     routes = {
         row["hostname"]: row.get("address") or row["hostname"]

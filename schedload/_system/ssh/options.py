@@ -86,7 +86,10 @@ def parse_destination(value: object, what: str) -> str:
 
 
 def route_to(host: str, address: str | None, here: str) -> str | None:
-    """What ssh should be given, or None for this machine."""
+    """What ssh should be given, or None for this machine.
+
+    The address that `slsetup ssh` gives a host is only for other machines.
+    """
     is_here = host.lower() == here.lower() and (not address or is_set_up_here(here))
     return None if is_here else address or host
 
