@@ -1,6 +1,6 @@
 """Machines with a real systemd: containers over this machine's files, which they cannot change.
 
-They share one network of their own, which has only loopback.
+Each is given a network namespace of the test's own.
 """
 
 import os
@@ -51,11 +51,12 @@ def why_not():
 
 
 class Machine:
-    def __init__(self, name, folder, network):
+    def __init__(self, name, folder, network, lasting=()):
+        """`lasting` has pairs of a folder here and its path there, which outlast the machine."""
         self._groups = [group / f"schedload-{os.getpid()}-{name}" for group in _own_groups()]
         for group in self._groups:
             group.mkdir()
-        (root := folder / name).mkdir()
+        (root := folder / name).mkdir(exist_ok=True)
         script = "".join(f"echo $$ > {group}/cgroup.procs && " for group in self._groups)
         nspawn = ["systemd-nspawn", "--quiet", "--register=no", "--keep-unit", "--link-journal=no"]
         nspawn += [
@@ -67,6 +68,7 @@ class Machine:
         nspawn += [f"--network-namespace-path={network}"]
         nspawn += [f"--bind={folder}/shared:/mnt/shared"]
         nspawn += [f"--bind-ro={sysconfig.get_path('purelib')}:/mnt/packages"]
+        nspawn += [f"--bind={ours}:{theirs}" for ours, theirs in lasting]
         # That target starts none of this machine's own services or timers.
         nspawn += ["--boot", "--", "systemd.unit=sysinit.target"]
         script += 'mount --bind / "$0" && exec "$@"'
