@@ -12,6 +12,9 @@ port: 1752
 # For a login machine: vouch for its users, and report no host.
 # vouch_only: true
 
+# For `rschedule login --owner`: a client.yaml with the shared token, for any user here who asks.
+# invitation: client.yaml
+
 # The longest gap between reports, 1 to 60 s. A change of load is sent at once whatever this is.
 interval: 1
 
