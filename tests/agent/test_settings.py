@@ -30,7 +30,9 @@ def test_the_example_loads_with_and_without_its_commented_keys(config):
     assert settings("--config", EXAMPLE).fields["reservable"] == 1
     keys = r"(?m)^( *)# (?= *(?!tls_ca|token_file|vouch_only)[a-z_]+:( |$))"
     config.write_text(re.sub(keys, r"\1", EXAMPLE.read_text()))
+    config.with_name("client.yaml").write_text("{dhost: a, tls_ca: system, token: slt_shared}")
     full = settings()
+    assert b"slt_shared" in full.invitation and "slt_shared" not in repr(full)
     assert (full.fields["counter_scratch"], len(full.sensors), len(full.filesystems)) == (2, 2, 2)
 
 
