@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "_views": JOBS | {"_local"},
     **dict.fromkeys(("_library", "_cli", "_rtop", "_web"), JOBS | {"_views"}),
     "dask": JOBS | {"_library"},
-    "_setup": CLIENT | {"_chooser", "_views", "_cli", "_web", "schedload_agent"},
+    "_setup": JOBS | {"_chooser", "_views", "_cli", "_web", "schedload_agent"},
     "schedload": CLIENT | {"_library"},
 }
 SEARCHING = {"startswith", "endswith", "partition", "split", "replace", "removeprefix", "find"}

@@ -79,10 +79,14 @@ def parse_address(value: object, what: str) -> str:
     return parse_hostname(value, what)
 
 
-def parse_destination(text: str, what: str) -> str:
+def parse_destination(value: object, what: str) -> str:
     """What ssh is given: an address, perhaps after `USER@`. It must not look like an option."""
-    parse_address(text if text.startswith("-") else text.rpartition("@")[2], what)
-    return text
+    if not isinstance(value, str) or value.startswith("-"):
+        return parse_address(value, what)
+    user, at, address = value.rpartition("@")
+    if at and not re.fullmatch(r"\w[\w.@\\$-]*", user):
+        raise UsageError(f"{what} must be HOST or USER@HOST, not {brief(value)}")
+    return user + at + parse_address(address, what)
 
 
 def parse_field_name(value: object, what: str = "a field name") -> str:

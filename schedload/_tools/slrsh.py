@@ -20,6 +20,7 @@ from schedload._model.text import counted, printable
 from schedload._model.units import parse_count
 from schedload._system import program
 from schedload._system.ssh.options import ssh_argv
+from schedload._system.ssh.own_farm import destination_of
 from schedload._tools.fan_out import FanOut, Result, Spool, Target, print_summary
 from schedload._tools.host_lists import Roster
 
@@ -83,7 +84,11 @@ class _Shell:
         address = self._roster.addresses[host]
         # If the ssh command asks for a terminal, as sudo may need, leave it as it is.
         wants_terminal = "-t" in self._ssh or "-tt" in self._ssh
-        ssh = [*self._ssh, address] if wants_terminal else ssh_argv(self._ssh, address)
+        ssh = (
+            [*self._ssh, destination_of(address)]
+            if wants_terminal
+            else ssh_argv(self._ssh, address)
+        )
         for name in self._hosts if _EACH_HOST.search(command) else [host]:
             argv = [*ssh, _ANY_HOST.sub(name, command)]
             if self._flags.debug:

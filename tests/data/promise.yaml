@@ -157,8 +157,8 @@ configuration:
     resource_log show_commands starvation_age state_dir tls_cert tls_key tokens_file
     trust_stated_names usage user_limit user_limits
   reporter.yaml:
-    $connection fake fields filesystems interval memory_reserve process_interval sensors
-    stored_filename vouch_only
+    $connection fake fields filesystems interval invitation memory_reserve process_interval
+    sensors stored_filename vouch_only
   web.yaml: $connection behind_proxy http public server_names tls_cert tls_key
   chooser.yaml etcd: ca cert compact endpoints key lease password_file prefix user
   chooser.yaml metrics: listen port

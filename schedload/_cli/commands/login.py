@@ -34,11 +34,12 @@ from schedload._model.errors import (
     UsageError,
     error_from_frame,
 )
+from schedload._model.fields import parse_destination
 from schedload._model.text import printable
 from schedload._model.tokens import digest_of, kind_of, new_secret
 from schedload._system.files import PRIVATE, replace_file, unused_bak_path
 from schedload._system.program import complain
-from schedload._system.ssh.options import parse_destination, ssh_argv
+from schedload._system.ssh.options import ssh_argv
 from schedload._system.tls import client_context
 from schedload._wire import PROTOCOL_VERSION, Decoder, Message, encode
 
@@ -47,7 +48,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_WEB_URL = "http://127.0.0.1:1753"
 _ERRORS: dict[int, type[Error]] = {4: UnavailableError, 5: AuthError}
-_JOINING = ("frames", "waiting", "reporter_link", "calls", "joining")
+_JOINING = ("frames", "waiting", "reporter_link", "answering", "calls", "joining")
 _SSH_FAILED, _NOT_FOUND = 255, 127
 # ssh's PATH is short, so these are tried after it, and then this command's own directory.
 _FIND_AND_PRINT = 'PATH="$PATH:/opt/schedload/bin:$HOME/.local/bin:$0" exec rschedule login --print'

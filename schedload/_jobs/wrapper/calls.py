@@ -2,12 +2,13 @@
 
 import errno
 import marshal
-import select
+import os
 from collections.abc import Callable
 from typing import Any
 
 from schedload._jobs.wrapper import frames
-from schedload._jobs.wrapper.frames import Channel, ErrandFailed
+from schedload._jobs.wrapper.answering import Answering
+from schedload._jobs.wrapper.frames import ErrandFailed
 
 
 def call(connection: Any, seconds: float, name: str, *arguments: Any) -> Any:
@@ -26,19 +27,15 @@ def call(connection: Any, seconds: float, name: str, *arguments: Any) -> Any:
 def serve(*functions: "Callable[..., Any]") -> None:
     """Answer calls until the caller hangs up."""
     by_name = {function.__name__: function for function in functions}
-    caller = Channel(0, 1)
-    caller.outgoing += frames.GREETING
-    while caller.is_open:
-        select.select([0], [1] if caller.outgoing else [], [])
-        caller.write()
-        caller.read()
-        for _, body, _ in iter(caller.take, None):
-            name, arguments = marshal.loads(body)
-            try:
-                result = by_name[name](*arguments)
-                caller.send(frames.DONE, marshal.dumps(result, frames.MARSHAL_VERSION))
-            except (ErrandFailed, OSError) as error:
-                caller.send(frames.UNFIT, _in_words(error).encode(errors="replace"))
+
+    def answer(_kind: int, asked: Any) -> bytes:
+        try:
+            return marshal.dumps(by_name[asked[0]](*asked[1]), frames.MARSHAL_VERSION)
+        except (ErrandFailed, OSError) as error:
+            # The host's locale may be ASCII.
+            raise ErrandFailed(os.fsdecode(_in_words(error).encode(errors="replace"))) from None
+
+    Answering().serve(answer)
 
 
 def _in_words(error: Exception) -> str:

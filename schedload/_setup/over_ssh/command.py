@@ -12,12 +12,12 @@ from schedload._config import settings
 from schedload._jobs.job import ssh_command
 from schedload._model.addresses import parse_port
 from schedload._model.errors import UsageError
+from schedload._model.fields import parse_destination
 from schedload._model.host_ranges import expand_hosts
 from schedload._setup.over_ssh.hosts import Hosts
 from schedload._setup.over_ssh.removing import remove
 from schedload._setup.over_ssh.setting_up import set_up
 from schedload._system import daemon, program
-from schedload._system.ssh.options import parse_destination
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -26,7 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _OWN_MODULES = ("setup_home", "setup_releases", "setup_services", "setup_host")
-_PROGRAM = ("frames", "processes", "logout", "calls", *_OWN_MODULES)
+_PROGRAM = ("frames", "processes", "logout", "answering", "calls", *_OWN_MODULES)
 # A host is given up after READY_SECONDS of silence, except in these.
 _LONGER = dict.fromkeys(("install", "start", "remove"), 3 * READY_SECONDS)
 _LONGER["install_from_index"] = setup_releases.PIP_SECONDS + 3 * READY_SECONDS

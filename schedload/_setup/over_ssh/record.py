@@ -14,12 +14,11 @@ from packaging.version import InvalidVersion, Version
 
 from schedload._model.addresses import parse_port
 from schedload._model.errors import UsageError
-from schedload._model.fields import parse_address, parse_hostname
+from schedload._model.fields import parse_address, parse_destination, parse_hostname
 from schedload._model.stored import MapOf, OrNone, read_json_file
 from schedload._model.text import parse_name
 from schedload._model.units import brief
 from schedload._system.program import complain
-from schedload._system.ssh.options import parse_destination
 
 FORMAT_VERSION = 1
 

@@ -17,9 +17,6 @@ from contextlib import suppress
 from functools import cache
 from itertools import chain
 
-from schedload._model.errors import UsageError
-from schedload._model.fields import parse_address
-from schedload._model.units import brief
 from schedload._system.ssh.own_farm import destination_of, is_set_up_here
 from schedload._system.ssh.sockets import private_directory, socket_name
 
@@ -75,14 +72,6 @@ def has_terminal() -> bool:
     except OSError:
         return False
     return True
-
-
-def parse_destination(value: object, what: str) -> str:
-    """HOST or USER@HOST, which ssh cannot take for an option."""
-    user, at, host = str(value).rpartition("@")
-    if not isinstance(value, str) or (at and not re.fullmatch(r"\w[\w.@\\-]*", user)):
-        raise UsageError(f"{what} must be HOST or USER@HOST, not {brief(value)}")
-    return user + at + parse_address(host, what)
 
 
 def route_to(host: str, address: str | None, here: str) -> str | None:
