@@ -73,6 +73,7 @@ commands:
   slreportd: $common --fake --fork --interval= --nofork --stored-filename= --stored_filename=
   slrsh: $common --fanout= --hosts= --no-prefix --noprefix --parallel --ssh= --stdin --summary
   slsetup: --dry-run --help --replace --root= --version --vouch -h chooser client host web
+  slsetup ssh: --chooser= --force --help --port= --purge --remove --ssh= --version --web -h
   rschedule best: $picking $general --address
   rschedule best_or_none: $picking $general --address
   rschedule explain: $picking $general --timeout=

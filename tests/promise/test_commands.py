@@ -31,7 +31,11 @@ def offered_in(help_text):
 
 def test_commands_and_flags():
     commands = call("rschedule", "--help").stdout.partition("\ncommands:\n")[2].split("\n\n")[0]
-    names = [*PROGRAMS, *(f"rschedule {line.split()[0]}" for line in commands.splitlines())]
+    names = [
+        *PROGRAMS,
+        "slsetup ssh",
+        *(f"rschedule {line.split()[0]}" for line in commands.splitlines()),
+    ]
     check("commands", {name: offered_in(call(*name.split(), "--help").stdout) for name in names})
 
 

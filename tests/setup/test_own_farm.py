@@ -168,6 +168,21 @@ def test_from_pip_install_to_a_farm_and_back(lab):
     assert said.count("already running") == 1 and "detached jobs go via n1" in said
     assert lab.run("ann", ".local/bin/rschedule hostnames", on="n2") == "n1 n2 n3\n"
 
+    # A sweep from a directory that no host has, while the laptop is off.
+    lab.run("ann", "mkdir project && echo then > project/seed")
+    line = "until [ -e /tmp/off ]; do sleep 0.1; done; cp seed out-$SCHEDLOAD_INDEX; hostname"
+    words = f"--detach --sync --fetch 'out-*' --array 1-9 --cpus 4 -- sh -c {shlex.quote(line)}"
+    sweep = lab.run("ann", f"cd project && rschedule run {words} 2>/dev/null").strip()
+    lab.run("ann", "echo later > project/seed")
+    lab.machines.pop("laptop").close()
+    for host in HOSTS:
+        lab.machines[host].run("touch /tmp/off")
+    lab.run("ann", f".local/bin/rschedule wait {sweep}", on="n1")
+    lab.boot("laptop")
+    lab.run("ann", f"cd project && rschedule fetch {sweep}")
+    assert lab.run("ann", "cat project/out-*") == "then\n" * 9
+    assert set(lab.run("ann", "cat project/*.out/*.out").split()) == set(HOSTS)
+
     # A crash, and then a reboot of each kind of host. Only n1's spool can start the second job.
     crashed = lab.processes("bin/[s]lreportd")
     for name, pid in zip(HOSTS, crashed, strict=True):

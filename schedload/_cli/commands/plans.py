@@ -56,6 +56,8 @@ def detach(call: Call, plan: Plan) -> int:
     hand_over(call.api, plan)
     if is_here and (os.path.isdir(log) or not os.access(os.path.dirname(log), os.W_OK)):
         warn(f"the log {log} cannot be written here; if not on its host, it will not start")
+    if not is_here and "fetch" in call.values:
+        warn(f"it goes via {plan.spool}, so its results wait for `rschedule fetch {plan.id}`")
     _print_id(call, plan.id, log)
     return 0
 
