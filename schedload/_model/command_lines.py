@@ -13,11 +13,14 @@ _DEFAULT_COMMENT_LENGTH = 200
 
 # It ends at a space or at punctuation, since a process can put any text in its title.
 _PROGRAM = r"(-?[\w./~$@+][\w./~$@+-]*+)(?!=)"
+# Groups are atomic, since in Python 3.11.2 `(...)*+` can lose a character.
 # One whose value has an escape or runs a command does not match, since its end is hard to find.
-_ASSIGNMENT = r"""\w+=(?:[^ \t\n'"`\\$();&|<>]|\$\w|'[^']*'|"(?:[^"`\\$]|\$\w)*+")*+[ \t\n;&|]+"""
+_ASSIGNMENT = (
+    r"""\w+=(?>(?:[^ \t\n'"`\\$();&|<>]|\$\w|'[^']*'|"(?>(?:[^"`\\$]|\$\w)*)")*)[ \t\n;&|]+"""
+)
 _OF_A_PROCESS = re.compile(_PROGRAM)
 # A line of a batch may have its name in front. A name with `=` is taken for an assignment.
-_OF_A_JOB = re.compile(rf"""(\w[\w.+@,-]*: )?+(?:[\s({{!]|{_ASSIGNMENT})*+['"]?{_PROGRAM}""")
+_OF_A_JOB = re.compile(rf"""(?>(\w[\w.+@,-]*: )?)(?>(?:[\s({{!]|{_ASSIGNMENT})*)['"]?{_PROGRAM}""")
 
 # These take every spelling that `rschedule` does.
 _ENV_FLAG = re.compile("--?env", re.IGNORECASE)

@@ -1,7 +1,10 @@
 """What is left of a command for other users, and of `--env` for anyone."""
 
 import json
+import os
 import shlex
+import shutil
+import subprocess
 from typing import get_args, get_type_hints, is_typeddict
 
 import msgpack
@@ -12,7 +15,7 @@ from hypothesis import strategies as st
 from schedload._chooser.privacy import NESTED, PackedRows, shown, shown_page
 from schedload._cli.parse import CommandLine
 from schedload._jobs.job import command_and_argv, job_request
-from schedload._model import messages
+from schedload._model import command_lines, messages
 from schedload._model.command_lines import (
     command_and_comment,
     program_of_job,
@@ -221,3 +224,13 @@ def test_a_page_of_history_is_filtered_as_its_decoded_rows_would_be(jobs, separa
 def test_a_row_of_history_with_its_keys_in_another_order_is_nobodys():
     rows = [{"user": "ci", "id": "a"}, {"command": "sim Z9", "user": "qa"}]
     assert MARK not in shown_page(json.dumps(rows), only_ci)
+
+
+def test_the_systems_own_python_reads_programs_alike():
+    """Debian 12's is 3.11.2, whose regular expressions differ."""
+    if not (python := shutil.which("python3.11", path=os.defpath)):
+        pytest.skip("the system has no Python 3.11")
+    code = "import runpy, sys; read = runpy.run_path(sys.argv[1])['program_of_job']"
+    lines = "x secret", "make all", 'A="1 $B" C=2 sh -c x', "big: R -e secret"
+    argv = [python, "-Ic", code + "; print(*map(read, sys.argv[2:]))", command_lines.__file__]
+    assert subprocess.check_output([*argv, *lines], text=True) == "x make sh big: R\n"
