@@ -60,7 +60,7 @@ def test_a_farm_is_made_grown_and_removed(homes):
     homes.crontab("a").write_text(OWN_LINE)
     (shared / ".local/bin").mkdir(parents=True)
     (shared / ".local/bin/rtop").write_text("mine")
-    settings.write_text(earlier := "dhost: another-farm\nenv: [EDITOR]\n")
+    settings.write_text(earlier := "dhost: another-farm\nvia: its-login\nenv: [EDITOR]\n")
 
     # The first hosts are unfit, so the chooser goes to the next.
     said = homes.set_up("gone,old", "a", "b", "full", "cut-off", "me@a", status=1)
@@ -85,6 +85,8 @@ def test_a_farm_is_made_grown_and_removed(homes):
 
     # A new host joins the same chooser, and nothing that runs is disturbed.
     before = homes.processes()
+    (homes.config / "farm.json").unlink()
+    assert "name one of its hosts too" in homes.set_up("full", status=1)
     said = homes.set_up("other@alias")
     assert "installing" not in said and set(before) < set(homes.processes())
     assert len(homes.processes("bin/slchoosed")) == 1
@@ -109,11 +111,17 @@ def test_a_farm_is_made_grown_and_removed(homes):
     homes.run("rschedule", "cancel", job)
     eventually(lambda: not list(shared.glob(".local/state/schedload/spool/*/waiting/*")))
 
+    (shared / TOP / "hosts/a/sensor.sh").touch()
     homes.set_up("--remove")
     assert not homes.processes()
     assert homes.crontab("a").read_text() == OWN_LINE and not homes.crontab("alias").exists()
     assert os.listdir(shared / ".local/bin") == ["rtop"]
-    assert sorted(os.listdir(shared / TOP / "hosts/a")) == ["chooser.yaml", "data", "reporter.yaml"]
+    assert sorted(os.listdir(shared / TOP / "hosts/a")) == [
+        "chooser.yaml",
+        "data",
+        "reporter.yaml",
+        "sensor.sh",
+    ]
     assert (shared / TOP / "hosts/a/data/chooser.db").exists()
     assert not (shared / TOP / "releases").exists()
     assert not (shared / ".config/schedload/client.yaml").exists()
@@ -178,7 +186,7 @@ def test_a_farm_around_this_machine_with_a_chooser_that_takes_no_jobs(homes):
     # Another of the owner's machines finds the farm through a host.
     (other := homes.folder / "other").mkdir()
     homes.set_up("head", HOME=str(other))
-    assert homes.run("rschedule", "hostnames", HOME=str(other)) == "head laptop\n"
+    assert homes.run("rschedule", "hostnames", HOME=str(other)) == "laptop\n"
 
     homes.add("lost", home="lost")
     homes.set_up("lost")
@@ -187,16 +195,25 @@ def test_a_farm_around_this_machine_with_a_chooser_that_takes_no_jobs(homes):
     (homes.folder / "hosts/lost").rename(homes.folder / "hosts/elsewhere")
     assert "add --force" in line_about(homes.set_up("--remove", "lost", status=1), "lost")
     homes.set_up("--remove", "lost", "--force")
-    assert len(homes.json("status")["hosts"]) == 2
+    assert len(homes.json("status")["hosts"]) == 1
 
-    # An edit is applied, and a bad one is explained by the log.
+    # The chooser's copy of the record is made again, with the same credentials.
+    before = (homes.config / "client.yaml").read_text()
+    (head / TOP / "hosts/head/farm.json").unlink()
+    homes.set_up("head")
+    assert (homes.config / "client.yaml").read_text() == before and homes.json("hostnames")
+
+    # An edit is applied, and a bad one stops nothing.
     with open(head / TOP / "hosts/head/chooser.yaml", "a") as settings:
         settings.write("counters: {seats: 2}\n")
         settings.flush()
         homes.set_up("head")
         assert "seats" in homes.run("rschedule", "counters")
         settings.write("colour: red\n")
-    assert "unknown key colour" in set_up_changed(homes, "starting.STARTING_SECONDS = 5", "head")
+    assert "unknown key colour" in homes.set_up("head", status=1)
+    assert "seats" in homes.run("rschedule", "counters")
+    for process in homes.processes("hosts/head"):
+        process.kill()
     assert "cannot be asked about jobs" in homes.set_up("--remove", status=1, **here)
     homes.set_up("--remove", "--force", "--purge", **here)
     assert not homes.processes() and not os.listdir(homes.config)
@@ -246,7 +263,30 @@ def test_with_one_of_twelve_stalled_the_other_eleven_finish(homes):
     assert len(homes.json("hostnames")) == 11
 
     assert process.poll() is None
+    assert "another `slsetup ssh` of yours is running" in homes.set_up("n2", status=1)
     os.killpg(process.pid, signal.SIGINT)
     assert "Traceback" not in process.communicate(timeout=20)[1]
     assert process.returncode in (130, -signal.SIGINT)
     assert len(json.loads((homes.config / "farm.json").read_text())["hosts"]) == 11
+
+
+@pytest.mark.slow
+def test_a_chooser_that_fails_goes_to_the_next_host_or_back_to_the_earlier_release(homes):
+    (homes.add("a", home="a") / ".local").mkdir()
+    (homes.folder / "a/.local/bin").touch()
+    home = homes.add("b", home="b")
+    homes.add("twin", home="twin", name="b")
+    said = homes.set_up("a", "b", status=1)
+    assert line_about(said, "a") and "b: started slchoosed" in said
+    assert "it calls itself b" in homes.set_up("b", "twin", status=1)
+    homes.set_up("--remove", "twin", status=1)
+    newer = """
+from schedload._setup.over_ssh import setting_up
+setting_up.__version__, starting.STARTING_SECONDS = "99", 3
+real, main = bundle._own_files, "schedload/_chooser/main.py"
+bundle._own_files = lambda own: (files := real(own)) | {main: files[main] + b"main = lambda: 1"}
+"""
+    assert "the earlier release has been started again" in set_up_changed(homes, newer)
+    eventually(lambda: homes.run("rschedule", "hostnames", status=None) == "b\n")
+    homes.set_up()
+    assert len(list((home / TOP / "releases").iterdir())) == 1

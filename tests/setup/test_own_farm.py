@@ -160,6 +160,9 @@ def test_from_pip_install_to_a_farm_and_back(lab):
     assert lab.processes("bin/[s]lchoosed")[1:] == ["", ""]
     assert lab.run("anna", ".local/bin/rschedule run --host n3 -- hostname", on="n3") == "n3\n"
 
+    lab.run("ann", "rschedule ssh-config any --host n3 >> .ssh/config")
+    assert lab.run("ann", "ssh any id -un").endswith("anna\n")
+
     # Once n1 has a key, detached work goes by it.
     assert "`via` is not set" in said and "ssh-copy-id" in said
     lab.give_key("n1", "ann", "ann", is_private=True)

@@ -22,7 +22,8 @@ from schedload._model.fields import parse_address, parse_hostname
 from schedload._model.text import printable
 from schedload._model.units import brief
 from schedload._system.program import complain
-from schedload._system.ssh.options import version_of
+from schedload._system.ssh.options import settings_for, version_of
+from schedload._system.ssh.own_farm import destination_of
 
 # How long a chooser has to answer. It is short, since a person is waiting for their login.
 _CHOOSER_SECONDS = 3
@@ -144,7 +145,11 @@ def _settings(path: str, alias: str, hostname: str, address: str | None) -> str:
     if dialled.lower() == alias.lower():
         raise RefusedError(f"the host {hostname} has the alias's own name; choose another alias")
     lines = [f"HostName {dialled.replace('%', '%%')}"]
-    if address:
+    if (destination := destination_of(dialled)) != dialled:  # As `slsetup ssh` was given it.
+        theirs = settings_for(["ssh"], destination)
+        kept = "hostname", "user", "port", "proxyjump", "hostkeyalias"
+        lines = [f"{name} {theirs[name]}" for name in kept if name in theirs] or lines
+    elif address:
         lines.append(f"HostKeyAlias {parse_hostname(hostname, 'the host')}")
     # Any other ssh that starts just now reads this too, and must leave it alone.
     lines.append(

@@ -22,8 +22,13 @@ _HOME_ID = home.HOME / home.TOP / "home-id"
 _CONNECT_SECONDS = 5
 _PORTS_TRIED = 100
 _LOG_BYTES, _LOG_LINES = 8192, 4
-# The user may have edited these, so they are kept with the stored data.
-_KEPT = ("chooser.yaml", "reporter.yaml", "web.yaml")
+_PREFLIGHT, _CHECK_SECONDS = "schedload._setup.over_ssh.preflight", 50
+# The files that slsetup has made, but for the settings, which the user may have edited.
+_OURS = """
+    ca.crt chooser.crt chooser.key tokens.json tokens.json.lock client.yaml invitation.yaml
+    farm.json admin.token client.token owner.token reporter.token
+    slchoosed.log* slreportd.log* rweb.log* spool.log* keeper.log* .*.new
+"""
 
 
 def describe() -> "dict[str, Any]":
@@ -38,7 +43,9 @@ def describe() -> "dict[str, Any]":
     works, said = home.run("hostname", "-I")
     return {
         "hostname": HOSTNAME,
-        "boot": read_proc("sys/kernel/random/boot_id"),
+        # Containers may share a kernel and a name.
+        "identity": (read_proc("sys/kernel/random/boot_id"), os.stat(home.HOME)[1:3]),
+        "has_folder": FOLDER.exists(),
         "user": pwd.getpwuid(os.getuid()).pw_name,
         "folder": str(FOLDER),
         "config": os.path.join(config, "schedload"),
@@ -60,6 +67,11 @@ def make_folder() -> str:
 
 def read_file(name: str) -> "bytes | None":
     return home.read(FOLDER / name)
+
+
+def any_record(name: str) -> "bytes | None":
+    """This host's, or else that of another which has this home."""
+    return next(filter(None, map(home.read, [FOLDER / name, *home.HOSTS.glob("*/" + name)])), None)
 
 
 def write_files(files: "dict[str, bytes | None]") -> None:
@@ -131,9 +143,19 @@ def try_login(ssh: "list[str]", options: "list[str]", route: str) -> str:
 
 def start(release: str, daemons: "dict[str, list[str]]", reads: "list[str]") -> "tuple[str, bool]":
     settings = hashlib.sha256(ascii(list(map(read_file, reads))).encode()).hexdigest()
-    started = setup_services.start(RELEASES / release, daemons, settings)
-    setup_releases.prune()
-    return started
+    return setup_services.start(RELEASES / release, daemons, settings)
+
+
+def check(release: str, daemons: "dict[str, list[str]]") -> "str | None":
+    """Refuse daemons that could not start, before any is stopped. Return the present release."""
+    unset = dict.fromkeys(setup_services.OVERRIDING, "")
+    for name, words in daemons.items():
+        argv = RELEASES / release / "bin/python", "-Im", _PREFLIGHT, name, "--config", FOLDER
+        works, said = home.run(*argv, *words, seconds=_CHECK_SECONDS, variables=unset)
+        if not works:
+            raise ErrandFailed(f"{home.last_lines(said)}; mend that, and run this again")
+    link = FOLDER / "release"
+    return os.path.basename(os.readlink(link)) if link.exists() else None
 
 
 def stop_sharing_logins() -> None:
@@ -150,11 +172,10 @@ def remove(purges: bool) -> bool:
     setup_services.stop()
     stop_sharing_logins()
     was_last = setup_releases.uninstall()
-    for path in FOLDER.glob("*"):
-        if path.is_dir() and purges:
-            shutil.rmtree(path)
-        elif not path.is_dir() and (purges or path.name not in _KEPT):
-            path.unlink()
+    for path in [path for pattern in _OURS.split() for path in FOLDER.glob(pattern)]:
+        path.unlink()
+    if purges and FOLDER.exists():
+        shutil.rmtree(FOLDER)
     if was_last:
         home.unlink(_HOME_ID)
     for folder in (FOLDER, home.HOSTS, home.HOSTS.parent):
@@ -165,8 +186,8 @@ def remove(purges: bool) -> bool:
 
 def main() -> None:
     calls.serve(
-        *(describe, make_folder, read_file, write_files, log_of),
-        *(free_port, is_listening, try_chooser, try_login, start, remove),
-        *(setup_releases.choose_python, setup_releases.claim),
+        *(describe, make_folder, read_file, write_files, log_of, any_record),
+        *(free_port, is_listening, try_chooser, try_login, check, start, remove),
+        *(setup_releases.choose_python, setup_releases.claim, setup_releases.prune),
         *(setup_releases.install, setup_releases.install_from_index, setup_releases.switch_to),
     )

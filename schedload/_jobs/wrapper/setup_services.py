@@ -26,8 +26,10 @@ _UNITS = home.HOME / ".config/systemd/user"
 # This empty file says that lingering was off until slsetup turned it on.
 _MADE_LINGER = FOLDER / "made-linger"
 _STOPPING_SECONDS, _MANAGER_SECONDS = 15, 10
-# A login's variables would beat the files. The log is a file, so its lines need their times.
-_SCRIPT = """unset SLCHOOSED_HOST SLCHOOSED_PORT SCHEDLOAD_TOKEN SCHEDLOAD_TLS_CA JOURNAL_STREAM
+# These variables of a login would beat the files.
+OVERRIDING = ("SLCHOOSED_HOST", "SLCHOOSED_PORT", "SCHEDLOAD_TOKEN", "SCHEDLOAD_TLS_CA")
+# The log is a file, so its lines need their times.
+_SCRIPT = """unset {overriding} JOURNAL_STREAM
 {exports}cd {folder} || exit
 [ -z "$(find {name}.log -size +10M 2>/dev/null)" ] || mv {name}.log {name}.log.1
 exec {command} >> {name}.log 2>&1
@@ -183,7 +185,11 @@ def start(release: Path, daemons: "dict[str, list[str]]", settings: str) -> "tup
     for name, words in commands.items():
         command = " ".join(shlex.quote(str(word)) for word in words)
         text = _SCRIPT.format(
-            exports=exports, folder=shlex.quote(str(FOLDER)), name=name, command=command
+            overriding=" ".join(OVERRIDING),
+            exports=exports,
+            folder=shlex.quote(str(FOLDER)),
+            name=name,
+            command=command,
         )
         home.write(_START / name, os.fsencode(text))
 

@@ -8,6 +8,7 @@ from typing import Any
 from schedload._config import keys, schema
 from schedload._config.ready_file import FARMS_KEYS, ready_file
 from schedload._jobs.wrapper.setup_host import read_file, write_files
+from schedload._model.addresses import names_a_file
 from schedload._setup.credentials import yaml_file
 from schedload._setup.over_ssh.hosts import Machine
 
@@ -42,6 +43,8 @@ class ClientFile:
             copies = (f"{self.path}.{number}.bak" for number in count(1))
             copy = next(one for one in copies if self._machine.call(read_file, one) is None)
             self._machine.call(write_files, {copy: self._data})
+            if "dhost" in self.values:  # It is a machine of that other farm.
+                self.values.pop("via", None)
         elif "web_url" in self.values:
             farm = farm | {"web_url": self.values["web_url"]}
         self._write(farm | self._own_settings())
@@ -58,3 +61,9 @@ class ClientFile:
             own = self._own_settings()
             data = yaml_file("Your own settings.", own) if own else None
             self._machine.call(write_files, {self.path: data})
+
+
+def own_certificate(machine: Machine) -> str:
+    """That of the farm which `slsetup ssh` has set up from this machine, if any."""
+    authority: str = ClientFile(machine, "", "admin.yaml").values.get("tls_ca", "")
+    return "" if names_a_file(authority) else authority

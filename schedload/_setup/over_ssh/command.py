@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import fcntl
 import shutil
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 
+from schedload._chooser.state_dir import locked
 from schedload._client.api import ChooserApi
 from schedload._config import settings
 from schedload._jobs.job import ssh_command
 from schedload._model.addresses import parse_port
-from schedload._model.errors import UsageError
+from schedload._model.errors import RefusedError, UsageError
 from schedload._model.fields import parse_destination
 from schedload._model.host_ranges import expand_hosts
 from schedload._setup.over_ssh.hosts import Hosts
 from schedload._setup.over_ssh.removing import remove
 from schedload._setup.over_ssh.setting_up import set_up
 from schedload._system import daemon, program
+from schedload._system.ssh.own_farm import record_path
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,8 +62,11 @@ def _run(flags: argparse.Namespace) -> int:
     if not shutil.which(ssh[0]):
         raise UsageError(f"there is no program {ssh[0]}; name your ssh with --ssh")
     daemon.raise_descriptor_limit()
-    with closing(Hosts(ssh)) as hosts:
-        (remove if flags.remove else set_up)(hosts, flags)
+    with locked(Path(record_path()).parent, fcntl.LOCK_EX) as is_free:
+        if not is_free:
+            raise RefusedError("another `slsetup ssh` of yours is running; wait for it to end")
+        with closing(Hosts(ssh)) as hosts:
+            (remove if flags.remove else set_up)(hosts, flags)
     return int(hosts.console.has_failures)
 
 

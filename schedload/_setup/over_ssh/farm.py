@@ -53,6 +53,12 @@ def is_for_others(name: str) -> bool:
     return False
 
 
+def has_credentials(host: Host) -> bool:
+    return all(
+        host.call(read_file, name) for name in ("ca.crt", *(f"{one}.token" for one in _TOKENS))
+    )
+
+
 def found_farm(host: Host, address: str, port: int | None) -> Record:
     """Put new credentials on the chooser's machine, and return the record of an empty farm."""
     free = host.call(free_port, port or DEFAULT_PORT, [] if port else [WEB_PORT])

@@ -21,6 +21,7 @@ from schedload._model.text import printable_lines
 from schedload._setup.over_ssh.record import Record, read_record
 from schedload._system.ssh.options import has_terminal, is_ssh
 from schedload._system.ssh.own_farm import RECORD_NAME, destination_of
+from schedload._system.threads import in_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,24 +29,10 @@ T = TypeVar("T")
 _OWN_MODULES = ("setup_home", "setup_releases", "setup_services", "setup_host")
 _PROGRAM = ("frames", "processes", "logout", "answering", "calls", *_OWN_MODULES)
 # A host is given up after READY_SECONDS of silence, except in these.
-_LONGER = dict.fromkeys(("install", "start", "remove"), 3 * READY_SECONDS)
+_LONGER = dict.fromkeys(("install", "check", "start", "remove"), 3 * READY_SECONDS)
 _LONGER["install_from_index"] = setup_releases.PIP_SECONDS + 3 * READY_SECONDS
 # A host that takes longer than this to log in loses its place as a new farm's chooser.
 _PLACE_SECONDS = 10
-
-
-def in_thread(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, this thread does not keep the program waiting after Ctrl-C."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class Console:
@@ -134,8 +121,8 @@ class Host(Machine):
             self._open()
         except ConnectionBroken as broken:
             raise RefusedError(
-                f"cannot run python3 there: {broken}; get `ssh {self.destination} python3 -V` to"
-                " work, and run this again"
+                f"cannot log in and run python3: {broken}; get `ssh {self.destination} python3 -V`"
+                " to work, and run this again"
             ) from None
         self.facts = self.call(setup_host.describe)
         self.name = parse_hostname(self.facts["hostname"], "its host name")
@@ -186,11 +173,11 @@ class Hosts:
         """Wait for its login. Of several names for one machine, the first to get here stands."""
         host.login.result()
         first = self._by_name.setdefault(host.name.lower(), host)
-        if first.facts["boot"] != host.facts["boot"]:
+        if first.facts["identity"] != host.facts["identity"]:
             raise name_taken(host, first.destination)
         return first
 
-    def answering(self, hosts: list[Host]) -> Iterator[Host]:
+    def answering(self, hosts: list[Host], *, with_late: bool = True) -> Iterator[Host]:
         """Those that let us in, in order, but with the slow ones last."""
         late = []
         for host in hosts:
@@ -202,7 +189,7 @@ class Hosts:
                 late.append(host)
             elif not host.login.exception():
                 yield host
-        for login in as_completed(by_login := {host.login: host for host in late}):
+        for login in as_completed(by_login := {host.login: host for host in late if with_late}):
             if not login.exception():
                 yield by_login[login]
 

@@ -12,7 +12,7 @@ from schedload._client.changes import Changes
 from schedload._jobs.wrapper import setup_host
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import counted, some_of
-from schedload._setup.over_ssh.client_file import ClientFile
+from schedload._setup.over_ssh.client_file import ClientFile, own_certificate
 from schedload._setup.over_ssh.farm import Farm, local_record, this_machine
 from schedload._setup.over_ssh.hosts import Host, Hosts, Machine
 from schedload._setup.over_ssh.record import Record, record_text, with_aliases_of
@@ -40,7 +40,7 @@ class _Removal:
         # Why the chooser cannot be asked about jobs, if there is a chooser.
         self._unreachable = ""
         self._chooser: Host | None = None
-        self._certificate = ""
+        self._certificate = own_certificate(this_machine()) if self._record else ""
         self._has_work = False
 
     def _find_farm(self, cleanups: ExitStack) -> None:
@@ -124,7 +124,12 @@ class _Removal:
         is_needed = host is not self._chooser and host.call(setup_host.read_file, its_record)
         if was_last and not is_needed and _leave(host, certificate):
             host.call(setup_host.write_files, {its_record: None})
-        self._drop(host.name, host.destination)
+        member = self._record["hosts"].get(host.name) if self._record else None
+        # Another machine may have the same name.
+        if host.record or (member and member["ssh"] == host.destination):
+            self._drop(host.name, host.destination)
+        if not host.facts["has_folder"]:
+            return host.say("it has nothing of slsetup's")
         kept = f", but for its stored data and settings in {host.facts['folder']}"
         host.say("removed" + ("" if self._flags.purge else kept))
 
@@ -136,7 +141,9 @@ class _Removal:
                     if not self._flags.force:
                         raise RefusedError(f"{error}; if it is gone for good, add --force")
                     self._drop(name, host.destination)
-                    return host.say("it cannot be reached, so it is only struck from the farm")
+                    return host.say(
+                        f"it is only struck from the farm, and its daemons stay: {error}"
+                    )
         first, chooser = self._hosts.original(host), self._record and self._record["chooser"]
         if host.record and host.record["chooser"] != chooser and not self._flags.force:
             raise RefusedError(

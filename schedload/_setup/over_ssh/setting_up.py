@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import argparse
-from concurrent.futures import Future, wait
+from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from packaging.version import Version
 
 from schedload._jobs.connection import READY_SECONDS
-from schedload._jobs.wrapper.setup_host import free_port, remove
+from schedload._jobs.wrapper.setup_host import any_record, free_port, remove, write_files
 from schedload._jobs.wrapper.setup_releases import choose_python
 from schedload._model.errors import Error, RefusedError, UsageError
 from schedload._model.text import some_of
 from schedload._setup.over_ssh import bundle, this_side
-from schedload._setup.over_ssh.farm import WEB_PORT, Farm, found_farm, local_record
-from schedload._setup.over_ssh.hosts import Host, Hosts, in_thread, name_taken
+from schedload._setup.over_ssh.client_file import own_certificate
+from schedload._setup.over_ssh.farm import (
+    WEB_PORT,
+    Farm,
+    found_farm,
+    has_credentials,
+    local_record,
+    this_machine,
+)
+from schedload._setup.over_ssh.hosts import Host, Hosts, name_taken
 from schedload._setup.over_ssh.installing import Installer
-from schedload._setup.over_ssh.record import Record, with_aliases_of
+from schedload._setup.over_ssh.record import Record, read_record, with_aliases_of
 from schedload._setup.over_ssh.starting import Starter
 from schedload._system.ssh.options import real_address
-from schedload._system.ssh.own_farm import record_path
+from schedload._system.ssh.own_farm import RECORD_NAME, record_path
+from schedload._system.threads import in_thread
 from schedload._version import __version__
 from schedload._web.settings import check_extra
-
-# Once one host has answered, the others get this long to say that there is a farm already.
-_OTHERS_SECONDS = 1
 
 
 class _SetUp:
@@ -43,12 +50,23 @@ class _SetUp:
         self._starters: dict[Host, Starter] = {}
         self._newcomers: set[Host] = set()
         self._done: list[Host] = []
+        # Why a host could not be a new farm's chooser.
+        self._unfit: dict[Host, Error] = {}
 
     def _record_of_a_host(self) -> Record | None:
+        """Of this machine, if it has a host's home; or of one that is named."""
+        if data := any_record(RECORD_NAME):
+            record = read_record(data, f"this home's {RECORD_NAME}")
+            for name, member in record["hosts"].items():  # The aliases are another machine's.
+                member["ssh"] = member["address"] or name
+            return record
         asked = [self._chosen] if self._chosen else self._named
         next(self._hosts.answering(asked), None)
-        wait([host.login for host in asked], _OTHERS_SECONDS)
-        return next(filter(None, (host.record for host in asked if host.has_answered)), None)
+        for host in self._hosts.answering(asked, with_late=False):
+            with suppress(RefusedError):  # Its own thread names the failure.
+                if data := host.call(any_record, RECORD_NAME):
+                    return host.record or read_record(data, f"{host.destination}'s {RECORD_NAME}")
+        return None
 
     def _named_as(self, name: str) -> Host | None:
         return next((one for one in self._named if one.has_answered and one.name == name), None)
@@ -56,6 +74,11 @@ class _SetUp:
     def _find_farm(self) -> Host | None:
         """The chooser's machine, if there is a farm already."""
         if not (known := local_record() or self._record_of_a_host()):
+            if self._named and own_certificate(this_machine()):
+                raise RefusedError(
+                    f"{this_side.admin_path()} is of a farm of yours; name one of its hosts too, or"
+                    " remove that file to make a new farm"
+                )
             return None
         name = known["chooser"]
         if name not in known["hosts"]:
@@ -67,11 +90,13 @@ class _SetUp:
         try:
             chooser = self._hosts.original(chooser)
         except Error as error:
-            raise RefusedError(f"{chooser.destination} has the chooser, and {error}") from None
+            raise RefusedError(f"{chooser.destination}, which has the chooser: {error}") from None
         if chooser.name != name:
             raise UsageError(
                 f"your farm's chooser is on {name}; to move it, first run `slsetup ssh --remove`"
             )
+        if not chooser.record and has_credentials(chooser):
+            chooser.record = known
         if not chooser.record and not (self._chosen or chooser in self._named):
             raise RefusedError(
                 f"{name} no longer has your farm's chooser; make a new one with --chooser"
@@ -111,31 +136,45 @@ class _SetUp:
             self._newcomers.add(host)
         return self._installer.install(host, python)
 
-    def _first_fit(self) -> Host | None:
-        """For a new farm's chooser."""
-        candidates = [self._chosen] if self._chosen else self._named
-        for host in self._hosts.answering(candidates):
+    def _fit(self) -> Iterator[Host]:
+        for host in self._hosts.answering([self._chosen] if self._chosen else self._named):
             with suppress(Error):  # Its own thread names the failure.
-                self._releases[first := self._hosts.original(host)].result()
-                return first
-        return None
+                if (first := self._hosts.original(host)) not in self._unfit:
+                    yield first
 
     def _start_chooser(self, host: Host, cleanups: ExitStack) -> Farm:
         ssh, flags, record = self._hosts.ssh, self._flags, host.record
         if not record:
             record = found_farm(host, real_address(ssh, host.destination)[0], flags.port)
             record["hosts"] = self._old["hosts"] if self._old else {}
-        record["software"] = __version__
         if flags.web and not record["web_port"]:
             record["web_port"] = host.call(free_port, WEB_PORT, [record["port"]])
         farm = cleanups.enter_context(closing(Farm(host, record)))
         self._starters[host] = Starter(farm, self._installer, host, self._releases[host].result())
-        self._starters[host].start(ssh, reports=bool(self._named_as(host.name)))
+        # To name the chooser's machine alone is only to find the farm.
+        reports = self._named_as(host.name) and (self._chosen or not host.record)
+        self._starters[host].start(ssh, reports=bool(reports))
+        record["software"] = __version__
         return farm
+
+    def _start_farm(self, chooser: Host | None, cleanups: ExitStack) -> Farm | None:
+        """A new farm's chooser goes to the first host on which it works."""
+        for host in [chooser] if chooser else self._fit():
+            try:
+                if not self._releases[host].exception():
+                    return self._start_chooser(host, cleanups)
+            except Error as error:
+                self._unfit[host] = error
+                if not chooser:
+                    self._starters.pop(host, None)
+                    write_files({record_path(): None})
+        return None
 
     def _bring_in(self, host: Host) -> None:
         try:
             release, farm = self._releases[host].result(), self._farm.result()
+            if host in self._unfit:
+                raise self._unfit[host]
             if farm and release:
                 if host is not farm.chooser:
                     self._starters[host] = Starter(farm, self._installer, host, release)
@@ -160,18 +199,15 @@ class _SetUp:
         every = chooser or self._chosen, *self._named, *outdated
         hosts = list(dict.fromkeys(filter(None, every)))
         self._releases = {host: in_thread(partial(self._install, host)) for host in hosts}
-        results, farm = self._hosts.each(hosts, self._bring_in), None
-        if (chooser := chooser or self._first_fit()) and not self._releases[chooser].exception():
-            try:
-                farm = self._start_chooser(chooser, cleanups)
-            except Error as error:
-                console.fail(f"{chooser.destination}: {error}")
-            else:
-                this_side.write_files(farm, console, self._flags.ssh)
+        if not chooser:
+            console.say("making a new farm")
+        results = self._hosts.each(hosts, self._bring_in)
+        if farm := self._start_farm(chooser, cleanups):
+            this_side.write_files(farm, console, self._flags.ssh)
         self._farm.set_result(farm)
         failed = [host for host, one in zip(hosts, results, strict=True) if not one.result()]
         if not farm:
-            raise RefusedError("no chooser could be started, so no other host has been")
+            raise RefusedError("no chooser could be started, so the other hosts are as they were")
         done = [host for host in dict.fromkeys([farm.chooser, *hosts]) if host in self._done]
         this_side.set_via(
             farm, [one for one in done if self._starters[one].outlives_logout], self._hosts

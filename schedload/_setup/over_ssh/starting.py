@@ -46,19 +46,6 @@ _HOW = {
 }
 
 
-def _await(host: Host, daemon: str, works: Callable[[], object]) -> None:
-    give_up_at = time.monotonic() + STARTING_SECONDS
-    while time.monotonic() < give_up_at:
-        with suppress(UnavailableError):
-            if works():
-                return
-        time.sleep(_POLL_SECONDS)
-    raise RefusedError(
-        f"{daemon} does not work after {STARTING_SECONDS} s; mend what its log says, and run this"
-        f" again. {host.facts['folder']}/{daemon}.log ends:\n{host.call(setup_host.log_of, daemon)}"
-    )
-
-
 class Starter:
     """Call `start`, and then `finish`, which needs the farm to have tried to `connect`."""
 
@@ -112,6 +99,33 @@ class Starter:
                 " open or another --chooser"
             ) from None
 
+    def _run(self, release: str) -> list[str]:
+        """Return the commands that are not ours."""
+        call, self._began = self._host.call, time.monotonic()
+        foreign = call(setup_releases.switch_to, release, self._installer.bundle.commands)
+        self._how, self._is_new = call(setup_host.start, release, self._daemons, _FILES_READ)
+        return foreign
+
+    def _await(self, daemon: str, works: Callable[[], object]) -> None:
+        """If it does not come to work, go back to the earlier release."""
+        host, give_up_at = self._host, time.monotonic() + STARTING_SECONDS
+        while time.monotonic() < give_up_at:
+            with suppress(UnavailableError):
+                if works():
+                    return
+            time.sleep(_POLL_SECONDS)
+        log, problem = (
+            host.call(setup_host.log_of, daemon),
+            f"does not work after {STARTING_SECONDS} s",
+        )
+        if self._earlier and self._earlier != self._release:
+            self._run(self._earlier)
+            problem += ", so the earlier release has been started again"
+        raise RefusedError(
+            f"{daemon} {problem}; mend what its log says, and run this again."
+            f" {host.facts['folder']}/{daemon}.log ends:\n{log}"
+        )
+
     def start(self, ssh: Sequence[str], *, reports: bool) -> None:
         host, record, daemons = self._host, self._farm.record, self._daemons
         name = LOOPBACK if self._is_chooser else self._name_of_chooser()
@@ -128,13 +142,11 @@ class Starter:
         if self._is_chooser and record["web_port"]:
             has_settings = host.call(setup_host.read_file, "web.yaml") is not None
             daemons["rweb"] = [] if has_settings else ["--http", f"{LOOPBACK}:{record['web_port']}"]
-        commands = self._installer.bundle.commands
-        if "rschedule" in host.call(setup_releases.switch_to, self._release, commands):
+        self._earlier = host.call(setup_host.check, self._release, daemons)
+        if "rschedule" in self._run(self._release):
             host.say("~/.local/bin/rschedule is not slsetup's, so it stays; keep it up to date")
-        self._began = time.monotonic()
-        self._how, self._is_new = host.call(setup_host.start, self._release, daemons, _FILES_READ)
         if self._is_chooser:
-            _await(host, "slchoosed", lambda: self._farm.name_from(host))
+            self._await("slchoosed", lambda: self._farm.name_from(host))
         with self._installer.turn(host, "client.yaml"):
             settings = self._farm.settings("owner", self._name_of_chooser())
             copy = ClientFile(host, self._farm.certificate).join(settings)
@@ -157,9 +169,10 @@ class Starter:
         host, farm = self._host, self._farm
         assert self.member
         if "slreportd" in self._daemons and farm.api:
-            _await(host, "slreportd", self._has_reported)
+            self._await("slreportd", self._has_reported)
         if self._daemons.get("rweb") and (port := farm.record["web_port"]):
-            _await(host, "rweb", lambda: host.call(setup_host.is_listening, port))
+            self._await("rweb", lambda: host.call(setup_host.is_listening, port))
+        host.call(setup_releases.prune)
         with farm.lock:
             self.member["release"] = self._installer.bundle.release
             farm.save()

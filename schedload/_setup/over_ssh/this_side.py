@@ -10,6 +10,7 @@ import socket
 from schedload._cli.main import rschedule
 from schedload._client.blocking import block
 from schedload._jobs.wrapper import setup_host
+from schedload._jobs.wrapper.setup_services import OVERRIDING
 from schedload._model.errors import Error, UnavailableError
 from schedload._model.text import printable
 from schedload._setup.over_ssh.client_file import ClientFile
@@ -20,7 +21,6 @@ from schedload._system.ssh.own_farm import is_set_up_here
 # Each failed login may count against its host, so only a few are tried as `via`.
 _MOST_VIAS = 6
 _BY_ITSELF = ["-oBatchMode=yes", "-oConnectTimeout=10", "-Snone"]
-_VARIABLES = ("SCHEDLOAD_CONFIG", "SCHEDLOAD_TOKEN", "SCHEDLOAD_TLS_CA", "SLCHOOSED_HOST")
 
 
 def admin_path() -> str:
@@ -50,7 +50,7 @@ def write_files(farm: Farm, console: Console, ssh: str | None) -> None:
     admin = ClientFile(this_machine(), farm.certificate, "admin.yaml")
     if copy := admin.join(farm.settings("admin", name)):
         console.say(f"the earlier admin.yaml is kept as {copy}")
-    for variable in filter(os.environ.get, _VARIABLES):
+    for variable in filter(os.environ.get, ("SCHEDLOAD_CONFIG", *OVERRIDING)):
         console.say(f"{variable} is set, and beats what {file.path} says")
 
 
@@ -90,7 +90,8 @@ def set_via(farm: Farm, fit: list[Host], hosts: Hosts) -> None:
         hosts.console.say(
             f"{failures[0]}. {effect}.\nTo allow it, log in to {candidates[0].destination}, run"
             " `ssh-keygen -t ed25519 -N ''` if you have no key there, and `ssh-copy-id HOST` for"
-            " each other host. Then run `slsetup ssh` again."
+            " each other host. Where your account has another name, give it a `User` in"
+            " ~/.ssh/config there. Then run `slsetup ssh` again."
         )
 
 

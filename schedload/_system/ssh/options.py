@@ -206,9 +206,14 @@ def _plan(
     return [*arguments, address], settings, idle_time
 
 
+def settings_for(ssh: Sequence[str], destination: str) -> _Settings:
+    """The user's, by their lower-case names. A wrapper script has none."""
+    return _plan(tuple(ssh), destination, False, None)[1] if is_ssh(ssh[0]) else {}
+
+
 def real_address(ssh: Sequence[str], destination: str) -> tuple[str, bool]:
     """The name or address behind an alias, and whether its sshd is on the usual port."""
-    settings = _plan(tuple(ssh), destination, False, None)[1] if is_ssh(ssh[0]) else {}
+    settings = settings_for(ssh, destination)
     name = settings.get("hostname") or destination.rpartition("@")[2]
     return name, settings.get("port", "22") == "22"
 
