@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import zlib
-from base64 import b64encode
+from binascii import b2a_base64
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -102,7 +102,7 @@ def program_text(program: tuple[str, ...]) -> bytes:
     if "trees" not in program:  # A plain job does not need its host's Python to have zlib.
         return text
     # It would be most of what `--sync` sends.
-    return b"import binascii,zlib;exec(zlib.decompress(binascii.a2b_base64(%r)))" % b64encode(
+    return b"import binascii,zlib;exec(zlib.decompress(binascii.a2b_base64(%r)))" % b2a_base64(
         zlib.compress(text)
     )
 
