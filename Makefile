@@ -24,7 +24,7 @@ test: $(QUICK_TOOLS)
 	$(PYTEST) --numprocesses 8 -m 'not slow' $(ONLY)
 
 test-slow: $(ALL_TOOLS)
-	$(PYTEST) --numprocesses 3 -m slow $(ONLY)
+	$(PYTEST) --numprocesses 4 -m slow $(ONLY)
 
 test-all: $(ALL_TOOLS)
 	$(MAKE) test
