@@ -78,19 +78,31 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
+        request, app = HTTPConnection(scope), self._app
+        length = int(request.headers.get("content-length", 0))
+        has_unread_body = bool(length) or "transfer-encoding" in request.headers
+
+        async def receive_and_note() -> Message:
+            nonlocal has_unread_body
+            message = await receive()
+            has_unread_body = message.get("more_body", False)
+            return message
+
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
                 headers["Cache-Control"] = "no-cache" if "etag" in headers else "no-store"
+                # Hypercorn may close such a connection unannounced, and lose the next request.
+                if has_unread_body and scope["http_version"] == "1.1":
+                    headers["Connection"] = "close"
             await send(message)
 
-        request, app = HTTPConnection(scope), self._app
         try:
             self._check_host(request)
             self._check_origin(request)
-            if int(request.headers.get("content-length", 0)) > MAX_BODY:
+            if length > MAX_BODY:
                 raise too_large()
         except Error as error:
             app = error_response(request, error)
-        await app(scope, receive, send_with_headers)
+        await app(scope, receive_and_note, send_with_headers)

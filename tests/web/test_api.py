@@ -241,7 +241,9 @@ def test_bad_input_is_named_and_a_lost_chooser_is_503(farm, site):
     with socket.create_connection(("127.0.0.1", site.port), 30) as caller:
         caller.sendall(b"POST /api/v1/best HTTP/1.1\r\nHost: localhost\r\n")
         caller.sendall(b"Content-Length: 999999999\r\n\r\n")
-        assert caller.recv(100).startswith(b"HTTP/1.1 413")
+        answer = caller.recv(4096)
+        assert answer.startswith(b"HTTP/1.1 413") and b"connection: close" in answer.lower()
+    assert "connection" not in site.ask("POST", "best", {"cpus": "many"}, status=400).headers
 
     farm.chooser.kill()
     error = site.ask("GET", "hosts", user=f"new{time.time()}", status=503).json()
