@@ -27,7 +27,7 @@ from schedload._model.errors import Error, RefusedError, UsageError, error_frame
 from schedload._model.fields import parse_destination
 from schedload._model.text import printable_lines
 from schedload._system.ssh.failures import judge
-from schedload._system.ssh.options import is_ssh, route_to, ssh_argv
+from schedload._system.ssh.options import BY_ITSELF, is_ssh, route_to, ssh_argv
 
 # With no ! or \ in single quotes, this means the same to sh, csh and fish. It reads one more place
 # to look, which is where this machine has rschedule.
@@ -39,8 +39,6 @@ _NOT_INSTALLED = 99
 # Whatever else is printed comes from the login shell.
 _ANSWER = "\0schedload answer\0"
 _HOSTS_TRIED = 4
-# A connection that is already open may have been let in by a forwarded agent.
-_BY_ITSELF = ("-oBatchMode=yes", "-oConnectTimeout=10", "-Snone")
 
 
 def _identity(api: ChooserApi) -> list[str]:
@@ -105,7 +103,7 @@ def _own_ssh(api: ChooserApi, senders: Sequence[str]) -> tuple[str, ...]:
 def _check_logins(api: ChooserApi, plan: Plan) -> None:
     """It is enough that one of a few hosts lets us in, since any one may be out of order."""
     ssh = plan.context.ssh
-    words = [*ssh, *_BY_ITSELF] if is_ssh(ssh[0]) else ssh
+    words = [*ssh, *BY_ITSELF] if is_ssh(ssh[0]) else ssh
     selection = {name: plan.request[name] for name in keywords.SELECTION if name in plan.request}
     hosts = [
         (row["hostname"], row.get("address"))

@@ -45,12 +45,12 @@ def _jobs_of(api: ChooserApi, name: str) -> list[list[Place]]:
     rows = [row for key in ("family", "batch") for row in block(read_history(api, {key: name}))]
     if rows and rows[0]["user"] != block(api.welcome())["user"]:
         raise AuthError(f"{name} is {rows[0]['user']}'s; only they can fetch its results")
-    rerun = {first_try(row["id"], row["batch"]) for row in live if row["state"] == "running"}
+    running = {first_try(row["id"], row["batch"]) for row in live if row["state"] == "running"}
     jobs: dict[str, dict[Place, None]] = defaultdict(dict)
     for row in sorted(rows, key=lambda row: try_number(row["id"], row["batch"])):
         if (
             row["started"] is not None
-            and (first := first_try(row["id"], row["batch"])) not in rerun
+            and (first := first_try(row["id"], row["batch"])) not in running
         ):
             for rank, host in enumerate(row["hostnames"]):
                 jobs[first][Place(row["id"], rank, host, address_of(host))] = None

@@ -145,7 +145,7 @@ def synced(api: ChooserApi, context: Context, fetch: Sequence[str]) -> Context:
             entry, _InUse(tree)
         )
         others = _marks(_left_out(os.fsencode(real), patterns, listing), since)
-        trees.write_marks(others_path(tree, _digest(others)), others)
+        trees.write_marks(others_path(tree, its_name := _digest(others)), others)
         if not trees.is_whole(tree):
             _make_tree(tree, os.fsencode(real), marks)
     except OSError as error:
@@ -153,7 +153,7 @@ def synced(api: ChooserApi, context: Context, fetch: Sequence[str]) -> Context:
         raise RefusedError(printable(f"--sync cannot copy {what}: {reason_of(error)}")) from None
     if store.is_time_to_sweep():
         subprocess.run([sys.executable, "-Pc", _SWEEP], stdin=subprocess.DEVNULL, check=False)
-    sync = Sync(tree=tree, top=top, others=_digest(others), patterns=patterns, fetches_here=True)
+    sync = Sync(tree=tree, top=top, others=its_name, patterns=patterns, fetches_here=True)
     return with_sync(context, sync, os.path.normpath(directory))._replace(keeper=keeper)
 
 

@@ -74,9 +74,8 @@ class _InACopy(Workplace):
             self.directory = os.path.normpath(copy.place(self.directory + b"/"))
             if settings["log"] and copy.has(settings["log"]):
                 settings["log"] = copy.place(settings["log"])
-                with suppress(
-                    FileNotFoundError
-                ):  # A fetch adds to the one that it was copied from.
+                # It starts empty, since a fetch adds it to the submitter's.
+                with suppress(FileNotFoundError):
                     os.unlink(settings["log"])
         except NoTree:
             raise Unfit(frames.NO_TREE, b"has lost the copy that it was sent") from None

@@ -16,11 +16,11 @@ from schedload._model.text import printable
 from schedload._setup.over_ssh.client_file import ClientFile
 from schedload._setup.over_ssh.farm import LOOPBACK, Farm, this_machine
 from schedload._setup.over_ssh.hosts import Console, Host, Hosts
+from schedload._system.ssh.options import BY_ITSELF
 from schedload._system.ssh.own_farm import is_set_up_here
 
 # Each failed login may count against its host, so only a few are tried as `via`.
 _MOST_VIAS = 6
-_BY_ITSELF = ["-oBatchMode=yes", "-oConnectTimeout=10", "-Snone"]
 
 
 def admin_path() -> str:
@@ -56,7 +56,7 @@ def write_files(farm: Farm, console: Console, ssh: str | None) -> None:
 
 def _first_failure(host: Host, ssh: list[str], routes: dict[str, str]) -> str:
     for name, route in routes.items():
-        if name != host.name and (why := host.call(setup_host.try_login, ssh, _BY_ITSELF, route)):
+        if name != host.name and (why := host.call(setup_host.try_login, ssh, BY_ITSELF, route)):
             return f"{host.destination} cannot log in to {route} by itself ({why})"
     return ""
 

@@ -37,6 +37,8 @@ _OVERRIDES = {
 _VERBOSE = "-oLogLevel=VERBOSE"
 # Otherwise the first command's ssh carries the others, which end with it or keep it waiting.
 _PERSIST = "-oControlPersist=2"
+# For trying a login with no help. An open connection may have been let in by a forwarded agent.
+BY_ITSELF = ["-oBatchMode=yes", "-oConnectTimeout=10", "-Snone"]
 _MOST_HOPS = 4
 # These set some of `_OVERRIDES`, and no option can undo a flag.
 _HARMFUL_FLAGS = ("-q", "-n", "-N", "-f")
